@@ -1,0 +1,177 @@
+//! The one error type: a stable reason, a message for people, and figures for programs.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use tonic::Code;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! reasons {
+    ($($code:ident { $($variant:ident = $text:literal,)+ })+) => {
+        /// Why a call failed. Clients match on these, so one never changes its text or its code.
+        /// docs/errors.md says when each applies.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Reason {
+            $($($variant,)+)+
+        }
+
+        impl Reason {
+            #[cfg(test)]
+            const ALL: &[Self] = &[$($(Self::$variant,)+)+];
+
+            pub(crate) fn as_str(self) -> &'static str {
+                match self {
+                    $($(Self::$variant => $text,)+)+
+                }
+            }
+
+            pub(crate) fn code(self) -> Code {
+                match self {
+                    $($(Self::$variant)|+ => Code::$code,)+
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    InvalidArgument {
+        InvalidShape = "INVALID_SHAPE",
+        InvalidDtype = "INVALID_DTYPE",
+        InvalidAttribute = "INVALID_ATTRIBUTE",
+        InvalidData = "INVALID_DATA",
+        InvalidName = "INVALID_NAME",
+        InvalidProgram = "INVALID_PROGRAM",
+        InvalidRequest = "INVALID_REQUEST",
+        InvalidDevice = "INVALID_DEVICE",
+        InvalidFile = "INVALID_FILE",
+        IndexOutOfRange = "INDEX_OUT_OF_RANGE",
+        LimitExceeded = "LIMIT_EXCEEDED",
+        FetchTooLarge = "FETCH_TOO_LARGE",
+        UploadIncomplete = "UPLOAD_INCOMPLETE",
+        SessionRequired = "SESSION_REQUIRED",
+        WrongKind = "WRONG_KIND",
+    }
+    NotFound {
+        NameNotFound = "NAME_NOT_FOUND",
+        SessionNotFound = "SESSION_NOT_FOUND",
+        SessionExpired = "SESSION_EXPIRED",
+        SessionClosed = "SESSION_CLOSED",
+        SessionLost = "SESSION_LOST",
+        SessionOnOtherReplica = "SESSION_ON_OTHER_REPLICA",
+        UploadNotFound = "UPLOAD_NOT_FOUND",
+        VolumeNotFound = "VOLUME_NOT_FOUND",
+        FileNotFound = "FILE_NOT_FOUND",
+    }
+    ResourceExhausted {
+        MemoryLimit = "MEMORY_LIMIT",
+        TooManyNames = "TOO_MANY_NAMES",
+        TooManySessions = "TOO_MANY_SESSIONS",
+        DiskFull = "DISK_FULL",
+    }
+    Unimplemented {
+        Unsupported = "UNSUPPORTED",
+        RevisionTooNew = "REVISION_TOO_NEW",
+    }
+    Aborted {
+        VersionMismatch = "VERSION_MISMATCH",
+        OffsetMismatch = "OFFSET_MISMATCH",
+        UploadSuperseded = "UPLOAD_SUPERSEDED",
+    }
+    DataLoss {
+        ChecksumMismatch = "CHECKSUM_MISMATCH",
+    }
+    Unavailable {
+        Draining = "DRAINING",
+    }
+    PermissionDenied {
+        PathOutsideVolume = "PATH_OUTSIDE_VOLUME",
+        VolumeReadOnly = "VOLUME_READ_ONLY",
+    }
+    FailedPrecondition {
+        FileAccessFailed = "FILE_ACCESS_FAILED",
+    }
+    DeadlineExceeded {
+        RunTimeLimit = "RUN_TIME_LIMIT",
+    }
+    Cancelled {
+        Cancelled = "CANCELLED",
+    }
+    Internal {
+        Internal = "INTERNAL",
+    }
+}
+
+/// A failure that a caller is told about.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Error {
+    pub(crate) reason: Reason,
+    pub(crate) message: String,
+    pub(crate) figures: BTreeMap<&'static str, u64>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self {
+            reason,
+            message: message.into(),
+            figures: BTreeMap::new(),
+        }
+    }
+
+    /// Says where it happened, before the message.
+    pub(crate) fn context(mut self, place: impl Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    /// Adds a number that programs can read from the `ErrorInfo`.
+    pub(crate) fn with_figure(mut self, key: &'static str, value: u64) -> Self {
+        self.figures.insert(key, value);
+        self
+    }
+}
+
+/// An [`Error`] from a [`Reason`]'s variant and a format string. Users' text goes in with `{:?}`,
+/// which quotes it and escapes control characters.
+macro_rules! error {
+    ($reason:ident, $($format:tt)+) => {
+        $crate::error::Error::new($crate::error::Reason::$reason, format!($($format)+))
+    };
+}
+
+/// Returns an [`error!`].
+macro_rules! bail {
+    ($($error:tt)+) => {
+        return Err($crate::error::error!($($error)+))
+    };
+}
+
+/// Returns an [`error!`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            $crate::error::bail!($($error)+);
+        }
+    };
+}
+
+pub(crate) use {bail, ensure, error};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_every_reason() {
+        let manual = std::fs::read_to_string("docs/errors.md").unwrap();
+        for reason in Reason::ALL {
+            let cell = format!("| `{}` |", reason.as_str());
+            assert!(manual.contains(&cell), "{reason:?} is not documented");
+        }
+    }
+}
