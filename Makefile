@@ -1,0 +1,69 @@
+# Checks and benchmarks. docs/development.md says what each one needs and covers.
+# ARGS goes to pytest or to the benchmark: make test ARGS='-k upload', make bench ARGS=matmul.
+
+PYTHON ?= python3
+export PYTHON
+
+TEST := .tools/test
+DEV := .tools/dev
+PROGRAMS := .tools/programs
+LLAMA := .tools/llama
+RELEASE := $(CURDIR)/target/release
+RELEASED_API := proto/released.binpb
+
+.PHONY: test test-ci verify lint format bench test-tools dev-tools lock released-api
+
+test: $(TEST)/installed
+	cargo test --locked
+	$(TEST)/bin/python -m pytest $(ARGS)
+
+test-ci: dev-tools
+	cargo build --locked
+	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
+
+verify: dev-tools $(LLAMA)/installed
+	cargo build --locked --release
+	PATH="$(CURDIR)/$(PROGRAMS)/bin:$(CURDIR)/$(LLAMA)/bin:$$PATH" \
+		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
+
+lint: dev-tools
+	cargo fmt --check
+	$(PROGRAMS)/bin/buf lint
+	$(PROGRAMS)/bin/buf format --diff --exit-code
+	$(PROGRAMS)/bin/buf breaking --against $(RELEASED_API)
+	scripts/generate-python-stubs --check
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	cargo clippy --locked --all-targets -- --deny warnings
+
+format: dev-tools
+	cargo fmt
+	$(PROGRAMS)/bin/buf format --write
+	$(DEV)/bin/ruff check --fix-only
+	$(DEV)/bin/ruff format
+
+bench: $(DEV)/installed
+	cargo build --locked --release --bin tenside --example bench-driver
+	$(DEV)/bin/python -m bench --build "$(RELEASE)" $(ARGS)
+
+test-tools: $(TEST)/installed
+
+dev-tools: $(DEV)/installed $(PROGRAMS)/installed
+
+# Pins what requirements/*.in name, keeping the pins that still fit. ARGS=--upgrade moves them all.
+lock: .tools/uv/installed
+	scripts/lock-python $(ARGS)
+
+# Run at a release: from then on, `make lint` refuses changes that would break its clients.
+released-api: $(PROGRAMS)/installed
+	$(PROGRAMS)/bin/buf build --exclude-source-info --output $(RELEASED_API)
+
+.tools/uv/installed: requirements/uv.txt
+	scripts/install-tools uv
+
+$(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .tools/uv/installed
+	scripts/install-tools $*
+
+$(PROGRAMS)/installed $(LLAMA)/installed: .tools/%/installed: requirements/%.conda.txt
+	scripts/install-tools $*
