@@ -1,0 +1,46 @@
+"""The manual's grpcurl calls run as they are written, with only the address swapped."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from serving import ROOT
+
+pytestmark = pytest.mark.ci
+
+ADDRESS = "127.0.0.1:50051"
+
+
+def run(script, server):
+    assert ADDRESS in script
+    command = ["bash", "-e", "-o", "pipefail", "-c", script.replace(ADDRESS, server.address)]
+    return subprocess.check_output(command, text=True, timeout=60)
+
+
+def test_the_api_pages_tour(alone):
+    script = re.search(r"^```sh\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.M | re.S)[1]
+    lines = subprocess.check_output(["jq", "-c"], input=run(script, alone.server), text=True)
+    answers = [json.loads(line) for line in lines.splitlines()]
+    product, *created, header, values, closed = answers
+    handles = {answer["tensor"]["name"]: answer["tensor"] for answer in created}
+
+    assert product["outputs"]["y"]["values"] == [5, 11, 11, 25]
+    assert list(handles) == ["a", "ones", "m", "t", "p", "h"]
+    assert handles["t"]["strides"] == ["1", "3"]
+    assert header["header"]["tensor"]["dtype"] == "DTYPE_F16"
+    assert values == {"values": [5, 5, 7, 7, 9, 9]}
+    assert closed == {}
+    assert alone.call("GetServerInfo").session_count == 0
+
+
+def test_the_readmes_first_call_gives_the_answer_shown(alone):
+    readme = (ROOT / "README.md").read_text()
+    # A command goes on past the end of a line inside single quotes or after a backslash.
+    call = re.search(r"^grpcurl (?:'[^']*'|\\\n|[^'\n])*", readme, re.M)
+    answer, shown = (
+        "".join(text.split()) for text in (run(call[0], alone.server), readme[call.end() :])
+    )
+    number_lists = re.findall(r"\[[-\d.,]+\]", answer)
+    assert number_lists
+    assert all(numbers in shown for numbers in number_lists)
