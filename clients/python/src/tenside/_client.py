@@ -1,0 +1,86 @@
+"""`connect` and `Client`: a connection to one server."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import threading
+import weakref
+
+from tenside._connection import Caller, Channel
+from tenside._session import Session
+from tenside.v1 import service_pb2 as pb
+
+
+def connect(
+    address: str | None = None, *, timeout: float | None = None, wait: float | None = None
+) -> Client:
+    """Connects to "host:port" or "unix:///path"; by default to $TENSIDE_SERVER or 127.0.0.1:50051.
+
+    `timeout` is each call's deadline in seconds. `wait` is how many seconds to wait for a server
+    that is still starting; without it, one that is not there raises `Unavailable` at once.
+    """
+    address = address or os.environ.get("TENSIDE_SERVER") or "127.0.0.1:50051"
+    caller = Caller(Channel(address), timeout)
+    options = {"wait_for_ready": True, "timeout": wait} if wait else {}
+    try:
+        info = caller.call("GetServerInfo", pb.GetServerInfoRequest(), **options)
+    except BaseException:
+        caller.channel.grpc.close()
+        raise
+    return Client(caller, info.limits)
+
+
+class Client:
+    """A connection to a server, from `connect`. Threads may share it."""
+
+    def __init__(self, caller: Caller, limits: pb.Limits) -> None:
+        self._caller = caller
+        self._limits = limits
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def info(self) -> pb.GetServerInfoResponse:
+        """The server's version, devices, limits, volumes and memory in use."""
+        info: pb.GetServerInfoResponse = self._caller.call(
+            "GetServerInfo", pb.GetServerInfoRequest()
+        )
+        return info
+
+    def session(
+        self,
+        *,
+        device: str | None = None,
+        ttl: float | datetime.timedelta | None = None,
+        memory_limit: int | None = None,
+    ) -> Session:
+        """Opens a session. What is not given is the server's default.
+
+        `ttl`, in seconds, is how long it would outlast this process. `memory_limit` is in bytes.
+        """
+        request = pb.CreateSessionRequest(device=device, memory_limit_bytes=memory_limit)
+        if ttl is not None:
+            lease = ttl if isinstance(ttl, datetime.timedelta) else datetime.timedelta(seconds=ttl)
+            request.ttl.FromTimedelta(lease)
+        opened = self._caller.call("CreateSession", request).session
+        session = Session(self._caller, opened, self._limits)
+        with self._lock:
+            self._sessions.add(session)
+        return session
+
+    def close(self) -> None:
+        """Closes its sessions, then the connection."""
+        with self._lock, contextlib.ExitStack() as closing:
+            closing.callback(self._caller.channel.grpc.close)
+            for session in self._sessions:
+                closing.callback(session.close)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tenside.Client of {self._caller.channel.address}>"

@@ -1,0 +1,117 @@
+"""The dtypes, and their counterparts in NumPy and on the wire."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tenside._errors import InvalidArgument
+from tenside.v1 import tensor_pb2
+
+
+class Dtype(str, enum.Enum):
+    """An element type. It equals its name, such as "f32", and its NumPy type."""
+
+    bool = "bool"
+    u8 = "u8"
+    u16 = "u16"
+    u32 = "u32"
+    u64 = "u64"
+    i8 = "i8"
+    i16 = "i16"
+    i32 = "i32"
+    i64 = "i64"
+    f16 = "f16"
+    bf16 = "bf16"
+    f32 = "f32"
+    f64 = "f64"
+    f8e4m3fn = "f8e4m3fn"
+    f8e5m2 = "f8e5m2"
+    f4e2m1fn = "f4e2m1fn"
+    q4_0 = "q4_0"
+    q4_1 = "q4_1"
+    q5_0 = "q5_0"
+    q5_1 = "q5_1"
+    q8_0 = "q8_0"
+    q8_1 = "q8_1"
+    q2_k = "q2_k"
+    q3_k = "q3_k"
+    q4_k = "q4_k"
+    q5_k = "q5_k"
+    q6_k = "q6_k"
+    q8_k = "q8_k"
+
+    def __eq__(self, other: object) -> builtins.bool:
+        if not isinstance(other, str | type | np.dtype):
+            return NotImplemented
+        return _lookup(other) is self
+
+    def __ne__(self, other: object) -> builtins.bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return str.__hash__(self)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+DtypeLike: TypeAlias = "Dtype | str | np.dtype[Any] | type"
+
+_NUMPY: dict[str, np.dtype[Any]] = {
+    "bool": np.dtype(np.bool_),
+    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f8e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    "f4e2m1fn": np.dtype(ml_dtypes.float4_e2m1fn),
+}
+
+# Strings never reach NumPy's parser, to which "i8" is 64 bits wide and "f16" 128.
+_BY_NAME = {**Dtype.__members__, **{kind.name: Dtype[name] for name, kind in _NUMPY.items()}}
+_BY_NUMBER = {tensor_pb2.Dtype.Value(f"DTYPE_{dtype.name.upper()}"): dtype for dtype in Dtype}
+
+
+def _lookup(dtype: DtypeLike) -> Dtype | None:
+    return _BY_NAME.get(str(dtype) if isinstance(dtype, str) else np.dtype(dtype).name)
+
+
+def as_dtype(dtype: DtypeLike) -> Dtype:
+    """The dtype that a name or a NumPy type stands for."""
+    found = _lookup(dtype)
+    if found is None:
+        names = ", ".join(Dtype.__members__)
+        raise InvalidArgument(f"there is no dtype {dtype!r}; there are {names}", "INVALID_DTYPE")
+    return found
+
+
+def to_numpy(dtype: Dtype) -> np.dtype[Any]:
+    """The little-endian NumPy type of a dtype other than a block type."""
+    if dtype.name not in _NUMPY:
+        raise InvalidArgument(
+            f"NumPy has no type for {dtype} blocks: convert with astype, or move the raw bytes",
+            "INVALID_DTYPE",
+        )
+    kind = _NUMPY[dtype.name]
+    return kind if np.little_endian else kind.newbyteorder("<")
+
+
+def to_wire(dtype: DtypeLike) -> str:
+    """The name of the dtype's value in the protobuf enum."""
+    return f"DTYPE_{as_dtype(dtype).name.upper()}"
+
+
+def from_wire(number: int) -> Dtype:
+    """The dtype that a value of the protobuf enum stands for."""
+    if number not in _BY_NUMBER:
+        raise InvalidArgument(f"dtype {number} is newer than this client", "INVALID_DTYPE")
+    return _BY_NUMBER[number]

@@ -1,0 +1,67 @@
+"""Turns arrays in this process into the bytes that travel, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tenside._dtypes import Dtype, DtypeLike, as_dtype, to_numpy, to_wire
+from tenside._errors import InvalidArgument
+
+Array: TypeAlias = npt.NDArray[Any]
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+
+@dataclasses.dataclass(frozen=True)
+class Elements:
+    """A tensor by value. `data` is flat, little-endian and row-major, and may be borrowed."""
+
+    dtype: Dtype
+    shape: tuple[int, ...]
+    data: Bytes
+
+    def fields(self) -> dict[str, Any]:
+        """A copy, as the fields that `TensorData` and `Create` have in common."""
+        return {"dtype": to_wire(self.dtype), "shape": self.shape, "data": self.data.tobytes()}
+
+
+def as_array(value: Any, dtype: DtypeLike | None = None) -> Array:
+    """An array as it is; Python numbers and lists as `dtype`, or else as bool, i64 or f32."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgument("a masked array would lose its mask: fill it first", "INVALID_DATA")
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return np.from_dlpack(value)
+    if not isinstance(value, int | float | list | tuple | range):
+        return np.asarray(value)
+    if dtype is not None:
+        return np.asarray(value, to_numpy(as_dtype(dtype)))
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
+def from_array(array: Array) -> Elements:
+    """The array's elements, without a copy if they already lie as they travel."""
+    dtype = as_dtype(array.dtype)
+    data = bytes_of(np.ascontiguousarray(array, to_numpy(dtype)))
+    if dtype is Dtype.f4e2m1fn:
+        pairs = np.pad(data, (0, data.size % 2))
+        data = (pairs[0::2] & 0xF | pairs[1::2] << 4).astype(np.uint8, copy=False)
+    return Elements(dtype, array.shape, data)
+
+
+def bytes_of(contiguous: Array) -> Bytes:
+    """A flat view of an array's memory."""
+    return contiguous.reshape(-1).view(np.uint8)
+
+
+def to_array(dtype: Dtype, shape: Sequence[int], data: Bytes) -> Array:
+    """An array over `data`. Only 4-bit floats are copied, as NumPy gives each a byte."""
+    if dtype is Dtype.f4e2m1fn:
+        data = np.stack([data & 0xF, data >> 4], axis=-1).reshape(-1)[: int(np.prod(shape))]
+    return data.view(to_numpy(dtype)).reshape(tuple(shape))

@@ -1,0 +1,146 @@
+"""The ops that reduce or order along axes. Unless one says otherwise, no `axis` means all."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from tenside._dtypes import DtypeLike
+from tenside._errors import InvalidArgument
+from tenside._graph import one_call
+from tenside._manipulation import astype, expand_dims, is_empty, of_rank
+from tenside._steps import apply, apply_many
+from tenside._tensor import Operand, Tensor
+
+Axes: TypeAlias = "int | Sequence[int] | None"
+
+
+@one_call
+def _reduce(
+    op: str, x: Operand, axis: Axes, keepdims: bool, dtype: DtypeLike | None = None, **rest: float
+) -> Tensor:
+    if is_empty(axis):
+        x, axis, keepdims = expand_dims(x, -1), -1, False
+    if dtype is None:
+        return apply(op, input=x, axes=axis, keepdims=keepdims, **rest)
+    return astype(apply(op, input=astype(x, dtype), axes=axis, keepdims=keepdims, **rest), dtype)
+
+
+def sum(
+    x: Operand, /, *, axis: Axes = None, dtype: DtypeLike | None = None, keepdims: bool = False
+) -> Tensor:
+    """The sum, of the elements as `dtype` if given. Otherwise bool and integers give 64 bits."""
+    return _reduce("sum", x, axis, keepdims, dtype)
+
+
+def prod(
+    x: Operand, /, *, axis: Axes = None, dtype: DtypeLike | None = None, keepdims: bool = False
+) -> Tensor:
+    """The product, with the dtypes of `sum`."""
+    return _reduce("prod", x, axis, keepdims, dtype)
+
+
+def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean, for floats."""
+    return _reduce("mean", x, axis, keepdims)
+
+
+def var(
+    x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The sum of squared deviations from the mean, over the count less `correction`."""
+    return _reduce("var", x, axis, keepdims, correction=correction)
+
+
+def max(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element. NaN wins."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element. NaN wins."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def any(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether any element is non-zero."""
+    return _reduce("any", x, axis, keepdims)
+
+
+def all(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is non-zero."""
+    return _reduce("all", x, axis, keepdims)
+
+
+def vector_norm(
+    x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
+    """The norm of order `ord`, as the array API's `linalg.vector_norm`."""
+    return _reduce("vector_norm", x, axis, keepdims, p=ord)
+
+
+def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, or of the first NaN."""
+    return apply("argmax", input=x, axis=axis, keepdims=keepdims)
+
+
+def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, or of the first NaN."""
+    return apply("argmin", input=x, axis=axis, keepdims=keepdims)
+
+
+@one_call
+def cumulative_sum(
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DtypeLike | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """Running sums, from 0 with `include_initial`. Only a vector needs no `axis`."""
+    if axis is None:
+        x, axis = of_rank(x, 1), 0
+    sums = apply("cumulative_sum", input=x if dtype is None else astype(x, dtype), axis=axis)
+    if include_initial:
+        sums = apply("pad", input=sums, borders=[{"axis": axis, "before": 1}])
+    return sums if dtype is None else astype(sums, dtype)
+
+
+class TopK(NamedTuple):
+    """What `top_k` gives."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def top_k(
+    x: Operand,
+    k: int,
+    /,
+    *,
+    axis: int = -1,
+    mode: Literal["largest", "smallest"] = "largest",
+    mask: Operand | None = None,
+) -> TopK:
+    """The best `k` along `axis`, best first, or all if there are fewer.
+
+    Only elements where the bool `mask` holds take part. Where too few do, the index is -1.
+    """
+    if mode not in ("largest", "smallest"):
+        raise InvalidArgument(f"mode is {mode!r}, not largest or smallest", "INVALID_ATTRIBUTE")
+    axis, smallest = operator.index(axis), mode == "smallest"
+    return TopK(*apply_many("top_k", 2, input=x, k=k, axis=axis, smallest=smallest, mask=mask))
+
+
+def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The elements in order, with NaN as the largest. It is stable even if it need not be."""
+    return apply("sort", input=x, axis=operator.index(axis), descending=descending)
+
+
+def argsort(
+    x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """The indices that `sort` would take the elements from."""
+    return apply("argsort", input=x, axis=operator.index(axis), descending=descending)

@@ -1,0 +1,333 @@
+"""`Session`: a namespace on the server, and the calls that fill, read and empty it."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dataclasses
+import os
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tenside import _files, _program, _transfer
+from tenside._connection import Caller
+from tenside._context import entered, is_tracing
+from tenside._dtypes import DtypeLike, as_dtype, to_wire
+from tenside._elements import Elements, as_array, bytes_of, from_array
+from tenside._errors import InvalidArgument, NotFound, Unavailable
+from tenside._lease import Lease
+from tenside._program import Program
+from tenside._tensor import Operand, Tensor
+from tenside.v1 import service_pb2 as pb
+from tenside.v1.tensor_pb2 import TensorData, TensorHandle
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Weights(dict[str, Tensor]):
+    """A file's tensors under their names in the file, with its `metadata`."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+        super().__init__(tensors)
+        self.metadata = dict(metadata)
+
+
+class Session:
+    """A namespace on the server, from `Client.session`. It is kept alive until it is closed.
+
+    Threads may share it. A write with `if_version`, a map from names to versions in which 0 means
+    unbound, raises `Aborted` unless those hold.
+    """
+
+    def __init__(self, caller: Caller, opened: pb.Session, limits: pb.Limits) -> None:
+        self._caller = dataclasses.replace(caller, session_id=opened.id)
+        self._limits = limits
+        self._captured: dict[str, builtins.list[Tensor]] = {}
+        self._closed = False
+        # Half of a message is for arrays, and up to a quarter for garbage at 64 bytes a name.
+        batch = max(1, limits.max_message_bytes // 4 // 64)
+        self._lease = Lease(self, self._caller, opened.ttl.ToNanoseconds() / 1e9, batch)
+
+    @property
+    def id(self) -> str:
+        """The value of the `tenside-session` header. Whoever has it can use the session."""
+        return self._caller.session_id
+
+    def info(self) -> pb.Session:
+        """The lease, the device, the memory limit and what is in use now."""
+        session: pb.Session = self._call("GetSession", pb.GetSessionRequest()).session
+        return session
+
+    def close(self) -> None:
+        """Cancels its calls and frees what it holds. A server out of reach does so at expiry."""
+        if not self._closed:
+            self._closed = True
+            self._lease.stop()
+            self._captured.clear()
+            with contextlib.suppress(NotFound, Unavailable):
+                self._caller.call("CloseSession", pb.CloseSessionRequest())
+
+    def __enter__(self) -> Session:
+        entered.set((*entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        entered.set(tuple(session for session in entered.get() if session is not self))
+        self.close()
+
+    def upload(
+        self,
+        data: Operand | bytes | bytearray | memoryview,
+        name: str | None = None,
+        *,
+        dtype: DtypeLike | None = None,
+        shape: Sequence[int] | None = None,
+        device: str | None = None,
+        checksum: bool = False,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Tensor:
+        """Streams an array to the server, resuming if the connection breaks.
+
+        `data` is a NumPy array, anything with `__dlpack__`, or nested lists. With `dtype` and
+        `shape` it may be raw bytes, or a uint8 array of them. With `checksum`, the server binds the
+        name only if what arrived has the SHA-256 of what was sent.
+        """
+        header = pb.UploadHeader(name=name, device=device, checksum=checksum, if_version=if_version)
+        return self._upload(_elements(data, dtype, shape), header)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """The tensor that follows `name`. In a trace, the name need not be bound until a run."""
+        tensor = Tensor._named(self, name)
+        if not (name and is_tracing()):
+            tensor._look_up()
+        return tensor
+
+    def __setitem__(self, name: str, value: Operand) -> None:
+        if isinstance(value, Tensor):
+            self.bind({name: value})
+        else:
+            self.upload(value, name)
+
+    def __delitem__(self, name: str) -> None:
+        self.release(name)
+
+    def __contains__(self, name: str) -> bool:
+        page = self._call("List", pb.ListRequest(prefix=name, page_size=1))
+        return any(handle.name == name for handle in (*page.tensors, *page.programs))
+
+    # Without this, Python would iterate by asking for the names 0, 1, 2...
+    __iter__ = None
+
+    def bind(
+        self, tensors: Mapping[str, Tensor], *, if_version: Mapping[str, int] | None = None
+    ) -> dict[str, Tensor]:
+        """Binds names to tensors, all at once and without copying."""
+        if "" in tensors:
+            raise InvalidArgument("a name is empty", "INVALID_NAME")
+        keep = {f"value{at}": name for at, name in enumerate(tensors)}
+        inputs = dict(zip(keep, tensors.values(), strict=True))
+        self._run(pb.RunRequest(keep=keep, if_version=if_version), inputs)
+        return {name: Tensor._named(self, name) for name in tensors}
+
+    def list(self, prefix: str = "") -> builtins.list[TensorHandle | pb.ProgramHandle]:
+        """Describes the tensors and programs in sight whose names start with `prefix`, by name."""
+        request = pb.ListRequest(prefix=prefix)
+        handles: builtins.list[TensorHandle | pb.ProgramHandle] = []
+        while True:
+            page = self._call("List", request)
+            handles += sorted([*page.tensors, *page.programs], key=lambda handle: handle.name)
+            if not page.next_page_token:
+                return handles
+            request.page_token = page.next_page_token
+
+    def release(
+        self,
+        *names: str | Tensor | Program,
+        prefix: str | None = None,
+        if_version: Mapping[str, int] | None = None,
+    ) -> int:
+        """Drops these names and those that start with `prefix`. Gives how many were bound."""
+        dropped = [x.name if isinstance(x, Program) else self._name_of(x) for x in names]
+        request = pb.ReleaseRequest(names=dropped, prefix=prefix, if_version=if_version)
+        count: int = self._call("Release", request).released_count
+        for name in tuple(self._captured):
+            if name in dropped or (prefix is not None and name.startswith(prefix)):
+                self._captured.pop(name, None)
+        return count
+
+    def program(
+        self,
+        function: Callable[..., Any],
+        name: str | None = None,
+        *,
+        parameters: Sequence[str] | None = None,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Program:
+        """Traces `function` once and stores it, for inputs of any shape and dtype.
+
+        Its parameters without defaults become the program's, unless `parameters` names what to
+        pass by position. It returns a tensor, or a tuple or dict of tensors.
+        """
+        return _program.trace(self, function, name, parameters, if_version)
+
+    def get_program(self, name: str) -> Program:
+        """The program that any client stored under `name`. Several results come as a tuple."""
+        return _program.get(self, name)
+
+    def load(
+        self,
+        volume: str,
+        path: str | os.PathLike[str],
+        *,
+        prefix: str = "",
+        include: str | Sequence[str] = (),
+        dtype: DtypeLike | None = None,
+        fallback_dtype: DtypeLike | None = None,
+        device: str | None = None,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Weights:
+        """Has the server read a file in one of its volumes, and bind `prefix` + each name in it.
+
+        `include` has patterns with `*` and `?`. Floats are converted to `dtype`, or to
+        `fallback_dtype` where a width is not whole blocks.
+        """
+        request = pb.LoadRequest(
+            volume=volume,
+            path=os.fspath(path),
+            prefix=prefix,
+            include=_patterns(include),
+            dtype=None if dtype is None else to_wire(dtype),
+            fallback_dtype=None if fallback_dtype is None else to_wire(fallback_dtype),
+            device=device,
+            if_version=if_version,
+        )
+        loaded = self._call("Load", request)
+        names = sorted(loaded.tensors)
+        return Weights({key: Tensor._named(self, prefix + key) for key in names}, loaded.metadata)
+
+    def upload_file(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        prefix: str = "",
+        include: str | Sequence[str] = (),
+        device: str | None = None,
+        checksum: bool = False,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Weights:
+        """Streams a local file's tensors, then binds `prefix` + each name in it, all at once.
+
+        It reads safetensors (a file, a shard index or a model folder), GGUF, .npy and .npz.
+        """
+        contents = _files.read(pathlib.Path(path))
+        names = contents.select(_patterns(include))
+        staged: dict[str, Tensor] = {}
+        try:
+            for name in names:
+                header = pb.UploadHeader(device=device, checksum=checksum)
+                staged[prefix + name] = self._upload(contents.tensors[name](), header)
+            bound = self.bind(staged, if_version=if_version)
+        finally:
+            staged.clear()  # A traceback would keep them on the server.
+        return Weights({name: bound[prefix + name] for name in names}, contents.metadata)
+
+    def save(
+        self,
+        volume: str,
+        path: str | os.PathLike[str],
+        tensors: Mapping[str, Tensor] | None = None,
+        *,
+        prefix: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        if_version: Mapping[str, int] | None = None,
+    ) -> int:
+        """Has the server write .safetensors, .gguf or .npy in a writable volume. Gives its size.
+
+        The file has `tensors` under their keys, and those whose names start with `prefix` under
+        the rest of their names.
+        """
+        request = pb.SaveRequest(
+            volume=volume,
+            path=os.fspath(path),
+            tensors={key: self._name_of(tensor) for key, tensor in (tensors or {}).items()},
+            prefix=prefix,
+            metadata=metadata,
+            if_version=if_version,
+        )
+        size: int = self._call("Save", request).size_bytes
+        return size
+
+    def __repr__(self) -> str:
+        return f"<tenside.Session on {self._caller.channel.address}>"
+
+    def _call(self, method: str, request: object) -> Any:
+        self._lease.sweep()
+        return self._caller.call(method, request)
+
+    def _upload(self, elements: Elements, header: pb.UploadHeader) -> Tensor:
+        header.MergeFrom(pb.UploadHeader(dtype=to_wire(elements.dtype), shape=elements.shape))
+        self._lease.sweep()
+        chunk_bytes = min(_CHUNK_BYTES, self._limits.max_message_bytes // 2)
+        handle = _transfer.upload(self._caller, header, elements.data, chunk_bytes)
+        return Tensor._bound(self, header.name, handle)
+
+    def _run(
+        self, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]
+    ) -> pb.RunResponse:
+        """Completes and sends `request`. Arrays that would not fit in it are uploaded first."""
+        room = self._limits.max_message_bytes // 2
+        uploaded: builtins.list[Tensor] = []
+        try:
+            for name, value in inputs.items():
+                if isinstance(value, Tensor):
+                    request.arguments[name] = self._name_of(value)
+                elif value.data.size <= room:
+                    request.inputs[name].MergeFrom(TensorData(**value.fields()))
+                    room -= value.data.size
+                else:
+                    uploaded.append(self._upload(value, pb.UploadHeader(device=request.device)))
+                    request.arguments[name] = uploaded[-1].name
+            with self._lease.discarding() as garbage:
+                request.discard.extend(garbage)
+                response: pb.RunResponse = self._caller.call("Run", request)
+            return response
+        finally:
+            uploaded.clear()  # A traceback would keep them on the server.
+
+    def _name_of(self, tensor: Tensor | str) -> str:
+        """The name by which this session reaches `tensor`."""
+        if isinstance(tensor, str):
+            return tensor
+        name, owner = tensor.name, tensor._session
+        same_server = owner._caller.channel.address == self._caller.channel.address
+        if owner is not self and not (same_server and name.startswith("shared/")):
+            raise InvalidArgument(f"{name!r} belongs to another session", "INVALID_NAME")
+        return name
+
+
+def _patterns(include: str | Sequence[str]) -> Sequence[str]:
+    return [include] if isinstance(include, str) else include
+
+
+def _elements(data: object, dtype: DtypeLike | None, shape: Sequence[int] | None) -> Elements:
+    is_buffer = isinstance(data, bytes | bytearray | memoryview)
+    array = np.frombuffer(data, np.uint8) if is_buffer else as_array(data, dtype)  # type: ignore[call-overload]
+    if dtype is not None and shape is not None and array.dtype == np.uint8:
+        return Elements(as_dtype(dtype), tuple(shape), bytes_of(np.ascontiguousarray(array)))
+    if is_buffer:
+        raise InvalidArgument("raw bytes need a dtype and a shape", "INVALID_REQUEST")
+    elements = from_array(array)
+    if dtype is not None and as_dtype(dtype) is not elements.dtype:
+        raise InvalidArgument(
+            f"the array is {elements.dtype}, not {as_dtype(dtype)}: convert it with astype, "
+            "before or after the upload",
+            "INVALID_DTYPE",
+        )
+    if shape is not None and tuple(shape) != elements.shape:
+        raise InvalidArgument(
+            f"the array's shape is {elements.shape}, not {shape}", "INVALID_SHAPE"
+        )
+    return elements

@@ -1,0 +1,180 @@
+"""Streams a tensor's bytes up and down, and goes on where a broken connection left off.
+
+Chunks bypass protobuf, which would copy each of them twice more. In both directions a chunk
+message is field 2 alone: a tag, a length and the bytes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from collections.abc import Callable, Iterator
+
+from tenside._connection import Caller, translated
+from tenside._elements import Bytes
+from tenside._errors import DataLoss, DeadlineExceeded, Error, NotFound, Unavailable
+from tenside.v1 import service_pb2 as pb
+from tenside.v1.tensor_pb2 import TensorHandle
+
+# How long to wait for the server after a break, and how many breaks in a row may bring no progress.
+_RECONNECT_SECONDS = 10.0
+_FRUITLESS_ATTEMPTS = 5
+
+
+def upload(caller: Caller, header: pb.UploadHeader, data: Bytes, chunk_bytes: int) -> TensorHandle:
+    """Sends `data` as the tensor that `header` declares."""
+    # One chunk has nothing to resume, and is not worth the record that the server keeps of an id.
+    if data.size > chunk_bytes:
+        header.upload_id = secrets.token_hex(16)
+    patience = _Patience(caller)
+    while True:
+        opening = pb.UploadRequest(header=header)
+        try:
+            with translated():
+                messages = _upload_messages(opening, data.data, chunk_bytes)
+                answer = caller.channel.upload(messages, **caller.options())
+            return pb.UploadResponse.FromString(answer).tensor
+        except Error as error:
+            # The broken stream's last chunks can reach the server after it has given its offset.
+            if not header.upload_id or not (_is_break(error) or error.reason == "OFFSET_MISMATCH"):
+                raise
+            state = _upload_state(caller, header, patience, error)
+            if state.HasField("tensor"):
+                return state.tensor
+            header.offset = state.offset
+
+
+def _upload_messages(opening: pb.UploadRequest, data: memoryview, size: int) -> Iterator[bytes]:
+    header = opening.header
+    yield opening.SerializeToString()
+    digest = hashlib.sha256(data[: header.offset]) if header.checksum else None
+    for start in range(header.offset, len(data), size):
+        chunk = data[start : start + size]
+        if digest:
+            digest.update(chunk)
+        yield _chunk_prefix(len(chunk)) + chunk
+    if digest:
+        yield pb.UploadRequest(sha256=digest.hexdigest()).SerializeToString()
+
+
+def _upload_state(
+    caller: Caller, header: pb.UploadHeader, patience: _Patience, cause: Error
+) -> pb.GetUploadResponse:
+    while True:
+        patience.wait(header.offset, cause)
+        try:
+            request = pb.GetUploadRequest(upload_id=header.upload_id)
+            state: pb.GetUploadResponse = caller.call("GetUpload", request)
+            return state
+        except NotFound as error:
+            if error.reason != "UPLOAD_NOT_FOUND":
+                raise
+            return pb.GetUploadResponse()
+        except Unavailable as error:
+            if not _is_break(error):
+                raise
+
+
+def download(
+    caller: Caller, name: str, allocate: Callable[[TensorHandle], Bytes], checksum: bool
+) -> tuple[TensorHandle, Bytes]:
+    """Receives one version of a tensor into the memory that `allocate` gives for it."""
+    receiver = _Receiver(allocate)
+    request = pb.DownloadRequest(name=name, checksum=checksum)
+    patience = _Patience(caller)
+    while True:
+        stream = None
+        try:
+            with translated():
+                stream = caller.channel.download(request.SerializeToString(), **caller.options())
+                for message in stream:
+                    receiver.take(message)
+            return receiver.finish(checksum)
+        except Unavailable as error:
+            if not _is_break(error):
+                raise
+            # The server's checksum covers one stream, so only a whole one vouches for every byte.
+            request.offset = 0 if checksum else receiver.position
+            if receiver.target:
+                request.if_version[name] = receiver.target[0].version
+            patience.wait(request.offset, error)
+        finally:
+            if stream is not None:
+                stream.cancel()
+
+
+class _Receiver:
+    """Lays the messages of a download, over any number of streams, into one buffer."""
+
+    def __init__(self, allocate: Callable[[TensorHandle], Bytes]) -> None:
+        self._allocate = allocate
+        self._sha256 = ""
+        self.target: tuple[TensorHandle, Bytes] | None = None
+        self.position = 0
+
+    def take(self, message: bytes) -> None:
+        chunk = _bare_chunk(message)
+        if chunk is None:
+            parsed = pb.DownloadResponse.FromString(message)
+            if parsed.HasField("header"):
+                tensor = parsed.header.tensor
+                self.target = self.target or (tensor, self._allocate(tensor))
+                self.position = parsed.header.offset
+            self._sha256 = parsed.sha256
+            chunk = memoryview(parsed.chunk)
+        if self.target:
+            self.target[1].data[self.position : self.position + len(chunk)] = chunk
+            self.position += len(chunk)
+
+    def finish(self, checksum: bool) -> tuple[TensorHandle, Bytes]:
+        if not self.target or self.position != self.target[1].size:
+            raise DataLoss(f"the download ended early, after {self.position} bytes")
+        if checksum and hashlib.sha256(self.target[1].data).hexdigest() != self._sha256:
+            raise DataLoss("the bytes that arrived lack the server's SHA-256", "CHECKSUM_MISMATCH")
+        return self.target
+
+
+class _Patience:
+    """Decides whether a broken transfer gets another attempt."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._furthest = 0
+        self._fruitless = 0
+
+    def wait(self, position: int, cause: Error) -> None:
+        """Returns once the server answers again, or raises `cause`."""
+        self._fruitless = 1 if position > self._furthest else self._fruitless + 1
+        self._furthest = max(self._furthest, position)
+        if self._fruitless > _FRUITLESS_ATTEMPTS:
+            raise cause
+        seconds = min(self._caller.timeout or _RECONNECT_SECONDS, _RECONNECT_SECONDS)
+        try:
+            request = pb.GetSessionRequest()
+            self._caller.call("GetSession", request, wait_for_ready=True, timeout=seconds)
+        except DeadlineExceeded:
+            raise cause from None
+        except Unavailable as error:
+            if not _is_break(error):
+                raise
+
+
+def _is_break(error: Error) -> bool:
+    return isinstance(error, Unavailable) and not error.reason
+
+
+def _chunk_prefix(length: int) -> bytes:
+    prefix = bytearray(b"\x12")
+    while length >= 0x80:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    prefix.append(length)
+    return bytes(prefix)
+
+
+def _bare_chunk(message: bytes) -> memoryview | None:
+    """The bytes of a message that holds a chunk and nothing else."""
+    for size in range(2, min(len(message), 7)):
+        if message[:size] == _chunk_prefix(len(message) - size):
+            return memoryview(message)[size:]
+    return None

@@ -1,0 +1,222 @@
+"""Activations, norms, linear layers and the sequence ops."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Literal
+
+from tenside._dtypes import DtypeLike
+from tenside._errors import InvalidArgument, refuse_if_set, unsupported
+from tenside._graph import one_call
+from tenside._manipulation import astype, unflatten
+from tenside._matmul import Precision, matmul
+from tenside._steps import apply, apply_many
+from tenside._tensor import Operand, Tensor
+from tenside._traced import Size, TracedShape
+
+
+def relu(input: Operand, inplace: bool = False) -> Tensor:
+    """`max(input, 0)`."""
+    refuse_if_set(inplace=inplace)
+    return apply("relu", input=input)
+
+
+def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, else `input * negative_slope`."""
+    refuse_if_set(inplace=inplace)
+    return apply("leaky_relu", input=input, negative_slope=negative_slope)
+
+
+def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, else `alpha * expm1(input)`."""
+    refuse_if_set(inplace=inplace)
+    return apply("elu", input=input, alpha=alpha)
+
+
+def sigmoid(input: Operand) -> Tensor:
+    """`1 / (1 + exp(-input))`."""
+    return apply("sigmoid", input=input)
+
+
+def silu(input: Operand, inplace: bool = False) -> Tensor:
+    """`input * sigmoid(input)`."""
+    refuse_if_set(inplace=inplace)
+    return apply("silu", input=input)
+
+
+def gelu(input: Operand, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """The Gaussian error linear unit, in its erf or its tanh form."""
+    if approximate not in ("none", "tanh"):
+        raise unsupported(f"gelu with approximate={approximate!r}")
+    return apply("gelu", input=input, approximate=approximate == "tanh")
+
+
+@one_call
+def softmax(input: Operand, dim: int, *, dtype: DtypeLike | None = None) -> Tensor:
+    """`exp(input) / sum(exp(input))` along `dim`, after converting to `dtype` if given."""
+    input = input if dtype is None else astype(input, dtype)
+    return apply("softmax", input=input, axis=operator.index(dim))
+
+
+@one_call
+def log_softmax(input: Operand, dim: int, *, dtype: DtypeLike | None = None) -> Tensor:
+    """The logarithm of `softmax`."""
+    input = input if dtype is None else astype(input, dtype)
+    return apply("log_softmax", input=input, axis=operator.index(dim))
+
+
+@one_call
+def layer_norm(
+    input: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises the last axes, which have `normalized_shape`, to mean 0 and variance 1."""
+    input, axis = _ending_in(input, normalized_shape)
+    return apply("layer_norm", input=input, weight=weight, bias=bias, axis=axis, eps=eps)
+
+
+@one_call
+def rms_norm(
+    input: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Normalises the last axes, which have `normalized_shape`, to a mean square of 1."""
+    input, axis = _ending_in(input, normalized_shape)
+    return apply("rms_norm", input=input, weight=weight, axis=axis, eps=eps)
+
+
+def _ending_in(input: Operand, shape: Sequence[int | Size] | TracedShape) -> tuple[Operand, int]:
+    """A view of `input` that the server refuses unless it ends in `shape`, and the first axis."""
+    if isinstance(shape, TracedShape) and shape.tensor._graph is None:
+        # A named weight's present shape. Were it to change, the views would fail the run.
+        shape = tuple(shape.tensor._look_up().shape)
+    sizes = list(shape)
+    if not sizes or any(not isinstance(size, Size) and size < 0 for size in sizes):
+        raise InvalidArgument("normalized_shape needs sizes, none negative", "INVALID_SHAPE")
+    for axis, size in enumerate(sizes, -len(sizes)):
+        if not isinstance(size, Size):
+            input = unflatten(input, axis, [size])
+    return input, -len(sizes)
+
+
+def batch_norm(
+    input: Operand,
+    running_mean: Operand,
+    running_var: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` is for training alone."""
+    refuse_if_set(training=training)
+    statistics = {"mean": running_mean, "variance": running_var}
+    return apply("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
+
+
+def normalize(input: Operand, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """`input / max(norm(input), eps)` along `dim`."""
+    return apply("normalize", input=input, p=p, axis=operator.index(dim), eps=eps)
+
+
+def linear(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    *,
+    weight_scales: Operand | None = None,
+    precision: Precision = "full",
+) -> Tensor:
+    """`input @ weight.T + bias`, for any weights that `matmul` takes."""
+    return matmul(
+        input, weight, transpose_b=True, bias=bias, b_scales=weight_scales, precision=precision
+    )
+
+
+def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None) -> Tensor:
+    """The rows of `weight` that `input` indexes, as `take` gives them."""
+    return apply("take", input=weight, indices=input, axis=0, dtype=dtype)
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`attention` as PyTorch has it: `is_causal` lines the first query up with the first key.
+
+    Keys and values may have fewer heads than the query even without `enable_gqa`.
+    """
+    refuse_if_set(dropout_p=dropout_p)
+    offset = 0 if is_causal else None
+    return attention(
+        query, key, value, mask=attn_mask, causal=is_causal, causal_offset=offset, scale=scale
+    )
+
+
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    *,
+    mask: Operand | None = None,
+    heads: int | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + mask) @ value`. A bool `mask` is true where a key is seen.
+
+    Operands are `[..., heads, length, size]`, or `[..., length, heads * size]` if `heads` gives the
+    query's number. With `causal`, query i sees the keys up to `i + causal_offset`. By default that
+    lines the last query up with the last key, as decoding from a cache needs.
+    """
+    return apply(
+        "attention",
+        query=query,
+        key=key,
+        value=value,
+        mask=mask,
+        heads=heads,
+        causal=causal,
+        causal_offset=causal_offset,
+        scale=scale,
+    )
+
+
+def rope(
+    input: Operand,
+    positions: Operand,
+    *,
+    layout: Literal["interleaved", "half_split"],
+    base: float | None = None,
+    frequencies: Operand | None = None,
+) -> Tensor:
+    """Rotates pairs of the last axis by `positions`, which broadcast to the other axes.
+
+    Frequency i is `base ** (-2 * i / size)`, or `frequencies[i]`.
+    """
+    if (base is None) == (frequencies is None):
+        raise InvalidArgument("rope takes either base or frequencies", "INVALID_ATTRIBUTE")
+    return apply(
+        "rope", input=input, positions=positions, layout=layout, base=base, frequencies=frequencies
+    )
+
+
+def lstm_cell(gates: Operand, cell: Operand) -> tuple[Tensor, Tensor]:
+    """The next hidden and cell states, from pre-activation gates in the order i, f, g, o."""
+    hidden, next_cell = apply_many("lstm_cell", 2, gates=gates, cell=cell)
+    return hidden, next_cell

@@ -1,0 +1,198 @@
+"""Convolution, pooling, padding and resizing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tenside._elements import as_array
+from tenside._errors import InvalidArgument, refuse_if_set, unsupported
+from tenside._graph import one_call
+from tenside._manipulation import of_rank
+from tenside._steps import apply
+from tenside._tensor import Operand, Tensor
+
+Ints: TypeAlias = "int | Sequence[int]"
+Padding: TypeAlias = "Ints | Literal['valid', 'same']"
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_NEAREST = {"nearest": "nearest", "nearest-exact": "nearest_exact"}
+
+
+def conv1d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    weight_scales: Operand | None = None,
+) -> Tensor:
+    """Cross-correlation over the last axis. i8 weights come with `weight_scales`."""
+    return _conv(1, input, weight, bias, stride, padding, dilation, groups, weight_scales)
+
+
+def conv2d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    weight_scales: Operand | None = None,
+) -> Tensor:
+    """Cross-correlation over the last two axes. i8 weights come with `weight_scales`."""
+    return _conv(2, input, weight, bias, stride, padding, dilation, groups, weight_scales)
+
+
+def _conv(
+    rank: int,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    weight_scales: Operand | None,
+) -> Tensor:
+    if isinstance(padding, str):
+        if padding not in ("valid", "same"):
+            raise unsupported(f"padding={padding!r}")
+        padding = 0 if padding == "valid" else _same_padding(rank, weight, stride, dilation)
+    return apply(
+        f"conv{rank}d",
+        input=input,
+        weight=weight,
+        bias=bias,
+        weight_scales=weight_scales,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
+
+
+def _same_padding(rank: int, weight: Operand, stride: Ints, dilation: Ints) -> list[int]:
+    """The starts, then the ends, which get the odd element."""
+    if np.any(np.not_equal(stride, 1)):
+        raise unsupported("padding='same' with a stride")
+    shape = (weight if isinstance(weight, Tensor) else as_array(weight)).shape
+    totals = np.multiply([operator.index(size) - 1 for size in shape[-rank:]], dilation)
+    return [*(totals // 2), *(totals - totals // 2)]
+
+
+def max_pool1d(
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """The largest element of each window over the last axis."""
+    refuse_if_set(return_indices=return_indices)
+    window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+    return apply("max_pool1d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
+
+
+def max_pool2d(
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """The largest element of each window over the last two axes."""
+    refuse_if_set(return_indices=return_indices)
+    window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+    return apply("max_pool2d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
+
+
+def avg_pool1d(
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window over the last axis."""
+    window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+    exclude = not count_include_pad
+    return apply("avg_pool1d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
+
+
+def avg_pool2d(
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window over the last two axes."""
+    refuse_if_set(divisor_override=divisor_override)
+    window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+    exclude = not count_include_pad
+    return apply("avg_pool2d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
+
+
+def pad(
+    input: Operand,
+    pad: Sequence[int],
+    mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
+    value: float | None = None,
+) -> Tensor:
+    """Adds a border. `pad` has what goes before and after each axis, from the last backwards."""
+    if mode not in _PAD_MODES or (value and mode != "constant"):
+        raise unsupported(f"pad with mode={mode!r} and value={value!r}")
+    if len(pad) % 2:
+        raise InvalidArgument("pad takes two sizes for each axis", "INVALID_ATTRIBUTE")
+    borders = [
+        {"axis": -1 - at, "before": pad[2 * at], "after": pad[2 * at + 1]}
+        for at in range(len(pad) // 2)
+    ]
+    fill = value if mode == "constant" else None
+    return apply("pad", input=input, borders=borders, mode=_PAD_MODES[mode], fill=fill)
+
+
+@one_call
+def interpolate(
+    input: Operand,
+    size: Ints | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: Literal["nearest", "nearest-exact", "bilinear", "bicubic"] = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resamples the last two axes to `size`, or by `scale_factor`."""
+    refuse_if_set(recompute_scale_factor=recompute_scale_factor)
+    if mode in _NEAREST:
+        refuse_if_set(align_corners=align_corners, antialias=antialias)
+        if np.size(scale_factor if size is None else size) == 1:  # type: ignore[arg-type]
+            # For any other rank, PyTorch would take one number to mean one axis, or three.
+            input = of_rank(input, 4)
+    elif mode not in ("bilinear", "bicubic"):
+        raise unsupported(f"interpolate with mode={mode!r}")
+    return apply(
+        "resize",
+        input=input,
+        size=size,
+        scale_factor=scale_factor,
+        mode=_NEAREST.get(mode, mode),
+        align_corners=align_corners,
+        antialias=antialias,
+    )
