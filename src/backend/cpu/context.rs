@@ -1,0 +1,166 @@
+//! What a running kernel has to hand: its operands' bytes, threads and scratch space.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::Cpu;
+use super::access::{Sink, Source, Span};
+use super::isa::Isa;
+use crate::backend::{Buffers, Cancel};
+use crate::error::Result;
+use crate::kernel::{Operand, Slot};
+use crate::memory::Buffer;
+
+pub(super) struct Context<'a> {
+    cpu: &'a Cpu,
+    cancel: &'a Cancel,
+    inputs: SmallVec<[(Slot, Span<'a>); 4]>,
+    outputs: SmallVec<[(Slot, Span<'a>); 2]>,
+    /// What is left of the scratch space that the kernel declared. Only debug builds keep track.
+    scratch_left: AtomicUsize,
+}
+
+impl<'a> Context<'a> {
+    pub(super) fn new<'b: 'a>(
+        cpu: &'a Cpu,
+        buffers: Buffers<'b>,
+        cancel: &'a Cancel,
+        scratch: usize,
+    ) -> Self {
+        let outputs = buffers.outputs.into_iter();
+        let outputs = outputs.map(|(slot, buffer)| (slot, Span::writable(buffer)));
+        let outputs: SmallVec<[(Slot, Span<'a>); 2]> = outputs.collect();
+        let inputs = buffers.inputs.into_iter();
+        let inputs = inputs.map(|(slot, buffer)| (slot, Span::read_only(buffer)));
+        let donor = buffers.donor.map(|slot| (slot, outputs[0].1));
+        Self {
+            cpu,
+            cancel,
+            inputs: donor.into_iter().chain(inputs).collect(),
+            outputs,
+            scratch_left: AtomicUsize::new(scratch),
+        }
+    }
+
+    pub(super) fn isa(&self) -> Isa {
+        self.cpu.isa
+    }
+
+    /// The most workers that [`Self::tiles_with`] starts.
+    pub(super) fn threads(&self) -> usize {
+        self.cpu.threads
+    }
+
+    pub(super) fn source(&self, input: &Operand) -> Source<'a> {
+        Source::new(find(&self.inputs, input), input.dtype, self.isa())
+    }
+
+    pub(super) fn sink(&self, output: &Operand) -> Sink<'a> {
+        Sink::new(find(&self.outputs, output), output.dtype, self.isa())
+    }
+
+    /// For a tile that cannot be kept to a millisecond or two.
+    pub(super) fn check(&self) -> Result<()> {
+        self.cancel.check()
+    }
+
+    /// Runs `body` on each of `0..count`, in any order and on any thread, until one fails or the
+    /// call is cancelled. A tile should take between about 20 µs and 2 ms.
+    pub(super) fn tiles(
+        &self,
+        count: usize,
+        body: impl Fn(usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.tiles_with(count, || Ok(()), |(), tile| body(tile))
+    }
+
+    /// As [`Self::tiles`], with state that each worker makes once.
+    pub(super) fn tiles_with<S>(
+        &self,
+        count: usize,
+        start: impl Fn() -> Result<S> + Sync,
+        body: impl Fn(&mut S, usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let next = AtomicUsize::new(0);
+        let claim = || Some(next.fetch_add(1, Relaxed)).filter(|&tile| tile < count);
+        let work = || {
+            let Some(first) = claim() else { return Ok(()) };
+            let mut state = start()?;
+            let mut tiles = std::iter::once(first).chain(std::iter::from_fn(claim));
+            tiles.try_for_each(|tile| self.check().and_then(|()| body(&mut state, tile)))
+        };
+        on_workers(self.threads().min(count), &|| {
+            work().inspect_err(|_| next.store(count, Relaxed))
+        })
+    }
+
+    /// Space with unknown contents, on a cache line, out of what the kernel declared.
+    pub(super) fn scratch<T: Pod>(&self, len: usize) -> Result<Scratch<'_, T>> {
+        let bytes = len * size_of::<T>();
+        if cfg!(debug_assertions) {
+            let left = self.scratch_left.fetch_sub(bytes, Relaxed);
+            assert!(bytes <= left, "a kernel took more scratch than it declared");
+        }
+        Ok(Scratch {
+            buffer: self.cpu.pool.allocate(bytes)?,
+            left: &self.scratch_left,
+            element: PhantomData,
+        })
+    }
+}
+
+fn find<'a>(spans: &[(Slot, Span<'a>)], operand: &Operand) -> Span<'a> {
+    let found = spans.iter().find(|(slot, _)| *slot == operand.slot);
+    found.expect("every operand has a buffer").1
+}
+
+/// Outside a thread pool the program was judged too short to be worth sharing.
+fn on_workers(workers: usize, work: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
+    if workers < 2 || rayon::current_thread_index().is_none() {
+        return work();
+    }
+    let failure = OnceLock::new();
+    let attempt = || {
+        if let Err(error) = work() {
+            failure.get_or_init(|| error);
+        }
+    };
+    rayon::in_place_scope(|scope| {
+        (1..workers).for_each(|_| scope.spawn(|_| attempt()));
+        attempt();
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+pub(super) struct Scratch<'a, T> {
+    buffer: Buffer,
+    left: &'a AtomicUsize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Deref for Scratch<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(self.buffer.bytes())
+    }
+}
+
+impl<T: Pod> DerefMut for Scratch<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(self.buffer.bytes_mut())
+    }
+}
+
+impl<T> Drop for Scratch<'_, T> {
+    fn drop(&mut self) {
+        if cfg!(debug_assertions) {
+            self.left.fetch_add(self.buffer.len(), Relaxed);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The CPU backend. Each kernel's module has a `scratch` that says how many bytes it needs, and a
+//! `run`.
+
+#![allow(unsafe_code)]
+
+mod access;
+mod attention;
+mod cast;
+mod context;
+mod conv;
+mod convert;
+mod gather;
+mod isa;
+mod map;
+mod matmul;
+mod number;
+mod pooling;
+mod random;
+mod reduce;
+mod resample;
+mod row_norm;
+mod scan;
+mod scatter;
+mod sort;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use self::context::Context;
+pub(crate) use self::isa::InstructionSet;
+use self::isa::Isa;
+use super::{Backend, Buffers, Cancel};
+use crate::error::Result;
+use crate::kernel::Kernel;
+use crate::memory::{Buffer, Pool};
+use crate::tensor::{Device, Storage};
+
+pub(crate) struct Cpu {
+    isa: Isa,
+    threads: usize,
+    pool: Arc<Pool>,
+}
+
+impl Cpu {
+    /// Kernels share their tiles among `threads` threads of the rayon pool that they are run on.
+    pub(crate) fn new(cap: InstructionSet, threads: usize, pool: Arc<Pool>) -> Self {
+        let isa = Isa::detect(cap);
+        Self { isa, threads, pool }
+    }
+
+    pub(crate) fn instruction_set(&self) -> &'static str {
+        self.isa.name()
+    }
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> Device {
+        Device::Cpu
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.pool.allocate(bytes)
+    }
+
+    fn write(&self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        buffer.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, storage: &Arc<Storage>, range: Range<usize>) -> Result<Bytes> {
+        struct Whole(Arc<Storage>);
+        impl AsRef<[u8]> for Whole {
+            fn as_ref(&self) -> &[u8] {
+                self.0.buffer().bytes()
+            }
+        }
+        Ok(Bytes::from_owner(Whole(storage.clone())).slice(range))
+    }
+
+    fn prepare(&self, kernel: &Kernel) -> Result<usize> {
+        Ok(match kernel {
+            Kernel::Map(k) => map::scratch(self, k),
+            Kernel::Convert(k) => convert::scratch(self, k),
+            Kernel::Reduce(k) => reduce::scratch(self, k),
+            Kernel::Scan(k) => scan::scratch(self, k),
+            Kernel::Gather(k) => gather::scratch(self, k),
+            Kernel::Scatter(k) => scatter::scratch(self, k),
+            Kernel::Sort(k) => sort::scratch(self, k),
+            Kernel::Matmul(k) => matmul::scratch(self, k),
+            Kernel::RowNorm(k) => row_norm::scratch(self, k),
+            Kernel::Attention(k) => attention::scratch(self, k),
+            Kernel::Conv(k) => conv::scratch(self, k),
+            Kernel::Pool(k) => pooling::scratch(self, k),
+            Kernel::Resample(k) => resample::scratch(self, k),
+            Kernel::Random(k) => random::scratch(self, k),
+        })
+    }
+
+    fn run(&self, kernel: &Kernel, buffers: Buffers<'_>, cancel: &Cancel) -> Result<()> {
+        let declared = if cfg!(debug_assertions) {
+            self.prepare(kernel)?
+        } else {
+            0
+        };
+        let cx = &Context::new(self, buffers, cancel, declared);
+        match kernel {
+            Kernel::Map(k) => map::run(cx, k),
+            Kernel::Convert(k) => convert::run(cx, k),
+            Kernel::Reduce(k) => reduce::run(cx, k),
+            Kernel::Scan(k) => scan::run(cx, k),
+            Kernel::Gather(k) => gather::run(cx, k),
+            Kernel::Scatter(k) => scatter::run(cx, k),
+            Kernel::Sort(k) => sort::run(cx, k),
+            Kernel::Matmul(k) => matmul::run(cx, k),
+            Kernel::RowNorm(k) => row_norm::run(cx, k),
+            Kernel::Attention(k) => attention::run(cx, k),
+            Kernel::Conv(k) => conv::run(cx, k),
+            Kernel::Pool(k) => pooling::run(cx, k),
+            Kernel::Resample(k) => resample::run(cx, k),
+            Kernel::Random(k) => random::run(cx, k),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The small expressions that a map kernel evaluates for each element.
+
+use smallvec::SmallVec;
+
+use crate::tensor::{DType, Kind};
+
+/// The type in which a kernel does its arithmetic. Inputs convert to it and results from it, by
+/// `to_dtype`'s rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Compute {
+    F32,
+    F64,
+    I64,
+    U64,
+}
+
+impl Compute {
+    /// The one that holds every value of `dtype` exactly.
+    pub(crate) fn of(dtype: DType) -> Self {
+        match (dtype, dtype.kind()) {
+            (DType::F64, _) => Self::F64,
+            (DType::U64, _) => Self::U64,
+            (_, Kind::Bool | Kind::Unsigned | Kind::Signed) => Self::I64,
+            _ => Self::F32,
+        }
+    }
+
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F64 => DType::F64,
+            Self::I64 => DType::I64,
+            Self::U64 => DType::U64,
+        }
+    }
+}
+
+/// A constant, which converts to the compute type as `as` would convert it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Scalar {
+    Float(f64),
+    Int(i128),
+}
+
+/// Functions of one value. Tests give 0 or 1. Those from `Sqrt` on are asked of floats only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum UnaryFn {
+    Negative,
+    Abs,
+    Sign,
+    Sqrt,
+    Rsqrt,
+    Reciprocal,
+    Exp,
+    Expm1,
+    Log,
+    Log1p,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Floor,
+    Ceil,
+    Round,
+    IsFinite,
+    Sigmoid,
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+/// Functions of two values, with NumPy's results. Tests give 0 or 1. Integers wrap, divide by 0
+/// to give 0, and truncate a negative power. `Divide` is asked of floats only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BinaryFn {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    FloorDivide,
+    Remainder,
+    Pow,
+    Maximum,
+    Minimum,
+    Equal,
+    NotEqual,
+    Less,
+    LessEqual,
+    And,
+    Or,
+    Xor,
+}
+
+/// The index of an earlier node.
+pub(crate) type NodeId = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Node {
+    /// The element of the map's nth input.
+    Input(usize),
+    Constant(Scalar),
+    /// The element's row-major index in the output's shape.
+    Position,
+    Unary(UnaryFn, NodeId),
+    Binary(BinaryFn, NodeId, NodeId),
+    /// The second where the first is not 0, else the third.
+    Select(NodeId, NodeId, NodeId),
+}
+
+/// Nodes in the order of their evaluation. The last is the result.
+pub(crate) type Expr = SmallVec<[Node; 3]>;

@@ -1,0 +1,326 @@
+//! The dozen kernels that every op lowers to, and that every backend runs.
+//!
+//! Shapes are settled and operands are broadcast before a kernel is made, so a backend only follows
+//! strides. Unless a kernel says otherwise:
+//!
+//! - Operands have plain dtypes and any strides, negative and zero ones included.
+//! - An output is not empty and never visits a position twice. An input may be empty.
+//! - Arithmetic is in the input's [`Compute`] type or wider, and rounds once to the output's dtype.
+//! - The result's bits depend on the operands alone, never on the thread count or on timing.
+
+mod expr;
+mod window;
+
+use smallvec::SmallVec;
+
+pub(crate) use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
+pub(crate) use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
+
+use crate::tensor::{DType, Layout, Shape};
+
+/// One of a program's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot(pub(crate) usize);
+
+/// A view of a slot.
+#[derive(Clone, Debug)]
+pub(crate) struct Operand {
+    pub(crate) slot: Slot,
+    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
+}
+
+impl Operand {
+    pub(crate) fn shape(&self) -> &Shape {
+        self.layout.shape()
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.layout.rank()
+    }
+
+    /// Another view of the same slot.
+    pub(crate) fn view(&self, layout: Layout) -> Self {
+        Self { layout, ..*self }
+    }
+}
+
+/// Evaluates an expression on inputs of the output's shape. May run in place.
+#[derive(Debug)]
+pub(crate) struct Map {
+    pub(crate) expr: Expr,
+    pub(crate) compute: Compute,
+    pub(crate) inputs: SmallVec<[Operand; 2]>,
+    pub(crate) output: Operand,
+}
+
+/// Copies between views of one shape, converting by `to_dtype`'s rules. Within one dtype it moves
+/// bits, except that a bool becomes 0 or 1. Either side may be of any dtype; blocks lie whole along
+/// the last axis. May run in place.
+#[derive(Debug)]
+pub(crate) struct Convert {
+    pub(crate) input: Operand,
+    pub(crate) output: Operand,
+    pub(crate) saturate: bool,
+}
+
+/// Reduces the input's last `axes` axes, which may be none. The output is contiguous and has the
+/// other axes.
+#[derive(Debug)]
+pub(crate) struct Reduce {
+    pub(crate) kind: ReduceKind,
+    pub(crate) axes: usize,
+    pub(crate) input: Operand,
+    pub(crate) output: Operand,
+}
+
+/// The extremes are never asked of an empty run. Indices count the run in row-major order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ReduceKind {
+    Sum,
+    Prod,
+    Mean,
+    Var { correction: f64 },
+    Norm { p: f64 },
+    Max,
+    Min,
+    ArgMax,
+    ArgMin,
+    Any,
+    All,
+}
+
+/// Running sums along the last axis.
+#[derive(Debug)]
+pub(crate) struct Scan {
+    pub(crate) input: Operand,
+    pub(crate) output: Operand,
+}
+
+/// Each output element is the table's element `index * stride` further on in storage. An index
+/// counts from `length` when negative, and one out of range is an error that names it.
+///
+/// All three have one shape, and the output is contiguous. The table may be of any dtype, and is
+/// converted if the output's differs. A table of blocks has them whole along the last axis, where
+/// the indices have stride 0, and a plain output.
+#[derive(Debug)]
+pub(crate) struct Gather {
+    pub(crate) table: Operand,
+    pub(crate) indices: Operand,
+    pub(crate) length: usize,
+    pub(crate) stride: isize,
+    pub(crate) output: Operand,
+}
+
+/// Sets or adds `updates[.., j]` at `target[.., indices[.., j]]`, in the order of `j`. Indices are
+/// as in [`Gather`]. The target keeps its other elements, and may be empty.
+#[derive(Debug)]
+pub(crate) struct Scatter {
+    pub(crate) updates: Operand,
+    pub(crate) indices: Operand,
+    pub(crate) add: bool,
+    pub(crate) target: Operand,
+}
+
+/// Sorts the last axis stably, NaN as largest, and keeps as many as the outputs' last axis holds.
+/// Elements where the mask is false do not take part; places left over get index -1 and the
+/// dtype's worst value. At least one output is given.
+#[derive(Debug)]
+pub(crate) struct Sort {
+    pub(crate) input: Operand,
+    pub(crate) mask: Option<Operand>,
+    pub(crate) descending: bool,
+    pub(crate) values: Option<Operand>,
+    pub(crate) indices: Option<Operand>,
+}
+
+/// `(a @ b) * scales + bias` for `a` of `[batch.., m, k]` and `b` of `[batch.., k, n]`. The scales,
+/// the bias and the contiguous output are `[batch.., m, n]`.
+///
+/// A float `a` takes a `b` of any dtype that holds floats, with blocks whole along `k` or `n`, or
+/// of i8. Otherwise `a` and `b` have one integer dtype, there are no scales, the bias and the
+/// output are integers, and sums wrap.
+#[derive(Debug)]
+pub(crate) struct Matmul {
+    pub(crate) a: Operand,
+    pub(crate) b: Operand,
+    pub(crate) scales: Option<Operand>,
+    pub(crate) bias: Option<Operand>,
+    /// Whether `a` may be rounded to int8 or bf16.
+    pub(crate) fast: bool,
+    pub(crate) output: Operand,
+}
+
+/// Normalises floats along the last axis, then applies the weight and the bias, which are vectors
+/// of any float dtype. May run in place.
+#[derive(Debug)]
+pub(crate) struct RowNorm {
+    pub(crate) kind: RowNormKind,
+    pub(crate) input: Operand,
+    pub(crate) weight: Option<Operand>,
+    pub(crate) bias: Option<Operand>,
+    pub(crate) output: Operand,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RowNormKind {
+    Softmax,
+    LogSoftmax,
+    Layer { eps: f64 },
+    Rms { eps: f64 },
+}
+
+/// Attention on floats, in memory that does not grow with `queries * keys`. A query that sees no
+/// key gives zeros.
+#[derive(Debug)]
+pub(crate) struct Attention {
+    /// `[batch.., heads, queries, size]`
+    pub(crate) query: Operand,
+    /// `[batch.., key heads, keys, size]`; each head serves `heads / key heads` query heads in a row.
+    pub(crate) key: Operand,
+    /// `[batch.., key heads, keys, value size]`
+    pub(crate) value: Operand,
+    /// `[batch.., heads, queries, keys]`; bools say what is seen, and floats are added.
+    pub(crate) mask: Option<Operand>,
+    /// Query `i` sees key `j` only if `j <= i + offset`. It lies in `-queries..=keys`.
+    pub(crate) causal_offset: Option<isize>,
+    pub(crate) scale: f64,
+    /// `[batch.., heads, queries, value size]`
+    pub(crate) output: Operand,
+}
+
+/// Fills a contiguous float output. Element `i` depends on the seed and `i` alone.
+#[derive(Debug)]
+pub(crate) struct Random {
+    pub(crate) distribution: Distribution,
+    pub(crate) seed: u64,
+    pub(crate) output: Operand,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Distribution {
+    /// `high` is never reached, even by rounding to the output's dtype.
+    Uniform {
+        low: f64,
+        high: f64,
+    },
+    Normal {
+        mean: f64,
+        std: f64,
+    },
+}
+
+pub(crate) type Operands<'a> = SmallVec<[&'a Operand; 4]>;
+
+/// A kernel's field that holds any number of operands.
+trait Field {
+    fn operands(&self) -> &[Operand];
+}
+
+impl Field for Operand {
+    fn operands(&self) -> &[Operand] {
+        std::slice::from_ref(self)
+    }
+}
+
+impl Field for Option<Operand> {
+    fn operands(&self) -> &[Operand] {
+        self.as_slice()
+    }
+}
+
+impl Field for SmallVec<[Operand; 2]> {
+    fn operands(&self) -> &[Operand] {
+        self
+    }
+}
+
+macro_rules! kernels {
+    ($($name:ident($($input:ident),*) -> ($($output:ident),+);)+) => {
+        #[derive(Debug)]
+        pub(crate) enum Kernel {
+            $($name(Box<$name>),)+
+        }
+
+        $(impl From<$name> for Kernel {
+            fn from(kernel: $name) -> Self {
+                Self::$name(Box::new(kernel))
+            }
+        })+
+
+        impl Kernel {
+            pub(crate) fn inputs(&self) -> Operands<'_> {
+                let mut all = Operands::new();
+                match self {
+                    $(Self::$name(_kernel) => { $(all.extend(_kernel.$input.operands());)* })+
+                }
+                all
+            }
+
+            /// Each is in a slot of its own.
+            pub(crate) fn outputs(&self) -> Operands<'_> {
+                let mut all = Operands::new();
+                match self {
+                    $(Self::$name(kernel) => { $(all.extend(kernel.$output.operands());)+ })+
+                }
+                all
+            }
+        }
+    };
+}
+
+kernels! {
+    Map(inputs) -> (output);
+    Convert(input) -> (output);
+    Reduce(input) -> (output);
+    Scan(input) -> (output);
+    Gather(table, indices) -> (output);
+    Scatter(updates, indices) -> (target);
+    Sort(input, mask) -> (values, indices);
+    Matmul(a, b, scales, bias) -> (output);
+    RowNorm(input, weight, bias) -> (output);
+    Attention(query, key, value, mask) -> (output);
+    Conv(input, weight, scales, bias) -> (output);
+    Pool(input) -> (output);
+    Resample(input) -> (output);
+    Random() -> (output);
+}
+
+impl Kernel {
+    /// Whether the output may share a buffer with an input that has its very positions. Such a
+    /// kernel has read an input element for the last time before it writes that position.
+    pub(crate) fn may_run_in_place(&self) -> bool {
+        matches!(self, Self::Map(_) | Self::Convert(_) | Self::RowNorm(_))
+    }
+
+    /// Roughly how many nanoseconds it takes on one CPU core. Only scheduling depends on this.
+    pub(crate) fn cost(&self) -> f64 {
+        let count = |operand: &Operand| operand.layout.count() as f64;
+        let last = |operand: &Operand| *operand.shape().last().unwrap_or(&1) as f64;
+        let touched: f64 = self
+            .inputs()
+            .into_iter()
+            .chain(self.outputs())
+            .map(count)
+            .sum();
+        let products = |count: f64| touched / 4.0 + count / 16.0;
+        match self {
+            Self::Matmul(k) => products(count(&k.output) * last(&k.a)),
+            Self::Attention(k) => {
+                let keys = k.key.shape()[k.key.rank() - 2] as f64;
+                let queries = count(&k.output) / last(&k.output);
+                products(queries * keys * (last(&k.query) + last(&k.output) + 32.0))
+            }
+            Self::Conv(k) => {
+                products(count(&k.output) * count(&k.weight) / k.weight.shape()[0] as f64)
+            }
+            Self::Pool(k) => {
+                touched + count(&k.output) * k.windows[0].size as f64 * k.windows[1].size as f64
+            }
+            Self::Convert(k) if !k.output.dtype.is_plain() => touched * 30.0,
+            Self::Sort(_) | Self::Random(_) | Self::Resample(_) => touched * 10.0,
+            Self::Map(k) => count(&k.output) * k.expr.len() as f64,
+            _ => touched,
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Bytes in host memory: on the heap, in pooled pages, or in a mapped file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytemuck::{Pod, Zeroable};
+use memmap2::Mmap;
+
+use super::pool::Lease;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
+/// Unless it is mapped, a buffer starts on a cache line. A new one may hold another tensor's old
+/// bytes, so its owner overwrites all of it before anyone reads it.
+pub(crate) struct Buffer {
+    backing: Backing,
+    len: usize,
+}
+
+enum Backing {
+    Heap(Box<[CacheLine]>),
+    Pooled(Lease),
+    Mapped(Arc<MappedFile>, usize),
+}
+
+impl Buffer {
+    pub(super) fn heap(len: usize) -> Self {
+        let lines = bytemuck::zeroed_slice_box(len.div_ceil(size_of::<CacheLine>()));
+        let backing = Backing::Heap(lines);
+        Self { backing, len }
+    }
+
+    pub(super) fn pooled(lease: Lease, len: usize) -> Self {
+        let backing = Backing::Pooled(lease);
+        Self { backing, len }
+    }
+
+    /// Part of a file, or `None` if the file is shorter than that.
+    pub(crate) fn mapped(file: &Arc<MappedFile>, range: Range<usize>) -> Option<Self> {
+        let len = file.map.get(range.clone())?.len();
+        let backing = Backing::Mapped(file.clone(), range.start);
+        Some(Self { backing, len })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn is_mapped(&self) -> bool {
+        matches!(self.backing, Backing::Mapped(..))
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        let bytes = match &self.backing {
+            Backing::Heap(lines) => bytemuck::cast_slice(lines),
+            Backing::Pooled(lease) => lease.bytes(),
+            Backing::Mapped(file, start) => &file.map[*start..],
+        };
+        &bytes[..self.len]
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        let bytes = match &mut self.backing {
+            Backing::Heap(lines) => bytemuck::cast_slice_mut(lines),
+            Backing::Pooled(lease) => lease.bytes_mut(),
+            Backing::Mapped(..) => unreachable!("a mapped buffer goes straight into a Storage"),
+        };
+        &mut bytes[..self.len]
+    }
+}
+
+/// A read-only file in the page cache, counted in a gauge for as long as it is mapped.
+pub(crate) struct MappedFile {
+    map: Mmap,
+    gauge: Arc<AtomicU64>,
+}
+
+impl MappedFile {
+    /// Only for files on a volume that the operator has marked `mmap`.
+    #[allow(unsafe_code)]
+    pub(super) fn new(file: &File, gauge: Arc<AtomicU64>) -> std::io::Result<Self> {
+        // SAFETY: marking a volume `mmap` is the operator's promise that its files are never
+        // changed or cut short in place, and the server never writes to such a volume.
+        let map = unsafe { Mmap::map(file) }?;
+        gauge.fetch_add(map.len() as u64, Relaxed);
+        Ok(Self { map, gauge })
+    }
+}
+
+impl Drop for MappedFile {
+    fn drop(&mut self) {
+        self.gauge.fetch_sub(self.map.len() as u64, Relaxed);
+    }
+}

@@ -1,0 +1,211 @@
+//! Keeps large freed buffers for reuse, because faulting pages in costs more than most kernels.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+use super::{Budget, Buffer, MappedFile};
+use crate::error::{Result, error};
+
+/// Below this the heap does as well, and a mapping for each buffer would use up the kernel's.
+const SMALLEST_POOLED: usize = 128 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+/// Bounds the search for a buffer that fits.
+const MOST_IDLE_BUFFERS: usize = 256;
+/// A buffer that nobody has wanted for this long goes back to the operating system.
+const IDLE_TIME: Duration = Duration::from_secs(5);
+
+/// Where buffers come from. Callers reserve first; the pool's idle buffers take only room that
+/// nobody has reserved, and at most a quarter of the server's limit.
+pub(crate) struct Pool {
+    server: Arc<Budget>,
+    idle: Mutex<Idle>,
+    mapped_bytes: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct Idle {
+    /// Oldest first, each with the time at which it expires.
+    buffers: VecDeque<(Pages, Instant)>,
+    bytes: u64,
+    draining: bool,
+}
+
+impl Pool {
+    pub(crate) fn new(server: Arc<Budget>) -> Arc<Self> {
+        Arc::new(Self {
+            server,
+            idle: Mutex::default(),
+            mapped_bytes: Arc::default(),
+        })
+    }
+
+    pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
+        if len < SMALLEST_POOLED {
+            self.yield_room();
+            return Ok(Buffer::heap(len));
+        }
+        let reused = self.idle.lock().take(len);
+        self.yield_room();
+        let pages = Some(reused.map_or_else(|| Pages::new(len), Ok)?);
+        let pool = self.clone();
+        Ok(Buffer::pooled(Lease { pages, pool }, len))
+    }
+
+    /// Maps a file of a volume that the operator has marked `mmap`.
+    pub(crate) fn map(&self, file: &File) -> std::io::Result<Arc<MappedFile>> {
+        MappedFile::new(file, self.mapped_bytes.clone()).map(Arc::new)
+    }
+
+    pub(crate) fn mapped_bytes(&self) -> u64 {
+        self.mapped_bytes.load(Relaxed)
+    }
+
+    fn yield_room(&self) {
+        let room = self.server.limit().saturating_sub(self.server.used());
+        self.evict_while(|idle| idle.bytes > room);
+    }
+
+    /// Unmapping is slow, so it happens outside the lock.
+    fn evict_while(&self, too_much: impl Fn(&Idle) -> bool) {
+        loop {
+            let mut idle = self.idle.lock();
+            let oldest = idle.buffers.front().is_some() && too_much(&idle);
+            let Some(pages) = oldest.then(|| idle.remove(0)).flatten() else {
+                return;
+            };
+            drop(idle);
+            drop(pages);
+        }
+    }
+
+    fn keep(self: &Arc<Self>, pages: Pages) {
+        let cap = self.server.limit() / 4;
+        if pages.len as u64 > cap {
+            return;
+        }
+        let mut idle = self.idle.lock();
+        idle.bytes += pages.len as u64;
+        idle.buffers.push_back((pages, Instant::now() + IDLE_TIME));
+        if !idle.draining {
+            let pool = self.clone();
+            let thread = std::thread::Builder::new().name("tenside-pool".into());
+            idle.draining = thread.spawn(move || pool.drain()).is_ok();
+        }
+        drop(idle);
+        self.evict_while(|idle| idle.bytes > cap || idle.buffers.len() > MOST_IDLE_BUFFERS);
+    }
+
+    /// Runs only while there are idle buffers, so that an idle server never wakes.
+    fn drain(&self) {
+        loop {
+            let mut idle = self.idle.lock();
+            let Some(&(_, expiry)) = idle.buffers.front() else {
+                idle.draining = false;
+                return;
+            };
+            drop(idle);
+            std::thread::sleep(expiry.saturating_duration_since(Instant::now()));
+            self.evict_while(|idle| idle.buffers[0].1 <= Instant::now());
+        }
+    }
+}
+
+impl Idle {
+    /// The most recently freed buffer that wastes little, since no budget counts the waste.
+    fn take(&mut self, len: usize) -> Option<Pages> {
+        let fits = len..=len + len / 16;
+        let mut buffers = self.buffers.iter();
+        let index = buffers.rposition(|(pages, _)| fits.contains(&pages.len))?;
+        self.remove(index)
+    }
+
+    fn remove(&mut self, index: usize) -> Option<Pages> {
+        let (pages, _) = self.buffers.remove(index)?;
+        self.bytes -= pages.len as u64;
+        Some(pages)
+    }
+}
+
+/// An anonymous mapping, in huge pages as far as whole ones fit.
+struct Pages {
+    map: MmapMut,
+    start: usize,
+    len: usize,
+}
+
+impl Pages {
+    fn new(len: usize) -> Result<Self> {
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let map = MmapMut::map_anon(len.saturating_add(slack)).map_err(|cause| {
+            error!(MemoryLimit, "the system refused {len} bytes: {cause}")
+                .with_figure("wanted_bytes", len as u64)
+        })?;
+        let start = map.as_ptr().align_offset(slack.max(1));
+        // Only advice: a kernel without huge pages refuses it, and small pages still work.
+        #[cfg(target_os = "linux")]
+        if slack > 0 {
+            let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
+        }
+        Ok(Self { map, start, len })
+    }
+}
+
+/// Pages that go back to their pool when dropped.
+pub(super) struct Lease {
+    pages: Option<Pages>,
+    pool: Arc<Pool>,
+}
+
+impl Lease {
+    pub(super) fn bytes(&self) -> &[u8] {
+        let pages = self.pages.as_ref();
+        pages.map_or(&[], |pages| &pages.map[pages.start..])
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        let pages = self.pages.as_mut();
+        pages.map_or(&mut [], |pages| &mut pages.map[pages.start..])
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(pages) = self.pages.take() {
+            self.pool.keep(pages);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_freed_buffer_serves_the_next_request_of_its_size() {
+        let pool = Pool::new(Budget::server(64 << 20));
+        let mut first = pool.allocate(4 * MIB).unwrap();
+        first.bytes_mut()[0] = 7;
+        drop(first);
+        assert_eq!(pool.allocate(2 * MIB).unwrap().bytes()[0], 0);
+        assert_eq!(pool.allocate(4 * MIB - 100).unwrap().bytes()[0], 7);
+    }
+
+    #[test]
+    fn idle_buffers_yield_to_reservations() {
+        let server = Budget::server(64 << 20);
+        let pool = Pool::new(server.clone());
+        drop(pool.allocate(8 * MIB).unwrap());
+        assert_eq!(pool.idle.lock().bytes, 8 << 20);
+        let _reserved = server.reserve(60 << 20).unwrap();
+        let _buffer = pool.allocate(60 * MIB).unwrap();
+        assert_eq!(pool.idle.lock().bytes, 0);
+    }
+}

@@ -1,0 +1,32 @@
+//! The `tenside.v1` messages and the plain gRPC client stub, generated from `proto/`.
+//!
+//! Messages gain fields over time, so build one from its `Default` and set the fields you need.
+
+use std::sync::LazyLock;
+
+use prost_reflect::DescriptorPool;
+
+pub use generated::*;
+
+#[allow(missing_docs, clippy::all)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/tenside.v1.rs"));
+
+    pub(crate) type Operands<'a> = smallvec::SmallVec<[(&'static str, &'a str); 5]>;
+    include!(concat!(env!("OUT_DIR"), "/op_table.rs"));
+}
+
+/// Grows with each addition to the API.
+pub(crate) const API_REVISION: u32 = 1;
+
+pub(crate) const SESSION_HEADER: &str = "tenside-session";
+pub(crate) const MIN_REVISION_HEADER: &str = "tenside-min-revision";
+pub(crate) const REASON_TRAILER: &str = "tenside-reason";
+
+/// The protos and their comments, as an encoded `FileDescriptorSet`.
+pub(crate) const DESCRIPTOR_BYTES: &[u8] =
+    include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+pub(crate) static DESCRIPTORS: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    DescriptorPool::decode(DESCRIPTOR_BYTES).expect("the build script wrote valid descriptors")
+});

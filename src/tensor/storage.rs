@@ -1,0 +1,53 @@
+//! A tensor's bytes on a device, and the reservation that pays for them.
+
+use std::fmt;
+
+use parking_lot::Mutex;
+
+use crate::memory::{Buffer, Reservation};
+
+/// Where storage lives and ops run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Device {
+    Cpu,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+        }
+    }
+}
+
+/// Bytes that never change. They stay reserved until the last view of them drops.
+pub(crate) struct Storage {
+    // Declared first so that it is freed before its reservation is.
+    buffer: Buffer,
+    device: Device,
+    reservation: Mutex<Reservation>,
+}
+
+impl Storage {
+    pub(crate) fn new(device: Device, buffer: Buffer, reservation: Reservation) -> Self {
+        Self {
+            buffer,
+            device,
+            reservation: Mutex::new(reservation),
+        }
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Only the device's backend looks at the contents.
+    pub(crate) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Stops counting against the session that made it.
+    pub(crate) fn hand_to_server(&self) {
+        self.reservation.lock().hand_to_server();
+    }
+}
