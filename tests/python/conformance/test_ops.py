@@ -1,0 +1,79 @@
+"""Every op of the proto, on every dtype, layout and instruction set, against its reference."""
+
+import importlib
+import pathlib
+
+import numpy as np
+import pytest
+from tenside.v1 import step_pb2
+
+from conformance import runner
+from conformance.draw import Draw
+from conformance.dtypes import ADDRESSABLE
+from conformance.table import OPS, Refusal, bad_dtype
+
+for path in sorted((pathlib.Path(__file__).parent / "families").glob("*.py")):
+    importlib.import_module(f"conformance.families.{path.stem}")
+
+MESSAGES = {
+    field.name: field.message_type for field in step_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields
+}
+SHOWN = 12
+
+
+def cases_for(op):
+    for dtype in op.dtypes:
+        yield from op.cases(Draw(dtype, op.name))
+    for dtype in ADDRESSABLE:
+        if dtype not in op.dtypes:
+            yield bad_dtype(**next(op.cases(Draw(dtype, op.name))))
+
+
+def features_of(message):
+    """What the cases of an op must touch between them."""
+    enums = [field.enum_type for field in message.fields if field.enum_type]
+    choices = {value.name for enum in enums if enum.name != "Dtype" for value in enum.values[1:]}
+    return {field.name for field in message.fields} | choices | {"an empty tensor", "rank 0"}
+
+
+def features_in(fields, results):
+    """A refused case has no results, and shows only that its shapes were thought of."""
+    arrays = runner.operands_of(fields) + results
+    found = {"an empty tensor" for array in arrays if np.size(array) == 0}
+    found |= {"rank 0" for array in arrays if np.ndim(array) == 0}
+    if results:
+        found |= set(fields) | {value for value in fields.values() if isinstance(value, str)}
+    return found
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_op_agrees_with_its_reference(name, servers):
+    assert name in OPS, f"{name} is in the proto and has no cases"
+    op, failures, missing = OPS[name], [], features_of(MESSAGES[name])
+    if not any(field.type == field.TYPE_STRING for field in MESSAGES[name].fields):
+        missing.remove("rank 0")  # It has no operands.
+    for number, case in enumerate(cases_for(op)):
+        fields = case.fields if isinstance(case, Refusal) else case
+        try:
+            if isinstance(case, Refusal):
+                missing -= features_in(fields, [])
+                runner.check_refusal(servers, op, case)
+            else:
+                program = runner.program_for(op, case, number)
+                missing -= features_in(fields, [e.wanted for e in program.expectations.values()])
+                runner.check_case(servers, program)
+        except AssertionError as error:
+            failures.append(f"{runner.describe(fields)}\n    {error}")
+    if failures:
+        heading = f"{len(failures)} of {number + 1} cases of {name} fail"
+        pytest.fail("\n".join([heading, *failures[:SHOWN]]), pytrace=False)
+    assert not missing, f"no case of {name} has {sorted(missing)}"
+
+
+def test_the_table_has_no_op_that_the_proto_lacks():
+    assert set(OPS) <= set(MESSAGES)
+
+
+def test_the_device_reports_every_op(servers, device):
+    [info] = [each for each in servers.first.call("GetServerInfo").devices if each.name == device]
+    assert sorted(info.ops) == sorted(MESSAGES)
