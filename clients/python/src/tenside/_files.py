@@ -45,7 +45,8 @@ def read(path: pathlib.Path) -> Contents:
         return _folder(path)
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
-        raise _invalid(path, "only .safetensors, a shard index, .gguf, .npy and .npz are read")
+        kinds = ".safetensors, a shard index, .gguf, .npy and .npz"
+        raise _invalid(path, f"only {kinds} are read, and never a pickle, such as PyTorch's .bin")
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             raise _invalid(path, "it is a Git LFS pointer; fetch the file with `git lfs pull`")
