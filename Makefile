@@ -45,7 +45,7 @@ format: dev-tools
 
 bench: $(DEV)/installed
 	cargo build --locked --release --bin tenside --example bench-driver
-	$(DEV)/bin/python -m bench --build "$(RELEASE)" $(ARGS)
+	PYTHONPATH=clients/python/src $(DEV)/bin/python -m bench --build "$(RELEASE)" $(ARGS)
 
 test-tools: $(TEST)/installed
 

@@ -1,0 +1,1 @@
+"""Times Tenside side by side with its peers. `make bench` runs it."""

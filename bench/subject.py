@@ -1,0 +1,66 @@
+"""Tenside as a contender: a server on a Unix socket, timed from the Rust client in driver.rs."""
+
+import contextlib
+import dataclasses
+import json
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import tenside as ts
+
+from bench.turns import TURN_SECONDS, Settings, wait_until_asleep
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    server: subprocess.Popen[str]
+    driver: subprocess.Popen[str]
+    session: ts.Session
+    """For what is not timed: placing operands under `shared/`, and checking answers."""
+
+    def turn(self, work: str, operand: str, seconds: float = TURN_SECONDS) -> float:
+        """The median time of one of the driver's kinds of work, done once if `seconds` is 0."""
+        order = json.dumps({"work": {work: operand}, "seconds": seconds})
+        print(order, file=self.driver.stdin, flush=True)
+        times: list[float] = json.loads(_next_line(self.driver))
+        wait_until_asleep(self.server.pid)
+        return statistics.median(times)
+
+    def private_bytes(self) -> int:
+        """The server's resident memory that no file backs."""
+        status = Path(f"/proc/{self.server.pid}/status").read_text()
+        return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+
+
+@contextlib.contextmanager
+def start_subject(settings: Settings, *flags: str) -> Iterator[Subject]:
+    address = f"unix://{tempfile.mkdtemp(dir=settings.folder)}/socket"
+    flags = (f"--listen={address}", f"--threads={settings.threads}", "--log-level=warn", *flags)
+    with _start(settings.build / "tenside", "serve", *flags) as server:
+        _next_line(server)
+        with (
+            _start(settings.build / "examples/bench-driver", address) as driver,
+            ts.connect(address) as client,
+            client.session() as session,
+        ):
+            yield Subject(server, driver, session)
+
+
+@contextlib.contextmanager
+def _start(*command: Path | str) -> Iterator[subprocess.Popen[str]]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _next_line(process: subprocess.Popen[str]) -> str:
+    assert process.stdout is not None
+    if line := process.stdout.readline():
+        return str(line)
+    raise RuntimeError(f"{process.args!r} stopped with status {process.wait()}")

@@ -1,0 +1,98 @@
+"""1 GiB up and down a Unix socket, against Arrow Flight."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import flight
+
+from bench.peer import Work, start_peer
+from bench.report import print_section, with_version
+from bench.subject import start_subject
+from bench.turns import Settings, Turn, compare
+
+SIZE = 1 << 30
+# Flight's speed depends on the size of its batches, so it gets a choice.
+BATCH_MIB = [1, 8]
+
+METHOD = """
+Each client sends an f32 array from its memory to a server in another process, where it replaces the
+last one, and receives it into fresh memory. Tenside's client is the Rust one, and ends with one
+contiguous array; Flight's is pyarrow's, and ends with a table of batches.
+"""
+
+
+class TableServer(flight.FlightServerBase):  # type: ignore[misc]
+    """Holds the last table that it was sent."""
+
+    def do_put(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
+        self.table = reader.read_all()
+
+    def do_get(self, context: Any, ticket: Any) -> Any:
+        return flight.RecordBatchStream(self.table)
+
+
+_servers: list[TableServer] = []
+
+
+def serve_flight(location: str) -> None:
+    _servers.append(TableServer(location))
+
+
+def stop_flight() -> None:
+    _servers.pop().shutdown()
+
+
+def flight_work(direction: str, location: str, path: Path, batch_mib: int) -> Work:
+    table = pa.table({"x": np.fromfile(path, np.float32)})
+    client = flight.connect(location)
+
+    def upload() -> None:
+        writer, _ = client.do_put(flight.FlightDescriptor.for_path("x"), table.schema)
+        with writer:
+            writer.write_table(table, max_chunksize=(batch_mib << 20) // 4)
+
+    def download() -> Any:
+        return client.do_get(flight.Ticket(b"x")).read_all()
+
+    upload()
+    if not download().equals(table):
+        raise RuntimeError("Flight gave other bytes back")
+    return upload if direction == "upload" else download
+
+
+@contextlib.contextmanager
+def flight_turn(direction: str, path: Path, batch_mib: int) -> Iterator[Turn]:
+    location = f"grpc+unix://{path.parent}/flight-{direction}-{batch_mib}"
+    with start_peer() as server:
+        server.call(serve_flight, location)
+        try:
+            with start_peer() as client:
+                yield client.prepare(flight_work, direction, location, path, batch_mib)
+        finally:
+            server.call(stop_flight)
+
+
+def row(settings: Settings, direction: str, path: Path) -> list[str]:
+    with contextlib.ExitStack() as stack:
+        subject = stack.enter_context(start_subject(settings))
+        # The driver compares what it downloads with the file.
+        subject.turn("upload", str(path), seconds=0)
+        subject.turn("download", str(path), seconds=0)
+        turns: dict[str, Turn] = {"Tenside": functools.partial(subject.turn, direction, str(path))}
+        for batch_mib in BATCH_MIB:
+            turns[str(batch_mib)] = stack.enter_context(flight_turn(direction, path, batch_mib))
+        ours, *theirs = (SIZE / time / 1e9 for time in compare(turns, settings.rounds).values())
+    return [direction, *(f"{figure:.2f}" for figure in (ours, *theirs, ours / max(theirs)))]
+
+
+def run(settings: Settings) -> None:
+    path = settings.folder / "array"
+    np.random.default_rng(0).random(SIZE // 4, np.float32).tofile(path)
+    peers = [f"{with_version('Flight', 'pyarrow')}, {size} MiB batches" for size in BATCH_MIB]
+    rows = (row(settings, direction, path) for direction in ("upload", "download"))
+    print_section("1 GiB transfers, GB/s", METHOD, ["", "Tenside", *peers, "Tenside / best"], rows)
