@@ -4,6 +4,8 @@
 
 mod backend;
 
+mod ops;
+
 mod kernel;
 
 mod tensor;

@@ -1,5 +1,7 @@
 //! The small expressions that a map kernel evaluates for each element.
 
+use std::fmt;
+
 use smallvec::SmallVec;
 
 use crate::tensor::{DType, Kind};
@@ -42,12 +44,31 @@ pub(crate) enum Scalar {
     Int(i128),
 }
 
+impl Scalar {
+    pub(crate) fn to_f64(self) -> f64 {
+        match self {
+            Self::Float(value) => value,
+            Self::Int(value) => value as f64,
+        }
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Int(value) => write!(f, "{value}"),
+        }
+    }
+}
+
 /// Functions of one value. Tests give 0 or 1. Those from `Sqrt` on are asked of floats only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum UnaryFn {
     Negative,
     Abs,
     Sign,
+    IsFinite,
     Sqrt,
     Rsqrt,
     Reciprocal,
@@ -62,7 +83,6 @@ pub(crate) enum UnaryFn {
     Floor,
     Ceil,
     Round,
-    IsFinite,
     Sigmoid,
     Silu,
     Gelu,

@@ -9,41 +9,18 @@
 //! - The result's bits depend on the operands alone, never on the thread count or on timing.
 
 mod expr;
+mod graph;
+mod operand;
+mod walk;
 mod window;
 
 use smallvec::SmallVec;
 
 pub(crate) use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
+pub(crate) use graph::{Graph, Origin};
+pub(crate) use operand::{Operand, Slot};
+pub(crate) use walk::Walk;
 pub(crate) use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
-
-use crate::tensor::{DType, Layout, Shape};
-
-/// One of a program's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Slot(pub(crate) usize);
-
-/// A view of a slot.
-#[derive(Clone, Debug)]
-pub(crate) struct Operand {
-    pub(crate) slot: Slot,
-    pub(crate) dtype: DType,
-    pub(crate) layout: Layout,
-}
-
-impl Operand {
-    pub(crate) fn shape(&self) -> &Shape {
-        self.layout.shape()
-    }
-
-    pub(crate) fn rank(&self) -> usize {
-        self.layout.rank()
-    }
-
-    /// Another view of the same slot.
-    pub(crate) fn view(&self, layout: Layout) -> Self {
-        Self { layout, ..*self }
-    }
-}
 
 /// Evaluates an expression on inputs of the output's shape. May run in place.
 #[derive(Debug)]
@@ -56,7 +33,7 @@ pub(crate) struct Map {
 
 /// Copies between views of one shape, converting by `to_dtype`'s rules. Within one dtype it moves
 /// bits, except that a bool becomes 0 or 1. Either side may be of any dtype; blocks lie whole along
-/// the last axis. May run in place.
+/// the last axis, and never go to their own dtype. May run in place.
 #[derive(Debug)]
 pub(crate) struct Convert {
     pub(crate) input: Operand,
@@ -100,9 +77,8 @@ pub(crate) struct Scan {
 /// Each output element is the table's element `index * stride` further on in storage. An index
 /// counts from `length` when negative, and one out of range is an error that names it.
 ///
-/// All three have one shape, and the output is contiguous. The table may be of any dtype, and is
-/// converted if the output's differs. A table of blocks has them whole along the last axis, where
-/// the indices have stride 0, and a plain output.
+/// All three have one shape. The output is contiguous, and gets the bits of the table, whose
+/// elements are whole bytes.
 #[derive(Debug)]
 pub(crate) struct Gather {
     pub(crate) table: Operand,
@@ -113,7 +89,7 @@ pub(crate) struct Gather {
 }
 
 /// Sets or adds `updates[.., j]` at `target[.., indices[.., j]]`, in the order of `j`. Indices are
-/// as in [`Gather`]. The target keeps its other elements, and may be empty.
+/// as in [`Gather`]. The target keeps its other elements. One that is added to is not f16 or bf16.
 #[derive(Debug)]
 pub(crate) struct Scatter {
     pub(crate) updates: Operand,

@@ -18,7 +18,7 @@ pub(crate) struct Window {
 pub(crate) struct Conv {
     /// `[batch, channels, height, width]`
     pub(crate) input: Operand,
-    /// `[out channels, channels / groups, height, width]`, of any float dtype or i8.
+    /// `[out channels, channels / groups, height, width]`, contiguous, of a float dtype or i8.
     pub(crate) weight: Operand,
     /// `[out channels]`
     pub(crate) scales: Option<Operand>,

@@ -1,9 +1,11 @@
 //! A tensor's bytes on a device, and the reservation that pays for them.
 
 use std::fmt;
+use std::str::FromStr;
 
 use parking_lot::Mutex;
 
+use crate::error::{Error, Result, bail};
 use crate::memory::{Buffer, Reservation};
 
 /// Where storage lives and ops run.
@@ -16,6 +18,20 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.write_str("cpu"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "cpu" => Ok(Self::Cpu),
+            _ => bail!(
+                InvalidDevice,
+                "this server has only the device \"cpu\", not {name:?}"
+            ),
         }
     }
 }
