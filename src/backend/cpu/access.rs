@@ -116,9 +116,14 @@ impl<'a> Source<'a> {
         self.dtype
     }
 
-    /// The whole buffer as `T`, unless the kernel runs in place on it.
-    pub(super) fn all<T: Pod>(&self) -> Option<&'a [T]> {
-        (!self.span.writable).then(|| self.span.peek(0, self.span.len / size_of::<T>()))
+    pub(super) fn is_in_place(&self) -> bool {
+        self.span.writable
+    }
+
+    /// The whole buffer as `T`, for a kernel that never runs in place.
+    pub(super) fn all<T: Pod>(&self) -> &'a [T] {
+        assert!(!self.span.writable);
+        self.span.peek(0, self.span.len / size_of::<T>())
     }
 
     /// Copies a run's bits. `T` has the size of an element.
@@ -137,7 +142,11 @@ impl<'a> Source<'a> {
     /// Copies a run, converted to `T`. A run of blocks is whole ones, with step 1.
     pub(super) fn load<T: Number>(&self, start: usize, step: isize, out: &mut [T]) {
         let (isa, dtype) = (self.isa, self.dtype);
-        if dtype == T::DTYPE {
+        if step == 0 && out.len() > 1 {
+            self.load(start, 1, &mut out[..1]);
+            let value = out[0];
+            out.fill(value);
+        } else if dtype == T::DTYPE {
             self.load_bits(start, step, out);
         } else if step == 1 || out.len() <= 1 {
             let (start, len) = (dtype.bytes_for(start), dtype.bytes_for(out.len()));
@@ -197,11 +206,6 @@ impl<'a> Sink<'a> {
         self.dtype
     }
 
-    /// Reads what the output holds so far.
-    pub(super) fn source(&self) -> Source<'a> {
-        Source::new(self.span, self.dtype, self.isa)
-    }
-
     /// Consecutive elements, counted in `T`. See [`Sink`] for safety.
     #[inline(always)]
     pub(super) unsafe fn slice<T: Pod>(&self, start: usize, len: usize) -> &'a mut [T] {
@@ -224,7 +228,7 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Writes a run of a plain dtype, converted from `T`. See [`Sink`] for safety.
+    /// Writes a run, converted from `T`. Blocks are as in [`Source::load`]. See [`Sink`] for safety.
     pub(super) unsafe fn store<T: Number>(&self, start: usize, step: isize, values: &[T]) {
         let (isa, dtype) = (self.isa, self.dtype);
         // SAFETY: each branch touches only the run, which the caller has to itself.

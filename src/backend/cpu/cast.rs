@@ -1,12 +1,11 @@
 //! Converts consecutive elements between their stored bytes and a compute type.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use super::isa::{Isa, vectorized};
+use super::narrow;
 use super::number::Number;
-use crate::tensor::DType;
+use crate::tensor::{DType, Kind};
 
 /// How many elements pass through f32 at a time; a multiple of every block's length.
 const STAGE: usize = 256;
@@ -24,7 +23,7 @@ pub(super) fn decode<T: Number>(isa: Isa, dtype: DType, bytes: &[u8], out: &mut 
         DType::I64 => read(isa, bytes, out, T::from_i64),
         DType::F32 => read(isa, bytes, out, T::from_f32),
         DType::F64 => read(isa, bytes, out, T::from_f64),
-        _ if T::DTYPE == DType::F32 => widen(isa, dtype, bytes, cast_slice_mut(out)),
+        _ if T::DTYPE == DType::F32 => narrow::decode(isa, dtype, bytes, cast_slice_mut(out)),
         _ => {
             let mut stage = [0f32; STAGE];
             for (bytes, out) in bytes
@@ -32,14 +31,13 @@ pub(super) fn decode<T: Number>(isa: Isa, dtype: DType, bytes: &[u8], out: &mut 
                 .zip(out.chunks_mut(STAGE))
             {
                 let stage = &mut stage[..out.len()];
-                widen(isa, dtype, bytes, stage);
+                narrow::decode(isa, dtype, bytes, stage);
                 decode(isa, DType::F32, cast_slice(stage), out);
             }
         }
     }
 }
 
-/// `dtype` is plain.
 pub(super) fn encode<T: Number>(isa: Isa, dtype: DType, values: &[T], bytes: &mut [u8]) {
     match dtype {
         DType::Bool => write(isa, values, bytes, |x| u8::from(x != T::default())),
@@ -53,33 +51,33 @@ pub(super) fn encode<T: Number>(isa: Isa, dtype: DType, values: &[T], bytes: &mu
         DType::I64 => write::<T, i64>(isa, values, bytes, |x| x.as_()),
         DType::F32 => write::<T, f32>(isa, values, bytes, |x| x.as_()),
         DType::F64 => write::<T, f64>(isa, values, bytes, |x| x.as_()),
-        _ if T::DTYPE == DType::F32 => halve(isa, dtype, cast_slice(values), bytes),
+        _ if T::DTYPE == DType::F32 => narrow::encode(isa, dtype, cast_slice(values), bytes),
         _ => {
             let mut stage = [0f32; STAGE];
-            for (values, bytes) in values.chunks(STAGE).zip(bytes.chunks_mut(2 * STAGE)) {
+            for (values, bytes) in values.chunks(STAGE).zip(bytes.chunks_mut(dtype.bytes_for(STAGE))) {
                 let stage = &mut stage[..values.len()];
-                write(isa, values, cast_slice_mut(stage), T::to_f32_odd);
-                halve(isa, dtype, stage, bytes);
+                if dtype.kind() == Kind::Block {
+                    encode(isa, DType::F32, values, cast_slice_mut(stage));
+                } else {
+                    write(isa, values, cast_slice_mut(stage), T::to_f32_odd);
+                }
+                narrow::encode(isa, dtype, stage, bytes);
             }
         }
     }
 }
 
-/// Decodes the floats that are narrower than f32.
-fn widen(isa: Isa, dtype: DType, bytes: &[u8], out: &mut [f32]) {
-    match dtype {
-        DType::F16 => cast_slice::<u8, f16>(bytes).convert_to_f32_slice(out),
-        DType::Bf16 => read(isa, bytes, out, |x: u16| f32::from_bits(u32::from(x) << 16)),
-        _ => unimplemented!("small floats and blocks"),
-    }
-}
-
-/// Rounds to f16 or bf16.
-fn halve(isa: Isa, dtype: DType, values: &[f32], bytes: &mut [u8]) {
-    match dtype {
-        DType::F16 => cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(values),
-        _ => write(isa, values, bytes, |x| half::bf16::from_f32(x).to_bits()),
-    }
+/// The bytes of a plain dtype's highest or lowest value, an infinity for floats, padded with zeros.
+pub(super) fn extreme(isa: Isa, dtype: DType, highest: bool) -> [u64; 1] {
+    let value = match dtype {
+        _ if highest => f64::INFINITY,
+        DType::Bool => 0.0,
+        _ => f64::NEG_INFINITY,
+    };
+    let mut bits = [0];
+    let bytes = &mut cast_slice_mut(&mut bits)[..dtype.block_bytes()];
+    encode(isa, dtype, &[value], bytes);
+    bits
 }
 
 fn read<S: Pod, T>(isa: Isa, bytes: &[u8], out: &mut [T], convert: impl Fn(S) -> T) {
@@ -90,7 +88,7 @@ fn write<T: Copy, S: Pod>(isa: Isa, values: &[T], bytes: &mut [u8], convert: imp
     each(isa, values, cast_slice_mut(bytes), convert);
 }
 
-fn each<A: Copy, B>(isa: Isa, from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
+pub(super) fn each<A: Copy, B>(isa: Isa, from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
     vectorized!(isa, |_| {
         for (to, &from) in to.iter_mut().zip(from) {
             *to = convert(from);

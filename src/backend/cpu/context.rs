@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Cpu;
@@ -51,9 +52,8 @@ impl<'a> Context<'a> {
         self.cpu.isa
     }
 
-    /// The most workers that [`Self::tiles_with`] starts.
-    pub(super) fn threads(&self) -> usize {
-        self.cpu.threads
+    pub(super) fn cpu(&self) -> &'a Cpu {
+        self.cpu
     }
 
     pub(super) fn source(&self, input: &Operand) -> Source<'a> {
@@ -67,6 +67,12 @@ impl<'a> Context<'a> {
     /// For a tile that cannot be kept to a millisecond or two.
     pub(super) fn check(&self) -> Result<()> {
         self.cancel.check()
+    }
+
+    /// For the `nth` turn of a loop whose turns take a microsecond or so.
+    #[inline]
+    pub(super) fn check_sometimes(&self, nth: usize) -> Result<()> {
+        if nth % 256 == 255 { self.check() } else { Ok(()) }
     }
 
     /// Runs `body` on each of `0..count`, in any order and on any thread, until one fails or the
@@ -86,6 +92,9 @@ impl<'a> Context<'a> {
         start: impl Fn() -> Result<S> + Sync,
         body: impl Fn(&mut S, usize) -> Result<()> + Sync,
     ) -> Result<()> {
+        if count == 1 {
+            return body(&mut start()?, 0);
+        }
         let next = AtomicUsize::new(0);
         let claim = || Some(next.fetch_add(1, Relaxed)).filter(|&tile| tile < count);
         let work = || {
@@ -94,8 +103,24 @@ impl<'a> Context<'a> {
             let mut tiles = std::iter::once(first).chain(std::iter::from_fn(claim));
             tiles.try_for_each(|tile| self.check().and_then(|()| body(&mut state, tile)))
         };
-        on_workers(self.threads().min(count), &|| {
+        on_workers(self.cpu.workers(count), &|| {
             work().inspect_err(|_| next.store(count, Relaxed))
+        })
+    }
+
+    /// As [`Self::tiles_with`], with a tile for each `len` elements of `data`.
+    pub(super) fn chunks_with<T: Send, S>(
+        &self,
+        data: &mut [T],
+        len: usize,
+        start: impl Fn() -> Result<S> + Sync,
+        body: impl Fn(&mut S, usize, &mut [T]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let count = data.len().div_ceil(len);
+        let chunks = Mutex::new(data.chunks_mut(len).enumerate());
+        self.tiles_with(count, start, |state, _| {
+            let next = chunks.lock().next();
+            next.map_or(Ok(()), |(tile, chunk)| body(state, tile, chunk))
         })
     }
 

@@ -9,19 +9,26 @@ mod cast;
 mod context;
 mod conv;
 mod convert;
+mod flat;
 mod gather;
 mod isa;
+mod lanes;
 mod map;
+mod math;
 mod matmul;
+mod narrow;
 mod number;
 mod pooling;
 mod random;
+mod real;
 mod reduce;
 mod resample;
 mod row_norm;
 mod scan;
 mod scatter;
 mod sort;
+mod tiling;
+mod transpose;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -52,6 +59,11 @@ impl Cpu {
 
     pub(crate) fn instruction_set(&self) -> &'static str {
         self.isa.name()
+    }
+
+    /// The most workers that share this many tiles.
+    fn workers(&self, tiles: usize) -> usize {
+        self.threads.min(tiles)
     }
 }
 

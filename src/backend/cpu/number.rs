@@ -1,11 +1,13 @@
-//! The four types in which kernels compute.
+//! The types in which kernels compute.
+
+use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
 use num_traits::AsPrimitive;
 
 use crate::tensor::DType;
 
-/// f32, f64, i64 or u64. Conversions are those of `as`, which are also `to_dtype`'s.
+/// f32, f64, i64, u64, or for matmul i32. Conversions are those of `as`, which are also `to_dtype`'s.
 pub(super) trait Number:
     Pod
     + Default
@@ -24,6 +26,36 @@ pub(super) trait Number:
     + AsPrimitive<f64>
 {
     const DTYPE: DType;
+    const ZERO: Self;
+    const ONE: Self;
+
+    /// Integers wrap.
+    fn plus(self, other: Self) -> Self;
+    /// Integers wrap.
+    fn times(self, other: Self) -> Self;
+
+    /// NaN wins.
+    #[inline(always)]
+    fn greatest(self, other: Self) -> Self {
+        if (self > other) | self.is_nan() { self } else { other }
+    }
+
+    /// NaN wins.
+    #[inline(always)]
+    fn least(self, other: Self) -> Self {
+        if (self < other) | self.is_nan() { self } else { other }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::eq_op)]
+    fn is_nan(self) -> bool {
+        self != self
+    }
+
+    #[inline(always)]
+    fn from_bool(value: bool) -> Self {
+        if value { Self::ONE } else { Self::ZERO }
+    }
 
     fn from_f32(value: f32) -> Self;
     fn from_f64(value: f64) -> Self;
@@ -37,9 +69,21 @@ pub(super) trait Number:
 
 /// `exact` is a type that holds both the number and its nearest f32.
 macro_rules! number {
-    ($number:ty, $dtype:ident, exact $exact:ty) => {
+    ($number:ty, $dtype:ident, $plus:ident, $times:ident, exact $exact:ty) => {
         impl Number for $number {
             const DTYPE: DType = DType::$dtype;
+            const ZERO: Self = 0 as $number;
+            const ONE: Self = 1 as $number;
+
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self.$plus(other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                self.$times(other)
+            }
 
             #[inline(always)]
             fn from_f32(value: f32) -> Self {
@@ -72,10 +116,11 @@ macro_rules! number {
     };
 }
 
-number!(f32, F32, exact f32);
-number!(f64, F64, exact f64);
-number!(i64, I64, exact i128);
-number!(u64, U64, exact i128);
+number!(f32, F32, add, mul, exact f32);
+number!(f64, F64, add, mul, exact f64);
+number!(i32, I32, wrapping_add, wrapping_mul, exact i64);
+number!(i64, I64, wrapping_add, wrapping_mul, exact i128);
+number!(u64, U64, wrapping_add, wrapping_mul, exact i128);
 
 /// Runs `$body` with `$number` as the Rust type of a [`Compute`](crate::kernel::Compute).
 macro_rules! with_number {
@@ -101,4 +146,37 @@ macro_rules! with_number {
     };
 }
 
-pub(super) use with_number;
+/// As [`with_number!`], with f64 for every float: the type in which long sums are kept.
+macro_rules! with_wide {
+    ($dtype:expr, |$number:ident| $body:expr) => {
+        match $crate::kernel::Compute::of($dtype) {
+            $crate::kernel::Compute::F32 | $crate::kernel::Compute::F64 => {
+                type $number = f64;
+                $body
+            }
+            $crate::kernel::Compute::I64 => {
+                type $number = i64;
+                $body
+            }
+            $crate::kernel::Compute::U64 => {
+                type $number = u64;
+                $body
+            }
+        }
+    };
+}
+
+/// As [`with_number!`], for a dtype that holds floats.
+macro_rules! with_float {
+    ($dtype:expr, |$number:ident| $body:expr) => {
+        if $dtype == $crate::tensor::DType::F64 {
+            type $number = f64;
+            $body
+        } else {
+            type $number = f32;
+            $body
+        }
+    };
+}
+
+pub(super) use {with_float, with_number, with_wide};

@@ -1,13 +1,66 @@
-//! The Scan kernel, which the CPU backend lacks so far.
+//! Running sums, kept in a 64-bit type.
 
+use super::flat::{Reader, Writer};
+use super::isa::vectorized;
+use super::number::{Number, with_wide};
+use super::tiling::{CHUNK, lines_per_tile, piece, pieces, side_by_side, turned};
 use super::{Context, Cpu};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::kernel::Scan;
 
-pub(super) fn scratch(_: &Cpu, _: &Scan) -> usize {
-    0
+pub(super) fn scratch(cpu: &Cpu, scan: &Scan) -> usize {
+    cpu.workers(scan.output.count().div_ceil(CHUNK).max(2)) * 2 * CHUNK * size_of::<u64>()
 }
 
-pub(super) fn run(_: &Context<'_>, _: &Scan) -> Result<()> {
-    bail!(Unsupported, "the CPU backend lacks this kernel")
+pub(super) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
+    let len = scan.output.size_from_end(0);
+    let lines = scan.output.count() / len;
+    with_wide!(scan.input.dtype, |W| match side_by_side(&scan.input, 1) {
+        true => across::<W>(cx, scan, lines, len),
+        false => along::<W>(cx, scan, lines, len),
+    })
+}
+
+fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
+    let (input, output) = (Reader::new(cx, &scan.input), Writer::new(cx, &scan.output));
+    let group = lines_per_tile(len);
+    cx.tiles_with(lines.div_ceil(group), || cx.scratch::<W>(CHUNK), |stage, tile| {
+        for line in piece(lines, group, tile) {
+            let mut total = W::ZERO;
+            for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK).enumerate() {
+                cx.check_sometimes(nth)?;
+                let values = &mut stage[..chunk.len()];
+                input.load(chunk.start, values);
+                for value in values.iter_mut() {
+                    total = total.plus(*value);
+                    *value = total;
+                }
+                // SAFETY: each line belongs to one tile.
+                unsafe { output.store(chunk.start, values) };
+            }
+        }
+        Ok(())
+    })
+}
+
+fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
+    let input = Reader::new(cx, &turned(&scan.input, 1));
+    let output = Writer::new(cx, &turned(&scan.output, 1));
+    cx.tiles_with(lines.div_ceil(CHUNK), || cx.scratch::<W>(2 * CHUNK), |stages, tile| {
+        let group = piece(lines, CHUNK, tile);
+        let (totals, stage) = stages[..2 * group.len()].split_at_mut(group.len());
+        totals.fill(W::ZERO);
+        for step in 0..len {
+            cx.check_sometimes(step)?;
+            let values = input.read(step * lines + group.start, stage);
+            vectorized!(cx.isa(), |_| {
+                for (total, &value) in totals.iter_mut().zip(values) {
+                    *total = total.plus(value);
+                }
+            });
+            // SAFETY: each line belongs to one tile.
+            unsafe { output.store(step * lines + group.start, totals) };
+        }
+        Ok(())
+    })
 }
