@@ -116,6 +116,10 @@ impl<'a> Source<'a> {
         self.dtype
     }
 
+    pub(super) fn isa(&self) -> Isa {
+        self.isa
+    }
+
     pub(super) fn is_in_place(&self) -> bool {
         self.span.writable
     }

@@ -54,7 +54,10 @@ pub(super) fn encode<T: Number>(isa: Isa, dtype: DType, values: &[T], bytes: &mu
         _ if T::DTYPE == DType::F32 => narrow::encode(isa, dtype, cast_slice(values), bytes),
         _ => {
             let mut stage = [0f32; STAGE];
-            for (values, bytes) in values.chunks(STAGE).zip(bytes.chunks_mut(dtype.bytes_for(STAGE))) {
+            for (values, bytes) in values
+                .chunks(STAGE)
+                .zip(bytes.chunks_mut(dtype.bytes_for(STAGE)))
+            {
                 let stage = &mut stage[..values.len()];
                 if dtype.kind() == Kind::Block {
                     encode(isa, DType::F32, values, cast_slice_mut(stage));

@@ -72,7 +72,11 @@ impl<'a> Context<'a> {
     /// For the `nth` turn of a loop whose turns take a microsecond or so.
     #[inline]
     pub(super) fn check_sometimes(&self, nth: usize) -> Result<()> {
-        if nth % 256 == 255 { self.check() } else { Ok(()) }
+        if nth % 256 == 255 {
+            self.check()
+        } else {
+            Ok(())
+        }
     }
 
     /// Runs `body` on each of `0..count`, in any order and on any thread, until one fails or the
@@ -166,6 +170,14 @@ pub(super) struct Scratch<'a, T> {
     buffer: Buffer,
     left: &'a AtomicUsize,
     element: PhantomData<T>,
+}
+
+impl<T> Scratch<'_, T> {
+    /// Reads it as an operand would be read.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn source(&self, dtype: crate::tensor::DType, isa: Isa) -> Source<'_> {
+        Source::new(Span::read_only(&self.buffer), dtype, isa)
+    }
 }
 
 impl<T: Pod> Deref for Scratch<'_, T> {

@@ -29,7 +29,9 @@ pub(super) fn scratch(cpu: &Cpu, convert: &Convert) -> usize {
 pub(super) fn run(cx: &Context<'_>, convert: &Convert) -> Result<()> {
     let (from, to) = (convert.input.dtype, convert.output.dtype);
     if from == to && from != DType::Bool {
-        return with_bits!(from.block_bytes(), |Bits| copy::<Bits>(cx, convert, &MoveBits));
+        return with_bits!(from.block_bytes(), |Bits| copy::<Bits>(
+            cx, convert, &MoveBits
+        ));
     }
     let limit = narrow::saturation_limit(to).filter(|_| convert.saturate);
     let compute = match Compute::of(from) {
@@ -140,11 +142,18 @@ fn crossing_axis(Convert { input, output, .. }: &Convert) -> Option<usize> {
     axes.position(|(size, stride)| size >= 8 && stride == 1)
 }
 
-fn copy<T: Pod + Send>(cx: &Context<'_>, convert: &Convert, carrier: &dyn Carrier<T>) -> Result<()> {
+fn copy<T: Pod + Send>(
+    cx: &Context<'_>,
+    convert: &Convert,
+    carrier: &dyn Carrier<T>,
+) -> Result<()> {
     if let Some(axis) = crossing_axis(convert) {
         return copy_in_squares(cx, &convert.input, &convert.output, axis, carrier);
     }
-    let (input, output) = (Reader::new(cx, &convert.input), Writer::new(cx, &convert.output));
+    let (input, output) = (
+        Reader::new(cx, &convert.input),
+        Writer::new(cx, &convert.output),
+    );
     let (count, tile) = (convert.output.count(), tile(convert));
     let start = || cx.scratch::<T>(count.min(CHUNK));
     cx.tiles_with(count.div_ceil(tile), start, |stage, nth| {
@@ -178,9 +187,20 @@ fn copy_in_squares<T: Pod + Send>(
         let band = piece(rows, SIDE, tile / spans % bands);
         for square in pieces(piece(columns, span, tile % spans), SIDE) {
             for (column, line) in square.clone().zip(read.chunks_mut(SIDE)) {
-                carrier.load(&reader, first + column * rows + band.start, &mut line[..band.len()]);
+                carrier.load(
+                    &reader,
+                    first + column * rows + band.start,
+                    &mut line[..band.len()],
+                );
             }
-            transpose(cx.isa(), [square.len(), band.len()], read, SIDE, turned, SIDE);
+            transpose(
+                cx.isa(),
+                [square.len(), band.len()],
+                read,
+                SIDE,
+                turned,
+                SIDE,
+            );
             for (row, line) in band.clone().zip(turned.chunks(SIDE)) {
                 let index = first + row * columns + square.start;
                 // SAFETY: squares do not overlap.

@@ -82,7 +82,11 @@ impl<'a> Writer<'a> {
 
     /// The elements themselves, if they are consecutive and `T` has their size.
     #[inline]
-    pub(super) unsafe fn direct_bits<T: Pod>(&self, index: usize, len: usize) -> Option<&'a mut [T]> {
+    pub(super) unsafe fn direct_bits<T: Pod>(
+        &self,
+        index: usize,
+        len: usize,
+    ) -> Option<&'a mut [T]> {
         let start = self.walk.single_run(index, len)?;
         // SAFETY: the caller has these elements to itself.
         (self.walk.step() == 1).then(|| unsafe { self.sink.slice(start, len) })

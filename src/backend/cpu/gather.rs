@@ -40,8 +40,15 @@ impl<'a> Indices<'a> {
 
     #[cold]
     fn out_of_range(&self, index: i64) -> Error {
-        let index = if self.is_u64 { i128::from(index as u64) } else { index.into() };
-        error!(IndexOutOfRange, "index {index} is out of range for an axis of {}", self.length)
+        let index = if self.is_u64 {
+            i128::from(index as u64)
+        } else {
+            index.into()
+        };
+        error!(
+            IndexOutOfRange,
+            "index {index} is out of range for an axis of {}", self.length
+        )
     }
 }
 
@@ -50,7 +57,9 @@ pub(super) fn scratch(_: &Cpu, _: &Gather) -> usize {
 }
 
 pub(super) fn run(cx: &Context<'_>, gather: &Gather) -> Result<()> {
-    with_bits!(gather.output.dtype.block_bytes(), |Bits| run_on::<Bits>(cx, gather))
+    with_bits!(gather.output.dtype.block_bytes(), |Bits| run_on::<Bits>(
+        cx, gather
+    ))
 }
 
 fn run_on<T: Pod + Sync>(cx: &Context<'_>, gather: &Gather) -> Result<()> {
@@ -59,7 +68,8 @@ fn run_on<T: Pod + Sync>(cx: &Context<'_>, gather: &Gather) -> Result<()> {
     let repeats = Walk::new(&gather.indices.layout);
     let row = Some(repeats.run_len()).filter(|&len| len >= 8 && repeats.step() == 0);
     let (output, count) = (cx.sink(&gather.output), gather.output.count());
-    let shifted = |start: usize, index: i64| start.wrapping_add_signed(index as isize * gather.stride);
+    let shifted =
+        |start: usize, index: i64| start.wrapping_add_signed(index as isize * gather.stride);
     cx.tiles(count.div_ceil(TILE), |nth| {
         let tile = piece(count, TILE, nth);
         // SAFETY: tiles do not overlap.

@@ -67,6 +67,17 @@ impl Isa {
     }
 }
 
+/// Hints that this address, which need not be valid, will soon be read.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const T) {
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
 /// `vectorized!(isa, |simd| body)` compiles the body for each instruction set, with `simd` as its
 /// [`pulp::Simd`] token, and runs the one for `isa`. Only code that is inlined into the body gets
 /// the instructions, so what it calls in a loop must be `#[inline(always)]`.

@@ -40,7 +40,13 @@ pub(super) fn fold<T: Copy, A: Copy>(
     map: impl Fn(T) -> A,
     combine: impl Fn(A, A) -> A,
 ) -> A {
-    fold_indexed(values, identity, #[inline(always)] |value, _| map(value), combine)
+    fold_indexed(
+        values,
+        identity,
+        #[inline(always)]
+        |value, _| map(value),
+        combine,
+    )
 }
 
 #[inline(always)]

@@ -17,7 +17,11 @@ const ROUND_WIDE: f64 = 6_755_399_441_055_744.0;
 /// Fused wherever the instruction set has that.
 #[inline(always)]
 fn fma<S: Simd>(_: S, a: f32, b: f32, c: f32) -> f32 {
-    if S::IS_SCALAR { a * b + c } else { a.mul_add(b, c) }
+    if S::IS_SCALAR {
+        a * b + c
+    } else {
+        a.mul_add(b, c)
+    }
 }
 
 /// The coefficients start with the constant.
@@ -99,7 +103,11 @@ pub(super) fn log1p<S: Simd>(simd: S, x: f32) -> f32 {
     // The quotient undoes the rounding of the sum.
     let sum = 1.0 + x;
     let y = log(simd, sum) * (x / (sum - 1.0));
-    if (sum == 1.0) | (sum == f32::INFINITY) { x } else { y }
+    if (sum == 1.0) | (sum == f32::INFINITY) {
+        x
+    } else {
+        y
+    }
 }
 
 #[inline(always)]
@@ -118,8 +126,15 @@ pub(super) fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
 #[inline(always)]
 fn scaled_erfc<S: Simd>(simd: S, x: f32) -> f32 {
     let fit = [
-        0.225_626_27, 0.226_576_06, 0.200_956_57, 0.196_969_27, 0.071_497_24, 0.099_740_81,
-        0.073_836_17, -0.135_469_9, 0.040_267_568,
+        0.225_626_27,
+        0.226_576_06,
+        0.200_956_57,
+        0.196_969_27,
+        0.071_497_24,
+        0.099_740_81,
+        0.073_836_17,
+        -0.135_469_9,
+        0.040_267_568,
     ];
     let t = 1.0 / fma(simd, x, 0.4, 1.0);
     t * polynomial(simd, t, fit)
@@ -160,7 +175,13 @@ fn turned_sin<S: Simd>(simd: S, x: f32, turn: f64) -> f32 {
     let turns = (shifted - ROUND_WIDE) - turn;
     let r = ((f64::from(x) - turns * PI[0]) - turns * PI[1]) as f32;
     let taylor = [
-        1., -1. / 6., 1. / 120., -1. / 5040., 1. / 362_880., -1. / 39_916_800., 1. / 6_227_020_800.,
+        1.,
+        -1. / 6.,
+        1. / 120.,
+        -1. / 5040.,
+        1. / 362_880.,
+        -1. / 39_916_800.,
+        1. / 6_227_020_800.,
     ];
     let y = r * polynomial(simd, r * r, taylor);
     f32::from_bits(y.to_bits() ^ ((shifted.to_bits() as u32) << 31)).clamp(-1.0, 1.0)
@@ -187,20 +208,42 @@ pub(super) fn is_ordinary_power(base: f32, exponent: f32) -> bool {
 pub(super) fn pow(base: f32, exponent: f32) -> f32 {
     let (n, m) = split_log(base.abs());
     let s = (f64::from(m) - 1.0) / (f64::from(m) + 1.0);
-    let atanh = [2., 2. / 3., 2. / 5., 2. / 7., 2. / 9., 2. / 11., 2. / 13., 2. / 15.];
+    let atanh = [
+        2.,
+        2. / 3.,
+        2. / 5.,
+        2. / 7.,
+        2. / 9.,
+        2. / 11.,
+        2. / 13.,
+        2. / 15.,
+    ];
     let log2 = f64::from(n) + s * wide_polynomial(s * s, atanh) * wide::LOG2_E;
     let wanted = (log2 * f64::from(exponent)).clamp(-200.0, 200.0);
     let shifted = wanted + ROUND_WIDE;
     let r = (wanted - (shifted - ROUND_WIDE)) * wide::LN_2;
     let taylor = [
-        1., 1., 1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040., 1. / 40_320.,
-        1. / 362_880., 1. / 3_628_800.,
+        1.,
+        1.,
+        1. / 2.,
+        1. / 6.,
+        1. / 24.,
+        1. / 120.,
+        1. / 720.,
+        1. / 5040.,
+        1. / 40_320.,
+        1. / 362_880.,
+        1. / 3_628_800.,
     ];
     let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
     let size = (wide_polynomial(r, taylor) * scale) as f32;
     let rounded = exponent + ROUND;
     let signed = f32::from_bits(size.to_bits() | (rounded.to_bits() << 31));
-    let of_negative = if rounded - ROUND == exponent { signed } else { f32::NAN };
+    let of_negative = if rounded - ROUND == exponent {
+        signed
+    } else {
+        f32::NAN
+    };
     if base < 0.0 { of_negative } else { size }
 }
 
@@ -219,7 +262,10 @@ mod tests {
         let same = got == rounded || (got.is_nan() && wanted.is_nan());
         let underflows = wanted.abs() < 1e-35 && got.abs() < 1e-35;
         let close = (f64::from(got) - wanted).abs() <= bound * wanted.abs();
-        assert!(same || underflows || close, "{what}: {got:e}, not {wanted:e}");
+        assert!(
+            same || underflows || close,
+            "{what}: {got:e}, not {wanted:e}"
+        );
     }
 
     macro_rules! within {
@@ -255,9 +301,17 @@ mod tests {
         for exponent in [2.0, 3.0, -1.0, 0.0, 0.5, -2.4, 37.0, 999_999.0] {
             for base in samples().filter(|&base| is_ordinary_power(base, exponent)) {
                 let wanted = libm::pow(base.into(), exponent.into());
-                assert_close(&format!("{base:e} ^ {exponent}"), pow(base, exponent), wanted, 6.1e-8);
+                assert_close(
+                    &format!("{base:e} ^ {exponent}"),
+                    pow(base, exponent),
+                    wanted,
+                    6.1e-8,
+                );
             }
         }
-        assert_eq!((pow(-2.0, 3.0), pow(10.0, 7.0), pow(81.0, 0.5)), (-8.0, 1e7, 9.0));
+        assert_eq!(
+            (pow(-2.0, 3.0), pow(10.0, 7.0), pow(81.0, 0.5)),
+            (-8.0, 1e7, 9.0)
+        );
     }
 }

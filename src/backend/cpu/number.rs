@@ -37,13 +37,21 @@ pub(super) trait Number:
     /// NaN wins.
     #[inline(always)]
     fn greatest(self, other: Self) -> Self {
-        if (self > other) | self.is_nan() { self } else { other }
+        if (self > other) | self.is_nan() {
+            self
+        } else {
+            other
+        }
     }
 
     /// NaN wins.
     #[inline(always)]
     fn least(self, other: Self) -> Self {
-        if (self < other) | self.is_nan() { self } else { other }
+        if (self < other) | self.is_nan() {
+            self
+        } else {
+            other
+        }
     }
 
     #[inline(always)]

@@ -24,10 +24,18 @@ pub(super) fn run(cx: &Context<'_>, pool: &Pool) -> Result<()> {
             cast::decode(cx.isa(), dtype, bytes, &mut lowest);
             run_in(cx, pool, lowest[0], W::greatest, |largest, _, _| largest)
         }),
-        PoolKind::Mean { exclude_padding } => run_in(cx, pool, 0.0, f64::plus, |sum, down, along| {
-            let count = |taps: &Taps| if exclude_padding { taps.count } else { taps.padded };
-            sum / (count(down) as f64 * count(along) as f64)
-        }),
+        PoolKind::Mean { exclude_padding } => {
+            run_in(cx, pool, 0.0, f64::plus, |sum, down, along| {
+                let count = |taps: &Taps| {
+                    if exclude_padding {
+                        taps.count
+                    } else {
+                        taps.padded
+                    }
+                };
+                sum / (count(down) as f64 * count(along) as f64)
+            })
+        }
     }
 }
 
@@ -51,7 +59,11 @@ impl Taps {
         let (first, end) = (before(window.before), before(window.before + len));
         let place = |tap: usize| start + tap * window.dilation - window.before;
         Self {
-            span: if first < end { place(first)..place(end - 1) + 1 } else { 0..0 },
+            span: if first < end {
+                place(first)..place(end - 1) + 1
+            } else {
+                0..0
+            },
             count: end - first,
             padded: before(window.before + len + window.after),
         }
@@ -71,37 +83,43 @@ fn run_in<W: Number>(
     let [vertical, horizontal] = &pool.windows;
     let rows = pool.output.count() / out_width;
     let group = lines_per_tile((width + out_width).saturating_mul(vertical.size));
-    cx.tiles_with(rows.div_ceil(group), || cx.scratch::<W>(width + CHUNK), |space, tile| {
-        let (columns, stage) = space.split_at_mut(width);
-        let mut turns = 0..;
-        let mut check = || cx.check_sometimes(turns.next().unwrap_or(0));
-        for row in piece(rows, group, tile) {
-            let down = Taps::new(vertical, height, row % out_height);
-            columns.fill(identity);
-            for y in down.span.clone().step_by(vertical.dilation) {
-                let first = (row / out_height * height + y) * width;
-                for (nth, columns) in columns.chunks_mut(CHUNK).enumerate() {
+    cx.tiles_with(
+        rows.div_ceil(group),
+        || cx.scratch::<W>(width + CHUNK),
+        |space, tile| {
+            let (columns, stage) = space.split_at_mut(width);
+            let mut turns = 0..;
+            let mut check = || cx.check_sometimes(turns.next().unwrap_or(0));
+            for row in piece(rows, group, tile) {
+                let down = Taps::new(vertical, height, row % out_height);
+                columns.fill(identity);
+                for y in down.span.clone().step_by(vertical.dilation) {
+                    let first = (row / out_height * height + y) * width;
+                    for (nth, columns) in columns.chunks_mut(CHUNK).enumerate() {
+                        check()?;
+                        let values = input.read(first + nth * CHUNK, &mut stage[..columns.len()]);
+                        vectorized!(cx.isa(), |_| {
+                            for (column, &value) in columns.iter_mut().zip(values) {
+                                *column = combine(*column, value);
+                            }
+                        });
+                    }
+                }
+                for chunk in pieces(0..out_width, (CHUNK / horizontal.size).max(1)) {
                     check()?;
-                    let values = input.read(first + nth * CHUNK, &mut stage[..columns.len()]);
-                    vectorized!(cx.isa(), |_| {
-                        for (column, &value) in columns.iter_mut().zip(values) {
-                            *column = combine(*column, value);
-                        }
-                    });
+                    for (x, result) in chunk.clone().zip(stage.iter_mut()) {
+                        let along = Taps::new(horizontal, width, x);
+                        let taps = columns[along.span.clone()]
+                            .iter()
+                            .step_by(horizontal.dilation);
+                        let total = taps.fold(identity, |total, &value| combine(total, value));
+                        *result = finish(total, &down, &along);
+                    }
+                    // SAFETY: each row belongs to one tile.
+                    unsafe { output.store(row * out_width + chunk.start, &stage[..chunk.len()]) };
                 }
             }
-            for chunk in pieces(0..out_width, (CHUNK / horizontal.size).max(1)) {
-                check()?;
-                for (x, result) in chunk.clone().zip(stage.iter_mut()) {
-                    let along = Taps::new(horizontal, width, x);
-                    let taps = columns[along.span.clone()].iter().step_by(horizontal.dilation);
-                    let total = taps.fold(identity, |total, &value| combine(total, value));
-                    *result = finish(total, &down, &along);
-                }
-                // SAFETY: each row belongs to one tile.
-                unsafe { output.store(row * out_width + chunk.start, &stage[..chunk.len()]) };
-            }
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }

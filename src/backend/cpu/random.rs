@@ -42,7 +42,9 @@ pub(super) fn run(cx: &Context<'_>, random: &Random) -> Result<()> {
                 }
                 Distribution::Normal { mean, std } => {
                     with_float!(dtype, |T| box_muller::<T>(isa, values, angles));
-                    values.iter_mut().for_each(|value| *value = mean + std * *value);
+                    values
+                        .iter_mut()
+                        .for_each(|value| *value = mean + std * *value);
                 }
             }
             // SAFETY: chunks do not overlap.
@@ -64,7 +66,10 @@ fn philox(key: u64, mut words: [u32; 4]) -> [u32; 4] {
             (first >> 32) as u32 ^ words[3] ^ key[1],
             first as u32,
         ];
-        key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
+        key = [
+            key[0].wrapping_add(0x9E37_79B9),
+            key[1].wrapping_add(0xBB67_AE85),
+        ];
     }
     words
 }
@@ -98,7 +103,12 @@ fn values_within(isa: Isa, dtype: DType, low: f64, high: f64) -> (f64, f64) {
     };
     let nearest = |value: f64| {
         let mut bits = 0u64;
-        cast::encode(isa, dtype, &[value], &mut bytemuck::bytes_of_mut(&mut bits)[..size]);
+        cast::encode(
+            isa,
+            dtype,
+            &[value],
+            &mut bytemuck::bytes_of_mut(&mut bits)[..size],
+        );
         bits
     };
     let sign = 1 << (8 * size - 1);
@@ -108,8 +118,16 @@ fn values_within(isa: Isa, dtype: DType, low: f64, high: f64) -> (f64, f64) {
         _ => bits - 1,
     };
     let (least, most) = (nearest(low), nearest(high));
-    let least = if value(least) < low { above(least) } else { least };
-    let most = if value(most) < high { most } else { above(most ^ sign) ^ sign };
+    let least = if value(least) < low {
+        above(least)
+    } else {
+        least
+    };
+    let most = if value(most) < high {
+        most
+    } else {
+        above(most ^ sign) ^ sign
+    };
     (value(least), value(most))
 }
 
@@ -120,7 +138,10 @@ mod tests {
     /// The known answers that its authors publish with Random123.
     #[test]
     fn philox_gives_the_published_words() {
-        assert_eq!(philox(0, [0; 4]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+        assert_eq!(
+            philox(0, [0; 4]),
+            [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]
+        );
         assert_eq!(
             philox(u64::MAX, [u32::MAX; 4]),
             [0x408f_276d, 0x41c8_3b0e, 0xa20b_c7c6, 0x6d54_51fd]

@@ -35,7 +35,13 @@ impl Plan {
         let group = lines_per_tile(len).max(least).min(lines);
         let most = (ENOUGH_TILES / lines.div_ceil(group)).max(1);
         let segments = (len * group / TILE).clamp(1, most);
-        Self { lines, len, side_by_side, group, segments }
+        Self {
+            lines,
+            len,
+            side_by_side,
+            group,
+            segments,
+        }
     }
 
     fn tiles(&self) -> usize {
@@ -56,7 +62,12 @@ pub(super) fn run(cx: &Context<'_>, reduce: &Reduce) -> Result<()> {
         false => Reader::new(cx, &reduce.input),
     };
     let output = Writer::new(cx, &reduce.output);
-    let job = Job { cx, plan, input, output };
+    let job = Job {
+        cx,
+        plan,
+        input,
+        output,
+    };
     let len = job.plan.len as f64;
     let sum = |map| Fold::new(0.0, map, f64::plus);
     match reduce.kind {
@@ -93,7 +104,11 @@ fn of_any_dtype<W: Number>(job: &Job<'_>, kind: ReduceKind) -> Result<()> {
     }
     // A line that holds a NaN has that for its extreme.
     let place = |x: W, extreme: W, index: usize| {
-        if (x == extreme) | x.is_nan() { W::from_i64(index as i64) } else { highest }
+        if (x == extreme) | x.is_nan() {
+            W::from_i64(index as i64)
+        } else {
+            highest
+        }
     };
     let places = job.fold(&Fold::new(highest, place, W::least), &results)?;
     job.finish(places, |place| place)
@@ -125,7 +140,11 @@ struct Fold<W, M, C> {
 
 impl<W: Number, M: Fn(W, W, usize) -> W, C: Fn(W, W) -> W> Fold<W, M, C> {
     fn new(identity: W, map: M, combine: C) -> Self {
-        Self { identity, map, combine }
+        Self {
+            identity,
+            map,
+            combine,
+        }
     }
 }
 
@@ -155,7 +174,12 @@ where
 
     fn along(&self, isa: Isa, values: &[W], earlier: W, index: usize) -> W {
         let map = |value, nth| (self.map)(value, earlier, index.wrapping_add(nth));
-        vectorized!(isa, |_| lanes::fold_indexed(values, self.identity, map, &self.combine))
+        vectorized!(isa, |_| lanes::fold_indexed(
+            values,
+            self.identity,
+            map,
+            &self.combine
+        ))
     }
 
     fn across(&self, isa: Isa, totals: &mut [W], values: &[W], earlier: &[W], index: usize) {
@@ -177,20 +201,27 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     /// The result starts with a value for each line. `earlier` is such a result, or empty.
     fn fold<W: Number>(&self, fold: &dyn Folds<W>, earlier: &[W]) -> Result<Scratch<'a, W>> {
-        let Plan { lines, len, group, segments, .. } = self.plan;
+        let Plan {
+            lines,
+            len,
+            group,
+            segments,
+            ..
+        } = self.plan;
         let groups = lines.div_ceil(group);
         let mut totals = self.cx.scratch::<W>(self.plan.tiles() * group)?;
         let start = || self.cx.scratch::<W>(CHUNK);
-        self.cx.chunks_with(&mut totals, group, start, |stage, tile, totals| {
-            let lines = piece(lines, group, tile % groups);
-            let segment = piece(len, len.div_ceil(segments), tile / groups);
-            totals.fill(fold.identity());
-            if self.plan.side_by_side {
-                self.fold_across(fold, earlier, lines, segment, stage, totals)
-            } else {
-                self.fold_along(fold, earlier, lines, segment, stage, totals)
-            }
-        })?;
+        self.cx
+            .chunks_with(&mut totals, group, start, |stage, tile, totals| {
+                let lines = piece(lines, group, tile % groups);
+                let segment = piece(len, len.div_ceil(segments), tile / groups);
+                totals.fill(fold.identity());
+                if self.plan.side_by_side {
+                    self.fold_across(fold, earlier, lines, segment, stage, totals)
+                } else {
+                    self.fold_along(fold, earlier, lines, segment, stage, totals)
+                }
+            })?;
         let (first, rest) = totals.split_at_mut(groups * group);
         for segment in rest.chunks(first.len()) {
             for (total, &more) in first.iter_mut().zip(segment) {
@@ -243,13 +274,22 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn finish<W: Number>(&self, mut totals: Scratch<'_, W>, last: impl Fn(W) -> W + Sync) -> Result<()> {
+    fn finish<W: Number>(
+        &self,
+        mut totals: Scratch<'_, W>,
+        last: impl Fn(W) -> W + Sync,
+    ) -> Result<()> {
         let totals = &mut totals[..self.plan.lines];
-        self.cx.chunks_with(totals, TILE, || Ok(()), |(), tile, totals| {
-            totals.iter_mut().for_each(|total| *total = last(*total));
-            // SAFETY: tiles do not overlap.
-            unsafe { self.output.store(tile * TILE, totals) };
-            Ok(())
-        })
+        self.cx.chunks_with(
+            totals,
+            TILE,
+            || Ok(()),
+            |(), tile, totals| {
+                totals.iter_mut().for_each(|total| *total = last(*total));
+                // SAFETY: tiles do not overlap.
+                unsafe { self.output.store(tile * TILE, totals) };
+                Ok(())
+            },
+        )
     }
 }

@@ -37,14 +37,28 @@ impl<'k> Axis<'k> {
                 1 => 0.0,
                 _ => (from - 1) as f64 / (to - 1) as f64,
             };
-            Self { resample, from, to, step }
+            Self {
+                resample,
+                from,
+                to,
+                step,
+            }
         })
     }
 
     /// How far the filter reaches to each side, in input elements.
     fn reach(&self) -> f64 {
-        let reach = if self.resample.filter == Filter::Cubic { 2.0 } else { 1.0 };
-        reach * if self.resample.antialias { self.step.max(1.0) } else { 1.0 }
+        let reach = if self.resample.filter == Filter::Cubic {
+            2.0
+        } else {
+            1.0
+        };
+        reach
+            * if self.resample.antialias {
+                self.step.max(1.0)
+            } else {
+                1.0
+            }
     }
 
     fn most_taps(&self) -> usize {
@@ -56,7 +70,11 @@ impl<'k> Axis<'k> {
     }
 
     fn nearest(&self, nth: usize) -> usize {
-        let half = if self.resample.filter == Filter::NearestExact { 0.5 } else { 0.0 };
+        let half = if self.resample.filter == Filter::NearestExact {
+            0.5
+        } else {
+            0.0
+        };
         // The step is rounded, which must not take a whole number to the one below.
         let place = (nth as f64 + half) * self.step * (1.0 + 4.0 * f64::EPSILON);
         (place as usize).min(self.from - 1)
@@ -64,7 +82,12 @@ impl<'k> Axis<'k> {
 
     /// Fills `taps` for the `nth` result, and says how many it used.
     fn taps(&self, nth: usize, taps: &mut [Tap]) -> usize {
-        let Resample { filter, antialias, align_corners, .. } = *self.resample;
+        let Resample {
+            filter,
+            antialias,
+            align_corners,
+            ..
+        } = *self.resample;
         let centre = (nth as f64 + 0.5) * self.step;
         if antialias {
             let first = ((centre - self.reach() + 0.5) as usize).min(self.from - 1);
@@ -72,7 +95,10 @@ impl<'k> Axis<'k> {
             let taps = &mut taps[..end - first];
             for (tap, index) in taps.iter_mut().zip(first..) {
                 let distance = (index as f64 + 0.5 - centre) / self.step.max(1.0);
-                *tap = Tap { index, weight: weight(filter, distance, -0.5) };
+                *tap = Tap {
+                    index,
+                    weight: weight(filter, distance, -0.5),
+                };
             }
             let total: f64 = taps.iter().map(|tap| tap.weight).sum();
             if total != 0.0 {
@@ -80,12 +106,23 @@ impl<'k> Axis<'k> {
             }
             return taps.len();
         }
-        let place = if align_corners { nth as f64 * self.step } else { centre - 0.5 };
-        let place = if filter == Filter::Linear { place.max(0.0) } else { place };
+        let place = if align_corners {
+            nth as f64 * self.step
+        } else {
+            centre - 0.5
+        };
+        let place = if filter == Filter::Linear {
+            place.max(0.0)
+        } else {
+            place
+        };
         for (nth, tap) in taps.iter_mut().enumerate() {
             let at = place.floor() + 1.0 - self.reach() + nth as f64;
             let index = (at as usize).min(self.from - 1);
-            *tap = Tap { index, weight: weight(filter, at - place, -0.75) };
+            *tap = Tap {
+                index,
+                weight: weight(filter, at - place, -0.75),
+            };
         }
         taps.len()
     }
@@ -104,15 +141,22 @@ fn weight(filter: Filter, distance: f64, slope: f64) -> f64 {
 
 pub(super) fn scratch(cpu: &Cpu, resample: &Resample) -> usize {
     let [down, along] = Axis::both(resample);
-    let table = along.to.saturating_mul(along.most_taps() * size_of::<Tap>() + size_of::<usize>());
+    let table = along
+        .to
+        .saturating_mul(along.most_taps() * size_of::<Tap>() + size_of::<usize>());
     let each = (along.from + CHUNK) * size_of::<u64>() + down.most_taps() * size_of::<Tap>();
-    table.saturating_add(cpu.workers(resample.output.count() / along.to).saturating_mul(each))
+    table.saturating_add(
+        cpu.workers(resample.output.count() / along.to)
+            .saturating_mul(each),
+    )
 }
 
 pub(super) fn run(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     match resample.filter {
         Filter::Linear | Filter::Cubic => blend(cx, resample),
-        _ => with_bits!(resample.input.dtype.block_bytes(), |Bits| pick::<Bits>(cx, resample)),
+        _ => with_bits!(resample.input.dtype.block_bytes(), |Bits| pick::<Bits>(
+            cx, resample
+        )),
     }
 }
 
@@ -120,26 +164,39 @@ fn pick<T: Pod + Send>(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     let [down, along] = Axis::both(resample);
     let (input, output) = (Reader::new(cx, &resample.input), cx.sink(&resample.output));
     let mut places = cx.scratch::<usize>(along.to)?;
-    places.iter_mut().enumerate().for_each(|(x, place)| *place = along.nearest(x));
+    places
+        .iter_mut()
+        .enumerate()
+        .for_each(|(x, place)| *place = along.nearest(x));
     let places = &*places;
-    let (rows, group) = (resample.output.count() / along.to, lines_per_tile(along.to + along.from));
-    cx.tiles_with(rows.div_ceil(group), || cx.scratch::<T>(along.from), |line, tile| {
-        for row in piece(rows, group, tile) {
-            let y = row / down.to * down.from + down.nearest(row % down.to);
-            input.load_bits(y * along.from, line);
-            // SAFETY: each row belongs to one tile.
-            let results = unsafe { output.slice::<T>(row * along.to, along.to) };
-            for (result, &place) in results.iter_mut().zip(places) {
-                *result = line[place];
+    let (rows, group) = (
+        resample.output.count() / along.to,
+        lines_per_tile(along.to + along.from),
+    );
+    cx.tiles_with(
+        rows.div_ceil(group),
+        || cx.scratch::<T>(along.from),
+        |line, tile| {
+            for row in piece(rows, group, tile) {
+                let y = row / down.to * down.from + down.nearest(row % down.to);
+                input.load_bits(y * along.from, line);
+                // SAFETY: each row belongs to one tile.
+                let results = unsafe { output.slice::<T>(row * along.to, along.to) };
+                for (result, &place) in results.iter_mut().zip(places) {
+                    *result = line[place];
+                }
             }
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }
 
 fn blend(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     let [down, along] = Axis::both(resample);
-    let (input, output) = (Reader::new(cx, &resample.input), Writer::new(cx, &resample.output));
+    let (input, output) = (
+        Reader::new(cx, &resample.input),
+        Writer::new(cx, &resample.output),
+    );
     let most = along.most_taps();
     let (mut table, mut counts) = (cx.scratch::<Tap>(along.to * most)?, cx.scratch(along.to)?);
     for (x, (taps, count)) in table.chunks_mut(most).zip(counts.iter_mut()).enumerate() {
@@ -148,8 +205,18 @@ fn blend(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     }
     let (table, counts) = (&*table, &*counts);
     let rows = resample.output.count() / along.to;
-    let group = lines_per_tile(along.from.saturating_mul(down.most_taps()).saturating_add(table.len()));
-    let start = || Ok((cx.scratch::<f64>(along.from + CHUNK)?, cx.scratch::<Tap>(down.most_taps())?));
+    let group = lines_per_tile(
+        along
+            .from
+            .saturating_mul(down.most_taps())
+            .saturating_add(table.len()),
+    );
+    let start = || {
+        Ok((
+            cx.scratch::<f64>(along.from + CHUNK)?,
+            cx.scratch::<Tap>(down.most_taps())?,
+        ))
+    };
     cx.tiles_with(rows.div_ceil(group), start, |(space, taps), tile| {
         let (line, stage) = space.split_at_mut(along.from);
         for row in piece(rows, group, tile) {

@@ -35,39 +35,43 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
     let weight = norm.weight.as_ref().map(stage).transpose()?;
     let bias = norm.bias.as_ref().map(stage).transpose()?;
     let (input, output) = (Reader::new(cx, &norm.input), Writer::new(cx, &norm.output));
-    cx.tiles_with(rows.div_ceil(group), || cx.scratch::<T>(len), |values, tile| {
-        for first in piece(rows, group, tile).map(|row| row * len) {
-            for (nth, part) in values.chunks_mut(PART).enumerate() {
-                cx.check_sometimes(nth)?;
-                input.load(first + nth * PART, part);
+    cx.tiles_with(
+        rows.div_ceil(group),
+        || cx.scratch::<T>(len),
+        |values, tile| {
+            for first in piece(rows, group, tile).map(|row| row * len) {
+                for (nth, part) in values.chunks_mut(PART).enumerate() {
+                    cx.check_sometimes(nth)?;
+                    input.load(first + nth * PART, part);
+                }
+                let Affine { shifts, scale } = match norm.kind {
+                    RowNormKind::Softmax => softmax(cx, values)?,
+                    RowNormKind::LogSoftmax => log_softmax(cx, values)?,
+                    RowNormKind::Layer { eps } => layer(cx, values, eps)?,
+                    RowNormKind::Rms { eps } => rms(cx, values, eps)?,
+                };
+                let (shifts, scale) = (shifts.map(T::from_f64), T::from_f64(scale));
+                for (nth, part) in pieces(0..len, PART).enumerate() {
+                    cx.check_sometimes(nth)?;
+                    let values = &mut values[part.clone()];
+                    vectorized!(cx.isa(), |_| {
+                        for value in values.iter_mut() {
+                            *value = (*value - shifts[0] - shifts[1]) * scale;
+                        }
+                        for (value, &by) in values.iter_mut().zip(rest(&weight, part.start)) {
+                            *value = *value * by;
+                        }
+                        for (value, &more) in values.iter_mut().zip(rest(&bias, part.start)) {
+                            *value = *value + more;
+                        }
+                    });
+                    // SAFETY: each row belongs to one tile.
+                    unsafe { output.store(first + part.start, values) };
+                }
             }
-            let Affine { shifts, scale } = match norm.kind {
-                RowNormKind::Softmax => softmax(cx, values)?,
-                RowNormKind::LogSoftmax => log_softmax(cx, values)?,
-                RowNormKind::Layer { eps } => layer(cx, values, eps)?,
-                RowNormKind::Rms { eps } => rms(cx, values, eps)?,
-            };
-            let (shifts, scale) = (shifts.map(T::from_f64), T::from_f64(scale));
-            for (nth, part) in pieces(0..len, PART).enumerate() {
-                cx.check_sometimes(nth)?;
-                let values = &mut values[part.clone()];
-                vectorized!(cx.isa(), |_| {
-                    for value in values.iter_mut() {
-                        *value = (*value - shifts[0] - shifts[1]) * scale;
-                    }
-                    for (value, &by) in values.iter_mut().zip(rest(&weight, part.start)) {
-                        *value = *value * by;
-                    }
-                    for (value, &more) in values.iter_mut().zip(rest(&bias, part.start)) {
-                        *value = *value + more;
-                    }
-                });
-                // SAFETY: each row belongs to one tile.
-                unsafe { output.store(first + part.start, values) };
-            }
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }
 
 #[inline(always)]
@@ -89,7 +93,14 @@ macro_rules! sum {
         for (nth, part) in $values.chunks(PART).enumerate() {
             $cx.check_sometimes(nth)?;
             total += vectorized!($cx.isa(), |$simd| {
-                lanes::fold(part, T::ZERO, #[inline(always)] |$x| $body, T::plus).widen()
+                lanes::fold(
+                    part,
+                    T::ZERO,
+                    #[inline(always)]
+                    |$x| $body,
+                    T::plus,
+                )
+                .widen()
             });
         }
         total
@@ -97,7 +108,12 @@ macro_rules! sum {
 }
 
 fn largest<T: Real>(cx: &Context<'_>, values: &[T]) -> T {
-    vectorized!(cx.isa(), |_| lanes::fold(values, T::neg_infinity(), |x| x, T::or_larger))
+    vectorized!(cx.isa(), |_| lanes::fold(
+        values,
+        T::neg_infinity(),
+        |x| x,
+        T::or_larger
+    ))
 }
 
 fn softmax<T: Real>(cx: &Context<'_>, values: &mut [T]) -> Result<Affine> {
@@ -111,13 +127,19 @@ fn softmax<T: Real>(cx: &Context<'_>, values: &mut [T]) -> Result<Affine> {
         });
     }
     let total = sum!(cx, values, |_, x| x);
-    Ok(Affine { shifts: [0.0; 2], scale: total.recip() })
+    Ok(Affine {
+        shifts: [0.0; 2],
+        scale: total.recip(),
+    })
 }
 
 fn log_softmax<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Affine> {
     let largest = largest(cx, values);
     let total = sum!(cx, values, |simd, x| (x - largest).exp_in(simd));
-    Ok(Affine { shifts: [largest.widen(), libm::log(total)], scale: 1.0 })
+    Ok(Affine {
+        shifts: [largest.widen(), libm::log(total)],
+        scale: 1.0,
+    })
 }
 
 fn layer<T: Real>(cx: &Context<'_>, values: &[T], eps: f64) -> Result<Affine> {
@@ -126,10 +148,16 @@ fn layer<T: Real>(cx: &Context<'_>, values: &[T], eps: f64) -> Result<Affine> {
     let fine = sum!(cx, values, |_, x| x - rough) / len;
     let rest = T::from_f64(fine);
     let variance = sum!(cx, values, |_, x| (x - rough - rest) * (x - rough - rest)) / len;
-    Ok(Affine { shifts: [rough.widen(), fine], scale: (variance + eps).sqrt().recip() })
+    Ok(Affine {
+        shifts: [rough.widen(), fine],
+        scale: (variance + eps).sqrt().recip(),
+    })
 }
 
 fn rms<T: Real>(cx: &Context<'_>, values: &[T], eps: f64) -> Result<Affine> {
     let mean_square = sum!(cx, values, |_, x| x * x) / values.len() as f64;
-    Ok(Affine { shifts: [0.0; 2], scale: (mean_square + eps).sqrt().recip() })
+    Ok(Affine {
+        shifts: [0.0; 2],
+        scale: (mean_square + eps).sqrt().recip(),
+    })
 }

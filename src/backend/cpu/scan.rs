@@ -24,43 +24,51 @@ pub(super) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
 fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
     let (input, output) = (Reader::new(cx, &scan.input), Writer::new(cx, &scan.output));
     let group = lines_per_tile(len);
-    cx.tiles_with(lines.div_ceil(group), || cx.scratch::<W>(CHUNK), |stage, tile| {
-        for line in piece(lines, group, tile) {
-            let mut total = W::ZERO;
-            for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK).enumerate() {
-                cx.check_sometimes(nth)?;
-                let values = &mut stage[..chunk.len()];
-                input.load(chunk.start, values);
-                for value in values.iter_mut() {
-                    total = total.plus(*value);
-                    *value = total;
+    cx.tiles_with(
+        lines.div_ceil(group),
+        || cx.scratch::<W>(CHUNK),
+        |stage, tile| {
+            for line in piece(lines, group, tile) {
+                let mut total = W::ZERO;
+                for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK).enumerate() {
+                    cx.check_sometimes(nth)?;
+                    let values = &mut stage[..chunk.len()];
+                    input.load(chunk.start, values);
+                    for value in values.iter_mut() {
+                        total = total.plus(*value);
+                        *value = total;
+                    }
+                    // SAFETY: each line belongs to one tile.
+                    unsafe { output.store(chunk.start, values) };
                 }
-                // SAFETY: each line belongs to one tile.
-                unsafe { output.store(chunk.start, values) };
             }
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }
 
 fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
     let input = Reader::new(cx, &turned(&scan.input, 1));
     let output = Writer::new(cx, &turned(&scan.output, 1));
-    cx.tiles_with(lines.div_ceil(CHUNK), || cx.scratch::<W>(2 * CHUNK), |stages, tile| {
-        let group = piece(lines, CHUNK, tile);
-        let (totals, stage) = stages[..2 * group.len()].split_at_mut(group.len());
-        totals.fill(W::ZERO);
-        for step in 0..len {
-            cx.check_sometimes(step)?;
-            let values = input.read(step * lines + group.start, stage);
-            vectorized!(cx.isa(), |_| {
-                for (total, &value) in totals.iter_mut().zip(values) {
-                    *total = total.plus(value);
-                }
-            });
-            // SAFETY: each line belongs to one tile.
-            unsafe { output.store(step * lines + group.start, totals) };
-        }
-        Ok(())
-    })
+    cx.tiles_with(
+        lines.div_ceil(CHUNK),
+        || cx.scratch::<W>(2 * CHUNK),
+        |stages, tile| {
+            let group = piece(lines, CHUNK, tile);
+            let (totals, stage) = stages[..2 * group.len()].split_at_mut(group.len());
+            totals.fill(W::ZERO);
+            for step in 0..len {
+                cx.check_sometimes(step)?;
+                let values = input.read(step * lines + group.start, stage);
+                vectorized!(cx.isa(), |_| {
+                    for (total, &value) in totals.iter_mut().zip(values) {
+                        *total = total.plus(value);
+                    }
+                });
+                // SAFETY: each line belongs to one tile.
+                unsafe { output.store(step * lines + group.start, totals) };
+            }
+            Ok(())
+        },
+    )
 }

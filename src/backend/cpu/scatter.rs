@@ -21,7 +21,9 @@ pub(super) fn run(cx: &Context<'_>, scatter: &Scatter) -> Result<()> {
         DType::F64 if scatter.add => run_on::<f64>(cx, scatter, Reader::load, |old, new| old + new),
         dtype => with_bits!(dtype.block_bytes(), |Bits| {
             let keep = if scatter.add { Bits::MAX } else { 0 };
-            run_on::<Bits>(cx, scatter, Reader::load_bits, |old, new| new.wrapping_add(old & keep))
+            run_on::<Bits>(cx, scatter, Reader::load_bits, |old, new| {
+                new.wrapping_add(old & keep)
+            })
         }),
     }
 }
@@ -32,12 +34,26 @@ fn run_on<'a, T: Pod>(
     load: fn(&Reader<'a>, usize, &mut [T]),
     merge: impl Fn(T, T) -> T + Sync,
 ) -> Result<()> {
-    let Scatter { updates, indices, target, .. } = scatter;
+    let Scatter {
+        updates,
+        indices,
+        target,
+        ..
+    } = scatter;
     let (last, len) = (target.rank() - 1, updates.size_from_end(0));
     let lines = target.count() / target.shape()[last];
-    let (starts, stride) = (Walk::over(&target.layout, 0..last), target.layout.strides()[last]);
+    let (starts, stride) = (
+        Walk::over(&target.layout, 0..last),
+        target.layout.strides()[last],
+    );
     let across = side_by_side(target, 1);
-    let ordered = |operand| if across { turned(operand, 1) } else { operand.clone() };
+    let ordered = |operand| {
+        if across {
+            turned(operand, 1)
+        } else {
+            operand.clone()
+        }
+    };
     let indices = Indices::new(cx, &ordered(indices), target.shape()[last]);
     let (updates, target) = (Reader::new(cx, &ordered(updates)), cx.sink(target));
     let group = if across { CHUNK } else { lines_per_tile(len) };

@@ -35,7 +35,11 @@ impl Plan {
         let len = sort.input.size_from_end(0);
         let outputs = sort.values.iter().chain(&sort.indices);
         let kept = outputs.map(|output| output.size_from_end(0)).max();
-        Self { lines: sort.input.count() / len, len, kept: kept.unwrap_or(len) }
+        Self {
+            lines: sort.input.count() / len,
+            len,
+            kept: kept.unwrap_or(len),
+        }
     }
 
     /// How many entries a segment gathers before it drops the worst.
@@ -71,9 +75,16 @@ pub(super) fn run(cx: &Context<'_>, sort: &Sort) -> Result<()> {
         input: Reader::new(cx, &sort.input),
         mask: sort.mask.as_ref().map(|mask| Reader::new(cx, mask)),
         values: sort.values.as_ref().map(|values| Writer::new(cx, values)),
-        indices: sort.indices.as_ref().map(|indices| Writer::new(cx, indices)),
+        indices: sort
+            .indices
+            .as_ref()
+            .map(|indices| Writer::new(cx, indices)),
     };
-    if job.plan.len > SEGMENT { job.long_lines() } else { job.short_lines() }
+    if job.plan.len > SEGMENT {
+        job.long_lines()
+    } else {
+        job.short_lines()
+    }
 }
 
 struct Job<'a> {
@@ -91,14 +102,15 @@ impl Job<'_> {
         let Plan { lines, len, kept } = self.plan;
         let group = lines_per_tile(len);
         let start = || self.cx.scratch::<Entry>(self.plan.candidates());
-        self.cx.tiles_with(lines.div_ceil(group), start, |entries, tile| {
-            for line in piece(lines, group, tile) {
-                let best = self.best_of(line, 0..len, kept, entries);
-                // SAFETY: each line belongs to one tile.
-                unsafe { self.write(line, 0, best) };
-            }
-            Ok(())
-        })
+        self.cx
+            .tiles_with(lines.div_ceil(group), start, |entries, tile| {
+                for line in piece(lines, group, tile) {
+                    let best = self.best_of(line, 0..len, kept, entries);
+                    // SAFETY: each line belongs to one tile.
+                    unsafe { self.write(line, 0, best) };
+                }
+                Ok(())
+            })
     }
 
     fn long_lines(&self) -> Result<()> {
@@ -110,23 +122,36 @@ impl Job<'_> {
             let (mut runs, mut len) = rounds.next().unwrap_or_default();
             let start = || cx.scratch::<Entry>(plan.candidates());
             cx.chunks_with(&mut from[..runs * len], len, start, |entries, nth, run| {
-                run.copy_from_slice(self.best_of(line, piece(plan.len, SEGMENT, nth), len, entries));
+                run.copy_from_slice(self.best_of(
+                    line,
+                    piece(plan.len, SEGMENT, nth),
+                    len,
+                    entries,
+                ));
                 Ok(())
             })?;
             for (fewer, longer) in rounds {
                 let sorted = &from[..runs * len];
                 let run = |nth| &sorted[piece(sorted.len(), len, nth)];
-                cx.chunks_with(&mut to[..fewer * longer], longer, || Ok(()), |(), nth, merged| {
-                    merge(cx, run(2 * nth), run(2 * nth + 1), merged)
-                })?;
+                cx.chunks_with(
+                    &mut to[..fewer * longer],
+                    longer,
+                    || Ok(()),
+                    |(), nth, merged| merge(cx, run(2 * nth), run(2 * nth + 1), merged),
+                )?;
                 std::mem::swap(&mut from, &mut to);
                 (runs, len) = (fewer, longer);
             }
-            cx.chunks_with(&mut from[..plan.kept], SEGMENT, || Ok(()), |(), nth, best| {
-                // SAFETY: tiles do not overlap.
-                unsafe { self.write(line, nth * SEGMENT, best) };
-                Ok(())
-            })?;
+            cx.chunks_with(
+                &mut from[..plan.kept],
+                SEGMENT,
+                || Ok(()),
+                |(), nth, best| {
+                    // SAFETY: tiles do not overlap.
+                    unsafe { self.write(line, nth * SEGMENT, best) };
+                    Ok(())
+                },
+            )?;
         }
         Ok(())
     }
@@ -175,7 +200,10 @@ impl Job<'_> {
             let mut start = from;
             while start < keys.len() {
                 let glance = start..keys.len().min(start + GLANCE);
-                if keys[glance.clone()].iter().fold(false, |any, &key| any | (key <= bar)) {
+                if keys[glance.clone()]
+                    .iter()
+                    .fold(false, |any, &key| any | (key <= bar))
+                {
                     return Some(glance);
                 }
                 start = glance.end;
@@ -190,10 +218,15 @@ impl Job<'_> {
         let compute = Compute::of(self.sort.input.dtype);
         if matches!(compute, Compute::I64 | Compute::U64) {
             self.input.load(first, keys);
-            let flip = if compute == Compute::I64 { flip ^ SIGN } else { flip };
+            let flip = if compute == Compute::I64 {
+                flip ^ SIGN
+            } else {
+                flip
+            };
             return keys.iter_mut().for_each(|key| *key ^= flip);
         }
-        self.input.load::<f64>(first, bytemuck::cast_slice_mut(keys));
+        self.input
+            .load::<f64>(first, bytemuck::cast_slice_mut(keys));
         vectorized!(self.cx.isa(), |_| {
             for key in keys.iter_mut() {
                 // Adding 0 makes -0 equal to it.
@@ -210,7 +243,10 @@ impl Job<'_> {
         for (first, best) in (first..).step_by(GLANCE).zip(best.chunks(GLANCE)) {
             if let Some(output) = &self.indices {
                 let mut indices = [0u64; GLANCE];
-                indices.iter_mut().zip(best).for_each(|(index, entry)| *index = entry[1]);
+                indices
+                    .iter_mut()
+                    .zip(best)
+                    .for_each(|(index, entry)| *index = entry[1]);
                 // SAFETY: the caller has these places to itself.
                 unsafe { output.store_bits(first, &indices[..best.len()]) };
             }
@@ -228,10 +264,12 @@ impl Job<'_> {
         let mut values = [T::zeroed(); GLANCE];
         for (value, &entry) in values.chunks_mut(1).zip(best) {
             if entry == ABSENT {
-                let worst = cast::extreme(self.cx.isa(), self.sort.input.dtype, !self.sort.descending);
+                let worst =
+                    cast::extreme(self.cx.isa(), self.sort.input.dtype, !self.sort.descending);
                 value[0] = cast_slice(&worst)[0];
             } else {
-                self.input.load_bits(line * self.plan.len + entry[1] as usize, value);
+                self.input
+                    .load_bits(line * self.plan.len + entry[1] as usize, value);
             }
         }
         values
@@ -243,7 +281,10 @@ fn merge(cx: &Context<'_>, a: &[Entry], b: &[Entry], merged: &mut [Entry]) -> Re
     for part in merged.chunks_mut(SEGMENT) {
         cx.check()?;
         for entry in part {
-            let (a, b) = (*a.get(in_a).unwrap_or(&ABSENT), *b.get(in_b).unwrap_or(&ABSENT));
+            let (a, b) = (
+                *a.get(in_a).unwrap_or(&ABSENT),
+                *b.get(in_b).unwrap_or(&ABSENT),
+            );
             *entry = a.min(b);
             in_a += usize::from(a <= b);
             in_b += usize::from(a > b);

@@ -116,9 +116,14 @@ fn elementary_f32(isa: Isa, function: UnaryFn, x: &[f32], out: &mut [f32]) {
 }
 
 fn redo_large_angles(isa: Isa, x: &[f32], out: &mut [f32], function: fn(f32) -> f32) {
-    let all_small = vectorized!(isa, |_| x.iter().fold(true, |all, &x| all & math::is_small_angle(x)));
+    let all_small = vectorized!(isa, |_| x
+        .iter()
+        .fold(true, |all, &x| all & math::is_small_angle(x)));
     if !all_small {
-        let large = out.iter_mut().zip(x).filter(|(_, x)| !math::is_small_angle(**x));
+        let large = out
+            .iter_mut()
+            .zip(x)
+            .filter(|(_, x)| !math::is_small_angle(**x));
         large.for_each(|(out, &x)| *out = function(x));
     }
 }
@@ -183,7 +188,11 @@ fn floor_divide(a: f64, b: f64) -> f64 {
     let truncated = a % b;
     let overshoots = truncated != 0.0 && (truncated < 0.0) != (b < 0.0);
     let quotient = ((a - truncated) / b).round() - f64::from(overshoots);
-    if quotient == 0.0 { 0f64.copysign(a / b) } else { quotient }
+    if quotient == 0.0 {
+        0f64.copysign(a / b)
+    } else {
+        quotient
+    }
 }
 
 macro_rules! integer_functions {
@@ -239,6 +248,10 @@ fn wrapping_pow(base: u64, exponent: u64) -> u64 {
     let low = base.wrapping_pow(exponent as u32);
     match (exponent >> 32) as u32 {
         0 => low,
-        high => low.wrapping_mul(base.wrapping_pow(1 << 16).wrapping_pow(1 << 16).wrapping_pow(high)),
+        high => low.wrapping_mul(
+            base.wrapping_pow(1 << 16)
+                .wrapping_pow(1 << 16)
+                .wrapping_pow(high),
+        ),
     }
 }

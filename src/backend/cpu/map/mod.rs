@@ -15,7 +15,10 @@ use crate::kernel::{Map, Node, Scalar};
 
 pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
     let count = map.output.count();
-    let registers = map.compute.dtype().bytes_for(map.expr.len() * count.min(CHUNK));
+    let registers = map
+        .compute
+        .dtype()
+        .bytes_for(map.expr.len() * count.min(CHUNK));
     cpu.workers(count.div_ceil(TILE)) * registers
 }
 
@@ -89,7 +92,9 @@ fn evaluate<'r, T: Functions>(
         Node::Unary(function, x) => T::unary(isa, function, values[x], out),
         Node::Binary(function, a, b) => T::binary(isa, function, values[a], values[b], out),
         Node::Select(condition, a, b) => vectorized!(isa, |_| {
-            let choices = values[condition].iter().zip(values[a].iter().zip(values[b]));
+            let choices = values[condition]
+                .iter()
+                .zip(values[a].iter().zip(values[b]));
             for (out, (&condition, (&a, &b))) in out.iter_mut().zip(choices) {
                 *out = if condition != T::ZERO { a } else { b };
             }

@@ -1,0 +1,388 @@
+//! The two innermost loops of every product, written once for any vector type.
+
+use bytemuck::{Pod, Zeroable, cast, cast_slice};
+use pulp::Simd;
+
+use super::matrix::Rows;
+use crate::backend::cpu::isa::{Isa, prefetch, vectorized};
+use crate::backend::cpu::number::Number;
+
+/// How many rows [`Micro::multiply`] keeps in registers.
+pub(super) const ROWS: usize = 6;
+
+/// Where a product goes: `rows` rows, `stride` apart.
+pub(in crate::backend::cpu) struct Sums<'a, T> {
+    pub(in crate::backend::cpu) data: &'a mut [T],
+    pub(in crate::backend::cpu) rows: usize,
+    pub(in crate::backend::cpu) columns: usize,
+    pub(in crate::backend::cpu) stride: usize,
+    /// Whether the product is added to what is there.
+    pub(in crate::backend::cpu) add: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) struct Geometry {
+    pub(in crate::backend::cpu) lanes: usize,
+    /// The most columns in a panel.
+    pub(in crate::backend::cpu) panel: usize,
+    /// The most rows on the left of [`Micro::dots`].
+    pub(super) few: usize,
+}
+
+pub(in crate::backend::cpu) trait Micro<T>: Sync {
+    fn geometry(&self) -> Geometry;
+
+    /// `left @ panel`, for a dense panel of `depth` rows whose columns are whole vectors.
+    fn multiply(&self, left: Rows<'_, T>, panel: &[T], depth: usize, sums: Sums<'_, T>);
+
+    /// `few @ many.T`, both with a step of 1.
+    fn dots(&self, few: Rows<'_, T>, many: Rows<'_, T>, depth: usize, sums: Sums<'_, T>);
+}
+
+/// Arithmetic on vectors of `T`.
+pub(in crate::backend::cpu) trait Vectors<T>: Copy {
+    type Vector: Pod;
+    const REGISTERS: usize;
+    const LANES: usize = size_of::<Self::Vector>() / size_of::<T>();
+    const GEOMETRY: Geometry = Geometry {
+        lanes: Self::LANES,
+        panel: Self::LANES * Self::REGISTERS / 8,
+        few: Self::REGISTERS / 4,
+    };
+
+    fn splat(self, value: T) -> Self::Vector;
+    /// Fewer values than fill a vector, then zeros.
+    fn load_some(self, values: &[T]) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    fn total(self, vector: Self::Vector) -> T;
+}
+
+macro_rules! vectors {
+    ($number:ty, $vector:ident, $splat:ident, $load_some:ident, $add:ident,
+     |$simd:ident, $a:ident, $b:ident, $sum:ident| $mul_add:expr, $total:expr) => {
+        impl<S: Simd> Vectors<$number> for S {
+            type Vector = S::$vector;
+            const REGISTERS: usize = S::REGISTER_COUNT;
+
+            #[inline(always)]
+            fn splat(self, value: $number) -> Self::Vector {
+                self.$splat(cast(value))
+            }
+
+            #[inline(always)]
+            fn load_some(self, values: &[$number]) -> Self::Vector {
+                self.$load_some(cast_slice(values))
+            }
+
+            #[inline(always)]
+            fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                self.$add(a, b)
+            }
+
+            #[inline(always)]
+            fn mul_add(
+                self,
+                $a: Self::Vector,
+                $b: Self::Vector,
+                $sum: Self::Vector,
+            ) -> Self::Vector {
+                let $simd = self;
+                $mul_add
+            }
+
+            #[inline(always)]
+            fn total(self, $sum: Self::Vector) -> $number {
+                let $simd = self;
+                $total
+            }
+        }
+
+        impl Micro<$number> for Isa {
+            fn geometry(&self) -> Geometry {
+                vectorized!(*self, |simd| geometry::<$number, _>(simd))
+            }
+
+            fn multiply(
+                &self,
+                left: Rows<'_, $number>,
+                panel: &[$number],
+                depth: usize,
+                sums: Sums<'_, $number>,
+            ) {
+                vectorized!(*self, |simd| multiply(simd, left, panel, depth, sums));
+            }
+
+            fn dots(
+                &self,
+                few: Rows<'_, $number>,
+                many: Rows<'_, $number>,
+                depth: usize,
+                sums: Sums<'_, $number>,
+            ) {
+                vectorized!(*self, |simd| dots(simd, few, many, depth, sums));
+            }
+        }
+    };
+}
+
+vectors!(
+    f32,
+    f32s,
+    splat_f32s,
+    partial_load_f32s,
+    add_f32s,
+    |simd, a, b, sum| simd.mul_add_e_f32s(a, b, sum),
+    simd.reduce_sum_f32s(sum)
+);
+vectors!(
+    f64,
+    f64s,
+    splat_f64s,
+    partial_load_f64s,
+    add_f64s,
+    |simd, a, b, sum| simd.mul_add_e_f64s(a, b, sum),
+    simd.reduce_sum_f64s(sum)
+);
+vectors!(
+    i32,
+    u32s,
+    splat_u32s,
+    partial_load_u32s,
+    add_u32s,
+    |simd, a, b, sum| simd.add_u32s(simd.mul_u32s(a, b), sum),
+    integer_total(simd, sum)
+);
+vectors!(
+    i64,
+    u64s,
+    splat_u64s,
+    partial_load_u64s,
+    add_u64s,
+    |simd, a, b, sum| simd.add_u64s(simd.mul_u64s(a, b), sum),
+    integer_total(simd, sum)
+);
+
+#[inline(always)]
+fn integer_total<T: Number>(_: impl Simd, vector: impl Pod) -> T {
+    cast_slice(&[vector]).iter().copied().fold(T::ZERO, T::plus)
+}
+
+fn geometry<T, V: Vectors<T>>(_: V) -> Geometry {
+    V::GEOMETRY
+}
+
+impl<T> Rows<'_, T> {
+    /// Where `N` rows from `first` on start. Past the last of `rows`, that one is repeated.
+    #[inline(always)]
+    fn starts<const N: usize>(&self, first: usize, rows: usize) -> [*const T; N] {
+        let mut starts = [self.data.as_ptr(); N];
+        for (nth, start) in starts.iter_mut().enumerate() {
+            *start = start.wrapping_add((first + nth).min(rows - 1) * self.stride);
+        }
+        starts
+    }
+
+    #[inline(always)]
+    fn assert_holds(&self, rows: usize, columns: usize) {
+        assert!(rows > 0);
+        assert!(
+            columns == 0 || (rows - 1) * self.stride + (columns - 1) * self.step < self.data.len()
+        );
+    }
+}
+
+#[inline(always)]
+pub(super) fn multiply<T: Number, V: Vectors<T>>(
+    simd: V,
+    left: Rows<'_, T>,
+    panel: &[T],
+    depth: usize,
+    mut sums: Sums<'_, T>,
+) {
+    left.assert_holds(sums.rows, depth);
+    assert!(panel.len() >= depth * sums.columns && sums.columns <= V::GEOMETRY.panel);
+    assert!((sums.rows - 1) * sums.stride + sums.columns <= sums.data.len());
+    for first in (0..sums.rows).step_by(ROWS) {
+        macro_rules! tile {
+            ($width:literal) => {
+                // SAFETY: the asserts above cover every row and column.
+                unsafe {
+                    match sums.rows - first {
+                        ..=2 => tile::<T, V, 2, $width>(simd, left, first, panel, depth, &mut sums),
+                        3 | 4 => {
+                            tile::<T, V, 4, $width>(simd, left, first, panel, depth, &mut sums)
+                        }
+                        _ => tile::<T, V, ROWS, $width>(simd, left, first, panel, depth, &mut sums),
+                    }
+                }
+            };
+        }
+        match sums.columns / V::LANES {
+            4 if V::REGISTERS > 16 => tile!(4),
+            3 if V::REGISTERS > 16 => tile!(3),
+            2 => tile!(2),
+            1 => tile!(1),
+            _ => unreachable!("a panel has whole vectors"),
+        }
+    }
+}
+
+/// `R` rows from `first` on, by `W` vectors. The operands hold what their sizes say.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
+    simd: V,
+    left: Rows<'_, T>,
+    first: usize,
+    panel: &[T],
+    depth: usize,
+    sums: &mut Sums<'_, T>,
+) {
+    let starts = left.starts::<R>(first, sums.rows);
+    let (mut across, mut at) = (panel.as_ptr().cast::<[V::Vector; W]>(), 0usize);
+    let mut totals = [[V::Vector::zeroed(); W]; R];
+    macro_rules! step {
+        () => {{
+            // SAFETY: fewer than `depth` steps have been taken along the rows and down the panel.
+            unsafe {
+                let vectors = across.read_unaligned();
+                for row in 0..R {
+                    let value = simd.splat(starts[row].add(at).read());
+                    for column in 0..W {
+                        totals[row][column] =
+                            simd.mul_add(value, vectors[column], totals[row][column]);
+                    }
+                }
+                (across, at) = (across.add(1), at.wrapping_add(left.step));
+            }
+        }};
+    }
+    let ahead = ROWS.wrapping_mul(left.stride);
+    for _ in 0..depth / 16 {
+        for start in starts {
+            prefetch(start.wrapping_add(at).wrapping_add(ahead));
+        }
+        for _ in 0..8 {
+            step!();
+            step!();
+        }
+    }
+    for _ in 0..depth % 16 {
+        step!();
+    }
+    for row in 0..R {
+        if first + row < sums.rows {
+            // SAFETY: this row is one of `sums`, and has `W` vectors.
+            unsafe {
+                let to = sums
+                    .data
+                    .as_mut_ptr()
+                    .add((first + row) * sums.stride)
+                    .cast::<V::Vector>();
+                for column in 0..W {
+                    let (to, total) = (to.add(column), totals[row][column]);
+                    to.write_unaligned(if sums.add {
+                        simd.add(to.read_unaligned(), total)
+                    } else {
+                        total
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// How many of the many rows [`Micro::dots`] takes at once.
+pub(super) fn dot_group(few: usize) -> usize {
+    if few <= 2 { 4 } else { 3 }
+}
+
+#[inline(always)]
+pub(super) fn dots<T: Number, V: Vectors<T>>(
+    simd: V,
+    few: Rows<'_, T>,
+    many: Rows<'_, T>,
+    depth: usize,
+    mut sums: Sums<'_, T>,
+) {
+    few.assert_holds(sums.rows, depth);
+    many.assert_holds(sums.columns, depth);
+    assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.few);
+    for first in (0..sums.columns).step_by(dot_group(sums.rows)) {
+        // SAFETY: the asserts above cover every row.
+        unsafe {
+            match sums.rows {
+                1 => dot_tile::<T, V, 1, 4>(simd, few, many, first, depth, &mut sums),
+                2 => dot_tile::<T, V, 2, 4>(simd, few, many, first, depth, &mut sums),
+                5.. if V::REGISTERS > 16 => {
+                    dot_tile::<T, V, 8, 3>(simd, few, many, first, depth, &mut sums)
+                }
+                _ => dot_tile::<T, V, 4, 3>(simd, few, many, first, depth, &mut sums),
+            }
+        }
+    }
+}
+
+/// `R` of the few rows against `C` of the many from `first` on. Each row holds `depth` elements.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn dot_tile<T: Number, V: Vectors<T>, const R: usize, const C: usize>(
+    simd: V,
+    few: Rows<'_, T>,
+    many: Rows<'_, T>,
+    first: usize,
+    depth: usize,
+    sums: &mut Sums<'_, T>,
+) {
+    let (rows, columns) = (
+        few.starts::<R>(0, sums.rows),
+        many.starts::<C>(first, sums.columns),
+    );
+    let mut totals = [[V::Vector::zeroed(); C]; R];
+    macro_rules! step {
+        (|$start:ident| $load:expr) => {{
+            let mut vectors = [V::Vector::zeroed(); C];
+            for column in 0..C {
+                let $start = columns[column];
+                // SAFETY: the load stays within the row's `depth` elements.
+                vectors[column] = unsafe { $load };
+            }
+            for row in 0..R {
+                let $start = rows[row];
+                // SAFETY: as above.
+                let values = unsafe { $load };
+                for column in 0..C {
+                    totals[row][column] =
+                        simd.mul_add(values, vectors[column], totals[row][column]);
+                }
+            }
+        }};
+    }
+    let (whole, ahead) = (depth - depth % V::LANES, C.wrapping_mul(many.stride));
+    let mut at = 0;
+    while at < whole {
+        if V::LANES > 1 {
+            for start in columns {
+                prefetch(start.wrapping_add(at).wrapping_add(ahead));
+            }
+        }
+        step!(|start| start.add(at).cast::<V::Vector>().read_unaligned());
+        at += V::LANES;
+    }
+    if whole < depth {
+        step!(|start| simd.load_some(std::slice::from_raw_parts(start.add(whole), depth - whole)));
+    }
+    let mut results = [[T::ZERO; C]; R];
+    let totals = std::hint::black_box(totals);
+    for row in 0..R {
+        for column in 0..C {
+            results[row][column] = simd.total(totals[row][column]);
+        }
+    }
+    for (to, results) in sums.data.chunks_mut(sums.stride).zip(&results[..sums.rows]) {
+        for (to, &result) in to[first..sums.columns].iter_mut().zip(results) {
+            *to = if sums.add { to.plus(result) } else { result };
+        }
+    }
+}
