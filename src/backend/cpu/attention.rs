@@ -22,6 +22,7 @@ const KEYS: usize = 96;
 /// The most queries in a tile.
 const LANES: usize = 64;
 
+#[derive(Clone, Copy)]
 struct Plan {
     heads: usize,
     queries: usize,

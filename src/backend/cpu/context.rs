@@ -20,32 +20,34 @@ use crate::memory::Buffer;
 pub(super) struct Context<'a> {
     cpu: &'a Cpu,
     cancel: &'a Cancel,
-    inputs: SmallVec<[(Slot, Span<'a>); 4]>,
-    outputs: SmallVec<[(Slot, Span<'a>); 2]>,
+    inputs: &'a [(Slot, Span<'a>)],
+    outputs: &'a [(Slot, Span<'a>)],
     /// What is left of the scratch space that the kernel declared. Only debug builds keep track.
     scratch_left: AtomicUsize,
 }
 
 impl<'a> Context<'a> {
-    pub(super) fn new<'b: 'a>(
-        cpu: &'a Cpu,
-        buffers: Buffers<'b>,
-        cancel: &'a Cancel,
+    pub(super) fn enter(
+        cpu: &Cpu,
+        buffers: Buffers<'_>,
+        cancel: &Cancel,
         scratch: usize,
-    ) -> Self {
+        kernel: impl FnOnce(&Context<'_>) -> Result<()>,
+    ) -> Result<()> {
         let outputs = buffers.outputs.into_iter();
         let outputs = outputs.map(|(slot, buffer)| (slot, Span::writable(buffer)));
-        let outputs: SmallVec<[(Slot, Span<'a>); 2]> = outputs.collect();
+        let outputs: SmallVec<[_; 2]> = outputs.collect();
         let inputs = buffers.inputs.into_iter();
         let inputs = inputs.map(|(slot, buffer)| (slot, Span::read_only(buffer)));
         let donor = buffers.donor.map(|slot| (slot, outputs[0].1));
-        Self {
+        let inputs: SmallVec<[_; 4]> = donor.into_iter().chain(inputs).collect();
+        kernel(&Context {
             cpu,
             cancel,
-            inputs: donor.into_iter().chain(inputs).collect(),
-            outputs,
+            inputs: &inputs,
+            outputs: &outputs,
             scratch_left: AtomicUsize::new(scratch),
-        }
+        })
     }
 
     pub(super) fn isa(&self) -> Isa {
@@ -57,11 +59,11 @@ impl<'a> Context<'a> {
     }
 
     pub(super) fn source(&self, input: &Operand) -> Source<'a> {
-        Source::new(find(&self.inputs, input), input.dtype, self.isa())
+        Source::new(find(self.inputs, input), input.dtype, self.isa())
     }
 
     pub(super) fn sink(&self, output: &Operand) -> Sink<'a> {
-        Sink::new(find(&self.outputs, output), output.dtype, self.isa())
+        Sink::new(find(self.outputs, output), output.dtype, self.isa())
     }
 
     /// For a tile that cannot be kept to a millisecond or two.

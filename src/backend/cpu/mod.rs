@@ -116,8 +116,7 @@ impl Backend for Cpu {
         } else {
             0
         };
-        let cx = &Context::new(self, buffers, cancel, declared);
-        match kernel {
+        Context::enter(self, buffers, cancel, declared, |cx| match kernel {
             Kernel::Map(k) => map::run(cx, k),
             Kernel::Convert(k) => convert::run(cx, k),
             Kernel::Reduce(k) => reduce::run(cx, k),
@@ -132,6 +131,6 @@ impl Backend for Cpu {
             Kernel::Pool(k) => pooling::run(cx, k),
             Kernel::Resample(k) => resample::run(cx, k),
             Kernel::Random(k) => random::run(cx, k),
-        }
+        })
     }
 }
