@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Convert, Kernel, Operand, Slot};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::tensor::{DType, Layout, Shape, Storage, Tensor};
 
 /// Where a slot's bytes come from.
@@ -18,14 +18,40 @@ pub(crate) enum Origin {
     Computed(usize),
 }
 
+impl Origin {
+    /// What the program must allocate for it.
+    pub(crate) fn own_bytes(&self) -> usize {
+        match self {
+            Self::Resident(_) => 0,
+            Self::Constant(bytes) => bytes.len(),
+            Self::Computed(size) => *size,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Graph {
     /// Indexed by [`Slot`].
     pub(crate) slots: Vec<Origin>,
     pub(crate) kernels: Vec<Kernel>,
+    /// The step and the op that each kernel serves, where it serves one.
+    steps: Vec<Option<(usize, &'static str)>>,
 }
 
 impl Graph {
+    /// Puts the kernels since the last such call down to a step, or to none.
+    pub(crate) fn attribute(&mut self, step: Option<(usize, &'static str)>) {
+        self.steps.resize(self.kernels.len(), step);
+    }
+
+    /// Names the step in an error from one of its kernels.
+    pub(crate) fn blame(&self, error: Error, kernel: usize) -> Error {
+        match self.steps.get(kernel) {
+            Some(Some((step, op))) => error.context(format!("step {step} ({op})")),
+            _ => error,
+        }
+    }
+
     pub(crate) fn resident(&mut self, tensor: Tensor) -> Operand {
         let origin = Origin::Resident(tensor.storage);
         self.add(origin, tensor.dtype, tensor.layout)

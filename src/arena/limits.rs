@@ -1,0 +1,36 @@
+//! What the server refuses to go beyond. `Limits` in the protos says what each one means.
+
+use std::time::Duration;
+
+use crate::error::{Result, ensure};
+
+#[derive(Clone)]
+pub(crate) struct Limits {
+    pub(crate) memory_bytes: u64,
+    pub(crate) session_memory_bytes: u64,
+    pub(crate) max_message_bytes: usize,
+    pub(crate) chunk_bytes: usize,
+    pub(crate) default_fetch_bytes: usize,
+    pub(crate) max_steps: usize,
+    pub(crate) max_name_bytes: usize,
+    pub(crate) max_names: usize,
+    pub(crate) max_sessions: usize,
+    pub(crate) default_ttl: Duration,
+    pub(crate) max_ttl: Duration,
+    pub(crate) max_run_time: Duration,
+    pub(crate) upload_ttl: Duration,
+}
+
+impl Limits {
+    pub(crate) fn check_steps(&self, count: usize) -> Result<()> {
+        let most = self.max_steps;
+        ensure!(count <= most, LimitExceeded, "{count} steps are past the limit of {most}");
+        Ok(())
+    }
+
+    pub(crate) fn check_name(&self, name: &str) -> Result<()> {
+        let (len, most) = (name.len(), self.max_name_bytes);
+        ensure!(len <= most, LimitExceeded, "a name of {len} bytes is past the limit of {most}");
+        Ok(())
+    }
+}

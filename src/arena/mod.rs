@@ -1,0 +1,51 @@
+//! Sessions, their leases, and the names that they and the server hold.
+
+mod limits;
+mod names;
+mod scope;
+mod session;
+mod sessions;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use parking_lot::RwLock;
+
+pub(crate) use self::limits::Limits;
+use self::names::Names;
+pub(crate) use self::names::{Binding, Value, is_shared};
+pub(crate) use self::scope::{Changes, Conditions, Scope};
+pub(crate) use self::session::Session;
+use self::sessions::Sessions;
+use crate::error::Result;
+use crate::memory::Budget;
+
+pub(crate) struct Arena {
+    pub(crate) limits: Limits,
+    /// The whole server's.
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) sessions: Arc<Sessions>,
+    /// Locked after a session's names, where both are.
+    shared: RwLock<Names>,
+    last_version: AtomicU64,
+}
+
+impl Arena {
+    pub(crate) fn new(replica: String, limits: Limits) -> Result<Arc<Self>> {
+        // Starting from the clock keeps versions apart across restarts, and below 2⁵³ for clients
+        // whose numbers are doubles.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Ok(Arc::new(Self {
+            budget: Budget::server(limits.memory_bytes),
+            sessions: Arc::new(Sessions::new(replica, limits.max_sessions)?),
+            shared: RwLock::default(),
+            last_version: AtomicU64::new(now.as_micros() as u64),
+            limits,
+        }))
+    }
+
+    fn next_version(&self) -> u64 {
+        self.last_version.fetch_add(1, Relaxed) + 1
+    }
+}

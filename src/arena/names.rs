@@ -1,0 +1,70 @@
+//! One namespace: a session's, or the server's.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use crate::error::{Result, bail};
+use crate::memory::Reservation;
+use crate::program::StoredProgram;
+use crate::tensor::Tensor;
+
+pub(crate) fn is_shared(name: &str) -> bool {
+    name.starts_with("shared/")
+}
+
+#[derive(Clone)]
+pub(crate) enum Value {
+    Tensor(Tensor),
+    Program(Arc<StoredProgram>),
+}
+
+/// What a name refers to, at one time.
+#[derive(Clone)]
+pub(crate) struct Binding {
+    pub(crate) version: u64,
+    pub(crate) value: Value,
+}
+
+impl Binding {
+    pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
+        match &self.value {
+            Value::Tensor(tensor) => Ok(tensor),
+            Value::Program(_) => bail!(WrongKind, "{name:?} is a program, not a tensor"),
+        }
+    }
+
+    pub(crate) fn program(&self, name: &str) -> Result<&Arc<StoredProgram>> {
+        match &self.value {
+            Value::Program(program) => Ok(program),
+            Value::Tensor(_) => bail!(WrongKind, "{name:?} is a tensor, not a program"),
+        }
+    }
+}
+
+pub(super) struct Entry {
+    pub(super) binding: Binding,
+    /// Pays for the name and the view, or the program.
+    pub(super) _bookkeeping: Reservation,
+}
+
+impl Entry {
+    /// Roughly the memory that an entry holds, apart from a tensor's elements.
+    pub(super) fn size_bytes(name: &str, value: &Value) -> u64 {
+        let own = match value {
+            Value::Tensor(tensor) => 256 + 16 * tensor.layout.rank(),
+            Value::Program(program) => program.size_bytes(),
+        };
+        (2 * size_of::<(String, Self)>() + name.len() + own) as u64
+    }
+}
+
+pub(super) type Names = BTreeMap<String, Entry>;
+
+/// In order, the names that start with `prefix` and come after `after`.
+pub(super) fn under<'a>(names: &'a Names, prefix: &'a str, after: &str) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
+    let start = if after < prefix { Bound::Included(prefix) } else { Bound::Excluded(after) };
+    let entries = names.range::<str, _>((start, Bound::Unbounded));
+    let entries = entries.take_while(move |(name, _)| name.starts_with(prefix));
+    entries.map(|(name, entry)| (name, &entry.binding))
+}

@@ -1,0 +1,97 @@
+//! A namespace with a lease, a memory limit and a default device.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::names::Names;
+use crate::error::{Error, Result};
+use crate::memory::Budget;
+use crate::tensor::Device;
+
+pub(crate) struct Session {
+    pub(crate) id: String,
+    pub(crate) ttl: Duration,
+    pub(crate) device: Device,
+    pub(crate) budget: Arc<Budget>,
+    pub(super) names: Mutex<Names>,
+    lease: Mutex<Lease>,
+    /// Why it ended. Set while the names are locked, so that nothing is bound afterwards.
+    ending: OnceLock<Error>,
+    ended: CancellationToken,
+}
+
+struct Lease {
+    renewed: Instant,
+    running_calls: usize,
+}
+
+/// Keeps a session's lease from running out.
+pub(crate) struct Busy<'a>(&'a Session);
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        let mut lease = self.0.lease.lock();
+        lease.running_calls -= 1;
+        lease.renewed = Instant::now();
+    }
+}
+
+impl Session {
+    pub(super) fn new(id: String, ttl: Duration, device: Device, budget: Arc<Budget>) -> Self {
+        Self {
+            id,
+            ttl,
+            device,
+            budget,
+            names: Mutex::default(),
+            lease: Mutex::new(Lease { renewed: Instant::now(), running_calls: 0 }),
+            ending: OnceLock::new(),
+            ended: CancellationToken::new(),
+        }
+    }
+
+    pub(crate) fn name_count(&self) -> usize {
+        self.names.lock().len()
+    }
+
+    pub(crate) fn renew(&self) {
+        self.lease.lock().renewed = Instant::now();
+    }
+
+    pub(crate) fn busy(&self) -> Busy<'_> {
+        self.lease.lock().running_calls += 1;
+        Busy(self)
+    }
+
+    /// How long the lease is sure to last.
+    pub(super) fn time_left(&self) -> Duration {
+        let lease = self.lease.lock();
+        match lease.running_calls {
+            0 => self.ttl.saturating_sub(lease.renewed.elapsed()),
+            _ => self.ttl,
+        }
+    }
+
+    pub(super) fn check_open(&self) -> Result<()> {
+        self.ending.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Waits for the session's end, and says why it came.
+    pub(crate) async fn ended(&self) -> Error {
+        self.ended.cancelled().await;
+        self.ending.wait().clone()
+    }
+
+    pub(super) fn end(&self, why: Error) {
+        let names = {
+            let mut names = self.names.lock();
+            self.ending.get_or_init(|| why);
+            std::mem::take(&mut *names)
+        };
+        self.ended.cancel();
+        drop(names);
+    }
+}

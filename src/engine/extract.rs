@@ -1,0 +1,148 @@
+//! Gets a tensor's elements out, in row-major order, in the form that a reply wants.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::Call;
+use crate::error::{Result, bail, ensure};
+use crate::kernel::{Graph, Operand};
+use crate::program::{Payer, Plan};
+use crate::proto::TensorData;
+use crate::tensor::{DType, Layout, Shape, Tensor};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Bytes,
+    /// `values` or `int_values`, whichever fits the dtype.
+    Values,
+}
+
+impl Form {
+    pub(super) fn new(as_values: bool) -> Self {
+        if as_values { Self::Values } else { Self::Bytes }
+    }
+
+    /// The dtype in which elements of `dtype` go out.
+    fn dtype(self, dtype: DType) -> DType {
+        match self {
+            Self::Bytes => dtype,
+            Self::Values if dtype.holds_floats() => DType::F64,
+            Self::Values => DType::I64,
+        }
+    }
+
+    /// The most that `count` elements take in a message.
+    pub(super) fn wire_bytes(self, dtype: DType, count: usize) -> usize {
+        match self {
+            Self::Bytes => dtype.bytes_for(count),
+            Self::Values if dtype.holds_floats() => 8 * count,
+            Self::Values => 10 * count,
+        }
+    }
+
+    /// Whether the storage already holds what goes out. A stored bool may be any byte.
+    fn is_ready(self, dtype: DType, layout: &Layout) -> bool {
+        self.dtype(dtype) == dtype && dtype != DType::Bool && layout.is_contiguous()
+    }
+
+    /// A contiguous value that [`Call::fill`] can read.
+    pub(super) fn stage(self, graph: &mut Graph, value: &Operand) -> Result<Operand> {
+        if self.is_ready(value.dtype, &value.layout) {
+            return Ok(value.clone());
+        }
+        graph.copy_as(value, self.dtype(value.dtype))
+    }
+}
+
+/// Cuts a range of a layout's elements into views, in order.
+fn boxes(layout: &Layout, range: Range<usize>, found: &mut Vec<Layout>) {
+    if range.is_empty() {
+        return;
+    }
+    if range.len() == layout.count() {
+        return found.push(layout.clone());
+    }
+    let inner = layout.count() / layout.shape()[0];
+    let (first, end) = (range.start.div_ceil(inner), range.end / inner);
+    let row = |nth: usize| layout.narrow(0, nth, 1).remove_axis(0);
+    if first > end {
+        return boxes(&row(end), range.start % inner..range.end % inner, found);
+    }
+    if range.start < first * inner {
+        boxes(&row(first - 1), range.start % inner..inner, found);
+    }
+    if first < end {
+        found.push(layout.narrow(0, first, end - first));
+    }
+    if end * inner < range.end {
+        boxes(&row(end), 0..range.end % inner, found);
+    }
+}
+
+/// Refuses a view that has no bytes in row-major order.
+pub(super) fn check_rows(tensor: &Tensor) -> Result<()> {
+    let (dtype, layout) = (tensor.dtype, &tensor.layout);
+    let len = dtype.block_len();
+    if len > 1 && layout.count() > 0 && layout.block_axis(len) != Some(layout.rank() - 1) {
+        bail!(InvalidShape, "this view crosses {dtype}'s blocks; transpose it back, or use to_dtype to make it plain");
+    }
+    Ok(())
+}
+
+impl Call {
+    fn bytes_of(&self, contiguous: &Tensor) -> Result<Bytes> {
+        let start = contiguous.dtype.bytes_for(contiguous.layout.offset());
+        let backend = self.backend(contiguous.storage.device());
+        backend.read(&contiguous.storage, start..start + contiguous.size_bytes())
+    }
+
+    /// Puts staged elements in the field for their form. They came from elements of `dtype`.
+    pub(super) fn fill(&self, reply: &mut TensorData, staged: &Tensor, dtype: DType, form: Form) -> Result<()> {
+        let bytes = self.bytes_of(staged)?;
+        match (form, staged.dtype) {
+            (Form::Bytes, _) => reply.data = bytes,
+            (Form::Values, DType::F64) => reply.values = bytemuck::pod_collect_to_vec(&bytes),
+            (Form::Values, _) => reply.int_values = bytemuck::pod_collect_to_vec(&bytes),
+        }
+        let wrapped = dtype == DType::U64 && reply.int_values.iter().any(|&value| value < 0);
+        ensure!(!wrapped, InvalidData, "a u64 is too large for `int_values`; leave `as_values` off");
+        Ok(())
+    }
+
+    /// The elements in a range of the bytes of a tensor that has passed [`check_rows`]. As values,
+    /// the range holds whole blocks.
+    pub(super) async fn extract(&self, tensor: &Tensor, bytes: Range<usize>, form: Form) -> Result<TensorData> {
+        let (dtype, mut part) = (tensor.dtype, TensorData::default());
+        if form == Form::Bytes && form.is_ready(dtype, &tensor.layout) {
+            let start = dtype.bytes_for(tensor.layout.offset());
+            let backend = self.backend(tensor.storage.device());
+            part.data = backend.read(&tensor.storage, start + bytes.start..start + bytes.end)?;
+            return Ok(part);
+        }
+        let blocks = bytes.start / dtype.block_bytes()..bytes.end.div_ceil(dtype.block_bytes());
+        let elements = blocks.start * dtype.block_len()..blocks.end * dtype.block_len();
+        let mut graph = Graph::default();
+        let (whole, mut parts) = (graph.resident(tensor.clone()), Vec::new());
+        let staged = graph.output(form.dtype(dtype), Shape::new([elements.len()])?)?;
+        boxes(&whole.layout, elements, &mut parts);
+        let mut done = 0;
+        for layout in parts {
+            let target = graph.reshape(&staged.narrow(0, done, layout.count()), layout.shape())?;
+            done += layout.count();
+            graph.assign(&target, &whole.view(layout))?;
+        }
+        let backend = self.backend(tensor.storage.device());
+        let plan = Plan::new(backend, graph, [(staged.slot, Payer::Caller)])?;
+        // A chunk or two at a time must get out even of a session that is full.
+        let server = &self.engine.arena.budget;
+        let (cost, reserved) = (plan.cost(), plan.reserve(server, server)?);
+        let results = self.compute(cost, |cancel| reserved.execute(cancel)).await?;
+        self.fill(&mut part, &results.tensor(&staged), dtype, form)?;
+        if form == Form::Bytes {
+            let skipped = bytes.start % dtype.block_bytes();
+            part.data = part.data.slice(skipped..skipped + bytes.len());
+        }
+        Ok(part)
+    }
+}

@@ -1,0 +1,53 @@
+//! GetServerInfo.
+
+use std::time::Duration;
+
+use super::Call;
+use crate::error::Result;
+use crate::proto::step::Op;
+use crate::proto::{self, API_REVISION};
+use crate::tensor::{DType, Device, MAX_RANK};
+
+pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration> {
+    duration.try_into().ok()
+}
+
+impl Call {
+    pub(crate) fn get_server_info(&self, _: proto::GetServerInfoRequest) -> Result<proto::GetServerInfoResponse> {
+        let (engine, limits) = (&self.engine, self.limits());
+        let cpu = proto::DeviceInfo {
+            name: Device::Cpu.to_string(),
+            ops: Op::NAMES.iter().map(|&name| name.into()).collect(),
+            dtypes: DType::ALL.iter().map(|dtype| dtype.to_wire().into()).collect(),
+        };
+        Ok(proto::GetServerInfoResponse {
+            version: env!("CARGO_PKG_VERSION").into(),
+            api_revision: API_REVISION,
+            replica: engine.arena.sessions.replica().into(),
+            devices: vec![cpu],
+            default_device: engine.default_device.to_string(),
+            instruction_set: engine.cpu.instruction_set().into(),
+            threads: engine.scheduler.threads() as u32,
+            limits: Some(proto::Limits {
+                max_rank: MAX_RANK as u32,
+                max_message_bytes: limits.max_message_bytes as u64,
+                chunk_bytes: limits.chunk_bytes as u64,
+                default_fetch_bytes: limits.default_fetch_bytes as u64,
+                max_steps: limits.max_steps as u64,
+                max_name_bytes: limits.max_name_bytes as u64,
+                max_names: limits.max_names as u64,
+                max_sessions: limits.max_sessions as u64,
+                default_ttl: wire_duration(limits.default_ttl),
+                max_ttl: wire_duration(limits.max_ttl),
+                max_run_time: wire_duration(limits.max_run_time),
+                memory_bytes: limits.memory_bytes,
+                session_memory_bytes: limits.session_memory_bytes,
+                upload_ttl: wire_duration(limits.upload_ttl),
+            }),
+            memory_used_bytes: engine.arena.budget.used(),
+            memory_mapped_bytes: engine.pool.mapped_bytes(),
+            session_count: engine.arena.sessions.count() as u64,
+            volumes: engine.volumes.describe(),
+        })
+    }
+}

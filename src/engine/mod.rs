@@ -1,0 +1,162 @@
+//! What each call does: resolve its names, reserve its memory, run, and commit.
+
+mod download;
+mod extract;
+mod handles;
+mod info;
+mod load;
+mod lookup;
+mod one_step;
+mod preload;
+mod resumable;
+mod run;
+mod save;
+mod scheduler;
+mod sessions;
+mod upload;
+mod volumes;
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::one_step::OneStep;
+use self::resumable::Resumables;
+use self::scheduler::Scheduler;
+pub(crate) use self::volumes::VolumeSpec;
+use self::volumes::Volumes;
+use crate::arena::{Arena, Limits, Scope};
+use crate::backend::Backend;
+use crate::backend::cpu::{Cpu, InstructionSet};
+use crate::error::{Error, Result, error};
+use crate::memory::Pool;
+use crate::tensor::Device;
+
+pub(crate) struct Settings {
+    pub(crate) replica: String,
+    pub(crate) limits: Limits,
+    pub(crate) threads: usize,
+    pub(crate) max_instruction_set: InstructionSet,
+    pub(crate) device: Device,
+    pub(crate) volumes: Vec<VolumeSpec>,
+}
+
+pub(crate) struct Engine {
+    arena: Arc<Arena>,
+    pool: Arc<Pool>,
+    cpu: Arc<Cpu>,
+    default_device: Device,
+    scheduler: Scheduler,
+    volumes: Volumes,
+    resumables: Arc<Resumables>,
+    /// Once set, no call starts.
+    draining: CancellationToken,
+    /// Once set, running calls fail.
+    stopping: CancellationToken,
+}
+
+impl Engine {
+    pub(crate) fn new(settings: Settings) -> Result<Arc<Self>> {
+        let arena = Arena::new(settings.replica, settings.limits)?;
+        let pool = Pool::new(arena.budget.clone());
+        Ok(Arc::new(Self {
+            cpu: Arc::new(Cpu::new(settings.max_instruction_set, settings.threads, pool.clone())),
+            default_device: settings.device,
+            scheduler: Scheduler::new(settings.threads, arena.limits.max_run_time)?,
+            volumes: Volumes::open(settings.volumes)?,
+            resumables: Arc::default(),
+            draining: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            arena,
+            pool,
+        }))
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.arena.limits
+    }
+
+    /// Starts a call, in the session with this id or in none.
+    pub(crate) fn call(self: &Arc<Self>, session_id: Option<&str>) -> Result<Call> {
+        if self.draining.is_cancelled() {
+            return Err(draining());
+        }
+        let scope = Scope::new(self.arena.clone(), session_id)?;
+        Ok(Call { engine: self.clone(), scope })
+    }
+
+    /// Refuses new calls and lets the others finish.
+    pub(crate) fn drain(&self) {
+        self.draining.cancel();
+    }
+
+    /// Fails the calls that are left, and frees what sessions hold.
+    pub(crate) fn stop(&self) {
+        self.stopping.cancel();
+        self.arena.sessions.close_all();
+    }
+}
+
+fn draining() -> Error {
+    error!(Draining, "the server is shutting down")
+}
+
+/// One call's way into the engine. The files beside this one give it a method for each call.
+#[derive(Clone)]
+pub(crate) struct Call {
+    engine: Arc<Engine>,
+    scope: Scope,
+}
+
+impl Call {
+    fn limits(&self) -> &Limits {
+        self.engine.limits()
+    }
+
+    /// The device that a request names, else the session's, else the server's.
+    fn device(&self, named: &str) -> Result<Device> {
+        match (named, &self.scope.session) {
+            ("", Some(session)) => Ok(session.device),
+            ("", None) => Ok(self.engine.default_device),
+            _ => named.parse(),
+        }
+    }
+
+    fn backend(&self, device: Device) -> Arc<dyn Backend> {
+        match device {
+            Device::Cpu => self.engine.cpu.clone(),
+        }
+    }
+
+    fn renew(&self) {
+        self.scope.session.as_ref().inspect(|session| session.renew());
+    }
+
+    /// Waits, unless the session ends or the server stops first. Waiting renews no lease.
+    async fn wait<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let session_ended = async {
+            match &self.scope.session {
+                Some(session) => session.ended().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.engine.stopping.cancelled() => Err(draining()),
+            error = session_ended => Err(error),
+            outcome = future => outcome,
+        }
+    }
+
+    /// As [`Self::wait`], for running work, which keeps the session alive.
+    async fn work<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let _busy = self.scope.session.as_ref().map(|session| session.busy());
+        self.wait(future).await
+    }
+
+    /// As [`Self::wait`], for a stream's next request, which a draining server will not take.
+    pub(crate) async fn next_request<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let request = self.engine.draining.run_until_cancelled(self.wait(future)).await;
+        request.unwrap_or_else(|| Err(draining())).inspect(|_| self.renew())
+    }
+}

@@ -1,0 +1,77 @@
+//! Turns steps into a graph of kernels, and says which step is at fault when that fails.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::error::{Error, Result, error};
+use crate::kernel::{Graph, Operand};
+use crate::ops::Lowering;
+use crate::proto::Step;
+use crate::proto::step::Op;
+
+/// How many of a step's operands an error describes.
+const MOST_DESCRIBED: usize = 6;
+
+/// A graph so far, and the values that are in sight.
+#[derive(Default)]
+pub(crate) struct Checker<'a> {
+    pub(crate) graph: Graph,
+    pub(crate) values: HashMap<&'a str, Operand>,
+}
+
+impl<'a> Checker<'a> {
+    pub(crate) fn add_steps(&mut self, steps: &'a [Step]) -> Result<()> {
+        self.graph.attribute(None);
+        for (index, step) in steps.iter().enumerate() {
+            let op = op_of(index, step)?;
+            let mut lowering = Lowering { graph: &mut self.graph, values: &self.values };
+            let results = lowering.lower(op, step.outputs.len());
+            let results = results.map_err(|error| self.blame(error, index, op))?;
+            self.graph.attribute(Some((index, op.name())));
+            let named = step.outputs.iter().map(String::as_str).zip(results);
+            self.values.extend(named.filter(|(name, _)| !name.is_empty()));
+        }
+        Ok(())
+    }
+
+    fn blame(&self, mut error: Error, index: usize, op: &Op) -> Error {
+        let operands = op.operands();
+        let describe = |&(field, name): &(&str, &str)| {
+            let value = self.values.get(name)?;
+            let is_list = operands.iter().take(MOST_DESCRIBED).filter(|(other, _)| *other == field).count() > 1;
+            Some(if is_list { format!("{name:?} is {value}") } else { format!("{field} is {value}") })
+        };
+        let mut parts: Vec<_> = operands.iter().take(MOST_DESCRIBED).filter_map(describe).collect();
+        if operands.len() > MOST_DESCRIBED {
+            parts.push(format!("{} more follow", operands.len() - MOST_DESCRIBED));
+        }
+        error = match &parts[..] {
+            [] => error,
+            [only] => error.context(only),
+            [most @ .., last] => error.context(format!("{} and {last}", most.join(", "))),
+        };
+        error.context(format!("step {index} ({})", op.name()))
+    }
+}
+
+fn op_of(index: usize, step: &Step) -> Result<&Op> {
+    let op = step.op.as_ref();
+    op.ok_or_else(|| error!(InvalidProgram, "step {index} has no op, or one that this server does not know"))
+}
+
+/// The names that the steps read, and then those in `wanted`, which neither `given` nor an earlier
+/// step defines. Each comes once.
+pub(crate) fn free_names<'a>(
+    given: impl IntoIterator<Item = &'a str>,
+    steps: &'a [Step],
+    wanted: impl IntoIterator<Item = &'a str>,
+) -> Result<Vec<&'a str>> {
+    let mut known: HashSet<&str> = given.into_iter().collect();
+    let mut free = Vec::new();
+    for (index, step) in steps.iter().enumerate() {
+        let read = op_of(index, step)?.operands().into_iter().map(|(_, name)| name);
+        free.extend(read.filter(|name| known.insert(name)));
+        known.extend(step.outputs.iter().map(String::as_str));
+    }
+    free.extend(wanted.into_iter().filter(|name| known.insert(name)));
+    Ok(free)
+}

@@ -1,0 +1,152 @@
+//! Works out when each buffer is made and freed, and so the most memory that a program holds.
+
+use std::sync::Arc;
+
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::kernel::{Graph, Kernel, Origin, Slot};
+
+/// Whose limit a result's storage counts against.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Payer {
+    Caller,
+    Server,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Life {
+    /// The last kernel that touches the slot.
+    pub(super) last_use: Option<usize>,
+    /// Set for a slot that outlives the program.
+    pub(super) payer: Option<Payer>,
+}
+
+impl Life {
+    pub(super) fn ends_at(self, kernel: usize) -> bool {
+        self.payer.is_none() && self.last_use == Some(kernel)
+    }
+}
+
+pub(crate) struct Plan {
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) graph: Graph,
+    pub(super) lives: Vec<Life>,
+    /// For each kernel, the input whose buffer its output takes over.
+    pub(super) donors: Vec<Option<Slot>>,
+    /// The most that is held at one time: in all, and without the results that the server pays for.
+    pub(super) peaks: [u64; 2],
+    pub(super) server_bytes: u64,
+    cost: f64,
+}
+
+impl Plan {
+    /// `results` are the slots that outlive the program.
+    pub(crate) fn new(backend: Arc<dyn Backend>, graph: Graph, results: impl IntoIterator<Item = (Slot, Payer)>) -> Result<Self> {
+        let mut lives = vec![Life::default(); graph.slots.len()];
+        for (slot, payer) in results {
+            lives[slot.0].payer = lives[slot.0].payer.max(Some(payer));
+        }
+        for (index, kernel) in graph.kernels.iter().enumerate() {
+            for operand in kernel.inputs().into_iter().chain(kernel.outputs()) {
+                lives[operand.slot.0].last_use = Some(index);
+            }
+        }
+
+        let mut ledger = Ledger { graph: &graph, lives: &lives, live: vec![false; lives.len()], held: [0; 2], peaks: [0; 2] };
+        let (mut donors, mut cost) = (Vec::with_capacity(graph.kernels.len()), 0.0);
+        for (index, kernel) in graph.kernels.iter().enumerate() {
+            let scratch = backend.prepare(kernel).map_err(|error| graph.blame(error, index))?;
+            let (inputs, outputs) = (kernel.inputs(), kernel.outputs());
+            inputs.iter().for_each(|input| ledger.make(input.slot));
+            let donor = ledger.donor(kernel, index);
+            donor.inspect(|&donor| ledger.free(donor));
+            outputs.iter().for_each(|output| ledger.make(output.slot));
+            ledger.note_peak(scratch);
+            let touched = inputs.iter().chain(&outputs).map(|operand| operand.slot);
+            touched.filter(|slot| lives[slot.0].ends_at(index)).for_each(|slot| ledger.free(slot));
+            donors.push(donor);
+            cost += KERNEL_COST + kernel.cost();
+        }
+        let results = (0..lives.len()).filter(|&slot| lives[slot].payer.is_some());
+        results.for_each(|slot| ledger.make(Slot(slot)));
+        ledger.note_peak(0);
+
+        let constants = graph.slots.iter().filter(|origin| matches!(origin, Origin::Constant(_)));
+        cost += constants.map(Origin::own_bytes).sum::<usize>() as f64 / 4.0;
+        let clamp = |bytes: u128| u64::try_from(bytes).unwrap_or(u64::MAX);
+        let (peaks, server_bytes) = (ledger.peaks.map(clamp), clamp(ledger.held[0] - ledger.held[1]));
+        Ok(Self { backend, graph, lives, donors, peaks, server_bytes, cost })
+    }
+
+    /// The most memory that the program's tensors and scratch space take at one time.
+    pub(crate) fn peak_bytes(&self) -> u64 {
+        self.peaks[0]
+    }
+
+    /// Roughly how many nanoseconds it takes on one CPU core.
+    pub(crate) fn cost(&self) -> f64 {
+        self.cost
+    }
+}
+
+/// What it takes to start a kernel, in nanoseconds.
+const KERNEL_COST: f64 = 500.0;
+
+/// Follows a run without doing it.
+struct Ledger<'a> {
+    graph: &'a Graph,
+    lives: &'a [Life],
+    live: Vec<bool>,
+    /// As in [`Plan::peaks`].
+    held: [u128; 2],
+    peaks: [u128; 2],
+}
+
+impl Ledger<'_> {
+    fn sizes(&self, slot: Slot) -> [u128; 2] {
+        let size = self.graph.slots[slot.0].own_bytes() as u128;
+        [size, if self.lives[slot.0].payer == Some(Payer::Server) { 0 } else { size }]
+    }
+
+    fn make(&mut self, slot: Slot) {
+        if !std::mem::replace(&mut self.live[slot.0], true) {
+            let sizes = self.sizes(slot);
+            self.held = [0, 1].map(|nth| self.held[nth] + sizes[nth]);
+        }
+    }
+
+    fn free(&mut self, slot: Slot) {
+        if std::mem::replace(&mut self.live[slot.0], false) {
+            let sizes = self.sizes(slot);
+            self.held = [0, 1].map(|nth| self.held[nth] - sizes[nth]);
+        }
+    }
+
+    fn note_peak(&mut self, scratch: usize) {
+        self.peaks = [0, 1].map(|nth| self.peaks[nth].max(self.held[nth] + scratch as u128));
+    }
+
+    /// An input that dies here and lies exactly where the output would.
+    fn donor(&self, kernel: &Kernel, index: usize) -> Option<Slot> {
+        if !kernel.may_run_in_place() {
+            return None;
+        }
+        let (inputs, output) = (kernel.inputs(), kernel.outputs()[0]);
+        let size = self.graph.slots[output.slot.0].own_bytes();
+        let may_give = |slot: Slot| {
+            let mut views = inputs.iter().filter(|input| input.slot == slot);
+            self.lives[slot.0].ends_at(index)
+                && self.graph.slots[slot.0].own_bytes() == size
+                && views.all(|input| {
+                    input.dtype.is_plain()
+                        && input.dtype.block_bytes() == output.dtype.block_bytes()
+                        && input.layout.same_positions(&output.layout)
+                })
+        };
+        let is_whole_and_new = output.dtype.is_plain()
+            && output.dtype.bytes_for(output.count()) == size
+            && !self.live[output.slot.0];
+        let mut slots = inputs.iter().map(|input| input.slot);
+        slots.find(|&slot| is_whole_and_new && may_give(slot))
+    }
+}
