@@ -25,12 +25,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .use_arc_self(true)
         .codec_path("crate::server::codec::Codec")
         .compile_fds(files.clone())?;
+    let mut messages = tonic_prost_build::Config::new();
+    messages.enable_type_names();
     tonic_prost_build::configure()
         .build_server(false)
         .bytes(".")
         .btree_map(".")
         .type_attribute(".", "#[non_exhaustive]")
-        .compile_fds(files)?;
+        .compile_fds_with_config(files, messages)?;
     Ok(())
 }
 

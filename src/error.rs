@@ -122,6 +122,12 @@ impl Error {
         }
     }
 
+    /// For a call whose work panicked. The panic hook has logged why.
+    pub(crate) fn panicked() -> Self {
+        let message = "the call met a bug in Tenside; the server's log has the details";
+        Self::new(Reason::Internal, message)
+    }
+
     /// Says where it happened, before the message.
     pub(crate) fn context(mut self, place: impl Display) -> Self {
         self.message = format!("{place}: {}", self.message);

@@ -1,6 +1,22 @@
 //! Tenside is a gRPC tensor-compute service that runs as a sidecar beside model servers.
+//!
+//! This library has the [`client`], the [`proto`] messages, and a way to embed the [`server`].
 
 // From the top layer down. A layer imports only from those below it.
+
+// Not part of the library's API: it is here for `main.rs` alone.
+#[doc(hidden)]
+pub mod cli;
+
+pub mod server;
+
+pub mod client;
+
+mod engine;
+
+mod arena;
+
+mod program;
 
 mod backend;
 
@@ -8,9 +24,13 @@ mod ops;
 
 mod kernel;
 
+mod formats;
+
 mod tensor;
 
 mod memory;
+
+mod transport;
 
 pub mod proto;
 

@@ -1,3 +1,5 @@
-fn main() {
-    println!("Hello, world!");
+//! The `tenside` command.
+
+fn main() -> std::process::ExitCode {
+    tenside::cli::main()
 }

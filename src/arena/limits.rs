@@ -24,13 +24,21 @@ pub(crate) struct Limits {
 impl Limits {
     pub(crate) fn check_steps(&self, count: usize) -> Result<()> {
         let most = self.max_steps;
-        ensure!(count <= most, LimitExceeded, "{count} steps are past the limit of {most}");
+        ensure!(
+            count <= most,
+            LimitExceeded,
+            "{count} steps are past the limit of {most}"
+        );
         Ok(())
     }
 
     pub(crate) fn check_name(&self, name: &str) -> Result<()> {
         let (len, most) = (name.len(), self.max_name_bytes);
-        ensure!(len <= most, LimitExceeded, "a name of {len} bytes is past the limit of {most}");
+        ensure!(
+            len <= most,
+            LimitExceeded,
+            "a name of {len} bytes is past the limit of {most}"
+        );
         Ok(())
     }
 }

@@ -62,8 +62,16 @@ impl Entry {
 pub(super) type Names = BTreeMap<String, Entry>;
 
 /// In order, the names that start with `prefix` and come after `after`.
-pub(super) fn under<'a>(names: &'a Names, prefix: &'a str, after: &str) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
-    let start = if after < prefix { Bound::Included(prefix) } else { Bound::Excluded(after) };
+pub(super) fn under<'a>(
+    names: &'a Names,
+    prefix: &'a str,
+    after: &str,
+) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
+    let start = if after < prefix {
+        Bound::Included(prefix)
+    } else {
+        Bound::Excluded(after)
+    };
     let entries = names.range::<str, _>((start, Bound::Unbounded));
     let entries = entries.take_while(move |(name, _)| name.starts_with(prefix));
     entries.map(|(name, entry)| (name, &entry.binding))

@@ -46,7 +46,11 @@ pub(crate) struct Snapshot<'a> {
 
 impl<'a> Snapshot<'a> {
     fn space(&self, name: &str) -> Option<&'a Names> {
-        if is_shared(name) { Some(self.shared) } else { self.private }
+        if is_shared(name) {
+            Some(self.shared)
+        } else {
+            self.private
+        }
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&'a Binding> {
@@ -62,9 +66,18 @@ impl<'a> Snapshot<'a> {
     }
 
     /// In order, the names that start with `prefix` and come after `after`.
-    pub(crate) fn list(&self, prefix: &'a str, after: &str) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
+    pub(crate) fn list(
+        &self,
+        prefix: &'a str,
+        after: &str,
+    ) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
         // No private name lies among the shared ones.
-        let mut private = self.private.map(|names| under(names, prefix, after)).into_iter().flatten().peekable();
+        let mut private = self
+            .private
+            .map(|names| under(names, prefix, after))
+            .into_iter()
+            .flatten()
+            .peekable();
         let mut shared = under(self.shared, prefix, after);
         std::iter::from_fn(move || {
             let earlier = private.next_if(|(name, _)| name.as_str() < "shared/");
@@ -73,15 +86,23 @@ impl<'a> Snapshot<'a> {
     }
 
     /// The names that start with `prefix`, which reaches shared ones only if it says so.
-    pub(crate) fn under(&self, prefix: &'a str) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
-        self.space(prefix).into_iter().flat_map(move |names| under(names, prefix, ""))
+    pub(crate) fn under(
+        &self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
+        self.space(prefix)
+            .into_iter()
+            .flat_map(move |names| under(names, prefix, ""))
     }
 
     fn check(&self, conditions: &Conditions) -> Result<()> {
         for (name, &wanted) in conditions {
             let version = self.get(name).map_or(0, |binding| binding.version);
             if version != wanted {
-                let error = error!(VersionMismatch, "{name:?} has version {version}, not {wanted}");
+                let error = error!(
+                    VersionMismatch,
+                    "{name:?} has version {version}, not {wanted}"
+                );
                 return Err(error.with_figure("version", version));
             }
         }
@@ -90,16 +111,41 @@ impl<'a> Snapshot<'a> {
 
     /// The bound names that `changes` release, if the changes may go ahead.
     fn admit(&self, changes: &Changes<'a>, most_names: usize) -> Result<HashSet<String>> {
-        changes.conditions.map_or(Ok(()), |conditions| self.check(conditions))?;
-        let named = changes.release.iter().filter(|name| self.get(name).is_some());
-        let prefixed = changes.release_prefix.into_iter().flat_map(|prefix| self.under(prefix));
-        let released: HashSet<String> = named.chain(prefixed.map(|(name, _)| name)).cloned().collect();
+        changes
+            .conditions
+            .map_or(Ok(()), |conditions| self.check(conditions))?;
+        let named = changes
+            .release
+            .iter()
+            .filter(|name| self.get(name).is_some());
+        let prefixed = changes
+            .release_prefix
+            .into_iter()
+            .flat_map(|prefix| self.under(prefix));
+        let released: HashSet<String> = named
+            .chain(prefixed.map(|(name, _)| name))
+            .cloned()
+            .collect();
         let is_new = |name: &&String| self.get(name).is_none() || released.contains(*name);
-        for (shared, names, owner) in [(false, self.private, "the session"), (true, Some(self.shared), "shared/")] {
+        for (shared, names, owner) in [
+            (false, self.private, "the session"),
+            (true, Some(self.shared), "shared/"),
+        ] {
             let is_here = |name: &&String| is_shared(name) == shared;
-            let added = changes.bind.iter().map(|(name, _)| name).filter(is_here).filter(is_new).count();
-            let count = names.map_or(0, Names::len) + added - released.iter().filter(is_here).count();
-            ensure!(count <= most_names, TooManyNames, "{owner} would pass its limit of {most_names} names");
+            let added = changes
+                .bind
+                .iter()
+                .map(|(name, _)| name)
+                .filter(is_here)
+                .filter(is_new)
+                .count();
+            let count =
+                names.map_or(0, Names::len) + added - released.iter().filter(is_here).count();
+            ensure!(
+                count <= most_names,
+                TooManyNames,
+                "{owner} would pass its limit of {most_names} names"
+            );
         }
         Ok(released)
     }
@@ -121,24 +167,44 @@ impl Scope {
     pub(crate) fn budget(&self) -> Arc<Budget> {
         match &self.session {
             Some(session) => session.budget.clone(),
-            None => self.arena.budget.child("call", self.arena.limits.session_memory_bytes),
+            None => self
+                .arena
+                .budget
+                .child("call", self.arena.limits.session_memory_bytes),
         }
     }
 
     /// The one that pays for what `name` refers to.
     pub(crate) fn budget_for(&self, name: &str) -> Arc<Budget> {
-        if is_shared(name) { self.arena.budget.clone() } else { self.budget() }
+        if is_shared(name) {
+            self.arena.budget.clone()
+        } else {
+            self.budget()
+        }
     }
 
     /// Refuses names that this call could never bind together. An empty one is to be generated.
-    pub(crate) fn check_bindable<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> Result<()> {
+    pub(crate) fn check_bindable<'n>(
+        &self,
+        names: impl IntoIterator<Item = &'n String>,
+    ) -> Result<()> {
         let mut seen = HashSet::new();
         for name in names {
             self.arena.limits.check_name(name)?;
-            ensure!(!name.starts_with(GENERATED), InvalidName, "{name:?} starts with {GENERATED}, as only generated names may");
-            ensure!(name.is_empty() || seen.insert(name), InvalidName, "{name:?} would be bound twice");
+            ensure!(
+                !name.starts_with(GENERATED),
+                InvalidName,
+                "{name:?} starts with {GENERATED}, as only generated names may"
+            );
+            ensure!(
+                name.is_empty() || seen.insert(name),
+                InvalidName,
+                "{name:?} would be bound twice"
+            );
             if !is_shared(name) {
-                let binding = |error: crate::error::Error| error.context(format!("{name:?} is not under shared/"));
+                let binding = |error: crate::error::Error| {
+                    error.context(format!("{name:?} is not under shared/"))
+                };
                 self.need_session().map_err(binding)?;
             }
         }
@@ -146,33 +212,58 @@ impl Scope {
     }
 
     fn lock_private(&self) -> Result<Option<MutexGuard<'_, Names>>> {
-        let Some(session) = &self.session else { return Ok(None) };
+        let Some(session) = &self.session else {
+            return Ok(None);
+        };
         let names = session.names.lock();
         session.check_open()?;
         Ok(Some(names))
     }
 
     /// No call commits while `look` runs, so it should be quick.
-    pub(crate) fn read<T>(&self, conditions: &Conditions, look: impl FnOnce(&Snapshot<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) fn read<T>(
+        &self,
+        conditions: &Conditions,
+        look: impl FnOnce(&Snapshot<'_>) -> Result<T>,
+    ) -> Result<T> {
         let (private, shared) = (self.lock_private()?, self.arena.shared.read());
-        let snapshot = Snapshot { private: private.as_deref(), shared: &shared };
+        let snapshot = Snapshot {
+            private: private.as_deref(),
+            shared: &shared,
+        };
         snapshot.check(conditions)?;
         look(&snapshot)
     }
 
     /// Makes every change or none.
     pub(crate) fn commit(&self, changes: Changes<'_>) -> Result<Committed> {
-        let reserve = |(name, value): &(String, Value)| self.budget_for(name).reserve(Entry::size_bytes(name, value));
+        let reserve = |(name, value): &(String, Value)| {
+            self.budget_for(name)
+                .reserve(Entry::size_bytes(name, value))
+        };
         let reservations: Vec<_> = changes.bind.iter().map(reserve).collect::<Result<_>>()?;
-        let named = changes.bind.iter().map(|(name, _)| name).chain(changes.release);
-        let writes_shared = named.map(String::as_str).chain(changes.release_prefix).any(is_shared);
+        let named = changes
+            .bind
+            .iter()
+            .map(|(name, _)| name)
+            .chain(changes.release);
+        let writes_shared = named
+            .map(String::as_str)
+            .chain(changes.release_prefix)
+            .any(is_shared);
         let most_names = self.arena.limits.max_names;
 
         // Declared before the locks, so that storage is freed after they are.
         let mut dropped = Vec::new();
         let mut private = self.lock_private()?;
         let mut shared = writes_shared.then(|| self.arena.shared.write());
-        let admit = |shared: &Names| Snapshot { private: private.as_deref(), shared }.admit(&changes, most_names);
+        let admit = |shared: &Names| {
+            Snapshot {
+                private: private.as_deref(),
+                shared,
+            }
+            .admit(&changes, most_names)
+        };
         let released = match &shared {
             Some(shared) => admit(shared)?,
             None => admit(&self.arena.shared.read())?,
@@ -186,21 +277,45 @@ impl Scope {
         let mut bound = Vec::with_capacity(changes.bind.len());
         for ((name, value), _bookkeeping) in changes.bind.into_iter().zip(reservations) {
             let version = self.arena.next_version();
-            let name = if name.is_empty() { format!("{GENERATED}{version:x}") } else { name };
+            let name = if name.is_empty() {
+                format!("{GENERATED}{version:x}")
+            } else {
+                name
+            };
             if let (true, Value::Tensor(tensor)) = (is_shared(&name), &value) {
                 tensor.storage.hand_to_server();
             }
             let binding = Binding { version, value };
             bound.push((name.clone(), binding.clone()));
             let names = spaces[usize::from(is_shared(&name))].as_mut();
-            dropped.extend(names.and_then(|names| names.insert(name, Entry { binding, _bookkeeping })));
+            dropped.extend(names.and_then(|names| {
+                names.insert(
+                    name,
+                    Entry {
+                        binding,
+                        _bookkeeping,
+                    },
+                )
+            }));
         }
-        Ok(Committed { released: released.len(), bound })
+        Ok(Committed {
+            released: released.len(),
+            bound,
+        })
     }
 
     /// Commits one binding.
-    pub(crate) fn bind(&self, name: String, value: Value, conditions: &Conditions) -> Result<(String, Binding)> {
-        let changes = Changes { conditions: Some(conditions), bind: vec![(name, value)], ..Changes::default() };
+    pub(crate) fn bind(
+        &self,
+        name: String,
+        value: Value,
+        conditions: &Conditions,
+    ) -> Result<(String, Binding)> {
+        let changes = Changes {
+            conditions: Some(conditions),
+            bind: vec![(name, value)],
+            ..Changes::default()
+        };
         Ok(self.commit(changes)?.bound.swap_remove(0))
     }
 }

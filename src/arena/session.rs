@@ -47,7 +47,10 @@ impl Session {
             device,
             budget,
             names: Mutex::default(),
-            lease: Mutex::new(Lease { renewed: Instant::now(), running_calls: 0 }),
+            lease: Mutex::new(Lease {
+                renewed: Instant::now(),
+                running_calls: 0,
+            }),
             ending: OnceLock::new(),
             ended: CancellationToken::new(),
         }

@@ -45,13 +45,21 @@ fn closed() -> Error {
 }
 
 fn expired() -> Error {
-    error!(SessionExpired, "the session's lease ran out; any call renews a lease, and `ttl` sets its length")
+    error!(
+        SessionExpired,
+        "the session's lease ran out; any call renews a lease, and `ttl` sets its length"
+    )
 }
 
 impl Sessions {
     pub(super) fn new(replica: String, most: usize) -> Result<Self> {
         let boot = random_hex::<BOOT_BYTES>()?;
-        Ok(Self { replica, boot, most, table: RwLock::default() })
+        Ok(Self {
+            replica,
+            boot,
+            most,
+            table: RwLock::default(),
+        })
     }
 
     pub(crate) fn replica(&self) -> &str {
@@ -62,12 +70,26 @@ impl Sessions {
         self.table.read().open.len()
     }
 
-    pub(crate) fn open(self: &Arc<Self>, ttl: Duration, device: Device, budget: Arc<Budget>) -> Result<Arc<Session>> {
-        let id = format!("{}.{}{}", self.replica, self.boot, random_hex::<SECRET_BYTES>()?);
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        ttl: Duration,
+        device: Device,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Session>> {
+        let id = format!(
+            "{}.{}{}",
+            self.replica,
+            self.boot,
+            random_hex::<SECRET_BYTES>()?
+        );
         let session = Arc::new(Session::new(id.clone(), ttl, device, budget));
         let mut table = self.table.write();
         let most = self.most;
-        ensure!(table.open.len() < most, TooManySessions, "the server has its limit of {most} sessions");
+        ensure!(
+            table.open.len() < most,
+            TooManySessions,
+            "the server has its limit of {most} sessions"
+        );
         table.open.insert(id, session.clone());
         tokio::spawn(self.clone().expire_when_idle(session.clone()));
         Ok(session)
@@ -112,18 +134,29 @@ impl Sessions {
             session.renew();
             return Ok(session.clone());
         }
-        let is_opaque = |part: &str| part.len() == 2 * (BOOT_BYTES + SECRET_BYTES) && part.bytes().all(|byte| byte.is_ascii_hexdigit());
-        Err(match id.split_once('.').filter(|(_, opaque)| is_opaque(opaque)) {
-            None => error!(SessionNotFound, "the tenside-session header is not an id from CreateSession"),
-            Some((replica, _)) if replica != self.replica => error!(
-                SessionOnOtherReplica,
-                "the session lives on the replica {replica:?}, and this is {:?}", self.replica
-            ),
-            Some((_, opaque)) if !opaque.starts_with(&self.boot) => {
-                error!(SessionLost, "the server has restarted since it opened the session")
-            }
-            Some(_) if table.closed.contains(id) => closed(),
-            Some(_) => expired(),
-        })
+        let is_opaque = |part: &str| {
+            part.len() == 2 * (BOOT_BYTES + SECRET_BYTES)
+                && part.bytes().all(|byte| byte.is_ascii_hexdigit())
+        };
+        Err(
+            match id.split_once('.').filter(|(_, opaque)| is_opaque(opaque)) {
+                None => error!(
+                    SessionNotFound,
+                    "the tenside-session header is not an id from CreateSession"
+                ),
+                Some((replica, _)) if replica != self.replica => error!(
+                    SessionOnOtherReplica,
+                    "the session lives on the replica {replica:?}, and this is {:?}", self.replica
+                ),
+                Some((_, opaque)) if !opaque.starts_with(&self.boot) => {
+                    error!(
+                        SessionLost,
+                        "the server has restarted since it opened the session"
+                    )
+                }
+                Some(_) if table.closed.contains(id) => closed(),
+                Some(_) => expired(),
+            },
+        )
     }
 }

@@ -16,7 +16,10 @@ type Messages = mpsc::Sender<Result<DownloadResponse>>;
 
 impl Call {
     /// The messages are made one ahead of the reader.
-    pub(crate) fn download(&self, request: DownloadRequest) -> Result<mpsc::Receiver<Result<DownloadResponse>>> {
+    pub(crate) fn download(
+        &self,
+        request: DownloadRequest,
+    ) -> Result<mpsc::Receiver<Result<DownloadResponse>>> {
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
         check_rows(&tensor)?;
@@ -31,29 +34,54 @@ impl Call {
         ensure!(
             !request.as_values || (offset % unit == 0 && length % unit == 0),
             InvalidRequest,
-            "with `as_values`, the offset and the length of {} must be multiples of {unit} bytes", tensor.dtype
+            "with `as_values`, the offset and the length of {} must be multiples of {unit} bytes",
+            tensor.dtype
         );
 
         let handle = tensor_handle(request.name, binding.version, &tensor);
-        let header = DownloadHeader { tensor: Some(handle), offset, length };
+        let header = DownloadHeader {
+            tensor: Some(handle),
+            offset,
+            length,
+        };
         let range = offset as usize..(offset + length) as usize;
         let (call, (messages, receiver)) = (self.clone(), mpsc::channel(1));
         tokio::spawn(async move {
             let form = Form::new(request.as_values);
-            if let Err(error) = call.send_all(header, tensor, range, form, request.checksum, &messages).await {
+            if let Err(error) = call
+                .send_all(header, tensor, range, form, request.checksum, &messages)
+                .await
+            {
                 drop(messages.send(Err(error)).await);
             }
         });
         Ok(receiver)
     }
 
-    async fn send_all(&self, header: DownloadHeader, tensor: Tensor, range: Range<usize>, form: Form, checksum: bool, messages: &Messages) -> Result<()> {
+    async fn send_all(
+        &self,
+        header: DownloadHeader,
+        tensor: Tensor,
+        range: Range<usize>,
+        form: Form,
+        checksum: bool,
+        messages: &Messages,
+    ) -> Result<()> {
         let empty = DownloadResponse::default;
-        self.send(messages, DownloadResponse { header: Some(header), ..empty() }).await?;
+        self.send(
+            messages,
+            DownloadResponse {
+                header: Some(header),
+                ..empty()
+            },
+        )
+        .await?;
         let (dtype, chunk) = (tensor.dtype, self.limits().chunk_bytes);
         let step = match form {
             Form::Bytes => chunk,
-            Form::Values => (chunk / form.wire_bytes(dtype, dtype.block_len())).max(1) * dtype.block_bytes(),
+            Form::Values => {
+                (chunk / form.wire_bytes(dtype, dtype.block_len())).max(1) * dtype.block_bytes()
+            }
         };
         let mut hasher = checksum.then(|| Context::new(&SHA256));
         for start in range.clone().step_by(step) {
@@ -62,19 +90,34 @@ impl Call {
             match (&mut hasher, form) {
                 (None, _) => {}
                 (Some(hasher), Form::Bytes) => hasher.update(&part.data),
-                (Some(hasher), Form::Values) => hasher.update(&self.extract(&tensor, bytes, Form::Bytes).await?.data),
+                (Some(hasher), Form::Values) => {
+                    hasher.update(&self.extract(&tensor, bytes, Form::Bytes).await?.data)
+                }
             }
-            let message = DownloadResponse { chunk: part.data, values: part.values, int_values: part.int_values, ..empty() };
+            let message = DownloadResponse {
+                chunk: part.data,
+                values: part.values,
+                int_values: part.int_values,
+                ..empty()
+            };
             self.send(messages, message).await?;
         }
         match hasher.map(|hasher| hex::encode(hasher.finish())) {
-            Some(sha256) => self.send(messages, DownloadResponse { sha256, ..empty() }).await,
+            Some(sha256) => {
+                self.send(messages, DownloadResponse { sha256, ..empty() })
+                    .await
+            }
             None => Ok(()),
         }
     }
 
     async fn send(&self, messages: &Messages, message: DownloadResponse) -> Result<()> {
-        let sent = async { messages.send(Ok(message)).await.map_err(|_| error!(Cancelled, "the reader has gone")) };
+        let sent = async {
+            messages
+                .send(Ok(message))
+                .await
+                .map_err(|_| error!(Cancelled, "the reader has gone"))
+        };
         self.wait(sent).await.inspect(|()| self.renew())
     }
 }

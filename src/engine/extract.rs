@@ -85,7 +85,10 @@ pub(super) fn check_rows(tensor: &Tensor) -> Result<()> {
     let (dtype, layout) = (tensor.dtype, &tensor.layout);
     let len = dtype.block_len();
     if len > 1 && layout.count() > 0 && layout.block_axis(len) != Some(layout.rank() - 1) {
-        bail!(InvalidShape, "this view crosses {dtype}'s blocks; transpose it back, or use to_dtype to make it plain");
+        bail!(
+            InvalidShape,
+            "this view crosses {dtype}'s blocks; transpose it back, or use to_dtype to make it plain"
+        );
     }
     Ok(())
 }
@@ -98,7 +101,13 @@ impl Call {
     }
 
     /// Puts staged elements in the field for their form. They came from elements of `dtype`.
-    pub(super) fn fill(&self, reply: &mut TensorData, staged: &Tensor, dtype: DType, form: Form) -> Result<()> {
+    pub(super) fn fill(
+        &self,
+        reply: &mut TensorData,
+        staged: &Tensor,
+        dtype: DType,
+        form: Form,
+    ) -> Result<()> {
         let bytes = self.bytes_of(staged)?;
         match (form, staged.dtype) {
             (Form::Bytes, _) => reply.data = bytes,
@@ -106,13 +115,22 @@ impl Call {
             (Form::Values, _) => reply.int_values = bytemuck::pod_collect_to_vec(&bytes),
         }
         let wrapped = dtype == DType::U64 && reply.int_values.iter().any(|&value| value < 0);
-        ensure!(!wrapped, InvalidData, "a u64 is too large for `int_values`; leave `as_values` off");
+        ensure!(
+            !wrapped,
+            InvalidData,
+            "a u64 is too large for `int_values`; leave `as_values` off"
+        );
         Ok(())
     }
 
     /// The elements in a range of the bytes of a tensor that has passed [`check_rows`]. As values,
     /// the range holds whole blocks.
-    pub(super) async fn extract(&self, tensor: &Tensor, bytes: Range<usize>, form: Form) -> Result<TensorData> {
+    pub(super) async fn extract(
+        &self,
+        tensor: &Tensor,
+        bytes: Range<usize>,
+        form: Form,
+    ) -> Result<TensorData> {
         let (dtype, mut part) = (tensor.dtype, TensorData::default());
         if form == Form::Bytes && form.is_ready(dtype, &tensor.layout) {
             let start = dtype.bytes_for(tensor.layout.offset());
@@ -137,7 +155,9 @@ impl Call {
         // A chunk or two at a time must get out even of a session that is full.
         let server = &self.engine.arena.budget;
         let (cost, reserved) = (plan.cost(), plan.reserve(server, server)?);
-        let results = self.compute(cost, |cancel| reserved.execute(cancel)).await?;
+        let results = self
+            .compute(cost, |cancel| reserved.execute(cancel))
+            .await?;
         self.fill(&mut part, &results.tensor(&staged), dtype, form)?;
         if form == Form::Bytes {
             let skipped = bytes.start % dtype.block_bytes();

@@ -5,12 +5,21 @@ use crate::proto::{ProgramHandle, TensorHandle};
 use crate::tensor::{DType, Device, Layout, Tensor};
 
 /// Without a version, or anything about the storage.
-pub(super) fn view_handle(name: String, dtype: DType, layout: &Layout, device: Device) -> TensorHandle {
+pub(super) fn view_handle(
+    name: String,
+    dtype: DType,
+    layout: &Layout,
+    device: Device,
+) -> TensorHandle {
     TensorHandle {
         name,
         dtype: dtype.to_wire().into(),
         shape: layout.shape().to_wire(),
-        strides: layout.strides().iter().map(|&stride| stride as i64).collect(),
+        strides: layout
+            .strides()
+            .iter()
+            .map(|&stride| stride as i64)
+            .collect(),
         offset: layout.offset() as i64,
         contiguous: layout.is_contiguous(),
         device: device.to_string(),

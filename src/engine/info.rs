@@ -13,12 +13,18 @@ pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration>
 }
 
 impl Call {
-    pub(crate) fn get_server_info(&self, _: proto::GetServerInfoRequest) -> Result<proto::GetServerInfoResponse> {
+    pub(crate) fn get_server_info(
+        &self,
+        _: proto::GetServerInfoRequest,
+    ) -> Result<proto::GetServerInfoResponse> {
         let (engine, limits) = (&self.engine, self.limits());
         let cpu = proto::DeviceInfo {
             name: Device::Cpu.to_string(),
             ops: Op::NAMES.iter().map(|&name| name.into()).collect(),
-            dtypes: DType::ALL.iter().map(|dtype| dtype.to_wire().into()).collect(),
+            dtypes: DType::ALL
+                .iter()
+                .map(|dtype| dtype.to_wire().into())
+                .collect(),
         };
         Ok(proto::GetServerInfoResponse {
             version: env!("CARGO_PKG_VERSION").into(),

@@ -60,7 +60,11 @@ impl Engine {
         let arena = Arena::new(settings.replica, settings.limits)?;
         let pool = Pool::new(arena.budget.clone());
         Ok(Arc::new(Self {
-            cpu: Arc::new(Cpu::new(settings.max_instruction_set, settings.threads, pool.clone())),
+            cpu: Arc::new(Cpu::new(
+                settings.max_instruction_set,
+                settings.threads,
+                pool.clone(),
+            )),
             default_device: settings.device,
             scheduler: Scheduler::new(settings.threads, arena.limits.max_run_time)?,
             volumes: Volumes::open(settings.volumes)?,
@@ -82,7 +86,10 @@ impl Engine {
             return Err(draining());
         }
         let scope = Scope::new(self.arena.clone(), session_id)?;
-        Ok(Call { engine: self.clone(), scope })
+        Ok(Call {
+            engine: self.clone(),
+            scope,
+        })
     }
 
     /// Refuses new calls and lets the others finish.
@@ -129,7 +136,10 @@ impl Call {
     }
 
     fn renew(&self) {
-        self.scope.session.as_ref().inspect(|session| session.renew());
+        self.scope
+            .session
+            .as_ref()
+            .inspect(|session| session.renew());
     }
 
     /// Waits, unless the session ends or the server stops first. Waiting renews no lease.
@@ -155,8 +165,17 @@ impl Call {
     }
 
     /// As [`Self::wait`], for a stream's next request, which a draining server will not take.
-    pub(crate) async fn next_request<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
-        let request = self.engine.draining.run_until_cancelled(self.wait(future)).await;
-        request.unwrap_or_else(|| Err(draining())).inspect(|_| self.renew())
+    pub(crate) async fn next_request<T>(
+        &self,
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let request = self
+            .engine
+            .draining
+            .run_until_cancelled(self.wait(future))
+            .await;
+        request
+            .unwrap_or_else(|| Err(draining()))
+            .inspect(|_| self.renew())
     }
 }

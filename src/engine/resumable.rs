@@ -58,7 +58,10 @@ fn superseded() -> Error {
 }
 
 fn not_found() -> Error {
-    error!(UploadNotFound, "there is no such upload, or it stood still for too long; start again at offset 0")
+    error!(
+        UploadNotFound,
+        "there is no such upload, or it stood still for too long; start again at offset 0"
+    )
 }
 
 impl Upload {
@@ -98,9 +101,13 @@ impl Turn {
     }
 
     /// An upload that fails here is forgotten, since sending its last bytes again would not help.
-    pub(super) fn finish(&self, bind: impl FnOnce(Partial) -> Result<TensorHandle>) -> Result<TensorHandle> {
+    pub(super) fn finish(
+        &self,
+        bind: impl FnOnce(Partial) -> Result<TensorHandle>,
+    ) -> Result<TensorHandle> {
         let mut state = self.lock()?;
-        let Progress::Receiving(partial) = std::mem::replace(&mut state.progress, Progress::Gone) else {
+        let Progress::Receiving(partial) = std::mem::replace(&mut state.progress, Progress::Gone)
+        else {
             return Err(not_found());
         };
         let handle = bind(*partial).inspect_err(|_| self.upload.forgotten.cancel())?;
@@ -119,38 +126,77 @@ impl Drop for Turn {
 
 impl Call {
     fn key(&self, upload_id: &str) -> Key {
-        let session = self.scope.session.as_ref().map(|session| session.id.clone());
+        let session = self
+            .scope
+            .session
+            .as_ref()
+            .map(|session| session.id.clone());
         (session.unwrap_or_default(), upload_id.into())
     }
 
     fn find_upload(&self, upload_id: &str) -> Result<Arc<Upload>> {
-        self.engine.resumables.lock().get(&self.key(upload_id)).cloned().ok_or_else(not_found)
+        self.engine
+            .resumables
+            .lock()
+            .get(&self.key(upload_id))
+            .cloned()
+            .ok_or_else(not_found)
     }
 
     /// Starts at offset 0. An older upload with this id is freed before `make` reserves.
-    pub(super) fn begin(&self, header: UploadHeader, make: impl FnOnce(UploadHeader) -> Result<Partial>) -> Result<Turn> {
+    pub(super) fn begin(
+        &self,
+        header: UploadHeader,
+        make: impl FnOnce(UploadHeader) -> Result<Partial>,
+    ) -> Result<Turn> {
         let (key, is_resumable) = (self.key(&header.upload_id), !header.upload_id.is_empty());
         if let Ok(older) = self.find_upload(&header.upload_id) {
             older.forget(superseded());
         }
-        let record_bytes = if is_resumable { RECORD_BYTES + header.encoded_len() } else { 0 };
+        let record_bytes = if is_resumable {
+            RECORD_BYTES + header.encoded_len()
+        } else {
+            0
+        };
         let record = self.scope.budget().reserve(record_bytes as u64)?;
         let ending = Arc::new(Ending::default());
-        let state = State { progress: Progress::Receiving(Box::new(make(header)?)), writer: ending.clone(), touched: Instant::now() };
-        let upload = Arc::new(Upload { state: Mutex::new(state), forgotten: CancellationToken::new() });
-        let racing = is_resumable.then(|| self.engine.resumables.lock().insert(key.clone(), upload.clone()));
-        racing.flatten().inspect(|racing| racing.forget(superseded()));
+        let state = State {
+            progress: Progress::Receiving(Box::new(make(header)?)),
+            writer: ending.clone(),
+            touched: Instant::now(),
+        };
+        let upload = Arc::new(Upload {
+            state: Mutex::new(state),
+            forgotten: CancellationToken::new(),
+        });
+        let racing = is_resumable.then(|| {
+            self.engine
+                .resumables
+                .lock()
+                .insert(key.clone(), upload.clone())
+        });
+        racing
+            .flatten()
+            .inspect(|racing| racing.forget(superseded()));
 
         let (call, watched) = (self.clone(), upload.clone());
         tokio::spawn(async move {
             call.forget_when_idle(&key, &watched).await;
             drop(record);
         });
-        Ok(Turn { upload, ending, is_resumable })
+        Ok(Turn {
+            upload,
+            ending,
+            is_resumable,
+        })
     }
 
     async fn forget_when_idle(&self, key: &Key, upload: &Arc<Upload>) {
-        let time_left = || self.limits().upload_ttl.saturating_sub(upload.state.lock().touched.elapsed());
+        let time_left = || {
+            self.limits()
+                .upload_ttl
+                .saturating_sub(upload.state.lock().touched.elapsed())
+        };
         let idle = async {
             while let Some(left) = Some(time_left()).filter(|left| !left.is_zero()) {
                 tokio::time::sleep(left).await;
@@ -173,20 +219,40 @@ impl Call {
         let partial = match &state.progress {
             Progress::Receiving(partial) => partial,
             Progress::Bound(handle) => {
-                return mismatch(error!(OffsetMismatch, "the upload has finished; GetUpload gives its handle"), handle.size_bytes);
+                return mismatch(
+                    error!(
+                        OffsetMismatch,
+                        "the upload has finished; GetUpload gives its handle"
+                    ),
+                    handle.size_bytes,
+                );
             }
             Progress::Gone => return Err(not_found()),
         };
-        ensure!(partial.header == *header, InvalidRequest, "a resumed upload must repeat its header, with only the offset changed");
+        ensure!(
+            partial.header == *header,
+            InvalidRequest,
+            "a resumed upload must repeat its header, with only the offset changed"
+        );
         let received = partial.received as u64;
         if offset != received {
-            return mismatch(error!(OffsetMismatch, "the upload goes on at offset {received}, not {offset}"), received);
+            return mismatch(
+                error!(
+                    OffsetMismatch,
+                    "the upload goes on at offset {received}, not {offset}"
+                ),
+                received,
+            );
         }
         let ending = Arc::new(Ending::default());
         std::mem::replace(&mut state.writer, ending.clone()).end(superseded());
         state.touched = Instant::now();
         drop(state);
-        Ok(Turn { upload, ending, is_resumable: true })
+        Ok(Turn {
+            upload,
+            ending,
+            is_resumable: true,
+        })
     }
 
     pub(crate) fn get_upload(&self, request: GetUploadRequest) -> Result<GetUploadResponse> {
@@ -196,6 +262,10 @@ impl Call {
             Progress::Bound(handle) => (handle.size_bytes, handle.size_bytes, Some(handle.clone())),
             Progress::Gone => return Err(not_found()),
         };
-        Ok(GetUploadResponse { offset, size_bytes, tensor })
+        Ok(GetUploadResponse {
+            offset,
+            size_bytes,
+            tensor,
+        })
     }
 }

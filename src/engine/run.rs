@@ -39,36 +39,58 @@ struct Delivery {
 }
 
 fn supplied(request: &RunRequest) -> impl Iterator<Item = &str> {
-    request.inputs.keys().chain(request.arguments.keys()).map(String::as_str)
+    request
+        .inputs
+        .keys()
+        .chain(request.arguments.keys())
+        .map(String::as_str)
 }
 
 fn wanted(request: &RunRequest) -> impl Iterator<Item = &str> {
-    request.fetch.iter().chain(request.keep.keys()).map(String::as_str)
+    request
+        .fetch
+        .iter()
+        .chain(request.keep.keys())
+        .map(String::as_str)
 }
 
 impl Resolved {
     fn steps(&self) -> &[Step] {
-        self.program.as_ref().map_or(&self.request.steps, |program| &program.steps)
+        self.program
+            .as_ref()
+            .map_or(&self.request.steps, |program| &program.steps)
     }
 
     /// How many operands and outputs there are to check. 32 values count as one.
     fn size(&self) -> usize {
-        let of_step = |step: &Step| step.outputs.len() + step.op.as_ref().map_or(0, |op| op.operands().len());
+        let of_step =
+            |step: &Step| step.outputs.len() + step.op.as_ref().map_or(0, |op| op.operands().len());
         let inputs = self.request.inputs.values();
         let inputs = inputs.map(|input| 1 + (input.values.len() + input.int_values.len()) / 32);
-        self.steps().iter().map(of_step).chain(inputs).sum::<usize>() + self.request.keep.len()
+        self.steps()
+            .iter()
+            .map(of_step)
+            .chain(inputs)
+            .sum::<usize>()
+            + self.request.keep.len()
     }
 
     /// The values in sight once the steps have run.
     fn check(&self) -> Result<Checker<'_>> {
         let mut checker = Checker::default();
         let Checker { graph, values } = &mut checker;
-        values.extend(self.tensors.iter().map(|(name, tensor)| (name.as_str(), graph.resident(tensor.clone()))));
+        values.extend(
+            self.tensors
+                .iter()
+                .map(|(name, tensor)| (name.as_str(), graph.resident(tensor.clone()))),
+        );
         let arguments = self.request.arguments.iter();
-        let arguments = arguments.map(|(parameter, name)| (parameter.as_str(), values[name.as_str()].clone()));
+        let arguments =
+            arguments.map(|(parameter, name)| (parameter.as_str(), values[name.as_str()].clone()));
         values.extend(arguments.collect::<Vec<_>>());
         for (name, input) in &self.request.inputs {
-            let value = Literal::from_wire(graph, input).map_err(|error| error.context(format!("input {name:?}")))?;
+            let value = Literal::from_wire(graph, input)
+                .map_err(|error| error.context(format!("input {name:?}")))?;
             values.insert(name, value);
         }
         let Some(program) = &self.program else {
@@ -89,7 +111,10 @@ impl Resolved {
 impl Call {
     pub(crate) async fn run(&self, request: RunRequest) -> Result<RunResponse> {
         if !request.discard.is_empty() {
-            self.scope.commit(Changes { release: &request.discard, ..Changes::default() })?;
+            self.scope.commit(Changes {
+                release: &request.discard,
+                ..Changes::default()
+            })?;
         }
         let device = self.device(&request.device)?;
         let resolved = self.resolve(request)?;
@@ -108,46 +133,86 @@ impl Call {
     fn resolve(&self, request: RunRequest) -> Result<Resolved> {
         self.limits().check_steps(request.steps.len())?;
         self.scope.check_bindable(request.keep.values())?;
-        ensure!(request.program.is_empty() || request.steps.is_empty(), InvalidRequest, "give `steps` or `program`, not both");
-        if let Some(name) = request.arguments.keys().find(|name| request.inputs.contains_key(*name)) {
-            bail!(InvalidProgram, "{name:?} is in both `inputs` and `arguments`");
+        ensure!(
+            request.program.is_empty() || request.steps.is_empty(),
+            InvalidRequest,
+            "give `steps` or `program`, not both"
+        );
+        if let Some(name) = request
+            .arguments
+            .keys()
+            .find(|name| request.inputs.contains_key(*name))
+        {
+            bail!(
+                InvalidProgram,
+                "{name:?} is in both `inputs` and `arguments`"
+            );
         }
         let free = free_names(supplied(&request), &request.steps, wanted(&request))?;
         let (program, tensors) = self.scope.read(&request.if_version, |names| {
             let named = Some(&request.program).filter(|name| !name.is_empty());
-            let program = named.map(|name| names.find(name)?.program(name).cloned()).transpose()?;
+            let program = named
+                .map(|name| names.find(name)?.program(name).cloned())
+                .transpose()?;
             let mut tensors = HashMap::new();
             for name in request.arguments.values() {
                 tensors.insert(name.clone(), names.find(name)?.tensor(name)?.clone());
             }
             // One that is not bound is reported by the step that needs it.
-            let of_program = program.iter().flat_map(|program| &program.free_names).map(String::as_str);
-            let is_result = |name: &&str| program.as_ref().is_some_and(|program| program.has_result(name));
-            for name in free.into_iter().filter(|name| !is_result(name)).chain(of_program) {
+            let of_program = program
+                .iter()
+                .flat_map(|program| &program.free_names)
+                .map(String::as_str);
+            let is_result = |name: &&str| {
+                program
+                    .as_ref()
+                    .is_some_and(|program| program.has_result(name))
+            };
+            for name in free
+                .into_iter()
+                .filter(|name| !is_result(name))
+                .chain(of_program)
+            {
                 if let Some(binding) = names.get(name) {
                     tensors.insert(name.into(), binding.tensor(name)?.clone());
                 }
             }
             Ok((program, tensors))
         })?;
-        program.as_ref().map_or(Ok(()), |program| program.check_supplied(supplied(&request)))?;
-        Ok(Resolved { request, program, tensors })
+        program
+            .as_ref()
+            .map_or(Ok(()), |program| program.check_supplied(supplied(&request)))?;
+        Ok(Resolved {
+            request,
+            program,
+            tensors,
+        })
     }
 
     fn plan(&self, resolved: Resolved, device: Device) -> Result<(Planned, Delivery)> {
         let (Checker { mut graph, values }, request) = (resolved.check()?, &resolved.request);
         let value = |name: &String| {
-            values.get(name.as_str()).cloned().ok_or_else(|| error!(NameNotFound, "{name:?} is neither a result nor bound"))
+            values
+                .get(name.as_str())
+                .cloned()
+                .ok_or_else(|| error!(NameNotFound, "{name:?} is neither a result nor bound"))
         };
         let names = match &resolved.program {
-            Some(program) if request.fetch.is_empty() && request.keep.is_empty() => &program.results,
+            Some(program) if request.fetch.is_empty() && request.keep.is_empty() => {
+                &program.results
+            }
             _ => &request.fetch,
         };
-        let fetched: BTreeMap<_, _> = names.iter().map(|name| Ok((name, value(name)?))).collect::<Result<_>>()?;
+        let fetched: BTreeMap<_, _> = names
+            .iter()
+            .map(|name| Ok((name, value(name)?)))
+            .collect::<Result<_>>()?;
         self.check_fetch_size(request, fetched.values())?;
         let form = Form::new(request.as_values);
         let stage = |(name, value): (&String, Operand)| {
-            let staged = form.stage(&mut graph, &value).map_err(|error| error.context(format!("fetching {name:?}")))?;
+            let staged = form
+                .stage(&mut graph, &value)
+                .map_err(|error| error.context(format!("fetching {name:?}")))?;
             Ok((name.clone(), value, staged))
         };
         let fetched: Vec<_> = fetched.into_iter().map(stage).collect::<Result<_>>()?;
@@ -158,27 +223,72 @@ impl Call {
             for ((key, name), value) in request.keep.iter().zip(&kept) {
                 let mut handle = view_handle(name.clone(), value.dtype, &value.layout, device);
                 (handle.storage_bytes, handle.mapped) = match &graph.slots[value.slot.0] {
-                    Origin::Resident(storage) => (storage.buffer().len() as u64, storage.buffer().is_mapped()),
+                    Origin::Resident(storage) => {
+                        (storage.buffer().len() as u64, storage.buffer().is_mapped())
+                    }
                     origin => (origin.own_bytes() as u64, false),
                 };
                 reply.tensors.insert(key.clone(), handle);
             }
-            reply.outputs = fetched.iter().map(|(name, value, _)| (name.clone(), described(value))).collect();
+            reply.outputs = fetched
+                .iter()
+                .map(|(name, value, _)| (name.clone(), described(value)))
+                .collect();
         }
-        let payer = |name: &String| if is_shared(name) { Payer::Server } else { Payer::Caller };
-        let results = kept.iter().map(|value| value.slot).zip(request.keep.values().map(payer));
-        let results = results.chain(fetched.iter().map(|(.., staged)| (staged.slot, Payer::Caller)));
+        let payer = |name: &String| {
+            if is_shared(name) {
+                Payer::Server
+            } else {
+                Payer::Caller
+            }
+        };
+        let results = kept
+            .iter()
+            .map(|value| value.slot)
+            .zip(request.keep.values().map(payer));
+        let results = results.chain(
+            fetched
+                .iter()
+                .map(|(.., staged)| (staged.slot, Payer::Caller)),
+        );
         let plan = Plan::new(self.backend(device), graph, results)?;
         reply.peak_bytes = plan.peak_bytes();
-        let planned = if request.dry_run { Planned::Dry(reply) } else { Planned::Real(plan) };
-        Ok((planned, Delivery { fetched, kept, request: resolved.request }))
+        let planned = if request.dry_run {
+            Planned::Dry(reply)
+        } else {
+            Planned::Real(plan)
+        };
+        Ok((
+            planned,
+            Delivery {
+                fetched,
+                kept,
+                request: resolved.request,
+            },
+        ))
     }
 
-    fn check_fetch_size<'v>(&self, request: &RunRequest, values: impl Iterator<Item = &'v Operand>) -> Result<()> {
-        let (asked, most) = (request.max_fetch_bytes, self.limits().max_message_bytes as u64);
-        ensure!(asked <= most, LimitExceeded, "`max_fetch_bytes` is past the message limit of {most}");
-        let allowed = if asked == 0 { self.limits().default_fetch_bytes as u64 } else { asked };
-        let sizes = values.map(|value| Form::new(request.as_values).wire_bytes(value.dtype, value.count()));
+    fn check_fetch_size<'v>(
+        &self,
+        request: &RunRequest,
+        values: impl Iterator<Item = &'v Operand>,
+    ) -> Result<()> {
+        let (asked, most) = (
+            request.max_fetch_bytes,
+            self.limits().max_message_bytes as u64,
+        );
+        ensure!(
+            asked <= most,
+            LimitExceeded,
+            "`max_fetch_bytes` is past the message limit of {most}"
+        );
+        let allowed = if asked == 0 {
+            self.limits().default_fetch_bytes as u64
+        } else {
+            asked
+        };
+        let sizes =
+            values.map(|value| Form::new(request.as_values).wire_bytes(value.dtype, value.count()));
         let size = sizes.fold(0, usize::saturating_add) as u64;
         ensure!(
             size <= allowed || request.dry_run,
@@ -188,25 +298,49 @@ impl Call {
         Ok(())
     }
 
-    async fn execute(&self, plan: Plan, delivery: Delivery, budget: &Arc<Budget>, bookkeeping: Reservation) -> Result<RunResponse> {
-        let (cost, reserved) = (plan.cost(), plan.reserve(budget, &self.engine.arena.budget)?);
+    async fn execute(
+        &self,
+        plan: Plan,
+        delivery: Delivery,
+        budget: &Arc<Budget>,
+        bookkeeping: Reservation,
+    ) -> Result<RunResponse> {
+        let (cost, reserved) = (
+            plan.cost(),
+            plan.reserve(budget, &self.engine.arena.budget)?,
+        );
         let work = move |cancel: &_| reserved.execute(cancel).inspect(|_| drop(bookkeeping));
         let results = self.compute(cost, work).await?;
         self.deliver(&results, delivery)
     }
 
-    fn deliver(&self, results: &Results, Delivery { fetched, kept, request }: Delivery) -> Result<RunResponse> {
+    fn deliver(
+        &self,
+        results: &Results,
+        Delivery {
+            fetched,
+            kept,
+            request,
+        }: Delivery,
+    ) -> Result<RunResponse> {
         let mut reply = RunResponse::default();
         for (name, value, staged) in fetched {
             let mut output = described(&value);
-            self.fill(&mut output, &results.tensor(&staged), value.dtype, Form::new(request.as_values))?;
+            self.fill(
+                &mut output,
+                &results.tensor(&staged),
+                value.dtype,
+                Form::new(request.as_values),
+            )?;
             reply.outputs.insert(name, output);
         }
         if kept.is_empty() && request.release.is_empty() {
             return Ok(reply);
         }
         let (keys, names): (Vec<_>, Vec<_>) = request.keep.into_iter().unzip();
-        let values = kept.iter().map(|value| Value::Tensor(results.tensor(value)));
+        let values = kept
+            .iter()
+            .map(|value| Value::Tensor(results.tensor(value)));
         let committed = self.scope.commit(Changes {
             conditions: Some(&request.if_version),
             release: &request.release,
@@ -215,7 +349,9 @@ impl Call {
         })?;
         for (key, (name, binding)) in keys.into_iter().zip(committed.bound) {
             let tensor = binding.tensor(&name)?;
-            reply.tensors.insert(key, tensor_handle(name, binding.version, tensor));
+            reply
+                .tensors
+                .insert(key, tensor_handle(name, binding.version, tensor));
         }
         Ok(reply)
     }
@@ -228,5 +364,9 @@ enum Planned {
 
 /// A value's dtype and shape, without its elements.
 fn described(value: &Operand) -> TensorData {
-    TensorData { dtype: value.dtype.to_wire().into(), shape: value.shape().to_wire(), ..TensorData::default() }
+    TensorData {
+        dtype: value.dtype.to_wire().into(),
+        shape: value.shape().to_wire(),
+        ..TensorData::default()
+    }
 }

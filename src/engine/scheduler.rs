@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::Call;
 use crate::backend::Cancel;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
 /// Work of fewer nanoseconds than this takes less time than handing it over would.
 const INLINE_COST: f64 = 30e3;
@@ -28,10 +28,16 @@ impl Scheduler {
     pub(super) fn new(threads: usize, max_run_time: Duration) -> Result<Self> {
         let pool = |lane: &'static str| {
             let builder = ThreadPoolBuilder::new().num_threads(threads);
-            let built = builder.thread_name(move |_| format!("tenside-{lane}")).build();
+            let built = builder
+                .thread_name(move |_| format!("tenside-{lane}"))
+                .build();
             built.map_err(|cause| error!(Internal, "cannot start {threads} threads: {cause}"))
         };
-        Ok(Self { short: pool("short")?, long: pool("long")?, max_run_time })
+        Ok(Self {
+            short: pool("short")?,
+            long: pool("long")?,
+            max_run_time,
+        })
     }
 
     pub(super) fn threads(&self) -> usize {
@@ -61,7 +67,11 @@ impl Call {
             return guarded(|| work(&Cancel::default()));
         }
         let scheduler = &self.engine.scheduler;
-        let lane = if cost < SHORT_COST { &scheduler.short } else { &scheduler.long };
+        let lane = if cost < SHORT_COST {
+            &scheduler.short
+        } else {
+            &scheduler.long
+        };
         let deadline = Instant::now().checked_add(scheduler.max_run_time);
         self.hand_over(deadline, |job| lane.spawn(job), work).await
     }
@@ -71,7 +81,8 @@ impl Call {
         &self,
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.hand_over(None, |job| drop(tokio::task::spawn_blocking(job)), work).await
+        self.hand_over(None, |job| drop(tokio::task::spawn_blocking(job)), work)
+            .await
     }
 
     async fn hand_over<T: Send + 'static>(
@@ -83,13 +94,16 @@ impl Call {
         let cancel = Arc::new(Cancel::at(deadline));
         let _stop = StopOnDrop(cancel.clone());
         let (sender, outcome) = oneshot::channel();
-        spawn(Box::new(move || drop(sender.send(guarded(|| work(&cancel))))));
-        self.work(async { outcome.await.unwrap_or_else(|_| Err(super::draining())) }).await
+        spawn(Box::new(move || {
+            drop(sender.send(guarded(|| work(&cancel))))
+        }));
+        self.work(async { outcome.await.unwrap_or_else(|_| Err(super::draining())) })
+            .await
     }
 }
 
-/// A panic fails its call and nothing else. The panic hook has logged it.
+/// A panic fails its call and nothing else.
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(work));
-    outcome.unwrap_or_else(|_| Err(error!(Internal, "the call met a bug in Tenside; the server's log has the details")))
+    outcome.unwrap_or_else(|_| Err(Error::panicked()))
 }

@@ -20,30 +20,62 @@ fn describe(session: &Session) -> Option<proto::Session> {
 }
 
 impl Call {
-    pub(crate) fn create_session(&self, request: proto::CreateSessionRequest) -> Result<proto::CreateSessionResponse> {
+    pub(crate) fn create_session(
+        &self,
+        request: proto::CreateSessionRequest,
+    ) -> Result<proto::CreateSessionResponse> {
         let (arena, limits) = (&self.engine.arena, self.limits());
         let asked = request.ttl.unwrap_or_default();
-        ensure!(asked.seconds >= 0 && asked.nanos >= 0, InvalidRequest, "`ttl` is negative");
+        ensure!(
+            asked.seconds >= 0 && asked.nanos >= 0,
+            InvalidRequest,
+            "`ttl` is negative"
+        );
         let asked = Duration::new(asked.seconds as u64, asked.nanos as u32);
-        let ttl = if asked.is_zero() { limits.default_ttl } else { asked };
-        ensure!(ttl <= limits.max_ttl, LimitExceeded, "a lease of {ttl:?} is past the limit of {:?}", limits.max_ttl);
+        let ttl = if asked.is_zero() {
+            limits.default_ttl
+        } else {
+            asked
+        };
+        ensure!(
+            ttl <= limits.max_ttl,
+            LimitExceeded,
+            "a lease of {ttl:?} is past the limit of {:?}",
+            limits.max_ttl
+        );
 
         let (asked, most) = (request.memory_limit_bytes, limits.session_memory_bytes);
-        ensure!(asked <= most, LimitExceeded, "a session may have up to {most} bytes, not {asked}");
-        let budget = arena.budget.child("session", if asked == 0 { most } else { asked });
+        ensure!(
+            asked <= most,
+            LimitExceeded,
+            "a session may have up to {most} bytes, not {asked}"
+        );
+        let budget = arena
+            .budget
+            .child("session", if asked == 0 { most } else { asked });
         let device = match request.device.as_str() {
             "" => self.engine.default_device,
             named => named.parse()?,
         };
         let session = arena.sessions.open(ttl, device, budget)?;
-        Ok(proto::CreateSessionResponse { session: describe(&session) })
+        Ok(proto::CreateSessionResponse {
+            session: describe(&session),
+        })
     }
 
-    pub(crate) fn get_session(&self, _: proto::GetSessionRequest) -> Result<proto::GetSessionResponse> {
-        Ok(proto::GetSessionResponse { session: describe(self.scope.need_session()?) })
+    pub(crate) fn get_session(
+        &self,
+        _: proto::GetSessionRequest,
+    ) -> Result<proto::GetSessionResponse> {
+        Ok(proto::GetSessionResponse {
+            session: describe(self.scope.need_session()?),
+        })
     }
 
-    pub(crate) fn close_session(&self, _: proto::CloseSessionRequest) -> Result<proto::CloseSessionResponse> {
+    pub(crate) fn close_session(
+        &self,
+        _: proto::CloseSessionRequest,
+    ) -> Result<proto::CloseSessionResponse> {
         self.engine.arena.sessions.close(self.scope.need_session()?);
         Ok(proto::CloseSessionResponse {})
     }

@@ -20,7 +20,8 @@ use crate::tensor::{DType, Layout, Shape, Storage, Tensor};
 type Sha256 = [u8; 32];
 
 fn parse_sha256(text: &str) -> Result<Sha256> {
-    hex::FromHex::from_hex(text).map_err(|_| error!(InvalidRequest, "a SHA-256 is 64 hex digits, not {text:?}"))
+    hex::FromHex::from_hex(text)
+        .map_err(|_| error!(InvalidRequest, "a SHA-256 is 64 hex digits, not {text:?}"))
 }
 
 /// A tensor whose bytes are arriving.
@@ -43,7 +44,11 @@ impl Partial {
 
     fn append(&mut self, chunk: &[u8]) -> Result<()> {
         let (dtype, shape, size) = (self.dtype, &self.shape, self.size());
-        ensure!(chunk.len() <= size - self.received, InvalidData, "more came than the {size} bytes that {dtype}{shape} takes");
+        ensure!(
+            chunk.len() <= size - self.received,
+            InvalidData,
+            "more came than the {size} bytes that {dtype}{shape} takes"
+        );
         self.backend.write(&mut self.buffer, self.received, chunk)?;
         self.received += chunk.len();
         if let Some(hasher) = &mut self.hasher {
@@ -54,27 +59,61 @@ impl Partial {
 
     fn check_whole(&self, has_checksum: bool) -> Result<()> {
         let (received, size) = (self.received, self.size());
-        ensure!(received == size, UploadIncomplete, "the upload ended after {received} of its {size} bytes");
-        ensure!(has_checksum || !self.header.checksum, UploadIncomplete, "the upload ended without its promised SHA-256");
+        ensure!(
+            received == size,
+            UploadIncomplete,
+            "the upload ended after {received} of its {size} bytes"
+        );
+        ensure!(
+            has_checksum || !self.header.checksum,
+            UploadIncomplete,
+            "the upload ended without its promised SHA-256"
+        );
         Ok(())
     }
 
     fn finish(self, call: &Call, trailing: Option<Sha256>) -> Result<TensorHandle> {
         let leading = Some(&self.header.sha256).filter(|text| !text.is_empty());
         let digest = self.hasher.map(Context::finish);
-        for given in leading.map(|text| parse_sha256(text)).transpose()?.into_iter().chain(trailing) {
+        for given in leading
+            .map(|text| parse_sha256(text))
+            .transpose()?
+            .into_iter()
+            .chain(trailing)
+        {
             let found = digest.as_ref().map_or(&[][..], AsRef::as_ref);
-            ensure!(found == given, ChecksumMismatch, "the bytes have the SHA-256 {}, not {}", hex::encode(found), hex::encode(given));
+            ensure!(
+                found == given,
+                ChecksumMismatch,
+                "the bytes have the SHA-256 {}, not {}",
+                hex::encode(found),
+                hex::encode(given)
+            );
         }
-        let storage = Arc::new(Storage::new(self.backend.device(), self.buffer, self.reservation));
-        let tensor = Tensor { storage, dtype: self.dtype, layout: Layout::contiguous(self.shape) };
-        let (name, binding) = call.scope.bind(self.header.name, Value::Tensor(tensor.clone()), &self.header.if_version)?;
+        let storage = Arc::new(Storage::new(
+            self.backend.device(),
+            self.buffer,
+            self.reservation,
+        ));
+        let tensor = Tensor {
+            storage,
+            dtype: self.dtype,
+            layout: Layout::contiguous(self.shape),
+        };
+        let (name, binding) = call.scope.bind(
+            self.header.name,
+            Value::Tensor(tensor.clone()),
+            &self.header.if_version,
+        )?;
         Ok(tensor_handle(name, binding.version, &tensor))
     }
 }
 
 impl Call {
-    pub(crate) async fn upload(&self, mut messages: impl Stream<Item = Result<UploadRequest>> + Unpin) -> Result<UploadResponse> {
+    pub(crate) async fn upload(
+        &self,
+        mut messages: impl Stream<Item = Result<UploadRequest>> + Unpin,
+    ) -> Result<UploadResponse> {
         let Some(Part::Header(header)) = self.next_part(&mut messages).await? else {
             bail!(InvalidRequest, "an upload starts with a header");
         };
@@ -89,34 +128,60 @@ impl Call {
             };
             match part {
                 None => break,
-                Some(_) if trailing.is_some() => bail!(InvalidRequest, "the SHA-256 must be the last message"),
+                Some(_) if trailing.is_some() => {
+                    bail!(InvalidRequest, "the SHA-256 must be the last message")
+                }
                 Some(Part::Chunk(chunk)) => turn.with(|partial| partial.append(&chunk))?,
-                Some(Part::Sha256(text)) if promises_checksum => trailing = Some(parse_sha256(&text)?),
-                Some(Part::Sha256(_)) => bail!(InvalidRequest, "a last message with the SHA-256 needs `checksum` in the header"),
+                Some(Part::Sha256(text)) if promises_checksum => {
+                    trailing = Some(parse_sha256(&text)?)
+                }
+                Some(Part::Sha256(_)) => bail!(
+                    InvalidRequest,
+                    "a last message with the SHA-256 needs `checksum` in the header"
+                ),
                 Some(Part::Header(_)) => bail!(InvalidRequest, "an upload has only one header"),
             }
         }
         turn.with(|partial| partial.check_whole(trailing.is_some()))?;
         let tensor = turn.finish(|partial| partial.finish(self, trailing))?;
-        Ok(UploadResponse { tensor: Some(tensor) })
+        Ok(UploadResponse {
+            tensor: Some(tensor),
+        })
     }
 
-    async fn next_part(&self, messages: &mut (impl Stream<Item = Result<UploadRequest>> + Unpin)) -> Result<Option<Part>> {
-        let Some(message) = self.wait(messages.try_next()).await? else { return Ok(None) };
+    async fn next_part(
+        &self,
+        messages: &mut (impl Stream<Item = Result<UploadRequest>> + Unpin),
+    ) -> Result<Option<Part>> {
+        let Some(message) = self.wait(messages.try_next()).await? else {
+            return Ok(None);
+        };
         self.renew();
         // JSON may leave an empty chunk out.
-        Ok(Some(message.part.unwrap_or(Part::Chunk(Default::default()))))
+        Ok(Some(
+            message.part.unwrap_or(Part::Chunk(Default::default())),
+        ))
     }
 
     fn take_turn(&self, mut header: UploadHeader) -> Result<Turn> {
         self.limits().check_name(&header.upload_id)?;
         let offset = std::mem::take(&mut header.offset);
-        ensure!(offset == 0 || !header.upload_id.is_empty(), InvalidRequest, "an upload with an offset needs its `upload_id`");
+        ensure!(
+            offset == 0 || !header.upload_id.is_empty(),
+            InvalidRequest,
+            "an upload with an offset needs its `upload_id`"
+        );
         if offset > 0 {
             return self.resume(&header, offset);
         }
-        let (dtype, shape) = (DType::from_wire(header.dtype)?, Shape::from_wire(&header.shape)?);
-        let (size, backend) = (dtype.size_bytes(&shape)?, self.backend(self.device(&header.device)?));
+        let (dtype, shape) = (
+            DType::from_wire(header.dtype)?,
+            Shape::from_wire(&header.shape)?,
+        );
+        let (size, backend) = (
+            dtype.size_bytes(&shape)?,
+            self.backend(self.device(&header.device)?),
+        );
         if !header.sha256.is_empty() {
             parse_sha256(&header.sha256)?;
         }
@@ -124,9 +189,19 @@ impl Call {
         self.scope.read(&header.if_version, |_| Ok(()))?;
         self.begin(header, |header| {
             let reservation = self.scope.budget_for(&header.name).reserve(size as u64)?;
-            let hasher = (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
+            let hasher =
+                (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
             let buffer = backend.allocate(size)?;
-            Ok(Partial { header, received: 0, dtype, shape, backend, buffer, reservation, hasher })
+            Ok(Partial {
+                header,
+                received: 0,
+                dtype,
+                shape,
+                backend,
+                buffer,
+                reservation,
+                hasher,
+            })
         })
     }
 }

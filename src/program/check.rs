@@ -23,12 +23,16 @@ impl<'a> Checker<'a> {
         self.graph.attribute(None);
         for (index, step) in steps.iter().enumerate() {
             let op = op_of(index, step)?;
-            let mut lowering = Lowering { graph: &mut self.graph, values: &self.values };
+            let mut lowering = Lowering {
+                graph: &mut self.graph,
+                values: &self.values,
+            };
             let results = lowering.lower(op, step.outputs.len());
             let results = results.map_err(|error| self.blame(error, index, op))?;
             self.graph.attribute(Some((index, op.name())));
             let named = step.outputs.iter().map(String::as_str).zip(results);
-            self.values.extend(named.filter(|(name, _)| !name.is_empty()));
+            self.values
+                .extend(named.filter(|(name, _)| !name.is_empty()));
         }
         Ok(())
     }
@@ -37,10 +41,23 @@ impl<'a> Checker<'a> {
         let operands = op.operands();
         let describe = |&(field, name): &(&str, &str)| {
             let value = self.values.get(name)?;
-            let is_list = operands.iter().take(MOST_DESCRIBED).filter(|(other, _)| *other == field).count() > 1;
-            Some(if is_list { format!("{name:?} is {value}") } else { format!("{field} is {value}") })
+            let is_list = operands
+                .iter()
+                .take(MOST_DESCRIBED)
+                .filter(|(other, _)| *other == field)
+                .count()
+                > 1;
+            Some(if is_list {
+                format!("{name:?} is {value}")
+            } else {
+                format!("{field} is {value}")
+            })
         };
-        let mut parts: Vec<_> = operands.iter().take(MOST_DESCRIBED).filter_map(describe).collect();
+        let mut parts: Vec<_> = operands
+            .iter()
+            .take(MOST_DESCRIBED)
+            .filter_map(describe)
+            .collect();
         if operands.len() > MOST_DESCRIBED {
             parts.push(format!("{} more follow", operands.len() - MOST_DESCRIBED));
         }
@@ -55,7 +72,12 @@ impl<'a> Checker<'a> {
 
 fn op_of(index: usize, step: &Step) -> Result<&Op> {
     let op = step.op.as_ref();
-    op.ok_or_else(|| error!(InvalidProgram, "step {index} has no op, or one that this server does not know"))
+    op.ok_or_else(|| {
+        error!(
+            InvalidProgram,
+            "step {index} has no op, or one that this server does not know"
+        )
+    })
 }
 
 /// The names that the steps read, and then those in `wanted`, which neither `given` nor an earlier
@@ -68,7 +90,10 @@ pub(crate) fn free_names<'a>(
     let mut known: HashSet<&str> = given.into_iter().collect();
     let mut free = Vec::new();
     for (index, step) in steps.iter().enumerate() {
-        let read = op_of(index, step)?.operands().into_iter().map(|(_, name)| name);
+        let read = op_of(index, step)?
+            .operands()
+            .into_iter()
+            .map(|(_, name)| name);
         free.extend(read.filter(|name| known.insert(name)));
         known.extend(step.outputs.iter().map(String::as_str));
     }

@@ -24,8 +24,14 @@ pub(crate) struct Results(Vec<Option<Arc<Storage>>>);
 impl Results {
     /// `value` is a view of a slot that the plan was told to keep.
     pub(crate) fn tensor(&self, value: &Operand) -> Tensor {
-        let storage = self.0[value.slot.0].clone().expect("the plan kept this slot");
-        Tensor { storage, dtype: value.dtype, layout: value.layout.clone() }
+        let storage = self.0[value.slot.0]
+            .clone()
+            .expect("the plan kept this slot");
+        Tensor {
+            storage,
+            dtype: value.dtype,
+            layout: value.layout.clone(),
+        }
     }
 }
 
@@ -50,10 +56,17 @@ impl Plan {
         Ok(())
     }
 
-    fn run_kernel(&self, index: usize, buffers: &mut [Option<Buffer>], cancel: &Cancel) -> Result<()> {
+    fn run_kernel(
+        &self,
+        index: usize,
+        buffers: &mut [Option<Buffer>],
+        cancel: &Cancel,
+    ) -> Result<()> {
         let (kernel, donor) = (&self.graph.kernels[index], self.donors[index]);
         let (inputs, outputs) = (kernel.inputs(), kernel.outputs());
-        inputs.iter().try_for_each(|input| self.make(buffers, input.slot))?;
+        inputs
+            .iter()
+            .try_for_each(|input| self.make(buffers, input.slot))?;
         if let Some(donor) = donor {
             buffers.swap(donor.0, outputs[0].slot.0);
         }
@@ -62,12 +75,18 @@ impl Plan {
             self.make(buffers, slot)?;
             written.extend(buffers[slot.0].take().map(|buffer| (slot, buffer)));
         }
-        let read = inputs.iter().filter_map(|input| match &self.graph.slots[input.slot.0] {
-            Origin::Resident(storage) => Some((input.slot, storage.buffer())),
-            _ => Some((input.slot, buffers[input.slot.0].as_ref()?)),
-        });
+        let read = inputs
+            .iter()
+            .filter_map(|input| match &self.graph.slots[input.slot.0] {
+                Origin::Resident(storage) => Some((input.slot, storage.buffer())),
+                _ => Some((input.slot, buffers[input.slot.0].as_ref()?)),
+            });
         let lent = written.iter_mut().map(|(slot, buffer)| (*slot, buffer));
-        let lent = Buffers { inputs: read.collect(), outputs: lent.collect(), donor };
+        let lent = Buffers {
+            inputs: read.collect(),
+            outputs: lent.collect(),
+            donor,
+        };
         self.backend.run(kernel, lent, cancel)?;
 
         for (slot, buffer) in written {

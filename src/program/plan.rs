@@ -41,7 +41,11 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `results` are the slots that outlive the program.
-    pub(crate) fn new(backend: Arc<dyn Backend>, graph: Graph, results: impl IntoIterator<Item = (Slot, Payer)>) -> Result<Self> {
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        graph: Graph,
+        results: impl IntoIterator<Item = (Slot, Payer)>,
+    ) -> Result<Self> {
         let mut lives = vec![Life::default(); graph.slots.len()];
         for (slot, payer) in results {
             lives[slot.0].payer = lives[slot.0].payer.max(Some(payer));
@@ -52,10 +56,18 @@ impl Plan {
             }
         }
 
-        let mut ledger = Ledger { graph: &graph, lives: &lives, live: vec![false; lives.len()], held: [0; 2], peaks: [0; 2] };
+        let mut ledger = Ledger {
+            graph: &graph,
+            lives: &lives,
+            live: vec![false; lives.len()],
+            held: [0; 2],
+            peaks: [0; 2],
+        };
         let (mut donors, mut cost) = (Vec::with_capacity(graph.kernels.len()), 0.0);
         for (index, kernel) in graph.kernels.iter().enumerate() {
-            let scratch = backend.prepare(kernel).map_err(|error| graph.blame(error, index))?;
+            let scratch = backend
+                .prepare(kernel)
+                .map_err(|error| graph.blame(error, index))?;
             let (inputs, outputs) = (kernel.inputs(), kernel.outputs());
             inputs.iter().for_each(|input| ledger.make(input.slot));
             let donor = ledger.donor(kernel, index);
@@ -63,7 +75,9 @@ impl Plan {
             outputs.iter().for_each(|output| ledger.make(output.slot));
             ledger.note_peak(scratch);
             let touched = inputs.iter().chain(&outputs).map(|operand| operand.slot);
-            touched.filter(|slot| lives[slot.0].ends_at(index)).for_each(|slot| ledger.free(slot));
+            touched
+                .filter(|slot| lives[slot.0].ends_at(index))
+                .for_each(|slot| ledger.free(slot));
             donors.push(donor);
             cost += KERNEL_COST + kernel.cost();
         }
@@ -71,11 +85,25 @@ impl Plan {
         results.for_each(|slot| ledger.make(Slot(slot)));
         ledger.note_peak(0);
 
-        let constants = graph.slots.iter().filter(|origin| matches!(origin, Origin::Constant(_)));
+        let constants = graph
+            .slots
+            .iter()
+            .filter(|origin| matches!(origin, Origin::Constant(_)));
         cost += constants.map(Origin::own_bytes).sum::<usize>() as f64 / 4.0;
         let clamp = |bytes: u128| u64::try_from(bytes).unwrap_or(u64::MAX);
-        let (peaks, server_bytes) = (ledger.peaks.map(clamp), clamp(ledger.held[0] - ledger.held[1]));
-        Ok(Self { backend, graph, lives, donors, peaks, server_bytes, cost })
+        let (peaks, server_bytes) = (
+            ledger.peaks.map(clamp),
+            clamp(ledger.held[0] - ledger.held[1]),
+        );
+        Ok(Self {
+            backend,
+            graph,
+            lives,
+            donors,
+            peaks,
+            server_bytes,
+            cost,
+        })
     }
 
     /// The most memory that the program's tensors and scratch space take at one time.
@@ -105,7 +133,14 @@ struct Ledger<'a> {
 impl Ledger<'_> {
     fn sizes(&self, slot: Slot) -> [u128; 2] {
         let size = self.graph.slots[slot.0].own_bytes() as u128;
-        [size, if self.lives[slot.0].payer == Some(Payer::Server) { 0 } else { size }]
+        [
+            size,
+            if self.lives[slot.0].payer == Some(Payer::Server) {
+                0
+            } else {
+                size
+            },
+        ]
     }
 
     fn make(&mut self, slot: Slot) {

@@ -1,0 +1,79 @@
+//! `tenside info`
+
+use super::Outcome;
+use super::output::{print_json, print_table, size};
+use super::remote::Remote;
+use crate::proto::VolumeInfo;
+
+#[derive(clap::Args)]
+pub(super) struct Info {
+    #[command(flatten)]
+    remote: Remote,
+}
+
+fn describe(volume: &VolumeInfo) -> String {
+    let mark = match volume {
+        VolumeInfo { writable: true, .. } => " (rw)",
+        VolumeInfo { mapped: true, .. } => " (mmap)",
+        _ => "",
+    };
+    format!("{}{mark}", volume.name)
+}
+
+impl Info {
+    pub(super) async fn execute(self) -> Outcome {
+        let info = self.remote.connect().await?.get_server_info().await?;
+        if self.remote.json {
+            return print_json(&info);
+        }
+        let limits = info.limits.unwrap_or_default();
+        let devices: Vec<_> = info.devices.into_iter().map(|device| device.name).collect();
+        let volumes: Vec<_> = info.volumes.iter().map(describe).collect();
+        let rows = [
+            (
+                "version",
+                format!("{}, API revision {}", info.version, info.api_revision),
+            ),
+            ("replica", info.replica),
+            (
+                "devices",
+                format!(
+                    "{}; the default is {}",
+                    devices.join(", "),
+                    info.default_device
+                ),
+            ),
+            (
+                "cpu",
+                format!("{}, {} threads", info.instruction_set, info.threads),
+            ),
+            (
+                "memory",
+                format!(
+                    "{} of {}; {} mapped",
+                    size(info.memory_used_bytes),
+                    size(limits.memory_bytes),
+                    size(info.memory_mapped_bytes)
+                ),
+            ),
+            (
+                "sessions",
+                format!(
+                    "{} of {}; up to {} each",
+                    info.session_count,
+                    limits.max_sessions,
+                    size(limits.session_memory_bytes)
+                ),
+            ),
+            (
+                "volumes",
+                if volumes.is_empty() {
+                    "none".into()
+                } else {
+                    volumes.join(", ")
+                },
+            ),
+        ];
+        print_table(rows.map(|(label, value)| [label.into(), value]))
+    }
+}

@@ -1,0 +1,68 @@
+//! The `tenside` command.
+
+mod download;
+mod failure;
+mod info;
+mod list;
+mod output;
+mod remote;
+mod remove;
+mod run;
+mod serve;
+mod upload;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::failure::Outcome;
+
+/// A tensor-compute service that runs beside model servers, and the commands that call it.
+#[derive(Parser)]
+#[command(name = "tenside", version)]
+enum Command {
+    /// Run the server
+    Serve(Box<serve::Serve>),
+    /// Stream the tensors of a safetensors, GGUF, .npy or .npz file, or a model folder, to a server
+    Upload(upload::Upload),
+    /// Write a server's tensors to a safetensors, GGUF or .npy file
+    Download(download::Download),
+    /// List tensors and programs
+    Ls(list::List),
+    /// Release names
+    Rm(remove::Remove),
+    /// Send a Run or a RegisterProgram request from a JSON file
+    Run(run::Run),
+    /// Show a server's version, devices, memory and limits
+    Info(info::Info),
+}
+
+impl Command {
+    fn execute(self) -> Outcome {
+        // A server's threads only move bytes, and a client's do little else.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(cores.min(8)).enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            match self {
+                Self::Serve(command) => command.execute().await,
+                Self::Upload(command) => command.execute().await,
+                Self::Download(command) => command.execute().await,
+                Self::Ls(command) => command.execute().await,
+                Self::Rm(command) => command.execute().await,
+                Self::Run(command) => command.execute().await,
+                Self::Info(command) => command.execute().await,
+            }
+        });
+        // A read from a stuck disk must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    }
+}
+
+/// Runs the command that the process's arguments give.
+pub fn main() -> ExitCode {
+    Command::parse()
+        .execute()
+        .map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,93 @@
+//! What commands print: tables, JSON and progress bars.
+
+use std::io::Write;
+
+use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::Outcome;
+use crate::proto::{ListResponse, TensorHandle, to_json};
+use crate::tensor::DType;
+
+/// Escapes the characters that a terminal would act on.
+pub(super) fn printable(text: &str) -> String {
+    let escape = |character: char| match character {
+        '"' | '\'' | '\\' => character.to_string(),
+        _ => character.escape_debug().to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+pub(super) fn print_json(message: &impl prost::Name) -> Outcome {
+    Ok(writeln!(std::io::stdout(), "{}", to_json(message)?)?)
+}
+
+pub(super) fn print_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Outcome {
+    let rows: Vec<_> = rows
+        .into_iter()
+        .map(|row| row.map(|cell| printable(&cell)))
+        .collect();
+    let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| widest(column).unwrap_or(0));
+    let mut out = std::io::stdout().lock();
+    for row in &rows {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "));
+        writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+    }
+    Ok(())
+}
+
+pub(super) fn size(bytes: u64) -> String {
+    ByteSize(bytes).to_string()
+}
+
+fn tensor_row(tensor: &TensorHandle) -> [String; 4] {
+    let dtype = DType::from_wire(tensor.dtype).map_or("?", DType::name);
+    let kind = format!("{dtype}{:?}", tensor.shape).replace(' ', "");
+    [
+        tensor.name.clone(),
+        kind,
+        size(tensor.size_bytes),
+        tensor.device.clone(),
+    ]
+}
+
+/// A line for each tensor and program, by name.
+pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
+    if json {
+        return print_json(names);
+    }
+    let programs = names.programs.iter().map(|program| {
+        let signature = format!(
+            "program({}) -> {}",
+            program.parameters.join(", "),
+            program.results.join(", ")
+        );
+        [
+            program.name.clone(),
+            signature,
+            format!("{} steps", program.step_count),
+            String::new(),
+        ]
+    });
+    let mut rows: Vec<_> = names
+        .tensors
+        .iter()
+        .map(tensor_row)
+        .chain(programs)
+        .collect();
+    rows.sort();
+    print_table(rows)
+}
+
+/// Shows only where standard error is a terminal, and is gone once it drops.
+pub(super) fn progress_bar(bytes: u64) -> ProgressBar {
+    let template = "{bar:30} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {wide_msg}";
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    ProgressBar::new(bytes)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,60 @@
+//! `tenside serve`
+
+use std::io::Write;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::Outcome;
+use crate::server::{Config, Flags, Server};
+
+#[derive(clap::Args)]
+pub(super) struct Serve {
+    /// off, error, warn, info, debug or trace; logs go to standard error
+    #[arg(
+        long,
+        env = "TENSIDE_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
+    log_level: LevelFilter,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl Serve {
+    pub(super) async fn execute(self) -> Outcome {
+        // The HTTP/2 libraries' own debug logs hold headers, and so session ids.
+        let levels = Targets::new()
+            .with_default(self.log_level.min(LevelFilter::WARN))
+            .with_target("tenside", self.log_level);
+        let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        tracing_subscriber::registry()
+            .with(logs)
+            .with(levels)
+            .init();
+
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
+        let mut shutdown = std::pin::pin!(async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        });
+        let server = tokio::select! {
+            server = Server::bind(Config(self.flags)) => server?,
+            () = &mut shutdown => return Ok(()),
+        };
+        for address in server.addresses() {
+            writeln!(std::io::stdout(), "listening on {address}")?;
+        }
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), "ready");
+        Ok(server.serve(shutdown).await?)
+    }
+}

@@ -1,0 +1,45 @@
+//! What a failed call gives.
+
+use std::fmt::Display;
+
+use tonic::{Code, Status};
+
+use crate::proto::REASON_TRAILER;
+
+/// A call that failed, on the server or on the way there.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .0.message())]
+pub struct Error(Box<Status>);
+
+impl Error {
+    /// The canonical gRPC code.
+    pub fn code(&self) -> Code {
+        self.0.code()
+    }
+
+    /// The server's stable reason, such as `NAME_NOT_FOUND`. A failure on the way has none.
+    pub fn reason(&self) -> Option<&str> {
+        self.0.metadata().get(REASON_TRAILER)?.to_str().ok()
+    }
+
+    /// The whole status, with its details.
+    pub fn status(&self) -> &Status {
+        &self.0
+    }
+
+    pub(super) fn from_status(status: Status) -> Self {
+        Self(Box::new(status))
+    }
+
+    pub(super) fn invalid(message: impl Display) -> Self {
+        Self::from_status(Status::invalid_argument(message.to_string()))
+    }
+
+    pub(super) fn unreachable(address: &str, cause: &(dyn std::error::Error + 'static)) -> Self {
+        let causes = std::iter::successors(Some(cause), |cause| cause.source());
+        let root = causes.last().unwrap_or(cause);
+        Self::from_status(Status::unavailable(format!(
+            "cannot reach a server at {address}: {root}"
+        )))
+    }
+}

@@ -1,0 +1,228 @@
+//! A client for a Tenside server.
+//!
+//! ```
+//! use tenside::client::Client;
+//! use tenside::proto::{CreateSessionRequest, MatMulRequest};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # use tenside::server::{Config, Server};
+//! # let server = Server::bind(Config::from_flags(["--listen=127.0.0.1:0"])?).await?;
+//! # let address = server.addresses().remove(0);
+//! # tokio::spawn(server.serve(std::future::pending()));
+//! let client = Client::connect(&address).await?;
+//! let session = client.open_session(CreateSessionRequest::default()).await?;
+//! session.upload("x", &[2, 2], &[1f32, 2.0, 3.0, 4.0]).await?;
+//!
+//! let mut request = MatMulRequest::default();
+//! (request.name, request.a, request.b) = ("y".into(), "x".into(), "x".into());
+//! session.matmul(request).await?;
+//!
+//! let (_handle, y) = session.download::<f32>("y").await?;
+//! assert_eq!(y, [7.0, 10.0, 15.0, 22.0]);
+//! session.close_session().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod element;
+mod error;
+mod transfer;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::{Stream, TryStreamExt};
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tonic::Request;
+use tonic::metadata::{AsciiMetadataValue, MetadataValue};
+use tonic::transport::{Channel, Endpoint};
+
+pub use self::element::Element;
+pub use self::error::Error;
+pub(crate) use self::transfer::CHUNK_BYTES;
+pub use self::transfer::Download;
+use crate::proto::tensor_service_client::TensorServiceClient;
+use crate::proto::{self, SESSION_HEADER};
+use crate::transport::{
+    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, unix_path, widen_send_buffer,
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A connection, and perhaps a session that its calls are in. Clones share both.
+///
+/// The client sends nothing of its own accord: it retries no call, and an idle session's lease
+/// runs out.
+#[derive(Clone)]
+pub struct Client {
+    stub: TensorServiceClient<Channel>,
+    session: Option<AsciiMetadataValue>,
+}
+
+macro_rules! calls {
+    ($($(#[$doc:meta])+ $name:ident = $method:ident($request:ident) -> $reply:ident;)+) => {$(
+        $(#[$doc])+
+        pub async fn $name(&self, request: proto::$request) -> Result<proto::$reply, Error> {
+            let reply = self.stub.clone().$method(self.request(request)).await;
+            reply.map(tonic::Response::into_inner).map_err(Error::from_status)
+        }
+    )+};
+}
+
+impl Client {
+    /// Connects to `HOST:PORT` or `unix://PATH`.
+    pub async fn connect(address: &str) -> Result<Self, Error> {
+        let path = unix_path(address).map(PathBuf::from);
+        let uri = match path {
+            Some(_) => "http://localhost".into(),
+            None => format!("http://{}", address.trim_start_matches("http://")),
+        };
+        let endpoint = Endpoint::from_shared(uri)
+            .map_err(|_| Error::invalid(format!("{address:?} is not HOST:PORT or unix://PATH")))?;
+        let endpoint = endpoint
+            .connect_timeout(CONNECT_TIMEOUT)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_BYTES);
+        let channel = match path {
+            None => endpoint.connect().await,
+            Some(path) => {
+                let connect = async |path| {
+                    UnixStream::connect(path)
+                        .await
+                        .inspect(widen_send_buffer)
+                        .map(TokioIo::new)
+                };
+                endpoint
+                    .connect_with_connector(tower::service_fn(move |_| connect(path.clone())))
+                    .await
+            }
+        };
+        let channel = channel.map_err(|cause| Error::unreachable(address, &cause))?;
+        // The server's own limits bound its replies.
+        let stub = TensorServiceClient::new(channel).max_decoding_message_size(usize::MAX);
+        Ok(Self {
+            stub,
+            session: None,
+        })
+    }
+
+    /// A client on the same connection whose calls are in a new session.
+    pub async fn open_session(&self, request: proto::CreateSessionRequest) -> Result<Self, Error> {
+        let reply = self
+            .stub
+            .clone()
+            .create_session(request)
+            .await
+            .map_err(Error::from_status)?;
+        self.with_session(&reply.into_inner().session.unwrap_or_default().id)
+    }
+
+    /// A client on the same connection whose calls are in a session that is open already.
+    pub fn with_session(&self, id: &str) -> Result<Self, Error> {
+        let mut id =
+            MetadataValue::try_from(id).map_err(|_| Error::invalid("that is not a session id"))?;
+        id.set_sensitive(true);
+        Ok(Self {
+            stub: self.stub.clone(),
+            session: Some(id),
+        })
+    }
+
+    /// The id of the session that calls are in.
+    pub fn session_id(&self) -> Option<&str> {
+        self.session.as_ref()?.to_str().ok()
+    }
+
+    /// Reports the session's usage, and renews its lease.
+    pub async fn get_session(&self) -> Result<proto::Session, Error> {
+        let reply = self
+            .stub
+            .clone()
+            .get_session(self.request(Default::default()))
+            .await;
+        Ok(reply
+            .map_err(Error::from_status)?
+            .into_inner()
+            .session
+            .unwrap_or_default())
+    }
+
+    /// Cancels the session's calls and frees what it holds.
+    pub async fn close_session(&self) -> Result<(), Error> {
+        let reply = self
+            .stub
+            .clone()
+            .close_session(self.request(Default::default()))
+            .await;
+        reply.map(drop).map_err(Error::from_status)
+    }
+
+    /// Reports the server's version, devices and limits.
+    pub async fn get_server_info(&self) -> Result<proto::GetServerInfoResponse, Error> {
+        let reply = self
+            .stub
+            .clone()
+            .get_server_info(proto::GetServerInfoRequest {})
+            .await;
+        reply
+            .map(tonic::Response::into_inner)
+            .map_err(Error::from_status)
+    }
+
+    calls! {
+        /// Makes a tensor from values, bytes or a fill.
+        create = create(CreateRequest) -> CreateResponse;
+        /// Reshapes, slices or broadcasts a tensor.
+        view = view(ViewRequest) -> ViewResponse;
+        /// Reorders a tensor's axes.
+        transpose = transpose(TransposeRequest) -> TransposeResponse;
+        /// Multiplies matrices.
+        matmul = mat_mul(MatMulRequest) -> MatMulResponse;
+        /// Converts a tensor's elements.
+        to_dtype = to_dtype(ToDtypeRequest) -> ToDtypeResponse;
+        /// Runs a list of steps or a stored program.
+        run = run(RunRequest) -> RunResponse;
+        /// Stores a program under a name.
+        register_program = register_program(RegisterProgramRequest) -> RegisterProgramResponse;
+        /// Says where a broken upload goes on.
+        get_upload = get_upload(GetUploadRequest) -> GetUploadResponse;
+        /// Looks up a tensor.
+        get_tensor = get_tensor(GetTensorRequest) -> GetTensorResponse;
+        /// Looks up a stored program.
+        get_program = get_program(GetProgramRequest) -> GetProgramResponse;
+        /// Gives a page of names.
+        list = list(ListRequest) -> ListResponse;
+        /// Drops names.
+        release = release(ReleaseRequest) -> ReleaseResponse;
+        /// Binds the tensors of a file in one of the server's volumes.
+        load = load(LoadRequest) -> LoadResponse;
+        /// Writes tensors to a file in one of the server's volumes.
+        save = save(SaveRequest) -> SaveResponse;
+    }
+
+    /// Runs requests in order, with one answer each.
+    pub async fn run_stream(
+        &self,
+        requests: impl Stream<Item = proto::RunStreamRequest> + Send + 'static,
+    ) -> Result<
+        impl Stream<Item = Result<proto::RunStreamResponse, Error>> + Send + Unpin + 'static,
+        Error,
+    > {
+        let reply = self.stub.clone().run_stream(self.request(requests)).await;
+        Ok(reply
+            .map_err(Error::from_status)?
+            .into_inner()
+            .map_err(Error::from_status))
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        if let Some(id) = &self.session {
+            request.metadata_mut().insert(SESSION_HEADER, id.clone());
+        }
+        request
+    }
+}

@@ -1,0 +1,156 @@
+//! Uploads and downloads, of slices or of chunks.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::{Client, Element, Error};
+use crate::memory::advise_huge_pages;
+use crate::proto::upload_request::Part;
+use crate::proto::{
+    DownloadHeader, DownloadRequest, DownloadResponse, TensorHandle, UploadHeader, UploadRequest,
+};
+
+pub(crate) const CHUNK_BYTES: usize = 1 << 20;
+
+impl Client {
+    /// Binds `name`, or a generated name if it is empty, to a tensor of these row-major elements.
+    pub async fn upload<T: Element>(
+        &self,
+        name: &str,
+        shape: &[usize],
+        elements: &[T],
+    ) -> Result<TensorHandle, Error> {
+        let header = UploadHeader {
+            name: name.into(),
+            dtype: T::DTYPE.into(),
+            shape: shape.iter().map(|&size| size as i64).collect(),
+            ..UploadHeader::default()
+        };
+        let bytes: &[u8] = bytemuck::cast_slice(elements);
+        self.upload_chunks(
+            header,
+            stream::iter(bytes.chunks(CHUNK_BYTES)).map(Bytes::copy_from_slice),
+        )
+        .await
+    }
+
+    /// Uploads a tensor of any dtype, from the header's offset on. Chunks of 1 MiB are good.
+    pub async fn upload_chunks(
+        &self,
+        header: UploadHeader,
+        chunks: impl Stream<Item = Bytes>,
+    ) -> Result<TensorHandle, Error> {
+        // The call wants a stream that borrows nothing.
+        let (sender, parts) = mpsc::channel(1);
+        let feed = async move {
+            let mut parts =
+                pin!(stream::iter([Part::Header(header)]).chain(chunks.map(Part::Chunk)));
+            while let Some(part) = parts.next().await
+                && sender
+                    .send(UploadRequest { part: Some(part) })
+                    .await
+                    .is_ok()
+            {}
+            Ok(())
+        };
+        let mut stub = self.stub.clone();
+        let call = stub.upload(self.request(ReceiverStream::new(parts)));
+        let (reply, ()) = tokio::try_join!(call, feed).map_err(Error::from_status)?;
+        Ok(reply.into_inner().tensor.unwrap_or_default())
+    }
+
+    /// A tensor's handle and its elements in row-major order. Its dtype must be `T`'s.
+    pub async fn download<T: Element>(&self, name: &str) -> Result<(TensorHandle, Vec<T>), Error> {
+        let mut download = self
+            .download_chunks(DownloadRequest {
+                name: name.into(),
+                ..DownloadRequest::default()
+            })
+            .await?;
+        let handle = download.header.tensor.take().unwrap_or_default();
+        if handle.dtype() != T::DTYPE {
+            let (found, wanted) = (handle.dtype().as_str_name(), T::DTYPE.as_str_name());
+            return Err(Error::invalid(format!("{name:?} is {found}, not {wanted}")));
+        }
+        let count = download.header.length as usize / size_of::<T>();
+        let too_large = |()| {
+            Status::resource_exhausted(format!(
+                "this process has no room for the {count} elements of {name:?}"
+            ))
+        };
+        let mut elements: Vec<T> = bytemuck::try_zeroed_vec(count)
+            .map_err(too_large)
+            .map_err(Error::from_status)?;
+        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut elements);
+        advise_huge_pages(rest);
+        while let Some(chunk) = download.next_chunk().await? {
+            let next = rest.split_off_mut(..chunk.len()).ok_or_else(wrong_length)?;
+            next.copy_from_slice(&chunk);
+        }
+        Ok((handle, elements))
+    }
+
+    /// Starts to download a range of a tensor's bytes. The request must not ask for `as_values`.
+    pub async fn download_chunks(&self, request: DownloadRequest) -> Result<Download, Error> {
+        if request.as_values {
+            return Err(Error::invalid("chunks are bytes; leave `as_values` off"));
+        }
+        let reply = self.stub.clone().download(self.request(request)).await;
+        let mut messages = reply.map_err(Error::from_status)?.into_inner();
+        let first = messages.message().await.map_err(Error::from_status)?;
+        let header = first
+            .and_then(|first| first.header)
+            .ok_or_else(wrong_length)?;
+        Ok(Download {
+            header,
+            messages,
+            received: 0,
+            sha256: None,
+        })
+    }
+}
+
+fn wrong_length() -> Error {
+    Error::from_status(Status::data_loss(
+        "the download does not have the length that its header gave",
+    ))
+}
+
+/// A download that has begun. Dropping it cancels the rest.
+pub struct Download {
+    header: DownloadHeader,
+    messages: Streaming<DownloadResponse>,
+    received: u64,
+    sha256: Option<String>,
+}
+
+impl Download {
+    /// The tensor, and which of its bytes follow.
+    pub fn header(&self) -> &DownloadHeader {
+        &self.header
+    }
+
+    /// The next bytes, or `None` once all have come.
+    pub async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        while let Some(message) = self.messages.message().await.map_err(Error::from_status)? {
+            if message.sha256.is_empty() {
+                self.received += message.chunk.len() as u64;
+                return Ok(Some(message.chunk));
+            }
+            self.sha256 = Some(message.sha256);
+        }
+        (self.received == self.header.length)
+            .then_some(None)
+            .ok_or_else(wrong_length)
+    }
+
+    /// The server's SHA-256 of the bytes in hex, once all have come and if the request asked for it.
+    pub fn sha256(&self) -> Option<&str> {
+        self.sha256.as_deref()
+    }
+}

@@ -1,0 +1,132 @@
+//! One tensor in a file, and the way to its bytes.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use zip::ZipArchive;
+
+use super::file_error;
+use super::section::Section;
+use crate::error::{Result, ensure};
+use crate::tensor::{DType, Shape};
+
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    /// Whether the bytes are those of the tensor with its axes reversed, as in Fortran.
+    pub(crate) column_major: bool,
+    pub(super) big_endian: bool,
+    pub(super) place: Place,
+}
+
+pub(super) enum Place {
+    /// From the section's position on.
+    Plain(Section),
+    /// In a member of an archive, after a header of this many bytes.
+    Zipped {
+        archive: ZipArchive<Section>,
+        member: usize,
+        header: u64,
+    },
+}
+
+impl Entry {
+    /// A row-major, little-endian tensor from the section's position on.
+    pub(super) fn plain(name: String, dtype: DType, shape: Shape, section: Section) -> Self {
+        Self {
+            name,
+            dtype,
+            shape,
+            column_major: false,
+            big_endian: false,
+            place: Place::Plain(section),
+        }
+    }
+
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.dtype.bytes_for(self.shape.count())
+    }
+
+    /// The shape whose row-major order the bytes follow.
+    pub(crate) fn stored_shape(&self) -> Result<Shape> {
+        match self.column_major {
+            true => Shape::new(self.shape.iter().rev().copied()),
+            false => Ok(self.shape.clone()),
+        }
+    }
+
+    /// The file and the offset at which the bytes lie, if they need no decoding.
+    pub(crate) fn verbatim(&self) -> Option<(&Arc<File>, u64)> {
+        match &self.place {
+            Place::Plain(section) if !self.big_endian => Some((&section.file, section.position)),
+            _ => None,
+        }
+    }
+
+    /// Lends `use_bytes` a way to read the tensor's little-endian bytes, all of them and in order.
+    pub(crate) fn read(
+        &self,
+        use_bytes: impl FnOnce(&mut Elements<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let swapped = Some(self.dtype.block_bytes()).filter(|_| self.big_endian);
+        let outcome = match &self.place {
+            Place::Plain(section) => use_bytes(&mut Elements {
+                reader: &mut section.clone(),
+                swapped,
+            }),
+            Place::Zipped {
+                archive,
+                member,
+                header,
+            } => (|| {
+                let mut archive = archive.clone();
+                let mut member = archive.by_index(*member).map_err(super::npz::zip_error)?;
+                io::copy(&mut member.by_ref().take(*header), &mut io::sink())
+                    .map_err(file_error)?;
+                use_bytes(&mut Elements {
+                    reader: &mut member,
+                    swapped,
+                })?;
+                // The member's checksum is tested at its end.
+                let more = member.read(&mut [0]).map_err(file_error)?;
+                ensure!(
+                    more == 0,
+                    InvalidFile,
+                    "it has more bytes than its shape calls for"
+                );
+                Ok(())
+            })(),
+        };
+        outcome.map_err(|error| error.context(format!("tensor {:?}", self.name)))
+    }
+}
+
+pub(crate) struct Elements<'a> {
+    reader: &'a mut dyn Read,
+    /// The size of elements whose bytes are the other way round.
+    swapped: Option<usize>,
+}
+
+impl Elements<'_> {
+    /// Reads the next bytes, which are a multiple of 8 unless they are the last.
+    pub(crate) fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
+        self.reader.read_exact(buffer).map_err(file_error)?;
+        if let Some(size) = self.swapped {
+            buffer.chunks_exact_mut(size).for_each(<[u8]>::reverse);
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a tensor whose bytes would pass the end of its file.
+pub(super) fn check_within(start: u64, size: u64, file_len: u64) -> Result<()> {
+    let end = u128::from(start) + u128::from(size);
+    ensure!(
+        end <= file_len.into(),
+        InvalidFile,
+        "it ends at byte {end}, but the file is cut short at {file_len}"
+    );
+    Ok(())
+}

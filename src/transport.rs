@@ -1,0 +1,24 @@
+//! How the client and the server both set up a connection.
+
+use std::path::Path;
+
+use tokio::net::UnixStream;
+
+/// HTTP/2's defaults hold a transfer near 1 GB/s. The connection's window is several streams' worth,
+/// so that a stalled transfer leaves room for other calls.
+pub(crate) const STREAM_WINDOW: u32 = 8 << 20;
+pub(crate) const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
+pub(crate) const FRAME_BYTES: u32 = 1 << 20;
+
+/// The path in `unix:///absolute` or `unix:relative`.
+pub(crate) fn unix_path(address: &str) -> Option<&Path> {
+    let path = address
+        .strip_prefix("unix://")
+        .or_else(|| address.strip_prefix("unix:"));
+    path.map(Path::new)
+}
+
+/// Unlike TCP, a Unix socket does not grow its buffer by itself. The system may allow less.
+pub(crate) fn widen_send_buffer(socket: &UnixStream) {
+    drop(socket2::SockRef::from(socket).set_send_buffer_size(FRAME_BYTES as usize));
+}
