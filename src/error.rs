@@ -71,7 +71,6 @@ reasons! {
         DiskFull = "DISK_FULL",
     }
     Unimplemented {
-        Unsupported = "UNSUPPORTED",
         RevisionTooNew = "REVISION_TOO_NEW",
     }
     Aborted {

@@ -2,8 +2,10 @@
 
 mod budget;
 mod buffer;
+mod huge_pages;
 mod pool;
 
 pub(crate) use budget::{Budget, Reservation};
 pub(crate) use buffer::{Buffer, MappedFile};
+pub(crate) use huge_pages::advise_huge_pages;
 pub(crate) use pool::Pool;

@@ -14,7 +14,7 @@ use crate::error::{Result, error};
 
 /// Below this the heap does as well, and a mapping for each buffer would use up the kernel's.
 const SMALLEST_POOLED: usize = 128 << 10;
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// Bounds the search for a buffer that fits.
 const MOST_IDLE_BUFFERS: usize = 256;
 /// A buffer that nobody has wanted for this long goes back to the operating system.

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Parser;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{
+    MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
+};
 
 use super::Error;
 use crate::arena::Limits;
@@ -203,11 +205,30 @@ fn default_replica() -> String {
         .unwrap_or_else(|| "tenside".into())
 }
 
-fn default_memory_limit() -> u64 {
-    let memory = MemoryRefreshKind::nothing().with_ram();
-    let system = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
-    let of_cgroup = system.cgroup_limits().map(|limits| limits.total_memory);
-    of_cgroup.unwrap_or(u64::MAX).min(system.total_memory()) / 5 * 4
+fn default_memory_limit() -> Result<u64, Error> {
+    let unknown = |cause| {
+        Error(format!(
+            "cannot tell how much memory there is ({cause}); give --memory-limit"
+        ))
+    };
+    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let mut system = System::new_with_specifics(memory).map_err(unknown)?;
+    let own = Pid::from_u32(std::process::id());
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[own]),
+        false,
+        ProcessRefreshKind::nothing(),
+    );
+    // The first is a container's limit, and the second that of a service within it or on a host.
+    let cgroups = [
+        system.cgroup_limits(),
+        system.process(own).and_then(Process::cgroup_limits),
+    ];
+    let limits = cgroups
+        .into_iter()
+        .flatten()
+        .map(|limits| limits.total_memory);
+    Ok(limits.fold(system.total_memory(), u64::min) / 5 * 4)
 }
 
 impl Flags {
@@ -236,7 +257,7 @@ impl LimitFlags {
         }
         let memory_bytes = self
             .memory_limit
-            .map_or_else(default_memory_limit, |bytes| bytes as u64);
+            .map_or_else(default_memory_limit, |bytes| Ok(bytes as u64))?;
         Ok(Limits {
             memory_bytes,
             session_memory_bytes: self

@@ -8,7 +8,7 @@ mod storage;
 use std::sync::Arc;
 
 pub(crate) use dtype::{DType, Kind};
-pub(crate) use layout::{Layout, Strides};
+pub(crate) use layout::Layout;
 pub(crate) use shape::{Dims, MAX_RANK, Shape};
 pub(crate) use storage::{Device, Storage};
 

@@ -111,7 +111,7 @@ mod tests {
             for near in [value, middle.next_down(), middle, middle.next_up()] {
                 let wanted = f16::from_f32(near);
                 assert!(
-                    near.is_nan() || HALF.encode(near) == wanted.to_bits().into(),
+                    near.is_nan() || HALF.encode(near) == u32::from(wanted.to_bits()),
                     "{near:e}"
                 );
             }
