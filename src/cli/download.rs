@@ -7,7 +7,7 @@ use cap_std::fs::Dir;
 
 use super::Outcome;
 use super::output::{print_names, printable, progress_bar};
-use super::remote::{Remote, list_all};
+use super::remote::{Remote, list_all, pair};
 use crate::client::Client;
 use crate::error::{Result, error};
 use crate::formats::{Item, Outline, Replacement, file_error};
@@ -34,11 +34,6 @@ pub(super) struct Download {
 
     #[command(flatten)]
     remote: Remote,
-}
-
-fn pair(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("it needs the form KEY=VALUE")?;
-    Ok((key.into(), value.into()))
 }
 
 impl Download {

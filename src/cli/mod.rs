@@ -4,6 +4,7 @@ mod download;
 mod failure;
 mod info;
 mod list;
+mod local;
 mod output;
 mod remote;
 mod remove;
@@ -31,7 +32,7 @@ enum Command {
     Ls(list::List),
     /// Release names
     Rm(remove::Remove),
-    /// Send a Run or a RegisterProgram request from a JSON file
+    /// Run a request or a program from a JSON file, or store the program
     Run(run::Run),
     /// Show a server's version, devices, memory and limits
     Info(info::Info),

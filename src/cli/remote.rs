@@ -59,3 +59,9 @@ pub(super) async fn list_all(client: &Client, prefix: &str) -> Outcome<ListRespo
         }
     }
 }
+
+/// Parses a flag of the form `KEY=VALUE`.
+pub(super) fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("it has no =")?;
+    Ok((key.into(), value.into()))
+}

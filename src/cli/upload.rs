@@ -1,8 +1,6 @@
 //! `tenside upload`
 
-use std::ffi::OsString;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -11,11 +9,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Outcome;
+use super::local::Local;
 use super::output::{print_names, printable, progress_bar};
 use super::remote::Remote;
 use crate::client::{CHUNK_BYTES, Client};
 use crate::error::{Error, Result, ensure, error};
-use crate::formats::{Conversion, Entry, Model, Root, file_error};
+use crate::formats::{Conversion, Entry, Model};
 use crate::proto::step::Op;
 use crate::proto::{self, ListResponse, RunRequest, Step, TensorHandle, UploadHeader};
 use crate::tensor::DType;
@@ -47,29 +46,6 @@ pub(super) struct Upload {
 
     #[command(flatten)]
     remote: Remote,
-}
-
-/// This machine's files.
-struct Local;
-
-impl Root for Local {
-    fn open(&self, path: &Path) -> Result<File> {
-        ensure!(
-            path.metadata().map_err(file_error)?.is_file(),
-            InvalidFile,
-            "it is not a regular file"
-        );
-        File::open(path).map_err(file_error)
-    }
-
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
-        let names = || {
-            path.read_dir()?
-                .map(|entry| Ok(entry?.file_name()))
-                .collect()
-        };
-        path.is_dir().then(names).transpose().map_err(file_error)
-    }
 }
 
 impl Upload {

@@ -28,7 +28,7 @@ pub(super) fn scratch(cpu: &Cpu, convert: &Convert) -> usize {
 
 pub(super) fn run(cx: &Context<'_>, convert: &Convert) -> Result<()> {
     let (from, to) = (convert.input.dtype, convert.output.dtype);
-    if from == to && from != DType::Bool {
+    if from == to && from != DType::Bool && !convert.saturate {
         return with_bits!(from.block_bytes(), |Bits| copy::<Bits>(
             cx, convert, &MoveBits
         ));

@@ -1,0 +1,30 @@
+//! This machine's files, as a place to find models.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::Path;
+
+use crate::error::{Result, ensure};
+use crate::formats::{Root, file_error};
+
+pub(super) struct Local;
+
+impl Root for Local {
+    fn open(&self, path: &Path) -> Result<File> {
+        ensure!(
+            path.metadata().map_err(file_error)?.is_file(),
+            InvalidFile,
+            "it is not a regular file"
+        );
+        File::open(path).map_err(file_error)
+    }
+
+    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
+        let names = || {
+            path.read_dir()?
+                .map(|entry| Ok(entry?.file_name()))
+                .collect()
+        };
+        path.is_dir().then(names).transpose().map_err(file_error)
+    }
+}
