@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 from serving import serve
+from wire import connect
 
 
 def pytest_addoption(parser):
@@ -16,3 +19,36 @@ def server():
     """One server with default flags. Tests that share it clean up what they bind under shared/."""
     with serve() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def caller(server):
+    """A caller without a session, on the server that tests share."""
+    with connect(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def session(caller):
+    with caller.session() as opened:
+        yield opened
+
+
+@pytest.fixture
+def start():
+    """Starts a server of the test's own, given its flags. Gives a caller with a `.server`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **options):
+            server = stack.enter_context(serve(*flags, **options))
+            caller = stack.enter_context(connect(server.address))
+            caller.server = server
+            return caller
+
+        yield start
+
+
+@pytest.fixture
+def alone(start):
+    """A caller on a new server, for tests of `shared/` and of server-wide figures."""
+    return start("--threads=2")
