@@ -49,7 +49,7 @@ def translate(case, arrange):
     from onnx.helper import get_attribute_value
 
     [node], [(inputs, outputs)] = case.model.graph.node, case.data_sets
-    needs(node.op_type in TRANSLATIONS, "an op that Tenside has nothing like")
+    needs(node.op_type in TRANSLATIONS, "an op that is not one of Tenside's")
     builder, inputs = Builder(arrange, node.op_type, len(node.output)), iter(inputs)
     values = [builder.input(as_array(next(inputs))) if name else None for name in node.input]
     expected = [as_array(output) for output in outputs]

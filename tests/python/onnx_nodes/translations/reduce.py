@@ -2,11 +2,17 @@
 
 from onnx_nodes.builder import needs, translates
 
+
+def log_sum_exp(g, x, **over):
+    total = g.sum(input=g.exp(input=g.to_dtype(input=x, dtype="f64")), **over)
+    return g.to_dtype(input=g.log(input=total), like=x)
+
+
 REDUCTIONS = {
     "ReduceL1": lambda g, x, **over: g.vector_norm(input=x, p=1, **over),
     "ReduceL2": lambda g, x, **over: g.vector_norm(input=x, **over),
     "ReduceLogSum": lambda g, x, **over: g.log(input=g.sum(input=x, **over)),
-    "ReduceLogSumExp": lambda g, x, **over: g.log(input=g.sum(input=g.exp(input=x), **over)),
+    "ReduceLogSumExp": log_sum_exp,
     "ReduceMax": lambda g, x, **over: g.max(input=x, **over),
     "ReduceMean": lambda g, x, **over: g.mean(input=x, **over),
     "ReduceMin": lambda g, x, **over: g.min(input=x, **over),
