@@ -1,0 +1,83 @@
+import json
+
+import gguf
+import numpy as np
+import pytest
+from files.samples import assert_same_arrays, sample, write_gguf
+from narrow.blocks import KNOWN_TO_GGUF, ggml_type
+from wire import dtype_name
+
+
+def blocks(kind, rows=3, columns=512):
+    length, size = gguf.GGML_QUANT_SIZES[kind]
+    shape = (rows, columns // length * size)
+    return np.random.default_rng(1).integers(0, 256, shape, np.uint8), kind
+
+
+@pytest.mark.parametrize("alignment", [8, 16, 32, 4096])
+def test_the_alignment_is_honoured_and_shapes_come_outermost_first(way_in, folder, alignment):
+    dtypes = ["i8", "f16", "f32", "f64", "i16", "i32", "i64"]
+    tensors = {name: sample(2, 3, 5, dtype=name) for name in dtypes}
+    write_gguf(folder / "m.gguf", tensors, lambda writer: writer.add_custom_alignment(alignment))
+    way_in.load("m.gguf")
+    assert_same_arrays(way_in.arrays(), tensors)
+
+
+def test_blocks_stay_as_they_are(way_in, folder):
+    tensors = {name: blocks(ggml_type(name)) for name in KNOWN_TO_GGUF}
+    write_gguf(folder / "m.gguf", tensors)
+    way_in.load("")
+    assert_same_arrays(way_in.arrays(), {name: data.ravel() for name, (data, _) in tensors.items()})
+    for name in tensors:
+        handle = way_in.handle(name)
+        assert (dtype_name(handle.dtype), handle.shape) == (name, [3, 512])
+
+
+@pytest.mark.parametrize("kind", ["IQ4_NL", "IQ2_XXS", "TQ2_0", "MXFP4"])
+def test_a_type_that_we_lack_is_named_and_a_filter_loads_the_rest(way_in, folder, kind):
+    known = {"blk.0.norm": sample(8), "blk.1.norm": sample(8, seed=1)}
+    write_gguf(folder / "m.gguf", {"blk.0.ffn": blocks(ggml_type(kind)), **known})
+    message = way_in.refusal("m.gguf")
+    assert 'tensor "blk.0.ffn"' in message and kind in message
+    way_in.load("m.gguf", include=["blk.?.n*"])
+    assert_same_arrays(way_in.arrays(), known)
+
+
+def test_a_big_endian_file_is_called_that(way_in, folder):
+    def swap(writer):
+        writer.endianess = gguf.GGUFEndian.BIG
+
+    write_gguf(folder / "m.gguf", {"w": sample(4)}, swap)
+    assert "big-endian" in way_in.refusal("m.gguf")
+
+
+def test_a_folder_of_several_quantisations_asks_for_one(way_in, folder):
+    for name in ("q4", "q8"):
+        write_gguf(folder / f"{name}.gguf", {"w": sample(4)})
+    assert "name one" in way_in.refusal("")
+
+
+@pytest.mark.parametrize("at", [8, 16, 24], ids=["tensors", "values", "key"])
+def test_a_count_larger_than_the_file_is_refused(way_in, folder, at):
+    write_gguf(folder / "m.gguf", {})
+    content = bytearray((folder / "m.gguf").read_bytes())
+    content[at : at + 8] = (2**60).to_bytes(8, "little")
+    (folder / "m.gguf").write_bytes(content)
+    assert "cut short" in way_in.refusal("m.gguf")
+
+
+def test_metadata_comes_as_strings_or_json_as_far_as_a_reply_has_room(by_server, folder):
+    def describe(writer):
+        writer.add_uint32("layers", 30)
+        writer.add_float32("scale", 0.5)
+        writer.add_bool("tied", True)
+        writer.add_array("pieces", ["a", "é", '"'])
+        writer.add_string("long", "x" * (5 << 20))
+
+    write_gguf(folder / "m.gguf", {"w": sample(4)}, describe)
+    reply = by_server.load("m.gguf")
+    metadata = dict(reply.metadata)
+    assert metadata.pop("general.architecture") == "sample"
+    want = {"layers": 30, "scale": 0.5, "tied": True, "pieces": ["a", "é", '"']}
+    assert {key: json.loads(value) for key, value in metadata.items()} == want
+    assert reply.omitted_metadata == ["long"]
