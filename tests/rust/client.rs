@@ -1,0 +1,144 @@
+//! The library as a program uses it.
+
+use bytes::Bytes;
+use futures_util::{TryStreamExt, stream};
+use half::bf16;
+use tenside::client::Client;
+use tenside::proto::run_stream_response::Outcome;
+use tenside::proto::{
+    DownloadRequest, Dtype, ListRequest, RunStreamRequest, TransposeRequest, UploadHeader,
+};
+use tenside::server::{Config, Server};
+use tonic::Code;
+
+async fn bind(address: &str) -> Server {
+    let config = Config::from_flags(["--listen", address, "--threads=2"]).unwrap();
+    Server::bind(config).await.unwrap()
+}
+
+async fn session_at(address: &str) -> Client {
+    let server = bind(address).await;
+    let address = server.addresses().remove(0);
+    tokio::spawn(server.serve(std::future::pending()));
+    let client = Client::connect(&address).await.unwrap();
+    client.open_session(Default::default()).await.unwrap()
+}
+
+async fn session() -> Client {
+    session_at("127.0.0.1:0").await
+}
+
+#[tokio::test]
+async fn a_slice_of_many_chunks_comes_back_over_either_socket() {
+    let folder = tempfile::tempdir().unwrap();
+    let unix = format!("unix://{}/socket", folder.path().display());
+    let elements: Vec<i64> = (0..1_500_003).map(|nth| nth * nth - 7).collect();
+    for address in ["127.0.0.1:0", &unix] {
+        let session = session_at(address).await;
+        let sent = session.upload("", &[500_001, 3], &elements).await.unwrap();
+        let (handle, got) = session.download::<i64>(&sent.name).await.unwrap();
+        assert_eq!(handle, sent);
+        assert!(got == elements);
+    }
+}
+
+#[tokio::test]
+async fn a_view_comes_down_in_row_major_order() {
+    let session = session().await;
+    let elements = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0].map(bf16::from_f32);
+    session.upload("x", &[2, 3], &elements).await.unwrap();
+    let mut request = TransposeRequest::default();
+    (request.name, request.input) = ("t".into(), "x".into());
+    session.transpose(request).await.unwrap();
+    let (handle, got) = session.download::<bf16>("t").await.unwrap();
+    assert_eq!(handle.shape, [3, 2]);
+    assert_eq!(got, [1.0, 4.0, 2.0, 5.0, 3.0, 6.0].map(bf16::from_f32));
+}
+
+#[tokio::test]
+async fn a_slice_that_does_not_fit_its_shape_binds_nothing() {
+    let session = session().await;
+    for (len, reason) in [(3, "UPLOAD_INCOMPLETE"), (9 << 20, "INVALID_DATA")] {
+        let error = session.upload("x", &[4], &vec![0u8; len]).await;
+        assert_eq!(error.unwrap_err().reason(), Some(reason));
+    }
+    let listed = session.list(ListRequest::default()).await.unwrap();
+    assert!(listed.tensors.is_empty());
+}
+
+#[tokio::test]
+async fn errors_have_a_code_and_the_servers_have_a_reason() {
+    let session = session().await;
+    let error = session.download::<f32>("x").await.unwrap_err();
+    assert_eq!(error.code(), Code::NotFound);
+    assert_eq!(error.reason(), Some("NAME_NOT_FOUND"));
+
+    session.upload("x", &[], &[1u32]).await.unwrap();
+    let error = session.download::<f32>("x").await.unwrap_err();
+    assert_eq!(error.to_string(), r#""x" is DTYPE_U32, not DTYPE_F32"#);
+
+    session.close_session().await.unwrap();
+    let error = session.get_session().await.unwrap_err();
+    assert_eq!(error.reason(), Some("SESSION_CLOSED"));
+}
+
+#[tokio::test]
+async fn chunks_go_up_and_a_range_comes_down_with_its_checksum() {
+    let session = session().await;
+    let mut header = UploadHeader::default();
+    (header.name, header.dtype, header.shape) = ("x".into(), Dtype::U8.into(), vec![5]);
+    let chunks = stream::iter(["<a", "", "bc>"].map(Bytes::from));
+    session.upload_chunks(header, chunks).await.unwrap();
+
+    let mut request = DownloadRequest::default();
+    (request.name, request.checksum) = ("x".into(), true);
+    (request.offset, request.length) = (1, Some(3));
+    let mut download = session.download_chunks(request).await.unwrap();
+    assert_eq!(download.next_chunk().await.unwrap().unwrap(), "abc");
+    assert_eq!(download.next_chunk().await.unwrap(), None);
+    // The example in FIPS 180.
+    let abc = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+    assert_eq!(download.sha256(), Some(abc));
+}
+
+#[tokio::test]
+async fn a_stream_answers_each_request_in_order() {
+    let session = session().await;
+    session.upload("x", &[], &[7u8]).await.unwrap();
+    let requests = ["absent", "x"].map(|name| {
+        let mut request = RunStreamRequest::default();
+        request.run.get_or_insert_default().fetch = vec![name.into()];
+        request.continue_on_error = true;
+        request
+    });
+    let answers = session.run_stream(stream::iter(requests)).await.unwrap();
+    let outcomes = answers.map_ok(|answer| answer.outcome.unwrap());
+    let outcomes: Vec<_> = outcomes.try_collect().await.unwrap();
+    let [Outcome::Error(error), Outcome::Run(reply)] = &outcomes[..] else {
+        panic!("{outcomes:?}");
+    };
+    assert_eq!(error.reason, "NAME_NOT_FOUND");
+    assert_eq!(reply.outputs["x"].data, [7].as_slice());
+}
+
+#[tokio::test]
+async fn an_embedded_server_stops_when_told_and_removes_its_socket() {
+    let folder = tempfile::tempdir().unwrap();
+    let address = format!("unix://{}/socket", folder.path().display());
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let serving = tokio::spawn(bind(&address).await.serve(async { drop(stopped.await) }));
+    let client = Client::connect(&address).await.unwrap();
+    assert_eq!(client.get_server_info().await.unwrap().threads, 2);
+
+    drop(stop);
+    serving.await.unwrap().unwrap();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    let error = Client::connect(&address).await.err().unwrap();
+    assert_eq!((error.code(), error.reason()), (Code::Unavailable, None));
+}
+
+#[test]
+fn a_bad_flag_is_an_error_and_not_an_exit() {
+    let error = Config::from_flags(["--memory-limit=lots"]).unwrap_err();
+    assert!(error.to_string().contains("--memory-limit"));
+}
