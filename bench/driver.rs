@@ -4,6 +4,7 @@
 //! of output is the seconds that the repeats took.
 
 use std::error::Error;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use prost::Message;
@@ -27,7 +28,7 @@ enum Work {
     /// An encoded request, in hex.
     Run(String),
     Load(String),
-    /// The path of a file of f32.
+    /// The path of a file of f32, which is the same in every order.
     Upload(String),
     Download(String),
 }
@@ -50,8 +51,10 @@ async fn repeat<T>(
     Ok(times)
 }
 
-fn read_array(path: &str) -> Result<Vec<f32>> {
-    Ok(bytemuck::pod_collect_to_vec(&std::fs::read(path)?))
+/// Kept between orders, so that reading it does not come between a turn's repeats.
+fn read_array(path: &str) -> &'static [f32] {
+    static READ: OnceLock<Vec<f32>> = OnceLock::new();
+    READ.get_or_init(|| bytemuck::pod_collect_to_vec(&std::fs::read(path).expect("the array")))
 }
 
 async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Vec<f64>> {
@@ -75,16 +78,16 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
             .await
         }
         Work::Upload(path) => {
-            let array = read_array(&path)?;
+            let array = read_array(&path);
             repeat(
                 seconds,
-                async || client.upload(ARRAY, &[array.len()], &array).await,
+                async || client.upload(ARRAY, &[array.len()], array).await,
                 |_| true,
             )
             .await
         }
         Work::Download(path) => {
-            let array = read_array(&path)?;
+            let array = read_array(&path);
             repeat(
                 seconds,
                 async || client.download::<f32>(ARRAY).await,

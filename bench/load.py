@@ -11,7 +11,7 @@ from tenside.v1 import service_pb2
 from bench.peer import Work, start_peer
 from bench.report import print_section, with_version
 from bench.subject import start_subject
-from bench.turns import Settings, Turn, compare
+from bench.turns import Settings, Turn, best_of_three, compare
 
 TENSORS = 128
 SHAPE = (1024, 4096)
@@ -20,7 +20,8 @@ VOLUMES = {"Tenside, `mmap` volume": ",mmap", "Tenside, plain volume": ""}
 
 METHOD = f"""
 The file holds {TENSORS} f32 matrices and is in the page cache. Each load is the first call to a new
-server, so no buffer is reused. Private memory is the most that the server's RssAnon grew.
+server, so no buffer is reused. Private memory is the most that the server's RssAnon grew. A turn is the
+best of three in a row.
 """
 
 Checksums = dict[str, int]
@@ -70,6 +71,7 @@ def run(settings: Settings) -> None:
     with start_peer() as peer:
         turns: dict[str, Turn] = {name: load.turn for name, load in loads.items()}
         turns[library] = peer.prepare(safetensors_work, path, expected)
+        turns = {name: best_of_three(turn) for name, turn in turns.items()}
         seconds = compare(turns, settings.rounds)
     private = {name: f"{load.private_bytes / 2**20:.1f}" for name, load in loads.items()}
     rows = (

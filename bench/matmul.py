@@ -142,7 +142,11 @@ def ratio(seconds: dict[str, float]) -> float:
 
 def row(shape: tuple[int, int, int], note: str, seconds: dict[str, float]) -> list[str]:
     speeds = (f"{2 * math.prod(shape) / time / 1e9:.0f}" for time in seconds.values())
-    return ["\N{MULTIPLICATION SIGN}".join(map(str, shape)) + note, *speeds, f"{ratio(seconds):.2f}"]
+    return [
+        "\N{MULTIPLICATION SIGN}".join(map(str, shape)) + note,
+        *speeds,
+        f"{ratio(seconds):.2f}",
+    ]
 
 
 def rows(settings: Settings, peers: dict[str, Peer]) -> Iterator[list[str]]:

@@ -13,7 +13,7 @@ from pyarrow import flight
 from bench.peer import Work, start_peer
 from bench.report import print_section, with_version
 from bench.subject import start_subject
-from bench.turns import Settings, Turn, compare
+from bench.turns import Settings, Turn, best_of_three, compare
 
 SIZE = 1 << 30
 # Flight's speed depends on the size of its batches, so it gets a choice.
@@ -22,7 +22,8 @@ BATCH_MIB = [1, 8]
 METHOD = """
 Each client sends an f32 array from its memory to a server in another process, where it replaces the
 last one, and receives it into fresh memory. Tenside's client is the Rust one, and ends with one
-contiguous array; Flight's is pyarrow's, and ends with a table of batches.
+contiguous array; Flight's is pyarrow's, and ends with a table of batches. A turn is the best of
+three in a row.
 """
 
 
@@ -86,6 +87,7 @@ def row(settings: Settings, direction: str, path: Path) -> list[str]:
         turns: dict[str, Turn] = {"Tenside": functools.partial(subject.turn, direction, str(path))}
         for batch_mib in BATCH_MIB:
             turns[str(batch_mib)] = stack.enter_context(flight_turn(direction, path, batch_mib))
+        turns = {name: best_of_three(turn) for name, turn in turns.items()}
         ours, *theirs = (SIZE / time / 1e9 for time in compare(turns, settings.rounds).values())
     return [direction, *(f"{figure:.2f}" for figure in (ours, *theirs, ours / max(theirs)))]
 

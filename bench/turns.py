@@ -33,6 +33,12 @@ def compare(contenders: Mapping[str, Turn], rounds: int) -> dict[str, float]:
     return {name: statistics.median(turns) for name, turns in seconds.items()}
 
 
+def best_of_three(turn: Turn) -> Turn:
+    """For work that fills gigabytes. A virtual machine hands idle memory back to its host, and
+    whoever touches it next pays several times what the work costs."""
+    return lambda: min(turn() for _ in range(3))
+
+
 def wait_until_asleep(pid: int) -> None:
     """Waits out a process's spinning threads, which would slow the next contender down."""
     deadline = time.monotonic() + 10

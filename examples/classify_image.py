@@ -60,7 +60,9 @@ def middle_of(image: Image.Image) -> NDArray[np.uint8]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Shows a picture's five likeliest ImageNet classes.")
+    parser = argparse.ArgumentParser(
+        description="Shows a picture's five likeliest ImageNet classes."
+    )
     parser.add_argument("picture")
     parser.add_argument("--server")
     parser.add_argument("--device")

@@ -35,9 +35,13 @@ def embed(weights: Mapping[str, ts.Tensor], ids: ts.Tensor, mask: ts.Tensor) -> 
     x = norm(x + weights["embeddings.token_type_embeddings.weight"][0], "embeddings")
     seen = mask[:, None, None, :]
     for layer in (f"encoder.layer.{n}" for n in range(LAYERS)):
-        q, k, v = (linear(x, f"{layer}.attention.self.{part}") for part in ("query", "key", "value"))
+        q, k, v = (
+            linear(x, f"{layer}.attention.self.{part}") for part in ("query", "key", "value")
+        )
         attended = ts.nn.attention(q, k, v, mask=seen, heads=HEADS)
-        x = norm(linear(attended, f"{layer}.attention.output.dense") + x, f"{layer}.attention.output")
+        x = norm(
+            linear(attended, f"{layer}.attention.output.dense") + x, f"{layer}.attention.output"
+        )
         hidden = ts.nn.gelu(linear(x, f"{layer}.intermediate.dense"))
         x = norm(linear(hidden, f"{layer}.output.dense") + x, f"{layer}.output")
     # The mean and the sum have one direction.

@@ -21,7 +21,9 @@ CACHES = [f"cache/{layer}/{kind}" for layer in range(LAYERS) for kind in ("keys"
 END_OF_TURN = 2
 
 
-def step(weights: Mapping[str, ts.Tensor], caches: Mapping[str, ts.Tensor], tokens: ts.Tensor) -> dict[str, ts.Tensor]:
+def step(
+    weights: Mapping[str, ts.Tensor], caches: Mapping[str, ts.Tensor], tokens: ts.Tensor
+) -> dict[str, ts.Tensor]:
     """The likeliest token after each of `tokens`, and the caches with those added."""
     past = caches[CACHES[0]].shape[0]
     positions = ts.arange(past, past + tokens.shape[0])[:, None]
@@ -93,8 +95,12 @@ def main() -> None:
     tokenizer = load_tokenizer()
     prompt = tokenizer.encode(prompt_for(arguments.question)).ids
     with ts.connect(arguments.server) as client, client.session(device=arguments.device) as session:
-        tokens = itertools.islice(Decoder(session, arguments.dtype).continue_from(prompt), arguments.tokens)
-        print(tokenizer.decode(list(itertools.takewhile(lambda token: token != END_OF_TURN, tokens))))
+        tokens = itertools.islice(
+            Decoder(session, arguments.dtype).continue_from(prompt), arguments.tokens
+        )
+        print(
+            tokenizer.decode(list(itertools.takewhile(lambda token: token != END_OF_TURN, tokens)))
+        )
 
 
 if __name__ == "__main__":

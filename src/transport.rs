@@ -10,6 +10,14 @@ pub(crate) const STREAM_WINDOW: u32 = 8 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 
+/// Frames are allocated and freed a window's worth at a time, and glibc gives each lot back to the
+/// kernel, which makes a transfer several times slower. Once it has seen a block freed, it keeps up to
+/// twice that much: see "dynamic mmap threshold" in mallopt(3). The block is never touched.
+pub(crate) fn keep_freed_frames() {
+    let block = Vec::<u8>::with_capacity(2 * STREAM_WINDOW as usize);
+    drop(std::hint::black_box(block));
+}
+
 /// The path in `unix:///absolute` or `unix:relative`.
 pub(crate) fn unix_path(address: &str) -> Option<&Path> {
     let path = address

@@ -104,7 +104,7 @@ fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> 
             "{path:?} is too large for an input; use `tenside upload` and --argument"
         );
     };
-    entry.read(|elements| elements.fill(&mut data))?;
+    entry.read_into(&mut data, 1, || Ok(()))?;
     if entry.column_major {
         if !request.program.is_empty() {
             bail!(

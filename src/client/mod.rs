@@ -46,7 +46,7 @@ pub use self::transfer::Download;
 use crate::proto::tensor_service_client::TensorServiceClient;
 use crate::proto::{self, SESSION_HEADER};
 use crate::transport::{
-    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, unix_path, widen_send_buffer,
+    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, keep_freed_frames, unix_path, widen_send_buffer,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -74,6 +74,7 @@ macro_rules! calls {
 impl Client {
     /// Connects to `HOST:PORT` or `unix://PATH`.
     pub async fn connect(address: &str) -> Result<Self, Error> {
+        keep_freed_frames();
         let path = unix_path(address).map(PathBuf::from);
         let uri = match path {
             Some(_) => "http://localhost".into(),

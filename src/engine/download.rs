@@ -22,7 +22,7 @@ impl Call {
     ) -> Result<mpsc::Receiver<Result<DownloadResponse>>> {
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
-        check_rows(&tensor)?;
+        check_rows(tensor.dtype, &tensor.layout)?;
         let (size, offset) = (tensor.size_bytes() as u64, request.offset);
         let length = request.length.unwrap_or(size.saturating_sub(offset));
         ensure!(
@@ -32,7 +32,7 @@ impl Call {
         );
         let unit = tensor.dtype.block_bytes() as u64;
         ensure!(
-            !request.as_values || (offset % unit == 0 && length % unit == 0),
+            !request.as_values || (offset.is_multiple_of(unit) && length.is_multiple_of(unit)),
             InvalidRequest,
             "with `as_values`, the offset and the length of {} must be multiples of {unit} bytes",
             tensor.dtype

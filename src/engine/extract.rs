@@ -51,6 +51,9 @@ impl Form {
         if self.is_ready(value.dtype, &value.layout) {
             return Ok(value.clone());
         }
+        if self == Self::Bytes {
+            check_rows(value.dtype, &value.layout)?;
+        }
         graph.copy_as(value, self.dtype(value.dtype))
     }
 }
@@ -81,8 +84,7 @@ fn boxes(layout: &Layout, range: Range<usize>, found: &mut Vec<Layout>) {
 }
 
 /// Refuses a view that has no bytes in row-major order.
-pub(super) fn check_rows(tensor: &Tensor) -> Result<()> {
-    let (dtype, layout) = (tensor.dtype, &tensor.layout);
+pub(super) fn check_rows(dtype: DType, layout: &Layout) -> Result<()> {
     let len = dtype.block_len();
     if len > 1 && layout.count() > 0 && layout.block_axis(len) != Some(layout.rank() - 1) {
         bail!(

@@ -19,8 +19,6 @@ use crate::program::{Payer, Plan};
 use crate::proto::{LoadRequest, LoadResponse};
 use crate::tensor::{DType, Device, Dims, Layout, Storage, Tensor};
 
-/// How much is read between looks at whether the call still stands.
-const PIECE_BYTES: usize = 8 << 20;
 /// What stock clients accept in one message.
 const REPLY_BYTES: usize = 4 << 20;
 
@@ -152,12 +150,10 @@ impl Call {
             budget.reserve(entry.size_bytes() as u64)?,
             self.engine.pool.clone(),
         );
+        let threads = self.engine.scheduler.threads();
         let work = move |cancel: &Cancel| {
             let mut buffer = pool.allocate(entry.size_bytes())?;
-            let mut pieces = buffer.bytes_mut().chunks_mut(PIECE_BYTES);
-            entry.read(|elements| {
-                pieces.try_for_each(|piece| cancel.check().and_then(|()| elements.fill(piece)))
-            })?;
+            entry.read_into(buffer.bytes_mut(), threads, || cancel.check())?;
             Ok(Storage::new(device, buffer, reservation))
         };
         self.blocking(work).await

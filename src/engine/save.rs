@@ -22,7 +22,8 @@ impl Call {
         let (names, tensors): (Vec<_>, Vec<_>) =
             self.tensors_to_save(&request)?.into_iter().unzip();
         let describe = |(name, tensor): (String, &Tensor)| {
-            check_rows(tensor).map_err(|error| error.context(format!("{name:?}")))?;
+            check_rows(tensor.dtype, &tensor.layout)
+                .map_err(|error| error.context(format!("{name:?}")))?;
             Ok(Item {
                 name,
                 dtype: tensor.dtype,

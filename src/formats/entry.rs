@@ -2,14 +2,20 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::thread;
 
+use parking_lot::Mutex;
 use zip::ZipArchive;
 
 use super::file_error;
 use super::section::Section;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::tensor::{DType, Shape};
+
+/// One huge page.
+const PIECE_BYTES: usize = 2 << 20;
 
 pub(crate) struct Entry {
     pub(crate) name: String,
@@ -65,6 +71,42 @@ impl Entry {
         }
     }
 
+    /// Reads all of the tensor's little-endian bytes, asking `check` between pieces whether to go on.
+    /// Faulting the buffer in takes as long as the copy, so plain bytes are shared among threads.
+    pub(crate) fn read_into(
+        &self,
+        buffer: &mut [u8],
+        threads: usize,
+        check: impl Fn() -> Result<()> + Sync,
+    ) -> Result<()> {
+        let helpers = threads.min(buffer.len() / PIECE_BYTES).saturating_sub(1);
+        let mut pieces = buffer.chunks_mut(PIECE_BYTES);
+        let Some((file, start)) = self.verbatim() else {
+            return self.read(|elements| {
+                pieces.try_for_each(|piece| check().and_then(|()| elements.fill(piece)))
+            });
+        };
+        let pieces = Mutex::new(pieces.zip((start..).step_by(PIECE_BYTES)));
+        let work = || {
+            std::iter::from_fn(|| pieces.lock().next()).try_for_each(|(piece, offset)| {
+                check()?;
+                file.read_exact_at(piece, offset).map_err(file_error)
+            })
+        };
+        let outcome = thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
+            work()?;
+            let mut outcomes = helpers.into_iter().map(|helper| helper.join());
+            outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
+        });
+        outcome.map_err(|error| self.blame(error))
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        error.context(format!("tensor {:?}", self.name))
+    }
+
     /// Lends `use_bytes` a way to read the tensor's little-endian bytes, all of them and in order.
     pub(crate) fn read(
         &self,
@@ -99,7 +141,7 @@ impl Entry {
                 Ok(())
             })(),
         };
-        outcome.map_err(|error| error.context(format!("tensor {:?}", self.name)))
+        outcome.map_err(|error| self.blame(error))
     }
 }
 

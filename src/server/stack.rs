@@ -16,7 +16,7 @@ use super::service::{Service, TensorServiceServer};
 use super::{Error, status};
 use crate::engine::Engine;
 use crate::proto::DESCRIPTOR_BYTES;
-use crate::transport::{CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW};
+use crate::transport::{CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, keep_freed_frames};
 
 /// The whole server, and the one service.
 const HEALTH_NAMES: [&str; 2] = ["", TensorServiceServer::<Service>::NAME];
@@ -29,6 +29,7 @@ pub(super) struct Stack {
 
 impl Stack {
     pub(super) async fn new(engine: Arc<Engine>) -> Result<Self, Error> {
+        keep_freed_frames();
         let (health, health_service) = health_reporter();
         for name in HEALTH_NAMES {
             health

@@ -32,7 +32,9 @@ def serve(*flags, listen=("127.0.0.1:0",), **popen):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
             lines = [process.stdout.readline() for _ in listen]
-            assert all(line.startswith("listening on ") for line in lines), "the server did not start"
+            assert all(line.startswith("listening on ") for line in lines), (
+                "the server did not start"
+            )
             yield Server(process, [line.removeprefix("listening on ").strip() for line in lines])
         finally:
             process.kill()

@@ -138,7 +138,8 @@ fn log_softmax<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Affine> {
     // Kept apart from the 1 that the largest element gives, a small rest is not rounded away.
     let is_top = |x: T| x - largest == T::ZERO;
     let tops = sum!(cx, values, |_, x| T::from_bool(is_top(x)));
-    let rest = sum!(cx, values, |simd, x| (x - largest).exp_in(simd) - T::from_bool(is_top(x)));
+    let rest = sum!(cx, values, |simd, x| (x - largest).exp_in(simd)
+        - T::from_bool(is_top(x)));
     Ok(Affine {
         shifts: [largest.widen(), libm::log1p(tops - 1.0 + rest)],
         scale: 1.0,

@@ -74,4 +74,6 @@ def test_an_exported_program_is_stored_on_request(tenside, alone, exported):
     assert "program(x, y) -> result" in tenside.text("run", exported, "--store")
     alone.upload("shared/y", sample(3))
     request = '{"program": "shared/f", "arguments": {"x": "shared/y", "y": "shared/y"}}'
-    assert np.array_equal(values(tenside.text("run", "-", input=request)), sample(3) * 2 + sample(3))
+    assert np.array_equal(
+        values(tenside.text("run", "-", input=request)), sample(3) * 2 + sample(3)
+    )

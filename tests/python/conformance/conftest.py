@@ -3,12 +3,16 @@ import contextlib
 import numpy as np
 import pytest
 import wire
+from conformance.runner import Servers
 from serving import serve
 
-from conformance.runner import Servers
-
 # The sets that a machine has beside its best one.
-LESSER = {"avx512": ["avx2", "portable"], "avx2": ["portable"], "neon": ["portable"], "portable": []}
+LESSER = {
+    "avx512": ["avx2", "portable"],
+    "avx2": ["portable"],
+    "neon": ["portable"],
+    "portable": [],
+}
 
 
 @pytest.fixture(scope="session")

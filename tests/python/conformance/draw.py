@@ -4,9 +4,8 @@ import math
 import zlib
 
 import numpy as np
-from wire import NUMPY_DTYPES
-
 from conformance.dtypes import convert, extremes, float_info, is_float
+from wire import NUMPY_DTYPES
 
 # How far each dtype's large cases are stretched. They are there to cross tile and thread
 # boundaries, so one dtype of each width and compute type is enough.
@@ -50,7 +49,9 @@ class Draw:
         if self.dtype == "bool":
             return self.mask(*shape)
         dtype = NUMPY_DTYPES[self.dtype]
-        return np.frombuffer(self.rng.bytes(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+        return np.frombuffer(self.rng.bytes(math.prod(shape) * dtype.itemsize), dtype).reshape(
+            shape
+        )
 
     def positive(self, *shape):
         return self.of(self.rng.uniform(0.25, 4, shape))

@@ -3,7 +3,6 @@
 import dataclasses
 
 import numpy as np
-
 from conformance.dtypes import compute_type, convert, float_info, is_float, name_of, wide
 
 # The most that ‖error‖ / ‖scale‖ may be.

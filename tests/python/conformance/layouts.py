@@ -5,9 +5,8 @@ turn it into the operand. Gaps are filled with values that would show in a resul
 """
 
 import numpy as np
-from wire import step
-
 from conformance.dtypes import convert, extremes, is_float, name_of
+from wire import step
 
 
 def _poison(array, shape):

@@ -5,11 +5,10 @@ import dataclasses
 import grpc
 import numpy as np
 import wire
-from tenside.v1 import service_pb2
-
 from conformance import layouts
 from conformance.dtypes import name_of
 from conformance.expectations import Bits
+from tenside.v1 import service_pb2
 
 # A case with more elements than this runs in three layouts, not in all.
 LARGE = 20_000
@@ -119,7 +118,9 @@ def program_for(op, fields, number):
         fields,
         lambda i, array: layouts.repeating(array, axis) if chosen in (i, len(operands)) else array,
     )
-    program.add(f"broadcast on {axis}", repeated, [layouts.broadcast], expectations_of(op, repeated))
+    program.add(
+        f"broadcast on {axis}", repeated, [layouts.broadcast], expectations_of(op, repeated)
+    )
     return program
 
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from wire import step
-
 from conformance.dtypes import NUMBERS, convert, is_float, name_of
 from conformance.expectations import Exact
+from wire import step
 
 
 def transpose(random, x):
@@ -48,7 +47,17 @@ def to_dtype(random, x):
     return dict(dtype=dtype), convert(x, dtype)
 
 
-LINKS = [transpose, transpose, slice_, slice_, reshape, broadcast_to, expand_dims, contiguous, to_dtype]
+LINKS = [
+    transpose,
+    transpose,
+    slice_,
+    slice_,
+    reshape,
+    broadcast_to,
+    expand_dims,
+    contiguous,
+    to_dtype,
+]
 
 
 def product(random, x, name, inputs):
@@ -96,6 +105,9 @@ def test_the_same_request_gives_the_same_bits_cold_warm_and_after_memory_pressur
         step("sum", "total", input="h"),
     ]
     cold, warm = (caller.run(steps, fetch=["h", "total"]) for _ in range(2))
-    caller.run([step("create", "filler", dtype="u8", shape=[116 << 20], fill=255)], keep={"filler": "shared/f"})
+    caller.run(
+        [step("create", "filler", dtype="u8", shape=[116 << 20], fill=255)],
+        keep={"filler": "shared/f"},
+    )
     caller.call("Release", names=["shared/f"])
     assert cold == warm == caller.run(steps, fetch=["h", "total"])

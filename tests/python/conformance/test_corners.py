@@ -31,7 +31,9 @@ def test_f32_to_f16_rounds_overflows_and_keeps_subnormals(on):
 
 
 def test_the_least_f16_widens(on):
-    assert apply(on, "to_dtype", np.uint16([1] * 33).view(F16), dtype="f32").tolist() == [2**-24] * 33
+    assert (
+        apply(on, "to_dtype", np.uint16([1] * 33).view(F16), dtype="f32").tolist() == [2**-24] * 33
+    )
 
 
 def test_no_nan_rounds_to_another_bf16(on):
@@ -96,14 +98,19 @@ def test_empty_tensors_and_axes_of_one_are_contiguous_with_any_strides(on):
 
 def test_a_huge_broadcast_is_free_and_its_copy_is_refused(on):
     with on.session() as session:
-        session.run([step("broadcast_to", "v", input="x", shape=[2**40])], {"x": F32([1])}, keep={"v": "v"})
+        session.run(
+            [step("broadcast_to", "v", input="x", shape=[2**40])], {"x": F32([1])}, keep={"v": "v"}
+        )
         assert session.call("GetSession").session.memory_used_bytes < 4096
         with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
             session.run([step("contiguous", "y", input="v")], keep={"y": "y"})
 
 
 def test_concat_honours_a_views_offset(on):
-    steps = [step("slice", "v", input="x", ranges=[dict(start=1, stop=3)]), step("concat", "y", inputs=["v"])]
+    steps = [
+        step("slice", "v", input="x", ranges=[dict(start=1, stop=3)]),
+        step("concat", "y", inputs=["v"]),
+    ]
     same(on.fetch(steps, {"x": np.arange(12).reshape(4, 3)})[0], np.arange(3, 9).reshape(2, 3))
 
 
@@ -118,7 +125,10 @@ def test_squeezing_everything_gives_rank_0(on):
 
 def test_matmul_takes_a_repeated_batch_and_strided_rows(on):
     a, b = np.arange(24, dtype=F32).reshape(6, 4), np.arange(20, dtype=F32).reshape(4, 5)
-    repeated = [step("broadcast_to", name, input=name, shape=[3, *x.shape]) for name, x in [("a", a), ("b", b)]]
+    repeated = [
+        step("broadcast_to", name, input=name, shape=[3, *x.shape])
+        for name, x in [("a", a), ("b", b)]
+    ]
     same(product(on, a, b, repeated), np.stack([a @ b] * 3))
     every_other = [step("slice", name, input=name, ranges=[dict(step=2)]) for name in "ab"]
     same(product(on, a[:, :2], b, every_other), a[::2, :2] @ b[::2])
@@ -131,7 +141,9 @@ def test_matmul_of_nothing_and_of_zero_times_infinity(on):
     same(product(on, F32([[0]]), F32([[INF]])), F32([[NAN]]))
 
 
-@pytest.mark.parametrize(("length", "place"), [(3, 0), (3, 1), (3, 2), (99, 31), (99, 98), (99_999, 70_001)])
+@pytest.mark.parametrize(
+    ("length", "place"), [(3, 0), (3, 1), (3, 2), (99, 31), (99, 98), (99_999, 70_001)]
+)
 def test_a_nan_wins_and_sorts_as_largest_wherever_it_sits(on, length, place):
     x = np.resize(F32([3, INF, 5]), length)
     x[place] = -NAN
@@ -167,16 +179,25 @@ def test_layer_norm_survives_a_large_mean(on, repeats):
 
 
 def test_layer_norm_applies_a_weight_that_has_no_bias(on):
-    [y] = on.fetch([step("layer_norm", "y", input="x", weight="w")], {"x": F32([0, 2]), "w": F32([2, 3])})
+    [y] = on.fetch(
+        [step("layer_norm", "y", input="x", weight="w")], {"x": F32([0, 2]), "w": F32([2, 3])}
+    )
     np.testing.assert_allclose(y, [-2, 3], rtol=1e-4)
 
 
 def test_one_causal_query_sees_every_key_and_a_masked_one_gives_zeros(on):
-    inputs = {"q": np.zeros((1, 1, 4), F32), "k": np.ones((1, 8, 4), F32), "v": F32(np.arange(8)).reshape(1, 8, 1)}
+    inputs = {
+        "q": np.zeros((1, 1, 4), F32),
+        "k": np.ones((1, 8, 4), F32),
+        "v": F32(np.arange(8)).reshape(1, 8, 1),
+    }
     operands = dict(query="q", key="k", value="v")
     assert on.fetch([step("attention", "y", **operands, causal=True)], inputs)[0].item() == 3.5
     for mask in (np.zeros(8, bool), np.full(8, -INF, F32)):
-        assert on.fetch([step("attention", "y", **operands, mask="m")], inputs | {"m": mask})[0].item() == 0
+        assert (
+            on.fetch([step("attention", "y", **operands, mask="m")], inputs | {"m": mask})[0].item()
+            == 0
+        )
 
 
 def test_a_scalar_applies_in_the_compute_type_or_is_refused(on):

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from serving import serve
 from service.observing import GIB, MIB, cpu_seconds
+from serving import serve
 from wire import connect, step
 
 pytestmark = pytest.mark.verify
@@ -21,7 +21,11 @@ def tail(name, count=1, axis=0):
 @pytest.fixture(scope="module")
 def big(device):
     """A session whose `x` is zeros of u8, but for a last row that lies past element 2³²."""
-    with serve("--device", device) as server, connect(server.address) as caller, caller.session() as session:
+    with (
+        serve("--device", device) as server,
+        connect(server.address) as caller,
+        caller.session() as session,
+    ):
         pad = step("pad", "x", input="row", borders=[dict(axis=0, before=ROWS - 1)])
         flatten = step("flatten", "flat", input="x")
         session.run([pad, flatten], {"row": np.uint8([LAST_ROW])}, keep={"x": "x", "flat": "flat"})
@@ -31,7 +35,9 @@ def big(device):
 def test_map_and_copy(big):
     [added] = big.fetch([step("add", "y", a="x", b_int_value=1), tail("y", 2)])
     np.testing.assert_array_equal(added, [np.ones(WIDTH), np.uint8(LAST_ROW + 1)])
-    [turned] = big.fetch([step("transpose", "t", input="x"), step("copy", "y", input="t"), tail("y", axis=1)])
+    [turned] = big.fetch(
+        [step("transpose", "t", input="x"), step("copy", "y", input="t"), tail("y", axis=1)]
+    )
     np.testing.assert_array_equal(turned[:, 0], LAST_ROW)
 
 
@@ -51,9 +57,14 @@ def test_gather_scatter_and_sort(big):
 
 
 def test_matmul(big):
-    [y] = big.fetch([step("matmul", "y", a="x", b="v", dtype="i32"), tail("y", 2)], {"v": np.ones(WIDTH, np.uint8)})
+    [y] = big.fetch(
+        [step("matmul", "y", a="x", b="v", dtype="i32"), tail("y", 2)],
+        {"v": np.ones(WIDTH, np.uint8)},
+    )
     assert y.tolist() == [0, LAST_ROW.sum()]
-    [y] = big.fetch([step("matmul", "y", a="v", b="x", dtype="i32")], {"v": np.ones(ROWS, np.uint8)})
+    [y] = big.fetch(
+        [step("matmul", "y", a="v", b="x", dtype="i32")], {"v": np.ones(ROWS, np.uint8)}
+    )
     np.testing.assert_array_equal(y, LAST_ROW)
 
 
@@ -61,7 +72,10 @@ def test_pool_and_resize(big):
     [pooled] = big.fetch([step("max_pool1d", "y", input="x", kernel_size=[WIDTH]), tail("y", 2)])
     assert pooled.tolist() == [[0], [255]]
     steps = [step("expand_dims", "images", input="x", axes=[1])]
-    steps += [step("resize", "y", input="images", size=[1, 2], mode="RESIZE_MODE_NEAREST"), tail("y")]
+    steps += [
+        step("resize", "y", input="images", size=[1, 2], mode="RESIZE_MODE_NEAREST"),
+        tail("y"),
+    ]
     assert big.fetch(steps)[0].ravel().tolist() == LAST_ROW[:: WIDTH // 2].tolist()
 
 
@@ -83,7 +97,10 @@ def test_float_kernels_on_more_than_2_to_the_32_halves(start, device):
         softmax = last_of(*steps, step("softmax", "y", input="x"))
         np.testing.assert_allclose(softmax, weights / weights.sum(), rtol=2e-3)
         random = step("random_uniform", "y", dtype="f16", shape=[2**32 + WIDTH], seed=1)
-        ends = [step("slice", name, input="y", ranges=[part]) for name, part in [("a", dict(stop=WIDTH)), ("b", dict(start=2**32))]]
+        ends = [
+            step("slice", name, input="y", ranges=[part])
+            for name, part in [("a", dict(stop=WIDTH)), ("b", dict(start=2**32))]
+        ]
         first, wrapped = session.fetch([random, *ends], names=["a", "b"])
         assert np.mean(first == wrapped) < 0.1 and 0.4 < wrapped.mean() < 0.6
 
@@ -100,7 +117,9 @@ def test_float_kernels_on_more_than_2_to_the_32_halves(start, device):
 
 def test_one_row_of_a_gibibyte_converts_in_the_time_and_memory_of_a_row(start, device):
     caller = start("--device", device)
-    caller.call("Create", name="shared/x", dtype="DTYPE_F16", shape=[GIB // 2 // WIDTH, WIDTH], fill=3)
+    caller.call(
+        "Create", name="shared/x", dtype="DTYPE_F16", shape=[GIB // 2 // WIDTH, WIDTH], fill=3
+    )
     steps = [tail("shared/x"), step("to_dtype", "y", input="tail", dtype="f32")]
     memory, seconds = caller.server.memory("VmHWM"), cpu_seconds(caller.server)
     assert caller.run(steps, fetch=["y"], dry_run=True).peak_bytes < 8 * 4 * WIDTH

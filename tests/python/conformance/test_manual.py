@@ -2,10 +2,9 @@
 
 import re
 
-from serving import ROOT
-
 from conformance import dtypes
 from conformance.test_ops import MESSAGES, OPS
+from serving import ROOT
 
 GROUPS = {
     "floats": dtypes.FLOATS,

@@ -5,12 +5,11 @@ import pathlib
 
 import numpy as np
 import pytest
-from tenside.v1 import step_pb2
-
 from conformance import runner
 from conformance.draw import Draw
 from conformance.dtypes import ADDRESSABLE
 from conformance.table import OPS, Refusal, bad_dtype
+from tenside.v1 import step_pb2
 
 for path in sorted((pathlib.Path(__file__).parent / "families").glob("*.py")):
     importlib.import_module(f"conformance.families.{path.stem}")

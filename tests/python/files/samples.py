@@ -6,7 +6,9 @@ import gguf
 import numpy as np
 from wire import NUMPY_DTYPES
 
-IN_NUMPY = [name for name, dtype in NUMPY_DTYPES.items() if dtype.kind in "biu" or name[1:].isdigit()]
+IN_NUMPY = [
+    name for name, dtype in NUMPY_DTYPES.items() if dtype.kind in "biu" or name[1:].isdigit()
+]
 
 
 def sample(*shape, dtype="f32", seed=0):

@@ -48,7 +48,9 @@ def test_a_npz_has_the_values_that_numpy_reads(way_in, folder, save):
     ids=["object", "structured", "complex", "text"],
 )
 @pytest.mark.parametrize(("save", "name"), [(np.save, "x.npy"), (np.savez, "x.npz")])
-def test_arrays_that_are_not_tensors_are_called_what_they_are(way_in, folder, array, naming, save, name):
+def test_arrays_that_are_not_tensors_are_called_what_they_are(
+    way_in, folder, array, naming, save, name
+):
     save(folder / name, array)
     assert naming in way_in.refusal(name)
 

@@ -51,7 +51,9 @@ def test_weights_and_programs_are_there_at_the_first_call(start, flags, tmp_path
 def test_a_traced_program_is_exported_for_it(start, flags, tmp_path, server):
     with ts.connect(server.address) as client, client.session() as s:
         s.upload(DOCS, name="shared/docs")
-        search = s.program(lambda q: ts.top_k((q + np.ones(32, np.float32)) @ s["shared/docs"].T, 3))
+        search = s.program(
+            lambda q: ts.top_k((q + np.ones(32, np.float32)) @ s["shared/docs"].T, 3)
+        )
         program = json.loads(search.to_json(name="shared/search"))
         s.release(prefix="shared/docs")
     load = {"volume": "models", "path": "docs.npy", "prefix": "shared/"}

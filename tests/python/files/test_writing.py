@@ -6,8 +6,8 @@ import signal
 import threading
 import time
 
-import grpc
 import gguf
+import grpc
 import numpy as np
 import pytest
 import safetensors

@@ -17,7 +17,10 @@ def s(server, device):
 def run_example():
     """Runs a script of examples/ as a user would, and gives its output."""
     folders = [BINARY.parent, os.path.dirname(sys.executable), os.environ["PATH"]]
-    variables = {"PATH": os.pathsep.join(map(str, folders)), "PYTHONPATH": str(ROOT / "clients/python/src")}
+    variables = {
+        "PATH": os.pathsep.join(map(str, folders)),
+        "PYTHONPATH": str(ROOT / "clients/python/src"),
+    }
 
     def run(name, *arguments):
         command = [sys.executable] * name.endswith(".py") + [ROOT / "examples" / name, *arguments]

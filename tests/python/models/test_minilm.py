@@ -38,11 +38,20 @@ def test_padded_batches_of_several_sizes_match_pytorch(s):
 
 def test_the_script_finds_the_sentence_that_means_the_same(run_example, server, device):
     sentences = [SENTENCES[0], *SENTENCES[-2:]]
-    output = run_example("embed_sentences.py", *sentences, "--server", server.address, "--device", device)
+    output = run_example(
+        "embed_sentences.py", *sentences, "--server", server.address, "--device", device
+    )
     itself, alike, unlike = (float(line.split()[0]) for line in output.splitlines())
     assert itself == 1 > alike > unlike + 0.3
 
 
 def test_the_shell_script_finds_the_words_nearest_to_king(run_example, alone, device):
     lines = run_example("similar_words.sh", alone.server.address, device).splitlines()
-    assert lines == ["2332 king", "5465 kings", "3035 queen", "3159 prince", "2548 royal", "2983 kingdom"]
+    assert lines == [
+        "2332 king",
+        "5465 kings",
+        "3035 queen",
+        "3159 prince",
+        "2548 royal",
+        "2983 kingdom",
+    ]

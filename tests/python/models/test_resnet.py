@@ -44,6 +44,8 @@ def test_the_script_prints_those_classes(run_example, photograph, server, device
 
     from examples import classify_image
 
-    output = run_example("classify_image.py", photograph, "--server", server.address, "--device", device)
+    output = run_example(
+        "classify_image.py", photograph, "--server", server.address, "--device", device
+    )
     _, [wanted] = pytorch_best(classify_image.middle_of(Image.open(photograph)))
     assert [int(line.split()[-1]) for line in output.splitlines()] == wanted.tolist()

@@ -44,7 +44,9 @@ def test_f32_gives_pytorchs_tokens_from_a_cache_in_the_session(s, example, promp
 
 
 def test_q8_0_mostly_makes_f32s_choice(s, example, prompt, pytorch_tokens):
-    full, narrow = (example.Decoder(s, dtype).feed(prompt + pytorch_tokens) for dtype in ("f32", "q8_0"))
+    full, narrow = (
+        example.Decoder(s, dtype).feed(prompt + pytorch_tokens) for dtype in ("f32", "q8_0")
+    )
     agreement = np.mean(np.equal(full, narrow))
     print(f"q8_0 agrees with f32 on {agreement:.1%} of {len(full)} positions")
     assert s["smollm/model.embed_tokens.weight"].dtype == "q8_0"
@@ -93,5 +95,7 @@ def test_llama_cpps_q4_k_m_loads_and_decodes_as_the_gguf_package_does(start, exa
         for tensor in tensors:
             assert loaded[tensor.name].dtype == tensor.tensor_type.name.lower()
             wanted = gguf.dequantize(tensor.data, tensor.tensor_type)
-            np.testing.assert_array_equal(loaded[tensor.name].astype("f32").numpy(), wanted, strict=True)
+            np.testing.assert_array_equal(
+                loaded[tensor.name].astype("f32").numpy(), wanted, strict=True
+            )
     assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in tensors}

@@ -7,9 +7,8 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from wire import decode, raw
-
 from narrow.blocks import SEARCHED, awkward_values, decoded, encoded
+from wire import decode, raw
 
 pytestmark = pytest.mark.verify
 
@@ -65,7 +64,12 @@ def test_the_error_on_real_weights_is_within_5_percent_of_ggmls(caller, ggml, dt
         values = weight.reshape(-1, 256)[:4096]
         ours = decode(encoded(caller, values, dtype))
         theirs = ggml(f"quantize_row_{dtype}_ref", values, np.zeros_like(ours), values.size)
-        both = (ggml(f"dequantize_row_{dtype}", each, np.empty_like(values), values.size) for each in (ours, theirs))
+        both = (
+            ggml(f"dequantize_row_{dtype}", each, np.empty_like(values), values.size)
+            for each in (ours, theirs)
+        )
         ratios.append(np.divide(*(np.linalg.norm(each - values) for each in both)))
-    print(f"{dtype}: {min(ratios):.3f} to {max(ratios):.3f} of ggml's error on {len(ratios)} matrices")
+    print(
+        f"{dtype}: {min(ratios):.3f} to {max(ratios):.3f} of ggml's error on {len(ratios)} matrices"
+    )
     assert max(ratios) <= 1.05

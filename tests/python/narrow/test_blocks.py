@@ -4,11 +4,17 @@ import gguf
 import numpy as np
 import pytest
 from conformance.expectations import Exact
-from wire import decode, raw, refused, step
-
 from narrow.blocks import (
-    BLOCKS, KNOWN_TO_GGUF, SMALL, awkward_values, decoded, encoded, ggml_type, random_blocks,
+    BLOCKS,
+    KNOWN_TO_GGUF,
+    SMALL,
+    awkward_values,
+    decoded,
+    encoded,
+    ggml_type,
+    random_blocks,
 )
+from wire import decode, raw, refused, step
 
 
 @pytest.mark.parametrize("dtype", KNOWN_TO_GGUF)
@@ -89,7 +95,9 @@ def test_views_that_keep_blocks_whole_convert_and_download(session, dtype, view,
     data = b"".join(message.chunk for message in download())
     np.testing.assert_array_equal(decoded(session, raw(dtype, handle.shape, data)), wanted)
     assert b"".join(message.chunk for message in download(offset=7, length=301)) == data[7:308]
-    assert [v for message in download(as_values=True) for v in message.values] == wanted.ravel().tolist()
+    assert [
+        v for message in download(as_values=True) for v in message.values
+    ] == wanted.ravel().tolist()
 
 
 def test_a_transposed_view_converts_but_has_no_bytes_of_its_own(session):
@@ -123,5 +131,7 @@ def test_take_looks_rows_up_in_a_narrow_table(caller, dtype):
     table, indices = encoded(caller, awkward_values()[9:] / 9, dtype), np.int32([[3, -1], [0, 3]])
     wanted, inputs = decoded(caller, table)[indices], {"table": table, "indices": indices}
     for result, array in [(None, wanted), ("f16", wanted.astype(np.float16))]:
-        [got] = caller.fetch([step("take", "y", input="table", indices="indices", dtype=result)], inputs)
+        [got] = caller.fetch(
+            [step("take", "y", input="table", indices="indices", dtype=result)], inputs
+        )
         np.testing.assert_array_equal(got, array, strict=True)

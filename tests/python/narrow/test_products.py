@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 from conformance.expectations import BOUNDS, FAST_BOUND, Close
-from wire import NUMPY_DTYPES, step
-
 from narrow.blocks import BLOCKS, SMALL, decoded, encoded
+from wire import NUMPY_DTYPES, step
 
 WEIGHTS = ("f16", "bf16", "f8e4m3fn", "f8e5m2", "f4e2m1fn", *BLOCKS, "i8")
 ROWS = (1, 2, 3, 5, 8, 13, 33, 290)
@@ -74,7 +73,9 @@ def test_a_nan_among_fast_activations_reaches_its_own_row(caller, dtype):
 @pytest.mark.parametrize("dtype", ["f16", "f4e2m1fn", SMALL[0], "q6_k"])
 @pytest.mark.parametrize("rows", [1, 64])
 def test_the_matrix_is_never_expanded(alone, dtype, rows):
-    alone.run([step("create", "w", dtype=dtype, shape=[8192, 4096], fill=1)], keep={"w": "shared/w"})
+    alone.run(
+        [step("create", "w", dtype=dtype, shape=[8192, 4096], fill=1)], keep={"w": "shared/w"}
+    )
     before = alone.server.memory("VmHWM")
     steps = [step("matmul", "y", a="x", b="shared/w", transpose_b=True)]
     [y] = alone.fetch(steps, {"x": np.ones((rows, 4096), np.float32)})

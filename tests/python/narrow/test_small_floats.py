@@ -4,9 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conformance.expectations import Exact
-from wire import NUMPY_DTYPES, decode, refused, step
-
 from narrow.blocks import decoded, encoded
+from wire import NUMPY_DTYPES, decode, refused, step
 
 NARROW = ("f16", "bf16", "f8e4m3fn", "f8e5m2", "f4e2m1fn")
 
@@ -37,7 +36,9 @@ def midpoints(name):
 def test_f32_rounds_to_nearest_even_at_and_beside_every_midpoint(callers, target):
     middle = midpoints(target)[1].astype(np.float32)
     special = np.float32([0, 1e-45, 3.4e38, np.inf, np.nan])
-    values = np.concatenate([middle, np.nextafter(middle, 0), np.nextafter(middle, np.inf), special])
+    values = np.concatenate(
+        [middle, np.nextafter(middle, 0), np.nextafter(middle, np.inf), special]
+    )
     values = np.concatenate([values, -values])
     for caller in callers:
         Exact(values.astype(NUMPY_DTYPES[target])).check(decode(encoded(caller, values, target)))

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import wire
 from conformance import layouts
-
 from onnx_nodes.builder import TRANSLATIONS, Builder, Unmapped, name_of, needs
 from onnx_nodes.known_failures import KNOWN_FAILURES
 from onnx_nodes.translations import elementwise, layers, layout, reduce, window  # noqa: F401
@@ -71,7 +70,11 @@ def failure_of(case, arrange, caller, device):
                 np.testing.assert_array_equal(got, wanted)
             else:
                 # As in ONNX's own runner, bf16 may be off by its last two bits.
-                rtol = max(case.rtol, 2**-6) if wanted.dtype == wire.NUMPY_DTYPES["bf16"] else case.rtol
+                rtol = (
+                    max(case.rtol, 2**-6)
+                    if wanted.dtype == wire.NUMPY_DTYPES["bf16"]
+                    else case.rtol
+                )
                 np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
     except grpc.RpcError as error:
         return f"{arrange.__name__}: {error.details()}"
@@ -93,7 +96,10 @@ def test_at_least_600_cases_pass_and_none_fails_without_a_listed_reason(caller, 
             failed[case.name] = next(filter(None, failures))
 
     print(f"\n{passed} passed, {len(failed)} failed, {unmapped.total()} unmapped")
-    print(*(f"failed: {name}: {KNOWN_FAILURES.get(name, how)}" for name, how in failed.items()), sep="\n")
+    print(
+        *(f"failed: {name}: {KNOWN_FAILURES.get(name, how)}" for name, how in failed.items()),
+        sep="\n",
+    )
     print(*(f"unmapped: {count}: {reason}" for reason, count in unmapped.most_common()), sep="\n")
     assert sorted(failed) == sorted(KNOWN_FAILURES)
     assert passed >= 600

@@ -1,7 +1,6 @@
 """Elementwise ops on several operands, which broadcast and may be scalars."""
 
 import numpy as np
-
 from conformance.dtypes import (
     FLOATS,
     NUMBERS,
@@ -186,7 +185,9 @@ def clip_cases(draw):
     if draw.bulk:
         shapes.append([(263 * draw.bulk, 269), (263 * draw.bulk, 1), (269,)])
     for input, low, high in shapes:
-        yield dict(input=draw.sprinkled(*input), min=draw.sprinkled(*low), max=draw.sprinkled(*high))
+        yield dict(
+            input=draw.sprinkled(*input), min=draw.sprinkled(*low), max=draw.sprinkled(*high)
+        )
     yield dict(input=draw.sprinkled(67))
     yield dict(input=draw.sprinkled(67), min_int_value=0, max_value=1.0)
     yield dict(input=draw.sprinkled(67), min_value=1.0, max_int_value=0)

@@ -1,11 +1,10 @@
 """`to_dtype`, between every two dtypes whose elements are whole bytes."""
 
 import numpy as np
-from wire import NUMPY_DTYPES
-
 from conformance.dtypes import ADDRESSABLE, BYTE_FLOATS, convert, float_info, name_of, wide
 from conformance.expectations import Exact
 from conformance.table import bad_dtype, cases_of
+from wire import NUMPY_DTYPES
 
 
 def to_dtype(input, dtype=None, like=None, saturate=False):

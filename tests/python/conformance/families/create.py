@@ -4,8 +4,6 @@ import dataclasses
 import math
 
 import numpy as np
-from wire import NUMPY_DTYPES
-
 from conformance.dtypes import (
     ADDRESSABLE,
     FLOATS,
@@ -19,6 +17,7 @@ from conformance.dtypes import (
 )
 from conformance.expectations import Bits, Close, Exact, check_each, check_type
 from conformance.table import bad_attribute, bad_data, bad_dtype, bad_shape, cases_of, past_limit
+from wire import NUMPY_DTYPES
 
 
 def create(dtype=None, shape=(), like=None, data=None, **elements):

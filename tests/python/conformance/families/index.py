@@ -1,7 +1,6 @@
 """Ops that read or write elements by index."""
 
 import numpy as np
-
 from conformance.dtypes import (
     ADDRESSABLE,
     BYTE_FLOATS,

@@ -1,7 +1,6 @@
 """The matrix product, and the i8 weights that it takes."""
 
 import numpy as np
-
 from conformance.dtypes import (
     BYTE_FLOATS,
     FLOATS,

@@ -1,7 +1,6 @@
 """Ops that copy elements without changing them."""
 
 import numpy as np
-
 from conformance.dtypes import ADDRESSABLE, PLAIN, convert, extremes, name_of
 from conformance.expectations import Bits
 from conformance.table import (

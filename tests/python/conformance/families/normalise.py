@@ -1,7 +1,6 @@
 """Ops that scale elements by a statistic of their row or channel."""
 
 import numpy as np
-
 from conformance.dtypes import FLOATS, compute_type, float_info, name_of, wide
 from conformance.expectations import Close
 from conformance.families.reduce import mean, norm_of

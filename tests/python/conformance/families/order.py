@@ -1,7 +1,6 @@
 """Sorting and selection."""
 
 import numpy as np
-
 from conformance.dtypes import PLAIN, convert, extremes, name_of, wide
 from conformance.expectations import Exact
 from conformance.table import bad_attribute, bad_dtype, bad_shape, cases_of

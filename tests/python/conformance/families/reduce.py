@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-
 from conformance.dtypes import FLOATS, PLAIN, UNSIGNED, convert, extremes, is_float, name_of, wide
 from conformance.expectations import Close, Exact
 from conformance.table import bad_attribute, bad_shape, cases_of

@@ -4,7 +4,6 @@ import math
 from fractions import Fraction
 
 import numpy as np
-
 from conformance.dtypes import PLAIN, name_of, wide
 from conformance.expectations import Bits, Close
 from conformance.table import bad_attribute, bad_dtype, bad_shape, cases_of

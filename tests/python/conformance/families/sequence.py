@@ -1,7 +1,6 @@
 """Attention, rotary embedding and the LSTM cell."""
 
 import numpy as np
-
 from conformance.dtypes import FLOATS, name_of, wide
 from conformance.expectations import Close
 from conformance.families.unary import sigmoid

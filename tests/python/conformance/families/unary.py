@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-
 from conformance.dtypes import FLOATS, NUMBERS, PLAIN, convert, float_info, name_of, wide
 from conformance.expectations import Close, Exact
 from conformance.table import cases_of
@@ -77,7 +76,9 @@ def elementwise_cases(draw):
         info = float_info(draw.dtype)
         every_size = 2.0 ** draw.rng.uniform(info.minexp, info.maxexp - 0.01, 500)
         near_zero = 2.0 ** draw.rng.uniform(-30, 0, 500)
-        sizes = np.concatenate([every_size, near_zero, 1 + near_zero, draw.rng.uniform(0, 110, 500)])
+        sizes = np.concatenate(
+            [every_size, near_zero, 1 + near_zero, draw.rng.uniform(0, 110, 500)]
+        )
         yield dict(input=draw.of(np.stack([sizes, -sizes])), layouts=[])
     if draw.bulk:
         yield dict(input=draw(263 * draw.bulk, 269))

@@ -1,8 +1,6 @@
 """Ops that give another look at the same elements."""
 
 import numpy as np
-from wire import NUMPY_DTYPES
-
 from conformance import layouts
 from conformance.dtypes import ADDRESSABLE
 from conformance.expectations import Bits
@@ -14,6 +12,7 @@ from conformance.table import (
     cases_of,
     past_limit,
 )
+from wire import NUMPY_DTYPES
 
 
 def transpose(input, axes=()):

@@ -4,7 +4,6 @@ import functools
 import itertools
 
 import numpy as np
-
 from conformance.dtypes import FLOATS, NUMBERS, convert, extremes, name_of, wide
 from conformance.expectations import Close, Exact
 from conformance.table import bad_attribute, bad_dtype, bad_shape, cases_of
@@ -61,7 +60,7 @@ def geometries(rank):
     yield dict(stride=(2,))
     yield dict(stride=(1,), padding=(1,))
     yield dict(stride=(1, 3)[-rank:], padding=(0, 1)[-rank:], dilation=(1, 2)[-rank:])
-    yield dict(stride=(2, 1)[:rank], padding=(1, 0, 0, 2)[::3 - rank], dilation=(2,))
+    yield dict(stride=(2, 1)[:rank], padding=(1, 0, 0, 2)[:: 3 - rank], dilation=(2,))
     yield dict(stride=(5,), padding=(0, 1, 1, 0)[: 2 * rank])
 
 

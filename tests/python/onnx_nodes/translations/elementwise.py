@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-
 from onnx_nodes.builder import name_of, needs, translates
 
 UNARY = {

@@ -1,7 +1,6 @@
 """Products, norms, attention and recurrent cells."""
 
 import numpy as np
-
 from onnx_nodes.builder import needs, translates
 
 
@@ -48,7 +47,9 @@ def rms_norm(g, x, weight, axis=None, epsilon=1e-5):
 @translates("BatchNormalization")
 def batch_norm(g, x, weight, bias, mean, variance, epsilon=None, training_mode=0):
     needs(not training_mode, "training")
-    return g.batch_norm(input=x, mean=mean, variance=variance, weight=weight, bias=bias, eps=epsilon)
+    return g.batch_norm(
+        input=x, mean=mean, variance=variance, weight=weight, bias=bias, eps=epsilon
+    )
 
 
 @translates("InstanceNormalization", "GroupNormalization")
@@ -125,7 +126,9 @@ def lstm(g, x, w, r, b=None, lengths=None, h=None, c=None, peepholes=None, **att
     # From ONNX's order of gates to PyTorch's.
     order = g.input(np.arange(4 * size).reshape(4, size)[[0, 2, 3, 1]].ravel())
     w, r = (g.take(input=g.squeeze(input=m, axes=[0]), indices=order) for m in (w, r))
-    bias = b and g.take(input=g.sum(input=g.reshape(input=b, shape=[2, -1]), axes=[0]), indices=order)
+    bias = b and g.take(
+        input=g.sum(input=g.reshape(input=b, shape=[2, -1]), axes=[0]), indices=order
+    )
     h = c = g.create(dtype=x.dtype, shape=[x.shape[1 - time_axis], size], fill=0)
     history = []
     for now in g.split(x.shape[time_axis], input=x, axis=time_axis):
@@ -133,4 +136,7 @@ def lstm(g, x, w, r, b=None, lengths=None, h=None, c=None, peepholes=None, **att
         h, c = g.lstm_cell(2, gates=g.matmul(a=h, b=r, transpose_b=True, bias=gates), cell=c)
         history.append(h)
     states = [g.expand_dims(input=state, axes=[time_axis]) for state in (h, c)]
-    return [g.expand_dims(input=g.stack(inputs=history, axis=time_axis), axes=[time_axis + 1]), *states]
+    return [
+        g.expand_dims(input=g.stack(inputs=history, axis=time_axis), axes=[time_axis + 1]),
+        *states,
+    ]

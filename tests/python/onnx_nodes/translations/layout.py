@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-
 from onnx_nodes.builder import name_of, needs, translates
 from onnx_nodes.translations.elementwise import dtype_of
 
@@ -107,13 +106,17 @@ def pad(g, x, pads, fill=None, axes=None, mode="constant"):
     rows = zip(axes, *pads.array.reshape(2, -1).tolist(), strict=True)
     needs(pads.array.min() >= 0, "negative padding")
     borders = [dict(axis=axis, before=before, after=after) for axis, before, after in rows]
-    return g.pad(input=x, borders=borders, mode=f"PAD_MODE_{mode.upper()}", fill=fill and fill.tolist())
+    return g.pad(
+        input=x, borders=borders, mode=f"PAD_MODE_{mode.upper()}", fill=fill and fill.tolist()
+    )
 
 
 @translates("DepthToSpace")
 def depth_to_space(g, x, blocksize, mode="DCR"):
     (n, _, h, w), b = x.shape, blocksize
-    sizes, axes = ([b, b, -1], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([-1, b, b], [0, 1, 4, 2, 5, 3])
+    sizes, axes = (
+        ([b, b, -1], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([-1, b, b], [0, 1, 4, 2, 5, 3])
+    )
     blocks = g.transpose(input=g.unflatten(input=x, axis=1, sizes=sizes), axes=axes)
     return g.reshape(input=blocks, shape=[n, -1, h * b, w * b])
 

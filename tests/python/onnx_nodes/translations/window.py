@@ -46,7 +46,9 @@ def upsample(g, x, scales, mode):
 
 
 @translates("Resize")
-def resize(g, x, roi=None, scales=None, sizes=None, mode="nearest", axes=(0, 1, 2, 3), **attributes):
+def resize(
+    g, x, roi=None, scales=None, sizes=None, mode="nearest", axes=(0, 1, 2, 3), **attributes
+):
     places = attributes.pop("coordinate_transformation_mode", "half_pixel")
     antialias = bool(attributes.pop("antialias", 0))
     needs(places in ("half_pixel", "align_corners"), "a resize with other sample positions")
