@@ -20,8 +20,8 @@ VOLUMES = {"Tenside, `mmap` volume": ",mmap", "Tenside, plain volume": ""}
 
 METHOD = f"""
 The file holds {TENSORS} f32 matrices and is in the page cache. Each load is the first call to a new
-server, so no buffer is reused. Private memory is the most that the server's RssAnon grew. A turn is the
-best of three in a row.
+server, so no buffer is reused. Private memory is the most that the server's RssAnon grew. A turn
+is the best of three in a row.
 """
 
 Checksums = dict[str, int]

@@ -22,7 +22,7 @@ STD = np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 
 
 def classify(weights: Mapping[str, ts.Tensor], pixels: ts.Tensor) -> tuple[ts.Tensor, ts.Tensor]:
-    """The five best probabilities and classes for `[batch, height, width, 3]` pixels of any size."""
+    """The best five probabilities and classes for `[batch, height, width, 3]` pixels."""
 
     def layer(x: ts.Tensor, conv: str, norm: str, stride: int, padding: int) -> ts.Tensor:
         x = ts.nn.conv2d(x, weights[f"{conv}.weight"], stride=stride, padding=padding)

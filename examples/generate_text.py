@@ -1,5 +1,5 @@
-"""Decodes greedily with SmolLM2-135M-Instruct. A step is one stored program, and the key-value cache
-stays in the session.
+"""Decodes greedily with SmolLM2-135M-Instruct. A step is one stored program, and the key-value
+cache stays in the session.
 
     python examples/generate_text.py "Why is the sky blue?" --dtype q8_0
 

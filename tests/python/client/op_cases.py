@@ -144,8 +144,8 @@ like_numpy("take", X, PICKS, axis=-1)
 like_numpy("take", G, PICKS)
 case("take as a dtype", lambda w: ts.take(w, [1], axis=0, dtype="f64"), [W], np.float64(W[[1]]))
 like_numpy("take_along_axis", N, PICKS, axis=1)
-case("scatter", lambda n, i: ts.scatter(n, i, np.int32([[9]]), axis=0), [N, np.array([[2, 0, 1, 0]])],
-     put(N, np.array([[2, 0, 1, 0]]), 9, 0))
+case("scatter", lambda n, i: ts.scatter(n, i, np.int32([[9]]), axis=0),
+     [N, np.array([[2, 0, 1, 0]])], put(N, np.array([[2, 0, 1, 0]]), 9, 0))
 case("scatter, adding", lambda g: ts.scatter(g, [1, 1], f32([1, 2]), mode="add"), [G],
      G + f32([0, 3, 0, 0]))
 case("slice_update", lambda x, g: ts.slice_update(x, np.s_[1:, ..., ::2], g[:2]), [X, G],

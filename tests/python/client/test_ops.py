@@ -56,9 +56,10 @@ def test_a_dtype_equals_its_name_and_its_numpy_type(s):
         ts.zeros(1, dtype="f4")
 
 
-@pytest.mark.parametrize(
-    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq", "ne"]
-)  # fmt: skip
+ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
+
+
+@pytest.mark.parametrize("name", [*ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne"])
 def test_an_operator_takes_a_tensor_an_array_or_a_scalar_on_either_side(s, name):
     apply, a, b = getattr(operator, name), np.float32([1, 2, 3.5]), np.float32([2, 2, 0.5])
     x = s.upload(a)

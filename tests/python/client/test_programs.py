@@ -163,7 +163,7 @@ def test_traced_sizes_work_in_arange(s, bounds):
         lambda x: x * x.shape[-1] ** -1,
         lambda x: x + (x.shape[0] * x.shape[1] + 1) // 2 % 5,
         lambda x: x + 1 / (x.shape[0] / x.shape[1]),
-        lambda x: x ** -(-x.shape[0]),
+        lambda x: x ** (0 - -x.shape[0]),
         lambda x: x * 4 < x.shape[1],
         lambda x: x.shape[1] >= x * 4,
         lambda x: np.float32([1]) * x.shape[0] + x,

@@ -159,7 +159,7 @@ def pool_cases(rank, choices, draw):
         yield bad_attribute(**{"input": draw(*sizes), "kernel_size": (2,), **geometry})
 
 
-MAX_CHOICES = [dict(), dict(ceil_mode=True)]
+MAX_CHOICES = [{}, dict(ceil_mode=True)]
 AVG_CHOICES = MAX_CHOICES + [dict(choice, exclude_padding=True) for choice in MAX_CHOICES]
 for rank in (1, 2):
     for name, reference, dtypes, cases in [
