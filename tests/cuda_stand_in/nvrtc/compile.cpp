@@ -28,12 +28,15 @@ namespace stand_in {
 namespace {
 
 // The sanitizers are here for the calls that they insert. driver/access.cpp answers those.
+// -O1 compiles as fast as -O0 and runs as fast as -O2. Loads stay in their loops, since one
+// that was hoisted past its condition could look like a race.
 const std::vector<std::string> FLAGS = {
-    "-std=c++17", "-Og", "-march=x86-64-v3", "-ffp-contract=off", "-fno-strict-aliasing",
+    "-std=c++17", "-O1", "-march=x86-64-v3", "-ffp-contract=off", "-fno-strict-aliasing",
     "-fno-math-errno", "-fno-exceptions", "-fno-rtti", "-fno-asynchronous-unwind-tables",
     "-fno-gnu-unique", "-fno-plt", "-fvisibility=hidden", "-fPIC", "-nostdinc", "-w",
     "-fsanitize=thread,alignment,integer-divide-by-zero", "-fno-sanitize-recover=all",
-    "--param=tsan-instrument-func-entry-exit=0", "-pipe", "-shared", "-nostdlib",
+    "--param=tsan-instrument-func-entry-exit=0", "-fno-tree-loop-im", "-pipe", "-shared",
+    "-nostdlib",
 };
 
 void replace_all(std::string& text, const std::string& from, const std::string& to) {

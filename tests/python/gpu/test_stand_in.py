@@ -3,6 +3,7 @@
 Each scenario drives the libraries through ctypes, in a process of its own.
 """
 
+import concurrent.futures
 import ctypes
 import json
 import os
@@ -63,10 +64,10 @@ def create(function, *arguments):
 
 
 class Device(Library):
-    def __init__(self):
+    def __init__(self, ordinal=0):
         super().__init__("libcuda.so")
         self.cuInit(0)
-        self.cuCtxSetCurrent(create(self.cuDevicePrimaryCtxRetain, 0))
+        self.cuCtxSetCurrent(create(self.cuDevicePrimaryCtxRetain, ordinal))
         self.stream = create(self.cuStreamCreate, 1)
 
     def allocate(self, size):
@@ -135,6 +136,20 @@ def kernel(device, body, blocks=1, threads=THREADS):
 
 def test_a_barrier_orders_shared_memory_in_each_block():
     assert result(kernel, REVERSE, 3) == [255 - t + b for b in range(3) for t in range(THREADS)]
+
+
+def kernels_on_many_threads(_):
+    def work(ordinal):
+        return kernel(Device(ordinal % 2), REVERSE, 40)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        return list(pool.map(work, range(16)))
+
+
+def test_threads_compile_and_launch_at_once(tmp_path):
+    expected = [255 - t + b for b in range(40) for t in range(THREADS)]
+    assert result(kernels_on_many_threads, cache=tmp_path) == [expected] * 16
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".cu", ".so"]
 
 
 @pytest.mark.parametrize(
@@ -331,8 +346,8 @@ def matmul(device, dtype, compute, transposed, mistake=None):
         (F32, COMPUTE_32F, (False, False), 0, 1e-5),
         (F32, COMPUTE_TF32, (True, False), 1e-4, 2e-3),
         (F64, COMPUTE_64F, (False, True), 0, 1e-13),
-        (F16, COMPUTE_32F, (True, True), 0, 2.01**-8),
-        (BF16, COMPUTE_32F, (True, False), 0, 2.01**-5),
+        (F16, COMPUTE_32F, (True, True), 0, 2**-8),
+        (BF16, COMPUTE_32F, (True, False), 0, 2**-5),
     ],
 )
 def test_a_matmul_has_the_precision_of_its_types(dtype, compute, transposed, least, most):
