@@ -45,6 +45,7 @@ reasons! {
         InvalidProgram = "INVALID_PROGRAM",
         InvalidRequest = "INVALID_REQUEST",
         InvalidDevice = "INVALID_DEVICE",
+        DeviceMismatch = "DEVICE_MISMATCH",
         InvalidFile = "INVALID_FILE",
         IndexOutOfRange = "INDEX_OUT_OF_RANGE",
         LimitExceeded = "LIMIT_EXCEEDED",
@@ -83,6 +84,7 @@ reasons! {
     }
     Unavailable {
         Draining = "DRAINING",
+        DeviceLost = "DEVICE_LOST",
     }
     PermissionDenied {
         PathOutsideVolume = "PATH_OUTSIDE_VOLUME",

@@ -8,6 +8,8 @@ use crate::error::{Result, ensure};
 pub(crate) struct Limits {
     pub(crate) memory_bytes: u64,
     pub(crate) session_memory_bytes: u64,
+    /// For a session on each GPU, within the server's limit there.
+    pub(crate) session_gpu_memory_bytes: u64,
     pub(crate) max_message_bytes: usize,
     pub(crate) chunk_bytes: usize,
     pub(crate) default_fetch_bytes: usize,

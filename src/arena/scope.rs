@@ -167,10 +167,11 @@ impl Scope {
     pub(crate) fn budget(&self) -> Arc<Budget> {
         match &self.session {
             Some(session) => session.budget.clone(),
-            None => self
-                .arena
-                .budget
-                .child("call", self.arena.limits.session_memory_bytes),
+            None => {
+                let limits = &self.arena.limits;
+                let most = [limits.session_memory_bytes, limits.session_gpu_memory_bytes];
+                self.arena.budget.child("call", most)
+            }
         }
     }
 

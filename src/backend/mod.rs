@@ -2,35 +2,61 @@
 
 mod cancel;
 pub(crate) mod cpu;
+mod cuda;
+mod devices;
+mod gpu;
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-pub(crate) use cancel::Cancel;
-
-use crate::error::Result;
-use crate::kernel::{Kernel, Slot};
-use crate::memory::Buffer;
+pub(crate) use self::cancel::Cancel;
+pub(crate) use self::devices::Devices;
+use crate::error::{Error, Result, error};
+use crate::kernel::{Blame, Kernel, Slot};
+use crate::memory::{Budget, Buffer};
 use crate::tensor::{Device, Storage};
 
 pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> Device;
 
-    /// A buffer with unknown contents, for bytes that the caller has reserved.
-    fn allocate(&self, bytes: usize) -> Result<Buffer>;
-
-    fn write(&self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
-
-    /// The result may keep the storage alive rather than copy from it.
-    fn read(&self, storage: &Arc<Storage>, range: Range<usize>) -> Result<Bytes>;
+    /// The limit on all that the server holds on this device.
+    fn budget(&self) -> &Arc<Budget>;
 
     /// Refuses a kernel that this device lacks, or gives the bytes of scratch space that it needs.
     fn prepare(&self, kernel: &Kernel) -> Result<usize>;
 
-    fn run(&self, kernel: &Kernel, buffers: Buffers<'_>, cancel: &Cancel) -> Result<()>;
+    fn queue(&self) -> Result<Box<dyn Queue + '_>>;
+}
+
+/// Work that is done in order, though perhaps not until [`Queue::finish`]. A buffer that it made may
+/// drop at any time; any other that it has been shown must outlive it. Dropping it waits too.
+pub(crate) trait Queue {
+    /// A buffer with unknown contents, for bytes that the caller has reserved.
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
+
+    fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// `blame` is for an error that only [`Queue::finish`] can report.
+    fn run(
+        &mut self,
+        kernel: &Kernel,
+        buffers: Buffers<'_>,
+        cancel: &Cancel,
+        blame: Blame,
+    ) -> Result<()>;
+
+    /// Waits for all that came before, and copies bytes out.
+    fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()>;
+}
+
+pub(crate) struct Read<'a> {
+    pub(crate) buffer: &'a Buffer,
+    pub(crate) offset: usize,
+    pub(crate) into: &'a mut [u8],
 }
 
 /// The buffers behind one kernel's operands.
@@ -40,4 +66,42 @@ pub(crate) struct Buffers<'a> {
     pub(crate) outputs: SmallVec<[(Slot, &'a mut Buffer); 2]>,
     /// An input whose buffer the first output has taken over, so that the kernel runs in place.
     pub(crate) donor: Option<Slot>,
+}
+
+/// Finishes a queue, and gives ranges of storage on its device. They are copies, since a reply that
+/// nobody reads would otherwise keep its whole storage alive.
+pub(crate) fn fetch(
+    queue: &mut dyn Queue,
+    parts: &[(&Storage, Range<usize>)],
+) -> Result<Vec<Bytes>> {
+    if parts
+        .first()
+        .is_some_and(|(storage, _)| storage.device() == Device::Cpu)
+    {
+        let copy = |(storage, range): &(&Storage, Range<usize>)| {
+            Bytes::copy_from_slice(&storage.buffer().bytes()[range.clone()])
+        };
+        return Ok(parts.iter().map(copy).collect());
+    }
+    let mut copies: Vec<_> = parts
+        .iter()
+        .map(|(_, range)| vec![0; range.len()])
+        .collect();
+    let reads = parts
+        .iter()
+        .zip(&mut copies)
+        .map(|((storage, range), into)| Read {
+            buffer: storage.buffer(),
+            offset: range.start,
+            into,
+        });
+    queue.finish(&mut reads.collect::<Vec<_>>())?;
+    Ok(copies.into_iter().map(Bytes::from).collect())
+}
+
+fn index_out_of_range(index: impl Display, length: impl Display) -> Error {
+    error!(
+        IndexOutOfRange,
+        "index {index} is out of range for an axis of {length}"
+    )
 }

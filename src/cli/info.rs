@@ -3,7 +3,7 @@
 use super::Outcome;
 use super::output::{print_json, print_table, size};
 use super::remote::Remote;
-use crate::proto::VolumeInfo;
+use crate::proto::{DeviceInfo, VolumeInfo};
 
 #[derive(clap::Args)]
 pub(super) struct Info {
@@ -20,6 +20,14 @@ fn describe(volume: &VolumeInfo) -> String {
     format!("{}{mark}", volume.name)
 }
 
+fn describe_gpu(gpu: &DeviceInfo) -> String {
+    let memory = match gpu.memory_limit_bytes {
+        0 => "not opened".into(),
+        limit => format!("{} of {}", size(gpu.memory_used_bytes), size(limit)),
+    };
+    format!("{}; {memory}", gpu.description)
+}
+
 impl Info {
     pub(super) async fn execute(self) -> Outcome {
         let info = self.remote.connect().await?.get_server_info().await?;
@@ -27,7 +35,13 @@ impl Info {
             return print_json(&info);
         }
         let limits = info.limits.unwrap_or_default();
-        let devices: Vec<_> = info.devices.into_iter().map(|device| device.name).collect();
+        let devices: Vec<_> = info
+            .devices
+            .iter()
+            .map(|device| device.name.as_str())
+            .collect();
+        let gpus = info.devices.iter().filter(|device| device.name != "cpu");
+        let gpus = gpus.map(|gpu| [gpu.name.clone(), describe_gpu(gpu)]);
         let volumes: Vec<_> = info.volumes.iter().map(describe).collect();
         let rows = [
             (
@@ -74,6 +88,10 @@ impl Info {
                 },
             ),
         ];
-        print_table(rows.map(|(label, value)| [label.into(), value]))
+        print_table(
+            rows.map(|(label, value)| [label.into(), value])
+                .into_iter()
+                .chain(gpus),
+        )
     }
 }

@@ -1,5 +1,6 @@
 //! `tenside run`
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -7,8 +8,9 @@ use super::Outcome;
 use super::local::Local;
 use super::output::{print_json, print_names};
 use super::remote::{Remote, pair};
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, error};
 use crate::formats::{Model, file_error};
+use crate::program::StoredProgram;
 use crate::proto::step::Op;
 use crate::proto::{
     ListResponse, RegisterProgramRequest, RunRequest, Step, TensorData, Transpose, from_json,
@@ -41,7 +43,11 @@ impl Run {
         let within = |error: Error| error.context(format!("{:?}", self.file));
         let json = self.read().map_err(file_error).map_err(within)?;
         if self.store {
-            let program = from_json(&json).map_err(within)?;
+            let program: RegisterProgramRequest = from_json(&json).map_err(within)?;
+            if program.name.is_empty() {
+                let advice = r#"it has no "name" to be stored under; in Python, use to_json(name="shared/...")"#;
+                return Err(within(error!(InvalidProgram, "{advice}")).into());
+            }
             let reply = self
                 .remote
                 .connect()
@@ -57,14 +63,26 @@ impl Run {
                 self.remote.json,
             );
         }
-        let mut request = request_from(&json).map_err(within)?;
+        let (mut request, program) = request_from(&json).map_err(within)?;
         request.arguments.extend(self.argument);
         for (name, path) in self.input {
             add_input(&mut request, name, Path::new(&path))?;
         }
+        let client = self.remote.connect().await?;
+        if let Some(program) = program {
+            let supplied: BTreeSet<_> = request
+                .inputs
+                .keys()
+                .chain(request.arguments.keys())
+                .collect();
+            program
+                .check_supplied(supplied.into_iter().map(String::as_str))
+                .map_err(within)?;
+            request.max_fetch_bytes = client.limits().await?.max_message_bytes;
+        }
         // People read numbers, and a program that asks for JSON gets what its request says.
         request.as_values |= !self.remote.json;
-        print_json(&self.remote.connect().await?.run(request).await?)
+        print_json(&client.run(request).await?)
     }
 
     fn read(&self) -> std::io::Result<Vec<u8>> {
@@ -76,17 +94,25 @@ impl Run {
     }
 }
 
-fn request_from(json: &[u8]) -> Result<RunRequest> {
+/// Also gives the program, if the file is one.
+fn request_from(json: &[u8]) -> Result<(RunRequest, Option<StoredProgram>)> {
     let fields = serde_json::from_str::<serde_json::Value>(json_text(json)?);
     if !fields.is_ok_and(|fields| fields.get("results").is_some()) {
-        return from_json(json);
+        return Ok((from_json(json)?, None));
     }
-    let RegisterProgramRequest { steps, results, .. } = from_json(json)?;
-    Ok(RunRequest {
+    let RegisterProgramRequest {
+        parameters,
+        steps,
+        results,
+        ..
+    } = from_json(json)?;
+    let program = StoredProgram::new(parameters, steps.clone(), results.clone())?;
+    let request = RunRequest {
         steps,
         fetch: results,
         ..RunRequest::default()
-    })
+    };
+    Ok((request, Some(program)))
 }
 
 fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> {

@@ -163,11 +163,19 @@ impl Client {
 
     /// Reports the server's version, devices and limits.
     pub async fn get_server_info(&self) -> Result<proto::GetServerInfoResponse, Error> {
-        let reply = self
-            .stub
-            .clone()
-            .get_server_info(proto::GetServerInfoRequest {})
-            .await;
+        self.describe_server(false).await
+    }
+
+    pub(crate) async fn limits(&self) -> Result<proto::Limits, Error> {
+        Ok(self.describe_server(true).await?.limits.unwrap_or_default())
+    }
+
+    async fn describe_server(
+        &self,
+        skip_devices: bool,
+    ) -> Result<proto::GetServerInfoResponse, Error> {
+        let request = proto::GetServerInfoRequest { skip_devices };
+        let reply = self.stub.clone().get_server_info(request).await;
         reply
             .map(tonic::Response::into_inner)
             .map_err(Error::from_status)

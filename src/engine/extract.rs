@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Call;
+use crate::backend::fetch;
 use crate::error::{Result, bail, ensure};
 use crate::kernel::{Graph, Operand};
 use crate::program::{Payer, Plan};
@@ -46,7 +47,7 @@ impl Form {
         self.dtype(dtype) == dtype && dtype != DType::Bool && layout.is_contiguous()
     }
 
-    /// A contiguous value that [`Call::fill`] can read.
+    /// A contiguous value that [`Self::fill`] can read.
     pub(super) fn stage(self, graph: &mut Graph, value: &Operand) -> Result<Operand> {
         if self.is_ready(value.dtype, &value.layout) {
             return Ok(value.clone());
@@ -54,7 +55,25 @@ impl Form {
         if self == Self::Bytes {
             check_rows(value.dtype, &value.layout)?;
         }
-        graph.copy_as(value, self.dtype(value.dtype))
+        graph.on(graph.device_of(value.slot), |graph| {
+            graph.copy_as(value, self.dtype(value.dtype))
+        })
+    }
+
+    /// Puts staged bytes in the field for this form. They came from elements of `dtype`.
+    pub(super) fn fill(self, reply: &mut TensorData, bytes: Bytes, dtype: DType) -> Result<()> {
+        match (self, self.dtype(dtype)) {
+            (Self::Bytes, _) => reply.data = bytes,
+            (Self::Values, DType::F64) => reply.values = bytemuck::pod_collect_to_vec(&bytes),
+            (Self::Values, _) => reply.int_values = bytemuck::pod_collect_to_vec(&bytes),
+        }
+        let wrapped = dtype == DType::U64 && reply.int_values.iter().any(|&value| value < 0);
+        ensure!(
+            !wrapped,
+            InvalidData,
+            "a u64 is too large for `int_values`; leave `as_values` off"
+        );
+        Ok(())
     }
 }
 
@@ -96,35 +115,6 @@ pub(super) fn check_rows(dtype: DType, layout: &Layout) -> Result<()> {
 }
 
 impl Call {
-    fn bytes_of(&self, contiguous: &Tensor) -> Result<Bytes> {
-        let start = contiguous.dtype.bytes_for(contiguous.layout.offset());
-        let backend = self.backend(contiguous.storage.device());
-        backend.read(&contiguous.storage, start..start + contiguous.size_bytes())
-    }
-
-    /// Puts staged elements in the field for their form. They came from elements of `dtype`.
-    pub(super) fn fill(
-        &self,
-        reply: &mut TensorData,
-        staged: &Tensor,
-        dtype: DType,
-        form: Form,
-    ) -> Result<()> {
-        let bytes = self.bytes_of(staged)?;
-        match (form, staged.dtype) {
-            (Form::Bytes, _) => reply.data = bytes,
-            (Form::Values, DType::F64) => reply.values = bytemuck::pod_collect_to_vec(&bytes),
-            (Form::Values, _) => reply.int_values = bytemuck::pod_collect_to_vec(&bytes),
-        }
-        let wrapped = dtype == DType::U64 && reply.int_values.iter().any(|&value| value < 0);
-        ensure!(
-            !wrapped,
-            InvalidData,
-            "a u64 is too large for `int_values`; leave `as_values` off"
-        );
-        Ok(())
-    }
-
     /// The elements in a range of the bytes of a tensor that has passed [`check_rows`]. As values,
     /// the range holds whole blocks.
     pub(super) async fn extract(
@@ -136,13 +126,17 @@ impl Call {
         let (dtype, mut part) = (tensor.dtype, TensorData::default());
         if form == Form::Bytes && form.is_ready(dtype, &tensor.layout) {
             let start = dtype.bytes_for(tensor.layout.offset());
-            let backend = self.backend(tensor.storage.device());
-            part.data = backend.read(&tensor.storage, start + bytes.start..start + bytes.end)?;
+            let (backend, range) = (
+                self.backend(tensor.storage.device())?,
+                start + bytes.start..start + bytes.end,
+            );
+            part.data = fetch(&mut *backend.queue()?, &[(&tensor.storage, range)])?.remove(0);
             return Ok(part);
         }
         let blocks = bytes.start / dtype.block_bytes()..bytes.end.div_ceil(dtype.block_bytes());
         let elements = blocks.start * dtype.block_len()..blocks.end * dtype.block_len();
         let mut graph = Graph::default();
+        graph.device = tensor.storage.device();
         let (whole, mut parts) = (graph.resident(tensor.clone()), Vec::new());
         let staged = graph.output(form.dtype(dtype), Shape::new([elements.len()])?)?;
         boxes(&whole.layout, elements, &mut parts);
@@ -152,15 +146,12 @@ impl Call {
             done += layout.count();
             graph.assign(&target, &whole.view(layout))?;
         }
-        let backend = self.backend(tensor.storage.device());
-        let plan = Plan::new(backend, graph, [(staged.slot, Payer::Caller)])?;
+        let plan = Plan::new(&self.engine.devices, graph, [(staged.slot, Payer::Caller)])?;
         // A chunk or two at a time must get out even of a session that is full.
-        let server = &self.engine.arena.budget;
-        let (cost, reserved) = (plan.cost(), plan.reserve(server, server)?);
-        let results = self
-            .compute(cost, |cancel| reserved.execute(cancel))
+        let mut results = self
+            .execute(plan, &self.engine.arena.budget, vec![staged], ())
             .await?;
-        self.fill(&mut part, &results.tensor(&staged), dtype, form)?;
+        form.fill(&mut part, results.fetched.remove(0), dtype)?;
         if form == Form::Bytes {
             let skipped = bytes.start % dtype.block_bytes();
             part.data = part.data.slice(skipped..skipped + bytes.len());

@@ -13,26 +13,38 @@ pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration>
 }
 
 impl Call {
-    pub(crate) fn get_server_info(
+    pub(crate) async fn get_server_info(
         &self,
-        _: proto::GetServerInfoRequest,
+        request: proto::GetServerInfoRequest,
     ) -> Result<proto::GetServerInfoResponse> {
-        let (engine, limits) = (&self.engine, self.limits());
-        let cpu = proto::DeviceInfo {
-            name: Device::Cpu.to_string(),
-            ops: Op::NAMES.iter().map(|&name| name.into()).collect(),
-            dtypes: DType::ALL
-                .iter()
-                .map(|dtype| dtype.to_wire().into())
-                .collect(),
+        let (engine, limits) = (self.engine.clone(), self.limits());
+        let devices = match request.skip_devices {
+            true => Vec::new(),
+            false => self.blocking(move |_| Ok(engine.devices.list())).await?,
+        };
+        let engine = &self.engine;
+        let describe = |(device, description): (Device, String)| {
+            let backend = engine.devices.if_open(device);
+            let budget = backend.as_ref().map(|backend| backend.budget());
+            proto::DeviceInfo {
+                name: device.to_string(),
+                ops: Op::NAMES.iter().map(|&name| name.into()).collect(),
+                dtypes: DType::ALL
+                    .iter()
+                    .map(|dtype| dtype.to_wire().into())
+                    .collect(),
+                description,
+                memory_limit_bytes: budget.map_or(0, |budget| budget.limit()),
+                memory_used_bytes: budget.map_or(0, |budget| budget.used()),
+            }
         };
         Ok(proto::GetServerInfoResponse {
             version: env!("CARGO_PKG_VERSION").into(),
             api_revision: API_REVISION,
             replica: engine.arena.sessions.replica().into(),
-            devices: vec![cpu],
+            devices: devices.into_iter().map(describe).collect(),
             default_device: engine.default_device.to_string(),
-            instruction_set: engine.cpu.instruction_set().into(),
+            instruction_set: engine.devices.cpu.instruction_set().into(),
             threads: engine.scheduler.threads() as u32,
             limits: Some(proto::Limits {
                 max_rank: MAX_RANK as u32,

@@ -10,7 +10,7 @@ use prost::Message;
 use super::Call;
 use super::handles::tensor_handle;
 use crate::arena::{Changes, Value};
-use crate::backend::Cancel;
+use crate::backend::{Backend, Cancel};
 use crate::error::{Result, ensure, error};
 use crate::formats::{Conversion, Entry, Metadata, Model, file_error};
 use crate::kernel::Graph;
@@ -35,7 +35,10 @@ impl Call {
         let [dtype, fallback] = dtypes;
         let conversion = Conversion::new(dtype?, fallback?)?;
         self.scope.read(&request.if_version, |_| Ok(()))?;
-        let may_map = volume.is_mapped() && device == Device::Cpu;
+        let (backend, may_map) = (
+            self.backend(device)?,
+            volume.is_mapped() && device == Device::Cpu,
+        );
         let (path, include) = (request.path, request.include);
         let model = self
             .blocking(move |_| Model::open(&*volume, Path::new(&path), &include))
@@ -68,7 +71,7 @@ impl Call {
         let budget = self
             .scope
             .budget_for(names.first().map_or("", String::as_str));
-        drop(budget.reserve(size)?);
+        drop(budget.on(backend.budget()).reserve(size)?);
 
         let keys: Vec<_> = model
             .entries
@@ -81,7 +84,16 @@ impl Call {
             let budget = self.scope.budget_for(&name);
             let storage = match entry.verbatim().filter(|_| may_map && is_mappable(entry)) {
                 Some((file, start)) => self.map(file, start, entry, &budget, &mut mappings)?,
-                None => self.read(entry.clone(), device, &budget).await?,
+                // Blocks are encoded on the CPU, wherever they end up.
+                None if device == Device::Cpu
+                    || (dtype != entry.dtype && dtype.block_len() > 1) =>
+                {
+                    self.read(entry.clone(), &budget).await?
+                }
+                None => {
+                    self.read_to_gpu(entry.clone(), backend.clone(), &budget)
+                        .await?
+                }
             };
             let mut layout = Layout::contiguous(entry.stored_shape()?);
             if entry.column_major {
@@ -94,7 +106,7 @@ impl Call {
             };
             bind.push((
                 name,
-                Value::Tensor(self.contiguous_as(stored, dtype, &budget).await?),
+                Value::Tensor(self.contiguous_as(stored, dtype, device, &budget).await?),
             ));
         }
 
@@ -140,12 +152,7 @@ impl Call {
         Ok(Storage::new(Device::Cpu, buffer, budget.reserve(0)?))
     }
 
-    async fn read(
-        &self,
-        entry: Arc<Entry>,
-        device: Device,
-        budget: &Arc<Budget>,
-    ) -> Result<Storage> {
+    async fn read(&self, entry: Arc<Entry>, budget: &Arc<Budget>) -> Result<Storage> {
         let (reservation, pool) = (
             budget.reserve(entry.size_bytes() as u64)?,
             self.engine.pool.clone(),
@@ -154,7 +161,33 @@ impl Call {
         let work = move |cancel: &Cancel| {
             let mut buffer = pool.allocate(entry.size_bytes())?;
             entry.read_into(buffer.bytes_mut(), threads, || cancel.check())?;
-            Ok(Storage::new(device, buffer, reservation))
+            Ok(Storage::new(Device::Cpu, buffer, reservation))
+        };
+        self.blocking(work).await
+    }
+
+    /// A piece at a time, so that the host needs no room for the tensor.
+    async fn read_to_gpu(
+        &self,
+        entry: Arc<Entry>,
+        backend: Arc<dyn Backend>,
+        budget: &Arc<Budget>,
+    ) -> Result<Storage> {
+        const PIECE_BYTES: usize = 1 << 20;
+        let size = entry.size_bytes();
+        let reservation = budget.on(backend.budget()).reserve(size as u64)?;
+        let work = move |cancel: &Cancel| {
+            let (mut queue, mut stage) = (backend.queue()?, vec![0; size.min(PIECE_BYTES)]);
+            let mut buffer = queue.allocate(size)?;
+            entry.read(|elements| {
+                (0..size).step_by(PIECE_BYTES).try_for_each(|start| {
+                    let piece = &mut stage[..PIECE_BYTES.min(size - start)];
+                    cancel.check().and_then(|()| elements.fill(piece))?;
+                    queue.write(&mut buffer, start, piece)
+                })
+            })?;
+            queue.finish(&mut [])?;
+            Ok(Storage::new(backend.device(), buffer, reservation))
         };
         self.blocking(work).await
     }
@@ -163,20 +196,22 @@ impl Call {
         &self,
         tensor: Tensor,
         dtype: DType,
+        device: Device,
         budget: &Arc<Budget>,
     ) -> Result<Tensor> {
         if tensor.dtype == dtype && tensor.layout.is_contiguous() {
             return Ok(tensor);
         }
-        let (backend, mut graph) = (self.backend(tensor.storage.device()), Graph::default());
+        let mut graph = Graph::default();
+        graph.device = tensor.storage.device();
         let stored = graph.resident(tensor);
         let converted = graph.copy_as(&stored, dtype)?;
-        let plan = Plan::new(backend, graph, [(converted.slot, Payer::Caller)])?;
-        let (cost, reserved) = (plan.cost(), plan.reserve(budget, budget)?);
+        let placed = graph.transfer(&converted, device)?;
+        let plan = Plan::new(&self.engine.devices, graph, [(placed.slot, Payer::Caller)])?;
         Ok(self
-            .compute(cost, |cancel| reserved.execute(cancel))
+            .execute(plan, budget, Vec::new(), ())
             .await?
-            .tensor(&converted))
+            .tensor(&placed))
     }
 }
 

@@ -26,8 +26,8 @@ use self::scheduler::Scheduler;
 pub(crate) use self::volumes::VolumeSpec;
 use self::volumes::Volumes;
 use crate::arena::{Arena, Limits, Scope};
-use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, InstructionSet};
+use crate::backend::{Backend, Devices};
 use crate::error::{Error, Result, error};
 use crate::memory::Pool;
 use crate::tensor::Device;
@@ -38,13 +38,14 @@ pub(crate) struct Settings {
     pub(crate) threads: usize,
     pub(crate) max_instruction_set: InstructionSet,
     pub(crate) device: Device,
+    pub(crate) device_memory_bytes: Option<u64>,
     pub(crate) volumes: Vec<VolumeSpec>,
 }
 
 pub(crate) struct Engine {
     arena: Arc<Arena>,
     pool: Arc<Pool>,
-    cpu: Arc<Cpu>,
+    devices: Devices,
     default_device: Device,
     scheduler: Scheduler,
     volumes: Volumes,
@@ -59,12 +60,11 @@ impl Engine {
     pub(crate) fn new(settings: Settings) -> Result<Arc<Self>> {
         let arena = Arena::new(settings.replica, settings.limits)?;
         let pool = Pool::new(arena.budget.clone());
+        let cpu = Cpu::new(settings.max_instruction_set, settings.threads, pool.clone());
+        let devices = Devices::new(cpu, settings.device_memory_bytes);
+        devices.open(settings.device)?;
         Ok(Arc::new(Self {
-            cpu: Arc::new(Cpu::new(
-                settings.max_instruction_set,
-                settings.threads,
-                pool.clone(),
-            )),
+            devices,
             default_device: settings.device,
             scheduler: Scheduler::new(settings.threads, arena.limits.max_run_time)?,
             volumes: Volumes::open(settings.volumes)?,
@@ -90,6 +90,11 @@ impl Engine {
             engine: self.clone(),
             scope,
         })
+    }
+
+    /// Is set once a GPU has failed.
+    pub(crate) fn device_lost(&self) -> CancellationToken {
+        self.devices.lost.clone()
     }
 
     /// Refuses new calls and lets the others finish.
@@ -125,14 +130,12 @@ impl Call {
         match (named, &self.scope.session) {
             ("", Some(session)) => Ok(session.device),
             ("", None) => Ok(self.engine.default_device),
-            _ => named.parse(),
+            _ => Ok(self.backend(named.parse()?)?.device()),
         }
     }
 
-    fn backend(&self, device: Device) -> Arc<dyn Backend> {
-        match device {
-            Device::Cpu => self.engine.cpu.clone(),
-        }
+    fn backend(&self, device: Device) -> Result<Arc<dyn Backend>> {
+        self.engine.devices.open(device)
     }
 
     fn renew(&self) {

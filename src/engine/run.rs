@@ -9,7 +9,6 @@ use super::handles::{tensor_handle, view_handle};
 use crate::arena::{Changes, Value, is_shared};
 use crate::error::{Result, bail, ensure, error};
 use crate::kernel::{Operand, Origin};
-use crate::memory::{Budget, Reservation};
 use crate::ops::Literal;
 use crate::program::{Checker, Payer, Plan, Results, StoredProgram, free_names};
 use crate::proto::{RunRequest, RunResponse, Step, TensorData};
@@ -31,8 +30,8 @@ struct Resolved {
 
 /// What to do with a program's results.
 struct Delivery {
-    /// Each value's name, the value, and what is sent for it.
-    fetched: Vec<(String, Operand, Operand)>,
+    /// Each value's name, and the value.
+    fetched: Vec<(String, Operand)>,
     /// In the order of the request's `keep`.
     kept: Vec<Operand>,
     request: RunRequest,
@@ -76,9 +75,10 @@ impl Resolved {
     }
 
     /// The values in sight once the steps have run.
-    fn check(&self) -> Result<Checker<'_>> {
+    fn check(&self, device: Device) -> Result<Checker<'_>> {
         let mut checker = Checker::default();
         let Checker { graph, values } = &mut checker;
+        graph.device = device;
         values.extend(
             self.tensors
                 .iter()
@@ -126,7 +126,10 @@ impl Call {
         let ((plan, delivery), bookkeeping) = self.compute(cost.unwrap_or(0.0), planning).await?;
         match plan {
             Planned::Dry(reply) => Ok(reply),
-            Planned::Real(plan) => self.execute(plan, delivery, &budget, bookkeeping).await,
+            Planned::Real(plan, staged) => {
+                let results = self.execute(plan, &budget, staged, bookkeeping).await?;
+                self.deliver(results, delivery)
+            }
         }
     }
 
@@ -190,7 +193,7 @@ impl Call {
     }
 
     fn plan(&self, resolved: Resolved, device: Device) -> Result<(Planned, Delivery)> {
-        let (Checker { mut graph, values }, request) = (resolved.check()?, &resolved.request);
+        let (Checker { mut graph, values }, request) = (resolved.check(device)?, &resolved.request);
         let value = |name: &String| {
             values
                 .get(name.as_str())
@@ -213,15 +216,21 @@ impl Call {
             let staged = form
                 .stage(&mut graph, &value)
                 .map_err(|error| error.context(format!("fetching {name:?}")))?;
-            Ok((name.clone(), value, staged))
+            Ok(((name.clone(), value), staged))
         };
-        let fetched: Vec<_> = fetched.into_iter().map(stage).collect::<Result<_>>()?;
+        let (fetched, staged): (Vec<_>, Vec<_>) =
+            fetched.into_iter().map(stage).collect::<Result<_>>()?;
         let kept: Vec<_> = request.keep.keys().map(value).collect::<Result<_>>()?;
 
         let mut reply = RunResponse::default();
         if request.dry_run {
             for ((key, name), value) in request.keep.iter().zip(&kept) {
-                let mut handle = view_handle(name.clone(), value.dtype, &value.layout, device);
+                let mut handle = view_handle(
+                    name.clone(),
+                    value.dtype,
+                    &value.layout,
+                    graph.device_of(value.slot),
+                );
                 (handle.storage_bytes, handle.mapped) = match &graph.slots[value.slot.0] {
                     Origin::Resident(storage) => {
                         (storage.buffer().len() as u64, storage.buffer().is_mapped())
@@ -232,7 +241,7 @@ impl Call {
             }
             reply.outputs = fetched
                 .iter()
-                .map(|(name, value, _)| (name.clone(), described(value)))
+                .map(|(name, value)| (name.clone(), described(value)))
                 .collect();
         }
         let payer = |name: &String| {
@@ -246,17 +255,13 @@ impl Call {
             .iter()
             .map(|value| value.slot)
             .zip(request.keep.values().map(payer));
-        let results = results.chain(
-            fetched
-                .iter()
-                .map(|(.., staged)| (staged.slot, Payer::Caller)),
-        );
-        let plan = Plan::new(self.backend(device), graph, results)?;
+        let results = results.chain(staged.iter().map(|staged| (staged.slot, Payer::Caller)));
+        let plan = Plan::new(&self.engine.devices, graph, results)?;
         reply.peak_bytes = plan.peak_bytes();
         let planned = if request.dry_run {
             Planned::Dry(reply)
         } else {
-            Planned::Real(plan)
+            Planned::Real(plan, staged)
         };
         Ok((
             planned,
@@ -298,25 +303,9 @@ impl Call {
         Ok(())
     }
 
-    async fn execute(
-        &self,
-        plan: Plan,
-        delivery: Delivery,
-        budget: &Arc<Budget>,
-        bookkeeping: Reservation,
-    ) -> Result<RunResponse> {
-        let (cost, reserved) = (
-            plan.cost(),
-            plan.reserve(budget, &self.engine.arena.budget)?,
-        );
-        let work = move |cancel: &_| reserved.execute(cancel).inspect(|_| drop(bookkeeping));
-        let results = self.compute(cost, work).await?;
-        self.deliver(&results, delivery)
-    }
-
     fn deliver(
         &self,
-        results: &Results,
+        mut results: Results,
         Delivery {
             fetched,
             kept,
@@ -324,14 +313,9 @@ impl Call {
         }: Delivery,
     ) -> Result<RunResponse> {
         let mut reply = RunResponse::default();
-        for (name, value, staged) in fetched {
+        for ((name, value), bytes) in fetched.into_iter().zip(results.fetched.drain(..)) {
             let mut output = described(&value);
-            self.fill(
-                &mut output,
-                &results.tensor(&staged),
-                value.dtype,
-                Form::new(request.as_values),
-            )?;
+            Form::new(request.as_values).fill(&mut output, bytes, value.dtype)?;
             reply.outputs.insert(name, output);
         }
         if kept.is_empty() && request.release.is_empty() {
@@ -359,7 +343,8 @@ impl Call {
 
 enum Planned {
     Dry(RunResponse),
-    Real(Plan),
+    /// With what is sent for each fetched value.
+    Real(Plan, Vec<Operand>),
 }
 
 /// A value's dtype and shape, without its elements.

@@ -1,15 +1,24 @@
 //! CreateSession, GetSession and CloseSession.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Call;
 use super::info::wire_duration;
 use crate::arena::Session;
+use crate::backend::{Backend, Devices};
 use crate::error::{Result, ensure};
 use crate::proto;
 
-fn describe(session: &Session) -> Option<proto::Session> {
+fn describe(devices: &Devices, session: &Session) -> Option<proto::Session> {
+    let used = |gpu: Arc<dyn Backend>| {
+        (
+            gpu.device().to_string(),
+            session.budget.on(gpu.budget()).used(),
+        )
+    };
     Some(proto::Session {
+        device_memory_used_bytes: devices.open_gpus().into_iter().map(used).collect(),
         id: session.id.clone(),
         ttl: wire_duration(session.ttl),
         device: session.device.to_string(),
@@ -50,16 +59,19 @@ impl Call {
             LimitExceeded,
             "a session may have up to {most} bytes, not {asked}"
         );
-        let budget = arena
-            .budget
-            .child("session", if asked == 0 { most } else { asked });
+        let allowed = if asked == 0 {
+            [most, limits.session_gpu_memory_bytes]
+        } else {
+            [asked; 2]
+        };
+        let budget = arena.budget.child("session", allowed);
         let device = match request.device.as_str() {
             "" => self.engine.default_device,
-            named => named.parse()?,
+            named => self.device(named)?,
         };
         let session = arena.sessions.open(ttl, device, budget)?;
         Ok(proto::CreateSessionResponse {
-            session: describe(&session),
+            session: describe(&self.engine.devices, &session),
         })
     }
 
@@ -68,7 +80,7 @@ impl Call {
         _: proto::GetSessionRequest,
     ) -> Result<proto::GetSessionResponse> {
         Ok(proto::GetSessionResponse {
-            session: describe(self.scope.need_session()?),
+            session: describe(&self.engine.devices, self.scope.need_session()?),
         })
     }
 

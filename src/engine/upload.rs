@@ -49,7 +49,10 @@ impl Partial {
             InvalidData,
             "more came than the {size} bytes that {dtype}{shape} takes"
         );
-        self.backend.write(&mut self.buffer, self.received, chunk)?;
+        // The connection's own task goes on receiving while a GPU copies.
+        let mut queue = self.backend.queue()?;
+        queue.write(&mut self.buffer, self.received, chunk)?;
+        queue.finish(&mut [])?;
         self.received += chunk.len();
         if let Some(hasher) = &mut self.hasher {
             hasher.update(chunk);
@@ -180,7 +183,7 @@ impl Call {
         );
         let (size, backend) = (
             dtype.size_bytes(&shape)?,
-            self.backend(self.device(&header.device)?),
+            self.backend(self.device(&header.device)?)?,
         );
         if !header.sha256.is_empty() {
             parse_sha256(&header.sha256)?;
@@ -188,10 +191,14 @@ impl Call {
         self.scope.check_bindable([&header.name])?;
         self.scope.read(&header.if_version, |_| Ok(()))?;
         self.begin(header, |header| {
-            let reservation = self.scope.budget_for(&header.name).reserve(size as u64)?;
+            let reservation = self
+                .scope
+                .budget_for(&header.name)
+                .on(backend.budget())
+                .reserve(size as u64)?;
             let hasher =
                 (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
-            let buffer = backend.allocate(size)?;
+            let buffer = backend.queue()?.allocate(size)?;
             Ok(Partial {
                 header,
                 received: 0,

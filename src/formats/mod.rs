@@ -7,6 +7,7 @@ mod model;
 mod npy;
 mod npz;
 mod outline;
+mod parts;
 mod replacement;
 mod safetensors;
 mod section;

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use wildmatch::WildMatch;
 
+use super::parts::Parts;
 use super::section::Section;
 use super::{Entry, MAX_HEADER_BYTES, Metadata, file_error, gguf, npy, npz, safetensors};
 use crate::error::{Result, bail, ensure, error};
@@ -76,7 +77,7 @@ impl Model {
         match within(path, root.list(path))? {
             Some(names) => read_folder(root, path, names, &mut found)?,
             None if has_extension(path, "json") => read_index(root, path, &mut found)?,
-            None => read_file(root, path, &mut found)?,
+            None => read_parts(root, &Parts::of(path), &mut found)?,
         }
         if let (false, true) = (include.is_empty(), found.model.entries.is_empty()) {
             let some: Vec<_> = found.names.iter().take(3).collect();
@@ -122,13 +123,15 @@ fn read_folder(
     };
     let (shards, ggufs, pickles): (Vec<_>, Vec<_>, Vec<_>) =
         (of_kind("safetensors"), of_kind("gguf"), of_kind("bin"));
+    let mut ggufs: Vec<_> = ggufs.iter().map(|path| Parts::of(path)).collect();
+    ggufs.dedup();
     let problem = match (&shards[..], &ggufs[..]) {
         ([_, ..], _) => {
             return shards
                 .iter()
                 .try_for_each(|shard| read_file(root, shard, found));
         }
-        ([], [only]) => return read_file(root, only, found),
+        ([], [only]) => return read_parts(root, only, found),
         ([], [_, _, ..]) => "has several GGUF files; name one",
         _ if pickles.is_empty() => "has no .safetensors or .gguf file",
         _ => {
@@ -136,6 +139,14 @@ fn read_folder(
         }
     };
     bail!(InvalidFile, "the folder {folder:?} {problem}")
+}
+
+/// Reads one file, or all the parts of a split GGUF model.
+fn read_parts(root: &dyn Root, parts: &Parts, found: &mut Collector) -> Result<()> {
+    parts
+        .paths()
+        .try_for_each(|path| read_file(root, &path, found))?;
+    parts.finish(&mut found.model.metadata)
 }
 
 fn read_index(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Convert, Kernel, Operand, Slot};
+use super::{Convert, Kernel, Operand, Slot, Transfer};
 use crate::error::{Error, Result, error};
-use crate::tensor::{DType, Layout, Shape, Storage, Tensor};
+use crate::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
 /// Where a slot's bytes come from.
 pub(crate) enum Origin {
@@ -29,32 +29,62 @@ impl Origin {
     }
 }
 
+/// The step and the op that a kernel serves, where it serves one.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Blame(Option<(usize, &'static str)>);
+
+impl Blame {
+    pub(crate) fn apply(self, error: Error) -> Error {
+        match self.0 {
+            Some((step, op)) => error.context(format!("step {step} ({op})")),
+            None => error,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Graph {
+    /// Where new slots go.
+    pub(crate) device: Device,
     /// Indexed by [`Slot`].
     pub(crate) slots: Vec<Origin>,
     pub(crate) kernels: Vec<Kernel>,
-    /// The step and the op that each kernel serves, where it serves one.
-    steps: Vec<Option<(usize, &'static str)>>,
+    /// Of each slot.
+    devices: Vec<Device>,
+    /// Of each kernel.
+    steps: Vec<Blame>,
 }
 
 impl Graph {
     /// Puts the kernels since the last such call down to a step, or to none.
     pub(crate) fn attribute(&mut self, step: Option<(usize, &'static str)>) {
-        self.steps.resize(self.kernels.len(), step);
+        self.steps.resize(self.kernels.len(), Blame(step));
     }
 
-    /// Names the step in an error from one of its kernels.
-    pub(crate) fn blame(&self, error: Error, kernel: usize) -> Error {
-        match self.steps.get(kernel) {
-            Some(Some((step, op))) => error.context(format!("step {step} ({op})")),
-            _ => error,
-        }
+    pub(crate) fn blame(&self, kernel: usize) -> Blame {
+        self.steps.get(kernel).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn device_of(&self, slot: Slot) -> Device {
+        self.devices[slot.0]
+    }
+
+    /// Has the slots that `build` makes go to `device`.
+    pub(crate) fn on<T>(&mut self, device: Device, build: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = std::mem::replace(&mut self.device, device);
+        let built = build(self);
+        self.device = usual;
+        built
     }
 
     pub(crate) fn resident(&mut self, tensor: Tensor) -> Operand {
-        let origin = Origin::Resident(tensor.storage);
-        self.add(origin, tensor.dtype, tensor.layout)
+        self.on(tensor.storage.device(), |graph| {
+            graph.add(
+                Origin::Resident(tensor.storage),
+                tensor.dtype,
+                tensor.layout,
+            )
+        })
     }
 
     /// `bytes` has the size that the dtype and shape call for.
@@ -71,6 +101,7 @@ impl Graph {
     fn add(&mut self, origin: Origin, dtype: DType, layout: Layout) -> Operand {
         let slot = Slot(self.slots.len());
         self.slots.push(origin);
+        self.devices.push(self.device);
         Operand {
             slot,
             dtype,
@@ -119,12 +150,46 @@ impl Graph {
         if input.dtype == output.dtype && input.dtype.block_len() > 1 {
             (input, output) = (input.bitcast(DType::U8)?, output.bitcast(DType::U8)?);
         }
+        let device = self.device_of(output.slot);
+        if output.dtype.block_len() > 1 && device != Device::Cpu {
+            let plain = if input.dtype.block_len() > 1 {
+                DType::F32
+            } else {
+                input.dtype
+            };
+            let plain = self.on(device, |graph| graph.cast(&input, plain))?;
+            let plain = self.transfer(&plain, Device::Cpu)?;
+            let blocks = self.on(Device::Cpu, |graph| graph.copy_as(&plain, output.dtype))?;
+            let blocks = self.transfer(&blocks, device)?;
+            return self.assign(&output, &blocks);
+        }
         self.emit(Convert {
             input,
             output,
             saturate,
         });
         Ok(())
+    }
+
+    /// The input itself if it is on this device already.
+    pub(crate) fn transfer(&mut self, input: &Operand, device: Device) -> Result<Operand> {
+        let from = self.device_of(input.slot);
+        if from == device {
+            return Ok(input.clone());
+        }
+        // Blocks keep their axis, as in a transposed matrix of weights.
+        let last = input.rank().saturating_sub(1);
+        let turn = |x: &Operand, axis: Option<usize>| {
+            axis.map_or(x.clone(), |axis| x.view(x.layout.swap(axis, last)))
+        };
+        let axis = input.block_axis()?;
+        let input = self.on(from, |graph| graph.contiguous(&turn(input, axis)))?;
+        let output = self.on(device, |graph| {
+            graph.output(input.dtype, input.shape().clone())
+        })?;
+        let result = turn(&output, axis);
+        self.emit(Transfer { input, output });
+        Ok(result)
     }
 
     /// A contiguous copy in a slot of its own.

@@ -3,6 +3,7 @@
 //! Shapes are settled and operands are broadcast before a kernel is made, so a backend only follows
 //! strides. Unless a kernel says otherwise:
 //!
+//! - Operands are on one device.
 //! - Operands have plain dtypes and any strides, negative and zero ones included.
 //! - An output is not empty and never visits a position twice. An input may be empty.
 //! - Arithmetic is in the input's [`Compute`] type or wider, and rounds once to the output's dtype.
@@ -11,14 +12,16 @@
 mod expr;
 mod graph;
 mod operand;
+mod product;
 mod walk;
 mod window;
 
 use smallvec::SmallVec;
 
 pub(crate) use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
-pub(crate) use graph::{Graph, Origin};
+pub(crate) use graph::{Blame, Graph, Origin};
 pub(crate) use operand::{Operand, Slot};
+pub(crate) use product::Product;
 pub(crate) use walk::Walk;
 pub(crate) use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 
@@ -33,12 +36,19 @@ pub(crate) struct Map {
 
 /// Copies between views of one shape, converting by `to_dtype`'s rules. Within one dtype it moves
 /// bits, except that a bool becomes 0 or 1. Either side may be of any dtype; blocks lie whole along
-/// the last axis, and never go to their own dtype. May run in place.
+/// the last axis, never go to their own dtype, and are written only on the CPU. May run in place.
 #[derive(Debug)]
 pub(crate) struct Convert {
     pub(crate) input: Operand,
     pub(crate) output: Operand,
     pub(crate) saturate: bool,
+}
+
+/// Copies the bytes of a contiguous view to a whole slot on another device.
+#[derive(Debug)]
+pub(crate) struct Transfer {
+    pub(crate) input: Operand,
+    pub(crate) output: Operand,
 }
 
 /// Reduces the input's last `axes` axes, which may be none. The output is contiguous and has the
@@ -248,6 +258,7 @@ macro_rules! kernels {
 kernels! {
     Map(inputs) -> (output);
     Convert(input) -> (output);
+    Transfer(input) -> (output);
     Reduce(input) -> (output);
     Scan(input) -> (output);
     Gather(table, indices) -> (output);

@@ -39,6 +39,11 @@ impl Walk {
         Self { offset, axes }
     }
 
+    /// Sizes and strides, innermost first.
+    pub(crate) fn axes(&self) -> &[(usize, isize)] {
+        &self.axes
+    }
+
     /// The length of a whole run.
     pub(crate) fn run_len(&self) -> usize {
         self.axes[0].0

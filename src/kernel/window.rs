@@ -58,6 +58,18 @@ pub(crate) struct Resample {
     pub(crate) output: Operand,
 }
 
+impl Resample {
+    /// Input elements for each output element, down (0) or along (1).
+    pub(crate) fn step(&self, axis: usize) -> f64 {
+        let [from, to] = [&self.input, &self.output].map(|x| x.size_from_end(1 - axis));
+        match to {
+            _ if !self.align_corners => self.steps[axis],
+            1 => 0.0,
+            _ => (from - 1) as f64 / (to - 1) as f64,
+        }
+    }
+}
+
 /// The nearest filters move bits of any plain dtype; the others take floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Filter {

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use crate::error::{Result, error};
 
 /// A limit in bytes. What a child reserves also counts against its parent.
@@ -12,25 +14,64 @@ pub(crate) struct Budget {
     limit: u64,
     used: AtomicU64,
     parent: Option<Arc<Budget>>,
+    /// The same owner's limit on each GPU, and its budgets on those that it has used.
+    gpu_limit: u64,
+    on_gpus: Mutex<Vec<Arc<Budget>>>,
 }
 
 impl Budget {
     pub(crate) fn server(limit: u64) -> Arc<Self> {
-        Self::new("server", limit, None)
+        Self::new("server", [limit, 0], None)
     }
 
-    /// `owner` is what errors call it.
-    pub(crate) fn child(self: &Arc<Self>, owner: &'static str, limit: u64) -> Arc<Self> {
-        Self::new(owner, limit, Some(self.clone()))
+    /// For all that the server holds on one GPU.
+    pub(crate) fn device(limit: u64) -> Arc<Self> {
+        Self::new("server's part of the GPU", [limit, 0], None)
     }
 
-    fn new(owner: &'static str, limit: u64, parent: Option<Arc<Self>>) -> Arc<Self> {
+    /// `owner` is what errors call it. The limits are for the host, and for each GPU.
+    pub(crate) fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
+        Self::new(owner, limits, Some(self.clone()))
+    }
+
+    fn new(
+        owner: &'static str,
+        [limit, gpu_limit]: [u64; 2],
+        parent: Option<Arc<Self>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             owner,
             limit,
             used: AtomicU64::new(0),
             parent,
+            gpu_limit,
+            on_gpus: Mutex::default(),
         })
+    }
+
+    /// The same owner's budget on the device for which `whole` is the server's.
+    pub(crate) fn on(self: &Arc<Self>, whole: &Arc<Self>) -> Arc<Self> {
+        let is_there = |budget: &Arc<Self>| {
+            budget
+                .parent
+                .as_ref()
+                .is_some_and(|parent| Arc::ptr_eq(parent, whole))
+        };
+        if self.parent.is_none() {
+            return whole.clone();
+        } else if is_there(self) {
+            return self.clone();
+        }
+        let mut known = self.on_gpus.lock();
+        known
+            .iter()
+            .find(|budget| is_there(budget))
+            .cloned()
+            .unwrap_or_else(|| {
+                let budget = whole.child(self.owner, [self.gpu_limit.min(whole.limit), 0]);
+                known.push(budget.clone());
+                budget
+            })
     }
 
     pub(crate) fn limit(&self) -> u64 {
@@ -118,7 +159,7 @@ mod tests {
     #[test]
     fn a_refusal_by_the_server_leaves_the_session_as_it_was() {
         let server = Budget::server(100);
-        let session = server.child("session", 100);
+        let session = server.child("session", [100; 2]);
         let _other = server.reserve(60).unwrap();
         let refusal = session.reserve(50).unwrap_err();
         assert_eq!(refusal.figures["used_bytes"], 60);
@@ -128,7 +169,7 @@ mod tests {
     #[test]
     fn bytes_handed_to_the_server_leave_the_session() {
         let server = Budget::server(100);
-        let session = server.child("session", 50);
+        let session = server.child("session", [50; 2]);
         let mut whole = session.reserve(40).unwrap();
         let mut part = whole.split_off(30);
         part.hand_to_server();

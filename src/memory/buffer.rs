@@ -1,18 +1,15 @@
-//! Bytes in host memory: on the heap, in pooled pages, or in a mapped file.
+//! Bytes on the heap, in pooled pages, in a mapped file, or on a GPU.
 
+use std::any::Any;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytemuck::{Pod, Zeroable};
 use memmap2::Mmap;
 
+use super::heap::Lines;
 use super::pool::Lease;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct CacheLine([u8; 64]);
 
 /// Unless it is mapped, a buffer starts on a cache line. A new one may hold another tensor's old
 /// bytes, so its owner overwrites all of it before anyone reads it.
@@ -22,15 +19,16 @@ pub(crate) struct Buffer {
 }
 
 enum Backing {
-    Heap(Box<[CacheLine]>),
+    Heap(Lines),
     Pooled(Lease),
     Mapped(Arc<MappedFile>, usize),
+    /// Only its backend knows what this is.
+    Device(Box<dyn Any + Send + Sync>),
 }
 
 impl Buffer {
     pub(super) fn heap(len: usize) -> Self {
-        let lines = bytemuck::zeroed_slice_box(len.div_ceil(size_of::<CacheLine>()));
-        let backing = Backing::Heap(lines);
+        let backing = Backing::Heap(Lines::new(len));
         Self { backing, len }
     }
 
@@ -46,6 +44,19 @@ impl Buffer {
         Some(Self { backing, len })
     }
 
+    pub(crate) fn on_device(memory: impl Any + Send + Sync, len: usize) -> Self {
+        let backing = Backing::Device(Box::new(memory));
+        Self { backing, len }
+    }
+
+    pub(crate) fn device_memory<T: Any>(&self) -> &T {
+        match &self.backing {
+            Backing::Device(memory) => memory.downcast_ref(),
+            _ => None,
+        }
+        .expect("a backend is shown only its own buffers")
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -56,18 +67,20 @@ impl Buffer {
 
     pub(crate) fn bytes(&self) -> &[u8] {
         let bytes = match &self.backing {
-            Backing::Heap(lines) => bytemuck::cast_slice(lines),
+            Backing::Heap(lines) => lines.bytes(),
             Backing::Pooled(lease) => lease.bytes(),
             Backing::Mapped(file, start) => &file.map[*start..],
+            Backing::Device(_) => unreachable!("the host cannot read a GPU's memory"),
         };
         &bytes[..self.len]
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         let bytes = match &mut self.backing {
-            Backing::Heap(lines) => bytemuck::cast_slice_mut(lines),
+            Backing::Heap(lines) => lines.bytes_mut(),
             Backing::Pooled(lease) => lease.bytes_mut(),
             Backing::Mapped(..) => unreachable!("a mapped buffer goes straight into a Storage"),
+            Backing::Device(_) => unreachable!("the host cannot write a GPU's memory"),
         };
         &mut bytes[..self.len]
     }

@@ -2,6 +2,7 @@
 
 mod budget;
 mod buffer;
+mod heap;
 mod huge_pages;
 mod pool;
 

@@ -45,6 +45,10 @@ impl Pool {
         })
     }
 
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.server
+    }
+
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
         if len < SMALLEST_POOLED {
             self.yield_room();

@@ -26,7 +26,7 @@ pub(crate) use self::literal::Literal;
 use crate::error::{Result, bail, ensure, error};
 use crate::kernel::{Graph, Operand, ReduceKind, RowNormKind};
 use crate::proto::step::Op;
-use crate::tensor::{DType, Device, Shape};
+use crate::tensor::{DType, Shape};
 
 pub(crate) type Results = SmallVec<[Operand; 1]>;
 
@@ -128,7 +128,7 @@ impl<'a> Lowering<'a> {
 
             Op::Copy(m) => cx.input(&m.input).and_then(|x| cx.copy_as(x, x.dtype)),
             Op::ToDtype(m) => movement::to_dtype(cx, m),
-            Op::ToDevice(m) => m.device.parse::<Device>().and(cx.input(&m.input).cloned()),
+            Op::ToDevice(m) => movement::to_device(cx, m),
             Op::Concat(m) => movement::concat(cx, m),
             Op::Stack(m) => movement::stack(cx, m),
             Op::Pad(m) => movement::pad(cx, m),

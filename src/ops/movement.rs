@@ -34,6 +34,11 @@ pub(super) fn to_dtype(cx: &mut Lowering, m: &proto::ToDtype) -> Result<Operand>
     Ok(output)
 }
 
+pub(super) fn to_device(cx: &mut Lowering, m: &proto::ToDevice) -> Result<Operand> {
+    let x = cx.input(&m.input)?;
+    cx.transfer(x, m.device.parse()?)
+}
+
 fn parts_of(cx: &Lowering, m: &proto::Join) -> Result<Vec<Operand>> {
     ensure!(!m.inputs.is_empty(), InvalidProgram, "it has no inputs");
     m.inputs

@@ -4,6 +4,7 @@ use super::{Class, Lowering, choice, need_rank};
 use crate::error::{Result, bail, ensure};
 use crate::kernel::{Filter, Operand, Resample};
 use crate::proto::{self, ResizeMode};
+use crate::tensor::DType;
 
 pub(super) fn resize(cx: &mut Lowering, m: &proto::Resize) -> Result<Operand> {
     let (filter, class) = match choice(m.mode, "resize mode")? {
@@ -46,14 +47,45 @@ pub(super) fn resize(cx: &mut Lowering, m: &proto::Resize) -> Result<Operand> {
             ),
         };
     }
-    let output = cx.output(x.dtype, x.shape().splice(x.rank() - 2..x.rank(), &sizes)?)?;
-    cx.emit(Resample {
-        filter,
-        input: x.clone(),
-        steps,
-        align_corners: m.align_corners,
-        antialias: m.antialias,
-        output: output.clone(),
+    // PyTorch leaves an axis alone if a factor keeps its size, though only for these filters.
+    let keeps = m.antialias || matches!(filter, Filter::Nearest | Filter::Linear);
+    let steps = [0, 1].map(|axis| {
+        if keeps && sizes[axis] == old[axis] {
+            1.0
+        } else {
+            steps[axis]
+        }
     });
-    Ok(output)
+    let mut pass = |input: &Operand, dtype, sizes: [usize; 2], steps| {
+        let output = cx.output(dtype, x.shape().splice(x.rank() - 2..x.rank(), &sizes)?)?;
+        cx.emit(Resample {
+            filter,
+            input: input.clone(),
+            steps,
+            align_corners: m.align_corners,
+            antialias: m.antialias,
+            output: output.clone(),
+        });
+        Ok(output)
+    };
+    let Some(axis) = shrinks_first(old, sizes) else {
+        return pass(x, x.dtype, sizes, steps);
+    };
+    let (mut between, mut first, mut second) = (old, [1.0; 2], steps);
+    (between[axis], first[axis], second[axis]) = (sizes[axis], steps[axis], 1.0);
+    let dtype = if matches!(class, Class::Float) {
+        DType::F64
+    } else {
+        x.dtype
+    };
+    let shrunk = pass(x, dtype, between, first)?;
+    pass(&shrunk, x.dtype, sizes, second)
+}
+
+/// One pass reads an axis whole for each step along the other. If it shrinks while that one grows, as
+/// from a row to a column, the work would be far more than both images.
+fn shrinks_first(old: [usize; 2], new: [usize; 2]) -> Option<usize> {
+    let area = |height: usize, width: usize| height as f64 * width as f64;
+    let both = area(old[0], old[1]) + area(new[0], new[1]);
+    (0..2).find(|&axis| area(old[axis], new[1 - axis]) > 16.0 * both)
 }

@@ -68,6 +68,9 @@ fn counts(x: &Operand, windows: &[Window], ceil_mode: bool) -> Result<Dims> {
     let lengths = &x.shape()[x.rank() - windows.len()..];
     let count = |(&len, window): (&usize, &Window)| {
         let (padded, span) = (len + window.before + window.after, span(window));
+        if ceil_mode && len > 0 && (1..window.stride).contains(&span.saturating_sub(padded)) {
+            return Ok(1);
+        }
         ensure!(
             span <= padded,
             InvalidShape,

@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::kernel::{Graph, Operand};
 use crate::ops::Lowering;
 use crate::proto::Step;
 use crate::proto::step::Op;
+use crate::tensor::Device;
 
 /// How many of a step's operands an error describes.
 const MOST_DESCRIBED: usize = 6;
@@ -23,11 +24,12 @@ impl<'a> Checker<'a> {
         self.graph.attribute(None);
         for (index, step) in steps.iter().enumerate() {
             let op = op_of(index, step)?;
-            let mut lowering = Lowering {
-                graph: &mut self.graph,
-                values: &self.values,
-            };
-            let results = lowering.lower(op, step.outputs.len());
+            let results = self.device_for(op).and_then(|device| {
+                let values = &self.values;
+                self.graph.on(device, |graph| {
+                    Lowering { graph, values }.lower(op, step.outputs.len())
+                })
+            });
             let results = results.map_err(|error| self.blame(error, index, op))?;
             self.graph.attribute(Some((index, op.name())));
             let named = step.outputs.iter().map(String::as_str).zip(results);
@@ -35,6 +37,31 @@ impl<'a> Checker<'a> {
                 .extend(named.filter(|(name, _)| !name.is_empty()));
         }
         Ok(())
+    }
+
+    /// An op runs where its operands are. A `like`, which is never read, counts only if it is alone.
+    fn device_for(&self, op: &Op) -> Result<Device> {
+        let (mut read, mut like) = (None, None);
+        for (field, name) in op.operands() {
+            let Some(value) = self.values.get(name) else {
+                continue;
+            };
+            let device = self.graph.device_of(value.slot);
+            let (first, other) = *if field == "like" {
+                &mut like
+            } else {
+                &mut read
+            }
+            .get_or_insert((name, device));
+            ensure!(
+                device == other,
+                DeviceMismatch,
+                "{first:?} is on {other} and {name:?} on {device}; move one with to_device"
+            );
+        }
+        Ok(read
+            .or(like)
+            .map_or(self.graph.device, |(_, device)| device))
     }
 
     fn blame(&self, mut error: Error, index: usize, op: &Op) -> Error {

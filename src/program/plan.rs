@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::backend::Backend;
+use smallvec::SmallVec;
+
+use crate::backend::{Backend, Devices};
 use crate::error::Result;
 use crate::kernel::{Graph, Kernel, Origin, Slot};
+use crate::tensor::Device;
 
 /// Whose limit a result's storage counts against.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,22 +30,27 @@ impl Life {
     }
 }
 
-pub(crate) struct Plan {
+/// What a program needs of one device.
+pub(super) struct Part {
     pub(super) backend: Arc<dyn Backend>,
+    /// The most that is held at one time: in all, and without the results that the server pays for.
+    pub(super) peaks: [u64; 2],
+    pub(super) server_bytes: u64,
+}
+
+pub(crate) struct Plan {
+    pub(super) devices: SmallVec<[Part; 1]>,
     pub(super) graph: Graph,
     pub(super) lives: Vec<Life>,
     /// For each kernel, the input whose buffer its output takes over.
     pub(super) donors: Vec<Option<Slot>>,
-    /// The most that is held at one time: in all, and without the results that the server pays for.
-    pub(super) peaks: [u64; 2],
-    pub(super) server_bytes: u64,
     cost: f64,
 }
 
 impl Plan {
     /// `results` are the slots that outlive the program.
     pub(crate) fn new(
-        backend: Arc<dyn Backend>,
+        devices: &Devices,
         graph: Graph,
         results: impl IntoIterator<Item = (Slot, Payer)>,
     ) -> Result<Self> {
@@ -56,76 +64,114 @@ impl Plan {
             }
         }
 
+        let mut plan = Self {
+            devices: SmallVec::new(),
+            donors: vec![None; graph.kernels.len()],
+            cost: graph
+                .kernels
+                .iter()
+                .map(|kernel| KERNEL_COST + kernel.cost())
+                .sum(),
+            graph,
+            lives,
+        };
+        for slot in (0..plan.lives.len()).map(Slot) {
+            let (life, device) = (plan.lives[slot.0], plan.graph.device_of(slot));
+            if let Origin::Constant(bytes) = &plan.graph.slots[slot.0] {
+                plan.cost += bytes.len() as f64 / 4.0;
+            }
+            if (life.last_use.is_some() || life.payer.is_some()) && plan.find(device).is_none() {
+                let part = plan.follow(devices.open(device)?)?;
+                plan.devices.push(part);
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Goes through the kernels, with an eye on one device.
+    fn follow(&mut self, backend: Arc<dyn Backend>) -> Result<Part> {
+        let (graph, lives, device) = (&self.graph, &self.lives, backend.device());
         let mut ledger = Ledger {
-            graph: &graph,
-            lives: &lives,
+            graph,
+            lives,
+            device,
             live: vec![false; lives.len()],
             held: [0; 2],
             peaks: [0; 2],
         };
-        let (mut donors, mut cost) = (Vec::with_capacity(graph.kernels.len()), 0.0);
         for (index, kernel) in graph.kernels.iter().enumerate() {
-            let scratch = backend
-                .prepare(kernel)
-                .map_err(|error| graph.blame(error, index))?;
-            let (inputs, outputs) = (kernel.inputs(), kernel.outputs());
+            let (inputs, outputs, mut scratch) = (kernel.inputs(), kernel.outputs(), 0);
             inputs.iter().for_each(|input| ledger.make(input.slot));
-            let donor = ledger.donor(kernel, index);
-            donor.inspect(|&donor| ledger.free(donor));
+            if graph.device_of(outputs[0].slot) == device && !matches!(kernel, Kernel::Transfer(_))
+            {
+                scratch = backend
+                    .prepare(kernel)
+                    .map_err(|error| graph.blame(index).apply(error))?;
+                self.donors[index] = ledger
+                    .donor(kernel, index)
+                    .inspect(|&donor| ledger.free(donor));
+            }
             outputs.iter().for_each(|output| ledger.make(output.slot));
             ledger.note_peak(scratch);
             let touched = inputs.iter().chain(&outputs).map(|operand| operand.slot);
             touched
                 .filter(|slot| lives[slot.0].ends_at(index))
                 .for_each(|slot| ledger.free(slot));
-            donors.push(donor);
-            cost += KERNEL_COST + kernel.cost();
         }
         let results = (0..lives.len()).filter(|&slot| lives[slot].payer.is_some());
         results.for_each(|slot| ledger.make(Slot(slot)));
         ledger.note_peak(0);
-
-        let constants = graph
-            .slots
-            .iter()
-            .filter(|origin| matches!(origin, Origin::Constant(_)));
-        cost += constants.map(Origin::own_bytes).sum::<usize>() as f64 / 4.0;
         let clamp = |bytes: u128| u64::try_from(bytes).unwrap_or(u64::MAX);
-        let (peaks, server_bytes) = (
-            ledger.peaks.map(clamp),
-            clamp(ledger.held[0] - ledger.held[1]),
-        );
-        Ok(Self {
+        Ok(Part {
             backend,
-            graph,
-            lives,
-            donors,
-            peaks,
-            server_bytes,
-            cost,
+            peaks: ledger.peaks.map(clamp),
+            server_bytes: clamp(ledger.held[0] - ledger.held[1]),
         })
     }
 
-    /// The most memory that the program's tensors and scratch space take at one time.
+    fn find(&self, device: Device) -> Option<usize> {
+        self.devices
+            .iter()
+            .position(|part| part.backend.device() == device)
+    }
+
+    /// Which of `devices` has a slot that the program uses.
+    pub(super) fn place(&self, slot: Slot) -> usize {
+        self.find(self.graph.device_of(slot))
+            .expect("the plan has every device in use")
+    }
+
+    /// The most memory that the program's tensors and scratch space take at one time, summed over
+    /// its devices.
     pub(crate) fn peak_bytes(&self) -> u64 {
-        self.peaks[0]
+        self.devices
+            .iter()
+            .map(|part| part.peaks[0])
+            .fold(0, u64::saturating_add)
     }
 
     /// Roughly how many nanoseconds it takes on one CPU core.
     pub(crate) fn cost(&self) -> f64 {
         self.cost
     }
+
+    pub(crate) fn uses_gpu(&self) -> bool {
+        self.devices
+            .iter()
+            .any(|part| part.backend.device() != Device::Cpu)
+    }
 }
 
 /// What it takes to start a kernel, in nanoseconds.
 const KERNEL_COST: f64 = 500.0;
 
-/// Follows a run without doing it.
+/// Follows what a run holds on one device, without doing it.
 struct Ledger<'a> {
     graph: &'a Graph,
     lives: &'a [Life],
+    device: Device,
     live: Vec<bool>,
-    /// As in [`Plan::peaks`].
+    /// As in [`Part::peaks`].
     held: [u128; 2],
     peaks: [u128; 2],
 }
@@ -133,6 +179,11 @@ struct Ledger<'a> {
 impl Ledger<'_> {
     fn sizes(&self, slot: Slot) -> [u128; 2] {
         let size = self.graph.slots[slot.0].own_bytes() as u128;
+        let size = if self.graph.device_of(slot) == self.device {
+            size
+        } else {
+            0
+        };
         [
             size,
             if self.lives[slot.0].payer == Some(Payer::Server) {

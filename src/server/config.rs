@@ -62,7 +62,7 @@ pub(crate) struct Flags {
     )]
     pub(super) preload: Vec<PathBuf>,
 
-    /// Where tensors go when neither the call nor the session says
+    /// Where tensors go when neither the call nor the session says, such as cuda:0
     #[arg(long, env = "TENSIDE_DEVICE", default_value = "cpu")]
     device: Device,
 
@@ -98,7 +98,11 @@ struct LimitFlags {
     #[arg(long, env = "TENSIDE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     memory_limit: Option<usize>,
 
-    /// For one session, or one call without a session [default: the server's]
+    /// For the whole server on each GPU [default: 80% of what is free there when it is first used]
+    #[arg(long, env = "TENSIDE_DEVICE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
+    device_memory_limit: Option<usize>,
+
+    /// For one session, or one call without a session, on each device [default: the server's]
     #[arg(long, env = "TENSIDE_SESSION_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     session_memory_limit: Option<usize>,
 
@@ -242,6 +246,7 @@ impl Flags {
                 .map_or_else(cores, |threads| threads.get().into()),
             max_instruction_set: self.max_instruction_set,
             device: self.device,
+            device_memory_bytes: self.limits.device_memory_limit.map(|bytes| bytes as u64),
             volumes: self.volume.clone(),
         })
     }
@@ -263,6 +268,9 @@ impl LimitFlags {
             session_memory_bytes: self
                 .session_memory_limit
                 .map_or(memory_bytes, |bytes| memory_bytes.min(bytes as u64)),
+            session_gpu_memory_bytes: self
+                .session_memory_limit
+                .map_or(u64::MAX, |bytes| bytes as u64),
             max_message_bytes: self.max_message_size,
             chunk_bytes: self.chunk_size,
             default_fetch_bytes: self.default_fetch_size.min(self.max_message_size),

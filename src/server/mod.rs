@@ -89,7 +89,11 @@ impl Server {
             .map(|listener| stack.serve(listener, closing.clone()));
         let serving = futures_util::future::try_join_all(serving.collect::<Vec<_>>());
         let stopping = async {
-            shutdown.await;
+            let (lost, mut shutdown) = (self.engine.device_lost(), std::pin::pin!(shutdown));
+            if lost.run_until_cancelled(&mut shutdown).await.is_none() {
+                stack.report_failure().await;
+                shutdown.await;
+            }
             tracing::info!(grace = ?self.grace, "draining");
             self.engine.drain();
             stack.report_draining().await;

@@ -110,7 +110,7 @@ macro_rules! service {
 }
 
 service! {
-    get_server_info(GetServerInfoRequest) -> GetServerInfoResponse = |call, m| call.get_server_info(m);
+    get_server_info(GetServerInfoRequest) -> GetServerInfoResponse = |call, m| call.get_server_info(m).await;
     create_session(CreateSessionRequest) -> CreateSessionResponse = |call, m| call.create_session(m);
     get_session(GetSessionRequest) -> GetSessionResponse = |call, m| call.get_session(m);
     close_session(CloseSessionRequest) -> CloseSessionResponse = |call, m| call.close_session(m);

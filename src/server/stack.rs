@@ -94,6 +94,14 @@ impl Stack {
         }
     }
 
+    pub(super) async fn report_failure(&self) {
+        for name in HEALTH_NAMES {
+            self.health
+                .set_service_status(name, ServingStatus::NotServing)
+                .await;
+        }
+    }
+
     /// Tells those who watch the server's health, and ends their streams.
     pub(super) async fn report_draining(&mut self) {
         for name in HEALTH_NAMES {

@@ -9,15 +9,18 @@ use crate::error::{Error, Result, bail};
 use crate::memory::{Buffer, Reservation};
 
 /// Where storage lives and ops run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Device {
+    #[default]
     Cpu,
+    Cuda(u16),
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
         }
     }
 }
@@ -26,11 +29,12 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "cpu" => Ok(Self::Cpu),
+        match (name, name.strip_prefix("cuda:").map(str::parse)) {
+            ("cpu", _) => Ok(Self::Cpu),
+            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
             _ => bail!(
                 InvalidDevice,
-                "this server has only the device \"cpu\", not {name:?}"
+                "a device is \"cpu\" or reads like \"cuda:0\", not {name:?}"
             ),
         }
     }

@@ -6,7 +6,8 @@ use super::access::with_bits;
 use super::flat::Reader;
 use super::tiling::{CHUNK, TILE, piece, pieces};
 use super::{Context, Cpu};
-use crate::error::{Error, Result, error};
+use crate::backend::index_out_of_range;
+use crate::error::{Error, Result};
 use crate::kernel::{Gather, Operand, Walk};
 use crate::tensor::DType;
 
@@ -45,10 +46,7 @@ impl<'a> Indices<'a> {
         } else {
             index.into()
         };
-        error!(
-            IndexOutOfRange,
-            "index {index} is out of range for an axis of {}", self.length
-        )
+        index_out_of_range(index, self.length)
     }
 }
 

@@ -30,19 +30,17 @@ mod sort;
 mod tiling;
 mod transpose;
 
-use std::ops::Range;
 use std::sync::Arc;
-
-use bytes::Bytes;
 
 use self::context::Context;
 pub(crate) use self::isa::InstructionSet;
 use self::isa::Isa;
-use super::{Backend, Buffers, Cancel};
+pub(super) use self::random::values_within;
+use super::{Backend, Buffers, Cancel, Queue, Read};
 use crate::error::Result;
-use crate::kernel::Kernel;
-use crate::memory::{Buffer, Pool};
-use crate::tensor::{Device, Storage};
+use crate::kernel::{Blame, Kernel};
+use crate::memory::{Budget, Buffer, Pool};
+use crate::tensor::Device;
 
 pub(crate) struct Cpu {
     isa: Isa,
@@ -72,23 +70,12 @@ impl Backend for Cpu {
         Device::Cpu
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.pool.allocate(bytes)
+    fn budget(&self) -> &Arc<Budget> {
+        self.pool.budget()
     }
 
-    fn write(&self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        buffer.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
-        Ok(())
-    }
-
-    fn read(&self, storage: &Arc<Storage>, range: Range<usize>) -> Result<Bytes> {
-        struct Whole(Arc<Storage>);
-        impl AsRef<[u8]> for Whole {
-            fn as_ref(&self) -> &[u8] {
-                self.0.buffer().bytes()
-            }
-        }
-        Ok(Bytes::from_owner(Whole(storage.clone())).slice(range))
+    fn queue(&self) -> Result<Box<dyn Queue + '_>> {
+        Ok(Box::new(self))
     }
 
     fn prepare(&self, kernel: &Kernel) -> Result<usize> {
@@ -107,10 +94,41 @@ impl Backend for Cpu {
             Kernel::Pool(k) => pooling::scratch(self, k),
             Kernel::Resample(k) => resample::scratch(self, k),
             Kernel::Random(k) => random::scratch(self, k),
+            Kernel::Transfer(_) => 0,
         })
     }
+}
 
-    fn run(&self, kernel: &Kernel, buffers: Buffers<'_>, cancel: &Cancel) -> Result<()> {
+/// Does each thing at once.
+impl Queue for &Cpu {
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        self.pool.allocate(bytes)
+    }
+
+    fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        buffer.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()> {
+        for Read {
+            buffer,
+            offset,
+            into,
+        } in reads
+        {
+            into.copy_from_slice(&buffer.bytes()[*offset..][..into.len()]);
+        }
+        Ok(())
+    }
+
+    fn run(
+        &mut self,
+        kernel: &Kernel,
+        buffers: Buffers<'_>,
+        cancel: &Cancel,
+        _: Blame,
+    ) -> Result<()> {
         let declared = if cfg!(debug_assertions) {
             self.prepare(kernel)?
         } else {
@@ -131,6 +149,7 @@ impl Backend for Cpu {
             Kernel::Pool(k) => pooling::run(cx, k),
             Kernel::Resample(k) => resample::run(cx, k),
             Kernel::Random(k) => random::run(cx, k),
+            Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
         })
     }
 }

@@ -35,7 +35,7 @@ pub(super) fn run(cx: &Context<'_>, random: &Random) -> Result<()> {
             });
             match random.distribution {
                 Distribution::Uniform { low, high } => {
-                    let (least, most) = values_within(isa, dtype, low, high);
+                    let (least, most) = values_within(dtype, low, high);
                     for value in values.iter_mut() {
                         *value = (low * (1.0 - *value) + high * *value).min(most).max(least);
                     }
@@ -94,8 +94,8 @@ fn box_muller<T: Real + Functions>(isa: Isa, values: &mut [f64], angles: &[f64])
 }
 
 /// The dtype's least value that is at least `low`, and its greatest below `high`.
-fn values_within(isa: Isa, dtype: DType, low: f64, high: f64) -> (f64, f64) {
-    let size = dtype.block_bytes();
+pub(in crate::backend) fn values_within(dtype: DType, low: f64, high: f64) -> (f64, f64) {
+    let (isa, size) = (Isa::Portable, dtype.block_bytes());
     let value = |bits: u64| {
         let mut value = [0.0];
         cast::decode(isa, dtype, &bytemuck::bytes_of(&bits)[..size], &mut value);

@@ -32,11 +32,7 @@ impl<'k> Axis<'k> {
         [0, 1].map(|axis| {
             let from = resample.input.size_from_end(1 - axis);
             let to = resample.output.size_from_end(1 - axis);
-            let step = match to {
-                _ if !resample.align_corners => resample.steps[axis],
-                1 => 0.0,
-                _ => (from - 1) as f64 / (to - 1) as f64,
-            };
+            let step = resample.step(axis);
             Self {
                 resample,
                 from,

@@ -77,3 +77,22 @@ def test_an_exported_program_is_stored_on_request(tenside, alone, exported):
     assert np.array_equal(
         values(tenside.text("run", "-", input=request)), sample(3) * 2 + sample(3)
     )
+
+
+def test_an_exported_program_may_give_more_than_the_default_fetch(tenside, alone, exported):
+    alone.upload("shared/y", np.ones(5 << 18, np.float32))
+    reply = tenside.json("run", exported, "--argument=x=shared/y", "--argument=y=shared/y")
+    result = np.frombuffer(base64.b64decode(reply["outputs"]["result"]["data"]), np.float32)
+    assert np.array_equal(result, np.full(5 << 18, 3))
+
+
+def test_an_exported_program_takes_exactly_its_parameters(tenside, alone, exported):
+    alone.upload("shared/y", sample(3))
+    assert 'parameter "x"' in tenside.error("run", exported, "--argument=y=shared/y")
+    assert 'no parameter "z"' in tenside.error("run", exported, "--argument=z=shared/y")
+
+
+def test_storing_a_program_without_a_name_says_so(tenside, exported):
+    program = json.loads(exported.read_text())
+    del program["name"]
+    assert 'no "name"' in tenside.error("run", "-", "--store", input=json.dumps(program))

@@ -81,3 +81,34 @@ def test_metadata_comes_as_strings_or_json_as_far_as_a_reply_has_room(by_server,
     want = {"layers": 30, "scale": 0.5, "tied": True, "pieces": ["a", "é", '"']}
     assert {key: json.loads(value) for key, value in metadata.items()} == want
     assert reply.omitted_metadata == ["long"]
+
+
+@pytest.fixture
+def split(folder):
+    """A model in three parts, as the format's own library cuts it up."""
+    tensors = {f"w{nth}": sample(4, seed=nth) for nth in range(5)}
+    writer = gguf.GGUFWriter(folder / "my-model.gguf", "sample", split_max_tensors=2)
+    for name, array in tensors.items():
+        writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return tensors
+
+
+@pytest.mark.parametrize("path", ["", *(f"my-model-0000{nth}-of-00003.gguf" for nth in (1, 3))])
+def test_a_split_model_loads_whole_from_any_part_or_its_folder(way_in, split, path):
+    way_in.load(path)
+    assert_same_arrays(way_in.arrays(), split)
+
+
+def test_a_split_model_has_the_metadata_of_a_whole_one(by_server, split):
+    assert dict(by_server.load("").metadata) == {"general.architecture": "sample"}
+
+
+def test_a_missing_or_renamed_part_is_an_error(way_in, folder, split):
+    (folder / "my-model-00002-of-00003.gguf").rename(folder / "renamed.gguf")
+    first = "my-model-00001-of-00003.gguf"
+    assert "my-model-00002-of-00003.gguf" in way_in.refusal(first, reason="FILE_NOT_FOUND")
+    assert "one of 3 parts" in way_in.refusal("renamed.gguf")

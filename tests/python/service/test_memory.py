@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from service.in_flight import OpenUpload
 from service.observing import GIB, KIB, MIB, detail, eventually, names, server_bytes, session_bytes
+from tenside.v1 import service_pb2
 from wire import refused, step
 
 
@@ -123,3 +124,25 @@ def test_a_reused_buffer_shows_nothing_of_its_last_owner(alone):
         empty = {"a": np.zeros((1024, 0), np.float32), "b": np.zeros((0, 1024), np.float32)}
         second.run([step("matmul", "y", a="a", b="b")], empty, keep={"y": "y"})
         assert not second.download("y").any()
+
+
+def test_the_pages_of_small_tensors_go_back_to_the_system(alone):
+    before = alone.server.memory("RssAnon")
+    with alone.session() as session:
+        for nth in range(2000):
+            fill(session, f"small {nth}", 100 * KIB)
+            if nth % 50 == 0:
+                fill(session, f"kept {nth}", 100 * KIB)
+        assert alone.server.memory("RssAnon") > before + 190 * MIB
+        session.call("Release", prefix="small")
+        eventually(lambda: alone.server.memory("RssAnon") < before + 48 * MIB)
+
+
+def test_a_download_that_nobody_reads_does_not_outlast_its_session(alone):
+    with alone.session() as session:
+        fill(session, "x", 256 * MIB)
+        request = service_pb2.DownloadRequest(name="x")
+        stalled = session.stub.Download(request, metadata=session.metadata)
+        assert next(stalled).HasField("header") and next(stalled).chunk
+    eventually(lambda: server_bytes(alone) == 0)
+    stalled.cancel()

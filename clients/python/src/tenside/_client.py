@@ -25,7 +25,7 @@ def connect(
     caller = Caller(Channel(address), timeout)
     options = {"wait_for_ready": True, "timeout": wait} if wait else {}
     try:
-        info = caller.call("GetServerInfo", pb.GetServerInfoRequest(), **options)
+        info = caller.call("GetServerInfo", pb.GetServerInfoRequest(skip_devices=True), **options)
     except BaseException:
         caller.channel.grpc.close()
         raise

@@ -18,8 +18,8 @@ pub(super) use self::micro::{Micro, Sums};
 use super::number::Number;
 use super::{Context, Cpu};
 use crate::error::Result;
-use crate::kernel::{Matmul, Operand};
-use crate::tensor::{DType, Shape};
+use crate::kernel::{Matmul, Product};
+use crate::tensor::DType;
 
 /// Runs `$body` with `$number` as the type in which the sums are kept. Integer sums wrap, so the
 /// low 32 bits are all that a narrow output needs.
@@ -47,7 +47,7 @@ macro_rules! with_sum_type {
 }
 
 pub(super) fn scratch(cpu: &Cpu, matmul: &Matmul) -> usize {
-    let product = Product::new(matmul);
+    let product = matmul.product();
     let plain = with_sum_type!(matmul, |T| Plan::new::<T>(cpu, &cpu.isa, &product)
         .scratch::<T>(cpu));
     #[cfg(target_arch = "x86_64")]
@@ -60,7 +60,7 @@ pub(super) fn scratch(cpu: &Cpu, matmul: &Matmul) -> usize {
 }
 
 pub(super) fn run(cx: &Context<'_>, matmul: &Matmul) -> Result<()> {
-    let (cpu, product) = (cx.cpu(), Product::new(matmul));
+    let (cpu, product) = (cx.cpu(), matmul.product());
     #[cfg(target_arch = "x86_64")]
     if let Some(int8) = int8::Int8Product::new(cpu, &product, matmul.fast) {
         return int8.run(cx, matmul);
@@ -84,38 +84,7 @@ fn epilogue<'a>(
     Epilogue::new(cx, &matmul.output, extras, sizes, transposed)
 }
 
-/// The operands, as a single pair of matrices where a whole batch shares `b`.
-struct Product {
-    a: Operand,
-    b: Operand,
-}
-
 impl Product {
-    fn new(Matmul { a, b, .. }: &Matmul) -> Self {
-        let batch = a.rank() - 2;
-        let is_shared = b
-            .layout
-            .axes()
-            .take(batch)
-            .all(|(size, stride)| size == 1 || stride == 0);
-        let folded = || {
-            let rows = a.shape()[..=batch].iter().product();
-            let tall = a
-                .layout
-                .reshape(&Shape::new([rows, a.size_from_end(0)]).ok()?)?;
-            let single = (0..batch).fold(b.layout.clone(), |layout, _| layout.remove_axis(0));
-            Some(Self {
-                a: a.view(tall),
-                b: b.view(single),
-            })
-        };
-        let folded = (batch > 0 && is_shared).then(folded).flatten();
-        folded.unwrap_or_else(|| Self {
-            a: a.clone(),
-            b: b.clone(),
-        })
-    }
-
     fn sizes(&self) -> Sizes {
         Sizes {
             batches: self.a.shape()[..self.a.rank() - 2].iter().product(),

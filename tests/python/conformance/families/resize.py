@@ -10,6 +10,8 @@ from conformance.table import bad_attribute, bad_dtype, bad_shape, cases_of
 
 NEAREST = {"RESIZE_MODE_NEAREST": 0, "RESIZE_MODE_NEAREST_EXACT": Fraction(1, 2)}
 INTERPOLATING = ("RESIZE_MODE_BILINEAR", "RESIZE_MODE_BICUBIC")
+# In PyTorch, these leave an axis as it is if its factor keeps its size.
+LEAVING_ALONE = ("RESIZE_MODE_NEAREST", "RESIZE_MODE_BILINEAR")
 
 
 def cubic(distance, a):
@@ -39,7 +41,9 @@ def resize(input, mode, size=(), scale_factor=(), align_corners=False, antialias
     axes = []
     for axis, old in zip((0, -1), input.shape[-2:], strict=True):
         factor = Fraction(size[axis], old) if size else Fraction(str(scale_factor[axis]))
-        axes.append((old, math.floor(old * factor), 1 / factor))
+        new = math.floor(old * factor)
+        is_left_alone = new == old and (antialias or mode in LEAVING_ALONE)
+        axes.append((old, new, 1 if is_left_alone else 1 / factor))
     if mode in NEAREST:
         rows, columns = (
             [min(math.floor((i + NEAREST[mode]) * step), old - 1) for i in range(new)]
@@ -60,6 +64,7 @@ TARGETS = [
     dict(size=(1,)),
     dict(scale_factor=(2.0,)),
     dict(scale_factor=(0.625, 1.75)),
+    dict(scale_factor=(1.125, 1.0625)),
 ]
 
 
@@ -75,6 +80,8 @@ def resize_cases(draw):
         for target in TARGETS:
             yield dict(method, **target, input=values(2, 7, 11))
         yield dict(method, input=values(1, 1), size=(3, 2))
+        yield dict(method, input=values(2, 2, 301), size=(299, 3))
+        yield dict(method, input=values(2, 301, 1), size=(2, 299))
         yield dict(method, input=values(0, 3, 7, 11), size=(5,))
         if draw.dtype in ("f32", "u8"):
             yield dict(method, input=values(3, 211, 307), size=(97, 101))

@@ -142,6 +142,10 @@ def pool_cases(rank, choices, draw):
         yield dict(geometry, **choice, input=draw(2, *sizes), kernel_size=(2, 3)[-rank:])
     for choice in choices:  # A last window would start in the end padding.
         yield dict(choice, input=draw(2, *[5] * rank), kernel_size=(2,), padding=(1,))
+    for choice in choices:
+        larger = dict(choice, input=draw(2, *[3] * rank), kernel_size=(4,), stride=(2,))
+        yield larger if choice.get("ceil_mode") else bad_shape(**larger)
+        yield bad_shape(**dict(larger, kernel_size=(5,)))
     yield dict(input=draw(*sizes), kernel_size=sizes)
     yield dict(input=draw(*sizes), kernel_size=(1,))
     yield dict(input=draw(0, *sizes), kernel_size=(2,))

@@ -11,8 +11,10 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GetServerInfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("skip_devices",)
+    SKIP_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    skip_devices: bool
+    def __init__(self, skip_devices: bool = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
     __slots__ = ("version", "api_revision", "replica", "devices", "default_device", "instruction_set", "threads", "limits", "memory_used_bytes", "memory_mapped_bytes", "session_count", "volumes")
@@ -43,14 +45,20 @@ class GetServerInfoResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., api_revision: _Optional[int] = ..., replica: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., default_device: _Optional[str] = ..., instruction_set: _Optional[str] = ..., threads: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., memory_used_bytes: _Optional[int] = ..., memory_mapped_bytes: _Optional[int] = ..., session_count: _Optional[int] = ..., volumes: _Optional[_Iterable[_Union[VolumeInfo, _Mapping]]] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "ops", "dtypes")
+    __slots__ = ("name", "ops", "dtypes", "description", "memory_limit_bytes", "memory_used_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     ops: _containers.RepeatedScalarFieldContainer[str]
     dtypes: _containers.RepeatedScalarFieldContainer[_tensor_pb2.Dtype]
-    def __init__(self, name: _Optional[str] = ..., ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.Dtype, str]]] = ...) -> None: ...
+    description: str
+    memory_limit_bytes: int
+    memory_used_bytes: int
+    def __init__(self, name: _Optional[str] = ..., ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.Dtype, str]]] = ..., description: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ...) -> None: ...
 
 class VolumeInfo(_message.Message):
     __slots__ = ("name", "writable", "mapped")
@@ -95,20 +103,29 @@ class Limits(_message.Message):
     def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., session_memory_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "ttl", "device", "memory_limit_bytes", "memory_used_bytes", "name_count")
+    __slots__ = ("id", "ttl", "device", "memory_limit_bytes", "memory_used_bytes", "name_count", "device_memory_used_bytes")
+    class DeviceMemoryUsedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     NAME_COUNT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     ttl: _duration_pb2.Duration
     device: str
     memory_limit_bytes: int
     memory_used_bytes: int
     name_count: int
-    def __init__(self, id: _Optional[str] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., device: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., name_count: _Optional[int] = ...) -> None: ...
+    device_memory_used_bytes: _containers.ScalarMap[str, int]
+    def __init__(self, id: _Optional[str] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., device: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., name_count: _Optional[int] = ..., device_memory_used_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class CreateSessionRequest(_message.Message):
     __slots__ = ("ttl", "memory_limit_bytes", "device")

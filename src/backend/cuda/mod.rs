@@ -1,0 +1,82 @@
+//! The CUDA backend. NVIDIA's libraries are loaded when a GPU is first asked for.
+
+#![allow(unsafe_code)]
+
+mod blas;
+mod compiler;
+mod context;
+mod lane;
+mod memory;
+mod queue;
+mod source;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use self::blas::Blas;
+use self::compiler::Compiler;
+use self::context::Context;
+pub(super) use self::context::names;
+use self::lane::Lane;
+use self::memory::Memory;
+use self::queue::CudaQueue;
+use super::gpu::Job;
+use super::{Backend, Queue};
+use crate::error::Result;
+use crate::kernel::Kernel;
+use crate::memory::Budget;
+use crate::tensor::Device;
+
+pub(super) struct Cuda {
+    context: Arc<Context>,
+    budget: Arc<Budget>,
+    memory: Arc<Memory>,
+    compiler: Compiler,
+    blas: Blas,
+    /// There are as many in all as queues have run at once.
+    idle_lanes: Mutex<Vec<Lane>>,
+}
+
+impl Cuda {
+    /// `lost` is set if the GPU ever fails.
+    pub(super) fn open(
+        ordinal: u16,
+        memory_limit: Option<u64>,
+        lost: CancellationToken,
+    ) -> Result<Self> {
+        let context = Arc::new(Context::open(ordinal, lost)?);
+        // The model server has the rest of the card, and may yet want more.
+        let limit =
+            memory_limit.map_or_else(|| context.free_bytes().map(|free| free / 5 * 4), Ok)?;
+        let cuda = Self {
+            budget: Budget::device(limit),
+            memory: Memory::new(context.clone(), limit)?,
+            compiler: Compiler::new(context.clone())?,
+            blas: Blas::new()?,
+            idle_lanes: Mutex::default(),
+            context,
+        };
+        tracing::info!(device = %cuda.device(), memory_limit = limit, "opened a GPU");
+        Ok(cuda)
+    }
+}
+
+impl Backend for Cuda {
+    fn device(&self) -> Device {
+        self.context.device
+    }
+
+    fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    fn prepare(&self, kernel: &Kernel) -> Result<usize> {
+        Ok(Job::new(kernel)?.scratch_bytes())
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue + '_>> {
+        Ok(Box::new(CudaQueue::new(self)?))
+    }
+}

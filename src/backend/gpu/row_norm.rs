@@ -1,0 +1,40 @@
+//! Softmax and the norms.
+
+use super::{Launch, THREADS, Template, lines_of};
+use crate::kernel::{Compute, RowNorm, RowNormKind};
+
+/// Elements that one thread keeps in registers.
+const MOST_HELD: usize = 32;
+
+pub(super) fn row_norm(norm: &RowNorm) -> Launch {
+    let (lines, length) = lines_of(&norm.input, 1);
+    let (name, eps) = match norm.kind {
+        RowNormKind::Softmax => ("softmax", 0.0),
+        RowNormKind::LogSoftmax => ("log_softmax", 0.0),
+        RowNormKind::Layer { eps } => ("layer_norm", eps),
+        RowNormKind::Rms { eps } => ("rms_norm", eps),
+    };
+    let group = match length {
+        ..=8 => 1,
+        9..=1024 => 32,
+        _ => THREADS,
+    };
+    let launch = Launch::new(Template::RowNorm, norm.input.count());
+    let held = match launch.specialised {
+        true => length.div_ceil(group).next_power_of_two().min(MOST_HELD),
+        false => 2,
+    };
+    launch
+        .define("T", Compute::of(norm.input.dtype).dtype())
+        .define("NORM", name)
+        .define("HELD", held)
+        .rows("input", &norm.input)
+        .rows("output", &norm.output)
+        .flat("weight", &norm.weight)
+        .flat("bias", &norm.bias)
+        .size("lines", lines)
+        .size("length", length)
+        .float("eps", eps)
+        .setting("group", group)
+        .threads(lines * group)
+}
