@@ -1,7 +1,9 @@
 """Loading, saving and streaming weight files, which the formats' own libraries write and read."""
 
 import json
+import struct
 import sys
+import zipfile
 
 import gguf
 import ml_dtypes
@@ -51,8 +53,8 @@ def assert_holds(weights, arrays):
     assert_same([weights[name] for name in arrays], list(arrays.values()))
 
 
-def write_gguf(path, tensors):
-    writer = gguf.GGUFWriter(path, "test")
+def write_gguf(path, tensors, **options):
+    writer = gguf.GGUFWriter(path, "test", **options)
     writer.add_array("sizes", [1, 2])
     for name, (array, kind) in tensors.items():
         writer.add_tensor(name, array, raw_dtype=kind)
@@ -132,27 +134,141 @@ def test_a_file_cut_short_is_refused_and_binds_nothing(s, read, folder, name):
     np.save(folder / "m.npy", normal(64))
     np.savez(folder / "m.npz", **ARRAYS)
     (folder / name).write_bytes((folder / name).read_bytes()[:-100])
-    with refused(ts.InvalidArgument, "INVALID_FILE"):
+    with refused(ts.InvalidArgument, "INVALID_FILE", name):
         read(folder / name)
     assert s.list() == []
 
 
-def test_what_is_not_a_weight_file_is_named_for_what_it_is(s, folder):
-    (folder / "m.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    np.savez(folder / "m.npz", good=normal(2), bad=np.array([{}]))
-    (folder / "m.bin").write_bytes(b"\x80\x02}.")
-    for name, cause in {
-        "m.safetensors": "Git LFS",
-        "m.npz": "Object arr",
-        "m.bin": "pickle",
-    }.items():
-        with refused(ts.InvalidArgument, "INVALID_FILE", cause):
-            s.upload_file(folder / name)
+def write_zip(path, *members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for member in members:
+            archive.writestr(member, "")
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "cause"),
+    [
+        ("m.safetensors", lambda path: path.write_text(LFS_POINTER), "Git LFS"),
+        ("m.json", lambda path: path.write_text(LFS_POINTER), "Git LFS"),
+        ("m.json", lambda path: path.write_text("{}"), "not an index of shards"),
+        ("m.npz", lambda path: np.savez(path, good=normal(2), bad=np.array([{}])), "[Oo]bject arr"),
+        ("m.npz", lambda path: np.savez(path, bad=np.complex64([1])), "bad.*lacks"),
+        ("m.npy", lambda path: np.save(path, np.array(["text"])), "lacks"),
+        ("m.bin", lambda path: path.write_bytes(b"\x80\x02}."), "pickle"),
+        ("m.pt", lambda path: write_zip(path, "m/data.pkl"), "PyTorch pickle"),
+        ("m.zip", lambda path: write_zip(path, "notes.txt"), r"no \.npy file"),
+        ("m.gguf", lambda path: path.touch(), "cut short at 0 bytes"),
+        ("m.txt", lambda path: path.write_text("Just some words."), "not safetensors, GGUF"),
+    ],
+)
+def test_what_is_not_a_weight_file_is_named_for_what_it_is(s, read, folder, name, write, cause):
+    write(folder / name)
+    with refused(ts.InvalidArgument, "INVALID_FILE", f"{name}.*{cause}"):
+        read(folder / name)
+    assert s.list() == []
+
+
+def test_a_tensor_that_the_server_refuses_is_named_with_its_file(read, folder):
+    save_file({"deep": np.zeros((1,) * 17, np.float32)}, folder / "m.safetensors")
+    with pytest.raises(ts.InvalidArgument, match=r"m\.safetensors.*deep.*rank"):
+        read(folder / "m.safetensors")
+
+
+@pytest.mark.parametrize("name", ["w", "w.bin"])
+@pytest.mark.parametrize("kind", ["safetensors", "gguf", "npy", "npz"])
+def test_a_files_kind_is_told_from_its_bytes(read, folder, kind, name):
+    save_file({"w": normal(2)}, folder / "m.safetensors")
+    write_gguf(folder / "m.gguf", {"w": (normal(2), None)})
+    np.save(folder / "m.npy", normal(2))
+    np.savez(folder / "m.npz", w=normal(2))
+    assert_holds(read((folder / f"m.{kind}").rename(folder / name)), {"w": normal(2)})
+
+
+def test_a_folder_gives_its_safetensors_or_else_its_gguf_and_no_hidden_twin(read, folder):
+    for twin in ("._m.gguf", "._m.safetensors"):
+        (folder / twin).write_bytes(b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X")
+    write_gguf(folder / "m.gguf", {"w": (normal(2), None)})
+    assert_holds(read(folder), {"w": normal(2)})
+    save_file(ARRAYS, folder / "m.safetensors")
+    assert_holds(read(folder), ARRAYS)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [([], r"no \.safetensors or \.gguf"), (["a.gguf", "b.gguf"], "several"), (["a.bin"], "pickle")],
+)
+def test_a_folder_without_one_model_says_what_it_has(read, folder, names, cause):
+    for name in names:
+        (folder / name).touch()
+    with refused(ts.InvalidArgument, "INVALID_FILE", f"{folder.name}.*{cause}"):
+        read(folder)
+
+
+def test_only_the_arrays_of_an_archive_are_read(read, folder):
+    np.savez(folder / "m.npz", **{"layer/w": normal(2)})
+    with zipfile.ZipFile(folder / "m.npz", "a") as archive:
+        archive.writestr("layer/", "")
+        archive.writestr("notes.txt", "Not an array.")
+    assert_holds(read(folder / "m.npz"), {"layer/w": normal(2)})
+
+
+def test_gguf_metadata_may_nest_and_need_not_be_utf8(read, folder):
+    def text(data):
+        return struct.pack("<Q", len(data)) + data
+
+    def array(kind, *items):
+        return struct.pack("<IQ", kind, len(items)) + b"".join(items)
+
+    byte, real, string, nested = 0, 6, 8, 9
+    values = {
+        "name": (string, text(b"caf\xe9")),
+        "pieces": (nested, array(string, text(b"\xff"), text("é".encode()))),
+        "ragged": (nested, array(nested, array(byte, b"\1", b"\2"), array(string))),
+        "GGUF.limit": (real, struct.pack("<f", np.inf)),
+    }
+    header = b"GGUF" + struct.pack("<IQQ", 3, 0, len(values))
+    for key, (kind, value) in values.items():
+        header += text(key.encode()) + struct.pack("<I", kind) + value
+    (folder / "m.gguf").write_bytes(header)
+    assert read(folder / "m.gguf").metadata == {
+        "name": "caf\ufffd",
+        "pieces": '["\ufffd","é"]',
+        "ragged": "[[1,2],[]]",
+        "GGUF.limit": "null",
+    }
+
+
+@pytest.fixture
+def split(folder):
+    """A model in three parts."""
+    arrays = {f"w{nth}": normal(4, seed=nth) for nth in range(5)}
+    tensors = {name: (array, None) for name, array in arrays.items()}
+    write_gguf(folder / "my-model.gguf", tensors, split_max_tensors=2)
+    return arrays
+
+
+@pytest.mark.parametrize("target", ["", *(f"my-model-0000{n}-of-00003.gguf" for n in (1, 3))])
+def test_a_split_gguf_is_read_whole_from_any_part_or_its_folder(read, folder, split, target):
+    weights = read(folder / target)
+    assert_holds(weights, split)
+    assert weights.metadata == {"general.architecture": "test", "sizes": "[1,2]"}
+
+
+def test_a_missing_or_renamed_part_is_named(s, read, folder, split):
+    (folder / "my-model-00002-of-00003.gguf").rename(folder / "renamed.gguf")
+    missing = FileNotFoundError if read == s.upload_file else ts.NotFound
+    with pytest.raises(missing, match=r"my-model-00002-of-00003\.gguf"):
+        read(folder / "my-model-00001-of-00003.gguf")
+    with refused(ts.InvalidArgument, "INVALID_FILE", "one of 3 parts"):
+        read(folder / "renamed.gguf")
     assert s.list() == []
 
 
 def test_a_missing_extra_is_named(s, folder, monkeypatch):
-    (folder / "m.gguf").touch()
+    (folder / "m.gguf").write_bytes(b"GGUF")
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ImportError, match=r"tenside\[gguf\]"):
         s.upload_file(folder / "m.gguf")

@@ -1,4 +1,7 @@
-"""Reads local weight files for `Session.upload_file`, each through its format's own library."""
+"""Reads local weight files for `Session.upload_file`, each through its format's own library.
+
+It finds the tensors that the server's `Load` would. A file's kind is told from its first bytes.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,9 @@ import fnmatch
 import functools
 import importlib
 import json
+import math
 import pathlib
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,11 +21,15 @@ from typing import Any
 import numpy as np
 
 from tenside._dtypes import Dtype
-from tenside._elements import Bytes, Elements, from_array
+from tenside._elements import Array, Bytes, Elements, from_array
 from tenside._errors import Error, InvalidArgument
 
 _SAFETENSORS_NAMES = {"F8_E4M3": "f8e4m3fn", "F8_E5M2": "f8e5m2", "F4": "f4e2m1fn"}
 _SHARD_INDEX = "model.safetensors.index.json"
+_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_SPLIT_KEYS = ("split.count", "split.no", "split.tensors.count")
+_GGUF_STRING, _GGUF_ARRAY = 8, 9
+_PICKLE = "which could run code and is never read; convert it to safetensors"
 
 
 @dataclasses.dataclass
@@ -40,45 +49,105 @@ class Contents:
 
 
 def read(path: pathlib.Path) -> Contents:
-    """Opens a file, a shard index or a model folder."""
+    """Opens a file, a shard index, any part of a split GGUF model, or a model folder."""
     if path.is_dir():
         return _folder(path)
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        kinds = ".safetensors, a shard index, .gguf, .npy and .npz"
-        raise _invalid(path, f"only {kinds} are read, and never a pickle, such as PyTorch's .bin")
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise _invalid(path, "it is a Git LFS pointer; fetch the file with `git lfs pull`")
-    with _blaming(path):
-        return reader(path)
+    return _index(path) if path.suffix.lower() == ".json" else _whole(path)
 
 
 def _folder(path: pathlib.Path) -> Contents:
-    if (path / _SHARD_INDEX).exists():
-        return read(path / _SHARD_INDEX)
-    shards = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
-    if not shards:
-        raise _invalid(path, "the folder has no .safetensors file")
-    return _merged(path, shards)
+    # macOS leaves a hidden twin beside each file that it copies.
+    files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    shards, ggufs, pickles = (
+        [file for file in files if file.suffix.lower() == suffix]
+        for suffix in (".safetensors", ".gguf", ".bin")
+    )
+    if index := next((file for file in files if file.name.lower() == _SHARD_INDEX), None):
+        return _index(index)
+    if shards:
+        return _merged(shards)
+    if len({_parts(file)[0] for file in ggufs}) > 1:
+        raise _invalid(path, "the folder has several GGUF files; name one")
+    if ggufs:
+        return _whole(ggufs[0])
+    if pickles:
+        raise _invalid(path, f"the folder has only .bin files, each a pickle, {_PICKLE}")
+    raise _invalid(path, "the folder has no .safetensors or .gguf file")
 
 
 def _index(path: pathlib.Path) -> Contents:
-    shard_of = json.loads(path.read_bytes())["weight_map"]
-    contents = _merged(path, [path.parent / shard for shard in sorted(set(shard_of.values()))])
-    if missing := [name for name in shard_of if name not in contents.tensors]:
-        raise _invalid(path, f"no shard has {missing[0]!r}")
+    _start(path)
+    with _blaming(path, "it is not an index of shards: "):
+        shard_of = json.loads(path.read_bytes())["weight_map"]
+        shards = [path.parent / shard for shard in sorted(set(shard_of.values()))]
+    contents = _merged(shards)
+    for name, shard in shard_of.items():
+        if name not in contents.tensors:
+            raise _invalid(path, f"it puts the tensor {name!r} in {shard!r}, which lacks it")
     return contents
 
 
-def _merged(path: pathlib.Path, shards: list[pathlib.Path]) -> Contents:
+def _parts(path: pathlib.Path) -> list[pathlib.Path]:
+    """The files of the model that `path` belongs to, going by the names that gguf-split gives."""
+    found = _PART.fullmatch(path.name)
+    if not (found and 1 <= int(found[2]) <= int(found[3])):
+        return [path]
+    stem, _, count, suffix = found.groups()
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
+
+
+def _whole(path: pathlib.Path) -> Contents:
+    parts = _parts(path)
+    contents = _merged(parts)
+    if (stated := contents.metadata.get("split.count", "")).isdecimal():
+        # A model that gguf-split has merged again says 0.
+        if (count := max(int(stated), 1)) != len(parts):
+            raise _invalid(
+                path,
+                f"it is one of {count} parts; keep them together, named as in "
+                f"NAME-00001-of-{count:05}.gguf",
+            )
+        for key in _SPLIT_KEYS:
+            contents.metadata.pop(key, None)
+    return contents
+
+
+def _merged(paths: list[pathlib.Path]) -> Contents:
     merged = Contents({}, {})
-    for shard in map(read, shards):
+    for path in paths:
+        with _blaming(path):
+            shard = _file(path)
         if twice := merged.tensors.keys() & shard.tensors.keys():
-            raise _invalid(path, f"more than one shard has {min(twice)!r}")
+            raise _invalid(path, f"there is more than one tensor {min(twice)!r}")
         merged.tensors |= shard.tensors
         merged.metadata |= shard.metadata
     return merged
+
+
+def _start(path: pathlib.Path) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise _invalid(path, "it is a Git LFS pointer; fetch the file with `git lfs pull`")
+    return start
+
+
+def _file(path: pathlib.Path) -> Contents:
+    start = _start(path)
+    if start.startswith(b"GGUF"):
+        return _gguf(path)
+    if start.startswith(b"\x93NUMPY"):
+        return _npy(path)
+    # A header's length can begin as a zip archive or a pickle does.
+    if start[4:9] in (b"\0\0\0\0{", b"\0\0\0\0 "):
+        return _safetensors(path)
+    if start.startswith(b"PK"):
+        return _npz(path)
+    if re.match(rb"\x80[\x02-\x05]", start):
+        raise _invalid(path, f"it is a pickle, {_PICKLE}")
+    if len(start) < 9:
+        raise _invalid(path, f"the file is cut short at {len(start)} bytes")
+    raise _invalid(path, "it is not safetensors, GGUF, .npy or .npz")
 
 
 def _safetensors(path: pathlib.Path) -> Contents:
@@ -107,11 +176,26 @@ def _gguf(path: pathlib.Path) -> Contents:
         dtype, shape = tensor.tensor_type.name, tensor.shape.tolist()[::-1]
         data = file.data[tensor.data_offset :][: tensor.n_bytes]
         tensors[tensor.name] = functools.partial(_raw, path, tensor.name, dtype, shape, data)
-    # The reader lists the header's own counts as fields under "GGUF.".
-    values = {k: field.contents() for k, field in file.fields.items() if not k.startswith("GGUF.")}
-    return Contents(
-        tensors, {k: v if isinstance(v, str) else json.dumps(v) for k, v in values.items()}
-    )
+    metadata = {}
+    # The reader lists the header's own three numbers first.
+    for key, field in list(file.fields.items())[3:]:
+        _, _, kind, *parts = field.parts
+        value = _gguf_value(kind[0], iter(parts))
+        is_text = isinstance(value, str)
+        metadata[key] = (
+            value if is_text else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        )
+    return Contents(tensors, metadata)
+
+
+def _gguf_value(kind: int, parts: Iterator[Array]) -> Any:
+    """The reader's own `contents` flattens nested arrays, and fails on text that is not UTF-8."""
+    first = next(parts).item()
+    if kind == _GGUF_STRING:
+        return next(parts).tobytes().decode(errors="replace")
+    if kind == _GGUF_ARRAY:
+        return [_gguf_value(first, parts) for _ in range(next(parts).item())]
+    return first if math.isfinite(first) else None
 
 
 def _raw(path: pathlib.Path, name: str, dtype: str, shape: list[int], data: Bytes) -> Elements:
@@ -122,26 +206,29 @@ def _raw(path: pathlib.Path, name: str, dtype: str, shape: list[int], data: Byte
 
 def _npy(path: pathlib.Path) -> Contents:
     array = np.lib.format.open_memmap(path, "r")  # type: ignore[no-untyped-call,unused-ignore]
-    return Contents({path.stem: lambda: from_array(array)}, {})
+    return Contents({path.stem: lambda: _array(path, path.stem, array)}, {})
+
+
+def _array(path: pathlib.Path, name: str, array: Array) -> Elements:
+    try:
+        return from_array(array)
+    except InvalidArgument:
+        raise _invalid(path, f"{name!r} is of type {array.dtype}, which Tenside lacks") from None
 
 
 def _npz(path: pathlib.Path) -> Contents:
     def member(name: str) -> Elements:
         with _blaming(path, f"{name!r}: "), archive.open(name) as file:
-            return from_array(np.lib.format.read_array(file, allow_pickle=False))
+            return _array(path, name, np.lib.format.read_array(file, allow_pickle=False))
 
     archive = zipfile.ZipFile(path)
-    members = archive.namelist()
+    names = archive.namelist()
+    if any(name.endswith(".pkl") for name in names):
+        raise _invalid(path, f"it is a PyTorch pickle, {_PICKLE}")
+    members = [name for name in names if name.endswith(".npy")]
+    if names and not members:
+        raise _invalid(path, "it is a zip archive with no .npy file in it")
     return Contents({n.removesuffix(".npy"): functools.partial(member, n) for n in members}, {})
-
-
-_READERS = {
-    ".safetensors": _safetensors,
-    ".json": _index,
-    ".gguf": _gguf,
-    ".npy": _npy,
-    ".npz": _npz,
-}
 
 
 def _library(name: str) -> Any:
