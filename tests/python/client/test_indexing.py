@@ -32,7 +32,7 @@ def test_random_subscripts_agree_with_numpy_or_fail_with_it(s):
             want = A[key]
         except IndexError:
             failures += 1
-            with pytest.raises(ts.InvalidArgument):
+            with refused(ts.IndexOutOfRange, "INDEX_OUT_OF_RANGE"):
                 x[key]
         else:
             assert_same(x[key], want)
@@ -64,9 +64,45 @@ def test_the_rest_of_advanced_indexing_raises(s, key):
         s.upload(A)[key]
 
 
-def test_a_mask_is_not_taken_for_indices(s):
-    with refused(ts.InvalidArgument, "INVALID_DTYPE"):
-        s.upload(A)[np.array([True, False])]
+def each_way(s, function):
+    """Calls of `function` on A: at once, on a chosen name, and through a stored program."""
+    s.program(function, "stored")
+    return [
+        lambda: function(s.upload(A)),
+        lambda: function(s.upload(A, "a")),
+        lambda: s.get_program("stored")(A),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        (5, "index 5 is out of range for axis 0, of size 2"),
+        (np.s_[1, None, -4], "index -4 is out of range for axis 1, of size 3"),
+        (np.s_[:1, ..., 5], "index 5 is out of range for axis 3, of size 5"),
+        (10**30, "out of range for axis 0, of size 2"),
+        (np.s_[:, [0, 3]], "index 3 is out of range for an axis of 3"),
+        (np.s_[0, 0, ..., 0, :, :], "too many indices: 5 for a tensor of rank 4"),
+    ],
+)
+def test_an_index_out_of_range_is_an_index_error(s, key, message):
+    for call in each_way(s, lambda x: x[key]):
+        with refused(IndexError, "INDEX_OUT_OF_RANGE", message):
+            call()
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[x > 1], lambda x: x[np.array([True, False])], lambda x: x[:, [True]]]
+)
+def test_a_mask_is_not_taken_for_indices(s, function):
+    for call in each_way(s, function):
+        with refused(ts.InvalidArgument, "INVALID_DTYPE", r"bool mask.*where\(mask"):
+            call()
+
+
+def test_a_row_of_blocks_is_a_view(s):
+    blocks = s.upload(np.float32(np.arange(96).reshape(3, 32))).astype("q8_0")
+    assert blocks[-2].tobytes() == blocks.tobytes()[34:68]
 
 
 def test_a_slice_is_a_view(s):

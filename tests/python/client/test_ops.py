@@ -83,6 +83,35 @@ def test_bitwise_operators_work_on_bool_and_refuse_integers(s, apply):
         apply(s.upload(N), s.upload(N))
 
 
+@pytest.mark.parametrize("a", [False, True, np.True_])
+@pytest.mark.parametrize("b", [False, True, 2])
+def test_where_on_two_bools_gives_bool(s, a, b):
+    mask = np.array([True, False])
+    assert_same(ts.where(s.upload(mask), a, b), np.where(mask, a, b))
+    assert_same(s.program(lambda x: ts.where(x, a, b))(mask), np.where(mask, a, b))
+    with refused(ts.InvalidArgument, "INVALID_DTYPE"):
+        ts.where(s.upload(N), a, b)
+
+
+def test_linear_takes_a_vector_whose_rank_it_can_learn(s):
+    bias, named = np.float32(2), s.upload(G, "w")
+    for weight in (G, s.upload(G), named):
+        assert_same(ts.nn.linear(s.upload(X), weight, bias), X @ G + bias)
+    assert_same(s.program(lambda x: ts.nn.linear(x, G))(X), X @ G)
+    with refused(ts.InvalidArgument, "INVALID_SHAPE", "write input @ weight"):
+        s.program(lambda x: ts.nn.linear(x, named))(X)
+
+
+def test_attention_takes_matrices_as_one_head_and_refuses_vectors(s):
+    q, k, v = normal(3, 4), normal(5, 4), normal(5, 2)
+    weights = np.exp(q @ k.T / 2)
+    want = weights / weights.sum(-1, keepdims=True) @ v
+    attend = ts.nn.scaled_dot_product_attention
+    assert_same([attend(q, k, v), s.program(attend)(q, k, v)], [want, want])
+    with refused(ts.InvalidArgument, "INVALID_ATTRIBUTE", r"f32\[4\]: rank 1 has no axis -2"):
+        attend(q[0], k, v)
+
+
 def test_integer_scalars_are_exact(s):
     assert (s.upload(np.int64([1])) + (2**62 + 1)).item() == 2**62 + 2
     assert (s.upload(np.uint64([1])) + (2**63 + 1)).item() == 2**63 + 2

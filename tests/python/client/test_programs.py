@@ -176,7 +176,7 @@ def test_traced_sizes_work_in_arithmetic(s, function):
 
 
 def test_a_fraction_of_a_size_is_refused_by_an_integer_tensor(s):
-    with refused(ts.InvalidArgument, "INVALID_DTYPE"):
+    with refused(ts.InvalidArgument, "INVALID_ATTRIBUTE", r"cannot hold 1\.5"):
         s.program(lambda x: x * (x.shape[0] / 2))(np.arange(3))
 
 

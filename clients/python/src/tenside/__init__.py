@@ -6,6 +6,8 @@ Array ops take the names and arguments of the Python array API, and `tenside.nn`
 
 from tenside import _indexing as _indexing
 from tenside import _operators as _operators
+from tenside import _sizes as _sizes
+from tenside import _steps as _steps
 from tenside import nn
 from tenside._client import Client, connect
 from tenside._creation import (
@@ -73,6 +75,7 @@ from tenside._errors import (
     DeadlineExceeded,
     Error,
     FailedPrecondition,
+    IndexOutOfRange,
     Internal,
     InvalidArgument,
     NotFound,
@@ -137,6 +140,7 @@ __all__ = [
     "Dtype",
     "Error",
     "FailedPrecondition",
+    "IndexOutOfRange",
     "Internal",
     "InvalidArgument",
     "NotFound",

@@ -10,11 +10,12 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tenside._dtypes import DtypeLike
+from tenside._dtypes import DtypeLike, as_dtype
 from tenside._elements import as_array
 from tenside._errors import InvalidArgument, TraceError
 from tenside._graph import current, one_call
-from tenside._manipulation import astype, concat, tile, to_device
+from tenside._manipulation import astype, broadcast_to, concat, tile, to_device
+from tenside._sizes import anchor_on, fitted
 from tenside._steps import apply, as_number
 from tenside._tensor import Operand, Tensor
 from tenside._traced import Size, TracedDtype, terms_of
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from tenside._session import Session
 
 Shape: TypeAlias = "int | Sequence[int]"
+
+_HOLD_ANY_SIZE = ("i64", "f16", "bf16", "f32", "f64")
 
 
 @one_call
@@ -120,10 +123,15 @@ def arange(
         start, stop = 0, start
     if isinstance(start, Size) or isinstance(stop, Size):
         values = _placed(_traced_arange(start, stop, operator.index(step)), device, session)
-        return values if dtype is None else astype(values, dtype)
+        return values if dtype is None else _as_counted(values, dtype)
     if dtype is None and any(isinstance(as_number(x), float) for x in (start, stop, step)):
         dtype = "f32"
     return _create("arange", dtype, device, session, start=start, stop=stop, step=step)
+
+
+def _as_counted(values: Tensor, dtype: DtypeLike) -> Tensor:
+    holds_any = not isinstance(dtype, TracedDtype) and as_dtype(dtype) in _HOLD_ANY_SIZE
+    return astype(values, dtype) if holds_any else fitted(values, dtype)
 
 
 def _traced_arange(start: Size | float, stop: Size | float, step: int) -> Tensor:
@@ -135,19 +143,25 @@ def _traced_arange(start: Size | float, stop: Size | float, step: int) -> Tensor
             "whole number, since the server takes a length from an axis alone"
         )
     extra = terms.get(None, 0)
-    runs = [apply("arange", length={"input": axis.tensor, "axis": axis.index}) for axis, _ in axes]
+    anchor = anchor_on(next(x.home for x in (stop, start) if isinstance(x, Size)))
+    runs = [
+        apply("arange", length={"input": axis.shaped(anchor), "axis": axis.index})
+        for axis, _ in axes
+    ]
     if [count for _, count in axes] == [1] and extra == 0:
         offsets = runs[0]
     else:
         # Builds some vector of the right length, to have an axis to take the length from.
         pieces = [tile(run, [count]) for run, (_, count) in zip(runs, axes, strict=True)]
-        ruler = concat([*pieces, arange(max(extra, 0))])[: extra if extra < 0 else None]
+        pieces.append(broadcast_to(anchor, [max(extra, 0)]))
+        ruler = concat(pieces)[: extra if extra < 0 else None]
         offsets = apply("arange", length={"input": ruler, "axis": 0})
     if abs(step) != 1:
         offsets = offsets[:: abs(step)]
+    first = start.evaluate(anchor) if isinstance(start, Size) else start
     if step < 0:
-        return apply("subtract", a=start, b=offsets)
-    return offsets if as_number(start) == 0 else apply("add", a=offsets, b=start)
+        return apply("subtract", a=first, b=offsets)
+    return offsets if as_number(first) == 0 else apply("add", a=offsets, b=first)
 
 
 def linspace(
@@ -224,7 +238,13 @@ def _create(
         numbers = [as_number(value) for value in fields.values()]
         whole = op in ("create", "arange") and not any(isinstance(x, float) for x in numbers)
         wide = "i64" if whole else "f64"
-        return astype(_create(op, wide, device, session, **fields), dtype)
+        values = _create(op, wide, device, session, **fields)
+        if op == "arange":
+            return fitted(values, dtype)
+        if op == "create" and fields["fill"] not in (0, 1):
+            fill = apply(op, dtype=wide, like=anchor_on(values), fill=fields["fill"])
+            return fitted(values, dtype, distinct=fill)
+        return astype(values, dtype)
     return _placed(apply(op, dtype=dtype, **fields), device, session)
 
 
@@ -233,6 +253,7 @@ def _placed(x: Tensor, device: str | None, session: Session | None) -> Tensor:
     if graph.tracing:
         if session not in (None, graph.session):
             raise InvalidArgument("session is not the one that is tracing", "INVALID_REQUEST")
-        return x if device is None else to_device(x, device)
-    graph.session, graph.device = session or graph.session, device or graph.device
-    return x
+    else:
+        graph.session, graph.device = session or graph.session, device or graph.device
+    # The call's device does not decide for a step with an operand, such as `like`.
+    return x if device is None else to_device(x, device)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from tenside._graph import current, one_call
 from tenside._steps import apply
 from tenside._tensor import Operand, Tensor
 
@@ -196,8 +199,13 @@ def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("logical_xor", a=x1, b=x2)
 
 
+@one_call
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the bool `condition` holds, else `x2`."""
+    if isinstance(x1, bool | np.bool_) and isinstance(x2, bool | np.bool_):
+        # The server takes two scalars for numbers, so a bool tensor stands in for the first.
+        condition = current().operand(condition)
+        x1 = condition if x1 else logical_not(condition)
     return apply("where", condition=condition, a=x1, b=x2)
 
 

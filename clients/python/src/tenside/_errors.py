@@ -114,6 +114,13 @@ class TraceError(InvalidArgument, TypeError):
         super().__init__(message, reason)
 
 
+class IndexOutOfRange(InvalidArgument, IndexError):
+    """An index points outside its axis, or there are more indices than axes."""
+
+    def __init__(self, message: str, reason: str = "INDEX_OUT_OF_RANGE") -> None:
+        super().__init__(message, reason)
+
+
 def unsupported(form: str) -> Unimplemented:
     """The error for a form of the array API or of PyTorch that Tenside lacks."""
     return Unimplemented(f"Tenside does not support {form}", "UNSUPPORTED")
@@ -129,8 +136,9 @@ def refuse_if_set(**arguments: object) -> None:
 def from_status(call: Any) -> Error:
     """The exception for a failed call, given as the `grpc.RpcError` that it raised."""
     trailers = dict(call.trailing_metadata() or ())
-    kind = _BY_CODE.get(call.code(), Error)
-    error = kind(call.details() or call.code().name, trailers.get("tenside-reason", ""))
+    reason = trailers.get("tenside-reason", "")
+    kind = IndexOutOfRange if reason == "INDEX_OUT_OF_RANGE" else _BY_CODE.get(call.code(), Error)
+    error = kind(call.details() or call.code().name, reason)
     error.code = call.code()
     info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 from tenside._context import entered, recording
 from tenside._elements import Elements, as_array, from_array
 from tenside._errors import InvalidArgument, TraceError
+from tenside._explanations import explained
 from tenside._tensor import Tensor
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.step_pb2 import Step
@@ -57,6 +58,7 @@ class Graph:
         self._inputs: dict[Tensor, str] = {}
         self._sent: dict[Tensor, Elements] = {}
         self._embedded: dict[tuple[Any, ...], Tensor] = {}
+        self._labels: dict[Tensor, str] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -67,6 +69,7 @@ class Graph:
         finally:
             recording.reset(token)
             self._nodes, self._inputs, self._sent, self._embedded = [], {}, {}, {}
+            self._labels = {}
 
     def input(self, name: str) -> Tensor:
         """A value that comes with the call, named `name` unless that would hide a tensor."""
@@ -99,6 +102,10 @@ class Graph:
         self._nodes.append(node)
         return node.outputs
 
+    def label(self, value: Tensor, label: str) -> None:
+        """Starts the name of a value that is no result, to say what its step is for."""
+        self._labels[value] = label
+
     def write(self, results: Mapping[str, Tensor]) -> Written:
         """The steps that `results` need, with names that hide no tensor that they read."""
         needed = dict.fromkeys(results.values())
@@ -110,7 +117,7 @@ class Graph:
         nodes.reverse()
 
         stored = [value for value in needed if value._graph is None]
-        names = _Names(stored)
+        names = _Names(stored, self._labels)
         inputs = {value: names.give(value, name) for value, name in self._inputs.items()}
         # A result that has a name already, or whose name is in use, is named by a view at the end.
         # The first view of each pair reads its value before any of the second ones can hide it.
@@ -136,7 +143,10 @@ class Graph:
             steps=written.steps, keep=dict.fromkeys(named, ""), device=self.device
         )
         inputs = {written.inputs[value]: elements for value, elements in self._sent.items()}
-        response = session._run(request, inputs)
+        try:
+            response = session._run_beside(written.stored, request, inputs)
+        except InvalidArgument as error:
+            raise explained(error, lambda: written.steps) from None
         return [Tensor._generated(session, response.tensors[name]) for name in named]
 
 
@@ -178,7 +188,8 @@ def _session_of(stored: list[Tensor]) -> Session:
 class _Names:
     """Gives each value of a graph a name of its own."""
 
-    def __init__(self, stored: list[Tensor]) -> None:
+    def __init__(self, stored: list[Tensor], labels: Mapping[Tensor, str]) -> None:
+        self._labels = labels
         self._given = {tensor: tensor._name for tensor in stored}
         self._taken = set(self._given.values())
 
@@ -196,7 +207,8 @@ class _Names:
         return name
 
     def of(self, value: Tensor) -> str:
-        return self._given.get(value) or self.give(value, f"t{len(self._given)}")
+        start = f"{self._labels[value]}:" if value in self._labels else "t"
+        return self._given.get(value) or self.give(value, f"{start}{len(self._given)}")
 
 
 def _tensors(field: object) -> Iterator[Tensor]:

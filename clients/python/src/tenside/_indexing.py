@@ -9,9 +9,10 @@ import numpy as np
 
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument, unsupported
-from tenside._graph import one_call
+from tenside._explanations import SUBSCRIPT
+from tenside._graph import current, one_call
 from tenside._manipulation import of_rank
-from tenside._steps import apply
+from tenside._steps import apply, apply_many
 from tenside._tensor import Operand, Tensor
 
 
@@ -25,9 +26,14 @@ def index(x: Tensor, key: object) -> Tensor:
 
     taken = _axes([item for item in items if item is not None])
     x = apply("slice", input=x, ranges=[_range(axis, item) for axis, item in taken])
-    if dropped := [axis for axis, item in taken if _is_integer(item)]:
-        # An index out of range leaves an empty slice, which the server refuses to squeeze.
-        x = apply("squeeze", input=x, axes=dropped)
+    dropped = {axis: operator.index(item) for axis, item in taken if _is_integer(item)}
+    for axis, at in dropped.items():
+        # Unlike a slice, a split refuses an index out of range, and tells the axis's size.
+        sizes = [_clamped(at), 1, -1] if at >= 0 else [-1, 1, _clamped(-1 - at)]
+        before, x, _ = apply_many("split", 3, input=x, axis=axis, sizes=sizes)
+        current().label(before, SUBSCRIPT)
+    if dropped:
+        x = apply("squeeze", input=x, axes=list(dropped))
 
     left = _axes([item for item in items if not _is_integer(item)])
     if added := [axis for axis, item in left if item is None]:
@@ -107,11 +113,8 @@ def _axes(items: list[Any]) -> list[tuple[int, Any]]:
 
 
 def _range(axis: int, item: Any) -> dict[str, int | None]:
-    if _is_array(item):
-        return {"axis": axis}
     if not isinstance(item, slice):
-        at = operator.index(item)
-        item = slice(at, at + 1 or None)
+        return {"axis": axis}
     bounds = {"start": item.start, "stop": item.stop, "step": item.step}
     return {"axis": axis} | {name: _clamped(bound) for name, bound in bounds.items()}
 

@@ -6,8 +6,6 @@ they go through `where`, for which the server refuses anything but bool.
 
 from __future__ import annotations
 
-import numpy as np
-
 from tenside._elementwise import logical_not, where
 from tenside._graph import current, one_call
 from tenside._tensor import Operand, Tensor
@@ -30,4 +28,4 @@ def bool_xor(a: Tensor, b: Operand) -> Tensor:
 
 
 def bool_not(a: Tensor) -> Tensor:
-    return where(a, np.array(False), np.array(True))
+    return where(a, False, True)

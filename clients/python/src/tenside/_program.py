@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +14,12 @@ from google.protobuf import json_format
 from tenside._context import is_tracing
 from tenside._dtypes import from_wire
 from tenside._elements import Elements, as_array, from_array, to_array
-from tenside._errors import Aborted, InvalidArgument, TraceError
+from tenside._errors import Aborted, Error, InvalidArgument, TraceError
+from tenside._explanations import explained
 from tenside._graph import Graph
 from tenside._tensor import Operand, Tensor
 from tenside.v1 import service_pb2 as pb
+from tenside.v1.step_pb2 import Step
 
 if TYPE_CHECKING:
     from tenside._session import Session
@@ -113,13 +116,13 @@ class Program:
             limit = session._limits.max_message_bytes
             fetching = pb.RunRequest(fetch=fetched, max_fetch_bytes=limit)
             fetching.MergeFrom(request)
-            response = session._run(fetching, inputs)
+            response = self._send(interface, fetching, inputs)
         except InvalidArgument as error:
             if error.reason != "FETCH_TOO_LARGE":
                 raise
             # That is found before anything runs. Kept results can be downloaded at any size.
             request.keep.update(dict.fromkeys(fetched, ""))
-            response = session._run(request, inputs)
+            response = self._send(interface, request, inputs)
 
         values: dict[str, Any] = {
             result: Tensor._bound(session, kept.get(result), handle)
@@ -138,7 +141,23 @@ class Program:
         """Checks and plans a run. The answer describes the results, and has `peak_bytes`."""
         keep = dict.fromkeys(self.results, "")
         request = pb.RunRequest(program=self.name, keep=keep, dry_run=True)
-        return self._session._run(request, _inputs(self._interface, args, kwargs))
+        return self._send(self._interface, request, _inputs(self._interface, args, kwargs))
+
+    def _send(
+        self, interface: _Interface, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]
+    ) -> pb.RunResponse:
+        def steps() -> Sequence[Step]:
+            with contextlib.suppress(Error):
+                stored = _look_up(self._session, self.name)
+                if stored.program.version == interface.handle.version:
+                    return stored.steps
+            return []
+
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        try:
+            return self._session._run_beside(tensors, request, inputs)
+        except InvalidArgument as error:
+            raise explained(error, steps) from None
 
     def to_json(self, *, name: str | None = None) -> str:
         """The program as `tenside run` takes it, and as a preload file's `programs` hold it.

@@ -17,7 +17,7 @@ from tenside._connection import Caller
 from tenside._context import entered, is_tracing
 from tenside._dtypes import DtypeLike, as_dtype, to_wire
 from tenside._elements import Elements, as_array, bytes_of, from_array
-from tenside._errors import InvalidArgument, NotFound, Unavailable
+from tenside._errors import Error, InvalidArgument, NotFound, Unavailable
 from tenside._lease import Lease
 from tenside._program import Program
 from tenside._tensor import Operand, Tensor
@@ -220,7 +220,8 @@ class Session:
     ) -> Weights:
         """Streams a local file's tensors, then binds `prefix` + each name in it, all at once.
 
-        It reads safetensors (a file, a shard index or a model folder), GGUF, .npy and .npz.
+        It reads safetensors (a file, a shard index or a model folder), GGUF (whole or split),
+        .npy and .npz.
         """
         contents = _files.read(pathlib.Path(path))
         names = contents.select(_patterns(include))
@@ -228,7 +229,12 @@ class Session:
         try:
             for name in names:
                 header = pb.UploadHeader(device=device, checksum=checksum)
-                staged[prefix + name] = self._upload(contents.tensors[name](), header)
+                elements = contents.tensors[name]()
+                try:
+                    staged[prefix + name] = self._upload(elements, header)
+                except Error as error:
+                    error.args = (f"{os.fspath(path)!r}: tensor {name!r}: {error}",)
+                    raise
             bound = self.bind(staged, if_version=if_version)
         finally:
             staged.clear()  # A traceback would keep them on the server.
@@ -273,6 +279,30 @@ class Session:
         chunk_bytes = min(_CHUNK_BYTES, self._limits.max_message_bytes // 2)
         handle = _transfer.upload(self._caller, header, elements.data, chunk_bytes)
         return Tensor._bound(self, header.name, handle)
+
+    def _run_beside(
+        self,
+        tensors: Sequence[Tensor],
+        request: pb.RunRequest,
+        inputs: Mapping[str, Tensor | Elements],
+    ) -> pb.RunResponse:
+        """`_run`, on the device of `tensors` unless the request has one.
+
+        To learn where a chosen name is takes a call, so that is made only if a guess has failed.
+        """
+        if request.device or not tensors:
+            return self._run(request, inputs)
+        leader = min(tensors, key=lambda tensor: tensor._fixed is None)
+        guess = pb.RunRequest(device=leader._last_device)
+        guess.MergeFrom(request)
+        try:
+            return self._run(guess, inputs)
+        except InvalidArgument as error:
+            if error.reason != "DEVICE_MISMATCH" or leader.device == guess.device:
+                raise
+        retry = pb.RunRequest(device=leader._last_device)
+        retry.MergeFrom(request)
+        return self._run(retry, inputs)
 
     def _run(
         self, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]

@@ -11,6 +11,7 @@ import numpy as np
 from tenside._dtypes import to_wire
 from tenside._errors import InvalidArgument, TraceError, unsupported
 from tenside._graph import current, one_call
+from tenside._sizes import apply_with_sizes
 from tenside._tensor import Tensor
 from tenside._traced import Size, TracedDtype, TracedShape
 from tenside.v1.step_pb2 import Step
@@ -24,7 +25,10 @@ def apply(op: str, /, **arguments: object) -> Tensor:
 @one_call
 def apply_many(op: str, count: int, /, **arguments: object) -> tuple[Tensor, ...]:
     """`apply`, for an op with `count` outputs."""
-    message = Step.DESCRIPTOR.fields_by_name[op].message_type
+    message: Any = Step.DESCRIPTOR.fields_by_name[op].message_type
+    takes_scalars = [name for name in arguments if f"{name}_value" in message.fields_by_name]
+    if any(isinstance(arguments[name], Size) for name in takes_scalars):
+        return (apply_with_sizes(op, {name: _term(x) for name, x in arguments.items()}),)
     return tuple(current().add(op, _fields(message, arguments), count))
 
 
@@ -37,10 +41,16 @@ def as_number(value: object) -> int | float | None:
     return value if isinstance(value, float) else None
 
 
+def _term(value: object) -> object:
+    if value is None or isinstance(value, Size):
+        return value
+    number = as_number(value)
+    return current().operand(value) if number is None else number
+
+
 def _fields(message: Any, arguments: Mapping[str, object]) -> dict[str, Any]:
     known = message.fields_by_name
     fields: dict[str, Any] = {}
-    sizes: dict[str, Size] = {}
     for name, value in arguments.items():
         if value is None:
             continue
@@ -49,8 +59,6 @@ def _fields(message: Any, arguments: Mapping[str, object]) -> dict[str, Any]:
             isinstance(value, TracedDtype) and message.name == "ToDtype"
         ):
             fields["like"] = current().operand(value.tensor)
-        elif takes_scalar and isinstance(value, Size):
-            sizes[name] = value
         elif takes_scalar and (number := as_number(value)) is not None:
             if _needs_u64(number):
                 fields[name] = current().operand(np.array(number, np.uint64))
@@ -66,10 +74,7 @@ def _fields(message: Any, arguments: Mapping[str, object]) -> dict[str, Any]:
             fields[name] = [_field(known[name], item) for item in items]
         else:
             fields[name] = _field(known[name], value)
-    # Like a Python number, a traced size takes the dtype of the tensor that it meets.
-    peers = [item for name, item in fields.items() if name != "condition"]
-    peer = next((item for item in peers if isinstance(item, Tensor)), None)
-    return fields | {name: current().operand(size.beside(peer)) for name, size in sizes.items()}
+    return fields
 
 
 def _is_repeated(field: Any) -> bool:

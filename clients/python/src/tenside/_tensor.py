@@ -52,10 +52,11 @@ class Tensor:
     name: each use, and each look at an attribute, sees what the name is bound to then.
     """
 
-    __slots__ = ("__weakref__", "_claim", "_fixed", "_graph", "_name", "_session")
+    __slots__ = ("__weakref__", "_claim", "_fixed", "_graph", "_last_device", "_name", "_session")
     _claim: Claim | None
     _fixed: TensorHandle | None
     _graph: Graph | None
+    _last_device: str  # Where it was last seen, or empty.
     _name: str
     _session: Session
 
@@ -68,7 +69,7 @@ class Tensor:
     @classmethod
     def _named(cls, session: Session, name: str) -> Tensor:
         self = cls.__new__(cls)
-        self._session, self._name = session, name
+        self._session, self._name, self._last_device = session, name, ""
         self._claim = self._fixed = self._graph = None
         return self
 
@@ -79,16 +80,19 @@ class Tensor:
         # A part of a message keeps the whole alive, with whatever else the call fetched.
         self._fixed = TensorHandle()
         self._fixed.CopyFrom(handle)
+        self._last_device = handle.device
         return self
 
     @classmethod
     def _bound(cls, session: Session, asked: str | None, handle: TensorHandle) -> Tensor:
-        return cls._named(session, asked) if asked else cls._generated(session, handle)
+        self = cls._named(session, asked) if asked else cls._generated(session, handle)
+        self._last_device = handle.device
+        return self
 
     @classmethod
     def _traced(cls, graph: Graph) -> Tensor:
         self = cls.__new__(cls)
-        self._graph, self._name = graph, ""
+        self._graph, self._name, self._last_device = graph, "", ""
         self._claim = self._fixed = None
         return self
 
@@ -106,6 +110,7 @@ class Tensor:
 
     def _look_up(self) -> TensorHandle:
         response = self._session._caller.call("GetTensor", pb.GetTensorRequest(name=self._name))
+        self._last_device = response.tensor.device
         return cast(TensorHandle, response.tensor)
 
     @property
@@ -173,6 +178,8 @@ class Tensor:
     def to_device(self, device: str, /) -> Tensor:
         """The same elements on `device`."""
         return ts.to_device(self, device)
+
+    to = to_device
 
     def numpy(self, *, out: Array | None = None, checksum: bool = False) -> Array:
         """Downloads the elements, into `out` if given: a C-contiguous array of this shape and type.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Literal
 
 from tenside._dtypes import DtypeLike
+from tenside._elements import as_array
 from tenside._errors import InvalidArgument, refuse_if_set, unsupported
 from tenside._graph import one_call
-from tenside._manipulation import astype, unflatten
+from tenside._manipulation import astype, expand_dims, squeeze, unflatten
 from tenside._matmul import Precision, matmul
 from tenside._steps import apply, apply_many
 from tenside._tensor import Operand, Tensor
@@ -134,10 +136,24 @@ def linear(
     weight_scales: Operand | None = None,
     precision: Precision = "full",
 ) -> Tensor:
-    """`input @ weight.T + bias`, for any weights that `matmul` takes."""
-    return matmul(
-        input, weight, transpose_b=True, bias=bias, b_scales=weight_scales, precision=precision
+    """`input @ weight.T + bias`, for any weights that `matmul` takes.
+
+    A vector gives `input @ weight + bias`. In a trace, its rank must be known by then.
+    """
+    product = functools.partial(
+        matmul, input, weight, bias=bias, b_scales=weight_scales, precision=precision
     )
+    if not isinstance(weight, Tensor):
+        return product(transpose_b=as_array(weight).ndim != 1)
+    if weight._fixed is not None:
+        return product(transpose_b=weight.ndim != 1)
+    try:
+        return product(transpose_b=True)
+    except InvalidArgument:
+        # The rank behind a chosen name costs a call, which a matrix is spared.
+        if weight._is_traced() or weight.ndim != 1:
+            raise
+    return product()
 
 
 def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None) -> Tensor:
@@ -145,6 +161,7 @@ def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None
     return apply("take", input=weight, indices=input, axis=0, dtype=dtype)
 
 
+@one_call
 def scaled_dot_product_attention(
     query: Operand,
     key: Operand,
@@ -162,9 +179,16 @@ def scaled_dot_product_attention(
     """
     refuse_if_set(dropout_p=dropout_p)
     offset = 0 if is_causal else None
-    return attention(
+    query, key, value = (_with_leading_axis(x) for x in (query, key, value))
+    attended = attention(
         query, key, value, mask=attn_mask, causal=is_causal, causal_offset=offset, scale=scale
     )
+    return squeeze(attended, 0)
+
+
+def _with_leading_axis(x: Operand) -> Tensor:
+    """Gives a matrix one head, and a stack an axis that broadcasts. Lower ranks are refused."""
+    return expand_dims(apply("slice", input=x, ranges=[{"axis": -2}]), 0)
 
 
 def attention(
