@@ -8,10 +8,11 @@ TEST := .tools/test
 DEV := .tools/dev
 PROGRAMS := .tools/programs
 LLAMA := .tools/llama
+GPU_HOST := .tools/gpu-host
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
-.PHONY: test test-ci verify lint format bench test-tools dev-tools lock released-api
+.PHONY: test test-ci verify lint format bench gpu-bundle test-tools dev-tools lock released-api
 
 test: $(TEST)/installed
 	cargo test --locked
@@ -21,8 +22,7 @@ test-ci: dev-tools
 	cargo build --locked
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
 
-verify: dev-tools $(LLAMA)/installed
-	cargo build --locked --release
+verify: dev-tools $(LLAMA)/installed $(GPU_HOST)/installed gpu-bundle
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$(CURDIR)/$(LLAMA)/bin:$$PATH" \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
 
@@ -36,6 +36,7 @@ lint: dev-tools
 	$(DEV)/bin/ruff format --check
 	$(DEV)/bin/mypy
 	cargo clippy --locked --all-targets -- --deny warnings
+	cargo clippy --locked --no-default-features -- --deny warnings
 
 format: dev-tools
 	cargo fmt
@@ -46,6 +47,10 @@ format: dev-tools
 bench: $(DEV)/installed
 	cargo build --locked --release --bin tenside --example bench-driver
 	PYTHONPATH=clients/python/src $(DEV)/bin/python -m bench --build "$(RELEASE)" $(ARGS)
+
+gpu-bundle: .tools/uv/installed
+	cargo build --locked --release --bin tenside --example bench-driver
+	scripts/pack-gpu-bundle
 
 test-tools: $(TEST)/installed
 
@@ -65,5 +70,7 @@ released-api: $(PROGRAMS)/installed
 $(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .tools/uv/installed
 	scripts/install-tools $*
 
-$(PROGRAMS)/installed $(LLAMA)/installed: .tools/%/installed: requirements/%.conda.txt
+$(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
+
+$(PROGRAMS)/installed $(LLAMA)/installed $(GPU_HOST)/installed: .tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*

@@ -11,16 +11,21 @@ from bench.turns import Settings
 
 # Each is a module with `run(settings)`, which prints its section.
 GROUPS = ["matmul", "transfer", "load"]
+ON_REQUEST = ["gpu"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; all by default")
+    parser.add_argument(
+        "groups",
+        nargs="*",
+        help=f"any of {', '.join(GROUPS + ON_REQUEST)}; all but the last by default",
+    )
     parser.add_argument("--build", type=Path, required=True, help="such as target/release")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     arguments = parser.parse_args()
-    if unknown := set(arguments.groups) - set(GROUPS):
+    if unknown := set(arguments.groups) - {*GROUPS, *ON_REQUEST}:
         parser.error(f"there is no group called {', '.join(sorted(unknown))}")
 
     # The peers' processes inherit this. Left set, the first two make OpenBLAS use slow kernels.

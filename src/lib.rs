@@ -2,6 +2,8 @@
 //!
 //! This library has the [`client`], the [`proto`] messages, and a way to embed the [`server`].
 
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+
 // From the top layer down. A layer imports only from those below it.
 
 // Not part of the library's API: it is here for `main.rs` alone.

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Backend;
 use super::cpu::Cpu;
-use super::cuda::{self, Cuda};
+use super::cuda;
 use crate::error::Result;
 use crate::tensor::Device;
 
@@ -54,8 +54,8 @@ impl Devices {
         let (None, Device::Cuda(ordinal)) = (self.if_open(device), device) else {
             return self.open(device);
         };
-        let opened = Cuda::open(ordinal, self.memory_limit, self.lost.clone());
-        let backend = Arc::new(opened.map_err(|error| error.context(device))?);
+        let opened = cuda::open(ordinal, self.memory_limit, self.lost.clone());
+        let backend = opened.map_err(|error| error.context(device))?;
         self.gpus.write().insert(device, backend.clone());
         Ok(backend)
     }

@@ -2,8 +2,10 @@
 
 mod cancel;
 pub(crate) mod cpu;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
 mod devices;
+#[cfg(feature = "cuda")]
 mod gpu;
 
 use std::fmt::Display;

@@ -77,7 +77,7 @@ impl Resolved {
     /// The values in sight once the steps have run.
     fn check(&self, device: Device) -> Result<Checker<'_>> {
         let mut checker = Checker::default();
-        let Checker { graph, values } = &mut checker;
+        let Checker { graph, values, .. } = &mut checker;
         graph.device = device;
         values.extend(
             self.tensors
@@ -193,7 +193,12 @@ impl Call {
     }
 
     fn plan(&self, resolved: Resolved, device: Device) -> Result<(Planned, Delivery)> {
-        let (Checker { mut graph, values }, request) = (resolved.check(device)?, &resolved.request);
+        let (
+            Checker {
+                mut graph, values, ..
+            },
+            request,
+        ) = (resolved.check(device)?, &resolved.request);
         let value = |name: &String| {
             values
                 .get(name.as_str())

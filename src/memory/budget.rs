@@ -1,5 +1,6 @@
 //! Limits on memory, and the reservations held against them.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -11,6 +12,8 @@ use crate::error::{Result, error};
 #[derive(Debug)]
 pub(crate) struct Budget {
     owner: &'static str,
+    /// For errors, as in " on cuda:0"; empty for the host.
+    place: String,
     limit: u64,
     used: AtomicU64,
     parent: Option<Arc<Budget>>,
@@ -21,26 +24,28 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub(crate) fn server(limit: u64) -> Arc<Self> {
-        Self::new("server", [limit, 0], None)
+        Self::new("server", String::new(), [limit, 0], None)
     }
 
     /// For all that the server holds on one GPU.
-    pub(crate) fn device(limit: u64) -> Arc<Self> {
-        Self::new("server's part of the GPU", [limit, 0], None)
+    pub(crate) fn device(name: impl Display, limit: u64) -> Arc<Self> {
+        Self::new("server", format!(" on {name}"), [limit, 0], None)
     }
 
     /// `owner` is what errors call it. The limits are for the host, and for each GPU.
     pub(crate) fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
-        Self::new(owner, limits, Some(self.clone()))
+        Self::new(owner, self.place.clone(), limits, Some(self.clone()))
     }
 
     fn new(
         owner: &'static str,
+        place: String,
         [limit, gpu_limit]: [u64; 2],
         parent: Option<Arc<Self>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             owner,
+            place,
             limit,
             used: AtomicU64::new(0),
             parent,
@@ -93,14 +98,19 @@ impl Budget {
     fn take(&self, bytes: u64) -> Result<()> {
         let within = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
         if let Err(used) = self.used.fetch_update(Relaxed, Relaxed, within) {
-            let (owner, limit) = (self.owner, self.limit);
+            let Self {
+                owner,
+                place,
+                limit,
+                ..
+            } = self;
             return Err(error!(
                 MemoryLimit,
-                "{bytes} bytes wanted, but the {owner} uses {used} of the {limit} allowed"
+                "{bytes} bytes wanted{place}, but the {owner} uses {used} of the {limit} allowed"
             )
             .with_figure("wanted_bytes", bytes)
             .with_figure("used_bytes", used)
-            .with_figure("allowed_bytes", limit));
+            .with_figure("allowed_bytes", *limit));
         }
         match &self.parent {
             Some(parent) => parent.take(bytes).inspect_err(|_| {

@@ -40,8 +40,8 @@ fn axis_len(cx: &Lowering, m: &proto::AxisOf) -> Result<usize> {
 }
 
 pub(super) fn size_of(cx: &mut Lowering, m: &proto::AxisOf) -> Result<Operand> {
-    let bytes = (axis_len(cx, m)? as i64).to_le_bytes().to_vec();
-    Ok(cx.constant(DType::I64, Shape::default(), bytes.into()))
+    let length = axis_len(cx, m)?;
+    Ok(cx.give_size(Scalar::Int(length as i128)))
 }
 
 /// The vector of `start + i * step`.

@@ -2,7 +2,7 @@
 
 use super::formula::Formula;
 use super::literal::fit;
-use super::{Class, Lowering, same_dtype};
+use super::{Class, Lowering, same_dtype, size};
 use crate::error::{Reason, Result, bail, error};
 use crate::kernel::{BinaryFn, Graph, Node, NodeId, Operand, Scalar, UnaryFn};
 use crate::proto::{self, binary, clip, step::Op, r#where};
@@ -121,6 +121,7 @@ fn rectifier(
 enum Term<'a> {
     Tensor(&'a Operand),
     Scalar(Scalar),
+    Size(Scalar),
 }
 
 /// Reads a oneof of a name, a double and an integer.
@@ -129,7 +130,7 @@ macro_rules! term {
         type OneOf = $oneof;
         match &$field {
             None => None,
-            Some(OneOf::$tensor(name)) => Some(Term::Tensor($cx.input(name)?)),
+            Some(OneOf::$tensor(name)) => Some(Term::named($cx, name)?),
             Some(OneOf::$float(value)) => Some(Term::Scalar(Scalar::Float(*value))),
             Some(OneOf::$int(value)) => Some(Term::Scalar(Scalar::Int((*value).into()))),
         }
@@ -137,6 +138,19 @@ macro_rules! term {
 }
 
 impl<'a> Term<'a> {
+    fn named(cx: &Lowering<'a>, name: &str) -> Result<Self> {
+        let tensor = cx.input(name)?;
+        let size = cx.sizes.get(name);
+        Ok(size.map_or(Self::Tensor(tensor), |&size| Self::Size(size)))
+    }
+
+    fn scalar(self) -> Option<Scalar> {
+        match self {
+            Self::Tensor(_) => None,
+            Self::Scalar(value) | Self::Size(value) => Some(value),
+        }
+    }
+
     fn both(a: Option<Self>, b: Option<Self>) -> Result<(Self, Self)> {
         let both = a.zip(b);
         both.ok_or_else(|| error!(InvalidProgram, "it needs both a and b"))
@@ -151,16 +165,24 @@ impl<'a> Term<'a> {
         })
     }
 
+    fn dtype_of_scalars(a: Self, b: Self, float: DType) -> DType {
+        match (a.scalar(), b.scalar()) {
+            (Some(Scalar::Int(_)), Some(Scalar::Int(_))) => DType::I64,
+            _ => float,
+        }
+    }
+
     fn node(self, f: &mut Formula, dtype: DType) -> Result<NodeId> {
         Ok(match self {
             Self::Tensor(x) => f.input(x),
-            Self::Scalar(x) => f.push(Node::Constant(fit(x, dtype, Reason::InvalidAttribute)?)),
+            Self::Scalar(x) | Self::Size(x) => {
+                f.push(Node::Constant(fit(x, dtype, Reason::InvalidAttribute)?))
+            }
         })
     }
 }
 
-/// A formula that holds a binary op's operands, their dtype, and their nodes.
-fn of_two(cx: &Lowering, m: &proto::Binary, class: Class) -> Result<(Formula, DType, [NodeId; 2])> {
+fn terms<'a>(cx: &Lowering<'a>, m: &proto::Binary) -> Result<(Term<'a>, Term<'a>)> {
     let a = term!(
         cx,
         m.left,
@@ -179,10 +201,17 @@ fn of_two(cx: &Lowering, m: &proto::Binary, class: Class) -> Result<(Formula, DT
             BIntValue
         }
     );
-    let (a, b) = Term::both(a, b)?;
-    let Some(dtype) = Term::dtype_of(a, b)? else {
-        bail!(InvalidProgram, "at least one operand must be a tensor");
-    };
+    match Term::both(a, b)? {
+        (Term::Scalar(_), Term::Scalar(_)) => {
+            bail!(InvalidProgram, "at least one operand must be a tensor")
+        }
+        terms => Ok(terms),
+    }
+}
+
+/// A formula that holds a binary op's operands, their dtype, and their nodes.
+fn of_two((a, b): (Term, Term), class: Class) -> Result<(Formula, DType, [NodeId; 2])> {
+    let dtype = Term::dtype_of(a, b)?.unwrap_or(Term::dtype_of_scalars(a, b, DType::F64));
     let mut f = Formula::new(class.check(dtype)?);
     let nodes = [a.node(&mut f, dtype)?, b.node(&mut f, dtype)?];
     Ok((f, dtype, nodes))
@@ -194,7 +223,11 @@ fn arithmetic(
     class: Class,
     function: BinaryFn,
 ) -> Result<Operand> {
-    let (mut f, dtype, [a, b]) = of_two(cx, m, class)?;
+    let (a, b) = terms(cx, m)?;
+    if let (Some(a), Some(b)) = (a.scalar(), b.scalar()) {
+        return Ok(cx.give_size(size::combine(function, a, b)?));
+    }
+    let (mut f, dtype, [a, b]) = of_two((a, b), class)?;
     f.binary(function, a, b);
     f.finish(cx, dtype)
 }
@@ -204,7 +237,7 @@ fn relation(
     m: &proto::Binary,
     build: fn(&mut Formula, NodeId, NodeId) -> NodeId,
 ) -> Result<Operand> {
-    let (mut f, _, [a, b]) = of_two(cx, m, Class::Plain)?;
+    let (mut f, _, [a, b]) = of_two(terms(cx, m)?, Class::Plain)?;
     build(&mut f, a, b);
     f.finish(cx, DType::Bool)
 }
@@ -230,10 +263,7 @@ fn choose(cx: &mut Lowering, m: &proto::Where) -> Result<Operand> {
         }
     );
     let (a, b) = Term::both(a, b)?;
-    let dtype = Term::dtype_of(a, b)?.unwrap_or(match (a, b) {
-        (Term::Scalar(Scalar::Int(_)), Term::Scalar(Scalar::Int(_))) => DType::I64,
-        _ => DType::F32,
-    });
+    let dtype = Term::dtype_of(a, b)?.unwrap_or(Term::dtype_of_scalars(a, b, DType::F32));
     let mut f = Formula::new(Class::Plain.check(dtype)?);
     if let (Term::Tensor(a), Term::Tensor(b)) = (a, b) {
         return select(cx, condition, a, b);

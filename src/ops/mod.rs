@@ -14,6 +14,7 @@ mod order;
 mod reduce;
 mod resize;
 mod sequence;
+mod size;
 mod view;
 mod window;
 
@@ -23,8 +24,9 @@ use std::ops::{Deref, DerefMut};
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use self::literal::Literal;
+pub(crate) use self::size::size_tensor;
 use crate::error::{Result, bail, ensure, error};
-use crate::kernel::{Graph, Operand, ReduceKind, RowNormKind};
+use crate::kernel::{Graph, Operand, ReduceKind, RowNormKind, Scalar};
 use crate::proto::step::Op;
 use crate::tensor::{DType, Shape};
 
@@ -34,6 +36,10 @@ pub(crate) type Results = SmallVec<[Operand; 1]>;
 pub(crate) struct Lowering<'a> {
     pub(crate) graph: &'a mut Graph,
     pub(crate) values: &'a HashMap<&'a str, Operand>,
+    /// Those of the values that are sizes.
+    pub(crate) sizes: &'a HashMap<&'a str, Scalar>,
+    /// Is set if the step's result is one.
+    pub(crate) size: Option<Scalar>,
 }
 
 impl Deref for Lowering<'_> {
@@ -55,6 +61,11 @@ impl<'a> Lowering<'a> {
         ensure!(!name.is_empty(), InvalidProgram, "an operand is missing");
         let found = self.values.get(name);
         found.ok_or_else(|| error!(NameNotFound, "{name:?} is not bound"))
+    }
+
+    fn give_size(&mut self, size: Scalar) -> Operand {
+        self.size = Some(size);
+        size_tensor(self, size)
     }
 
     fn optional(&self, name: &str) -> Result<Option<&'a Operand>> {

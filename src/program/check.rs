@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::error::{Error, Result, ensure, error};
-use crate::kernel::{Graph, Operand};
-use crate::ops::Lowering;
+use crate::kernel::{Graph, Operand, Scalar};
+use crate::ops::{Lowering, Results, size_tensor};
 use crate::proto::Step;
 use crate::proto::step::Op;
 use crate::tensor::Device;
@@ -17,6 +17,7 @@ const MOST_DESCRIBED: usize = 6;
 pub(crate) struct Checker<'a> {
     pub(crate) graph: Graph,
     pub(crate) values: HashMap<&'a str, Operand>,
+    sizes: HashMap<&'a str, Scalar>,
 }
 
 impl<'a> Checker<'a> {
@@ -24,35 +25,67 @@ impl<'a> Checker<'a> {
         self.graph.attribute(None);
         for (index, step) in steps.iter().enumerate() {
             let op = op_of(index, step)?;
-            let results = self.device_for(op).and_then(|device| {
-                let values = &self.values;
-                self.graph.on(device, |graph| {
-                    Lowering { graph, values }.lower(op, step.outputs.len())
-                })
-            });
-            let results = results.map_err(|error| self.blame(error, index, op))?;
+            let lowered = self.lower(op, step.outputs.len());
+            let (results, size) = lowered.map_err(|error| self.blame(error, index, op))?;
             self.graph.attribute(Some((index, op.name())));
             let named = step.outputs.iter().map(String::as_str).zip(results);
-            self.values
-                .extend(named.filter(|(name, _)| !name.is_empty()));
+            for (name, value) in named.filter(|(name, _)| !name.is_empty()) {
+                self.values.insert(name, value);
+                match size {
+                    Some(size) => self.sizes.insert(name, size),
+                    None => self.sizes.remove(name),
+                };
+            }
         }
         Ok(())
     }
 
-    /// An op runs where its operands are. A `like`, which is never read, counts only if it is alone.
+    /// Also gives the result's value, if it is a size.
+    fn lower(&mut self, op: &'a Op, outputs: usize) -> Result<(Results, Option<Scalar>)> {
+        let device = self.device_for(op)?;
+        let Self {
+            graph,
+            values,
+            sizes,
+        } = self;
+        graph.on(device, |graph| {
+            for (_, name) in op.operands() {
+                if let Some(&size) = sizes
+                    .get(name)
+                    .filter(|_| graph.device_of(values[name].slot) != device)
+                {
+                    values.insert(name, size_tensor(graph, size));
+                }
+            }
+            let mut cx = Lowering {
+                graph,
+                values,
+                sizes,
+                size: None,
+            };
+            Ok((cx.lower(op, outputs)?, cx.size))
+        })
+    }
+
+    /// An op runs where its operands are. A `like`, which is never read, counts only if it is alone,
+    /// and a size, which follows the others, only after that.
     fn device_for(&self, op: &Op) -> Result<Device> {
-        let (mut read, mut like) = (None, None);
+        let (mut read, mut like, mut size) = (None, None, None);
         for (field, name) in op.operands() {
             let Some(value) = self.values.get(name) else {
                 continue;
             };
             let device = self.graph.device_of(value.slot);
-            let (first, other) = *if field == "like" {
+            if self.sizes.contains_key(name) {
+                size.get_or_insert((name, device));
+                continue;
+            }
+            let kind = if field == "like" {
                 &mut like
             } else {
                 &mut read
-            }
-            .get_or_insert((name, device));
+            };
+            let (first, other) = *kind.get_or_insert((name, device));
             ensure!(
                 device == other,
                 DeviceMismatch,
@@ -61,6 +94,7 @@ impl<'a> Checker<'a> {
         }
         Ok(read
             .or(like)
+            .or(size)
             .map_or(self.graph.device, |(_, device)| device))
     }
 

@@ -9,13 +9,14 @@ from serving import BINARY
 class Commands:
     """`tenside COMMAND` against a caller's server, and in its session if it has one."""
 
-    def __init__(self, caller, address):
+    def __init__(self, caller, address, wrapper=()):
+        self.wrapper = wrapper
         self.flags = [f"--server={address}"]
         if caller.session_id:
             self.flags.append(f"--session={caller.session_id}")
 
     def words(self, command, *arguments):
-        return [BINARY, command, *self.flags, *map(str, arguments)]
+        return [*self.wrapper, BINARY, command, *self.flags, *map(str, arguments)]
 
     def attempt(self, *arguments, **options):
         words = self.words(*arguments)

@@ -7,6 +7,7 @@ from wire import connect
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the op suites run")
+    parser.addoption("--server", help="one whose default is that device, in place of their own")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
-//! Running sums, kept in a 64-bit type.
+//! Running sums, kept in a 64-bit type. Each chunk is summed from zero and added to the total before
+//! it, so that the rounding errors of a long line do not pile up.
 
 use super::flat::{Reader, Writer};
 use super::isa::vectorized;
@@ -9,7 +10,7 @@ use crate::error::Result;
 use crate::kernel::Scan;
 
 pub(super) fn scratch(cpu: &Cpu, scan: &Scan) -> usize {
-    cpu.workers(scan.output.count().div_ceil(CHUNK).max(2)) * 2 * CHUNK * size_of::<u64>()
+    cpu.workers(scan.output.count().div_ceil(CHUNK).max(2)) * 3 * CHUNK * size_of::<u64>()
 }
 
 pub(super) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
@@ -29,15 +30,17 @@ fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> 
         || cx.scratch::<W>(CHUNK),
         |stage, tile| {
             for line in piece(lines, group, tile) {
-                let mut total = W::ZERO;
+                let mut before = W::ZERO;
                 for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK).enumerate() {
                     cx.check_sometimes(nth)?;
                     let values = &mut stage[..chunk.len()];
                     input.load(chunk.start, values);
+                    let mut total = W::ZERO;
                     for value in values.iter_mut() {
                         total = total.plus(*value);
-                        *value = total;
+                        *value = before.plus(total);
                     }
+                    before = before.plus(total);
                     // SAFETY: each line belongs to one tile.
                     unsafe { output.store(chunk.start, values) };
                 }
@@ -52,21 +55,29 @@ fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) ->
     let output = Writer::new(cx, &turned(&scan.output, 1));
     cx.tiles_with(
         lines.div_ceil(CHUNK),
-        || cx.scratch::<W>(2 * CHUNK),
+        || cx.scratch::<W>(3 * CHUNK),
         |stages, tile| {
             let group = piece(lines, CHUNK, tile);
-            let (totals, stage) = stages[..2 * group.len()].split_at_mut(group.len());
-            totals.fill(W::ZERO);
-            for step in 0..len {
-                cx.check_sometimes(step)?;
-                let values = input.read(step * lines + group.start, stage);
-                vectorized!(cx.isa(), |_| {
-                    for (total, &value) in totals.iter_mut().zip(values) {
-                        *total = total.plus(value);
-                    }
-                });
-                // SAFETY: each line belongs to one tile.
-                unsafe { output.store(step * lines + group.start, totals) };
+            let (before, rest) = stages[..3 * group.len()].split_at_mut(group.len());
+            let (totals, stage) = rest.split_at_mut(group.len());
+            before.fill(W::ZERO);
+            for chunk in pieces(0..len, CHUNK) {
+                totals.fill(W::ZERO);
+                for step in chunk {
+                    cx.check_sometimes(step)?;
+                    input.load(step * lines + group.start, stage);
+                    vectorized!(cx.isa(), |_| {
+                        for ((value, total), before) in
+                            stage.iter_mut().zip(&mut *totals).zip(&*before)
+                        {
+                            *total = total.plus(*value);
+                            *value = before.plus(*total);
+                        }
+                    });
+                    // SAFETY: each line belongs to one tile.
+                    unsafe { output.store(step * lines + group.start, stage) };
+                }
+                before.copy_from_slice(stage);
             }
             Ok(())
         },

@@ -29,7 +29,7 @@ use crate::kernel::Kernel;
 use crate::memory::Budget;
 use crate::tensor::Device;
 
-pub(super) struct Cuda {
+struct Cuda {
     context: Arc<Context>,
     budget: Arc<Budget>,
     memory: Arc<Memory>,
@@ -39,28 +39,25 @@ pub(super) struct Cuda {
     idle_lanes: Mutex<Vec<Lane>>,
 }
 
-impl Cuda {
-    /// `lost` is set if the GPU ever fails.
-    pub(super) fn open(
-        ordinal: u16,
-        memory_limit: Option<u64>,
-        lost: CancellationToken,
-    ) -> Result<Self> {
-        let context = Arc::new(Context::open(ordinal, lost)?);
-        // The model server has the rest of the card, and may yet want more.
-        let limit =
-            memory_limit.map_or_else(|| context.free_bytes().map(|free| free / 5 * 4), Ok)?;
-        let cuda = Self {
-            budget: Budget::device(limit),
-            memory: Memory::new(context.clone(), limit)?,
-            compiler: Compiler::new(context.clone())?,
-            blas: Blas::new()?,
-            idle_lanes: Mutex::default(),
-            context,
-        };
-        tracing::info!(device = %cuda.device(), memory_limit = limit, "opened a GPU");
-        Ok(cuda)
-    }
+/// `lost` is set if the GPU ever fails.
+pub(super) fn open(
+    ordinal: u16,
+    memory_limit: Option<u64>,
+    lost: CancellationToken,
+) -> Result<Arc<dyn Backend>> {
+    let context = Arc::new(Context::open(ordinal, lost)?);
+    // The model server has the rest of the card, and may yet want more.
+    let limit = memory_limit.map_or_else(|| context.free_bytes().map(|free| free / 5 * 4), Ok)?;
+    let cuda = Cuda {
+        budget: Budget::device(context.device, limit),
+        memory: Memory::new(context.clone(), limit)?,
+        compiler: Compiler::new(context.clone())?,
+        blas: Blas::new()?,
+        idle_lanes: Mutex::default(),
+        context,
+    };
+    tracing::info!(device = %cuda.device(), memory_limit = limit, "opened a GPU");
+    Ok(Arc::new(cuda))
 }
 
 impl Backend for Cuda {

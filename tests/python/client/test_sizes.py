@@ -1,6 +1,7 @@
 """A traced size acts as the same Python number does outside a program."""
 
 import math
+import operator
 
 import ml_dtypes
 import numpy as np
@@ -124,7 +125,20 @@ def test_a_size_over_zero_raises_at_its_line(s):
         s.program(lambda x: x + x.shape[0] // 0)
 
 
-def test_an_exponent_that_may_be_negative_needs_a_float_base(s):
-    with refused(ts.TraceError, "INVALID_PROGRAM", r"2\.0 \*\* n"):
-        s.program(lambda x: x * 2 ** -x.shape[0])
-    assert s.program(lambda x: x * 2.0 ** -x.shape[0])([1.0, 4.0]).tolist() == [0.25, 1]
+def test_arithmetic_on_sizes_is_pythons(s):
+    numbers = [-7, -2, -1, 1, 2, 5, -2.5, 0.25, 3.0]
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+        function = getattr(operator, name)
+        pairs = [(a, b) for a in numbers for b in numbers if not isinstance(a**b, complex)]
+
+        def each(x, function=function, pairs=pairs):
+            return [x + function(x.shape[0] * a, b) for a, b in pairs]
+
+        got = s.program(each)(np.zeros(1))
+        assert [value.item() for value in got] == [function(a, b) for a, b in pairs], name
+
+
+def test_a_size_costs_no_kernel(s):
+    x = np.ones((1000, 64), np.float32)
+    scaled = s.program(lambda x: x * (x.shape[-1] + 1) ** -0.5)
+    assert scaled.dry_run(x).peak_bytes == s.program(lambda x: x * 0.5).dry_run(x).peak_bytes

@@ -16,17 +16,23 @@ LESSER = {
 
 
 @pytest.fixture(scope="session")
-def servers(device):
+def servers(device, request):
     with contextlib.ExitStack() as stack:
 
         def start(threads, *flags):
             server = stack.enter_context(serve("--device", device, "--threads", threads, *flags))
             return stack.enter_context(wire.connect(server.address))
 
-        first = start(3)
-        best = first.call("GetServerInfo").instruction_set
-        by_name = {best if device == "cpu" else device: first}
-        for name in LESSER[best] if device == "cpu" else []:
+        given = request.config.getoption("--server")
+        first = stack.enter_context(wire.connect(given)) if given else start(3)
+        info = first.call("GetServerInfo")
+        assert info.default_device == device
+        if device != "cpu":
+            # The host's threads play no part, and a second server would compile each kernel again.
+            yield Servers({device: first}, first)
+            return
+        by_name = {info.instruction_set: first}
+        for name in LESSER[info.instruction_set]:
             by_name[name] = start(2, "--max-instruction-set", name)
             assert by_name[name].call("GetServerInfo").instruction_set == name
         yield Servers(by_name, start(1))

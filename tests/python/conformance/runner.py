@@ -18,7 +18,7 @@ LARGE = 20_000
 class Servers:
     # A Caller for each instruction set, the best first; for another device, one Caller.
     by_name: dict
-    # As the first, with one thread.
+    # As the first, with one thread; for another device, the first again.
     single_threaded: wire.Caller
 
     @property

@@ -110,5 +110,5 @@ def test_a_split_model_has_the_metadata_of_a_whole_one(by_server, split):
 def test_a_missing_or_renamed_part_is_an_error(way_in, folder, split):
     (folder / "my-model-00002-of-00003.gguf").rename(folder / "renamed.gguf")
     first = "my-model-00001-of-00003.gguf"
-    assert "my-model-00002-of-00003.gguf" in way_in.refusal(first, reason="FILE_NOT_FOUND")
+    assert "my-model-00002-of-00003.gguf" in way_in.refusal(first, "FILE_NOT_FOUND", "NOT_FOUND")
     assert "one of 3 parts" in way_in.refusal("renamed.gguf")

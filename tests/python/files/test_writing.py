@@ -2,7 +2,6 @@
 
 import os
 import resource
-import signal
 import threading
 import time
 
@@ -105,20 +104,17 @@ def test_a_replaced_file_keeps_its_permissions(way_out, folder):
     assert (folder / "x.npy").stat().st_mode & 0o777 == 0o640
 
 
-def fill_the_disk_at_one_mebibyte():
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-
-
 def test_a_full_disk_leaves_the_old_file_whole(start, folder):
     np.save(folder / "x.npy", sample(3))
-    caller = start(f"--volume=v={folder},rw", preexec_fn=fill_the_disk_at_one_mebibyte)
+    # Python ignores SIGXFSZ, and so then do its children: a write past the limit just fails.
+    caller = start(f"--volume=v={folder},rw", restore_signals=False)
+    resource.prlimit(caller.server.process.pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     caller.upload("shared/x", sample(3 << 20))
     with refused("DISK_FULL", "RESOURCE_EXHAUSTED"):
         caller.call("Save", volume="v", path="x.npy", prefix="shared/")
     command = ("download", "shared/x", "-o", folder / "x.npy")
-    tenside = Commands(caller, caller.server.address)
-    assert "x.npy" in tenside.error(*command, preexec_fn=fill_the_disk_at_one_mebibyte)
+    tenside = Commands(caller, caller.server.address, ["prlimit", f"--fsize={1 << 20}"])
+    assert "x.npy" in tenside.error(*command, restore_signals=False)
     assert os.listdir(folder) == ["x.npy"]
     assert np.array_equal(np.load(folder / "x.npy"), sample(3))
 

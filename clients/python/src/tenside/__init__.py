@@ -6,7 +6,6 @@ Array ops take the names and arguments of the Python array API, and `tenside.nn`
 
 from tenside import _indexing as _indexing
 from tenside import _operators as _operators
-from tenside import _sizes as _sizes
 from tenside import _steps as _steps
 from tenside import nn
 from tenside._client import Client, connect

@@ -10,12 +10,11 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tenside._dtypes import DtypeLike, as_dtype
+from tenside._dtypes import DtypeLike
 from tenside._elements import as_array
 from tenside._errors import InvalidArgument, TraceError
 from tenside._graph import current, one_call
 from tenside._manipulation import astype, broadcast_to, concat, tile, to_device
-from tenside._sizes import anchor_on, fitted
 from tenside._steps import apply, as_number
 from tenside._tensor import Operand, Tensor
 from tenside._traced import Size, TracedDtype, terms_of
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from tenside._session import Session
 
 Shape: TypeAlias = "int | Sequence[int]"
-
-_HOLD_ANY_SIZE = ("i64", "f16", "bf16", "f32", "f64")
 
 
 @one_call
@@ -123,15 +120,18 @@ def arange(
         start, stop = 0, start
     if isinstance(start, Size) or isinstance(stop, Size):
         values = _placed(_traced_arange(start, stop, operator.index(step)), device, session)
-        return values if dtype is None else _as_counted(values, dtype)
+        return values if dtype is None else _fitted(values, dtype, start, step)
     if dtype is None and any(isinstance(as_number(x), float) for x in (start, stop, step)):
         dtype = "f32"
     return _create("arange", dtype, device, session, start=start, stop=stop, step=step)
 
 
-def _as_counted(values: Tensor, dtype: DtypeLike) -> Tensor:
-    holds_any = not isinstance(dtype, TracedDtype) and as_dtype(dtype) in _HOLD_ANY_SIZE
-    return astype(values, dtype) if holds_any else fitted(values, dtype)
+def _fitted(values: Tensor, dtype: DtypeLike, start: Size | float, step: float) -> Tensor:
+    """An `arange` as `dtype`. Clipping changes nothing, but refuses bounds that it cannot hold."""
+    turns = apply("maximum", a=size_of(values, 0) - 1, b=0)
+    ends = [start, apply("add", a=turns * step, b=start)]
+    low, high = ends if step > 0 else ends[::-1]
+    return apply("clip", input=astype(values, dtype), min=low, max=high)
 
 
 def _traced_arange(start: Size | float, stop: Size | float, step: int) -> Tensor:
@@ -143,25 +143,21 @@ def _traced_arange(start: Size | float, stop: Size | float, step: int) -> Tensor
             "whole number, since the server takes a length from an axis alone"
         )
     extra = terms.get(None, 0)
-    anchor = anchor_on(next(x.home for x in (stop, start) if isinstance(x, Size)))
-    runs = [
-        apply("arange", length={"input": axis.shaped(anchor), "axis": axis.index})
-        for axis, _ in axes
-    ]
+    runs = [apply("arange", length={"input": axis.tensor, "axis": axis.index}) for axis, _ in axes]
     if [count for _, count in axes] == [1] and extra == 0:
         offsets = runs[0]
     else:
         # Builds some vector of the right length, to have an axis to take the length from.
         pieces = [tile(run, [count]) for run, (_, count) in zip(runs, axes, strict=True)]
+        anchor = next(x.value for x in (stop, start) if isinstance(x, Size))
         pieces.append(broadcast_to(anchor, [max(extra, 0)]))
         ruler = concat(pieces)[: extra if extra < 0 else None]
         offsets = apply("arange", length={"input": ruler, "axis": 0})
     if abs(step) != 1:
         offsets = offsets[:: abs(step)]
-    first = start.evaluate(anchor) if isinstance(start, Size) else start
     if step < 0:
-        return apply("subtract", a=first, b=offsets)
-    return offsets if as_number(first) == 0 else apply("add", a=offsets, b=first)
+        return apply("subtract", a=start, b=offsets)
+    return offsets if as_number(start) == 0 else apply("add", a=offsets, b=start)
 
 
 def linspace(
@@ -240,10 +236,9 @@ def _create(
         wide = "i64" if whole else "f64"
         values = _create(op, wide, device, session, **fields)
         if op == "arange":
-            return fitted(values, dtype)
-        if op == "create" and fields["fill"] not in (0, 1):
-            fill = apply(op, dtype=wide, like=anchor_on(values), fill=fields["fill"])
-            return fitted(values, dtype, distinct=fill)
+            return _fitted(values, dtype, fields["start"], fields["step"])  # type: ignore[arg-type]
+        if op == "create" and (fill := fields["fill"]) not in (0, 1):
+            return apply("clip", input=astype(values, dtype), min=fill, max=fill)
         return astype(values, dtype)
     return _placed(apply(op, dtype=dtype, **fields), device, session)
 

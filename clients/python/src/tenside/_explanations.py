@@ -7,21 +7,12 @@ works for a program that another process traced.
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Callable, Sequence
 
 from tenside._errors import Error, IndexOutOfRange, InvalidArgument
 from tenside.v1.step_pb2 import Step
 
 SUBSCRIPT = "subscript"
-SIZE_FITS = "size_fits_dtype"
-SIZE_DEFINED = "size_is_defined"
-SIZE_IN_I64 = "size_fits_i64"
-
-_SIZE_FAULTS = {
-    SIZE_DEFINED: "arithmetic on a traced size divides by zero, or has no finite real result",
-    SIZE_IN_I64: "arithmetic on a traced size overflows i64: start from a float, as in 1.0 * n",
-}
 
 
 def explained(error: Error, steps: Callable[[], Sequence[Step]]) -> Error:
@@ -64,14 +55,4 @@ def _restated(step: Step, message: str) -> Error | None:
             "transpose_b or a traced linear",
             "INVALID_SHAPE",
         )
-    if bits := re.search(r"\(take\): index (-?\d+) ", message):
-        if label == SIZE_FITS:
-            (number,) = struct.unpack("d", struct.pack("q", int(bits[1])))
-            return InvalidArgument(
-                f"the tensor's dtype cannot hold {repr(number).removesuffix('.0')}: convert the "
-                "tensor with astype",
-                "INVALID_ATTRIBUTE",
-            )
-        if label in _SIZE_FAULTS:
-            return InvalidArgument(_SIZE_FAULTS[label], "INVALID_ATTRIBUTE")
     return None

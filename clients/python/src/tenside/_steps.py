@@ -11,7 +11,6 @@ import numpy as np
 from tenside._dtypes import to_wire
 from tenside._errors import InvalidArgument, TraceError, unsupported
 from tenside._graph import current, one_call
-from tenside._sizes import apply_with_sizes
 from tenside._tensor import Tensor
 from tenside._traced import Size, TracedDtype, TracedShape
 from tenside.v1.step_pb2 import Step
@@ -25,10 +24,7 @@ def apply(op: str, /, **arguments: object) -> Tensor:
 @one_call
 def apply_many(op: str, count: int, /, **arguments: object) -> tuple[Tensor, ...]:
     """`apply`, for an op with `count` outputs."""
-    message: Any = Step.DESCRIPTOR.fields_by_name[op].message_type
-    takes_scalars = [name for name in arguments if f"{name}_value" in message.fields_by_name]
-    if any(isinstance(arguments[name], Size) for name in takes_scalars):
-        return (apply_with_sizes(op, {name: _term(x) for name, x in arguments.items()}),)
+    message = Step.DESCRIPTOR.fields_by_name[op].message_type
     return tuple(current().add(op, _fields(message, arguments), count))
 
 
@@ -39,13 +35,6 @@ def as_number(value: object) -> int | float | None:
     if isinstance(value, int):
         return int(value)
     return value if isinstance(value, float) else None
-
-
-def _term(value: object) -> object:
-    if value is None or isinstance(value, Size):
-        return value
-    number = as_number(value)
-    return current().operand(value) if number is None else number
 
 
 def _fields(message: Any, arguments: Mapping[str, object]) -> dict[str, Any]:
@@ -59,6 +48,8 @@ def _fields(message: Any, arguments: Mapping[str, object]) -> dict[str, Any]:
             isinstance(value, TracedDtype) and message.name == "ToDtype"
         ):
             fields["like"] = current().operand(value.tensor)
+        elif takes_scalar and isinstance(value, Size):
+            fields[name] = current().operand(value.value)
         elif takes_scalar and (number := as_number(value)) is not None:
             if _needs_u64(number):
                 fields[name] = current().operand(np.array(number, np.uint64))

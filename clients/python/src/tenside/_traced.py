@@ -12,7 +12,6 @@ import numpy as np
 
 import tenside as ts
 from tenside._errors import TraceError
-from tenside._explanations import SIZE_DEFINED, SIZE_IN_I64
 
 if TYPE_CHECKING:
     from tenside._tensor import Tensor
@@ -20,9 +19,6 @@ if TYPE_CHECKING:
 # A sum of whole multiples of axes' lengths, and of 1 under the key None. `arange` needs a size in
 # this form, since the server takes a length from an axis and never from a tensor's value.
 Terms: TypeAlias = "dict[Axis | None, int]"
-
-# A sum of fewer lengths than this stays in an i64, for axes of up to 2**53 elements.
-_SMALL_SUM = 1 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +28,6 @@ class Axis:
     tensor: Tensor = dataclasses.field(compare=False)
     identity: str | int
     index: int
-
-    def shaped(self, anchor: Tensor) -> Tensor:
-        """A view that has the axis, on the device of `anchor`."""
-        return ts._steps.apply("broadcast_to", input=anchor, like=self.tensor)
 
 
 class TracedDtype:
@@ -69,11 +61,7 @@ class TracedShape:
 
     def _size(self, axis: int) -> Size:
         term = Axis(self.tensor, self.tensor._name or id(self.tensor), axis)
-
-        def evaluate(anchor: Tensor) -> Tensor:
-            return ts.size_of(term.shaped(anchor), axis)
-
-        return Size(evaluate, self.tensor, whole=True, terms={term: 1})
+        return Size(ts.size_of(self.tensor, axis), {term: 1})
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TraceError(
@@ -96,26 +84,12 @@ def _arithmetic(op: str, reflected: bool = False) -> Callable[[Size, object], An
 
 
 class Size:
-    """A traced `x.shape[i]`, or arithmetic on one. It stands where a Python number would.
-
-    Like a number it has no device, so its steps are recorded where it is used: `evaluate` takes a
-    tensor of rank 0, and gives one on the same device, an i64 if `whole` and otherwise an f64.
-    `home` is a tensor whose device will do when no other has a say.
-    """
+    """A traced `x.shape[i]`, or arithmetic on one. It stands where a Python number would."""
 
     __array_ufunc__ = None
 
-    def __init__(
-        self,
-        evaluate: Callable[[Tensor], Tensor],
-        home: Tensor,
-        *,
-        whole: bool,
-        terms: Terms | None,
-    ) -> None:
-        self.evaluate = evaluate
-        self.home = home
-        self.whole = whole
+    def __init__(self, value: Tensor, terms: Terms | None) -> None:
+        self.value = value
         self.terms = terms
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
@@ -147,36 +121,10 @@ class Size:
 
 
 def _combine(op: str, left: Size | float, right: Size | float) -> Size:
-    whole = op != "divide" and all(
-        x.whole if isinstance(x, Size) else isinstance(x, int) for x in (left, right)
-    )
-    if op == "pow" and whole and min((terms_of(right) or {None: -1}).values()) < 0:
-        if isinstance(right, Size):
-            raise TraceError(
-                "only a run can tell whether this exponent is negative, and so whether the power "
-                "is an int: make the base a float, as in 2.0 ** n"
-            )
-        whole = False
-    divides = op in ("divide", "floor_divide", "remainder")
-    if divides and not isinstance(right, Size) and right == 0:
+    if op in ("divide", "floor_divide", "remainder") and not isinstance(right, Size) and right == 0:
         raise ZeroDivisionError("division by zero")
     terms = _combined_terms(op, terms_of(left), terms_of(right))
-    is_small = terms is not None and sum(map(abs, terms.values())) < _SMALL_SUM
-
-    def evaluate(anchor: Tensor) -> Tensor:
-        a, b = (x.evaluate(anchor) if isinstance(x, Size) else x for x in (left, right))
-        floats = (ts.astype(x, "f64") if isinstance(x, ts.Tensor) else x for x in (a, b))
-        real: Tensor = getattr(ts, op)(*floats)
-        value: Tensor = getattr(ts, op)(a, b) if whole else real
-        # Where Python raises or goes on to larger integers, the server would give some number.
-        if (divides and isinstance(right, Size)) or (op == "pow" and not whole):
-            return ts._sizes.checked(value, ts.where(ts.isfinite(real), 0, 1), SIZE_DEFINED)
-        if whole and not (divides or is_small):
-            return ts._sizes.checked(value, ts.where(abs(real) < 2.0**63, 0, 1), SIZE_IN_I64)
-        return value
-
-    home = next(x.home for x in (left, right) if isinstance(x, Size))
-    return Size(evaluate, home, whole=whole, terms=terms)
+    return Size(getattr(ts, op)(left, right), terms)
 
 
 def terms_of(size: Size | float) -> Terms | None:

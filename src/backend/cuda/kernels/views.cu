@@ -68,6 +68,8 @@ template <int RANK> struct Walk {
         }
         return position + i64(index) * axes[RANK - 1].stride;
     }
+
+    __device__ __noinline__ i64 at_any(u64 index) const { return at(index); }
 };
 
 // DTYPE is ANY where it is left until the launch. Elements of blocks can only be read.
@@ -80,19 +82,26 @@ template <int DTYPE, int OUTER, int INNER, u32 BLOCK_LENGTH = 1, u32 BLOCK_BYTES
 
     INLINE int dtype() const { return DTYPE == ANY ? given_dtype : DTYPE; }
     INLINE bool present() const { return dtype() != ABSENT; }
-    INLINE i64 row(i64 index) const { return offset + outer.at(index); }
+
+    // A long division is dozens of instructions, and a copy at each use would take seconds to compile.
+    template <int RANK> static INLINE i64 along(const Walk<RANK>& walk, i64 index) {
+        if constexpr (DTYPE == ANY && RANK > 1) return walk.at_any(index);
+        else return walk.at(index);
+    }
+
+    INLINE i64 row(i64 index) const { return offset + along(outer, index); }
 
     // `start` is a row's position, and by default that of the only row.
     template <class N> INLINE N get(i64 start, i64 column) const {
-        i64 at = start + inner.at(column);
+        i64 at = start + along(inner, column);
         if constexpr (BLOCK_LENGTH > 1) return cast<N>(decode<DTYPE>(bytes + u64(at) / BLOCK_LENGTH * BLOCK_BYTES, u64(at) % BLOCK_LENGTH));
         else if constexpr (DTYPE == ANY) return load_any<N>(dtype(), bytes, at);
         else return load<N>(DTYPE, bytes, at);
     }
 
     template <class N> INLINE void put(i64 start, i64 column, N x, bool saturate = false) const {
-        if constexpr (DTYPE == ANY) store_any(dtype(), bytes, start + inner.at(column), x, saturate);
-        else store(DTYPE, bytes, start + inner.at(column), x, saturate);
+        if constexpr (DTYPE == ANY) store_any(dtype(), bytes, start + along(inner, column), x, saturate);
+        else store(DTYPE, bytes, start + along(inner, column), x, saturate);
     }
 
     template <class N> INLINE N get(i64 column) const { return get<N>(offset, column); }

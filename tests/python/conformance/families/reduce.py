@@ -190,7 +190,13 @@ def arg_reduce_cases(draw):
     yield bad_attribute(input=draw(3, 4), axis=2)
 
 
-@cases_of("cumulative_sum", accumulated(lambda x, axis=-1: np.cumsum(x, axis)), PLAIN)
+def running_sums(x, axis=-1):
+    """Plain f64 would drift further than the result may."""
+    kind = np.longdouble if x.dtype == float else x.dtype
+    return np.cumsum(x, axis, kind).astype(x.dtype)
+
+
+@cases_of("cumulative_sum", accumulated(running_sums), PLAIN)
 def cumulative_sum_cases(draw):
     yield dict(input=draw(5, 67))
     for shape, axes in SHAPES + EMPTY_AXES + large_shapes(draw):
@@ -200,4 +206,6 @@ def cumulative_sum_cases(draw):
         yield dict(input=draw.with_each(np.inf, 35), axis=0)
         # A running total kept in the dtype would stall, or drift.
         yield dict(input=draw.of(np.full(200_003, 0.1)), layouts=[])
+    if draw.dtype == "f64":
+        yield dict(input=np.full((200_003, 17), 0.1), axis=0, layouts=[])
     yield bad_attribute(input=draw(3, 4), axis=2)

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from gpu import stand_in
+
+
+class Watched:
+    """What a server has asked of the stand-in driver, and ways to make that driver fail."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.log = folder / "log"
+
+    def calls(self):
+        """The lines of the log since the last look."""
+        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        self.log.unlink(missing_ok=True)
+        return lines
+
+    def inject(self, fault):
+        (self.folder / fault).touch()
+
+
+@pytest.fixture
+def driver(tmp_path):
+    return Watched(tmp_path)
+
+
+@pytest.fixture
+def on_stand_in(start, driver, tmp_path):
+    """Starts a server that sees two stand-in GPUs. The test fails if it breaks a driver's rule."""
+    with open(tmp_path / "stderr", "w") as stderr:
+
+        def on_stand_in(*flags, **controls):
+            variables = stand_in.environment(control=driver.folder, log=driver.log, **controls)
+            return start(*flags, env=os.environ | variables, stderr=stderr)
+
+        yield on_stand_in
+    assert "stand-in:" not in (tmp_path / "stderr").read_text()
