@@ -236,7 +236,7 @@ def _create(
         wide = "i64" if whole else "f64"
         values = _create(op, wide, device, session, **fields)
         if op == "arange":
-            return _fitted(values, dtype, fields["start"], fields["step"])  # type: ignore[arg-type]
+            return _fitted(values, dtype, fields["start"], fields["step"])
         if op == "create" and (fill := fields["fill"]) not in (0, 1):
             return apply("clip", input=astype(values, dtype), min=fill, max=fill)
         return astype(values, dtype)
