@@ -36,17 +36,24 @@ class Subject:
 
 
 @contextlib.contextmanager
-def start_subject(settings: Settings, *flags: str) -> Iterator[Subject]:
+def start_server(settings: Settings, *flags: str) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    """Gives the process and its address."""
     address = f"unix://{tempfile.mkdtemp(dir=settings.folder)}/socket"
     flags = (f"--listen={address}", f"--threads={settings.threads}", "--log-level=warn", *flags)
     with _start(settings.build / "tenside", "serve", *flags) as server:
         _next_line(server)
-        with (
-            _start(settings.build / "examples/bench-driver", address) as driver,
-            ts.connect(address) as client,
-            client.session() as session,
-        ):
-            yield Subject(server, driver, session)
+        yield server, address
+
+
+@contextlib.contextmanager
+def start_subject(settings: Settings, *flags: str) -> Iterator[Subject]:
+    with (
+        start_server(settings, *flags) as (server, address),
+        _start(settings.build / "examples/bench-driver", address) as driver,
+        ts.connect(address) as client,
+        client.session() as session,
+    ):
+        yield Subject(server, driver, session)
 
 
 @contextlib.contextmanager
