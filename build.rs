@@ -14,7 +14,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     let files = protox::compile(["tenside/v1/service.proto"], ["proto"])?;
     std::fs::write(out.join("descriptors.bin"), files.encode_to_vec())?;
-    std::fs::write(out.join("op_table.rs"), op_table(&files)?)?;
+    std::fs::write(
+        out.join("op_table.rs"),
+        op_table(&files)? + &method_table(&files),
+    )?;
 
     // The messages and the client stub are public. The server stub is not, and has its own codec.
     std::fs::create_dir_all(out.join("server"))?;
@@ -42,6 +45,15 @@ fn find<'a>(files: &'a FileDescriptorSet, name: &str) -> &'a DescriptorProto {
     messages
         .find(|message| message.name() == name)
         .expect("protox has resolved every type")
+}
+
+fn method_table(files: &FileDescriptorSet) -> String {
+    let services = files.file.iter().flat_map(|file| &file.service);
+    let names: Vec<_> = services
+        .flat_map(|service| &service.method)
+        .map(|method| method.name())
+        .collect();
+    format!("pub(crate) const METHODS: &[&str] = &{names:?};")
 }
 
 fn op_table(files: &FileDescriptorSet) -> Result<String, std::fmt::Error> {

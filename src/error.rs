@@ -70,6 +70,7 @@ reasons! {
         TooManyNames = "TOO_MANY_NAMES",
         TooManySessions = "TOO_MANY_SESSIONS",
         DiskFull = "DISK_FULL",
+        Overloaded = "OVERLOADED",
     }
     Unimplemented {
         RevisionTooNew = "REVISION_TOO_NEW",
@@ -86,7 +87,12 @@ reasons! {
         Draining = "DRAINING",
         DeviceLost = "DEVICE_LOST",
     }
+    Unauthenticated {
+        BadToken = "BAD_TOKEN",
+    }
     PermissionDenied {
+        RoleMissing = "ROLE_MISSING",
+        SessionNotYours = "SESSION_NOT_YOURS",
         PathOutsideVolume = "PATH_OUTSIDE_VOLUME",
         VolumeReadOnly = "VOLUME_READ_ONLY",
     }
@@ -95,6 +101,8 @@ reasons! {
     }
     DeadlineExceeded {
         RunTimeLimit = "RUN_TIME_LIMIT",
+        DeadlinePassed = "DEADLINE_PASSED",
+        Stalled = "STALLED",
     }
     Cancelled {
         Cancelled = "CANCELLED",

@@ -21,6 +21,12 @@ pub(crate) struct Limits {
     pub(crate) max_ttl: Duration,
     pub(crate) max_run_time: Duration,
     pub(crate) upload_ttl: Duration,
+    pub(crate) max_connections: usize,
+    pub(crate) max_streams: u32,
+    pub(crate) max_calls: usize,
+    pub(crate) max_queue: usize,
+    pub(crate) max_transit_bytes: u64,
+    pub(crate) stall_timeout: Duration,
 }
 
 impl Limits {

@@ -1,5 +1,6 @@
 //! Sessions, their leases, and the names that they and the server hold.
 
+mod caller;
 mod limits;
 mod names;
 mod scope;
@@ -12,6 +13,7 @@ use std::time::SystemTime;
 
 use parking_lot::RwLock;
 
+pub(crate) use self::caller::{Caller, Identity, Role};
 pub(crate) use self::limits::Limits;
 use self::names::Names;
 pub(crate) use self::names::{Binding, Value, is_shared};
@@ -23,6 +25,8 @@ use crate::memory::Budget;
 
 pub(crate) struct Arena {
     pub(crate) limits: Limits,
+    /// Whether the server is one of several, between which calls without a session are shared out.
+    is_in_pool: bool,
     /// The whole server's.
     pub(crate) budget: Arc<Budget>,
     pub(crate) sessions: Arc<Sessions>,
@@ -32,7 +36,7 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    pub(crate) fn new(replica: String, limits: Limits) -> Result<Arc<Self>> {
+    pub(crate) fn new(replica: String, is_in_pool: bool, limits: Limits) -> Result<Arc<Self>> {
         // Starting from the clock keeps versions apart across restarts, and below 2⁵³ for clients
         // whose numbers are doubles.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -42,6 +46,7 @@ impl Arena {
             shared: RwLock::default(),
             last_version: AtomicU64::new(now.as_micros() as u64),
             limits,
+            is_in_pool,
         }))
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::MutexGuard;
 
 use super::names::{Entry, Names, under};
-use super::{Arena, Binding, Session, Value, is_shared};
+use super::{Arena, Binding, Caller, Role, Session, Value, is_shared};
 use crate::error::{Result, ensure, error};
 use crate::memory::Budget;
 
@@ -19,6 +19,7 @@ pub(crate) type Conditions = BTreeMap<String, u64>;
 #[derive(Clone)]
 pub(crate) struct Scope {
     pub(crate) arena: Arc<Arena>,
+    pub(crate) caller: Caller,
     pub(crate) session: Option<Arc<Session>>,
 }
 
@@ -152,9 +153,26 @@ impl<'a> Snapshot<'a> {
 }
 
 impl Scope {
-    pub(crate) fn new(arena: Arc<Arena>, session_id: Option<&str>) -> Result<Self> {
-        let session = session_id.map(|id| arena.sessions.find(id)).transpose()?;
-        Ok(Self { arena, session })
+    pub(crate) fn new(arena: Arc<Arena>, caller: Caller, session_id: Option<&str>) -> Result<Self> {
+        let session = session_id
+            .map(|id| arena.sessions.find(id, &caller.identity))
+            .transpose()?;
+        Ok(Self {
+            arena,
+            caller,
+            session,
+        })
+    }
+
+    fn check_may_change_shared(&self) -> Result<()> {
+        self.caller
+            .check_may_write("changing a name under shared/")?;
+        ensure!(
+            !self.arena.is_in_pool || self.session.is_some() || self.caller.role == Role::Server,
+            SessionRequired,
+            "in a pool, a change to shared/ would reach one replica by chance; use --preload for all of them, or a session for one"
+        );
+        Ok(())
     }
 
     pub(crate) fn need_session(&self) -> Result<&Arc<Session>> {
@@ -202,7 +220,9 @@ impl Scope {
                 InvalidName,
                 "{name:?} would be bound twice"
             );
-            if !is_shared(name) {
+            if is_shared(name) {
+                self.check_may_change_shared()?;
+            } else {
                 let binding = |error: crate::error::Error| {
                     error.context(format!("{name:?} is not under shared/"))
                 };
@@ -252,6 +272,9 @@ impl Scope {
             .map(String::as_str)
             .chain(changes.release_prefix)
             .any(is_shared);
+        if writes_shared {
+            self.check_may_change_shared()?;
+        }
         let most_names = self.arena.limits.max_names;
 
         // Declared before the locks, so that storage is freed after they are.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::Identity;
 use super::names::Names;
 use crate::error::{Error, Result};
 use crate::memory::Budget;
@@ -13,6 +14,7 @@ use crate::tensor::Device;
 
 pub(crate) struct Session {
     pub(crate) id: String,
+    pub(super) owner: Identity,
     pub(crate) ttl: Duration,
     pub(crate) device: Device,
     pub(crate) budget: Arc<Budget>,
@@ -40,9 +42,16 @@ impl Drop for Busy<'_> {
 }
 
 impl Session {
-    pub(super) fn new(id: String, ttl: Duration, device: Device, budget: Arc<Budget>) -> Self {
+    pub(super) fn new(
+        id: String,
+        owner: Identity,
+        ttl: Duration,
+        device: Device,
+        budget: Arc<Budget>,
+    ) -> Self {
         Self {
             id,
+            owner,
             ttl,
             device,
             budget,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-use super::Session;
+use super::{Identity, Session};
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::Budget;
 use crate::tensor::Device;
@@ -72,6 +72,7 @@ impl Sessions {
 
     pub(crate) fn open(
         self: &Arc<Self>,
+        owner: Identity,
         ttl: Duration,
         device: Device,
         budget: Arc<Budget>,
@@ -82,7 +83,7 @@ impl Sessions {
             self.boot,
             random_hex::<SECRET_BYTES>()?
         );
-        let session = Arc::new(Session::new(id.clone(), ttl, device, budget));
+        let session = Arc::new(Session::new(id.clone(), owner, ttl, device, budget));
         let mut table = self.table.write();
         let most = self.most;
         ensure!(
@@ -128,9 +129,14 @@ impl Sessions {
     }
 
     /// Renews the lease of the session that it finds.
-    pub(super) fn find(&self, id: &str) -> Result<Arc<Session>> {
+    pub(super) fn find(&self, id: &str, seeker: &Identity) -> Result<Arc<Session>> {
         let table = self.table.read();
         if let Some(session) = table.open.get(id) {
+            ensure!(
+                session.owner == *seeker,
+                SessionNotYours,
+                "another identity opened the session"
+            );
             session.renew();
             return Ok(session.clone());
         }

@@ -1,7 +1,9 @@
 //! The `tenside` command.
 
+mod bench;
 mod download;
 mod failure;
+mod health;
 mod info;
 mod list;
 mod local;
@@ -11,6 +13,7 @@ mod remove;
 mod run;
 mod serve;
 mod upload;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -36,6 +39,10 @@ enum Command {
     Run(run::Run),
     /// Show a server's version, devices, memory and limits
     Info(info::Info),
+    /// Succeed if a server is ready for calls
+    Health(health::Health),
+    /// Put load on a server, check its answers, and report the latencies
+    Bench(bench::Bench),
 }
 
 impl Command {
@@ -53,6 +60,8 @@ impl Command {
                 Self::Rm(command) => command.execute().await,
                 Self::Run(command) => command.execute().await,
                 Self::Info(command) => command.execute().await,
+                Self::Health(command) => command.execute().await,
+                Self::Bench(command) => command.execute().await,
             }
         });
         // A read from a stuck disk must not hold up the exit.

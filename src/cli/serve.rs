@@ -21,8 +21,23 @@ pub(super) struct Serve {
     )]
     log_level: LevelFilter,
 
+    /// Lines for people, or a JSON object each
+    #[arg(
+        long,
+        env = "TENSIDE_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text"
+    )]
+    log_format: LogFormat,
+
     #[command(flatten)]
     flags: Flags,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 impl Serve {
@@ -32,10 +47,17 @@ impl Serve {
             .with_default(self.log_level.min(LevelFilter::WARN))
             .with_target("tenside", self.log_level);
         let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        let logs = match self.log_format {
+            LogFormat::Text => logs.boxed(),
+            LogFormat::Json => logs.json().flatten_event(true).boxed(),
+        };
         tracing_subscriber::registry()
             .with(logs)
             .with(levels)
             .init();
+        std::panic::set_hook(Box::new(
+            |panic| tracing::error!(panic = ?panic.to_string(), "met a bug"),
+        ));
 
         let (mut terminate, mut interrupt) = (
             signal(SignalKind::terminate())?,
@@ -53,6 +75,9 @@ impl Serve {
         };
         for address in server.addresses() {
             writeln!(std::io::stdout(), "listening on {address}")?;
+        }
+        if let Some(address) = server.monitor_address() {
+            writeln!(std::io::stdout(), "monitoring on {address}")?;
         }
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "ready");
         Ok(server.serve(shutdown).await?)

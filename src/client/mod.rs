@@ -25,31 +25,26 @@
 //! # }
 //! ```
 
+mod channel;
 mod element;
 mod error;
 mod transfer;
 
-use std::path::PathBuf;
-use std::time::Duration;
-
 use futures_util::{Stream, TryStreamExt};
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
 use tonic::Request;
 use tonic::metadata::{AsciiMetadataValue, MetadataValue};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
 
+pub use self::channel::Credentials;
 pub use self::element::Element;
 pub use self::error::Error;
 pub(crate) use self::transfer::CHUNK_BYTES;
 pub use self::transfer::Download;
 use crate::proto::tensor_service_client::TensorServiceClient;
 use crate::proto::{self, SESSION_HEADER};
-use crate::transport::{
-    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, keep_freed_frames, unix_path, widen_send_buffer,
-};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection, and perhaps a session that its calls are in. Clones share both.
 ///
@@ -58,6 +53,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Client {
     stub: TensorServiceClient<Channel>,
+    channel: Channel,
+    authorization: Option<AsciiMetadataValue>,
     session: Option<AsciiMetadataValue>,
 }
 
@@ -72,42 +69,30 @@ macro_rules! calls {
 }
 
 impl Client {
-    /// Connects to `HOST:PORT` or `unix://PATH`.
+    /// Connects to `HOST:PORT`, `unix://PATH` or, with TLS, `https://HOST:PORT`.
     pub async fn connect(address: &str) -> Result<Self, Error> {
-        keep_freed_frames();
-        let path = unix_path(address).map(PathBuf::from);
-        let uri = match path {
-            Some(_) => "http://localhost".into(),
-            None => format!("http://{}", address.trim_start_matches("http://")),
-        };
-        let endpoint = Endpoint::from_shared(uri)
-            .map_err(|_| Error::invalid(format!("{address:?} is not HOST:PORT or unix://PATH")))?;
-        let endpoint = endpoint
-            .connect_timeout(CONNECT_TIMEOUT)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(FRAME_BYTES);
-        let channel = match path {
-            None => endpoint.connect().await,
-            Some(path) => {
-                let connect = async |path| {
-                    UnixStream::connect(path)
-                        .await
-                        .inspect(widen_send_buffer)
-                        .map(TokioIo::new)
-                };
-                endpoint
-                    .connect_with_connector(tower::service_fn(move |_| connect(path.clone())))
-                    .await
-            }
-        };
-        let channel = channel.map_err(|cause| Error::unreachable(address, &cause))?;
+        Self::connect_with(address, &Credentials::default()).await
+    }
+
+    /// As [`Self::connect`], for a server that has tokens or certificates of its own.
+    pub async fn connect_with(address: &str, credentials: &Credentials) -> Result<Self, Error> {
+        let authorization = credentials.authorization()?;
+        let channel = channel::open(address, credentials).await?;
         // The server's own limits bound its replies.
-        let stub = TensorServiceClient::new(channel).max_decoding_message_size(usize::MAX);
+        let stub = TensorServiceClient::new(channel.clone()).max_decoding_message_size(usize::MAX);
         Ok(Self {
             stub,
+            channel,
+            authorization,
             session: None,
         })
+    }
+
+    pub(crate) async fn is_serving(&self) -> Result<bool, Error> {
+        let reply = HealthClient::new(self.channel.clone())
+            .check(HealthCheckRequest::default())
+            .await;
+        Ok(reply.map_err(Error::from_status)?.into_inner().status() == ServingStatus::Serving)
     }
 
     /// A client on the same connection whose calls are in a new session.
@@ -115,7 +100,7 @@ impl Client {
         let reply = self
             .stub
             .clone()
-            .create_session(request)
+            .create_session(self.sessionless(request))
             .await
             .map_err(Error::from_status)?;
         self.with_session(&reply.into_inner().session.unwrap_or_default().id)
@@ -127,8 +112,8 @@ impl Client {
             MetadataValue::try_from(id).map_err(|_| Error::invalid("that is not a session id"))?;
         id.set_sensitive(true);
         Ok(Self {
-            stub: self.stub.clone(),
             session: Some(id),
+            ..self.clone()
         })
     }
 
@@ -175,7 +160,11 @@ impl Client {
         skip_devices: bool,
     ) -> Result<proto::GetServerInfoResponse, Error> {
         let request = proto::GetServerInfoRequest { skip_devices };
-        let reply = self.stub.clone().get_server_info(request).await;
+        let reply = self
+            .stub
+            .clone()
+            .get_server_info(self.sessionless(request))
+            .await;
         reply
             .map(tonic::Response::into_inner)
             .map_err(Error::from_status)
@@ -227,8 +216,18 @@ impl Client {
             .map_err(Error::from_status))
     }
 
-    fn request<T>(&self, message: T) -> Request<T> {
+    fn sessionless<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
+        if let Some(token) = &self.authorization {
+            request
+                .metadata_mut()
+                .insert("authorization", token.clone());
+        }
+        request
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = self.sessionless(message);
         if let Some(id) = &self.session {
             request.metadata_mut().insert(SESSION_HEADER, id.clone());
         }

@@ -45,6 +45,9 @@ impl Call {
             length,
         };
         let range = offset as usize..(offset + length) as usize;
+        let ahead = self
+            .engine
+            .reserve_transit(range.len().min(2 * self.limits().chunk_bytes))?;
         let (call, (messages, receiver)) = (self.clone(), mpsc::channel(1));
         tokio::spawn(async move {
             let form = Form::new(request.as_values);
@@ -54,6 +57,7 @@ impl Call {
             {
                 drop(messages.send(Err(error)).await);
             }
+            drop(ahead);
         });
         Ok(receiver)
     }

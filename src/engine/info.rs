@@ -61,10 +61,16 @@ impl Call {
                 memory_bytes: limits.memory_bytes,
                 session_memory_bytes: limits.session_memory_bytes,
                 upload_ttl: wire_duration(limits.upload_ttl),
+                max_connections: limits.max_connections as u64,
+                max_streams: limits.max_streams.into(),
+                max_calls: limits.max_calls as u64,
+                max_queue: limits.max_queue as u64,
+                max_transit_bytes: limits.max_transit_bytes,
+                stall_timeout: wire_duration(limits.stall_timeout),
             }),
             memory_used_bytes: engine.arena.budget.used(),
             memory_mapped_bytes: engine.pool.mapped_bytes(),
-            session_count: engine.arena.sessions.count() as u64,
+            session_count: engine.session_count() as u64,
             volumes: engine.volumes.describe(),
         })
     }

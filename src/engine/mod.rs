@@ -6,6 +6,7 @@ mod handles;
 mod info;
 mod load;
 mod lookup;
+mod metrics;
 mod one_step;
 mod preload;
 mod resumable;
@@ -20,20 +21,26 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::metrics::GaugeHold;
+use self::metrics::Metrics;
 pub(crate) use self::one_step::OneStep;
 use self::resumable::Resumables;
 use self::scheduler::Scheduler;
 pub(crate) use self::volumes::VolumeSpec;
 use self::volumes::Volumes;
-use crate::arena::{Arena, Limits, Scope};
+use crate::arena::{Arena, Caller, Limits, Scope};
 use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::{Backend, Devices};
 use crate::error::{Error, Result, error};
-use crate::memory::Pool;
+use crate::memory::{Budget, Pool, Reservation};
 use crate::tensor::Device;
+
+/// A smaller message is never shed for its size, so small calls get past large ones.
+const LARGE_MESSAGE_BYTES: usize = 16 << 10;
 
 pub(crate) struct Settings {
     pub(crate) replica: String,
+    pub(crate) is_in_pool: bool,
     pub(crate) limits: Limits,
     pub(crate) threads: usize,
     pub(crate) max_instruction_set: InstructionSet,
@@ -50,6 +57,11 @@ pub(crate) struct Engine {
     scheduler: Scheduler,
     volumes: Volumes,
     resumables: Arc<Resumables>,
+    pub(crate) metrics: Metrics,
+    /// For requests and replies on their way.
+    transit: Arc<Budget>,
+    /// Once set, no session opens.
+    leaving: CancellationToken,
     /// Once set, no call starts.
     draining: CancellationToken,
     /// Once set, running calls fail.
@@ -58,7 +70,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(settings: Settings) -> Result<Arc<Self>> {
-        let arena = Arena::new(settings.replica, settings.limits)?;
+        let arena = Arena::new(settings.replica, settings.is_in_pool, settings.limits)?;
         let pool = Pool::new(arena.budget.clone());
         let cpu = Cpu::new(settings.max_instruction_set, settings.threads, pool.clone());
         let devices = Devices::new(cpu, settings.device_memory_bytes);
@@ -66,9 +78,12 @@ impl Engine {
         Ok(Arc::new(Self {
             devices,
             default_device: settings.device,
-            scheduler: Scheduler::new(settings.threads, arena.limits.max_run_time)?,
+            scheduler: Scheduler::new(settings.threads, arena.limits.max_queue),
             volumes: Volumes::open(settings.volumes)?,
             resumables: Arc::default(),
+            metrics: Metrics::new(),
+            transit: Budget::server(arena.limits.max_transit_bytes),
+            leaving: CancellationToken::new(),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
             arena,
@@ -81,11 +96,11 @@ impl Engine {
     }
 
     /// Starts a call, in the session with this id or in none.
-    pub(crate) fn call(self: &Arc<Self>, session_id: Option<&str>) -> Result<Call> {
+    pub(crate) fn call(self: &Arc<Self>, caller: Caller, session_id: Option<&str>) -> Result<Call> {
         if self.draining.is_cancelled() {
             return Err(draining());
         }
-        let scope = Scope::new(self.arena.clone(), session_id)?;
+        let scope = Scope::new(self.arena.clone(), caller, session_id)?;
         Ok(Call {
             engine: self.clone(),
             scope,
@@ -97,6 +112,29 @@ impl Engine {
         self.devices.lost.clone()
     }
 
+    pub(crate) fn session_count(&self) -> usize {
+        self.arena.sessions.count()
+    }
+
+    /// Room for a message that is yet to come or to be made.
+    pub(crate) fn reserve_transit(&self, bytes: usize) -> Result<Option<Reservation>> {
+        let reserved = (bytes >= LARGE_MESSAGE_BYTES).then(|| self.transit.reserve(bytes as u64));
+        reserved.transpose().map_err(|_| {
+            let most = self.transit.limit();
+            error!(Overloaded, "{bytes} more bytes of requests and replies would pass the limit of {most} in flight")
+        })
+    }
+
+    /// For a message that has been made.
+    pub(crate) fn charge_transit(&self, bytes: usize) -> Reservation {
+        self.transit.charge(bytes as u64)
+    }
+
+    /// Refuses new sessions, and serves the others.
+    pub(crate) fn leave(&self) {
+        self.leaving.cancel();
+    }
+
     /// Refuses new calls and lets the others finish.
     pub(crate) fn drain(&self) {
         self.draining.cancel();
@@ -104,6 +142,7 @@ impl Engine {
 
     /// Fails the calls that are left, and frees what sessions hold.
     pub(crate) fn stop(&self) {
+        self.drain();
         self.stopping.cancel();
         self.arena.sessions.close_all();
     }

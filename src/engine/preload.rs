@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Engine;
+use crate::arena::Caller;
 use crate::error::{Error, Result, ensure};
 use crate::formats::file_error;
 use crate::proto::{Preload, from_json};
@@ -28,7 +29,7 @@ impl Engine {
         let preload: Preload = from_json(&json)?;
         check_version(preload.format_version)?;
 
-        let call = self.call(None)?;
+        let call = self.call(Caller::SERVER, None)?;
         let within = |list: &'static str, index: usize| {
             move |error: Error| error.context(format!("{list}[{index}]"))
         };

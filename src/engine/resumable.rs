@@ -10,14 +10,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::Call;
 use super::upload::Partial;
+use crate::arena::Identity;
 use crate::error::{Error, Result, ensure, error};
 use crate::proto::{GetUploadRequest, GetUploadResponse, TensorHandle, UploadHeader};
 
 /// Roughly what remembering an upload takes, besides its header.
 const RECORD_BYTES: usize = 2048;
 
-/// The session's id, empty for none, and the upload's.
-type Key = (String, String);
+/// The caller, the session's id, empty for none, and the upload's.
+type Key = (Identity, String, String);
 
 pub(super) type Resumables = Mutex<HashMap<Key, Arc<Upload>>>;
 
@@ -131,7 +132,11 @@ impl Call {
             .session
             .as_ref()
             .map(|session| session.id.clone());
-        (session.unwrap_or_default(), upload_id.into())
+        (
+            self.scope.caller.identity.clone(),
+            session.unwrap_or_default(),
+            upload_id.into(),
+        )
     }
 
     fn find_upload(&self, upload_id: &str) -> Result<Arc<Upload>> {

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use super::Call;
 use super::extract::Form;
 use super::handles::{tensor_handle, view_handle};
+use super::info::wire_duration;
 use crate::arena::{Changes, Value, is_shared};
 use crate::error::{Result, bail, ensure, error};
 use crate::kernel::{Operand, Origin};
+use crate::memory::Reservation;
 use crate::ops::Literal;
 use crate::program::{Checker, Payer, Plan, Results, StoredProgram, free_names};
 use crate::proto::{RunRequest, RunResponse, Step, TensorData};
@@ -35,6 +37,7 @@ struct Delivery {
     /// In the order of the request's `keep`.
     kept: Vec<Operand>,
     request: RunRequest,
+    _transit: Option<Reservation>,
 }
 
 fn supplied(request: &RunRequest) -> impl Iterator<Item = &str> {
@@ -215,7 +218,7 @@ impl Call {
             .iter()
             .map(|name| Ok((name, value(name)?)))
             .collect::<Result<_>>()?;
-        self.check_fetch_size(request, fetched.values())?;
+        let _transit = self.make_room_to_fetch(request, fetched.values())?;
         let form = Form::new(request.as_values);
         let stage = |(name, value): (&String, Operand)| {
             let staged = form
@@ -261,7 +264,11 @@ impl Call {
             .map(|value| value.slot)
             .zip(request.keep.values().map(payer));
         let results = results.chain(staged.iter().map(|staged| (staged.slot, Payer::Caller)));
-        let plan = Plan::new(&self.engine.devices, graph, results)?;
+        let mut plan = Plan::new(&self.engine.devices, graph, results)?;
+        if request.time_steps {
+            let stored = resolved.program.as_ref().map(|program| &program.steps);
+            plan.timed_steps = stored.unwrap_or(&request.steps).len();
+        }
         reply.peak_bytes = plan.peak_bytes();
         let planned = if request.dry_run {
             Planned::Dry(reply)
@@ -274,15 +281,16 @@ impl Call {
                 fetched,
                 kept,
                 request: resolved.request,
+                _transit,
             },
         ))
     }
 
-    fn check_fetch_size<'v>(
+    fn make_room_to_fetch<'v>(
         &self,
         request: &RunRequest,
         values: impl Iterator<Item = &'v Operand>,
-    ) -> Result<()> {
+    ) -> Result<Option<Reservation>> {
         let (asked, most) = (
             request.max_fetch_bytes,
             self.limits().max_message_bytes as u64,
@@ -305,7 +313,8 @@ impl Call {
             FetchTooLarge,
             "`fetch` would return {size} bytes, and {allowed} are allowed; use `keep` and then Download, or raise `max_fetch_bytes`"
         );
-        Ok(())
+        self.engine
+            .reserve_transit(if request.dry_run { 0 } else { size as usize })
     }
 
     fn deliver(
@@ -315,9 +324,13 @@ impl Call {
             fetched,
             kept,
             request,
+            ..
         }: Delivery,
     ) -> Result<RunResponse> {
         let mut reply = RunResponse::default();
+        reply
+            .step_times
+            .extend(results.step_times.drain(..).filter_map(wire_duration));
         for ((name, value), bytes) in fetched.into_iter().zip(results.fetched.drain(..)) {
             let mut output = described(&value);
             Form::new(request.as_values).fill(&mut output, bytes, value.dtype)?;

@@ -17,6 +17,7 @@ const PIECE_BYTES: usize = 4 << 20;
 
 impl Call {
     pub(crate) async fn save(&self, request: SaveRequest) -> Result<SaveResponse> {
+        self.scope.caller.check_may_write("Save")?;
         let volume = self.engine.volumes.find(&request.volume)?;
         volume.check_writable(&request.volume)?;
         let (names, tensors): (Vec<_>, Vec<_>) =

@@ -1,15 +1,15 @@
 //! Decides where work runs, and stops it when nobody waits for it any more.
 //!
-//! rayon does not preempt, so short programs have threads of their own, and the operating system
-//! shares the cores between those and the long ones. Programs that use a GPU mostly wait, and have a
-//! third set.
+//! rayon does not preempt, so programs of like length share a lane with threads of its own, and the
+//! operating system shares the cores between lanes. Programs that use a GPU mostly wait, and have one too.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::Call;
 use crate::backend::Cancel;
@@ -21,48 +21,78 @@ use crate::program::{Plan, Results};
 /// Work of fewer nanoseconds than this takes less time than handing it over would.
 const INLINE_COST: f64 = 30e3;
 const SHORT_COST: f64 = 20e6;
+const MEDIUM_COST: f64 = 1e9;
 /// How many programs may be on the GPUs at once, however few the cores.
 const LEAST_GPU_THREADS: usize = 8;
 
 pub(super) struct Scheduler {
-    short: ThreadPool,
-    long: ThreadPool,
-    gpu: OnceLock<Result<ThreadPool>>,
-    max_run_time: Duration,
+    short: Lane,
+    medium: Lane,
+    long: Lane,
+    gpu: Lane,
 }
 
-fn pool(lane: &'static str, threads: usize) -> Result<ThreadPool> {
-    let builder = ThreadPoolBuilder::new().num_threads(threads);
-    let built = builder
-        .thread_name(move |_| format!("tenside-{lane}"))
-        .build();
-    built.map_err(|cause| error!(Internal, "cannot start {threads} threads: {cause}"))
+struct Lane {
+    name: &'static str,
+    threads: usize,
+    /// Is started when it is first needed.
+    pool: OnceLock<Result<ThreadPool>>,
+    /// For the programs that wait or run.
+    places: Arc<Semaphore>,
+}
+
+impl Lane {
+    fn pool(&self) -> Result<&ThreadPool> {
+        let &Self { name, threads, .. } = self;
+        let start = || {
+            let builder = ThreadPoolBuilder::new().num_threads(threads);
+            let built = builder
+                .thread_name(move |_| format!("tenside-{name}"))
+                .build();
+            built.map_err(|cause| error!(Internal, "cannot start {threads} threads: {cause}"))
+        };
+        self.pool.get_or_init(start).as_ref().map_err(Error::clone)
+    }
 }
 
 impl Scheduler {
-    pub(super) fn new(threads: usize, max_run_time: Duration) -> Result<Self> {
-        Ok(Self {
-            short: pool("short", threads)?,
-            long: pool("long", threads)?,
-            gpu: OnceLock::new(),
-            max_run_time,
-        })
+    pub(super) fn new(threads: usize, max_queue: usize) -> Self {
+        let lane = |name, threads| Lane {
+            name,
+            threads,
+            pool: OnceLock::new(),
+            places: Arc::new(Semaphore::new(max_queue)),
+        };
+        Self {
+            short: lane("short", threads),
+            medium: lane("medium", threads),
+            long: lane("long", threads),
+            gpu: lane("gpu", threads.max(LEAST_GPU_THREADS)),
+        }
     }
 
     pub(super) fn threads(&self) -> usize {
-        self.long.current_num_threads()
-    }
-}
-
-struct StopOnDrop(Arc<Cancel>);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        self.0.stop();
+        self.long.threads
     }
 }
 
 type Job = Box<dyn FnOnce() + Send>;
+
+/// Work that has been handed over.
+struct Ticket {
+    cancel: Cancel,
+    unstarted: Mutex<Option<Job>>,
+}
+
+/// Stops running work, and frees what waiting work holds without waiting for its turn.
+struct StopOnDrop(Arc<Ticket>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel.stop();
+        self.0.unstarted.lock().take();
+    }
+}
 
 impl Call {
     /// Runs work of about `cost` nanoseconds. What it owns lives until it ends, even if the caller
@@ -76,10 +106,10 @@ impl Call {
             return guarded(|| work(&Cancel::default()));
         }
         let scheduler = &self.engine.scheduler;
-        let lane = if cost < SHORT_COST {
-            &scheduler.short
-        } else {
-            &scheduler.long
+        let lane = match cost {
+            ..SHORT_COST => &scheduler.short,
+            SHORT_COST..MEDIUM_COST => &scheduler.medium,
+            _ => &scheduler.long,
         };
         self.compute_on(lane, work).await
     }
@@ -97,19 +127,36 @@ impl Call {
         if !uses_gpu {
             return self.compute(cost, work).await;
         }
-        let scheduler = &self.engine.scheduler;
-        let start = || pool("gpu", scheduler.threads().max(LEAST_GPU_THREADS));
-        let lane = scheduler.gpu.get_or_init(start).as_ref();
-        self.compute_on(lane.map_err(Error::clone)?, work).await
+        self.compute_on(&self.engine.scheduler.gpu, work).await
     }
 
     async fn compute_on<T: Send + 'static>(
         &self,
-        lane: &ThreadPool,
+        lane: &Lane,
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let deadline = Instant::now().checked_add(self.engine.scheduler.max_run_time);
-        self.hand_over(deadline, |job| lane.spawn(job), work).await
+        let (limits, pool, queued) = (self.limits(), lane.pool()?, Instant::now());
+        let place = lane.places.clone().try_acquire_owned().map_err(|_| {
+            error!(
+                Overloaded,
+                "the server has its limit of {} {} programs", limits.max_queue, lane.name
+            )
+        })?;
+        let delays = self
+            .engine
+            .metrics
+            .queue_seconds
+            .with_label_values(&[lane.name]);
+        let work = move |cancel: &Cancel| {
+            delays.observe(queued.elapsed().as_secs_f64());
+            work(cancel).inspect(|_| drop(place))
+        };
+        self.hand_over(
+            queued.checked_add(limits.max_run_time),
+            |job| pool.spawn(job),
+            work,
+        )
+        .await
     }
 
     /// Runs work that waits on a disk.
@@ -127,11 +174,21 @@ impl Call {
         spawn: impl FnOnce(Job),
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let cancel = Arc::new(Cancel::at(deadline));
-        let _stop = StopOnDrop(cancel.clone());
-        let (sender, outcome) = oneshot::channel();
+        let ticket = Arc::new(Ticket {
+            cancel: Cancel::at(deadline),
+            unstarted: Mutex::default(),
+        });
+        let (_stop, own, (sender, outcome)) = (
+            StopOnDrop(ticket.clone()),
+            ticket.clone(),
+            oneshot::channel(),
+        );
+        *ticket.unstarted.lock() = Some(Box::new(move || {
+            drop(sender.send(guarded(|| work(&own.cancel))))
+        }));
         spawn(Box::new(move || {
-            drop(sender.send(guarded(|| work(&cancel))))
+            let job = ticket.unstarted.lock().take();
+            job.into_iter().for_each(|job| job());
         }));
         self.work(async { outcome.await.unwrap_or_else(|_| Err(super::draining())) })
             .await

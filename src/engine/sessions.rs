@@ -33,6 +33,9 @@ impl Call {
         &self,
         request: proto::CreateSessionRequest,
     ) -> Result<proto::CreateSessionResponse> {
+        if self.engine.leaving.is_cancelled() {
+            return Err(super::draining());
+        }
         let (arena, limits) = (&self.engine.arena, self.limits());
         let asked = request.ttl.unwrap_or_default();
         ensure!(
@@ -69,7 +72,10 @@ impl Call {
             "" => self.engine.default_device,
             named => self.device(named)?,
         };
-        let session = arena.sessions.open(ttl, device, budget)?;
+        let session =
+            arena
+                .sessions
+                .open(self.scope.caller.identity.clone(), ttl, device, budget)?;
         Ok(proto::CreateSessionResponse {
             session: describe(&self.engine.devices, &session),
         })

@@ -34,6 +34,10 @@ impl Origin {
 pub(crate) struct Blame(Option<(usize, &'static str)>);
 
 impl Blame {
+    pub(crate) fn step(self) -> Option<usize> {
+        self.0.map(|(step, _)| step)
+    }
+
     pub(crate) fn apply(self, error: Error) -> Error {
         match self.0 {
             Some((step, op)) => error.context(format!("step {step} ({op})")),

@@ -95,6 +95,15 @@ impl Budget {
         })
     }
 
+    /// For bytes that are held already, whatever the limit. There is no parent.
+    pub(crate) fn charge(self: &Arc<Self>, bytes: u64) -> Reservation {
+        self.used.fetch_add(bytes, Relaxed);
+        Reservation {
+            budget: self.clone(),
+            bytes,
+        }
+    }
+
     fn take(&self, bytes: u64) -> Result<()> {
         let within = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
         if let Err(used) = self.used.fetch_update(Relaxed, Relaxed, within) {

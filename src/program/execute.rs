@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -28,6 +29,7 @@ pub(crate) struct Results {
     storage: Vec<Option<Arc<Storage>>>,
     /// In the order in which they were asked for.
     pub(crate) fetched: Vec<Bytes>,
+    pub(crate) step_times: Vec<Duration>,
 }
 
 impl Results {
@@ -197,14 +199,28 @@ impl Reserved {
             queues: queues.collect::<Result<_>>()?,
             buffers: plan.lives.iter().map(|_| None).collect(),
         };
+        let mut step_times = vec![Duration::ZERO; plan.timed_steps];
         for index in 0..plan.graph.kernels.len() {
             cancel.check()?;
+            let time = plan
+                .graph
+                .blame(index)
+                .step()
+                .and_then(|step| step_times.get_mut(step));
+            let timing = time.map(|time| (time, Instant::now()));
             run.kernel(index, cancel)?;
+            if let Some((time, start)) = timing {
+                run.queues
+                    .iter_mut()
+                    .try_for_each(|queue| queue.finish(&mut []))?;
+                *time += start.elapsed();
+            }
         }
 
         let mut results = Results {
             storage: vec![None; plan.lives.len()],
             fetched: vec![Bytes::new(); fetch.len()],
+            step_times,
         };
         for (slot, life) in plan.lives.iter().enumerate() {
             let Some(payer) = life.payer else { continue };

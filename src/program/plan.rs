@@ -45,6 +45,8 @@ pub(crate) struct Plan {
     /// For each kernel, the input whose buffer its output takes over.
     pub(super) donors: Vec<Option<Slot>>,
     cost: f64,
+    /// How many steps there are, if their times are wanted.
+    pub(crate) timed_steps: usize,
 }
 
 impl Plan {
@@ -74,6 +76,7 @@ impl Plan {
                 .sum(),
             graph,
             lives,
+            timed_steps: 0,
         };
         for slot in (0..plan.lives.len()).map(Slot) {
             let (life, device) = (plan.lives[slot.0], plan.graph.device_of(slot));

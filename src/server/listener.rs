@@ -6,9 +6,8 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use futures_util::Stream;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio_util::sync::CancellationToken;
 
 use crate::transport::{unix_path, widen_send_buffer};
 
@@ -71,24 +70,20 @@ impl Listener {
 }
 
 pub(super) trait Accept: Send + Sync + Sized {
-    type Connection: Send;
+    type Connection: AsyncRead + AsyncWrite + Unpin + Send + 'static;
 
     fn accept_one(&self) -> impl Future<Output = io::Result<Self::Connection>> + Send;
 
-    /// Ends on `closing`, and drops the listener then, so that newcomers are refused at once.
-    fn connections(
-        self,
-        closing: CancellationToken,
-    ) -> impl Stream<Item = io::Result<Self::Connection>> + Send {
-        futures_util::stream::unfold((self, closing), |(listener, closing)| async {
+    fn next(&self) -> impl Future<Output = Self::Connection> + Send {
+        async {
             loop {
-                match closing.run_until_cancelled(listener.accept_one()).await? {
-                    Ok(connection) => return Some((Ok(connection), (listener, closing))),
+                match self.accept_one().await {
+                    Ok(connection) => return connection,
                     Err(cause) => tracing::warn!(%cause, "cannot accept a connection"),
                 }
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
-        })
+        }
     }
 }
 

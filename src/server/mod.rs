@@ -12,24 +12,41 @@
 //! # }
 //! ```
 
+mod access;
 mod codec;
 mod config;
+mod connection;
+mod health;
 mod listener;
+mod monitor;
+mod record;
 mod service;
 mod stack;
 mod status;
+mod traces;
+mod transit;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
+use tokio::net::TcpListener;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
+use self::access::Access;
 pub use self::config::Config;
 pub(crate) use self::config::Flags;
+use self::connection::Connections;
+use self::health::Health;
 use self::listener::Listener;
 use self::stack::Stack;
+use self::traces::Traces;
 use crate::engine::Engine;
+use crate::transport::keep_freed_frames;
 
+/// How often a replica that is leaving its pool looks whether its sessions have gone.
+const LOOK_AT_SESSIONS: Duration = Duration::from_millis(50);
 /// How long calls that were failed at the end of the grace have to say so.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
@@ -46,30 +63,64 @@ impl Error {
 
 /// A server that has its addresses and its preloaded names, and takes calls once it serves.
 pub struct Server {
-    engine: Arc<Engine>,
+    stack: Arc<Stack>,
+    health: Health,
     listeners: Vec<Listener>,
+    monitor: Option<(SocketAddr, AbortOnDropHandle<()>)>,
     grace: Duration,
+    is_in_pool: bool,
 }
 
 impl Server {
-    /// Opens the volumes, carries out the preload files and then binds every address.
+    /// Opens the volumes and the monitoring port, carries out the preload files, and then binds every
+    /// other address.
     pub async fn bind(Config(flags): Config) -> Result<Self, Error> {
-        let engine = Engine::new(flags.settings()?).map_err(Error::new)?;
+        keep_freed_frames();
+        let (access, settings) = (Access::open(&flags.access)?, flags.settings()?);
+        for address in &flags.listen {
+            flags.access.check_exposure(address).await?;
+        }
+        let traces = flags
+            .otlp_endpoint
+            .as_ref()
+            .map(|endpoint| Traces::new(endpoint, &settings.replica));
+        let (engine, health) = (
+            Engine::new(settings).map_err(Error::new)?,
+            Health::new().await,
+        );
+        let stack = Stack::new(engine.clone(), access, traces.transpose()?, &health)?;
+        let cannot_listen =
+            |address: &str, cause| Error(format!("cannot listen on {address}: {cause}"));
+
+        let mut monitor = None;
+        if let Some(address) = &flags.monitor_listen {
+            let listener = TcpListener::bind(address)
+                .await
+                .and_then(|listener| Ok((listener.local_addr()?, listener)));
+            let (address, listener) = listener.map_err(|cause| cannot_listen(address, cause))?;
+            let task = tokio::spawn(monitor::serve(listener, engine.clone(), health.clone()));
+            monitor = Some((address, AbortOnDropHandle::new(task)));
+        }
         for path in &flags.preload {
             let loaded = engine.preload(path).await;
             loaded.map_err(|error| Error(format!("--preload {path:?}: {error}")))?;
         }
         let mut listeners = Vec::new();
         for address in &flags.listen {
-            let listener = Listener::bind(address).await;
             listeners.push(
-                listener.map_err(|cause| Error(format!("cannot listen on {address}: {cause}")))?,
+                Listener::bind(address)
+                    .await
+                    .map_err(|cause| cannot_listen(address, cause))?,
             );
         }
+        health.set_ready(true).await;
         Ok(Self {
-            engine,
+            stack: Arc::new(stack),
+            health,
             listeners,
+            monitor,
             grace: flags.shutdown_grace,
+            is_in_pool: flags.pool,
         })
     }
 
@@ -78,36 +129,49 @@ impl Server {
         self.listeners.iter().map(Listener::address).collect()
     }
 
-    /// Serves until `shutdown` is ready. It then refuses new calls, and returns when the others
-    /// have finished or the grace has run out.
-    pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let mut stack = Stack::new(self.engine.clone()).await?;
-        let closing = CancellationToken::new();
-        let serving = self
-            .listeners
+    /// Where its probes and metrics are, if it has been given `--monitor-listen`.
+    pub fn monitor_address(&self) -> Option<SocketAddr> {
+        self.monitor.as_ref().map(|(address, _)| *address)
+    }
+
+    /// Serves until `shutdown` is ready. It then refuses new calls, or in a pool new sessions, and
+    /// returns when the others have finished or the grace has run out.
+    pub async fn serve(mut self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let (engine, connections) = (&self.stack.engine, Connections::new(self.stack.clone()));
+        let _cut_at_the_end = connections.cut.clone().drop_guard();
+        self.listeners
             .into_iter()
-            .map(|listener| stack.serve(listener, closing.clone()));
-        let serving = futures_util::future::try_join_all(serving.collect::<Vec<_>>());
-        let stopping = async {
-            let (lost, mut shutdown) = (self.engine.device_lost(), std::pin::pin!(shutdown));
-            if lost.run_until_cancelled(&mut shutdown).await.is_none() {
-                stack.report_failure().await;
-                shutdown.await;
+            .for_each(|listener| connections.take_from(listener));
+        let mut shutdown = std::pin::pin!(shutdown);
+        if engine
+            .device_lost()
+            .run_until_cancelled(&mut shutdown)
+            .await
+            .is_none()
+        {
+            self.health.set_ready(false).await;
+            shutdown.await;
+        }
+
+        tracing::info!(grace = ?self.grace, "draining");
+        engine.leave();
+        self.health.set_ready(false).await;
+        let draining = async {
+            while self.is_in_pool && engine.session_count() > 0 {
+                tokio::time::sleep(LOOK_AT_SESSIONS).await;
             }
-            tracing::info!(grace = ?self.grace, "draining");
-            self.engine.drain();
-            stack.report_draining().await;
-            closing.cancel();
-            tokio::time::sleep(self.grace).await;
+            engine.drain();
+            self.health.dismiss_watchers().await;
+            connections.close().await;
+        };
+        if timeout(self.grace, draining).await.is_err() {
             tracing::warn!("the grace has run out; failing the calls that are left");
-            self.engine.stop();
-            tokio::time::sleep(LAST_WORDS).await;
-        };
-        let outcome = tokio::select! {
-            outcome = serving => outcome.map(drop).map_err(Error::new),
-            () = stopping => Ok(()),
-        };
-        self.engine.stop();
-        outcome
+        }
+        engine.stop();
+        drop(timeout(LAST_WORDS, connections.close()).await);
+        if let Some(traces) = &self.stack.traces {
+            traces.finish().await;
+        }
+        Ok(())
     }
 }

@@ -7,12 +7,14 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::metadata::MetadataMap;
+use tonic::server::NamedService;
 use tonic::{Request, Response, Status, Streaming};
 
 use self::generated::tensor_service_server::TensorService;
 pub(super) use self::generated::tensor_service_server::TensorServiceServer;
+use super::access::Credentials;
 use super::status::{receive_error, run_error, status};
+use crate::arena::Caller;
 use crate::engine::{Call, Engine, OneStep};
 use crate::error::{Error, Result, ensure, error};
 use crate::proto::run_stream_response::Outcome;
@@ -23,6 +25,11 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/server/tenside.v1.rs"));
 }
 
+pub(super) const SERVICE_NAME: &str = TensorServiceServer::<Service>::NAME;
+
+/// What the stack adds to a request that it has let in.
+type Admission = (Caller, Credentials);
+
 type Answer<T> = Result<Response<T>, Status>;
 type Answers<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -31,7 +38,8 @@ pub(super) struct Service {
 }
 
 impl Service {
-    fn call(&self, headers: &MetadataMap) -> Result<Call> {
+    fn call<T>(&self, request: &Request<T>) -> Result<Call> {
+        let headers = request.metadata();
         // A value that is not ASCII is no number and no id either.
         let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         if let Some(text) = header(MIN_REVISION_HEADER) {
@@ -47,7 +55,8 @@ impl Service {
                 "the call needs API revision {needed}, and this server has {API_REVISION}"
             );
         }
-        self.engine.call(header(SESSION_HEADER))
+        self.engine
+            .call(admission(request).0.clone(), header(SESSION_HEADER))
     }
 
     async fn answer<T, R, F>(
@@ -58,10 +67,17 @@ impl Service {
     where
         F: Future<Output = Result<R>>,
     {
-        let call = self.call(request.metadata()).map_err(status)?;
+        let call = self.call(&request).map_err(status)?;
         let reply = guarded(async { handle(call, request.into_inner()).await }).await;
         reply.map(Response::new).map_err(status)
     }
+}
+
+fn admission<T>(request: &Request<T>) -> &Admission {
+    request
+        .extensions()
+        .get()
+        .expect("every call comes through the stack")
 }
 
 async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -78,12 +94,18 @@ fn answers<T: Send + 'static>(receiver: mpsc::Receiver<Result<T>>) -> Answers<T>
 /// The answer to a stream's next request, or `None` at its end.
 async fn run_next(
     call: &Call,
+    (caller, credentials): &Admission,
     requests: &mut Streaming<RunStreamRequest>,
 ) -> Result<Option<RunStreamResponse>> {
     let next = call.next_request(async { requests.message().await.map_err(receive_error) });
     let Some(request) = next.await? else {
         return Ok(None);
     };
+    ensure!(
+        credentials.caller()? == *caller,
+        BadToken,
+        "the token's identity or role has changed; open a new stream"
+    );
     let outcome = match guarded(call.run(request.run.unwrap_or_default())).await {
         Ok(reply) => Outcome::Run(reply),
         Err(error) if request.continue_on_error => Outcome::Error(run_error(&error)),
@@ -101,6 +123,14 @@ macro_rules! service {
         impl TensorService for Service {
             type RunStreamStream = Answers<RunStreamResponse>;
             type DownloadStream = Answers<DownloadResponse>;
+
+            async fn run_stream(
+                self: Arc<Self>,
+                request: Request<Streaming<RunStreamRequest>>,
+            ) -> Answer<Self::RunStreamStream> {
+                let admission = admission(&request).clone();
+                self.answer(request, async |call, m| Ok(run_all(call, admission, m))).await
+            }
 
             $(async fn $method(self: Arc<Self>, request: Request<$request>) -> Answer<$reply> {
                 self.answer(request, |$call, $message| async move { $body }).await
@@ -127,8 +157,6 @@ service! {
         Ok(ToDtypeResponse { tensor: call.run_one(OneStep::to_dtype(m)).await? });
 
     run(RunRequest) -> RunResponse = |call, m| call.run(m).await;
-    run_stream(Streaming<RunStreamRequest>) -> Answers<RunStreamResponse> = |call, m|
-        Ok(run_all(call, m));
     register_program(RegisterProgramRequest) -> RegisterProgramResponse = |call, m|
         call.register_program(m);
 
@@ -147,10 +175,16 @@ service! {
 }
 
 /// A request runs only when the stream is asked for its answer, so a slow reader holds it back.
-fn run_all(call: Call, requests: Streaming<RunStreamRequest>) -> Answers<RunStreamResponse> {
-    let next = |(call, mut requests)| async {
-        let answer = run_next(&call, &mut requests).await.map_err(status)?;
-        Ok(answer.map(|answer| (answer, (call, requests))))
+fn run_all(
+    call: Call,
+    admission: Admission,
+    requests: Streaming<RunStreamRequest>,
+) -> Answers<RunStreamResponse> {
+    let next = |(call, admission, mut requests)| async {
+        let answer = run_next(&call, &admission, &mut requests)
+            .await
+            .map_err(status)?;
+        Ok(answer.map(|answer| (answer, (call, admission, requests))))
     };
-    futures_util::stream::try_unfold((call, requests), next).boxed()
+    futures_util::stream::try_unfold((call, admission, requests), next).boxed()
 }

@@ -72,7 +72,10 @@ pub(super) fn status(error: Error) -> Status {
     tracing::debug!(reason, ?message, "a call failed");
     let mut details =
         ErrorDetails::with_error_info(reason, "tenside", HashMap::from_iter(metadata));
-    if error.reason == Reason::TooManySessions {
+    if matches!(
+        error.reason,
+        Reason::TooManySessions | Reason::Overloaded | Reason::Draining
+    ) {
         details.set_retry_info(Some(RETRY_DELAY));
     }
     let mut trailers = MetadataMap::new();
@@ -100,24 +103,22 @@ pub(super) fn receive_error(status: Status) -> Error {
             "{}; Upload takes a tensor of any size in chunks",
             status.message().trim_start_matches("Error, ")
         ),
+        (None, Code::Internal) if status.source().is_none() => {
+            error!(InvalidRequest, "{}", status.message())
+        }
         (None, _) => error!(Cancelled, "the stream broke: {}", status.message()),
     }
 }
 
-/// tonic refuses a request that is too large before the service sees it, and with a code that the
-/// service never uses.
-pub(super) fn explain_oversized_request<B: Default>(
-    response: http::Response<B>,
-) -> http::Response<B> {
-    let is_oversized = response
-        .headers()
-        .get(Status::GRPC_STATUS)
-        .is_some_and(|code| Code::from_bytes(code.as_bytes()) == Code::OutOfRange);
-    match is_oversized
-        .then(|| Status::from_header_map(response.headers()))
-        .flatten()
-    {
-        Some(refusal) => status(receive_error(refusal)).into_http(),
-        None => response,
+/// tonic refuses a request that is too large or badly framed before the service sees it, with a code
+/// that would mislead and no reason.
+pub(super) fn explain_unread_request<B: Default>(response: http::Response<B>) -> http::Response<B> {
+    let is_explained = response.headers().contains_key(REASON_TRAILER);
+    let refusal = (!is_explained).then(|| Status::from_header_map(response.headers()));
+    match refusal.flatten() {
+        Some(refusal) if refusal.code() != Code::Unimplemented => {
+            status(receive_error(refusal)).into_http()
+        }
+        _ => response,
     }
 }

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from service.observing import GIB, KIB, MIB, PATIENCE
-from serving import BINARY
+from serving import BINARY, ROOT
 from wire import connect
 
 # A value for each flag, where GetServerInfo reports it, and what it reports.
@@ -29,6 +29,12 @@ SETTINGS = {
     "max-ttl": ("2h", "limits.max_ttl.seconds", 7200),
     "max-run-time": ("1m", "limits.max_run_time.seconds", 60),
     "upload-ttl": ("45s", "limits.upload_ttl.seconds", 45),
+    "max-connections": ("14", "limits.max_connections", 14),
+    "max-streams": ("15", "limits.max_streams", 15),
+    "max-calls": ("16", "limits.max_calls", 16),
+    "max-queue": ("17", "limits.max_queue", 17),
+    "max-transit-size": ("40MiB", "limits.max_transit_bytes", 40 * MIB),
+    "stall-timeout": ("20s", "limits.stall_timeout.seconds", 20),
 }
 
 
@@ -154,3 +160,10 @@ def test_a_dead_servers_unix_socket_is_taken_over(start, tmp_path):
     crashed.kill()
     crashed.wait()
     assert start("--replica=second", listen=[address]).call("GetServerInfo").replica == "second"
+
+
+def test_the_manual_has_every_flag():
+    text = subprocess.check_output([BINARY, "serve", "--help"], text=True)
+    manual = (ROOT / "docs/configuration.md").read_text()
+    flags = re.findall(r"^ +(--[a-z-]+)", text, re.MULTILINE)
+    assert len(flags) > len(SETTINGS) and [f for f in flags if f"`{f}`" not in manual] == []

@@ -71,7 +71,7 @@ class VolumeInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., writable: bool = ..., mapped: bool = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_rank", "max_message_bytes", "chunk_bytes", "default_fetch_bytes", "max_steps", "max_name_bytes", "max_names", "max_sessions", "default_ttl", "max_ttl", "max_run_time", "memory_bytes", "session_memory_bytes", "upload_ttl")
+    __slots__ = ("max_rank", "max_message_bytes", "chunk_bytes", "default_fetch_bytes", "max_steps", "max_name_bytes", "max_names", "max_sessions", "default_ttl", "max_ttl", "max_run_time", "memory_bytes", "session_memory_bytes", "upload_ttl", "max_connections", "max_streams", "max_calls", "max_queue", "max_transit_bytes", "stall_timeout")
     MAX_RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,12 @@ class Limits(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     SESSION_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_TTL_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STREAMS_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALLS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TRANSIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STALL_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     max_rank: int
     max_message_bytes: int
     chunk_bytes: int
@@ -100,7 +106,13 @@ class Limits(_message.Message):
     memory_bytes: int
     session_memory_bytes: int
     upload_ttl: _duration_pb2.Duration
-    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., session_memory_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    max_connections: int
+    max_streams: int
+    max_calls: int
+    max_queue: int
+    max_transit_bytes: int
+    stall_timeout: _duration_pb2.Duration
+    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., session_memory_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_connections: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_calls: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_transit_bytes: _Optional[int] = ..., stall_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "ttl", "device", "memory_limit_bytes", "memory_used_bytes", "name_count", "device_memory_used_bytes")
@@ -338,7 +350,7 @@ class ToDtypeResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorHandle, _Mapping]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("steps", "program", "inputs", "arguments", "fetch", "keep", "release", "discard", "if_version", "dry_run", "as_values", "device", "max_fetch_bytes")
+    __slots__ = ("steps", "program", "inputs", "arguments", "fetch", "keep", "release", "discard", "if_version", "dry_run", "as_values", "device", "max_fetch_bytes", "time_steps")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -380,6 +392,7 @@ class RunRequest(_message.Message):
     AS_VALUES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MAX_FETCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIME_STEPS_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[_step_pb2.Step]
     program: str
     inputs: _containers.MessageMap[str, _tensor_pb2.TensorData]
@@ -393,10 +406,11 @@ class RunRequest(_message.Message):
     as_values: bool
     device: str
     max_fetch_bytes: int
-    def __init__(self, steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., program: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., arguments: _Optional[_Mapping[str, str]] = ..., fetch: _Optional[_Iterable[str]] = ..., keep: _Optional[_Mapping[str, str]] = ..., release: _Optional[_Iterable[str]] = ..., discard: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., dry_run: bool = ..., as_values: bool = ..., device: _Optional[str] = ..., max_fetch_bytes: _Optional[int] = ...) -> None: ...
+    time_steps: bool
+    def __init__(self, steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., program: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., arguments: _Optional[_Mapping[str, str]] = ..., fetch: _Optional[_Iterable[str]] = ..., keep: _Optional[_Mapping[str, str]] = ..., release: _Optional[_Iterable[str]] = ..., discard: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., dry_run: bool = ..., as_values: bool = ..., device: _Optional[str] = ..., max_fetch_bytes: _Optional[int] = ..., time_steps: bool = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "tensors", "peak_bytes")
+    __slots__ = ("outputs", "tensors", "peak_bytes", "step_times")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -414,10 +428,12 @@ class RunResponse(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIMES_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, _tensor_pb2.TensorData]
     tensors: _containers.MessageMap[str, _tensor_pb2.TensorHandle]
     peak_bytes: int
-    def __init__(self, outputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., peak_bytes: _Optional[int] = ...) -> None: ...
+    step_times: _containers.RepeatedCompositeFieldContainer[_duration_pb2.Duration]
+    def __init__(self, outputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., peak_bytes: _Optional[int] = ..., step_times: _Optional[_Iterable[_Union[_duration_pb2.Duration, _Mapping]]] = ...) -> None: ...
 
 class RunStreamRequest(_message.Message):
     __slots__ = ("run", "continue_on_error")

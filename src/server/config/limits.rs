@@ -1,106 +1,26 @@
-//! The server's flags, each of which is also a variable.
+//! The flags that set limits, and their defaults.
 
-use std::ffi::OsString;
 use std::num::NonZero;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::Parser;
 use sysinfo::{
     MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
 };
 
-use super::Error;
 use crate::arena::Limits;
-use crate::backend::cpu::InstructionSet;
-use crate::engine::{Settings, VolumeSpec};
-use crate::tensor::Device;
-
-/// A server's settings.
-#[derive(Debug)]
-pub struct Config(pub(crate) Flags);
-
-impl Config {
-    /// Reads the flags of `tenside serve`, such as `--memory-limit=8GiB`. One that is not given
-    /// comes from its `TENSIDE_*` variable or its default.
-    pub fn from_flags(flags: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Error> {
-        let words = std::iter::once("serve".into()).chain(flags.into_iter().map(Into::into));
-        Flags::try_parse_from::<_, OsString>(words)
-            .map(Self)
-            .map_err(Error::new)
-    }
-}
-
-#[derive(Debug, Parser)]
-pub(crate) struct Flags {
-    /// HOST:PORT or unix://PATH; may be repeated, or be a list with commas
-    #[arg(
-        long,
-        env = "TENSIDE_LISTEN",
-        value_name = "ADDRESS",
-        default_value = "127.0.0.1:50051",
-        value_delimiter = ','
-    )]
-    pub(super) listen: Vec<String>,
-
-    /// A folder for Load and Save, read-only unless marked; may be repeated, or be a list with semicolons
-    #[arg(
-        long,
-        env = "TENSIDE_VOLUME",
-        value_name = "NAME=PATH[,rw|,mmap]",
-        value_delimiter = ';'
-    )]
-    volume: Vec<VolumeSpec>,
-
-    /// A JSON file of weights and programs to put under shared/ before listening; may be repeated, or be a list with semicolons
-    #[arg(
-        long,
-        env = "TENSIDE_PRELOAD",
-        value_name = "FILE",
-        value_delimiter = ';'
-    )]
-    pub(super) preload: Vec<PathBuf>,
-
-    /// Where tensors go when neither the call nor the session says, such as cuda:0
-    #[arg(long, env = "TENSIDE_DEVICE", default_value = "cpu")]
-    device: Device,
-
-    /// Threads for CPU kernels [default: the cores that this process may use]
-    #[arg(long, env = "TENSIDE_THREADS", value_name = "COUNT")]
-    threads: Option<NonZero<u16>>,
-
-    /// The most capable instructions that CPU kernels may use
-    #[arg(
-        long,
-        env = "TENSIDE_MAX_INSTRUCTION_SET",
-        value_name = "SET",
-        default_value = "avx512"
-    )]
-    max_instruction_set: InstructionSet,
-
-    /// The first part of session ids [default: the host's name]
-    #[arg(long, env = "TENSIDE_REPLICA", value_name = "NAME", value_parser = replica)]
-    replica: Option<String>,
-
-    /// How long running calls may take after SIGTERM
-    #[arg(long, env = "TENSIDE_SHUTDOWN_GRACE", value_name = "TIME", default_value = "25s", value_parser = humantime::parse_duration)]
-    pub(super) shutdown_grace: Duration,
-
-    #[command(flatten)]
-    limits: LimitFlags,
-}
+use crate::server::Error;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Limits")]
-struct LimitFlags {
+pub(super) struct LimitFlags {
     /// For the whole server [default: 80% of the cgroup's limit, else of the machine's memory]
     #[arg(long, env = "TENSIDE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     memory_limit: Option<usize>,
 
     /// For the whole server on each GPU [default: 80% of what is free there when it is first used]
     #[arg(long, env = "TENSIDE_DEVICE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
-    device_memory_limit: Option<usize>,
+    pub(super) device_memory_limit: Option<usize>,
 
     /// For one session, or one call without a session, on each device [default: the server's]
     #[arg(long, env = "TENSIDE_SESSION_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
@@ -164,6 +84,50 @@ struct LimitFlags {
     /// How long an upload may stand still, or wait to be resumed
     #[arg(long, env = "TENSIDE_UPLOAD_TTL", value_name = "TIME", default_value = "5m", value_parser = time)]
     upload_ttl: Duration,
+
+    /// Open connections; more are closed at once
+    #[arg(
+        long,
+        env = "TENSIDE_MAX_CONNECTIONS",
+        value_name = "COUNT",
+        default_value = "1000"
+    )]
+    max_connections: NonZero<u32>,
+
+    /// Calls at one time on one connection; a client holds more back
+    #[arg(
+        long,
+        env = "TENSIDE_MAX_STREAMS",
+        value_name = "COUNT",
+        default_value = "256"
+    )]
+    max_streams: NonZero<u32>,
+
+    /// Calls at one time on the whole server
+    #[arg(
+        long,
+        env = "TENSIDE_MAX_CALLS",
+        value_name = "COUNT",
+        default_value = "4096"
+    )]
+    max_calls: NonZero<u32>,
+
+    /// Programs that wait or run in each lane
+    #[arg(
+        long,
+        env = "TENSIDE_MAX_QUEUE",
+        value_name = "COUNT",
+        default_value = "1024"
+    )]
+    max_queue: NonZero<u32>,
+
+    /// Large requests and replies in flight [default: two of the largest, or a tenth of --memory-limit if that is more]
+    #[arg(long, env = "TENSIDE_MAX_TRANSIT_SIZE", value_name = "SIZE", value_parser = size)]
+    max_transit_size: Option<usize>,
+
+    /// How long a message may take to arrive, or to be read
+    #[arg(long, env = "TENSIDE_STALL_TIMEOUT", value_name = "TIME", default_value = "1m", value_parser = time)]
+    stall_timeout: Duration,
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -187,26 +151,6 @@ fn time(text: &str) -> Result<Duration, String> {
         .ok()
         .filter(|time| !time.is_zero());
     time.ok_or_else(|| "a time is above 0 and reads like 30s, 5m or 2h".into())
-}
-
-fn is_replica_character(character: char) -> bool {
-    character.is_ascii_alphanumeric() || "-_".contains(character)
-}
-
-fn replica(text: &str) -> Result<String, &'static str> {
-    let fits = (1..=63).contains(&text.len()) && text.chars().all(is_replica_character);
-    fits.then(|| text.into())
-        .ok_or("a replica's name is 1 to 63 ASCII letters, digits, - and _")
-}
-
-fn default_replica() -> String {
-    let host = System::host_name().unwrap_or_default();
-    let label = host
-        .split(|character| !is_replica_character(character))
-        .next();
-    label
-        .and_then(|label| replica(label).ok())
-        .unwrap_or_else(|| "tenside".into())
 }
 
 fn default_memory_limit() -> Result<u64, Error> {
@@ -235,25 +179,8 @@ fn default_memory_limit() -> Result<u64, Error> {
     Ok(limits.fold(system.total_memory(), u64::min) / 5 * 4)
 }
 
-impl Flags {
-    pub(super) fn settings(&self) -> Result<Settings, Error> {
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
-        Ok(Settings {
-            replica: self.replica.clone().unwrap_or_else(default_replica),
-            limits: self.limits.resolve()?,
-            threads: self
-                .threads
-                .map_or_else(cores, |threads| threads.get().into()),
-            max_instruction_set: self.max_instruction_set,
-            device: self.device,
-            device_memory_bytes: self.limits.device_memory_limit.map(|bytes| bytes as u64),
-            volumes: self.volume.clone(),
-        })
-    }
-}
-
 impl LimitFlags {
-    fn resolve(&self) -> Result<Limits, Error> {
+    pub(super) fn resolve(&self) -> Result<Limits, Error> {
         let default_ttl = self
             .default_ttl
             .unwrap_or(self.max_ttl.min(Duration::from_secs(300)));
@@ -263,6 +190,15 @@ impl LimitFlags {
         let memory_bytes = self
             .memory_limit
             .map_or_else(default_memory_limit, |bytes| Ok(bytes as u64))?;
+        let two_messages = 2 * self.max_message_size.max(self.chunk_size) as u64;
+        let max_transit_bytes = self
+            .max_transit_size
+            .map_or(two_messages.max(memory_bytes / 10), |bytes| bytes as u64);
+        if max_transit_bytes < two_messages {
+            return Err(Error::new(
+                "--max-transit-size must be twice --max-message-size and --chunk-size, or more",
+            ));
+        }
         Ok(Limits {
             memory_bytes,
             session_memory_bytes: self
@@ -282,6 +218,13 @@ impl LimitFlags {
             max_ttl: self.max_ttl,
             max_run_time: self.max_run_time,
             upload_ttl: self.upload_ttl,
+            max_connections: self.max_connections.get() as usize,
+            max_streams: self.max_streams.get(),
+            max_calls: self.max_calls.get() as usize,
+            max_queue: self.max_queue.get() as usize,
+            max_transit_bytes,
+            // Longer is as good as for ever, and could overflow a clock.
+            stall_timeout: self.stall_timeout.min(Duration::from_secs(u32::MAX.into())),
         })
     }
 }

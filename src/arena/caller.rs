@@ -1,0 +1,40 @@
+//! Who makes a call, and what they may change.
+
+use std::sync::Arc;
+
+use crate::error::{Result, ensure};
+
+/// `None` where nothing tells callers apart.
+pub(crate) type Identity = Option<Arc<str>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(crate) enum Role {
+    /// May have sessions, and read `shared/` and the volumes.
+    Read,
+    /// May also change `shared/` and save files.
+    Write,
+    /// The server itself, as it preloads.
+    Server,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Caller {
+    pub(crate) identity: Identity,
+    pub(crate) role: Role,
+}
+
+impl Caller {
+    pub(crate) const SERVER: Self = Self {
+        identity: None,
+        role: Role::Server,
+    };
+
+    pub(crate) fn check_may_write(&self, action: &str) -> Result<()> {
+        ensure!(
+            self.role >= Role::Write,
+            RoleMissing,
+            "{action} needs a token with the role `write`"
+        );
+        Ok(())
+    }
+}

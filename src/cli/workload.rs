@@ -1,0 +1,156 @@
+//! The calls that `tenside bench` makes, each with a known answer.
+
+use std::time::{Duration, Instant};
+
+use crate::client::{Client, Error};
+use crate::proto::step::Op;
+use crate::proto::{CreateSessionRequest, Dtype, Matmul, Reduce, RunRequest, Step, TensorData};
+
+/// The side of the matrices that come with a `call`.
+const SMALL: usize = 16;
+/// A server that takes longer than this has failed the call.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Work {
+    /// A 16×16 product whose operand comes with the call
+    Call,
+    /// A product of resident matrices, of which the rows' sums are fetched
+    Matmul,
+    /// A matrix up
+    Upload,
+    /// A matrix down
+    Download,
+    /// The standard health check
+    Health,
+}
+
+/// A request for the rows' sums of `x @ x.T`, and those sums.
+struct Product(RunRequest, Vec<f32>);
+
+/// Its elements are -1, 0 and 1, so f32 sums them exactly in any order.
+fn matrix(side: usize) -> Vec<f32> {
+    let element = |nth: usize| ((nth as u32).wrapping_mul(0x9E37_79B9) >> 16) % 3;
+    (0..side * side)
+        .map(|nth| element(nth) as f32 - 1.0)
+        .collect()
+}
+
+impl Product {
+    fn new(x: &[f32], side: usize, is_inline: bool) -> Self {
+        let step = |op| Step {
+            outputs: vec!["y".into()],
+            op: Some(op),
+        };
+        let product = Matmul {
+            a: "x".into(),
+            b: "x".into(),
+            transpose_b: true,
+            ..Matmul::default()
+        };
+        let sum = Reduce {
+            input: "y".into(),
+            axes: vec![1],
+            ..Reduce::default()
+        };
+        let input = || TensorData {
+            dtype: Dtype::F32.into(),
+            shape: vec![side as i64; 2],
+            data: bytemuck::cast_slice(x).to_vec().into(),
+            ..TensorData::default()
+        };
+        let request = RunRequest {
+            inputs: is_inline
+                .then(|| ("x".into(), input()))
+                .into_iter()
+                .collect(),
+            steps: vec![step(Op::Matmul(product)), step(Op::Sum(sum))],
+            fetch: vec!["y".into()],
+            ..RunRequest::default()
+        };
+        let mut columns = vec![0f64; side];
+        for row in x.chunks(side) {
+            columns
+                .iter_mut()
+                .zip(row)
+                .for_each(|(sum, &value)| *sum += f64::from(value));
+        }
+        let dot = |row: &[f32]| {
+            row.iter()
+                .zip(&columns)
+                .map(|(&a, b)| f64::from(a) * b)
+                .sum::<f64>() as f32
+        };
+        Self(request, x.chunks(side).map(dot).collect())
+    }
+
+    async fn is_right(&self, client: &Client) -> Result<bool, Error> {
+        let reply = client.run(self.0.clone()).await?;
+        let sums = reply
+            .outputs
+            .get("y")
+            .map(|y| bytemuck::pod_collect_to_vec::<u8, f32>(&y.data));
+        Ok(sums.is_some_and(|sums| sums == self.1))
+    }
+}
+
+/// One caller's session, which has the matrix as `x`.
+pub(super) struct Workload {
+    session: Client,
+    side: usize,
+    x: Vec<f32>,
+    small: Product,
+    large: Product,
+}
+
+impl Workload {
+    pub(super) async fn new(client: &Client, device: String, side: usize) -> Result<Self, Error> {
+        let request = CreateSessionRequest {
+            device,
+            ..CreateSessionRequest::default()
+        };
+        let (session, x) = (client.open_session(request).await?, matrix(side));
+        session.upload("x", &[side, side], &x).await?;
+        Ok(Self {
+            small: Product::new(&matrix(SMALL), SMALL, true),
+            large: Product::new(&x, side, false),
+            session,
+            side,
+            x,
+        })
+    }
+
+    /// How long the work took, or why it failed.
+    pub(super) async fn time(&self, work: Work) -> Result<Duration, String> {
+        let start = Instant::now();
+        match tokio::time::timeout(PATIENCE, self.is_right(work)).await {
+            Ok(Ok(true)) => Ok(start.elapsed()),
+            Ok(Ok(false)) => Err("WRONG_ANSWER".into()),
+            Ok(Err(error)) => Err(error
+                .reason()
+                .map_or_else(|| format!("{:?}", error.code()), String::from)),
+            Err(_) => Err("NO_ANSWER".into()),
+        }
+    }
+
+    async fn is_right(&self, work: Work) -> Result<bool, Error> {
+        let Self {
+            session, side, x, ..
+        } = self;
+        match work {
+            Work::Call => self.small.is_right(session).await,
+            Work::Matmul => self.large.is_right(session).await,
+            Work::Upload => {
+                Ok(session.upload("x", &[*side; 2], x).await?.size_bytes == 4 * x.len() as u64)
+            }
+            Work::Download => Ok(session.download::<f32>("x").await?.1 == *x),
+            Work::Health => session.is_serving().await,
+        }
+    }
+
+    /// Where this fails, the lease runs out instead.
+    pub(super) async fn close(&self) {
+        drop(tokio::time::timeout(PATIENCE, self.session.close_session()).await);
+    }
+}

@@ -1,0 +1,147 @@
+//! The server's Prometheus metrics. docs/monitoring.md lists them, and a name never changes.
+
+use prometheus::core::Collector;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
+};
+
+use super::Engine;
+use crate::backend::Backend;
+
+const SECONDS: [f64; 19] = [
+    5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0,
+    10.0, 60.0, 300.0,
+];
+
+/// How many of something there are just now.
+pub(crate) struct Count(IntGauge);
+
+/// One of them.
+pub(crate) struct GaugeHold(IntGauge);
+
+impl Count {
+    pub(crate) fn hold(&self) -> GaugeHold {
+        self.0.inc();
+        GaugeHold(self.0.clone())
+    }
+}
+
+impl Drop for GaugeHold {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    pub(crate) calls: IntCounterVec,
+    pub(crate) call_seconds: HistogramVec,
+    pub(crate) calls_in_flight: Count,
+    pub(crate) connections: Count,
+    pub(crate) refused_connections: IntCounter,
+    pub(crate) received_bytes: IntCounter,
+    pub(crate) sent_bytes: IntCounter,
+    pub(super) queue_seconds: HistogramVec,
+    // These are set as they are reported.
+    memory_used: IntGaugeVec,
+    memory_limit: IntGaugeVec,
+    memory_mapped: IntGauge,
+    transit: IntGauge,
+    sessions: IntGauge,
+}
+
+fn add<M: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<M>) -> M {
+    let added =
+        made.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric));
+    added.expect("the names below are valid, and differ")
+}
+
+impl Metrics {
+    pub(super) fn new() -> Self {
+        let registry = Registry::new();
+        let about = |name: &str, help: &str| Opts::new(name, help).namespace("tenside");
+        let counter = |name, help| add(&registry, IntCounter::with_opts(about(name, help)));
+        let gauge = |name, help| add(&registry, IntGauge::with_opts(about(name, help)));
+        let gauges =
+            |name, help, label| add(&registry, IntGaugeVec::new(about(name, help), &[label]));
+        let times = |name, help, label| {
+            let options = HistogramOpts::from(about(name, help)).buckets(SECONDS.into());
+            add(&registry, HistogramVec::new(options, &[label]))
+        };
+        let build = gauges(
+            "build_info",
+            "Is 1, and names the server's version.",
+            "version",
+        );
+        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+        let calls = about("calls_total", "Calls that have ended.");
+        Self {
+            calls: add(
+                &registry,
+                IntCounterVec::new(calls, &["method", "code", "reason"]),
+            ),
+            call_seconds: times(
+                "call_duration_seconds",
+                "From a call's headers to its status.",
+                "method",
+            ),
+            calls_in_flight: Count(gauge("calls_in_flight", "Calls that have not ended.")),
+            connections: Count(gauge("connections", "Open connections.")),
+            refused_connections: counter(
+                "refused_connections_total",
+                "Connections past the limit.",
+            ),
+            received_bytes: counter("received_bytes_total", "Bytes of requests."),
+            sent_bytes: counter("sent_bytes_total", "Bytes of replies."),
+            queue_seconds: times(
+                "queue_delay_seconds",
+                "How long work waited for a thread.",
+                "lane",
+            ),
+            memory_used: gauges("memory_used_bytes", "Bytes reserved on a device.", "device"),
+            memory_limit: gauges(
+                "memory_limit_bytes",
+                "The server's limit on a device.",
+                "device",
+            ),
+            memory_mapped: gauge("memory_mapped_bytes", "Bytes of mapped files."),
+            transit: gauge(
+                "transit_bytes",
+                "Bytes of requests and replies that are held.",
+            ),
+            sessions: gauge("sessions", "Open sessions."),
+            registry,
+        }
+    }
+}
+
+impl Engine {
+    /// In Prometheus's text format.
+    pub(crate) fn report_metrics(&self) -> String {
+        let (metrics, figure) = (&self.metrics, |value: u64| {
+            value.try_into().unwrap_or(i64::MAX)
+        });
+        let gpus = self.devices.open_gpus();
+        for backend in gpus
+            .iter()
+            .map(|gpu| &**gpu)
+            .chain([&*self.devices.cpu as &dyn Backend])
+        {
+            let (device, budget) = ([backend.device().to_string()], backend.budget());
+            metrics
+                .memory_used
+                .with_label_values(&device)
+                .set(figure(budget.used()));
+            metrics
+                .memory_limit
+                .with_label_values(&device)
+                .set(figure(budget.limit()));
+        }
+        metrics.memory_mapped.set(figure(self.pool.mapped_bytes()));
+        metrics.transit.set(figure(self.transit.used()));
+        metrics.sessions.set(figure(self.session_count() as u64));
+        let text = TextEncoder::new().encode_to_string(&metrics.registry.gather());
+        text.expect("gathering leaves out a family with no metrics")
+    }
+}

@@ -1,0 +1,69 @@
+//! The token file. Any word of a bad line may be a secret, so errors quote none.
+
+use std::collections::HashSet;
+
+use ring::digest::{SHA256, digest};
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+use crate::arena::{Caller, Role};
+
+const SHORTEST: usize = 16;
+
+/// Digests have one length, so comparing them shows nothing of a token's.
+type Digest = [u8; 32];
+
+pub(crate) struct Tokens(Vec<(Digest, Caller)>);
+
+fn digest_of(token: &str) -> Digest {
+    let found = digest(&SHA256, token.as_bytes());
+    found.as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+fn parse_line(words: &[&str]) -> Result<(Digest, Caller), String> {
+    let &[identity, role, token] = words else {
+        return Err("it must have three words: IDENTITY, read or write, and TOKEN".into());
+    };
+    let role = match role.to_ascii_lowercase().as_str() {
+        "read" => Role::Read,
+        "write" => Role::Write,
+        _ => return Err("its second word must be read or write".into()),
+    };
+    // RFC 6750's characters.
+    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte);
+    if token.len() < SHORTEST || !token.bytes().all(fits) {
+        return Err(format!(
+            "a token is {SHORTEST} or more ASCII letters, digits and -._~+/=, without quotes"
+        ));
+    }
+    let identity = Some(identity.into());
+    Ok((digest_of(token), Caller { identity, role }))
+}
+
+impl Tokens {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let text = str::from_utf8(bytes).map_err(|_| "it must be saved as UTF-8")?;
+        let (mut tokens, mut seen) = (Vec::new(), HashSet::new());
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            let words = line.split_whitespace();
+            let words: Vec<_> = words.take_while(|word| !word.starts_with('#')).collect();
+            if words.is_empty() {
+                continue;
+            }
+            let token = parse_line(&words).map_err(|cause| format!("line {number}: {cause}"))?;
+            if !seen.insert(token.0) {
+                return Err(format!("line {number}: an earlier line has its token"));
+            }
+            tokens.push(token);
+        }
+        Ok(Self(tokens))
+    }
+
+    /// Takes as long whichever token matches, if any.
+    pub(super) fn find(&self, token: &str) -> Option<Caller> {
+        let (given, mut found) = (digest_of(token), u64::MAX);
+        for (nth, (known, _)) in (0..).zip(&self.0) {
+            found.conditional_assign(&nth, known.ct_eq(&given));
+        }
+        self.0.get(found as usize).map(|(_, caller)| caller.clone())
+    }
+}

@@ -1,0 +1,181 @@
+//! The bodies of requests and replies, which count their bytes and do not wait for ever.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use parking_lot::Mutex;
+use tokio::time::Sleep;
+use tonic::Status;
+
+use super::connection::Peer;
+use super::record::Record;
+use super::status::status;
+use crate::engine::Engine;
+use crate::error::{Result, error};
+use crate::memory::Reservation;
+
+/// A flag and a length come before each gRPC message.
+const PREFIX_BYTES: usize = 5;
+
+/// For the message that is being received or acted on.
+pub(super) type Held = Arc<Mutex<Option<Reservation>>>;
+
+/// When a request's next bytes must come in time.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pace {
+    /// Until its end.
+    Whole,
+    /// Until the end of its first message, and then within each.
+    AfterFirst,
+    /// Within each message.
+    Free,
+}
+
+/// A request. Each message reserves its length as soon as that has come.
+pub(super) struct Inbound {
+    body: hyper::body::Incoming,
+    engine: Arc<Engine>,
+    held: Held,
+    pace: Pace,
+    prefix: smallvec::SmallVec<[u8; PREFIX_BYTES]>,
+    /// Of the message whose prefix has come.
+    missing: usize,
+    /// Runs from the first wait for a message.
+    patience: Option<Pin<Box<Sleep>>>,
+}
+
+impl Inbound {
+    pub(super) fn new(
+        body: hyper::body::Incoming,
+        engine: Arc<Engine>,
+        held: Held,
+        pace: Pace,
+    ) -> Self {
+        Self {
+            body,
+            engine,
+            held,
+            pace,
+            prefix: Default::default(),
+            missing: 0,
+            patience: None,
+        }
+    }
+
+    fn follow(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.engine
+            .metrics
+            .received_bytes
+            .inc_by(bytes.len() as u64);
+        while !bytes.is_empty() {
+            if self.prefix.len() < PREFIX_BYTES {
+                let part;
+                (part, bytes) = bytes.split_at(bytes.len().min(PREFIX_BYTES - self.prefix.len()));
+                self.prefix.extend_from_slice(part);
+                let [_, a, b, c, d] = self.prefix[..] else {
+                    break;
+                };
+                self.missing = u32::from_be_bytes([a, b, c, d]) as usize;
+                // tonic refuses one that is too long for good.
+                if self.missing <= self.engine.limits().max_message_bytes {
+                    let mut held = self.held.lock();
+                    *held = None;
+                    *held = self.engine.reserve_transit(self.missing)?;
+                }
+            }
+            let taken = bytes.len().min(self.missing);
+            (bytes, self.missing) = (&bytes[taken..], self.missing - taken);
+            if self.missing == 0 {
+                self.prefix.clear();
+                if self.pace != Pace::Whole {
+                    (self.pace, self.patience) = (Pace::Free, None);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, cx: &mut Context<'_>) -> Poll<Status> {
+        if self.pace == Pace::Free && self.prefix.is_empty() {
+            *self.held.lock() = None;
+            return Poll::Pending;
+        }
+        let most = self.engine.limits().stall_timeout;
+        let patience = self
+            .patience
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep(most)));
+        ready!(patience.as_mut().poll(cx));
+        Poll::Ready(status(error!(
+            Stalled,
+            "the request did not arrive whole within {most:?}"
+        )))
+    }
+}
+
+impl Body for Inbound {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(cx) else {
+            return self.wait(cx).map(|stalled| Some(Err(stalled)));
+        };
+        Poll::Ready(next.map(|frame| {
+            let frame = frame.map_err(|cause| Status::from_error(cause.into()))?;
+            let data = frame.data_ref().map_or(&[][..], |data| data);
+            self.follow(data).map_err(status).map(|()| frame)
+        }))
+    }
+}
+
+/// A reply. Its call is on record until it ends, and its bytes count until they have been sent.
+pub(super) struct Outbound {
+    pub(super) body: tonic::body::Body,
+    pub(super) record: Record,
+    pub(super) peer: Arc<Peer>,
+}
+
+struct Unsent {
+    bytes: Bytes,
+    _held: (Reservation, Arc<()>),
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Body for Outbound {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let next = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let Some(Ok(frame)) = next else {
+            return Poll::Ready(next);
+        };
+        if let Some(trailers) = frame.trailers_ref() {
+            self.record.note_status(trailers);
+        }
+        let engine = self.record.engine();
+        Poll::Ready(Some(Ok(frame.map_data(|bytes| {
+            engine.metrics.sent_bytes.inc_by(bytes.len() as u64);
+            let _held = (engine.charge_transit(bytes.len()), self.peer.era());
+            Bytes::from_owner(Unsent { bytes, _held })
+        }))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

@@ -1,0 +1,23 @@
+import json
+import re
+
+from commands import Commands
+
+QUICK = ("--duration=200ms", "--concurrency=3", "--size=67")
+
+
+def test_it_reports_each_kind_of_work_and_leaves_nothing_behind(tenside, alone):
+    summaries = tenside.json("bench", *QUICK)
+    assert [each["work"] for each in summaries] == ["call", "matmul", "upload", "download"]
+    for each in summaries:
+        assert each["calls"] >= 3 and not each["errors"]
+        assert 0 < each["p50_ms"] <= each["p90_ms"] <= each["p99_ms"]
+    assert alone.call("GetServerInfo").session_count == 0
+    assert re.search(r"^health +\d+", tenside.text("bench", "health", *QUICK), re.MULTILINE)
+
+
+def test_it_fails_if_a_call_does_and_counts_the_reasons(start):
+    caller = start("--max-steps=1")
+    done = Commands(caller, caller.server.address).attempt("bench", "call", "--json", *QUICK)
+    [summary] = json.loads(done.stdout)
+    assert done.returncode == 1 and list(summary["errors"]) == ["LIMIT_EXCEEDED"]

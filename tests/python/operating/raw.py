@@ -1,0 +1,63 @@
+"""Just enough HTTP/2 to make the calls that no gRPC library would: slow, cut short or unread."""
+
+import socket
+import struct
+
+DATA, HEADERS, SETTINGS, PING = 0, 1, 4, 6
+END_STREAM, ACK, END_HEADERS = 1, 1, 4
+
+
+class RawConnection:
+    def __init__(self, address):
+        host, port = address.rsplit(":", 1)
+        self.socket = socket.create_connection((host, int(port)), timeout=10)
+        self.file = self.socket.makefile("rb")
+        self.socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        self.send(SETTINGS, 0, 0)
+        self.stream = -1
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.file.close()
+        self.socket.close()
+
+    def send(self, kind, flags, stream, payload=b""):
+        head = len(payload).to_bytes(3, "big") + struct.pack(">BBI", kind, flags, stream)
+        self.socket.sendall(head + payload)
+
+    def call(self, method, body, end=False, headers=()):
+        """Starts a call with the first bytes of its body."""
+        fields = {
+            ":method": "POST",
+            ":scheme": "http",
+            ":path": f"/tenside.v1.TensorService/{method}",
+            ":authority": "localhost",
+            "content-type": "application/grpc",
+            **dict(headers),
+        }
+        literals = (bytes([0, len(k), *k.encode(), len(v), *v.encode()]) for k, v in fields.items())
+        self.stream += 2
+        self.send(HEADERS, END_HEADERS, self.stream, b"".join(literals))
+        self.send(DATA, END_STREAM * end, self.stream, body)
+
+    def frames(self):
+        """The kind and flags of each frame until the server closes. It answers pings, and gives no
+        window for more data."""
+        while head := self.file.read(9):
+            payload = self.file.read(int.from_bytes(head[:3], "big"))
+            if head[3] in (SETTINGS, PING) and not head[4] & ACK:
+                self.send(head[3], ACK, 0, payload * (head[3] == PING))
+            yield head[3], head[4]
+
+    def wait_for_status(self):
+        assert any(kind == HEADERS and flags & END_STREAM for kind, flags in self.frames())
+
+
+def prefix(length):
+    return struct.pack(">BI", 0, length)
+
+
+def framed(message):
+    return prefix(message.ByteSize()) + message.SerializeToString()

@@ -1,0 +1,47 @@
+"""A server that is one of several replicas."""
+
+import json
+
+import numpy as np
+from operating.monitoring import MONITOR, Monitor
+from service.observing import PATIENCE, eventually
+from wire import Caller, refused
+
+
+def test_shared_changes_by_preload_or_in_a_session_alone(start, tmp_path):
+    create = {"outputs": ["w"], "create": {"dtype": "DTYPE_F32", "shape": [1], "fill": 1}}
+    preload = {"runs": [{"steps": [create], "keep": {"w": "shared/w"}}]}
+    (tmp_path / "preload.json").write_text(json.dumps(preload))
+    caller = start("--pool", f"--preload={tmp_path}/preload.json")
+    for change in (
+        lambda: caller.upload("shared/w", np.zeros(1)),
+        lambda: caller.call("Release", prefix="shared/"),
+    ):
+        with refused("SESSION_REQUIRED", naming="in a pool"):
+            change()
+    assert caller.download("shared/w") == [1]
+    with caller.session() as session:
+        session.upload("shared/w", np.zeros(1))
+    assert caller.download("shared/w") == [0]
+
+
+def test_a_leaving_replica_takes_no_session_and_serves_its_own_until_they_close(start):
+    caller = start("--pool", "--shutdown-grace=10m", MONITOR)
+    monitor = Monitor(caller.server)
+    with caller.session() as session:
+        caller.server.process.terminate()
+        eventually(lambda: monitor.get("/readyz")[0] == 503)
+        assert monitor.get("/livez")[0] == 200
+        with refused("DRAINING", "UNAVAILABLE"):
+            caller.call("CreateSession")
+        session.upload("x", np.ones(1))
+        assert session.download("x") == [1]
+        caller.call("List")
+    assert caller.server.process.wait(PATIENCE) == 0
+
+
+def test_a_session_keeps_it_no_longer_than_the_grace(start):
+    caller = start("--pool", "--shutdown-grace=500ms")
+    Caller(caller.channel, caller.call("CreateSession").session.id).call("GetSession")
+    caller.server.process.terminate()
+    assert caller.server.process.wait(PATIENCE) == 0
