@@ -128,7 +128,11 @@ std::string compile(const std::string& source, const Translation& translation) {
     for (auto& flag : FLAGS) key += flag;
     std::string stem = folder / hash(key);
     std::string object = stem + ".so";
-    if (std::filesystem::exists(object)) return object;
+    if (std::filesystem::exists(object)) {
+        // Its time shows a test which sources a run has used.
+        std::filesystem::last_write_time(stem + ".cu", std::filesystem::file_time_type::clock::now());
+        return object;
+    }
 
     std::filesystem::create_directories(folder);
     Draft(stem + ".cu", source).publish(stem + ".cu");

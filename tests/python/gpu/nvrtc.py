@@ -12,6 +12,10 @@ class CompileError(Exception):
     """NVRTC refused a source. The message holds its log."""
 
 
+def version():
+    return importlib.metadata.version("nvidia-cuda-nvrtc")
+
+
 def toolkit():
     """The folder in which NVIDIA's wheels put `include` and `lib`."""
     wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc")

@@ -28,7 +28,7 @@ CONTROLS = {"devices", "memory", "control", "log"}
 def environment(cache=None, **controls):
     """The variables to add to a process, so that it finds the stand-in in place of CUDA.
 
-    cache: the folder of compiled kernels, which also keeps each source as HASH.cu.
+    cache: the folder of compiled kernels, which keeps each source as HASH.cu and touches it on use.
     devices: how many there are, 2 by default.
     memory: the bytes of each, 4 GiB by default.
     control: a folder. While it holds a file `lost`, a synchronisation loses its device for good.

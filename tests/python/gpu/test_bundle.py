@@ -30,7 +30,7 @@ def check(tmp_path_factory):
     (folder / "compute-sanitizer").chmod(0o755)
 
     def check(*arguments, **variables):
-        variables |= stand_in.environment(folder / "kernels")
+        variables |= stand_in.environment()
         variables |= {"PATH": f"{folder}:{os.defpath}", "TENSIDE_BENCH_REHEARSAL": "1"}
         command = [PYTHON, folder / "gpu-bundle/check", "--patience=10", *arguments]
         done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True)

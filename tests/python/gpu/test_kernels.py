@@ -2,10 +2,13 @@
 
 import collections
 import concurrent.futures
+import hashlib
 import os
+import pathlib
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 from gpu import nvrtc, stand_in
@@ -16,7 +19,8 @@ ENTRY = re.compile(r"__launch_bounds__\(THREADS\) (\w+)\(")
 ARCHITECTURES = ("sm_80", "sm_90")
 
 
-def run_on_stand_in(cache, *arguments):
+def run_on_stand_in(*arguments):
+    """Gives the sources used, by their template and by whether dtypes are left until the launch."""
     command = [
         sys.executable,
         "-m",
@@ -26,16 +30,13 @@ def run_on_stand_in(cache, *arguments):
         "-nauto",
         "--dist=worksteal",
     ]
-    variables = os.environ | stand_in.environment(cache)
+    variables, start = os.environ | stand_in.environment(), time.time()
     subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=True)
-
-
-def variants_in(cache):
-    """The sources, by their template and by whether their dtypes are left until the launch."""
     variants = collections.defaultdict(list)
-    for path in sorted(cache.glob("*.cu")):
-        source = path.read_text()
-        variants[ENTRY.search(source)[1], "View<ANY" in source].append(source)
+    for path in sorted(pathlib.Path(variables["STAND_IN_CACHE"]).glob("*.cu")):
+        if path.stat().st_mtime >= start:
+            source = path.read_text()
+            variants[ENTRY.search(source)[1], "View<ANY" in source].append(source)
     return variants
 
 
@@ -48,30 +49,38 @@ def every_form():
     }
 
 
+def compile_once(source, architecture):
+    """Keeps the machine code, as a build would."""
+    inputs = f"{nvrtc.version()} {nvrtc.OPTIONS} {architecture} {source}"
+    cubin = stand_in.BUILD / "cubins" / hashlib.sha256(inputs.encode()).hexdigest()
+    if not cubin.exists():
+        cubin.parent.mkdir(exist_ok=True)
+        cubin.write_bytes(nvrtc.compile_cubin(source, architecture))
+    return cubin.read_bytes()
+
+
 def compile_all(sources):
     jobs = [(source, architecture) for source in sources for architecture in ARCHITECTURES]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        for cubin in threads.map(lambda job: nvrtc.compile_cubin(*job), jobs):
+        for cubin in threads.map(lambda job: compile_once(*job), jobs):
             assert cubin.startswith(b"\x7fELF")
     print(f"{len(sources)} variants compiled for {' and '.join(ARCHITECTURES)}")
 
 
 @pytest.mark.ci
-def test_a_sample_passes_and_every_template_compiles(tmp_path):
-    run_on_stand_in(tmp_path, *SAMPLE)
-    variants = variants_in(tmp_path)
+def test_a_sample_passes_and_every_template_compiles():
+    variants = run_on_stand_in(*SAMPLE)
     assert set(variants) == every_form()
     compile_all([max(sources, key=len) for sources in variants.values()])
 
 
 @pytest.mark.verify
-def test_the_suites_pass_and_every_variant_compiles(tmp_path):
-    run_on_stand_in(tmp_path, "tests/python/conformance", "tests/python/narrow")
-    variants = variants_in(tmp_path)
+def test_the_suites_pass_and_every_variant_compiles():
+    variants = run_on_stand_in("tests/python/conformance", "tests/python/narrow")
     assert set(variants) == every_form()
     compile_all([source for sources in variants.values() for source in sources])
 
 
 @pytest.mark.verify
-def test_a_real_model_gives_pytorchs_answer(tmp_path):
-    run_on_stand_in(tmp_path, "-m", "ci", "tests/python/models/test_minilm.py", "-k", "script")
+def test_a_real_model_gives_pytorchs_answer():
+    assert run_on_stand_in("-m", "ci", "tests/python/models/test_minilm.py", "-k", "script")
