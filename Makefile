@@ -7,24 +7,35 @@ export PYTHON
 TEST := .tools/test
 DEV := .tools/dev
 PROGRAMS := .tools/programs
+CLUSTER := .tools/cluster
+DEBIAN := .tools/debian
+IMAGE := .tools/image
 LLAMA := .tools/llama
 GPU_HOST := .tools/gpu-host
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
-.PHONY: test test-ci verify lint format bench gpu-bundle test-tools dev-tools lock released-api
+# $(call with,SETS) puts those sets' programs on a command's PATH.
+with = PATH="$(subst /bin: ,/bin:,$(1:%=$(CURDIR)/%/bin:))$$PATH"
+
+.PHONY: test test-ci verify soak lint format bench gpu-bundle test-tools dev-tools lock released-api
 
 test: $(TEST)/installed
 	cargo test --locked
 	$(TEST)/bin/python -m pytest $(ARGS)
 
-test-ci: dev-tools
+test-ci: dev-tools $(CLUSTER)/installed $(DEBIAN)/installed
 	cargo build --locked
-	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
+	$(call with,$(PROGRAMS) $(CLUSTER) $(DEBIAN)) \
+		$(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
 
-verify: dev-tools $(LLAMA)/installed $(GPU_HOST)/installed gpu-bundle
-	PATH="$(CURDIR)/$(PROGRAMS)/bin:$(CURDIR)/$(LLAMA)/bin:$$PATH" \
+verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST)) gpu-bundle
+	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN)) \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
+
+soak: dev-tools
+	cargo build --locked --release
+	TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m soak -s $(ARGS)
 
 lint: dev-tools
 	cargo fmt --check
@@ -72,5 +83,9 @@ $(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .to
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 
-$(PROGRAMS)/installed $(LLAMA)/installed $(GPU_HOST)/installed: .tools/%/installed: requirements/%.conda.txt
+$(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
+	scripts/install-tools debian
+
+$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST)): \
+		.tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*

@@ -1,0 +1,47 @@
+# Targets: cpu (the default), cuda, and check, which starts the cpu image's server and calls it.
+# docs/deployment.md says how to run them.
+
+# Neither runtime base may have an older glibc than the build base.
+ARG BUILD_BASE=docker.io/library/rust:1.95-bookworm
+ARG CPU_BASE=gcr.io/distroless/cc-debian12
+ARG CUDA_BASE=docker.io/nvidia/cuda:12.8.1-runtime-ubuntu24.04
+
+FROM ${BUILD_BASE} AS build
+WORKDIR /src
+COPY . .
+# Cargo judges by file times, which say nothing across checkouts: the cache keeps only dependencies.
+RUN --mount=type=cache,id=tenside-build,target=/cache,sharing=locked \
+    export CARGO_HOME=/cache/home CARGO_TARGET_DIR=/cache/target CARGO_PROFILE_RELEASE_STRIP=symbols \
+    && cargo clean --locked --release --package tenside \
+    && cargo build --locked --release --bin tenside \
+    && install -D /cache/target/release/tenside /out/bin/tenside \
+    && install -D -m 644 -t /out/share/doc/tenside LICENSE-APACHE LICENSE-MIT
+
+# The base brings NVRTC and cuBLASLt, and the container runtime brings the driver.
+FROM ${CUDA_BASE} AS cuda
+COPY --from=build /out/ /usr/local/
+USER 65532:65532
+ENV TENSIDE_LISTEN=0.0.0.0:50051 TENSIDE_MONITOR_LISTEN=0.0.0.0:9464 TENSIDE_DEVICE=cuda:0
+EXPOSE 50051 9464
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
+    CMD ["/usr/local/bin/tenside", "health", "--server", "127.0.0.1:9464"]
+ENTRYPOINT ["/usr/local/bin/tenside"]
+CMD ["serve"]
+
+FROM ${CPU_BASE} AS cpu
+COPY --from=build /out/ /usr/local/
+USER 65532:65532
+ENV TENSIDE_LISTEN=0.0.0.0:50051 TENSIDE_MONITOR_LISTEN=0.0.0.0:9464
+EXPOSE 50051 9464
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
+    CMD ["/usr/local/bin/tenside", "health", "--server", "127.0.0.1:9464"]
+ENTRYPOINT ["/usr/local/bin/tenside"]
+CMD ["serve"]
+
+# The image has no shell, so this stage borrows one.
+FROM cpu AS check
+COPY --from=build /bin/dash /bin/timeout /check/
+COPY deploy/image/check /check/
+RUN ["/check/timeout", "60", "/check/dash", "/check/check"]
+
+FROM cpu

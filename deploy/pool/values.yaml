@@ -1,0 +1,47 @@
+# An image built from the Dockerfile, with its tag. Required.
+image: ""
+imagePullSecrets: []
+
+replicas: 3
+# The proxy looks for this many replicas, so scaling up to it leaves the proxy running.
+maxReplicas: 16
+
+# A Secret whose `tokens` key is a token file. Required, unless allowUnauthenticated is set.
+tokenSecret: ""
+allowUnauthenticated: false
+# A Secret with tls.crt, tls.key and ca.crt, for the name RELEASE.NAMESPACE.svc. With it, both hops
+# use TLS: client to proxy, and proxy to replica.
+tlsSecret: ""
+
+# How long a replica that is shutting down goes on serving its sessions.
+graceSeconds: 300
+
+# Tenside's volumes by name, each mounted at /volumes/NAME. The mark is ro, rw or mmap:
+#   models: {mark: mmap, source: {persistentVolumeClaim: {claimName: models, readOnly: true}}}
+volumes: {}
+# The contents of a preload file, which fills shared/ on every replica:
+#   loads: [{volume: models, path: docs.npy, prefix: shared/}]
+preload: {}
+# Other flags of `tenside serve`, without their dashes: {session-memory-limit: 1GiB}
+flags: {}
+
+# A replica takes its threads from the CPU limit, and 80% of the memory limit.
+resources:
+  limits: {cpu: "2", memory: 4Gi}
+nodeSelector: {}
+tolerations: []
+
+clusterDomain: cluster.local
+
+proxy:
+  # 3.0 or later: 2.6 turns the status of a refused upload into CANCELLED.
+  image: docker.io/library/haproxy:3.0
+  replicas: 2
+  serviceType: ClusterIP
+  # Client connections to one proxy.
+  maxConnections: 1000
+  # How long a call or a connection may be silent. Keep it above --max-run-time.
+  idleSeconds: 3600
+  resources:
+    requests: {cpu: 500m}
+    limits: {memory: 1Gi}
