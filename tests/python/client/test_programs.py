@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -278,3 +279,22 @@ def test_a_program_that_reads_a_generated_name_is_not_exported(s):
     w = s.upload([1])
     with refused(ts.InvalidArgument, "INVALID_PROGRAM", "generated name"):
         s.program(lambda x: ts.concat([x, w])).to_json()
+
+
+def test_time_steps_gives_each_steps_own_time_and_keeps_nothing(s):
+    program = s.program(lambda x, y: ts.exp(x @ x.mT)[0, :1] + y)
+    began = time.monotonic()
+    times = program.time_steps(normal(1100, 1100) / 100, y=s.upload(normal(1)))
+    elapsed = time.monotonic() - began
+    stored = json.loads(program.to_json())["steps"]
+    assert all(each.op in step for each, step in zip(times, stored, strict=True))
+    assert [list(each.outputs) for each in times] == [step["outputs"] for step in stored]
+    seconds = {each.op: each.seconds for each in times}
+    assert seconds["transpose"] == 0 < sum(seconds.values()) < elapsed
+    assert [handle.name for handle in s.list("%")] == [program.name]
+
+
+def test_time_steps_follows_a_name_to_its_new_program(s):
+    program = s.program(lambda x: x + 1, "timed")
+    s.program(lambda a, b: ts.sum(a * b), "timed")
+    assert [each.op for each in program.time_steps(normal(2), normal(2))] == ["multiply", "sum"]

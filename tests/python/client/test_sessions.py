@@ -188,4 +188,4 @@ def test_an_overloaded_server_says_how_long_to_wait():
     with serve("--max-sessions=1") as server, ts.connect(server.address) as client:
         with client.session(), refused(ts.ResourceExhausted, "TOO_MANY_SESSIONS") as caught:
             client.session()
-        assert caught.value.retry_delay > 0
+        assert caught.value.retry_after == caught.value.retry_delay > 0

@@ -109,7 +109,7 @@ from tenside._manipulation import (
     unflatten,
 )
 from tenside._matmul import matmul, quantize_rows
-from tenside._program import Program
+from tenside._program import Program, StepTime
 from tenside._reduction import (
     all,
     any,
@@ -147,6 +147,7 @@ __all__ = [
     "Program",
     "ResourceExhausted",
     "Session",
+    "StepTime",
     "Tensor",
     "TraceError",
     "Unauthenticated",

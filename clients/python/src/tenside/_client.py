@@ -8,21 +8,32 @@ import os
 import threading
 import weakref
 
+import grpc
+
 from tenside._connection import Caller, Channel
 from tenside._session import Session
 from tenside.v1 import service_pb2 as pb
 
 
 def connect(
-    address: str | None = None, *, timeout: float | None = None, wait: float | None = None
+    address: str | None = None,
+    token: str | None = None,
+    credentials: grpc.ChannelCredentials | None = None,
+    *,
+    timeout: float | None = None,
+    wait: float | None = None,
 ) -> Client:
     """Connects to "host:port" or "unix:///path"; by default to $TENSIDE_SERVER or 127.0.0.1:50051.
+
+    `token`, by default $TENSIDE_TOKEN, goes with every call; "" sends none. `credentials`, such as
+    `grpc.ssl_channel_credentials` gives, turn TLS on.
 
     `timeout` is each call's deadline in seconds. `wait` is how many seconds to wait for a server
     that is still starting; without it, one that is not there raises `Unavailable` at once.
     """
     address = address or os.environ.get("TENSIDE_SERVER") or "127.0.0.1:50051"
-    caller = Caller(Channel(address), timeout)
+    token = os.environ.get("TENSIDE_TOKEN", "") if token is None else token
+    caller = Caller(Channel(address, token, credentials), timeout)
     options = {"wait_for_ready": True, "timeout": wait} if wait else {}
     try:
         info = caller.call("GetServerInfo", pb.GetServerInfoRequest(skip_devices=True), **options)

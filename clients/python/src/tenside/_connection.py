@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from tenside._errors import from_status
+from tenside._errors import InvalidArgument, from_status
 from tenside.v1 import service_pb2_grpc
 
 # The newest API revision whose fields this client sends.
@@ -35,13 +35,24 @@ _OPTIONS: dict[str, int | str] = {
 class Channel:
     """A gRPC channel and its methods. The two streams carry messages as bytes."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(
+        self, address: str, token: str, credentials: grpc.ChannelCredentials | None
+    ) -> None:
+        # A token that was read from a file ends in a newline.
+        token = token.strip()
+        # gRPC would refuse these too, in a message that quotes the token.
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidArgument("a token must be printable ASCII", "INVALID_REQUEST")
+        self.headers = [("authorization", f"Bearer {token}")] if token else []
         options = dict(_OPTIONS)
         if address.startswith("unix:"):
             # gRPC's default is the escaped path, which is not a valid HTTP/2 authority.
             options["grpc.default_authority"] = "localhost"
         self.address = address
-        self.grpc = grpc.insecure_channel(address, list(options.items()))
+        if credentials is None:
+            self.grpc = grpc.insecure_channel(address, list(options.items()))
+        else:
+            self.grpc = grpc.secure_channel(address, credentials, list(options.items()))
         self.stub = service_pb2_grpc.TensorServiceStub(self.grpc)  # type: ignore[no-untyped-call]
         self.upload: Any = self.grpc.stream_unary(f"{_SERVICE}/Upload")
         self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
@@ -62,7 +73,7 @@ class Caller:
 
     def options(self) -> dict[str, Any]:
         """The headers and deadline of every call."""
-        headers = [("tenside-min-revision", str(REVISION))]
+        headers = [("tenside-min-revision", str(REVISION)), *self.channel.headers]
         if self.session_id:
             headers.append(("tenside-session", self.session_id))
         return {"metadata": headers, "timeout": self.timeout}

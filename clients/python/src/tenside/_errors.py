@@ -14,16 +14,21 @@ class Error(Exception):
 
     `code` is the canonical gRPC code. `reason` is the stable name to match on; it is empty when
     the failure did not come from Tenside, as when the connection broke. `metadata` has the figures
-    that go with the reason, and `retry_delay` the seconds that an overloaded server asks to wait.
+    that go with the reason, and `retry_after` the seconds that an overloaded server asks to wait.
     """
 
     code = grpc.StatusCode.UNKNOWN
-    retry_delay: float | None = None
+    retry_after: float | None = None
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.reason = reason
         self.metadata: Mapping[str, str] = {}
+
+    @property
+    def retry_delay(self) -> float | None:
+        """`retry_after`, under the name that it has in gRPC's `RetryInfo`."""
+        return self.retry_after
 
 
 class InvalidArgument(Error, ValueError):
@@ -39,7 +44,7 @@ class NotFound(Error):
 
 
 class ResourceExhausted(Error):
-    """A limit on memory, names, sessions or disk space would be passed."""
+    """The server is overloaded, or short of memory, names, sessions or disk space."""
 
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
 
@@ -146,5 +151,5 @@ def from_status(call: Any) -> Error:
         if detail.Unpack(info):
             error.metadata = dict(info.metadata)
         elif detail.Unpack(retry):
-            error.retry_delay = retry.retry_delay.ToTimedelta().total_seconds()
+            error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
     return error

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf import json_format
@@ -14,7 +14,7 @@ from google.protobuf import json_format
 from tenside._context import is_tracing
 from tenside._dtypes import from_wire
 from tenside._elements import Elements, as_array, from_array, to_array
-from tenside._errors import Aborted, Error, InvalidArgument, TraceError
+from tenside._errors import Aborted, Error, InvalidArgument, TraceError, Unimplemented
 from tenside._explanations import explained
 from tenside._graph import Graph
 from tenside._tensor import Operand, Tensor
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from tenside._session import Session
 
 Keep: TypeAlias = "Mapping[str, str | None] | Mapping[int, str | None] | Mapping[Any, str | None]"
+
+
+class StepTime(NamedTuple):
+    """How long one step of a program took on the server."""
+
+    op: str
+    outputs: tuple[str, ...]
+    seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,17 +96,11 @@ class Program:
                 inputs = _inputs(interface, args, kwargs)
                 return self._run(interface, inputs, keep or {}, if_version or {})
             except Aborted:
-                # Nothing was committed. If the name has a new program, its interface may differ.
+                # Nothing was committed, and the cause may be that the name has a new program.
                 handle = _look_up(self._session, self.name).program
                 if handle.version == interface.handle.version:
                     raise
-                same = (handle.parameters, handle.results) == (
-                    interface.handle.parameters,
-                    interface.handle.results,
-                )
-                self._interface = (
-                    dataclasses.replace(interface, handle=handle) if same else _Interface.of(handle)
-                )
+                self._follow(handle)
 
     def _run(
         self,
@@ -142,6 +144,33 @@ class Program:
         keep = dict.fromkeys(self.results, "")
         request = pb.RunRequest(program=self.name, keep=keep, dry_run=True)
         return self._send(self._interface, request, _inputs(self._interface, args, kwargs))
+
+    def time_steps(self, /, *args: Operand, **kwargs: Operand) -> list[StepTime]:
+        """Runs it and drops the results. Gives the server's time for each step, in order."""
+        stored = _look_up(self._session, self.name)
+        self._follow(stored.program)
+        request = pb.RunRequest(
+            program=self.name,
+            keep=dict.fromkeys(self.results, ""),
+            if_version={self.name: stored.program.version},
+            time_steps=True,
+        )
+        response = self._send(self._interface, request, _inputs(self._interface, args, kwargs))
+        self._session.release(*(handle.name for handle in response.tensors.values()))
+        if len(response.step_times) != len(stored.steps):
+            raise Unimplemented("this server does not time steps", "UNSUPPORTED")
+        return [
+            StepTime(str(step.WhichOneof("op")), tuple(step.outputs), took.ToNanoseconds() / 1e9)
+            for step, took in zip(stored.steps, response.step_times, strict=True)
+        ]
+
+    def _follow(self, handle: pb.ProgramHandle) -> None:
+        """Takes on the version that the name has now, whose interface may differ."""
+        known = self._interface
+        if (handle.parameters, handle.results) == (known.handle.parameters, known.handle.results):
+            self._interface = dataclasses.replace(known, handle=handle)
+        else:
+            self._interface = _Interface.of(handle)
 
     def _send(
         self, interface: _Interface, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]

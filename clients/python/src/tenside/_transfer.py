@@ -1,4 +1,4 @@
-"""Streams a tensor's bytes up and down, and goes on where a broken connection left off.
+"""Streams a tensor's bytes up and down, and goes on after a broken connection or an overload.
 
 Chunks bypass protobuf, which would copy each of them twice more. In both directions a chunk
 message is field 2 alone: a tag, a length and the bytes.
@@ -7,17 +7,20 @@ message is field 2 alone: a tag, a length and the bytes.
 from __future__ import annotations
 
 import hashlib
+import random
 import secrets
+import time
 from collections.abc import Callable, Iterator
 
 from tenside._connection import Caller, translated
 from tenside._elements import Bytes
-from tenside._errors import DataLoss, DeadlineExceeded, Error, NotFound, Unavailable
+from tenside._errors import DataLoss, DeadlineExceeded, Error, Unavailable
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle
 
-# How long to wait for the server after a break, and how many breaks in a row may bring no progress.
-_RECONNECT_SECONDS = 10.0
+# How long to wait for a server that is out of reach or overloaded.
+_WAIT_SECONDS = 10.0
+# How many breaks in a row may bring no progress.
 _FRUITLESS_ATTEMPTS = 5
 
 
@@ -36,7 +39,7 @@ def upload(caller: Caller, header: pb.UploadHeader, data: Bytes, chunk_bytes: in
             return pb.UploadResponse.FromString(answer).tensor
         except Error as error:
             # The broken stream's last chunks can reach the server after it has given its offset.
-            if not header.upload_id or not (_is_break(error) or error.reason == "OFFSET_MISMATCH"):
+            if not header.upload_id or not (_may_pass(error) or error.reason == "OFFSET_MISMATCH"):
                 raise
             state = _upload_state(caller, header, patience, error)
             if state.HasField("tensor"):
@@ -66,13 +69,12 @@ def _upload_state(
             request = pb.GetUploadRequest(upload_id=header.upload_id)
             state: pb.GetUploadResponse = caller.call("GetUpload", request)
             return state
-        except NotFound as error:
-            if error.reason != "UPLOAD_NOT_FOUND":
+        except Error as error:
+            if error.reason == "UPLOAD_NOT_FOUND":
+                return pb.GetUploadResponse()
+            if not _may_pass(error):
                 raise
-            return pb.GetUploadResponse()
-        except Unavailable as error:
-            if not _is_break(error):
-                raise
+            cause = error
 
 
 def download(
@@ -90,8 +92,8 @@ def download(
                 for message in stream:
                     receiver.take(message)
             return receiver.finish(checksum)
-        except Unavailable as error:
-            if not _is_break(error):
+        except Error as error:
+            if not _may_pass(error):
                 raise
             # The server's checksum covers one stream, so only a whole one vouches for every byte.
             request.offset = 0 if checksum else receiver.position
@@ -135,32 +137,50 @@ class _Receiver:
 
 
 class _Patience:
-    """Decides whether a broken transfer gets another attempt."""
+    """Decides whether a failed transfer gets another attempt."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        self._seconds = min(caller.timeout or _WAIT_SECONDS, _WAIT_SECONDS)
         self._furthest = 0
         self._fruitless = 0
+        self._slept = 0.0
 
     def wait(self, position: int, cause: Error) -> None:
-        """Returns once the server answers again, or raises `cause`."""
-        self._fruitless = 1 if position > self._furthest else self._fruitless + 1
-        self._furthest = max(self._furthest, position)
+        """Returns when it is time for another attempt, or raises `cause`."""
+        if position > self._furthest:
+            self._furthest, self._fruitless, self._slept = position, 0, 0.0
+        if cause.reason == "OVERLOADED":
+            self._back_off(cause)
+        else:
+            self._reconnect(cause)
+
+    def _back_off(self, cause: Error) -> None:
+        asked, left = cause.retry_after, self._seconds - self._slept
+        if not asked or asked > left:
+            raise cause
+        # The pause grows, and varies so that callers who were shed together come back apart.
+        pause = min(left, asked + random.uniform(0, asked + self._slept / 4))
+        time.sleep(pause)
+        self._slept += pause
+
+    def _reconnect(self, cause: Error) -> None:
+        self._fruitless += 1
         if self._fruitless > _FRUITLESS_ATTEMPTS:
             raise cause
-        seconds = min(self._caller.timeout or _RECONNECT_SECONDS, _RECONNECT_SECONDS)
         try:
             request = pb.GetSessionRequest()
-            self._caller.call("GetSession", request, wait_for_ready=True, timeout=seconds)
+            self._caller.call("GetSession", request, wait_for_ready=True, timeout=self._seconds)
         except DeadlineExceeded:
             raise cause from None
-        except Unavailable as error:
-            if not _is_break(error):
+        except Error as error:
+            if not _may_pass(error):
                 raise
 
 
-def _is_break(error: Error) -> bool:
-    return isinstance(error, Unavailable) and not error.reason
+def _may_pass(error: Error) -> bool:
+    """Whether the connection broke or the server shed the call."""
+    return error.reason == "OVERLOADED" or (isinstance(error, Unavailable) and not error.reason)
 
 
 def _chunk_prefix(length: int) -> bytes:
