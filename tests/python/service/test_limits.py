@@ -2,13 +2,14 @@
 
 import os
 
+import grpc
 import numpy as np
 import pytest
 from google.rpc import error_details_pb2
 from service.in_flight import LONG_MATMUL, OpenRunStream, OpenUpload
-from service.observing import KIB, MIB, cpu_seconds, detail, names
+from service.observing import GIB, KIB, MIB, PATIENCE, cpu_seconds, detail, names
 from tenside.v1 import service_pb2
-from wire import refused, step
+from wire import encode, refused, step
 
 X = np.float32(1)
 
@@ -108,8 +109,12 @@ def delimited(message, field, payload):
     return bytes([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2]) + chunk[1:]
 
 
+def empty_elements(message, field):
+    return delimited(message, field, b"") * (30 * MIB)
+
+
 def empty_steps(message):
-    return delimited(message, "steps", b"") * (30 * MIB)
+    return empty_elements(message, "steps")
 
 
 @pytest.mark.parametrize(
@@ -124,8 +129,30 @@ def empty_steps(message):
             ),
         ),
         ("Create", lambda: delimited(service_pb2.CreateRequest, "shape", b"\1" * (60 * MIB))),
+        ("Create", lambda: delimited(service_pb2.CreateRequest, "int_values", bytes(60 * MIB))),
+        ("Release", lambda: empty_elements(service_pb2.ReleaseRequest, "names")),
+        ("Load", lambda: empty_elements(service_pb2.LoadRequest, "include")),
+        ("Run", lambda: empty_elements(service_pb2.RunRequest, "inputs")),
+        (
+            "Upload",
+            lambda: delimited(
+                service_pb2.UploadRequest,
+                "header",
+                delimited(service_pb2.UploadHeader, "shape", b"\1" * (60 * MIB)),
+            ),
+        ),
     ],
-    ids=["steps", "stored steps", "streamed steps", "axes"],
+    ids=[
+        "steps",
+        "stored steps",
+        "streamed steps",
+        "axes",
+        "integers",
+        "names",
+        "patterns",
+        "map entries",
+        "uploaded axes",
+    ],
 )
 def test_input_that_would_expand_when_decoded_is_refused_in_bounded_memory(
     alone, method, request_bytes
@@ -179,3 +206,138 @@ def test_sessions_and_the_error_says_when_to_retry(start):
 def test_lease(caller, seconds):
     with caller.session(ttl={"seconds": 24 * 3600}), refused("LIMIT_EXCEEDED"):
         caller.call("CreateSession", ttl={"seconds": seconds})
+
+
+def after_long_work(*steps, **fields):
+    """A call that would outlast its deadline, if anything ran before the refusal."""
+    fields["keep"] = {"product": "product"} | fields.get("keep", {})
+    request = service_pb2.RunRequest(steps=[*LONG_MATMUL, *steps], **fields)
+    return lambda session: session.stub.Run(request, metadata=session.metadata, timeout=PATIENCE)
+
+
+def far_past_each_limit():
+    """The call, its reason, and the limit as its message must give it."""
+    vast = step("broadcast_to", "x", input="row", shape=[1 << 30, 1 << 18])
+    copies = [step("copy", f"x{at}", input="row") for at in range(101)]
+    return {
+        "rank": (
+            after_long_work(step("create", "x", dtype="u8", shape=[1] * 100_000, fill=1)),
+            "LIMIT_EXCEEDED",
+            16,
+        ),
+        "fetch": (after_long_work(vast, fetch=["x"]), "FETCH_TOO_LARGE", 4 * MIB),
+        "fetch allowed": (after_long_work(max_fetch_bytes=2**64 - 1), "LIMIT_EXCEEDED", 64 * MIB),
+        "steps": (after_long_work(*[copies[0]] * 2000), "LIMIT_EXCEEDED", 1000),
+        "name": (after_long_work(keep={"row": "x" * MIB}), "LIMIT_EXCEEDED", 512),
+        "names": (
+            after_long_work(*copies, keep={f"x{at}": "" for at in range(101)}),
+            "TOO_MANY_NAMES",
+            100,
+        ),
+        "session memory": (after_long_work(filled(2 * GIB), keep={"x": "x"}), "MEMORY_LIMIT", GIB),
+        "server memory": (
+            after_long_work(filled(1 << 50), keep={"x": "shared/x"}),
+            "MEMORY_LIMIT",
+            GIB,
+        ),
+    }
+
+
+COUNTED_LATE = pytest.mark.xfail(strict=True, reason="names are counted only at the commit")
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [pytest.param(key, marks=[COUNTED_LATE] * (key == "names")) for key in far_past_each_limit()],
+)
+def test_a_refusal_gives_the_limit_and_comes_before_any_work_or_allocation(start, limit):
+    call, reason, figure = far_past_each_limit()[limit]
+    caller = start("--max-steps=1000", "--max-names=100", "--memory-limit=1GiB")
+    before = caller.server.memory("VmHWM")
+    code = (
+        "RESOURCE_EXHAUSTED" if reason in ("TOO_MANY_NAMES", "MEMORY_LIMIT") else "INVALID_ARGUMENT"
+    )
+    with caller.session() as session:
+        with refused(reason, code, naming=str(figure)) as caught:
+            call(session)
+        assert names(session) == {}
+    assert len(caught.value.details().encode()) < 2 * KIB
+    assert caller.server.memory("VmHWM") - before < 32 * MIB
+
+
+@pytest.mark.parametrize("method", ["Create", "Run", "RunStream", "Upload", "GetServerInfo"])
+def test_a_message_far_past_the_limit_is_refused_by_its_length_alone(alone, method):
+    before = alone.server.memory("VmHWM")
+    call = alone.channel.stream_stream(f"/tenside.v1.TensorService/{method}")
+    with alone.session() as session, refused("LIMIT_EXCEEDED", naming=str(64 * MIB)):
+        list(call(iter([bytes(256 * MIB)]), metadata=session.metadata))
+    assert alone.server.memory("VmHWM") - before < 32 * MIB
+
+
+def test_a_compressed_message_is_not_inflated_past_the_limit(alone):
+    before = alone.server.memory("VmHWM")
+    request = service_pb2.RunRequest(inputs={"x": encode(np.zeros(256 * MIB, np.uint8))})
+    with pytest.raises(grpc.RpcError, match="gzip") as caught:
+        alone.stub.Run(request, compression=grpc.Compression.Gzip)
+    assert caught.value.code() == grpc.StatusCode.UNIMPLEMENTED
+    assert alone.server.memory("VmHWM") - before < 32 * MIB
+
+
+def test_an_upload_id_is_limited_as_a_name_is(session):
+    with refused("LIMIT_EXCEEDED", naming="512"):
+        session.upload("x", X, upload_id="u" * 513)
+
+
+def test_a_loaded_name_is_limited_with_its_prefix(start, tmp_path):
+    np.save(tmp_path / "ab.npy", X)
+    with start(f"--volume=v={tmp_path}").session() as session:
+        session.call("Load", volume="v", path="ab.npy", prefix="x" * 510)
+        with refused("LIMIT_EXCEEDED", naming="512"):
+            session.call("Load", volume="v", path="ab.npy", prefix="x" * 511)
+
+
+def test_names_alone_cannot_take_more_than_the_memory_limit(start):
+    caller = start("--memory-limit=32MiB")
+    before = caller.server.memory("VmHWM")
+    arguments = {f"x{at}": "x" for at in range(5000)}
+    with caller.session() as session, refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
+        session.upload("x", X)
+        for batch in range(200):
+            keep = {value: f"{batch} {value}".ljust(512) for value in arguments}
+            session.run(arguments=arguments, keep=keep)
+    assert caller.server.memory("VmHWM") - before < 3 * 32 * MIB
+
+
+@pytest.mark.ci
+def test_the_default_number_of_sessions_is_taken_in_bounded_memory_and_no_more(alone):
+    before = alone.server.memory("VmHWM")
+    for _ in range(10_000):
+        alone.call("CreateSession")
+    with refused("TOO_MANY_SESSIONS", "RESOURCE_EXHAUSTED", naming="10000"):
+        alone.call("CreateSession")
+    assert alone.server.memory("VmHWM") - before < 64 * MIB
+
+
+@pytest.mark.ci
+def test_the_default_number_of_names_is_taken_and_no_more(alone):
+    arguments = {f"x{at}": "x" for at in range(9009)}
+    with alone.session() as session:
+        session.upload("x", X)
+        for _ in range(111):
+            session.run(arguments=arguments, keep=dict.fromkeys(arguments, ""))
+        held = session.call("GetSession").session
+        with refused("TOO_MANY_NAMES", "RESOURCE_EXHAUSTED", naming="1000000"):
+            session.upload("y", X)
+    assert held.name_count == 1_000_000
+    assert alone.server.memory("VmHWM") < 1.1 * held.memory_used_bytes + 100 * MIB
+
+
+def test_the_refusals_for_lease_and_run_time_say_what_was_passed(start):
+    caller = start("--max-ttl=1000s", "--max-run-time=250ms")
+    with refused("LIMIT_EXCEEDED", naming="1000"):
+        caller.call("CreateSession", ttl={"seconds": 2000})
+    with (
+        caller.session() as session,
+        refused("RUN_TIME_LIMIT", "DEADLINE_EXCEEDED", naming="out of time"),
+    ):
+        after_long_work()(session)
