@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::Call;
+use super::{Call, waiting_for};
 use crate::backend::fetch;
 use crate::error::{Result, bail, ensure};
 use crate::kernel::{Graph, Operand};
@@ -130,7 +130,8 @@ impl Call {
                 self.backend(tensor.storage.device())?,
                 start + bytes.start..start + bytes.end,
             );
-            part.data = fetch(&mut *backend.queue()?, &[(&tensor.storage, range)])?.remove(0);
+            let copy = || fetch(&mut *backend.queue()?, &[(&tensor.storage, range)]);
+            part.data = waiting_for(backend.device(), copy)?.remove(0);
             return Ok(part);
         }
         let blocks = bytes.start / dtype.block_bytes()..bytes.end.div_ceil(dtype.block_bytes());

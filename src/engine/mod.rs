@@ -25,7 +25,7 @@ pub(crate) use self::metrics::GaugeHold;
 use self::metrics::Metrics;
 pub(crate) use self::one_step::OneStep;
 use self::resumable::Resumables;
-use self::scheduler::Scheduler;
+use self::scheduler::{Scheduler, waiting_for};
 pub(crate) use self::volumes::VolumeSpec;
 use self::volumes::Volumes;
 use crate::arena::{Arena, Caller, Limits, Scope};
@@ -140,6 +140,12 @@ impl Engine {
         self.draining.cancel();
     }
 
+    /// Waits until new calls are refused, and gives the error that they get.
+    pub(crate) async fn drained(self: Arc<Self>) -> Error {
+        self.draining.cancelled().await;
+        draining()
+    }
+
     /// Fails the calls that are left, and frees what sessions hold.
     pub(crate) fn stop(&self) {
         self.drain();
@@ -174,7 +180,10 @@ impl Call {
     }
 
     fn backend(&self, device: Device) -> Result<Arc<dyn Backend>> {
-        self.engine.devices.open(device)
+        let devices = &self.engine.devices;
+        devices
+            .if_open(device)
+            .map_or_else(|| waiting_for(device, || devices.open(device)), Ok)
     }
 
     fn renew(&self) {

@@ -13,6 +13,7 @@ use crate::kernel::{Operand, Origin};
 use crate::memory::Reservation;
 use crate::ops::Literal;
 use crate::program::{Checker, Payer, Plan, Results, StoredProgram, free_names};
+use crate::proto::step::Op;
 use crate::proto::{RunRequest, RunResponse, Step, TensorData};
 use crate::tensor::{Device, Tensor};
 
@@ -121,6 +122,18 @@ impl Call {
         }
         let device = self.device(&request.device)?;
         let resolved = self.resolve(request)?;
+        for step in resolved
+            .program
+            .as_ref()
+            .map_or(&resolved.request.steps, |program| &program.steps)
+        {
+            // Opening a GPU takes too long for planning, which reports any failure with its step.
+            if let Some(Op::ToDevice(target)) = &step.op
+                && self.device(&target.device).is_err()
+            {
+                break;
+            }
+        }
         let (budget, size) = (self.scope.budget(), resolved.size());
         let bookkeeping = budget.reserve((size * BYTES_PER_OPERAND) as u64)?;
         let cost = Some(size as f64 * COST_PER_OPERAND).filter(|&cost| cost > INLINE_CHECKING);

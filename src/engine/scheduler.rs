@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::Call;
@@ -17,6 +18,7 @@ use crate::error::{Error, Result, error};
 use crate::kernel::Operand;
 use crate::memory::Budget;
 use crate::program::{Plan, Results};
+use crate::tensor::Device;
 
 /// Work of fewer nanoseconds than this takes less time than handing it over would.
 const INLINE_COST: f64 = 30e3;
@@ -192,6 +194,18 @@ impl Call {
         }));
         self.work(async { outcome.await.unwrap_or_else(|_| Err(super::draining())) })
             .await
+    }
+}
+
+/// For work on a thread of the server's that may wait for a device. Other calls move to another thread.
+pub(super) fn waiting_for<T>(device: Device, work: impl FnOnce() -> T) -> T {
+    let has_others = || {
+        Handle::try_current()
+            .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
+    };
+    match device != Device::Cpu && has_others() {
+        true => tokio::task::block_in_place(work),
+        false => work(),
     }
 }
 

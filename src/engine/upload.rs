@@ -6,9 +6,9 @@ use std::sync::Arc;
 use futures_util::{Stream, TryStreamExt};
 use ring::digest::{Context, SHA256};
 
-use super::Call;
 use super::handles::tensor_handle;
 use super::resumable::Turn;
+use super::{Call, waiting_for};
 use crate::arena::Value;
 use crate::backend::Backend;
 use crate::error::{Result, bail, ensure, error};
@@ -50,9 +50,11 @@ impl Partial {
             "more came than the {size} bytes that {dtype}{shape} takes"
         );
         // The connection's own task goes on receiving while a GPU copies.
-        let mut queue = self.backend.queue()?;
-        queue.write(&mut self.buffer, self.received, chunk)?;
-        queue.finish(&mut [])?;
+        waiting_for(self.backend.device(), || {
+            let mut queue = self.backend.queue()?;
+            queue.write(&mut self.buffer, self.received, chunk)?;
+            queue.finish(&mut [])
+        })?;
         self.received += chunk.len();
         if let Some(hasher) = &mut self.hasher {
             hasher.update(chunk);
@@ -198,7 +200,7 @@ impl Call {
                 .reserve(size as u64)?;
             let hasher =
                 (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
-            let buffer = backend.queue()?.allocate(size)?;
+            let buffer = waiting_for(backend.device(), || backend.queue()?.allocate(size))?;
             Ok(Partial {
                 header,
                 received: 0,

@@ -145,6 +145,10 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Moves some of the bytes into a reservation of their own.
     pub(crate) fn split_off(&mut self, bytes: u64) -> Self {
         debug_assert!(bytes <= self.bytes, "more was used than was reserved");

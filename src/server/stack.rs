@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Request, Response};
 use hyper::body::Incoming;
 use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
@@ -26,6 +28,9 @@ use crate::proto::{DESCRIPTOR_BYTES, METHODS};
 
 /// The most that health and reflection read, which take calls from anyone.
 pub(super) const SMALL_REQUEST_BYTES: usize = 4 << 10;
+const MOST_HEALTH_CHECKS: usize = 4096;
+/// Each may hold a few hundred KiB of replies.
+const MOST_REFLECTIONS: usize = 128;
 
 pub(super) struct Stack {
     pub(super) engine: Arc<Engine>,
@@ -35,6 +40,8 @@ pub(super) struct Stack {
     /// Health and reflection.
     others: Routes,
     calls: Arc<Semaphore>,
+    health_checks: Arc<Semaphore>,
+    reflections: Arc<Semaphore>,
 }
 
 impl Stack {
@@ -67,6 +74,8 @@ impl Stack {
                 .max_decoding_message_size(limits.max_message_bytes),
             others: others.prepare(),
             calls: Arc::new(Semaphore::new(limits.max_calls)),
+            health_checks: Arc::new(Semaphore::new(MOST_HEALTH_CHECKS)),
+            reflections: Arc::new(Semaphore::new(MOST_REFLECTIONS)),
             access: Arc::new(access),
             traces,
             engine,
@@ -87,30 +96,37 @@ impl Stack {
         let method = METHODS
             .iter()
             .find(|&&known| service == SERVICE_NAME && known == method);
-        let (mut record, response);
-        if let Some(method) = method {
-            let span = self
-                .traces
-                .as_ref()
-                .map(|traces| traces.start(method, request.headers()));
-            record = Record::new(self.engine.clone(), method, span);
-            let outcome = self.call(method, request, &peer, &mut record).await;
-            response = outcome.unwrap_or_else(|error| status::status(error).into_http());
-        } else {
-            let label = if service == "grpc.health.v1.Health" {
-                "health"
-            } else {
-                "other"
-            };
-            record = Record::new(self.engine.clone(), label, None);
-            let Ok(answer) = self.others.clone().oneshot(request).await;
-            response = answer;
-        }
+        let label = match (method, service) {
+            (Some(method), _) => method,
+            (None, "grpc.health.v1.Health") => "health",
+            (None, _) => "other",
+        };
+        let traces = self.traces.as_ref().filter(|_| method.is_some());
+        let span = traces.map(|traces| traces.start(label, request.headers()));
+        let mut record = Record::new(self.engine.clone(), label, span);
+
+        let deadline =
+            time_allowed(request.headers()).and_then(|allowed| Instant::now().checked_add(allowed));
+        let call = self.call(label, request, &peer, &mut record);
+        let outcome = match deadline {
+            None => call.await,
+            Some(deadline) => timeout_at(deadline, call)
+                .await
+                .unwrap_or_else(|_| Err(too_late())),
+        };
+        let response = outcome.unwrap_or_else(|error| status::status(error).into_http());
         record.note_status(response.headers());
-        response.map(|body| Outbound { body, record, peer })
+        let interruption = match (label, deadline) {
+            ("other", _) => Some(self.engine.clone().drained().boxed()),
+            ("RunStream" | "Download", Some(deadline)) => {
+                Some(sleep_until(deadline).map(|()| too_late()).boxed())
+            }
+            _ => None,
+        };
+        response.map(|body| Outbound::new(body, record, peer, interruption))
     }
 
-    /// Nothing of the request's body is read until the call has been let in.
+    /// Nothing of the request's body is read until the call has been let in. `method` is its label.
     async fn call(
         &self,
         method: &str,
@@ -118,40 +134,50 @@ impl Stack {
         peer: &Peer,
         record: &mut Record,
     ) -> Result<Response<Body>> {
-        let credentials = Credentials {
-            access: self.access.clone(),
-            certified: peer.certified.clone(),
-            authorization: request.headers().get(AUTHORIZATION).cloned(),
-        };
-        let caller = credentials.caller()?;
-        request.extensions_mut().insert((caller, credentials));
-
         let limits = self.engine.limits();
-        let place = self.calls.clone().try_acquire_owned();
-        record.place = Some(place.map_err(|_| {
-            error!(
-                Overloaded,
-                "the server has its limit of {} calls", limits.max_calls
-            )
-        })?);
-
-        let pace = match method {
-            "RunStream" => Pace::Free,
-            "Upload" => Pace::AfterFirst,
-            _ => Pace::Whole,
+        let (places, kind, pace) = match method {
+            "health" => (&self.health_checks, "health checks", Pace::Whole),
+            "other" => (&self.reflections, "reflection calls", Pace::Whole),
+            "RunStream" => (&self.calls, "calls", Pace::Free),
+            "Upload" => (&self.calls, "calls", Pace::AfterFirst),
+            _ => (&self.calls, "calls", Pace::Whole),
         };
-        let (allowed, held) = (time_allowed(request.headers()), Held::default());
+        let is_for_anyone = !Arc::ptr_eq(places, &self.calls);
+        if !is_for_anyone {
+            let credentials = Credentials {
+                access: self.access.clone(),
+                certified: peer.certified.clone(),
+                authorization: request.headers().get(AUTHORIZATION).cloned(),
+            };
+            request
+                .extensions_mut()
+                .insert((credentials.caller()?, credentials));
+        }
+        let place = places.clone().try_acquire_owned();
+        record.place =
+            Some(place.map_err(|_| error!(Overloaded, "the server has as many {kind} as it may"))?);
+
+        let held = Held::default();
         let request =
             request.map(|body| Inbound::new(body, self.engine.clone(), held.clone(), pace));
-        let reply = DecodingRoom::new(limits).around(self.tensors.clone().oneshot(request));
-        let Ok(response) = match allowed {
-            None => reply.await,
-            Some(allowed) => tokio::time::timeout(allowed, reply)
-                .await
-                .map_err(|_| error!(DeadlinePassed, "the call's deadline has passed"))?,
+        let Ok(response) = match is_for_anyone {
+            true => self.others.clone().oneshot(request).await,
+            false => {
+                DecodingRoom::new(limits)
+                    .around(self.tensors.clone().oneshot(request))
+                    .await
+            }
         };
-        Ok(status::explain_unread_request(response))
+        Ok(if is_for_anyone {
+            response
+        } else {
+            status::explain_unread_request(response)
+        })
     }
+}
+
+fn too_late() -> crate::error::Error {
+    error!(DeadlinePassed, "the call's deadline has passed")
 }
 
 /// The caller's deadline. gRPC writes it as up to eight digits and a unit.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
 use http_body::{Body, Frame};
 use parking_lot::Mutex;
 use tokio::time::Sleep;
@@ -14,14 +16,17 @@ use super::connection::Peer;
 use super::record::Record;
 use super::status::status;
 use crate::engine::Engine;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::memory::Reservation;
 
 /// A flag and a length come before each gRPC message.
 const PREFIX_BYTES: usize = 5;
 
-/// For the message that is being received or acted on.
+/// Room for a call's largest request so far. tonic keeps a buffer of that size until the call ends.
 pub(super) type Held = Arc<Mutex<Option<Reservation>>>;
+
+/// Says why a reply must end early.
+pub(super) type Interruption = BoxFuture<'static, Error>;
 
 /// When a request's next bytes must come in time.
 #[derive(Clone, Copy, PartialEq)]
@@ -82,8 +87,10 @@ impl Inbound {
                 // tonic refuses one that is too long for good.
                 if self.missing <= self.engine.limits().max_message_bytes {
                     let mut held = self.held.lock();
-                    *held = None;
-                    *held = self.engine.reserve_transit(self.missing)?;
+                    if self.missing as u64 > held.as_ref().map_or(0, Reservation::bytes) {
+                        *held = None;
+                        *held = self.engine.reserve_transit(self.missing)?;
+                    }
                 }
             }
             let taken = bytes.len().min(self.missing);
@@ -100,7 +107,6 @@ impl Inbound {
 
     fn wait(&mut self, cx: &mut Context<'_>) -> Poll<Status> {
         if self.pace == Pace::Free && self.prefix.is_empty() {
-            *self.held.lock() = None;
             return Poll::Pending;
         }
         let most = self.engine.limits().stall_timeout;
@@ -136,9 +142,44 @@ impl Body for Inbound {
 
 /// A reply. Its call is on record until it ends, and its bytes count until they have been sent.
 pub(super) struct Outbound {
-    pub(super) body: tonic::body::Body,
-    pub(super) record: Record,
-    pub(super) peer: Arc<Peer>,
+    body: tonic::body::Body,
+    record: Record,
+    peer: Arc<Peer>,
+    interruption: Option<Interruption>,
+    /// tonic keeps a buffer of the largest frame's size.
+    largest: Reservation,
+}
+
+impl Outbound {
+    pub(super) fn new(
+        body: tonic::body::Body,
+        record: Record,
+        peer: Arc<Peer>,
+        interruption: Option<Interruption>,
+    ) -> Self {
+        let largest = record.engine().charge_transit(0);
+        Self {
+            body,
+            record,
+            peer,
+            interruption,
+            largest,
+        }
+    }
+
+    /// Gives the trailers with which the reply ends, once it is interrupted.
+    fn wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>, Status>> {
+        let Some(interruption) = &mut self.interruption else {
+            return Poll::Pending;
+        };
+        let (why, mut trailers) = (ready!(interruption.as_mut().poll(cx)), HeaderMap::new());
+        (self.body, self.interruption) = (tonic::body::Body::empty(), None);
+        Poll::Ready(
+            status(why)
+                .add_header(&mut trailers)
+                .map(|()| Frame::trailers(trailers)),
+        )
+    }
 }
 
 struct Unsent {
@@ -160,12 +201,19 @@ impl Body for Outbound {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let next = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let next = match Pin::new(&mut self.body).poll_frame(cx) {
+            Poll::Ready(next) => next,
+            Poll::Pending => Some(ready!(self.wait(cx))),
+        };
         let Some(Ok(frame)) = next else {
             return Poll::Ready(next);
         };
         if let Some(trailers) = frame.trailers_ref() {
             self.record.note_status(trailers);
+        }
+        let size = frame.data_ref().map_or(0, Bytes::len);
+        if size as u64 > self.largest.bytes() {
+            self.largest = self.record.engine().charge_transit(size);
         }
         let engine = self.record.engine();
         Poll::Ready(Some(Ok(frame.map_data(|bytes| {

@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
@@ -12,6 +11,7 @@ use smallvec::SmallVec;
 use super::Cpu;
 use super::access::{Sink, Source, Span};
 use super::isa::Isa;
+use super::workers::on_workers;
 use crate::backend::{Buffers, Cancel};
 use crate::error::Result;
 use crate::kernel::{Operand, Slot};
@@ -148,24 +148,6 @@ impl<'a> Context<'a> {
 fn find<'a>(spans: &[(Slot, Span<'a>)], operand: &Operand) -> Span<'a> {
     let found = spans.iter().find(|(slot, _)| *slot == operand.slot);
     found.expect("every operand has a buffer").1
-}
-
-/// Outside a thread pool the program was judged too short to be worth sharing.
-fn on_workers(workers: usize, work: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
-    if workers < 2 || rayon::current_thread_index().is_none() {
-        return work();
-    }
-    let failure = OnceLock::new();
-    let attempt = || {
-        if let Err(error) = work() {
-            failure.get_or_init(|| error);
-        }
-    };
-    rayon::in_place_scope(|scope| {
-        (1..workers).for_each(|_| scope.spawn(|_| attempt()));
-        attempt();
-    });
-    failure.into_inner().map_or(Ok(()), Err)
 }
 
 pub(super) struct Scratch<'a, T> {

@@ -29,6 +29,7 @@ mod scatter;
 mod sort;
 mod tiling;
 mod transpose;
+mod workers;
 
 use std::sync::Arc;
 

@@ -26,6 +26,9 @@ fn name_of(result: CUresult) -> String {
 }
 
 fn unusable(result: CUresult) -> Error {
+    if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+        return error!(MemoryLimit, "the card is too full to be opened");
+    }
     error!(
         InvalidDevice,
         "the NVIDIA driver answers {}",
@@ -115,6 +118,18 @@ impl Context {
                 InvalidDevice,
                 "the NVIDIA driver is older than CUDA 12"
             );
+            // The loader may have found a stale toolkit's first.
+            let mut nvrtc_major = 0;
+            let _ = cudarc::nvrtc::sys::nvrtcVersion(&mut nvrtc_major, &mut 0);
+            let blas_major = (cudarc::cublaslt::sys::cublasLtGetVersion() / 10_000) as i32;
+            for (library, major) in [("libnvrtc", nvrtc_major), ("libcublasLt", blas_major)] {
+                let newest = version / 1000;
+                ensure!(
+                    (12..=newest).contains(&major),
+                    InvalidDevice,
+                    "the {library} that was found is of CUDA {major}, and must be of 12 to {newest}, the driver's; a plain {library}.so is tried first"
+                );
+            }
             let raw_device =
                 answer(|device| sys::cuDeviceGet(device, ordinal.into())).map_err(unusable)?;
             let raw = answer(|context| sys::cuDevicePrimaryCtxRetain(context, raw_device));

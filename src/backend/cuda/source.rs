@@ -48,13 +48,17 @@ fn label(dtype: DType) -> String {
 
 fn view_type(view: &View, specialised: bool) -> String {
     let ranks = format!("{}, {}", view.outer.len(), view.inner.len());
+    let is_dense = specialised && matches!(view.inner[..], [(_, 1)]);
     match view.elements {
         Elements::Stored(_, dtype) if dtype.block_len() > 1 => {
             let (length, bytes) = (dtype.block_len(), dtype.block_bytes());
-            format!("View<{}, {ranks}, {length}, {bytes}>", label(dtype))
+            format!(
+                "View<{}, {ranks}, {is_dense}, {length}, {bytes}>",
+                label(dtype)
+            )
         }
         _ if !specialised => format!("View<ANY, {ranks}>"),
-        Elements::Stored(_, dtype) => format!("View<{}, {ranks}>", label(dtype)),
+        Elements::Stored(_, dtype) => format!("View<{}, {ranks}, {is_dense}>", label(dtype)),
         Elements::Constant => format!("View<CONSTANT, {ranks}>"),
         Elements::Absent => format!("View<ABSENT, {ranks}>"),
     }

@@ -24,7 +24,9 @@ pub(super) fn row_norm(norm: &RowNorm) -> Launch {
         true => length.div_ceil(group).next_power_of_two().min(MOST_HELD),
         false => 2,
     };
+    let is_exact = launch.specialised && length == held * group;
     launch
+        .define("EXACT", is_exact)
         .define("T", Compute::of(norm.input.dtype).dtype())
         .define("NORM", name)
         .define("HELD", held)

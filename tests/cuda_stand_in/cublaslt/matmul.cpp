@@ -176,6 +176,8 @@ double read_scale(const void* value, cudaDataType type) {
 
 }  // namespace
 
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
     return status_of(in_context(__func__, [&](CUctx_st& context) {
         *handle = reinterpret_cast<cublasLtHandle_t>(new char);

@@ -30,7 +30,7 @@ static nvrtcResult give_text(nvrtcProgram program, std::string _nvrtcProgram::*t
 }
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-    *major = CUDA_VERSION / 1000;
+    *major = stand_in::injected("old-nvrtc") ? 11 : CUDA_VERSION / 1000;
     *minor = CUDA_VERSION % 1000 / 10;
     return NVRTC_SUCCESS;
 }

@@ -33,6 +33,7 @@ def environment(cache=None, **controls):
     memory: the bytes of each, 4 GiB by default.
     control: a folder. While it holds a file `lost`, a synchronisation loses its device for good.
         While it holds `no-algorithm`, cuBLASLt's heuristic finds nothing.
+        While it holds `old-nvrtc`, NVRTC says that it is of CUDA 11.
     log: a file that gains a line for each initialisation, allocation, free, trim, synchronisation,
         compilation, launch and matmul.
     """

@@ -139,3 +139,9 @@ def test_a_lost_gpu_fails_its_calls_and_the_health_check(on_stand_in, driver):
                 session.fetch(steps)
         eventually(lambda: health() == health_pb2.HealthCheckResponse.NOT_SERVING)
     assert caller.fetch(steps, {"x": np.float32(-2)}) == [2]
+
+
+def test_a_library_of_another_cuda_is_named_before_the_gpu_opens(on_stand_in, driver):
+    driver.inject("old-nvrtc")
+    with refused("INVALID_DEVICE", naming="libnvrtc that was found is of CUDA 11"):
+        on_stand_in().call("CreateSession", device="cuda:0")

@@ -49,7 +49,7 @@ def test_open_streams_count_as_calls_and_health_does_not(start):
     caller = start("--max-calls=2")
     streams = [OpenRunStream(caller).send() for _ in range(2)]
     assert all(stream.receive() for stream in streams)
-    with shed("2 calls"):
+    with shed("many calls"):
         caller.call("List")
     check_health(caller)
     streams[0].finish()
@@ -114,12 +114,54 @@ def test_large_messages_are_shed_by_their_declared_size_and_small_ones_get_past(
     caller.run(inputs={"x": large}, fetch=["x"])
 
 
-def test_a_stream_holds_room_only_for_its_current_message(start):
-    caller = start(*SMALL_TRANSIT, MONITOR)
+def test_a_stream_holds_room_for_its_largest_request_and_reply_until_it_ends(start):
+    caller = start(MONITOR)
     monitor, stream = Monitor(caller.server), OpenRunStream(caller)
-    for _ in range(8):
-        stream.send(inputs={"x": dict(dtype="DTYPE_U8", shape=[MIB], data=bytes(MIB))}).receive()
+    for size in [MIB] * 8 + [1]:
+        x = dict(dtype="DTYPE_U8", shape=[size], data=bytes(size))
+        stream.send(inputs={"x": x}, fetch=["x"]).receive()
+    eventually(lambda: 2 * MIB < monitor.metrics()["transit_bytes"] < 2.01 * MIB)
+    stream.finish()
     eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
+
+
+def test_the_start_of_another_message_frees_no_room(start):
+    server = start(MONITOR).server
+    monitor = Monitor(server)
+    request = service_pb2.RunRequest(inputs={"x": dict(data=bytes(32 * KIB))})
+    with RawConnection(server.address) as connection:
+        connection.call("Run", framed(request) + prefix(1))
+        eventually(lambda: monitor.metrics()["received_bytes_total"] > 32 * KIB)
+        assert monitor.metrics()["transit_bytes"] == request.ByteSize()
+
+
+def test_reflection_has_a_limit_of_its_own_and_does_not_put_off_the_exit(start):
+    caller = start("--shutdown-grace=10m", MONITOR)
+    monitor = Monitor(caller.server)
+    path = {":path": "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"}
+    with RawConnection(caller.server.address) as connection:
+        for _ in range(200):
+            connection.call("", b"", headers=path)
+        ended(monitor, "other", "RESOURCE_EXHAUSTED", "OVERLOADED")
+        eventually(lambda: monitor.metrics()["calls_in_flight"] == 128)
+        check_health(caller)
+        caller.call("List")
+        caller.server.process.terminate()
+        for _ in range(200):
+            connection.wait_for_status()
+    assert caller.server.process.wait(PATIENCE) == 0
+
+
+def test_a_program_is_never_stuck_beneath_a_later_one(start):
+    caller = start("--threads=4")
+    x = step("create", "x", dtype="f32", shape=[1024, 1024], fill=0)
+    request = service_pb2.RunRequest(steps=[x, *[step("matmul", "x", a="x", b="x")] * 40])
+    with caller.session() as first, caller.session() as second:
+        earlier = first.stub.Run.future(request, metadata=first.metadata)
+        eventually(lambda: session_bytes(first) > MIB)
+        later = start_long_matmul(second)
+        earlier.result()
+        assert not later.done()
 
 
 @pytest.mark.parametrize(
@@ -175,13 +217,15 @@ def test_a_connection_that_says_nothing_is_closed(start, ca, uses_tls):
             pass
 
 
-def test_the_server_keeps_a_deadline_that_its_caller_does_not(start):
+@pytest.mark.parametrize("method", ["Run", "RunStream"])
+def test_the_server_keeps_a_deadline_that_its_caller_does_not(start, method):
     caller = start(MONITOR)
     monitor = Monitor(caller.server)
     request = service_pb2.RunRequest(steps=LONG_MATMUL, keep={"product": "shared/p"})
+    message = request if method == "Run" else service_pb2.RunStreamRequest(run=request)
     with RawConnection(caller.server.address) as connection:
-        connection.call("Run", framed(request), end=True, headers={"grpc-timeout": "200m"})
-        ended(monitor, "Run", "DEADLINE_EXCEEDED", "DEADLINE_PASSED")
+        connection.call(method, framed(message), end=True, headers={"grpc-timeout": "200m"})
+        ended(monitor, method, "DEADLINE_EXCEEDED", "DEADLINE_PASSED")
         eventually(lambda: server_bytes(caller) == 0)
 
 

@@ -1,5 +1,5 @@
 // A group of threads normalises one row. Each holds its first HELD elements in registers, and reads any
-// others again for each pass.
+// others again for each pass. If the row is EXACT, it has just those, and needs no tests of bounds.
 
 struct Row {
     const Arguments& p;
@@ -9,16 +9,17 @@ struct Row {
 
     INLINE void read() {
 #pragma unroll
-        for (int nth = 0; nth < HELD; nth++) held[nth] = p.input.get<T>(start, min(i64(lane + nth * group), p.length - 1));
+        for (int nth = 0; nth < HELD; nth++) held[nth] = p.input.get<T>(start, EXACT ? i64(lane) + nth * group : min(i64(lane + nth * group), p.length - 1));
     }
 
     template <class Visit> INLINE void each_held(Visit visit) const {
 #pragma unroll
         for (int nth = 0; nth < HELD; nth++)
-            if (lane + nth * group < length) visit(held[nth], lane + nth * group);
+            if ((EXACT ? 0 : lane + nth * group) < length) visit(held[nth], i64(lane) + nth * group);
     }
 
     template <class Visit> INLINE void each_other(Visit visit) const {
+        if (EXACT) return;
 #pragma unroll 4
         for (i64 j = lane + HELD * group; j < length; j += group) visit(p.input.get<T>(start, j), j);
     }

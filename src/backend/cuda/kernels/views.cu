@@ -72,8 +72,9 @@ template <int RANK> struct Walk {
     __device__ __noinline__ i64 at_any(u64 index) const { return at(index); }
 };
 
-// DTYPE is ANY where it is left until the launch. Elements of blocks can only be read.
-template <int DTYPE, int OUTER, int INNER, u32 BLOCK_LENGTH = 1, u32 BLOCK_BYTES = 0> struct View {
+// DTYPE is ANY where it is left until the launch. A DENSE row has consecutive elements. Those of blocks can
+// only be read.
+template <int DTYPE, int OUTER, int INNER, bool DENSE = false, u32 BLOCK_LENGTH = 1, u32 BLOCK_BYTES = 0> struct View {
     u8* bytes;
     i64 given_dtype;
     i64 offset;
@@ -90,18 +91,19 @@ template <int DTYPE, int OUTER, int INNER, u32 BLOCK_LENGTH = 1, u32 BLOCK_BYTES
     }
 
     INLINE i64 row(i64 index) const { return offset + along(outer, index); }
+    INLINE i64 place(i64 column) const { return DENSE ? column : along(inner, column); }
 
     // `start` is a row's position, and by default that of the only row.
     template <class N> INLINE N get(i64 start, i64 column) const {
-        i64 at = start + along(inner, column);
+        i64 at = start + place(column);
         if constexpr (BLOCK_LENGTH > 1) return cast<N>(decode<DTYPE>(bytes + u64(at) / BLOCK_LENGTH * BLOCK_BYTES, u64(at) % BLOCK_LENGTH));
         else if constexpr (DTYPE == ANY) return load_any<N>(dtype(), bytes, at);
         else return load<N>(DTYPE, bytes, at);
     }
 
     template <class N> INLINE void put(i64 start, i64 column, N x, bool saturate = false) const {
-        if constexpr (DTYPE == ANY) store_any(dtype(), bytes, start + along(inner, column), x, saturate);
-        else store(DTYPE, bytes, start + along(inner, column), x, saturate);
+        if constexpr (DTYPE == ANY) store_any(dtype(), bytes, start + place(column), x, saturate);
+        else store(DTYPE, bytes, start + place(column), x, saturate);
     }
 
     template <class N> INLINE N get(i64 column) const { return get<N>(offset, column); }

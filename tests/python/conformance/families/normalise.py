@@ -33,6 +33,7 @@ def row_cases(draw):
     if draw.bulk:
         yield dict(input=draw(263 * draw.bulk, 269))
         yield dict(input=draw(2, 35_003 * draw.bulk))
+        yield from (dict(input=draw(259, 256)), dict(input=draw(17, 4096)))
     if draw.dtype == "f32":
         yield dict(input=draw(23_003, 3))
         yield dict(input=draw(263, 269), axis=0)

@@ -1,0 +1,72 @@
+//! Shares a kernel with whichever of a pool's threads are free.
+//!
+//! rayon's scopes would do, but a thread that waits at the end of one takes other jobs meanwhile. It
+//! could take a whole program, and its own would be stuck beneath that, cancelled or not.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::RwLock;
+
+use crate::error::{Error, Result};
+
+/// The others are mostly within a tile of done, and waking from a sleep takes as long as a short one.
+const SPIN: Duration = Duration::from_micros(200);
+
+type Work<'a> = dyn Fn() -> Result<()> + Sync + 'a;
+
+/// A thread reads `work` for as long as it takes part.
+struct Offer {
+    work: RwLock<Option<&'static Work<'static>>>,
+    failure: OnceLock<Error>,
+}
+
+impl Offer {
+    fn take_part(&self) {
+        let Some(offered) = self.work.try_read() else {
+            return;
+        };
+        let outcome = offered.map(|work| catch_unwind(AssertUnwindSafe(work)));
+        if let Some(Err(error)) =
+            outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
+        {
+            self.failure.get_or_init(|| error);
+        }
+    }
+}
+
+/// Waits for those who take part, and turns latecomers away.
+struct Withdrawal<'a>(&'a Offer);
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while self.0.work.is_locked() && start.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
+        *self.0.work.write() = None;
+    }
+}
+
+/// Runs `work` on this thread, and at the same time on up to `workers - 1` others. Outside a thread
+/// pool the program was judged too short to be worth sharing.
+pub(super) fn on_workers(workers: usize, work: &Work<'_>) -> Result<()> {
+    if workers < 2 || rayon::current_thread_index().is_none() {
+        return work();
+    }
+    // SAFETY: the offer is withdrawn before this function returns or unwinds, and the reference is
+    // used only under the lock.
+    let lent = unsafe { std::mem::transmute::<&Work<'_>, &'static Work<'static>>(work) };
+    let offer = Arc::new(Offer {
+        work: RwLock::new(Some(lent)),
+        failure: OnceLock::new(),
+    });
+    let withdrawal = Withdrawal(&offer);
+    for offer in std::iter::repeat_n(offer.clone(), workers - 1) {
+        rayon::spawn(move || offer.take_part());
+    }
+    let outcome = work();
+    drop(withdrawal);
+    offer.failure.get().cloned().map_or(outcome, Err)
+}
