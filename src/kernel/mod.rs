@@ -302,7 +302,10 @@ impl Kernel {
                 products(count(&k.output) * count(&k.weight) / k.weight.shape()[0] as f64)
             }
             Self::Pool(k) => {
-                touched + count(&k.output) * k.windows[0].size as f64 * k.windows[1].size as f64
+                // Each row of results takes whole rows of the input, whatever the stride.
+                let [down, along] = k.windows.map(|window| window.size as f64);
+                let rows = count(&k.output) / last(&k.output);
+                touched + rows * last(&k.input) * down + count(&k.output) * along
             }
             Self::Convert(k) if !k.output.dtype.is_plain() => touched * 30.0,
             Self::Sort(_) | Self::Random(_) | Self::Resample(_) => touched * 10.0,

@@ -29,7 +29,7 @@ pub(crate) struct Conv {
     pub(crate) output: Operand,
 }
 
-/// Reduces each window. The last one on an axis may overhang the padding.
+/// Reduces each window. The last one on an axis may overhang the padding. The input is not empty.
 #[derive(Debug)]
 pub(crate) struct Pool {
     pub(crate) kind: PoolKind,

@@ -5,7 +5,7 @@ use super::{Class, Lowering, need_rank, need_vector};
 use crate::error::{Result, ensure};
 use crate::kernel::{Conv, Operand, Pool, PoolKind, Window};
 use crate::proto;
-use crate::tensor::{Dims, Layout, Shape};
+use crate::tensor::{DType, Dims, Layout, Shape};
 
 /// Keeps every product of two attributes within an `isize`.
 const LARGEST: i64 = i32::MAX as i64;
@@ -206,6 +206,21 @@ fn pool(
     let sizes = counts(x, windows, ceil_mode)?;
     let shape: Shape = x.shape().splice(x.rank() - rank..x.rank(), &sizes)?;
     let output = cx.output(x.dtype, shape)?;
+    // Every window meets only padding, however long the input's other axes are.
+    if x.count() == 0 {
+        let value = match kind {
+            PoolKind::Max => f64::NEG_INFINITY,
+            PoolKind::Mean { exclude_padding } if exclude_padding => f64::NAN,
+            PoolKind::Mean { .. } => 0.0,
+        };
+        let element = cx.constant(
+            DType::F64,
+            Shape::default(),
+            value.to_le_bytes().to_vec().into(),
+        );
+        cx.assign(&output, &element.broadcast_to(output.shape())?)?;
+        return Ok(output);
+    }
     let planes = planar(&output, rank);
     cx.emit(Pool {
         kind,

@@ -12,7 +12,8 @@ use crate::kernel::{Pool, PoolKind, Window};
 
 pub(super) fn scratch(cpu: &Cpu, pool: &Pool) -> usize {
     let rows = pool.output.count() / pool.output.size_from_end(0);
-    cpu.workers(rows) * (pool.input.size_from_end(0) + CHUNK) * size_of::<u64>()
+    let each = (pool.input.size_from_end(0) + CHUNK) * size_of::<u64>();
+    each.saturating_mul(cpu.workers(rows))
 }
 
 pub(super) fn run(cx: &Context<'_>, pool: &Pool) -> Result<()> {

@@ -64,7 +64,7 @@ impl Plan {
 pub(super) fn scratch(cpu: &Cpu, sort: &Sort) -> usize {
     let plan = Plan::new(sort);
     let workers = cpu.workers(plan.lines * plan.len.div_ceil(SEGMENT));
-    (workers * plan.candidates() + 2 * plan.merge_space()) * size_of::<Entry>()
+    (workers * plan.candidates() + 2 * plan.merge_space()).saturating_mul(size_of::<Entry>())
 }
 
 pub(super) fn run(cx: &Context<'_>, sort: &Sort) -> Result<()> {
