@@ -5,6 +5,7 @@ mod entry;
 mod gguf;
 mod model;
 mod npy;
+mod npy_header;
 mod npz;
 mod outline;
 mod parts;
@@ -35,7 +36,10 @@ pub(crate) fn file_error(cause: io::Error) -> Error {
         }
         ErrorKind::UnexpectedEof => error!(InvalidFile, "the file is cut short"),
         ErrorKind::InvalidData => error!(InvalidFile, "the file is damaged: {cause}"),
-        ErrorKind::InvalidInput if cause.raw_os_error().is_none() => error!(InvalidFile, "{cause}"),
+        // These come from a decoder, not from the system.
+        ErrorKind::InvalidInput | ErrorKind::Unsupported if cause.raw_os_error().is_none() => {
+            error!(InvalidFile, "{cause}")
+        }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
             error!(DiskFull, "{cause}")
         }

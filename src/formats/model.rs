@@ -165,19 +165,24 @@ fn read_index(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()>
             .map_err(|cause| error!(InvalidFile, "it is not an index of shards: {cause}"))
     };
     let shard_of = within(path, parse())?.weight_map;
-    for shard in shard_of.values().collect::<BTreeSet<_>>() {
-        read_file(root, &path.with_file_name(shard), found)?;
-    }
-    match shard_of
-        .iter()
-        .find(|(name, _)| !found.names.contains(*name))
-    {
-        Some((name, shard)) => bail!(
+    let lacks = |name: &str, shard: &str| {
+        error!(
             InvalidFile,
             "{path:?} puts the tensor {name:?} in {shard:?}, which lacks it"
-        ),
-        None => Ok(()),
+        )
+    };
+    let a_name_in: BTreeMap<_, _> = shard_of.iter().map(|(name, shard)| (shard, name)).collect();
+    for (shard, name) in a_name_in {
+        let before = found.names.len();
+        read_file(root, &path.with_file_name(shard), found)?;
+        // Only a file with no tensors could be read again and again, by other spellings of its path.
+        if found.names.len() == before {
+            return Err(lacks(name, shard));
+        }
     }
+    let mut placed = shard_of.iter();
+    let absent = placed.find(|(name, _)| !found.names.contains(*name));
+    absent.map_or(Ok(()), |(name, shard)| Err(lacks(name, shard)))
 }
 
 fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {

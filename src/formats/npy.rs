@@ -2,10 +2,9 @@
 
 use std::io::Read;
 
-use npyz::{Endianness, NpyHeader, Order};
-
 use super::entry::{Place, check_within};
 use super::model::Collector;
+use super::npy_header::Header;
 use super::outline::lacks;
 use super::section::Section;
 use super::{Entry, Item, Metadata, Outline, file_error, shape_from};
@@ -27,34 +26,30 @@ fn code(dtype: DType) -> Option<String> {
     Some(format!("{letter}{}", dtype.block_bytes()))
 }
 
-fn read_header(reader: &mut dyn Read) -> Result<(NpyHeader, u64)> {
-    let mut bytes = vec![0; 12];
-    reader.read_exact(&mut bytes).map_err(file_error)?;
-    let len = match bytes[6..] {
-        [1, _, low, high, ..] => u32::from_le_bytes([low, high, 0, 0]) + 10,
-        _ => bytemuck::pod_read_unaligned::<u32>(&bytes[8..]).saturating_add(12),
+/// The header's text, and how many bytes come before the array.
+fn read_header(reader: &mut dyn Read) -> Result<(String, u64)> {
+    let (mut start, mut len) = ([0; 8], [0; 4]);
+    reader.read_exact(&mut start).map_err(file_error)?;
+    let width = match start.strip_prefix(b"\x93NUMPY") {
+        Some([1, 0]) => 2,
+        Some([2 | 3, 0]) => 4,
+        Some([major, minor]) => bail!(
+            InvalidFile,
+            "it is .npy version {major}.{minor}, and Tenside reads 1.0, 2.0 and 3.0"
+        ),
+        _ => bail!(InvalidFile, "it is not a .npy file"),
     };
+    reader.read_exact(&mut len[..width]).map_err(file_error)?;
+    let len = u32::from_le_bytes(len);
     ensure!(
         len <= MAX_HEADER_BYTES,
         LimitExceeded,
         "a header of {len} bytes is past the limit of {MAX_HEADER_BYTES}"
     );
-    bytes.resize((len as usize).max(12), 0);
-    reader.read_exact(&mut bytes[12..]).map_err(file_error)?;
-    // A plain array's header has two brackets, and the parser is slow on nested ones.
-    let brackets = bytes[10..]
-        .iter()
-        .filter(|byte| b"([{".contains(byte))
-        .count();
-    ensure!(
-        brackets <= 3,
-        InvalidFile,
-        "it is a structured array; save each field as an array of its own"
-    );
-    Ok((
-        NpyHeader::from_reader(&bytes[..]).map_err(file_error)?,
-        len.into(),
-    ))
+    let mut text = vec![0; len as usize];
+    reader.read_exact(&mut text).map_err(file_error)?;
+    let end = start.len() + width + text.len();
+    Ok((String::from_utf8_lossy(&text).into(), end as u64))
 }
 
 /// Describes the array in a file or an archive's member of `len` bytes. `place` is given the
@@ -65,26 +60,29 @@ pub(super) fn entry(
     len: u64,
     place: impl FnOnce(u64) -> Place,
 ) -> Result<Entry> {
-    let (header, header_len) = read_header(reader)?;
+    let (text, header_len) = read_header(reader)?;
+    let Header {
+        descr,
+        fortran_order,
+        shape,
+    } = Header::parse(&text)?;
+    let kind = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
     ensure!(
-        !header.uses_pickled_array(),
+        !kind.starts_with('O'),
         InvalidFile,
         "it is an object array, which is a pickle and is never read"
     );
-    let npyz::DType::Plain(kind) = header.dtype() else {
-        bail!(InvalidFile, "it is a structured array")
-    };
-    let wanted = Some(format!("{}{}", kind.type_char(), kind.size_field()));
-    let dtype = DType::ALL.iter().find(|&&dtype| code(dtype) == wanted);
-    let dtype = *dtype.ok_or_else(|| error!(InvalidFile, "Tenside lacks its dtype {kind}"))?;
-    let shape = shape_from(header.shape().iter().copied())?;
+    let is_it = |dtype: &&DType| code(**dtype).is_some_and(|code| code == kind);
+    let dtype = DType::ALL.iter().find(is_it);
+    let dtype = *dtype.ok_or_else(|| error!(InvalidFile, "Tenside lacks its dtype {descr:?}"))?;
+    let shape = shape_from(shape.into_iter())?;
     check_within(header_len, dtype.size_bytes(&shape)? as u64, len)?;
     Ok(Entry {
         name: name.into(),
         dtype,
-        column_major: header.order() == Order::Fortran && shape.rank() > 1,
+        column_major: fortran_order && shape.rank() > 1,
         shape,
-        big_endian: kind.endianness() == Endianness::Big,
+        big_endian: descr.starts_with('>'),
         place: place(header_len),
     })
 }

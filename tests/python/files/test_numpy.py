@@ -1,3 +1,6 @@
+import struct
+import zipfile
+
 import numpy as np
 import pytest
 from files.samples import IN_NUMPY, assert_same_arrays, sample
@@ -69,3 +72,76 @@ def test_an_archive_that_would_inflate_past_the_limit_is_refused_before_it_is_re
     with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
         caller.call("Load", volume="v", path="x.npz", prefix="shared/")
     assert caller.server.memory("VmHWM") < 64 << 20
+
+
+@pytest.mark.parametrize("method", [12, 14, 101], ids=["bzip2", "lzma", "unknown"])
+def test_a_compression_that_numpy_does_not_write_is_the_files_fault(way_in, folder, method):
+    np.savez(folder / "x.npz", w=sample(3))
+    content = bytearray((folder / "x.npz").read_bytes())
+    content[8] = content[content.rindex(b"PK\1\2") + 10] = method
+    (folder / "x.npz").write_bytes(content)
+    assert "compression method" in way_in.refusal("x.npz")
+
+
+def test_an_archive_with_a_64_bit_footer_loads(way_in, folder, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 0)
+    np.savez(folder / "x.npz", w=sample(3))
+    assert b"PK\6\6" in (folder / "x.npz").read_bytes()
+    way_in.load("x.npz")
+    assert_same_arrays(way_in.arrays(), {"w": sample(3)})
+
+
+@pytest.mark.parametrize(("members", "spare"), [(2**32, 0), (1, 2**38)])
+def test_a_footer_that_claims_more_than_memory_holds_is_refused(start, folder, members, spare):
+    place, directory = 64 * members, 46 * members
+    footer = (b"PK\6\6", 44 + spare, 45, 45, 0, 0, members, members, directory, members)
+    with open(folder / "x.npz", "wb") as file:
+        file.write(b"PK\3\4")
+        # The gaps are holes, which take no room on the disk.
+        file.seek(place)
+        file.write(struct.pack("<4sQHHIIQQQQ", *footer))
+        file.seek(spare, 1)
+        file.write(struct.pack("<4sIQI", b"PK\6\7", 0, place, 1))
+        file.write(b"PK\5\6" + bytes(4) + b"\xff" * 12 + bytes(2))
+    caller = start(f"--volume=v={folder}")
+    with refused("LIMIT_EXCEEDED", naming="list of members"):
+        caller.call("Load", volume="v", path="x.npz", prefix="shared/")
+    (folder / "x.npz").unlink()
+
+
+def write_npy(path, header, data=bytes(range(24))):
+    text = header.encode() + b"\n"
+    path.write_bytes(b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text + data)
+
+
+@pytest.mark.filterwarnings("ignore:.*Python 2")
+@pytest.mark.parametrize(
+    "header",
+    [
+        '{"shape":(2,3),"fortran_order":True,"descr":">i4"}',
+        "{ 'descr' : 'u2' , 'fortran_order' : False , 'shape' : ( 12 , ) , }  ",
+        "{'descr': '=i4', 'fortran_order': False, 'shape': (2L, 3L), }",
+    ],
+)
+def test_a_header_from_another_writer_means_what_it_does_to_numpy(way_in, folder, header):
+    write_npy(folder / "x.npy", header)
+    way_in.load("x.npy")
+    assert_same_arrays(way_in.arrays(), {"x": np.load(folder / "x.npy")})
+
+
+@pytest.mark.parametrize(
+    ("rest", "naming"),
+    [
+        (f"'shape': ({2**32}, {2**32})}}", "too many elements"),
+        (f"'shape': (0, {2**63}, 4)}}", "too many elements"),
+        (f"'shape': ({2**64},)}}", "in place of a size"),
+        ("'shape': (-1,)}", "in place of a size"),
+        ("'shape': (2 3)}", 'in place of ")"'),
+        ("'shape': (6,)} 1", "in place of its end"),
+        ("'shape': (6,), 'strides': (8,)}", 'unknown key "strides"'),
+        ("}", 'no "shape"'),
+    ],
+)
+def test_a_damaged_header_is_refused_saying_how(way_in, folder, rest, naming):
+    write_npy(folder / "x.npy", "{'descr': '<f4', 'fortran_order': False, " + rest)
+    assert naming in way_in.refusal("x.npy")

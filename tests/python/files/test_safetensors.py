@@ -68,6 +68,14 @@ def test_an_index_saved_on_windows_loads(way_in, folder):
     assert_same_arrays(way_in.arrays(), tensors)
 
 
+def test_an_index_cannot_have_one_file_read_again_and_again(way_in, folder):
+    save_file({}, folder / "empty.safetensors")
+    weight_map = {f"w{nth}": f"{'./' * nth}empty.safetensors" for nth in range(100)}
+    # This sorts last, so it is missed only by a reader that gets through all the others.
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map | {"z": "z.safetensors"}}))
+    assert 'empty.safetensors", which lacks it' in way_in.refusal(INDEX)
+
+
 def test_a_missing_shard_is_named(way_in, folder):
     write_shards(folder)
     (folder / "model-00002-of-00002.safetensors").unlink()
