@@ -1,0 +1,63 @@
+"""No program, however odd, meets a bug. Refusals alone would prove little, so many must run."""
+
+import random
+
+import pytest
+from properties.outcomes import attempt
+from properties.steps import OPS, add_step
+from tenside.v1 import service_pb2
+from wire import dtype_name
+
+RUNS_OF_EACH_OP = 16
+MOST_ATTEMPTS = 3000
+CHAINS, CHAIN_ATTEMPTS = 60, 25
+
+
+@pytest.fixture
+def session(start, seed):
+    """Its limits end the work on a huge broadcast early. Many threads multiply scratch space."""
+    instruction_set = ["avx512", "avx2", "portable"][seed % 3]
+    flags = ["--memory-limit=64MiB", "--max-run-time=30ms", "--threads=8"]
+    with start(*flags, f"--max-instruction-set={instruction_set}").session() as opened:
+        yield opened
+
+
+def run(session, rng, request, outputs):
+    """The handles of the outputs, or None if the program was refused."""
+    sent = service_pb2.RunRequest(keep={name: f"kept{nth}" for nth, name in enumerate(outputs)})
+    sent.MergeFrom(request)
+    if rng.random() < 0.3:
+        sent.fetch.extend(outputs)
+        sent.as_values = rng.random() < 0.5
+    reply = attempt(session, "Run", sent)
+    return reply and reply.tensors
+
+
+def test_each_op_runs_or_refuses_whatever_it_is_given(session, seed):
+    attempts = 0
+    for op in OPS:
+        rng, runs = random.Random(f"{seed} {op}"), 0
+        for _ in range(MOST_ATTEMPTS):
+            request = service_pb2.RunRequest()
+            outputs = add_step(rng, request, op)
+            runs += run(session, rng, request, outputs) is not None
+            attempts += 1
+            if runs == RUNS_OF_EACH_OP:
+                break
+        assert runs == RUNS_OF_EACH_OP, f"{op} is hardly ever valid; give steps.py a hint"
+    assert len(OPS) * RUNS_OF_EACH_OP > attempts / 6
+
+
+def test_steps_on_the_results_of_others_run_or_are_refused(session, seed):
+    accepted = 0
+    for chain in range(CHAINS):
+        rng, program, values = random.Random(f"{seed} {chain}"), service_pb2.RunRequest(), {}
+        for _ in range(CHAIN_ATTEMPTS):
+            longer = service_pb2.RunRequest()
+            longer.CopyFrom(program)
+            outputs = add_step(rng, longer, rng.choice(OPS), values)
+            if handles := run(session, rng, longer, outputs):
+                program, accepted = longer, accepted + 1
+                for name in outputs:
+                    values[name] = dtype_name(handles[name].dtype), list(handles[name].shape)
+    assert accepted > CHAINS * CHAIN_ATTEMPTS / 4
