@@ -11,6 +11,7 @@ use prost_types::{DescriptorProto, FileDescriptorSet};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto/tenside");
+    println!("cargo::rustc-check-cfg=cfg(fuzzing)");
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     let files = protox::compile(["tenside/v1/service.proto"], ["proto"])?;
     std::fs::write(out.join("descriptors.bin"), files.encode_to_vec())?;

@@ -6,6 +6,10 @@
 
 // From the top layer down. A layer imports only from those below it.
 
+// The ways in for the targets in `fuzz/`. Only cargo-fuzz builds it.
+#[cfg(fuzzing)]
+pub mod fuzzing;
+
 // Not part of the library's API: it is here for `main.rs` alone.
 #[doc(hidden)]
 pub mod cli;

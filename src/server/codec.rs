@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost::{DecodeError, Message, Name};
 use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
@@ -76,26 +76,28 @@ impl<Request: Name + Default> Decoder for Weigher<Request> {
 
     fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<Request>, Status> {
         let (bytes, DecodingRoom(room)) = (source.copy_to_bytes(source.remaining()), self.0);
-        let malformed = |cause| {
-            error!(
-                InvalidRequest,
-                "the bytes are not a {}: {cause}",
-                Request::NAME
-            )
-        };
-        let decode = || {
-            if bytes.len() > room / size_of::<Step>() {
-                let weight = weigh(&descriptor::<Request>(), &bytes, room).map_err(malformed)?;
-                ensure!(
-                    weight <= room,
-                    LimitExceeded,
-                    "the request's steps, names and numbers would take more than the limit of {room} bytes; send large tensors as `data` or with Upload"
-                );
-            }
-            Request::decode(bytes).map_err(malformed)
-        };
-        decode().map(Some).map_err(status)
+        decode_within(bytes, room).map(Some).map_err(status)
     }
+}
+
+/// Decodes a request, unless its lists and maps would take more than `room` bytes.
+pub(crate) fn decode_within<Request: Name + Default>(bytes: Bytes, room: usize) -> Result<Request> {
+    let malformed = |cause| {
+        error!(
+            InvalidRequest,
+            "the bytes are not a {}: {cause}",
+            Request::NAME
+        )
+    };
+    if bytes.len() > room / size_of::<Step>() {
+        let weight = weigh(&descriptor::<Request>(), &bytes, room).map_err(malformed)?;
+        ensure!(
+            weight <= room,
+            LimitExceeded,
+            "the request's steps, names and numbers would take more than the limit of {room} bytes; send large tensors as `data` or with Upload"
+        );
+    }
+    Request::decode(bytes).map_err(malformed)
 }
 
 /// Roughly what a message's lists and maps decode to. It stops counting once past `room`. No message

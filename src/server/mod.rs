@@ -13,7 +13,7 @@
 //! ```
 
 mod access;
-mod codec;
+pub(crate) mod codec;
 mod config;
 mod connection;
 mod health;

@@ -1,0 +1,43 @@
+"""Writes a target's seeds, from what the property tests draw: `seeds.py TARGET FOLDER`."""
+
+import pathlib
+import random
+import sys
+
+from properties.damage import damage
+from properties.models import sound_models
+from properties.steps import OPS, add_step
+from tenside.v1 import service_pb2
+
+# As in src/bundle.rs.
+SEPARATOR = b"<next>"
+
+
+def programs(rng):
+    for op in OPS * 40:
+        request = service_pb2.RunRequest()
+        request.fetch.extend(add_step(rng, request, op))
+        yield request.SerializeToString(deterministic=True)
+
+
+def models(rng, kind):
+    for name, files in sound_models().items():
+        if name.startswith(kind):
+            yield SEPARATOR.join(files.values())
+            for _ in range(50):
+                yield SEPARATOR.join(damage(rng, content) for content in files.values())
+
+
+SEEDS = {
+    "program": programs,
+    "gguf": lambda rng: models(rng, "gguf"),
+    "safetensors": lambda rng: models(rng, "safetensors"),
+    "numpy": lambda rng: models(rng, "numpy"),
+}
+
+if __name__ == "__main__":
+    target, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+    seeds = SEEDS[target](random.Random(target))
+    folder.mkdir(parents=True, exist_ok=True)
+    for nth, seed in enumerate(seeds):
+        (folder / f"seed-{nth}").write_bytes(seed)

@@ -1,0 +1,59 @@
+//! Reads a model from files that exist only in memory.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{ErrorKind, Seek, Write};
+use std::path::Path;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::expect_no_bug;
+use crate::error::{Reason, Result};
+use crate::formats::{Model, Root, file_error};
+
+/// A larger tensor is left unread, as it would be under a memory limit.
+const MOST_BYTES: usize = 1 << 20;
+
+/// Whatever path an index of shards names, it leads to one of these or nowhere.
+struct Folder<'a>(&'a [(&'a str, &'a [u8])]);
+
+impl Root for Folder<'_> {
+    fn open(&self, path: &Path) -> Result<File> {
+        let found = self.0.iter().find(|(name, _)| path == Path::new(name));
+        let (_, bytes) = found.ok_or_else(|| file_error(ErrorKind::NotFound.into()))?;
+        let mut file = File::from(memfd_create("sample", MemfdFlags::CLOEXEC).unwrap());
+        file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
+        Ok(file)
+    }
+
+    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
+        let names = || self.0.iter().map(|(name, _)| name.into()).collect();
+        Ok(path.as_os_str().is_empty().then(names))
+    }
+}
+
+/// Reads one of these named files, or with an empty path their folder, with a filter and without.
+pub fn load(files: &[(&str, &[u8])], path: &str) {
+    for include in [&[][..], &["*w?".into()]] {
+        let outcome = read(&Folder(files), Path::new(path), include);
+        if let Err(error) = &outcome {
+            // Memory can always be read, so the fault is the file's.
+            assert_ne!(error.reason, Reason::FileAccessFailed, "{error}");
+        }
+        expect_no_bug(outcome);
+    }
+}
+
+fn read(folder: &Folder, path: &Path, include: &[String]) -> Result<()> {
+    for entry in Model::open(folder, path, include)?.entries {
+        let size = entry.size_bytes();
+        assert_eq!(entry.dtype.size_bytes(&entry.shape).ok(), Some(size));
+        if let Some((file, start)) = entry.verbatim() {
+            assert!(start + size as u64 <= file.metadata().unwrap().len());
+        }
+        if size <= MOST_BYTES {
+            entry.read_into(&mut vec![0; size], 1, || Ok(()))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! What the fuzz targets call. Each function takes any bytes, and panics only on a bug.
+
+mod files;
+mod program;
+
+pub use self::files::load;
+pub use self::program::run;
+use crate::error::{Reason, Result};
+
+/// Input may be refused for any reason but a bug.
+fn expect_no_bug<T>(outcome: Result<T>) {
+    if let Err(error) = outcome {
+        assert_ne!(error.reason, Reason::Internal, "{error}");
+    }
+}
