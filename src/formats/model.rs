@@ -16,6 +16,8 @@ use crate::error::{Result, bail, ensure, error};
 use crate::proto::json_text;
 
 const SHARD_INDEX: &str = "model.safetensors.index.json";
+/// What file systems allow.
+const MAX_NAME_BYTES: usize = 255;
 
 /// Where paths lead.
 pub(crate) trait Root {
@@ -173,6 +175,11 @@ fn read_index(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()>
     };
     let a_name_in: BTreeMap<_, _> = shard_of.iter().map(|(name, shard)| (shard, name)).collect();
     for (shard, name) in a_name_in {
+        ensure!(
+            shard.len() <= MAX_NAME_BYTES && !shard.contains('\0'),
+            InvalidFile,
+            "{path:?} names a shard that no file could be called: {shard:?}"
+        );
         let before = found.names.len();
         read_file(root, &path.with_file_name(shard), found)?;
         // Only a file with no tensors could be read again and again, by other spellings of its path.

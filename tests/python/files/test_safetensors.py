@@ -76,6 +76,12 @@ def test_an_index_cannot_have_one_file_read_again_and_again(way_in, folder):
     assert 'empty.safetensors", which lacks it' in way_in.refusal(INDEX)
 
 
+@pytest.mark.parametrize("shard", ["a\0.safetensors", "a" * 256], ids=["nul", "long"])
+def test_a_shard_with_an_impossible_name_is_the_indexs_fault(way_in, folder, shard):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"w": shard}}))
+    assert "no file could be called" in way_in.refusal(INDEX)
+
+
 def test_a_missing_shard_is_named(way_in, folder):
     write_shards(folder)
     (folder / "model-00002-of-00002.safetensors").unlink()
