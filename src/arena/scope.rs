@@ -127,19 +127,28 @@ impl<'a> Snapshot<'a> {
             .chain(prefixed.map(|(name, _)| name))
             .cloned()
             .collect();
+        self.check_room(
+            changes.bind.iter().map(|(name, _)| name),
+            &released,
+            most_names,
+        )?;
+        Ok(released)
+    }
+
+    /// `released` are bound.
+    fn check_room<'n>(
+        &self,
+        bound: impl Iterator<Item = &'n String> + Clone,
+        released: &HashSet<String>,
+        most_names: usize,
+    ) -> Result<()> {
         let is_new = |name: &&String| self.get(name).is_none() || released.contains(*name);
         for (shared, names, owner) in [
             (false, self.private, "the session"),
             (true, Some(self.shared), "shared/"),
         ] {
             let is_here = |name: &&String| is_shared(name) == shared;
-            let added = changes
-                .bind
-                .iter()
-                .map(|(name, _)| name)
-                .filter(is_here)
-                .filter(is_new)
-                .count();
+            let added = bound.clone().filter(is_here).filter(is_new).count();
             let count =
                 names.map_or(0, Names::len) + added - released.iter().filter(is_here).count();
             ensure!(
@@ -148,7 +157,7 @@ impl<'a> Snapshot<'a> {
                 "{owner} would pass its limit of {most_names} names"
             );
         }
-        Ok(released)
+        Ok(())
     }
 }
 
@@ -230,6 +239,25 @@ impl Scope {
             }
         }
         Ok(())
+    }
+
+    /// Refuses, before any work, a commit that would now pass the limit on names.
+    pub(crate) fn check_room<'n>(
+        &self,
+        bound: impl ExactSizeIterator<Item = &'n String> + Clone,
+        release: &[String],
+    ) -> Result<()> {
+        if bound.len() == 0 {
+            return Ok(());
+        }
+        self.read(&Conditions::new(), |names| {
+            let released = release.iter().filter(|name| names.get(name).is_some());
+            names.check_room(
+                bound,
+                &released.cloned().collect(),
+                self.arena.limits.max_names,
+            )
+        })
     }
 
     fn lock_private(&self) -> Result<Option<MutexGuard<'_, Names>>> {

@@ -47,7 +47,8 @@ impl Call {
         let range = offset as usize..(offset + length) as usize;
         let ahead = self
             .engine
-            .reserve_transit(range.len().min(2 * self.limits().chunk_bytes))?;
+            .transit
+            .reserve(range.len().min(2 * self.limits().chunk_bytes))?;
         let (call, (messages, receiver)) = (self.clone(), mpsc::channel(1));
         tokio::spawn(async move {
             let form = Form::new(request.as_values);

@@ -55,6 +55,7 @@ impl Call {
             "a tensor in the file has no name; give a `prefix`"
         );
         self.scope.check_bindable(&names)?;
+        self.scope.check_room(names.iter(), &[])?;
         let dtypes: Vec<_> = model
             .entries
             .iter()

@@ -32,11 +32,8 @@ use crate::arena::{Arena, Caller, Limits, Scope};
 use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::{Backend, Devices};
 use crate::error::{Error, Result, error};
-use crate::memory::{Budget, Pool, Reservation};
+use crate::memory::{Pool, Transit};
 use crate::tensor::Device;
-
-/// A smaller message is never shed for its size, so small calls get past large ones.
-const LARGE_MESSAGE_BYTES: usize = 16 << 10;
 
 pub(crate) struct Settings {
     pub(crate) replica: String,
@@ -58,8 +55,7 @@ pub(crate) struct Engine {
     volumes: Volumes,
     resumables: Arc<Resumables>,
     pub(crate) metrics: Metrics,
-    /// For requests and replies on their way.
-    transit: Arc<Budget>,
+    pub(crate) transit: Transit,
     /// Once set, no session opens.
     leaving: CancellationToken,
     /// Once set, no call starts.
@@ -82,7 +78,7 @@ impl Engine {
             volumes: Volumes::open(settings.volumes)?,
             resumables: Arc::default(),
             metrics: Metrics::new(),
-            transit: Budget::server(arena.limits.max_transit_bytes),
+            transit: Transit::new(arena.limits.max_transit_bytes, pool.clone()),
             leaving: CancellationToken::new(),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
@@ -114,20 +110,6 @@ impl Engine {
 
     pub(crate) fn session_count(&self) -> usize {
         self.arena.sessions.count()
-    }
-
-    /// Room for a message that is yet to come or to be made.
-    pub(crate) fn reserve_transit(&self, bytes: usize) -> Result<Option<Reservation>> {
-        let reserved = (bytes >= LARGE_MESSAGE_BYTES).then(|| self.transit.reserve(bytes as u64));
-        reserved.transpose().map_err(|_| {
-            let most = self.transit.limit();
-            error!(Overloaded, "{bytes} more bytes of requests and replies would pass the limit of {most} in flight")
-        })
-    }
-
-    /// For a message that has been made.
-    pub(crate) fn charge_transit(&self, bytes: usize) -> Reservation {
-        self.transit.charge(bytes as u64)
     }
 
     /// Refuses new sessions, and serves the others.

@@ -10,7 +10,7 @@ use super::info::wire_duration;
 use crate::arena::{Changes, Value, is_shared};
 use crate::error::{Result, bail, ensure, error};
 use crate::kernel::{Operand, Origin};
-use crate::memory::Reservation;
+use crate::memory::Room;
 use crate::ops::Literal;
 use crate::program::{Checker, Payer, Plan, Results, StoredProgram, free_names};
 use crate::proto::step::Op;
@@ -38,7 +38,7 @@ struct Delivery {
     /// In the order of the request's `keep`.
     kept: Vec<Operand>,
     request: RunRequest,
-    _transit: Option<Reservation>,
+    _transit: Option<Room>,
 }
 
 fn supplied(request: &RunRequest) -> impl Iterator<Item = &str> {
@@ -152,6 +152,8 @@ impl Call {
     fn resolve(&self, request: RunRequest) -> Result<Resolved> {
         self.limits().check_steps(request.steps.len())?;
         self.scope.check_bindable(request.keep.values())?;
+        self.scope
+            .check_room(request.keep.values(), &request.release)?;
         ensure!(
             request.program.is_empty() || request.steps.is_empty(),
             InvalidRequest,
@@ -303,7 +305,7 @@ impl Call {
         &self,
         request: &RunRequest,
         values: impl Iterator<Item = &'v Operand>,
-    ) -> Result<Option<Reservation>> {
+    ) -> Result<Option<Room>> {
         let (asked, most) = (
             request.max_fetch_bytes,
             self.limits().max_message_bytes as u64,
@@ -327,7 +329,8 @@ impl Call {
             "`fetch` would return {size} bytes, and {allowed} are allowed; use `keep` and then Download, or raise `max_fetch_bytes`"
         );
         self.engine
-            .reserve_transit(if request.dry_run { 0 } else { size as usize })
+            .transit
+            .reserve(if request.dry_run { 0 } else { size as usize })
     }
 
     fn deliver(

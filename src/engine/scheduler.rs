@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::Call;
 use crate::backend::Cancel;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Reason, Result, error};
 use crate::kernel::Operand;
 use crate::memory::Budget;
 use crate::program::{Plan, Results};
@@ -149,16 +149,17 @@ impl Call {
             .metrics
             .queue_seconds
             .with_label_values(&[lane.name]);
+        let most_time = limits.max_run_time;
         let work = move |cancel: &Cancel| {
             delays.observe(queued.elapsed().as_secs_f64());
-            work(cancel).inspect(|_| drop(place))
+            let outcome = work(cancel).inspect(|_| drop(place));
+            outcome.map_err(|error| match error.reason {
+                Reason::RunTimeLimit => error!(RunTimeLimit, "{error}; the limit is {most_time:?}"),
+                _ => error,
+            })
         };
-        self.hand_over(
-            queued.checked_add(limits.max_run_time),
-            |job| pool.spawn(job),
-            work,
-        )
-        .await
+        self.hand_over(queued.checked_add(most_time), |job| pool.spawn(job), work)
+            .await
     }
 
     /// Runs work that waits on a disk.

@@ -191,6 +191,7 @@ impl Call {
             parse_sha256(&header.sha256)?;
         }
         self.scope.check_bindable([&header.name])?;
+        self.scope.check_room([&header.name].into_iter(), &[])?;
         self.scope.read(&header.if_version, |_| Ok(()))?;
         self.begin(header, |header| {
             let reservation = self

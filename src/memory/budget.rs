@@ -96,7 +96,7 @@ impl Budget {
     }
 
     /// For bytes that are held already, whatever the limit. There is no parent.
-    pub(crate) fn charge(self: &Arc<Self>, bytes: u64) -> Reservation {
+    pub(super) fn charge(self: &Arc<Self>, bytes: u64) -> Reservation {
         self.used.fetch_add(bytes, Relaxed);
         Reservation {
             budget: self.clone(),
@@ -145,7 +145,7 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
-    pub(crate) fn bytes(&self) -> u64 {
+    pub(super) fn bytes(&self) -> u64 {
         self.bytes
     }
 

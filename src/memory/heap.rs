@@ -1,4 +1,4 @@
-//! Small buffers, which live on the heap.
+//! Small buffers, which live on the heap, and the trimming of that.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -16,16 +16,12 @@ static MOST_HELD: AtomicUsize = AtomicUsize::new(0);
 #[repr(C, align(64))]
 struct CacheLine([u8; 64]);
 
-pub(super) struct Lines(Box<[CacheLine]>);
+pub(super) struct Lines(Box<[CacheLine]>, #[expect(dead_code)] HeapUse);
 
 impl Lines {
     pub(super) fn new(len: usize) -> Self {
-        let lines = Self(bytemuck::zeroed_slice_box(
-            len.div_ceil(size_of::<CacheLine>()),
-        ));
-        let size = lines.bytes().len();
-        MOST_HELD.fetch_max(HELD.fetch_add(size, Relaxed) + size, Relaxed);
-        lines
+        let lines = bytemuck::zeroed_slice_box(len.div_ceil(size_of::<CacheLine>()));
+        Self(lines, HeapUse::new(len))
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
@@ -37,9 +33,19 @@ impl Lines {
     }
 }
 
-impl Drop for Lines {
+/// Stands for this many bytes of the heap, until it drops.
+pub(super) struct HeapUse(usize);
+
+impl HeapUse {
+    pub(super) fn new(size: usize) -> Self {
+        MOST_HELD.fetch_max(HELD.fetch_add(size, Relaxed) + size, Relaxed);
+        Self(size)
+    }
+}
+
+impl Drop for HeapUse {
     fn drop(&mut self) {
-        let size = self.bytes().len();
+        let size = self.0;
         let (held, most) = (
             HELD.fetch_sub(size, Relaxed) - size,
             MOST_HELD.load(Relaxed),

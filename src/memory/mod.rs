@@ -5,8 +5,10 @@ mod buffer;
 mod heap;
 mod huge_pages;
 mod pool;
+mod transit;
 
 pub(crate) use budget::{Budget, Reservation};
 pub(crate) use buffer::{Buffer, MappedFile};
 pub(crate) use huge_pages::advise_huge_pages;
 pub(crate) use pool::Pool;
+pub(crate) use transit::{Room, Transit};

@@ -70,7 +70,7 @@ impl Pool {
         self.mapped_bytes.load(Relaxed)
     }
 
-    fn yield_room(&self) {
+    pub(super) fn yield_room(&self) {
         let room = self.server.limit().saturating_sub(self.server.used());
         self.evict_while(|idle| idle.bytes > room);
     }

@@ -17,13 +17,13 @@ use super::record::Record;
 use super::status::status;
 use crate::engine::Engine;
 use crate::error::{Error, Result, error};
-use crate::memory::Reservation;
+use crate::memory::Room;
 
 /// A flag and a length come before each gRPC message.
 const PREFIX_BYTES: usize = 5;
 
 /// Room for a call's largest request so far. tonic keeps a buffer of that size until the call ends.
-pub(super) type Held = Arc<Mutex<Option<Reservation>>>;
+pub(super) type Held = Arc<Mutex<Option<Room>>>;
 
 /// Says why a reply must end early.
 pub(super) type Interruption = BoxFuture<'static, Error>;
@@ -87,9 +87,9 @@ impl Inbound {
                 // tonic refuses one that is too long for good.
                 if self.missing <= self.engine.limits().max_message_bytes {
                     let mut held = self.held.lock();
-                    if self.missing as u64 > held.as_ref().map_or(0, Reservation::bytes) {
+                    if self.missing > held.as_ref().map_or(0, Room::bytes) {
                         *held = None;
-                        *held = self.engine.reserve_transit(self.missing)?;
+                        *held = self.engine.transit.reserve(self.missing)?;
                     }
                 }
             }
@@ -147,7 +147,7 @@ pub(super) struct Outbound {
     peer: Arc<Peer>,
     interruption: Option<Interruption>,
     /// tonic keeps a buffer of the largest frame's size.
-    largest: Reservation,
+    largest: Room,
 }
 
 impl Outbound {
@@ -157,7 +157,7 @@ impl Outbound {
         peer: Arc<Peer>,
         interruption: Option<Interruption>,
     ) -> Self {
-        let largest = record.engine().charge_transit(0);
+        let largest = record.engine().transit.charge(0);
         Self {
             body,
             record,
@@ -184,7 +184,7 @@ impl Outbound {
 
 struct Unsent {
     bytes: Bytes,
-    _held: (Reservation, Arc<()>),
+    _held: (Room, Arc<()>),
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -212,13 +212,13 @@ impl Body for Outbound {
             self.record.note_status(trailers);
         }
         let size = frame.data_ref().map_or(0, Bytes::len);
-        if size as u64 > self.largest.bytes() {
-            self.largest = self.record.engine().charge_transit(size);
+        if size > self.largest.bytes() {
+            self.largest = self.record.engine().transit.charge(size);
         }
         let engine = self.record.engine();
         Poll::Ready(Some(Ok(frame.map_data(|bytes| {
             engine.metrics.sent_bytes.inc_by(bytes.len() as u64);
-            let _held = (engine.charge_transit(bytes.len()), self.peer.era());
+            let _held = (engine.transit.charge(bytes.len()), self.peer.era());
             Bytes::from_owner(Unsent { bytes, _held })
         }))))
     }

@@ -16,7 +16,9 @@ pub(super) fn scratch(cpu: &Cpu, scan: &Scan) -> usize {
 pub(super) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
     let len = scan.output.size_from_end(0);
     let lines = scan.output.count() / len;
-    with_wide!(scan.input.dtype, |W| match side_by_side(&scan.input, 1) {
+    // Writing down one column would touch every page of the output between two looks for a cancel.
+    let goes_across = side_by_side(&scan.input, 1) || side_by_side(&scan.output, 1);
+    with_wide!(scan.input.dtype, |W| match goes_across {
         true => across::<W>(cx, scan, lines, len),
         false => along::<W>(cx, scan, lines, len),
     })

@@ -107,7 +107,7 @@ impl Job<'_> {
                 for line in piece(lines, group, tile) {
                     let best = self.best_of(line, 0..len, kept, entries);
                     // SAFETY: each line belongs to one tile.
-                    unsafe { self.write(line, 0, best) };
+                    unsafe { self.write(line, 0, best) }?;
                 }
                 Ok(())
             })
@@ -148,8 +148,7 @@ impl Job<'_> {
                 || Ok(()),
                 |(), nth, best| {
                     // SAFETY: tiles do not overlap.
-                    unsafe { self.write(line, nth * SEGMENT, best) };
-                    Ok(())
+                    unsafe { self.write(line, nth * SEGMENT, best) }
                 },
             )?;
         }
@@ -238,9 +237,14 @@ impl Job<'_> {
     }
 
     /// Writes a line's results from the place `first` on, which the caller has to itself.
-    unsafe fn write(&self, line: usize, first: usize, best: &[Entry]) {
+    unsafe fn write(&self, line: usize, first: usize, best: &[Entry]) -> Result<()> {
         let (dtype, first) = (self.sort.input.dtype, line * self.plan.kept + first);
-        for (first, best) in (first..).step_by(GLANCE).zip(best.chunks(GLANCE)) {
+        for (nth, best) in best.chunks(GLANCE).enumerate() {
+            // Down a column, each element may be the first on its page.
+            if nth > 0 {
+                self.cx.check()?;
+            }
+            let first = first + nth * GLANCE;
             if let Some(output) = &self.indices {
                 let mut indices = [0u64; GLANCE];
                 indices
@@ -258,6 +262,7 @@ impl Job<'_> {
                 });
             }
         }
+        Ok(())
     }
 
     fn values_of<T: Pod>(&self, line: usize, best: &[Entry]) -> [T; GLANCE] {

@@ -235,3 +235,11 @@ def test_a_badly_framed_request_is_the_callers_fault(start, body):
     with RawConnection(server.address) as connection:
         connection.call("Run", body, end=True)
         ended(Monitor(server), "Run", "INVALID_ARGUMENT", "INVALID_REQUEST")
+
+
+def test_a_message_far_larger_than_the_memory_limit_counts_against_it(start):
+    caller = start("--memory-limit=8MiB")
+    before = caller.server.memory("VmHWM")
+    with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
+        caller.run(inputs={"x": np.zeros(60 * MIB, np.uint8)})
+    assert caller.server.memory("VmHWM") - before < 24 * MIB

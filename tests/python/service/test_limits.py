@@ -243,13 +243,7 @@ def far_past_each_limit():
     }
 
 
-COUNTED_LATE = pytest.mark.xfail(strict=True, reason="names are counted only at the commit")
-
-
-@pytest.mark.parametrize(
-    "limit",
-    [pytest.param(key, marks=[COUNTED_LATE] * (key == "names")) for key in far_past_each_limit()],
-)
+@pytest.mark.parametrize("limit", far_past_each_limit())
 def test_a_refusal_gives_the_limit_and_comes_before_any_work_or_allocation(start, limit):
     call, reason, figure = far_past_each_limit()[limit]
     caller = start("--max-steps=1000", "--max-names=100", "--memory-limit=1GiB")
