@@ -33,6 +33,7 @@ SEEDS = {
     "gguf": lambda rng: models(rng, "gguf"),
     "safetensors": lambda rng: models(rng, "safetensors"),
     "numpy": lambda rng: models(rng, "numpy"),
+    "tokens": lambda _: [b"# who\r\na read 0123456789abcdef # why\nb\twrite 0123456789+/abc==\n"],
 }
 
 if __name__ == "__main__":

@@ -7,6 +7,11 @@ pub use self::files::load;
 pub use self::program::run;
 use crate::error::{Reason, Result};
 
+/// Reads a token file.
+pub fn read_tokens(bytes: &[u8]) {
+    drop(crate::server::Tokens::parse(bytes));
+}
+
 /// Input may be refused for any reason but a bug.
 fn expect_no_bug<T>(outcome: Result<T>) {
     if let Err(error) = outcome {

@@ -35,6 +35,8 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::access::Access;
+#[cfg(fuzzing)]
+pub(crate) use self::access::Tokens;
 pub use self::config::Config;
 pub(crate) use self::config::Flags;
 use self::connection::Connections;

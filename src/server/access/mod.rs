@@ -11,7 +11,7 @@ use http::HeaderValue;
 use rustls::ServerConfig;
 
 pub(super) use self::tls::identity_of;
-use self::tokens::Tokens;
+pub(crate) use self::tokens::Tokens;
 use self::watched::Watched;
 use super::Error;
 use crate::arena::{Caller, Identity, Role};
