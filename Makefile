@@ -39,6 +39,7 @@ soak: dev-tools
 
 lint: dev-tools
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	$(PROGRAMS)/bin/buf lint
 	$(PROGRAMS)/bin/buf format --diff --exit-code
 	$(PROGRAMS)/bin/buf breaking --against $(RELEASED_API)
@@ -47,7 +48,7 @@ lint: dev-tools
 	$(DEV)/bin/ruff format --check
 	$(DEV)/bin/mypy
 	cargo clippy --locked --all-targets -- --deny warnings
-	cargo clippy --locked --no-default-features -- --deny warnings
+	cargo clippy --locked --no-default-features -- --cfg fuzzing --deny warnings
 
 format: dev-tools
 	cargo fmt

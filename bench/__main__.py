@@ -10,7 +10,7 @@ from bench.report import describe_machine
 from bench.turns import Settings
 
 # Each is a module with `run(settings)`, which prints its section.
-GROUPS = ["matmul", "transfer", "load", "fairness"]
+GROUPS = ["matmul", "search", "elementwise", "minilm", "transfer", "load", "fairness"]
 ON_REQUEST = ["gpu"]
 
 

@@ -134,9 +134,7 @@ def tenside_turn(subject: Subject, case: Case, count: int) -> Turn:
             step: dict[str, Any] = {"outputs": [names.get(y, y) for y in outputs], op: named}
             request.steps.append(step_pb2.Step(**step))
         request.keep[f"y{nth}"] = f"shared/y{nth}"
-    encoded = request.SerializeToString().hex()
-    subject.turn("run", encoded)
-    return lambda: subject.turn("run", encoded)
+    return subject.prepare(request)
 
 
 def measure(subject: Subject, peer: Peer, name: str, count: int, rounds: int) -> list[float]:

@@ -113,11 +113,9 @@ def tenside_turn(subject: Subject, xs: Array, w: Array, expected: NDArray[np.flo
         matmul = ops_pb2.Matmul(a=f"shared/x{i}", b="shared/w", transpose_b=True)
         request.steps.append(step_pb2.Step(outputs=[f"y{i}"], matmul=matmul))
         request.keep[f"y{i}"] = f"shared/y{i}"
-    encoded = request.SerializeToString().hex()
-    # A few runs first, so that the answer checked comes from the same warm path that is timed.
-    subject.turn("run", encoded)
+    turn = subject.prepare(request)
     check("Tenside", [subject.session[f"shared/y{i}"].numpy() for i in range(len(xs))], expected)
-    return lambda: subject.turn("run", encoded)
+    return turn
 
 
 def measure(

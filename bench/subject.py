@@ -8,10 +8,13 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import tenside as ts
+from numpy.typing import NDArray
+from tenside.v1 import service_pb2, tensor_pb2
 
-from bench.turns import TURN_SECONDS, Settings, wait_until_asleep
+from bench.turns import TURN_SECONDS, Settings, Turn, wait_until_asleep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +32,21 @@ class Subject:
         wait_until_asleep(self.server.pid)
         return statistics.median(times)
 
+    def prepare(self, request: service_pb2.RunRequest) -> Turn:
+        """Runs it a few times first, so that an answer checked next is from the path timed."""
+        encoded = request.SerializeToString().hex()
+        self.turn("run", encoded)
+        return lambda: self.turn("run", encoded)
+
     def private_bytes(self) -> int:
         """The server's resident memory that no file backs."""
         status = Path(f"/proc/{self.server.pid}/status").read_text()
         return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+
+
+def inline(array: NDArray[Any]) -> tensor_pb2.TensorData:
+    kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+    return tensor_pb2.TensorData(dtype=f"DTYPE_{kind}", shape=array.shape, data=array.tobytes())
 
 
 @contextlib.contextmanager
