@@ -17,8 +17,9 @@ ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 SHAPES = [(1, 32), (32, 128)]
 
 METHOD = f"""
-Tenside is timed from the Rust client through a Unix socket: token ids go in, and pooled unit vectors
-come back. ONNX Runtime is timed in its own process on {ONNX_MODEL}, and stops before the pooling.
+Tenside is timed from the Rust client through a Unix socket: token ids go in, and pooled unit
+vectors come back. ONNX Runtime is timed in its own process on {ONNX_MODEL}, and stops before the
+pooling.
 """
 
 

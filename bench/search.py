@@ -23,8 +23,8 @@ ROWS, WIDTH, BEST = 1_000_000, 384, 10
 
 METHOD = """
 Tenside is timed from the Rust client through a Unix socket. Its table is resident, the queries come
-with the call, and the scores and rows come back. The libraries are timed in their own processes, and
-must find the same rows.
+with the call, and the scores and rows come back. The libraries are timed in their own processes,
+and must find the same rows.
 """
 
 NARROW_METHOD = """
