@@ -42,7 +42,7 @@ def queries(count: int) -> Array:
 
 
 def faiss_search(threads: int) -> Search:
-    import faiss  # type: ignore[import-untyped]
+    import faiss
 
     faiss.omp_set_num_threads(threads)
     index = faiss.IndexFlatIP(WIDTH)
