@@ -8,12 +8,12 @@ use crate::error::{Result, error};
 
 /// A smaller message is never shed for its size, so small calls get past large ones.
 const LARGE_MESSAGE_BYTES: usize = 16 << 10;
+/// This much may lie outside the server's memory limit, and the rest counts against that too.
+const ALLOWANCE: u64 = 32 << 20;
 
 pub(crate) struct Transit {
     budget: Arc<Budget>,
     pool: Arc<Pool>,
-    /// This much may lie outside the server's memory limit, and the rest counts against that too.
-    allowance: u64,
 }
 
 pub(crate) struct Room {
@@ -32,7 +32,6 @@ impl Transit {
     pub(crate) fn new(limit: u64, pool: Arc<Pool>) -> Self {
         Self {
             budget: Budget::server(limit),
-            allowance: pool.budget().limit() / 10 + (16 << 20),
             pool,
         }
     }
@@ -53,13 +52,13 @@ impl Transit {
             )
         };
         let reservation = self.budget.reserve(bytes as u64).map_err(shed)?;
-        let excess = self.used().saturating_sub(self.allowance).min(bytes as u64);
+        let excess = self.used().saturating_sub(ALLOWANCE).min(bytes as u64);
         let _excess = match (excess > 0)
             .then(|| self.pool.budget().reserve(excess))
             .transpose()
         {
             // Waiting for other messages would not help this one.
-            Err(error) if bytes as u64 > self.allowance => return Err(error),
+            Err(error) if bytes as u64 > ALLOWANCE => return Err(error),
             reserved => reserved.map_err(shed)?.inspect(|_| self.pool.yield_room()),
         };
         Ok(Some(Room {

@@ -103,7 +103,7 @@ def play(scenario, *arguments, **controls):
         [sys.executable, __file__, scenario.__name__, json.dumps(arguments)],
         env={
             **os.environ,
-            **stand_in.environment(**controls),
+            **stand_in.environment(stand_in.BUILD / "probes", **controls),
             "PYTHONPATH": str(pathlib.Path(__file__).parents[1]),
         },
         capture_output=True,
