@@ -1,5 +1,6 @@
 """Just enough HTTP/2 to make the calls that no gRPC library would: slow, cut short or unread."""
 
+import contextlib
 import socket
 import struct
 
@@ -45,11 +46,13 @@ class RawConnection:
     def frames(self):
         """The kind and flags of each frame until the server closes. It answers pings, and gives no
         window for more data."""
-        while head := self.file.read(9):
-            payload = self.file.read(int.from_bytes(head[:3], "big"))
-            if head[3] in (SETTINGS, PING) and not head[4] & ACK:
-                self.send(head[3], ACK, 0, payload * (head[3] == PING))
-            yield head[3], head[4]
+        # A close that leaves our bytes unread comes as a reset.
+        with contextlib.suppress(ConnectionError):
+            while head := self.file.read(9):
+                payload = self.file.read(int.from_bytes(head[:3], "big"))
+                if head[3] in (SETTINGS, PING) and not head[4] & ACK:
+                    self.send(head[3], ACK, 0, payload * (head[3] == PING))
+                yield head[3], head[4]
 
     def wait_for_status(self):
         assert any(kind == HEADERS and flags & END_STREAM for kind, flags in self.frames())
