@@ -123,7 +123,7 @@ impl Pool {
 impl Idle {
     /// The most recently freed buffer that wastes little, since no budget counts the waste.
     fn take(&mut self, len: usize) -> Option<Pages> {
-        let fits = len..=len + len / 64;
+        let fits = len..=len + len / 16;
         let mut buffers = self.buffers.iter();
         let index = buffers.rposition(|(pages, _)| fits.contains(&pages.len))?;
         self.remove(index)
