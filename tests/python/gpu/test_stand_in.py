@@ -97,13 +97,13 @@ class Device(Library):
         self.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, self.stream, parameters, None)
 
 
-def play(scenario, *arguments, **controls):
+def play(scenario, *arguments, cache=stand_in.BUILD / "probes", **controls):
     """Gives what `scenario(device, *arguments)` returns, or its refusal, and its stderr."""
     done = subprocess.run(
         [sys.executable, __file__, scenario.__name__, json.dumps(arguments)],
         env={
             **os.environ,
-            **stand_in.environment(stand_in.BUILD / "probes", **controls),
+            **stand_in.environment(cache, **controls),
             "PYTHONPATH": str(pathlib.Path(__file__).parents[1]),
         },
         capture_output=True,
