@@ -4,16 +4,22 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::body::Body;
 use tonic::{Status, Streaming};
+use tower::ServiceExt;
 
 use super::{Client, Element, Error};
 use crate::memory::advise_huge_pages;
+use crate::proto::tensor_service_client::TensorServiceClient;
 use crate::proto::upload_request::Part;
 use crate::proto::{
     DownloadHeader, DownloadRequest, DownloadResponse, TensorHandle, UploadHeader, UploadRequest,
 };
+use crate::transport::{Bypass, chunk_head, framed};
 
 pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 
@@ -45,21 +51,23 @@ impl Client {
         header: UploadHeader,
         chunks: impl Stream<Item = Bytes>,
     ) -> Result<TensorHandle, Error> {
-        // The call wants a stream that borrows nothing.
-        let (sender, parts) = mpsc::channel(1);
+        // The call wants a body that borrows nothing.
+        let (sender, pieces) = mpsc::channel(2);
         let feed = async move {
-            let mut parts =
-                pin!(stream::iter([Part::Header(header)]).chain(chunks.map(Part::Chunk)));
-            while let Some(part) = parts.next().await
-                && sender
-                    .send(UploadRequest { part: Some(part) })
-                    .await
-                    .is_ok()
+            let part = Some(Part::Header(header));
+            let chunks = chunks.flat_map(|chunk| stream::iter([chunk_head(chunk.len()), chunk]));
+            let mut pieces = pin!(stream::iter([framed(&UploadRequest { part })]).chain(chunks));
+            while let Some(piece) = pieces.next().await
+                && sender.send(piece).await.is_ok()
             {}
             Ok(())
         };
-        let mut stub = self.stub.clone();
-        let call = stub.upload(self.request(ReceiverStream::new(parts)));
+        let frames = ReceiverStream::new(pieces).map(|piece| Ok::<_, Status>(Frame::data(piece)));
+        let mut body = Some(Body::new(StreamBody::new(frames)));
+        let with_body =
+            move |request: http::Request<Body>| request.map(|_| body.take().unwrap_or_default());
+        let mut stub = TensorServiceClient::new(self.channel.clone().map_request(with_body));
+        let call = stub.upload(self.request(stream::empty()));
         let (reply, ()) = tokio::try_join!(call, feed).map_err(Error::from_status)?;
         Ok(reply.into_inner().tensor.unwrap_or_default())
     }
@@ -100,7 +108,15 @@ impl Client {
         if request.as_values {
             return Err(Error::invalid("chunks are bytes; leave `as_values` off"));
         }
-        let reply = self.stub.clone().download(self.request(request)).await;
+        let bypass = Bypass::default();
+        let divert = {
+            let bypass = bypass.clone();
+            move |reply: http::Response<Body>| reply.map(|body| bypass.around(body, usize::MAX))
+        };
+        let reply = TensorServiceClient::new(self.channel.clone().map_response(divert))
+            .max_decoding_message_size(usize::MAX)
+            .download(self.request(request))
+            .await;
         let mut messages = reply.map_err(Error::from_status)?.into_inner();
         let first = messages.message().await.map_err(Error::from_status)?;
         let header = first
@@ -109,6 +125,7 @@ impl Client {
         Ok(Download {
             header,
             messages,
+            bypass,
             received: 0,
             sha256: None,
         })
@@ -125,6 +142,7 @@ fn wrong_length() -> Error {
 pub struct Download {
     header: DownloadHeader,
     messages: Streaming<DownloadResponse>,
+    bypass: Bypass,
     received: u64,
     sha256: Option<String>,
 }
@@ -139,8 +157,9 @@ impl Download {
     pub async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
         while let Some(message) = self.messages.message().await.map_err(Error::from_status)? {
             if message.sha256.is_empty() {
-                self.received += message.chunk.len() as u64;
-                return Ok(Some(message.chunk));
+                let chunk = self.bypass.take().unwrap_or(message.chunk);
+                self.received += chunk.len() as u64;
+                return Ok(Some(chunk));
             }
             self.sha256 = Some(message.sha256);
         }

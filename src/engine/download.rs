@@ -1,25 +1,67 @@
 //! Download.
 
 use std::ops::Range;
+use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use ring::digest::{Context, SHA256};
 use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
 
 use super::Call;
 use super::extract::{Form, check_rows};
 use super::handles::tensor_handle;
 use crate::error::{Result, ensure, error};
 use crate::proto::{DownloadHeader, DownloadRequest, DownloadResponse};
-use crate::tensor::Tensor;
+use crate::tensor::{Device, Storage, Tensor};
 
-type Messages = mpsc::Sender<Result<DownloadResponse>>;
+type Messages = mpsc::Sender<Result<Waiting>>;
+
+/// A message that waits for the reader.
+enum Waiting {
+    Made(Box<DownloadResponse>),
+    /// A chunk that is read where it lies, when its turn comes. A reader that has stopped must not
+    /// keep the storage alive.
+    Stored(Weak<Storage>, Range<usize>),
+    /// Once this is taken, every chunk before it has been read.
+    Nothing,
+}
+
+struct Lent(Arc<Storage>);
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        self.0.buffer().bytes()
+    }
+}
+
+impl Waiting {
+    /// Storage is gone only if the download has failed, and that error comes next.
+    fn take(self) -> Option<DownloadResponse> {
+        match self {
+            Self::Made(message) => Some(*message),
+            Self::Stored(storage, range) => Some(DownloadResponse {
+                chunk: Bytes::from_owner(Lent(storage.upgrade()?)).slice(range),
+                ..DownloadResponse::default()
+            }),
+            Self::Nothing => None,
+        }
+    }
+}
+
+impl From<DownloadResponse> for Waiting {
+    fn from(message: DownloadResponse) -> Self {
+        Self::Made(Box::new(message))
+    }
+}
 
 impl Call {
     /// The messages are made one ahead of the reader.
     pub(crate) fn download(
         &self,
         request: DownloadRequest,
-    ) -> Result<mpsc::Receiver<Result<DownloadResponse>>> {
+    ) -> Result<impl Stream<Item = Result<DownloadResponse>> + use<>> {
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
         check_rows(tensor.dtype, &tensor.layout)?;
@@ -60,7 +102,7 @@ impl Call {
             }
             drop(ahead);
         });
-        Ok(receiver)
+        Ok(ReceiverStream::new(receiver).filter_map(|next| next.map(Waiting::take).transpose()))
     }
 
     async fn send_all(
@@ -89,8 +131,16 @@ impl Call {
             }
         };
         let mut hasher = checksum.then(|| Context::new(&SHA256));
+        let lies_ready = tensor.storage.device() == Device::Cpu && !checksum;
+        let first_byte = form.first_byte(&tensor).filter(|_| lies_ready);
         for start in range.clone().step_by(step) {
             let bytes = start..range.end.min(start + step);
+            if let Some(first) = first_byte {
+                let (storage, bytes) = (&tensor.storage, first + bytes.start..first + bytes.end);
+                self.send(messages, Waiting::Stored(Arc::downgrade(storage), bytes))
+                    .await?;
+                continue;
+            }
             let part = self.extract(&tensor, bytes.clone(), form).await?;
             match (&mut hasher, form) {
                 (None, _) => {}
@@ -112,14 +162,19 @@ impl Call {
                 self.send(messages, DownloadResponse { sha256, ..empty() })
                     .await
             }
+            None if first_byte.is_some() => {
+                // There is room for the second only when the first has been taken.
+                self.send(messages, Waiting::Nothing).await?;
+                self.send(messages, Waiting::Nothing).await
+            }
             None => Ok(()),
         }
     }
 
-    async fn send(&self, messages: &Messages, message: DownloadResponse) -> Result<()> {
+    async fn send(&self, messages: &Messages, message: impl Into<Waiting>) -> Result<()> {
         let sent = async {
             messages
-                .send(Ok(message))
+                .send(Ok(message.into()))
                 .await
                 .map_err(|_| error!(Cancelled, "the reader has gone"))
         };

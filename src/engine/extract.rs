@@ -47,6 +47,12 @@ impl Form {
         self.dtype(dtype) == dtype && dtype != DType::Bool && layout.is_contiguous()
     }
 
+    /// Where a tensor starts in its storage, if its bytes go out as they lie.
+    pub(super) fn first_byte(self, Tensor { dtype, layout, .. }: &Tensor) -> Option<usize> {
+        let lies_ready = self == Self::Bytes && self.is_ready(*dtype, layout);
+        lies_ready.then(|| dtype.bytes_for(layout.offset()))
+    }
+
     /// A contiguous value that [`Self::fill`] can read.
     pub(super) fn stage(self, graph: &mut Graph, value: &Operand) -> Result<Operand> {
         if self.is_ready(value.dtype, &value.layout) {
@@ -124,8 +130,7 @@ impl Call {
         form: Form,
     ) -> Result<TensorData> {
         let (dtype, mut part) = (tensor.dtype, TensorData::default());
-        if form == Form::Bytes && form.is_ready(dtype, &tensor.layout) {
-            let start = dtype.bytes_for(tensor.layout.offset());
+        if let Some(start) = form.first_byte(tensor) {
             let (backend, range) = (
                 self.backend(tensor.storage.device())?,
                 start + bytes.start..start + bytes.end,

@@ -4,9 +4,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
 use tonic::server::NamedService;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -18,7 +16,9 @@ use crate::arena::Caller;
 use crate::engine::{Call, Engine, OneStep};
 use crate::error::{Error, Result, ensure, error};
 use crate::proto::run_stream_response::Outcome;
+use crate::proto::upload_request::Part;
 use crate::proto::*;
+use crate::transport::Bypass;
 
 #[allow(clippy::all)]
 mod generated {
@@ -87,8 +87,19 @@ async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
         .unwrap_or_else(|_| Err(Error::panicked()))
 }
 
-fn answers<T: Send + 'static>(receiver: mpsc::Receiver<Result<T>>) -> Answers<T> {
-    ReceiverStream::new(receiver).map_err(status).boxed()
+fn answers<T>(answers: impl Stream<Item = Result<T>> + Send + 'static) -> Answers<T> {
+    answers.map_err(status).boxed()
+}
+
+/// An upload's messages, with the chunks that went around the decoder.
+fn with_chunks(
+    messages: Streaming<UploadRequest>,
+    bypass: Bypass,
+) -> impl Stream<Item = Result<UploadRequest>> {
+    let restore = move |message: UploadRequest| UploadRequest {
+        part: bypass.take().map(Part::Chunk).or(message.part),
+    };
+    messages.map_ok(restore).map_err(receive_error)
 }
 
 /// The answer to a stream's next request, or `None` at its end.
@@ -132,6 +143,14 @@ macro_rules! service {
                 self.answer(request, async |call, m| Ok(run_all(call, admission, m))).await
             }
 
+            async fn upload(
+                self: Arc<Self>,
+                mut request: Request<Streaming<UploadRequest>>,
+            ) -> Answer<UploadResponse> {
+                let bypass = request.extensions_mut().remove().unwrap_or_default();
+                self.answer(request, async |call, m| call.upload(with_chunks(m, bypass)).await).await
+            }
+
             $(async fn $method(self: Arc<Self>, request: Request<$request>) -> Answer<$reply> {
                 self.answer(request, |$call, $message| async move { $body }).await
             })+
@@ -160,8 +179,6 @@ service! {
     register_program(RegisterProgramRequest) -> RegisterProgramResponse = |call, m|
         call.register_program(m);
 
-    upload(Streaming<UploadRequest>) -> UploadResponse = |call, m|
-        call.upload(m.map_err(receive_error)).await;
     get_upload(GetUploadRequest) -> GetUploadResponse = |call, m| call.get_upload(m);
     download(DownloadRequest) -> Answers<DownloadResponse> = |call, m| call.download(m).map(answers);
 

@@ -25,6 +25,7 @@ use super::{Error, status};
 use crate::engine::Engine;
 use crate::error::{Result, error};
 use crate::proto::{DESCRIPTOR_BYTES, METHODS};
+use crate::transport::Bypass;
 
 /// The most that health and reflection read, which take calls from anyone.
 pub(super) const SMALL_REQUEST_BYTES: usize = 4 << 10;
@@ -158,8 +159,17 @@ impl Stack {
             Some(place.map_err(|_| error!(Overloaded, "the server has as many {kind} as it may"))?);
 
         let held = Held::default();
-        let request =
-            request.map(|body| Inbound::new(body, self.engine.clone(), held.clone(), pace));
+        let bypass = (method == "Upload").then(Bypass::default);
+        let mut request = request.map(|body| {
+            let body = Inbound::new(body, self.engine.clone(), held.clone(), pace);
+            match &bypass {
+                Some(bypass) => Body::new(bypass.around(body, limits.max_message_bytes)),
+                None => Body::new(body),
+            }
+        });
+        if let Some(bypass) = bypass {
+            request.extensions_mut().insert(bypass);
+        }
         let Ok(response) = match is_for_anyone {
             true => self.others.clone().oneshot(request).await,
             false => {

@@ -18,9 +18,7 @@ use super::status::status;
 use crate::engine::Engine;
 use crate::error::{Error, Result, error};
 use crate::memory::Room;
-
-/// A flag and a length come before each gRPC message.
-const PREFIX_BYTES: usize = 5;
+use crate::transport::Framing;
 
 /// Room for a call's largest request so far. tonic keeps a buffer of that size until the call ends.
 pub(super) type Held = Arc<Mutex<Option<Room>>>;
@@ -45,9 +43,7 @@ pub(super) struct Inbound {
     engine: Arc<Engine>,
     held: Held,
     pace: Pace,
-    prefix: smallvec::SmallVec<[u8; PREFIX_BYTES]>,
-    /// Of the message whose prefix has come.
-    missing: usize,
+    framing: Framing,
     /// Runs from the first wait for a message.
     patience: Option<Pin<Box<Sleep>>>,
 }
@@ -64,8 +60,7 @@ impl Inbound {
             engine,
             held,
             pace,
-            prefix: Default::default(),
-            missing: 0,
+            framing: Framing::default(),
             patience: None,
         }
     }
@@ -76,37 +71,25 @@ impl Inbound {
             .received_bytes
             .inc_by(bytes.len() as u64);
         while !bytes.is_empty() {
-            if self.prefix.len() < PREFIX_BYTES {
-                let part;
-                (part, bytes) = bytes.split_at(bytes.len().min(PREFIX_BYTES - self.prefix.len()));
-                self.prefix.extend_from_slice(part);
-                let [_, a, b, c, d] = self.prefix[..] else {
-                    break;
-                };
-                self.missing = u32::from_be_bytes([a, b, c, d]) as usize;
-                // tonic refuses one that is too long for good.
-                if self.missing <= self.engine.limits().max_message_bytes {
-                    let mut held = self.held.lock();
-                    if self.missing > held.as_ref().map_or(0, Room::bytes) {
-                        *held = None;
-                        *held = self.engine.transit.reserve(self.missing)?;
-                    }
+            let (taken, length) = self.framing.advance(bytes);
+            bytes = &bytes[taken..];
+            // tonic refuses one that is too long for good.
+            if let Some(length) = length.filter(|&n| n <= self.engine.limits().max_message_bytes) {
+                let mut held = self.held.lock();
+                if length > held.as_ref().map_or(0, Room::bytes) {
+                    *held = None;
+                    *held = self.engine.transit.reserve(length)?;
                 }
             }
-            let taken = bytes.len().min(self.missing);
-            (bytes, self.missing) = (&bytes[taken..], self.missing - taken);
-            if self.missing == 0 {
-                self.prefix.clear();
-                if self.pace != Pace::Whole {
-                    (self.pace, self.patience) = (Pace::Free, None);
-                }
+            if self.framing.is_between_messages() && self.pace != Pace::Whole {
+                (self.pace, self.patience) = (Pace::Free, None);
             }
         }
         Ok(())
     }
 
     fn wait(&mut self, cx: &mut Context<'_>) -> Poll<Status> {
-        if self.pace == Pace::Free && self.prefix.is_empty() {
+        if self.pace == Pace::Free && self.framing.is_between_messages() {
             return Poll::Pending;
         }
         let most = self.engine.limits().stall_timeout;

@@ -1,12 +1,18 @@
-//! How the client and the server both set up a connection.
+//! How the client and the server both set up and use a connection.
+
+mod chunks;
+mod framing;
 
 use std::path::Path;
 
 use tokio::net::UnixStream;
 
-/// HTTP/2's defaults hold a transfer near 1 GB/s. The connection's window is several streams' worth,
-/// so that a stalled transfer leaves room for other calls.
-pub(crate) const STREAM_WINDOW: u32 = 8 << 20;
+pub(crate) use self::chunks::{Bypass, chunk_head};
+pub(crate) use self::framing::{Framing, framed};
+
+/// HTTP/2's defaults hold a transfer near 1 GB/s, and larger windows only hold more memory. The
+/// connection's window is several streams' worth, so that a stalled transfer leaves room for others.
+pub(crate) const STREAM_WINDOW: u32 = 2 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 
@@ -14,7 +20,7 @@ pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 /// kernel, which makes a transfer several times slower. Once it has seen a block freed, it keeps up to
 /// twice that much: see "dynamic mmap threshold" in mallopt(3). The block is never touched.
 pub(crate) fn keep_freed_frames() {
-    let block = Vec::<u8>::with_capacity(2 * STREAM_WINDOW as usize);
+    let block = Vec::<u8>::with_capacity(2 * CONNECTION_WINDOW as usize);
     drop(std::hint::black_box(block));
 }
 

@@ -1,0 +1,202 @@
+//! Takes the chunks of Upload and Download around tonic's codec, whose copies of them would be a
+//! third of a transfer's time. The bytes on the wire are the same.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use http_body::{Body, Frame};
+use parking_lot::Mutex;
+use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
+
+use super::framing::{Framing, PREFIX_BYTES, prefix};
+
+/// Of `chunk`, in both `UploadRequest` and `DownloadResponse`.
+const CHUNK_FIELD: u32 = 2;
+/// Smaller chunks are as well left to tonic.
+const LEAST_DIVERTED: usize = 64 << 10;
+/// HTTP/2's default. A sender that keeps to it has its frames gathered, since a GPU takes each
+/// piece with a wait.
+const SMALL_FRAME: usize = 16 << 10;
+const EMPTY_MESSAGE: &[u8] = &[0; PREFIX_BYTES];
+
+/// All that comes before the bytes of a message that has a chunk and nothing else.
+pub(crate) fn chunk_head(len: usize) -> Bytes {
+    let mut head = prefix(1 + encoded_len_varint(len as u64) + len);
+    encode_key(CHUNK_FIELD, WireType::LengthDelimited, &mut head);
+    encode_varint(len as u64, &mut head);
+    head.freeze()
+}
+
+/// The lengths of the [`chunk_head`] that `bytes` start with, and of its chunk.
+fn read_chunk_head(bytes: &[u8]) -> Option<(usize, usize)> {
+    let len = prost::decode_length_delimiter(bytes.get(PREFIX_BYTES + 1..)?).ok()?;
+    let head = u32::try_from(len).ok().map(|_| chunk_head(len))?;
+    bytes.starts_with(&head).then_some((head.len(), len))
+}
+
+/// Holds the piece of a chunk for which an empty message stands. One place is enough, since tonic
+/// asks a body for more only when it has no message left.
+#[derive(Clone, Default)]
+pub(crate) struct Bypass(Arc<Mutex<Option<Bytes>>>);
+
+impl Bypass {
+    /// A message past `most_bytes` goes on to tonic, which refuses it.
+    pub(crate) fn around<B>(&self, body: B, most_bytes: usize) -> Diverting<B> {
+        Diverting {
+            body,
+            bypass: self.clone(),
+            most_bytes,
+            unread: Bytes::new(),
+            framing: Framing::default(),
+            missing: 0,
+        }
+    }
+
+    /// The bytes of the message that was decoded last, if they came this way.
+    pub(crate) fn take(&self) -> Option<Bytes> {
+        self.0.lock().take()
+    }
+}
+
+/// A body that gives an empty message for each piece of a large chunk, as the piece comes.
+pub(crate) struct Diverting<B> {
+    body: B,
+    bypass: Bypass,
+    most_bytes: usize,
+    unread: Bytes,
+    /// Of the messages that pass through.
+    framing: Framing,
+    /// Of the chunk that is being diverted.
+    missing: usize,
+}
+
+impl<B> Diverting<B> {
+    /// What tonic is to get for the next of the unread bytes.
+    fn next(&mut self) -> Option<Bytes> {
+        if self.missing == 0
+            && self.framing.is_between_messages()
+            && let Some((head, len)) = read_chunk_head(&self.unread)
+            && len >= LEAST_DIVERTED
+            && head + len - PREFIX_BYTES <= self.most_bytes
+            && (self.unread.len() == head || self.unread.len() > SMALL_FRAME)
+        {
+            self.unread.advance(head);
+            self.missing = len;
+        }
+        if self.unread.is_empty() {
+            return None;
+        } else if self.missing == 0 {
+            let (taken, _) = self.framing.advance(&self.unread);
+            return Some(self.unread.split_to(taken));
+        }
+        let piece = self.unread.split_to(self.missing.min(self.unread.len()));
+        self.missing -= piece.len();
+        *self.bypass.0.lock() = Some(piece);
+        Some(Bytes::from_static(EMPTY_MESSAGE))
+    }
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Body for Diverting<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        loop {
+            if let Some(bytes) = self.next() {
+                return Poll::Ready(Some(Ok(Frame::data(bytes))));
+            }
+            // An empty slice would still keep its frame's buffer.
+            self.unread = Bytes::new();
+            match ready!(Pin::new(&mut self.body).poll_frame(cx)?).map(Frame::into_data) {
+                Some(Ok(bytes)) => self.unread = bytes,
+                Some(Err(trailers)) => return Poll::Ready(Some(Ok(trailers))),
+                // Part of a prefix shows tonic that the body ended within a message.
+                None if std::mem::take(&mut self.missing) > 0 => {
+                    self.unread = Bytes::from_static(&[0]);
+                }
+                None => return Poll::Ready(None),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+    use http_body_util::StreamBody;
+    use tonic::codec::BufferSettings;
+    use tonic::{Status, Streaming};
+    use tonic_prost::ProstDecoder;
+
+    use super::*;
+    use crate::proto::upload_request::Part;
+    use crate::proto::{DownloadResponse, UploadRequest};
+    use crate::transport::framed;
+
+    fn message(chunk: &[u8]) -> DownloadResponse {
+        DownloadResponse {
+            chunk: Bytes::copy_from_slice(chunk),
+            ..DownloadResponse::default()
+        }
+    }
+
+    /// The chunks' bytes, and how many of them went around tonic.
+    async fn receive(wire: &[u8], frame: usize, most: usize) -> Result<(Vec<u8>, usize), Status> {
+        let frames = wire.chunks(frame).map(Bytes::copy_from_slice);
+        let frames: Vec<Result<_, Status>> = frames.map(Frame::data).map(Ok).collect();
+        let bypass = Bypass::default();
+        let body = bypass.around(StreamBody::new(stream::iter(frames)), most);
+        let decoder = ProstDecoder::<DownloadResponse>::new(BufferSettings::default());
+        let mut messages = Streaming::new_request(decoder, body, None, Some(most));
+        let (mut bytes, mut diverted) = (Vec::new(), 0);
+        while let Some(message) = messages.message().await? {
+            let piece = bypass.take().inspect(|piece| diverted += piece.len());
+            bytes.extend(piece.unwrap_or(message.chunk));
+        }
+        Ok((bytes, diverted))
+    }
+
+    #[test]
+    fn a_head_and_its_chunk_are_what_prost_writes() {
+        for len in [1, 127, 128, 16_384, 3 << 20] {
+            let chunk = vec![7; len];
+            let ours = [&chunk_head(len)[..], &chunk].concat();
+            assert_eq!(ours, framed(&message(&chunk)));
+            let part = Some(Part::Chunk(chunk.into()));
+            assert_eq!(ours, framed(&UploadRequest { part }));
+        }
+    }
+
+    #[tokio::test]
+    async fn the_bytes_are_the_same_wherever_frames_end() {
+        // Contents that look like heads must not be taken for them.
+        let lookalikes = chunk_head(LEAST_DIVERTED).to_vec().into_iter().cycle();
+        let sizes = [LEAST_DIVERTED, 0, 9, 70_001, LEAST_DIVERTED - 1, 200_000];
+        let chunks = sizes.map(|len| lookalikes.clone().take(len).collect::<Vec<_>>());
+        let wire = chunks
+            .each_ref()
+            .map(|chunk| framed(&message(chunk)))
+            .concat();
+        let around_a_head = LEAST_DIVERTED..LEAST_DIVERTED + 50;
+        for frame in (1..12).chain([SMALL_FRAME, 30_000]).chain(around_a_head) {
+            let (bytes, _) = receive(&wire, frame, 1 << 20).await.unwrap();
+            assert!(bytes == chunks.concat(), "frames of {frame}");
+        }
+        let (_, diverted) = receive(&wire, wire.len(), 1 << 20).await.unwrap();
+        assert_eq!(diverted, LEAST_DIVERTED + 70_001 + 200_000);
+    }
+
+    #[tokio::test]
+    async fn a_chunk_that_is_too_long_or_cut_short_is_refused() {
+        let wire = framed(&message(&vec![1; 100_000]));
+        let length = wire.len() - PREFIX_BYTES;
+        assert!(receive(&wire, wire.len(), length).await.is_ok());
+        assert!(receive(&wire, wire.len(), length - 1).await.is_err());
+        assert!(receive(&wire[..90_000], 50_000, length).await.is_err());
+    }
+}
