@@ -122,11 +122,7 @@ impl Call {
         }
         let device = self.device(&request.device)?;
         let resolved = self.resolve(request)?;
-        for step in resolved
-            .program
-            .as_ref()
-            .map_or(&resolved.request.steps, |program| &program.steps)
-        {
+        for step in resolved.steps() {
             // Opening a GPU takes too long for planning, which reports any failure with its step.
             if let Some(Op::ToDevice(target)) = &step.op
                 && self.device(&target.device).is_err()
@@ -279,10 +275,12 @@ impl Call {
             .map(|value| value.slot)
             .zip(request.keep.values().map(payer));
         let results = results.chain(staged.iter().map(|staged| (staged.slot, Payer::Caller)));
+        if !request.time_steps {
+            graph.fuse(results.clone().map(|(slot, _)| slot));
+        }
         let mut plan = Plan::new(&self.engine.devices, graph, results)?;
         if request.time_steps {
-            let stored = resolved.program.as_ref().map(|program| &program.steps);
-            plan.timed_steps = stored.unwrap_or(&request.steps).len();
+            plan.timed_steps = resolved.steps().len();
         }
         reply.peak_bytes = plan.peak_bytes();
         let planned = if request.dry_run {

@@ -56,7 +56,7 @@ pub(crate) struct Graph {
     /// Of each slot.
     devices: Vec<Device>,
     /// Of each kernel.
-    steps: Vec<Blame>,
+    pub(super) steps: Vec<Blame>,
 }
 
 impl Graph {

@@ -10,6 +10,7 @@
 //! - The result's bits depend on the operands alone, never on the thread count or on timing.
 
 mod expr;
+mod fuse;
 mod graph;
 mod operand;
 mod product;
@@ -19,6 +20,7 @@ mod window;
 use smallvec::SmallVec;
 
 pub(crate) use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
+pub(crate) use fuse::{Fused, MOST_NODES};
 pub(crate) use graph::{Blame, Graph, Origin};
 pub(crate) use operand::{Operand, Slot};
 pub(crate) use product::Product;
@@ -118,6 +120,14 @@ pub(crate) struct Sort {
     pub(crate) descending: bool,
     pub(crate) values: Option<Operand>,
     pub(crate) indices: Option<Operand>,
+}
+
+impl Sort {
+    /// How many of each line.
+    pub(crate) fn kept(&self) -> usize {
+        let output = self.values.as_ref().or(self.indices.as_ref());
+        output.unwrap_or(&self.input).size_from_end(0)
+    }
 }
 
 /// `(a @ b) * scales + bias` for `a` of `[batch.., m, k]` and `b` of `[batch.., k, n]`. The scales,
@@ -265,6 +275,7 @@ kernels! {
     Scatter(updates, indices) -> (target);
     Sort(input, mask) -> (values, indices);
     Matmul(a, b, scales, bias) -> (output);
+    Fused(inputs) -> (outputs);
     RowNorm(input, weight, bias) -> (output);
     Attention(query, key, value, mask) -> (output);
     Conv(input, weight, scales, bias) -> (output);
@@ -293,6 +304,7 @@ impl Kernel {
         let products = |count: f64| touched / 4.0 + count / 16.0;
         match self {
             Self::Matmul(k) => products(count(&k.output) * last(&k.a)),
+            Self::Fused(k) => products(count(&k.matmul.output) * (last(&k.matmul.a) + 32.0)),
             Self::Attention(k) => {
                 let keys = k.key.shape()[k.key.rank() - 2] as f64;
                 let queries = count(&k.output) / last(&k.output);

@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use super::access::Source;
-use super::matmul::{Blocking, Epilogue, Micro, Packs, Sizes, Stack};
+use super::flat::Writer;
+use super::matmul::{Blocking, Epilogue, Micro, Outlet, Packs, Sizes, Stack};
 use super::number::{Number, with_float};
 use super::{Context, Cpu};
 use crate::error::Result;
@@ -48,7 +49,8 @@ fn run_in<T: Number>(cx: &Context<'_>, micro: &dyn Micro<T>, conv: &Conv) -> Res
     let scales = conv.scales.as_ref().map(by_channel).transpose()?;
     let bias = conv.bias.as_ref().map(by_channel).transpose()?;
     let extras = [scales.as_ref(), bias.as_ref()];
-    let epilogue = Epilogue::new(cx, &conv.output, extras, [sizes.rows, sizes.columns], false);
+    let outlet = Outlet::Store(Writer::new(cx, &conv.output));
+    let epilogue = Epilogue::new(cx, extras, None, outlet, [sizes.rows, sizes.columns]);
     let patches = Patches {
         conv,
         input: &conv.input.layout,

@@ -92,6 +92,14 @@ impl<'a> Writer<'a> {
         (self.walk.step() == 1).then(|| unsafe { self.sink.slice(start, len) })
     }
 
+    /// Whether [`Self::direct`] would give these elements.
+    #[inline]
+    pub(super) fn is_direct<T: Number>(&self, index: usize, len: usize) -> bool {
+        self.sink.dtype() == T::DTYPE
+            && self.walk.step() == 1
+            && self.walk.single_run(index, len).is_some()
+    }
+
     /// The elements themselves, if they are consecutive and of type `T`.
     #[inline]
     pub(super) unsafe fn direct<T: Number>(&self, index: usize, len: usize) -> Option<&'a mut [T]> {

@@ -57,6 +57,15 @@ impl Isa {
         }
     }
 
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn avx2(self) -> Option<V3> {
+        match self {
+            Self::Portable => None,
+            Self::Avx2(simd) => Some(simd),
+            Self::Avx512(simd) => Some(*simd),
+        }
+    }
+
     /// Each one that this CPU has.
     #[cfg(test)]
     pub(crate) fn available() -> Vec<Self> {
@@ -75,6 +84,18 @@ pub(super) fn prefetch<T>(_address: *const T) {
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
+/// How many bytes ahead of its reader a stream is asked for.
+pub(super) const STREAM_AHEAD: usize = 6 << 10;
+
+/// For a reader that has come to these `len` bytes of a stream.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn prefetch_stream<T>(start: *const T, len: usize) {
+    for line in 0..len.div_ceil(64) {
+        prefetch(start.wrapping_byte_add(STREAM_AHEAD + 64 * line));
     }
 }
 

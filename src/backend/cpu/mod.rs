@@ -10,6 +10,7 @@ mod context;
 mod conv;
 mod convert;
 mod flat;
+mod fused;
 mod gather;
 mod isa;
 mod lanes;
@@ -26,6 +27,7 @@ mod resample;
 mod row_norm;
 mod scan;
 mod scatter;
+mod sift;
 mod sort;
 mod tiling;
 mod transpose;
@@ -89,6 +91,7 @@ impl Backend for Cpu {
             Kernel::Scatter(k) => scatter::scratch(self, k),
             Kernel::Sort(k) => sort::scratch(self, k),
             Kernel::Matmul(k) => matmul::scratch(self, k),
+            Kernel::Fused(k) => fused::scratch(self, k),
             Kernel::RowNorm(k) => row_norm::scratch(self, k),
             Kernel::Attention(k) => attention::scratch(self, k),
             Kernel::Conv(k) => conv::scratch(self, k),
@@ -144,6 +147,7 @@ impl Queue for &Cpu {
             Kernel::Scatter(k) => scatter::run(cx, k),
             Kernel::Sort(k) => sort::run(cx, k),
             Kernel::Matmul(k) => matmul::run(cx, k),
+            Kernel::Fused(k) => fused::run(cx, k),
             Kernel::RowNorm(k) => row_norm::run(cx, k),
             Kernel::Attention(k) => attention::run(cx, k),
             Kernel::Conv(k) => conv::run(cx, k),

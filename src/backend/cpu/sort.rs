@@ -33,12 +33,10 @@ struct Plan {
 impl Plan {
     fn new(sort: &Sort) -> Self {
         let len = sort.input.size_from_end(0);
-        let outputs = sort.values.iter().chain(&sort.indices);
-        let kept = outputs.map(|output| output.size_from_end(0)).max();
         Self {
             lines: sort.input.count() / len,
             len,
-            kept: kept.unwrap_or(len),
+            kept: sort.kept(),
         }
     }
 

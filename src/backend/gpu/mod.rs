@@ -49,6 +49,7 @@ impl Job {
             Kernel::Pool(k) => job.launch(window::pool(k)),
             Kernel::Resample(k) => job.launch(window::resample(k)),
             Kernel::Random(k) => job.launch(random::random(k)),
+            Kernel::Fused(_) => unreachable!("only the CPU's kernels are fused"),
             Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
         }
         Ok(job)

@@ -2,6 +2,8 @@
 
 mod functions;
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 pub(super) use self::functions::Functions;
@@ -11,7 +13,7 @@ use super::number::with_number;
 use super::tiling::{CHUNK, TILE, piece, pieces};
 use super::{Context, Cpu};
 use crate::error::Result;
-use crate::kernel::{Map, Node, Scalar};
+use crate::kernel::{MOST_NODES, Map, Node, Scalar, Slot};
 
 pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
     let count = map.output.count();
@@ -27,14 +29,56 @@ pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
 }
 
 fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
-    let inputs = map.inputs.iter().map(|input| Reader::new(cx, input));
-    let inputs: SmallVec<[Reader; 3]> = inputs.collect();
-    let output = Writer::new(cx, &map.output);
+    let (evaluator, output) = (Evaluator::new(cx, map, None), Writer::new(cx, &map.output));
     let count = map.output.count();
     let width = count.min(CHUNK);
     let start = || {
         let mut registers = cx.scratch::<T>(map.expr.len() * width)?;
-        for (node, register) in map.expr.iter().zip(registers.chunks_mut(width)) {
+        evaluator.fill_constants(&mut registers, width);
+        Ok(registers)
+    };
+    let is_computed = !matches!(map.expr.last(), Some(Node::Input(_) | Node::Constant(_)));
+    cx.tiles_with(count.div_ceil(TILE), start, |registers, tile| {
+        for chunk in pieces(piece(count, TILE, tile), width) {
+            let first = chunk.start;
+            // SAFETY: chunks do not overlap.
+            unsafe {
+                if is_computed && output.is_direct::<T>(first, chunk.len()) {
+                    evaluator.evaluate(chunk, &[], registers, width, Some(&output));
+                } else {
+                    output.store(
+                        first,
+                        evaluator.evaluate(chunk, &[], registers, width, None),
+                    );
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+pub(super) struct Evaluator<'a> {
+    isa: Isa,
+    expr: &'a [Node],
+    /// `None` for those that are fed.
+    inputs: SmallVec<[Option<Reader<'a>>; 3]>,
+}
+
+impl<'a> Evaluator<'a> {
+    /// The elements of the slot `fed` come with each chunk.
+    pub(super) fn new(cx: &Context<'a>, map: &'a Map, fed: Option<Slot>) -> Self {
+        let inputs = map.inputs.iter();
+        let inputs = inputs.map(|x| (Some(x.slot) != fed).then(|| Reader::new(cx, x)));
+        Self {
+            isa: cx.isa(),
+            expr: &map.expr,
+            inputs: inputs.collect(),
+        }
+    }
+
+    /// There is a register of `width` elements for each node.
+    pub(super) fn fill_constants<T: Functions>(&self, registers: &mut [T], width: usize) {
+        for (node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
             match *node {
                 Node::Constant(Scalar::Float(value)) => register.fill(T::from_f64(value)),
                 Node::Constant(Scalar::Int(value)) => register.fill(match i64::try_from(value) {
@@ -44,38 +88,37 @@ fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
                 _ => {}
             }
         }
-        Ok(registers)
-    };
-    let last = map.expr.len() - 1;
-    let last_is_computed = !matches!(map.expr[last], Node::Input(_) | Node::Constant(_));
-    cx.tiles_with(count.div_ceil(TILE), start, |registers, tile| {
-        for chunk in pieces(piece(count, TILE, tile), width) {
-            let mut values: SmallVec<[&[T]; 8]> = SmallVec::new();
-            let mut written = false;
-            for (&node, register) in map.expr.iter().zip(registers.chunks_mut(width)) {
-                let mut register = &mut register[..chunk.len()];
-                if values.len() == last && last_is_computed {
-                    // SAFETY: chunks do not overlap. An input that shares the output's buffer has
-                    // been copied to its register, since a reader never lends such a one.
-                    if let Some(direct) = unsafe { output.direct(chunk.start, chunk.len()) } {
-                        (register, written) = (direct, true);
-                    }
+    }
+
+    /// With an output, whose chunk the caller has to itself, the last node's register is that chunk.
+    pub(super) unsafe fn evaluate<'r, T: Functions>(
+        &'r self,
+        chunk: Range<usize>,
+        fed: &'r [T],
+        registers: &'r mut [T],
+        width: usize,
+        output: Option<&Writer<'r>>,
+    ) -> &'r [T] {
+        let (mut values, last) = (SmallVec::<[&[T]; MOST_NODES]>::new(), self.expr.len() - 1);
+        for (&node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
+            let output = output.filter(|_| values.len() == last);
+            // SAFETY: an input that shares the output's buffer has been copied to its register,
+            // since a reader never lends such a one.
+            let direct = output.and_then(|to| unsafe { to.direct(chunk.start, chunk.len()) });
+            let register = direct.unwrap_or(&mut register[..chunk.len()]);
+            values.push(match node {
+                Node::Input(nth) => {
+                    let input = self.inputs[nth].as_ref();
+                    input.map_or(fed, |input| input.read(chunk.start, register))
                 }
-                values.push(match node {
-                    Node::Input(input) => inputs[input].read(chunk.start, register),
-                    _ => evaluate(cx.isa(), node, chunk.start, &values, register),
-                });
-            }
-            if !written {
-                // SAFETY: chunks do not overlap.
-                unsafe { output.store(chunk.start, values[last]) };
-            }
+                _ => compute(self.isa, node, chunk.start, &values, register),
+            });
         }
-        Ok(())
-    })
+        values[last]
+    }
 }
 
-fn evaluate<'r, T: Functions>(
+fn compute<'r, T: Functions>(
     isa: Isa,
     node: Node,
     first: usize,

@@ -9,6 +9,7 @@ use bytemuck::cast;
 use pulp::Simd;
 use pulp::x86::V4;
 
+use super::epilogue::Epilogue;
 use super::matrix::{Rows, Stack};
 use super::micro::{self, Geometry, Micro, Sums, Vectors};
 use super::{Plan, Product};
@@ -65,7 +66,7 @@ fn multiply(pairs: Pairs, left: Rows<'_, f32>, panel: &[f32], depth: usize, sums
 
 #[target_feature(enable = "avx512bf16,avx512dq,avx512vl")]
 fn dots(pairs: Pairs, few: Rows<'_, f32>, many: Rows<'_, f32>, depth: usize, sums: Sums<'_, f32>) {
-    micro::dots(pairs, few, many, depth, sums);
+    micro::dots(pairs, few, many, |same| same, depth, sums);
 }
 
 impl Micro<f32> for Pairs {
@@ -146,7 +147,7 @@ impl Bf16Product {
             .is_aligned()
     }
 
-    pub(super) fn run(&self, cx: &Context<'_>, matmul: &crate::kernel::Matmul) -> Result<()> {
+    pub(super) fn run(&self, cx: &Context<'_>, epilogue: Epilogue<'_>) -> Result<()> {
         let (input, mut staged) = (Reader::new(cx, &self.a), cx.scratch::<u16>(self.a.count())?);
         cx.chunks_with(
             &mut staged,
@@ -172,6 +173,6 @@ impl Bf16Product {
         )?;
         let a = Stack::new(staged.source(DType::F32, cx.isa()), &self.paired.a.layout);
         let b = Stack::new(cx.source(&self.paired.b), &self.paired.b.layout);
-        self.plan.run(cx, &self.pairs, a, b, matmul)
+        self.plan.run(cx, &self.pairs, a, b, epilogue)
     }
 }

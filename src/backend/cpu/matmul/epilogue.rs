@@ -1,49 +1,96 @@
-//! Scales finished sums, adds the bias and writes them out.
+//! Scales finished sums, adds the bias, and sends them on their way.
 
 use std::ops::Range;
+
+use bytemuck::cast_slice;
 
 use crate::backend::cpu::Context;
 use crate::backend::cpu::flat::{Reader, Writer};
 use crate::backend::cpu::isa::{Isa, vectorized};
+use crate::backend::cpu::map::Evaluator;
 use crate::backend::cpu::number::Number;
 use crate::backend::cpu::tiling::pieces;
 use crate::backend::cpu::transpose::transpose;
-use crate::kernel::Operand;
+use crate::kernel::{MOST_NODES, Operand};
 
 /// The most rows that are finished at once; a multiple of the rows in a register tile.
 pub(super) const BAND: usize = 48;
 const STAGE: usize = 128;
+/// How many columns are transposed at a time.
+const TURNED: usize = 32;
+
+/// Where results go, by their row-major index.
+pub(in crate::backend::cpu) enum Outlet<'a> {
+    Store(Writer<'a>),
+    /// Takes part of one row. The sums are f32.
+    Offer(&'a (dyn Fn(usize, &[f32]) + Sync)),
+}
+
+/// The scales or the bias.
+struct Extra<'a> {
+    values: Reader<'a>,
+    /// Whether each row of a product has the same.
+    repeats: bool,
+}
 
 pub(in crate::backend::cpu) struct Epilogue<'a> {
     isa: Isa,
-    output: Writer<'a>,
-    scales: Option<Reader<'a>>,
-    bias: Option<Reader<'a>>,
-    /// Of each product.
+    scales: Option<Extra<'a>>,
+    bias: Option<Extra<'a>>,
+    /// Is fed the sums, which are f32.
+    map: Option<Evaluator<'a>>,
+    outlet: Outlet<'a>,
+    /// Of each product, as the output has it.
     rows: usize,
     columns: usize,
-    /// Whether the output holds the transpose of each product.
+    /// Whether the sums come as the transpose of that.
     transposed: bool,
+}
+
+/// Sums as the output has them, which start at this row-major index.
+struct Block<'s, T> {
+    index: usize,
+    rows: usize,
+    columns: usize,
+    sums: &'s mut [T],
+    stride: usize,
 }
 
 impl<'a> Epilogue<'a> {
     /// The scales and the bias have the output's shape.
     pub(in crate::backend::cpu) fn new(
         cx: &Context<'a>,
-        output: &Operand,
         [scales, bias]: [Option<&Operand>; 2],
+        map: Option<Evaluator<'a>>,
+        outlet: Outlet<'a>,
         [rows, columns]: [usize; 2],
-        transposed: bool,
     ) -> Self {
+        let extra = |operand: &Operand| {
+            let mut axes = operand.layout.axes().rev();
+            let last = axes.next().map(|(size, _)| size);
+            Extra {
+                values: Reader::new(cx, operand),
+                repeats: last == Some(columns)
+                    && axes.all(|(size, stride)| size == 1 || stride == 0),
+            }
+        };
         Self {
             isa: cx.isa(),
-            output: Writer::new(cx, output),
-            scales: scales.map(|scales| Reader::new(cx, scales)),
-            bias: bias.map(|bias| Reader::new(cx, bias)),
+            scales: scales.map(extra),
+            bias: bias.map(extra),
+            map,
+            outlet,
             rows,
             columns,
-            // A single row or column lies the same either way.
-            transposed: transposed && rows > 1 && columns > 1,
+            transposed: false,
+        }
+    }
+
+    /// One that takes the transpose of each product.
+    pub(super) fn transposed(self) -> Self {
+        Self {
+            transposed: true,
+            ..self
         }
     }
 
@@ -56,62 +103,113 @@ impl<'a> Epilogue<'a> {
         sums: &mut [T],
         stride: usize,
     ) {
-        let first = batch * self.rows * self.columns;
-        let mut spare = [T::ZERO; STAGE];
+        let index = |row, column| (batch * self.rows + row) * self.columns + column;
         if !self.transposed {
-            for (row, sums) in rows.zip(sums.chunks_mut(stride)) {
-                let index = first + row * self.columns + columns.start;
-                // SAFETY: the run lies in the caller's rectangle.
-                unsafe { self.finish_run(index, &mut sums[..columns.len()], &mut spare) };
-            }
-            return;
+            let (index, rows, columns) =
+                (index(rows.start, columns.start), rows.len(), columns.len());
+            // SAFETY: this is the caller's rectangle.
+            return unsafe {
+                self.finish_block(Block {
+                    index,
+                    rows,
+                    columns,
+                    sums,
+                    stride,
+                })
+            };
+        } else if self.columns == 1 && self.scales.is_none() && self.bias.is_none() {
+            // A single row lies as a single column does.
+            let (index, columns) = (index(columns.start, 0), columns.len());
+            // SAFETY: as above.
+            return unsafe {
+                self.finish_block(Block {
+                    index,
+                    rows: 1,
+                    columns,
+                    sums,
+                    stride,
+                })
+            };
         }
-        let mut turned = [T::ZERO; 8 * BAND];
-        for some_columns in pieces(columns.clone(), 8) {
-            let from = &sums[some_columns.start - columns.start..];
+        let mut turned = [T::ZERO; TURNED * BAND];
+        for some in pieces(columns.clone(), TURNED) {
+            let from = &sums[some.start - columns.start..];
             transpose(
                 self.isa,
-                [rows.len(), some_columns.len()],
+                [rows.len(), some.len()],
                 from,
                 stride,
                 &mut turned,
                 BAND,
             );
-            for (column, sums) in some_columns.zip(turned.chunks_mut(BAND)) {
-                let index = first + column * self.rows + rows.start;
-                // SAFETY: the run lies in the caller's rectangle.
-                unsafe { self.finish_run(index, &mut sums[..rows.len()], &mut spare) };
+            let block = Block {
+                index: index(some.start, rows.start),
+                rows: some.len(),
+                columns: rows.len(),
+                sums: &mut turned,
+                stride: BAND,
+            };
+            // SAFETY: it lies in the caller's rectangle.
+            unsafe { self.finish_block(block) };
+        }
+    }
+
+    unsafe fn finish_block<T: Number>(&self, mut block: Block<'_, T>) {
+        if let Some(scales) = &self.scales {
+            self.apply(scales, &mut block, T::times);
+        }
+        if let Some(bias) = &self.bias {
+            self.apply(bias, &mut block, T::plus);
+        }
+        let rows = block.sums.chunks(block.stride).take(block.rows);
+        let rows = rows
+            .map(|sums| &sums[..block.columns])
+            .zip((block.index..).step_by(self.columns));
+        let Some(map) = &self.map else {
+            // SAFETY: the caller has the block to itself.
+            return rows.for_each(|(sums, index)| unsafe { self.send(index, sums) });
+        };
+        let mut registers = [0f32; MOST_NODES * STAGE];
+        map.fill_constants(&mut registers, STAGE);
+        for (sums, index) in rows {
+            for (sums, first) in cast_slice(sums).chunks(STAGE).zip((index..).step_by(STAGE)) {
+                let run = first..first + sums.len();
+                // SAFETY: as above.
+                unsafe { self.send(first, map.evaluate(run, sums, &mut registers, STAGE, None)) };
             }
         }
     }
 
+    /// The caller has these elements to itself.
     #[inline]
-    unsafe fn finish_run<T: Number>(&self, index: usize, sums: &mut [T], spare: &mut [T; STAGE]) {
-        if let Some(scales) = &self.scales {
-            self.apply(scales, index, sums, spare, T::times);
+    unsafe fn send<T: Number>(&self, index: usize, results: &[T]) {
+        match &self.outlet {
+            // SAFETY: as the caller promises.
+            Outlet::Store(output) => unsafe { output.store(index, results) },
+            Outlet::Offer(offer) => offer(index, cast_slice(results)),
         }
-        if let Some(bias) = &self.bias {
-            self.apply(bias, index, sums, spare, T::plus);
-        }
-        // SAFETY: the caller has the run to itself.
-        unsafe { self.output.store(index, sums) };
     }
 
     fn apply<T: Number>(
         &self,
-        operand: &Reader<'_>,
-        index: usize,
-        sums: &mut [T],
-        spare: &mut [T],
+        extra: &Extra<'_>,
+        block: &mut Block<'_, T>,
         combine: impl Fn(T, T) -> T,
     ) {
-        for (nth, sums) in sums.chunks_mut(STAGE).enumerate() {
-            let values = operand.read(index + nth * STAGE, &mut spare[..sums.len()]);
-            vectorized!(self.isa, |_| {
-                for (sum, &value) in sums.iter_mut().zip(values) {
-                    *sum = combine(*sum, value);
-                }
-            });
+        let (mut spare, together) = ([T::ZERO; STAGE], if extra.repeats { block.rows } else { 1 });
+        for columns in pieces(0..block.columns, STAGE) {
+            for rows in pieces(0..block.rows, together) {
+                let index = block.index + rows.start * self.columns + columns.start;
+                let values = extra.values.read(index, &mut spare[..columns.len()]);
+                vectorized!(self.isa, |_| {
+                    for row in rows {
+                        let sums = &mut block.sums[row * block.stride + columns.start..];
+                        for (sum, &value) in sums.iter_mut().zip(values) {
+                            *sum = combine(*sum, value);
+                        }
+                    }
+                });
+            }
         }
     }
 }

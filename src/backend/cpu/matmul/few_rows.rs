@@ -68,32 +68,37 @@ pub(super) fn run<T: Number>(
                     few.get(batch)
                         .load(0..sizes.rows, span.clone(), staged, span.len());
                 }
-                let mut dots =
-                    |many: Rows<'_, T>, first: usize, columns: usize, from: usize, depth: usize| {
-                        let few = Rows::dense(&staged[from - span.start..], span.len());
-                        let sums = Sums {
-                            data: &mut sums[first..],
-                            rows: sizes.rows,
-                            columns,
-                            stride: group,
-                            add: from > 0,
-                        };
-                        micro.dots(few, many, depth, sums);
-                    };
+                let few = |from: usize| Rows::dense(&staged[from - span.start..], span.len());
+                let all = Sums {
+                    data: sums,
+                    rows: sizes.rows,
+                    columns: columns.len(),
+                    stride: group,
+                    add: nth > 0,
+                };
                 if let Some(many) = many.borrow(&columns, &span) {
-                    dots(many, 0, columns.len(), span.start, span.len());
+                    micro.dots(few(span.start), many, span.len(), all);
+                    continue;
+                }
+                #[cfg(target_arch = "x86_64")]
+                if T::DTYPE == crate::tensor::DType::F32
+                    && let Some(halves) = super::halves::Halves::new(cx.isa(), many.dtype())
+                    && let Some(many) = many.stored(columns.start, span.start)
+                {
+                    let few = Rows::dense(bytemuck::cast_slice(staged), span.len());
+                    halves.dots(few, many, span.len(), all.cast());
                     continue;
                 }
                 for some in pieces(columns.clone(), dot_group(sizes.rows)) {
                     for depth in pieces(span.clone(), DECODED) {
+                        let part = Sums {
+                            data: &mut all.data[some.start - columns.start..],
+                            columns: some.len(),
+                            add: depth.start > 0,
+                            ..all
+                        };
                         let many = many.read(some.clone(), depth.clone(), decoded);
-                        dots(
-                            many,
-                            some.start - columns.start,
-                            some.len(),
-                            depth.start,
-                            depth.len(),
-                        );
+                        micro.dots(few(depth.start), many, depth.len(), part);
                     }
                 }
             }

@@ -100,11 +100,25 @@ impl<'a> Matrix<'a> {
             .wrapping_add_signed(row as isize * stride + column as isize * step)
     }
 
-    /// The stored bytes of part of a row whose elements are consecutive.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn bytes(&self, row: usize, columns: Range<usize>) -> &'a [u8] {
-        let (dtype, start) = (self.source.dtype(), self.position(row, columns.start));
-        &self.source.all()[dtype.bytes_for(start)..][..dtype.bytes_for(columns.len())]
+    pub(super) fn dtype(&self) -> crate::tensor::DType {
+        self.source.dtype()
+    }
+
+    /// The stored bytes from one element on, as `T`, if a row's elements are consecutive and the
+    /// rows ascend.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn stored<T: bytemuck::Pod>(
+        &self,
+        row: usize,
+        column: usize,
+    ) -> Option<Rows<'a, T>> {
+        let [stride @ (0..), 1] = self.strides else {
+            return None;
+        };
+        let [start, stride] = [self.position(row, column), stride as usize]
+            .map(|count| self.dtype().bytes_for(count) / size_of::<T>());
+        Some(Rows::dense(&self.source.all()[start..], stride))
     }
 
     /// The rectangle where it lies, if its rows are consecutive elements of type `T`.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use pulp::Simd;
 
 use super::matrix::Rows;
-use crate::backend::cpu::isa::{Isa, prefetch, vectorized};
+use crate::backend::cpu::isa::{Isa, STREAM_AHEAD, prefetch, vectorized};
 use crate::backend::cpu::number::Number;
 
 /// How many rows [`Micro::multiply`] keeps in registers.
@@ -18,6 +18,27 @@ pub(in crate::backend::cpu) struct Sums<'a, T> {
     pub(in crate::backend::cpu) stride: usize,
     /// Whether the product is added to what is there.
     pub(in crate::backend::cpu) add: bool,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl<'a, T: Pod> Sums<'a, T> {
+    /// For generic code that has found `T` to be `U`.
+    pub(super) fn cast<U: Pod>(self) -> Sums<'a, U> {
+        let Self {
+            data,
+            rows,
+            columns,
+            stride,
+            add,
+        } = self;
+        Sums {
+            data: bytemuck::cast_slice_mut(data),
+            rows,
+            columns,
+            stride,
+            add,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -120,7 +141,14 @@ macro_rules! vectors {
                 depth: usize,
                 sums: Sums<'_, $number>,
             ) {
-                vectorized!(*self, |simd| dots(simd, few, many, depth, sums));
+                vectorized!(*self, |simd| dots(
+                    simd,
+                    few,
+                    many,
+                    |same| same,
+                    depth,
+                    sums
+                ));
             }
         }
     };
@@ -293,33 +321,54 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     }
 }
 
+/// `len` elements, which must be there to read and fit, then zeros.
+#[inline(always)]
+unsafe fn padded<E, Whole: Pod>(start: *const E, len: usize) -> Whole {
+    let mut whole = Whole::zeroed();
+    // SAFETY: as the caller promises.
+    unsafe {
+        (&raw mut whole)
+            .cast::<u8>()
+            .copy_from_nonoverlapping(start.cast(), len * size_of::<E>())
+    };
+    whole
+}
+
 /// How many of the many rows [`Micro::dots`] takes at once.
 pub(super) fn dot_group(few: usize) -> usize {
     if few <= 2 { 4 } else { 3 }
 }
 
+/// `widen` makes a vector of as many of the many rows' elements.
 #[inline(always)]
-pub(super) fn dots<T: Number, V: Vectors<T>>(
+pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     simd: V,
     few: Rows<'_, T>,
-    many: Rows<'_, T>,
+    many: Rows<'_, E>,
+    widen: impl Fn(Narrow) -> V::Vector + Copy,
     depth: usize,
     mut sums: Sums<'_, T>,
 ) {
     few.assert_holds(sums.rows, depth);
     many.assert_holds(sums.columns, depth);
     assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.few);
+    assert_eq!(size_of::<Narrow>(), V::LANES * size_of::<E>());
     for first in (0..sums.columns).step_by(dot_group(sums.rows)) {
-        // SAFETY: the asserts above cover every row.
-        unsafe {
-            match sums.rows {
-                1 => dot_tile::<T, V, 1, 4>(simd, few, many, first, depth, &mut sums),
-                2 => dot_tile::<T, V, 2, 4>(simd, few, many, first, depth, &mut sums),
-                5.. if V::REGISTERS > 16 => {
-                    dot_tile::<T, V, 8, 3>(simd, few, many, first, depth, &mut sums)
+        macro_rules! tile {
+            ($rows:literal, $columns:literal) => {
+                // SAFETY: the asserts above cover every row.
+                unsafe {
+                    dot_tile::<T, V, E, Narrow, $rows, $columns>(
+                        simd, few, many, widen, first, depth, &mut sums,
+                    )
                 }
-                _ => dot_tile::<T, V, 4, 3>(simd, few, many, first, depth, &mut sums),
-            }
+            };
+        }
+        match sums.rows {
+            1 => tile!(1, 4),
+            2 => tile!(2, 4),
+            5.. if V::REGISTERS > 16 => tile!(8, 3),
+            _ => tile!(4, 3),
         }
     }
 }
@@ -327,10 +376,18 @@ pub(super) fn dots<T: Number, V: Vectors<T>>(
 /// `R` of the few rows against `C` of the many from `first` on. Each row holds `depth` elements.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn dot_tile<T: Number, V: Vectors<T>, const R: usize, const C: usize>(
+unsafe fn dot_tile<
+    T: Number,
+    V: Vectors<T>,
+    E: Pod,
+    Narrow: Pod,
+    const R: usize,
+    const C: usize,
+>(
     simd: V,
     few: Rows<'_, T>,
-    many: Rows<'_, T>,
+    many: Rows<'_, E>,
+    widen: impl Fn(Narrow) -> V::Vector,
     first: usize,
     depth: usize,
     sums: &mut Sums<'_, T>,
@@ -341,17 +398,17 @@ unsafe fn dot_tile<T: Number, V: Vectors<T>, const R: usize, const C: usize>(
     );
     let mut totals = [[V::Vector::zeroed(); C]; R];
     macro_rules! step {
-        (|$start:ident| $load:expr) => {{
+        (|$start:ident| $load_many:expr, $load_few:expr) => {{
             let mut vectors = [V::Vector::zeroed(); C];
             for column in 0..C {
                 let $start = columns[column];
                 // SAFETY: the load stays within the row's `depth` elements.
-                vectors[column] = unsafe { $load };
+                vectors[column] = widen(unsafe { $load_many });
             }
             for row in 0..R {
                 let $start = rows[row];
                 // SAFETY: as above.
-                let values = unsafe { $load };
+                let values = unsafe { $load_few };
                 for column in 0..C {
                     totals[row][column] =
                         simd.mul_add(values, vectors[column], totals[row][column]);
@@ -359,19 +416,27 @@ unsafe fn dot_tile<T: Number, V: Vectors<T>, const R: usize, const C: usize>(
             }
         }};
     }
-    let (whole, ahead) = (depth - depth % V::LANES, C.wrapping_mul(many.stride));
-    let mut at = 0;
+    // Short rows come several tiles ahead.
+    let tile = C.wrapping_mul(many.stride);
+    let ahead = tile * (STREAM_AHEAD / size_of::<E>()).div_ceil(tile.max(1));
+    let (whole, mut at) = (depth - depth % V::LANES, 0);
     while at < whole {
         if V::LANES > 1 {
             for start in columns {
                 prefetch(start.wrapping_add(at).wrapping_add(ahead));
             }
         }
-        step!(|start| start.add(at).cast::<V::Vector>().read_unaligned());
+        step!(
+            |start| start.add(at).cast::<Narrow>().read_unaligned(),
+            start.add(at).cast::<V::Vector>().read_unaligned()
+        );
         at += V::LANES;
     }
     if whole < depth {
-        step!(|start| simd.load_some(std::slice::from_raw_parts(start.add(whole), depth - whole)));
+        step!(
+            |start| padded(start.add(whole), depth - whole),
+            simd.load_some(std::slice::from_raw_parts(start.add(whole), depth - whole))
+        );
     }
     let mut results = [[T::ZERO; C]; R];
     let totals = std::hint::black_box(totals);

@@ -6,15 +6,19 @@ mod blocked;
 mod epilogue;
 mod few_rows;
 #[cfg(target_arch = "x86_64")]
+mod halves;
+#[cfg(target_arch = "x86_64")]
 mod int8;
 mod matrix;
 mod micro;
 
 pub(super) use self::blocked::{Blocking, Packs, Sizes};
-pub(super) use self::epilogue::Epilogue;
+pub(super) use self::epilogue::{Epilogue, Outlet};
 pub(super) use self::matrix::Stack;
 use self::matrix::strides;
 pub(super) use self::micro::{Micro, Sums};
+use super::flat::Writer;
+use super::map::Evaluator;
 use super::number::Number;
 use super::{Context, Cpu};
 use crate::error::Result;
@@ -60,28 +64,36 @@ pub(super) fn scratch(cpu: &Cpu, matmul: &Matmul) -> usize {
 }
 
 pub(super) fn run(cx: &Context<'_>, matmul: &Matmul) -> Result<()> {
+    run_into(
+        cx,
+        matmul,
+        None,
+        Outlet::Store(Writer::new(cx, &matmul.output)),
+    )
+}
+
+/// Sends the product through a map, if there is one, to an outlet in place of its output.
+pub(super) fn run_into<'a>(
+    cx: &Context<'a>,
+    matmul: &Matmul,
+    map: Option<Evaluator<'a>>,
+    outlet: Outlet<'a>,
+) -> Result<()> {
     let (cpu, product) = (cx.cpu(), matmul.product());
+    let extras = [matmul.scales.as_ref(), matmul.bias.as_ref()];
+    let sizes = [product.a.size_from_end(1), product.b.size_from_end(0)];
+    let epilogue = Epilogue::new(cx, extras, map, outlet, sizes);
     #[cfg(target_arch = "x86_64")]
     if let Some(int8) = int8::Int8Product::new(cpu, &product, matmul.fast) {
-        return int8.run(cx, matmul);
+        return int8.run(cx, epilogue);
     } else if let Some(bf16) = bf16::Bf16Product::new(cpu, &product, matmul.fast)
         && bf16.is_aligned(cx)
     {
-        return bf16.run(cx, matmul);
+        return bf16.run(cx, epilogue);
     }
     let [a, b] = [&product.a, &product.b].map(|x| Stack::new(cx.source(x), &x.layout));
     with_sum_type!(matmul, |T| Plan::new::<T>(cpu, &cpu.isa, &product)
-        .run::<T>(cx, &cpu.isa, a, b, matmul))
-}
-
-fn epilogue<'a>(
-    cx: &Context<'a>,
-    matmul: &Matmul,
-    sizes: [usize; 2],
-    transposed: bool,
-) -> Epilogue<'a> {
-    let extras = [matmul.scales.as_ref(), matmul.bias.as_ref()];
-    Epilogue::new(cx, &matmul.output, extras, sizes, transposed)
+        .run::<T>(cx, &cpu.isa, a, b, epilogue))
 }
 
 impl Product {
@@ -181,19 +193,13 @@ impl Plan {
         micro: &dyn Micro<T>,
         a: Stack<'_>,
         b: Stack<'_>,
-        matmul: &Matmul,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
-        let (left, right) = if self.swapped {
-            (b.transposed(), a.transposed())
+        let (left, right, epilogue) = if self.swapped {
+            (b.transposed(), a.transposed(), epilogue.transposed())
         } else {
-            (a, b)
+            (a, b, epilogue)
         };
-        let epilogue = epilogue(
-            cx,
-            matmul,
-            [self.sizes.rows, self.sizes.columns],
-            self.swapped,
-        );
         match &self.blocking {
             Some(blocking) => blocking.run(cx, micro, &left, &right, &epilogue),
             None => few_rows::run(

@@ -3,20 +3,82 @@
 //! A plane holds `BITS` bits of each code. Its bytes come in spans of `SPAN`. The lowest bits of a
 //! span's bytes belong to the first `SPAN` codes, the next bits to the next `SPAN`, and so on.
 
-/// Adds a plane's bits to the codes, `shift` bits up.
-#[inline(always)]
-pub(super) fn read<const BITS: usize, const SPAN: usize>(
-    plane: &[u8],
-    shift: u32,
-    codes: &mut [u8],
-) {
-    let rows = codes.as_chunks_mut::<SPAN>().0;
-    for (nth, span) in plane.as_chunks::<SPAN>().0.iter().enumerate() {
-        for field in 0..8 / BITS {
-            let row = &mut rows[nth * (8 / BITS) + field];
-            for place in 0..SPAN {
-                row[place] |= ((span[place] >> (field * BITS)) & ((1 << BITS) - 1)) << shift;
-            }
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+#[cfg(target_arch = "x86_64")]
+use bytemuck::{cast, pod_read_unaligned};
+
+#[derive(Clone, Copy)]
+pub(super) struct Plane {
+    /// Where it starts in its block.
+    at: usize,
+    bits: usize,
+    span: usize,
+}
+
+impl Plane {
+    pub(super) const fn new(at: usize, bits: usize, span: usize) -> Self {
+        Self { at, bits, span }
+    }
+
+    pub(super) const fn bits(self) -> usize {
+        self.bits
+    }
+
+    /// Which byte has a code's bits, and how far up.
+    #[inline(always)]
+    const fn place(self, index: usize) -> (usize, usize) {
+        let (run, fields) = (index / self.span, 8 / self.bits);
+        (
+            self.at + run / fields * self.span + index % self.span,
+            run % fields * self.bits,
+        )
+    }
+
+    /// Its bits of `N` codes from `first` on.
+    #[inline(always)]
+    pub(super) fn read<const N: usize>(self, block: &[u8], first: usize) -> [u8; N] {
+        let mut codes = [0; N];
+        for (nth, code) in codes.iter_mut().enumerate() {
+            let (byte, shift) = self.place(first + nth);
+            *code = (block[byte] >> shift) & (u8::MAX >> (8 - self.bits));
+        }
+        codes
+    }
+
+    /// As [`Self::read`] for 32 codes, moved `up` bits up. The CPU has AVX2.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) unsafe fn read_avx2(self, block: &[u8], first: usize, up: usize) -> __m256i {
+        let (byte, shift) = self.place(first);
+        let mask = (u8::MAX >> (8 - self.bits) << up) as i8;
+        // SAFETY: the caller has found AVX2.
+        unsafe {
+            let fields = match self.span {
+                1 => {
+                    let bits = _mm256_set1_epi32(pod_read_unaligned(&block[byte..][..4]));
+                    let owners = cast([0, 1, 2, 3u64].map(|nth| nth * 0x0101_0101_0101_0101));
+                    let own = _mm256_set1_epi64x(0x8040_2010_0804_0201u64 as i64);
+                    _mm256_cmpeq_epi8(
+                        _mm256_and_si256(_mm256_shuffle_epi8(bits, owners), own),
+                        own,
+                    )
+                }
+                16 => _mm256_srlv_epi64(
+                    _mm256_broadcastsi128_si256(pod_read_unaligned(&block[byte..][..16])),
+                    _mm256_setr_epi64x(0, 0, 4, 4),
+                ),
+                _ => {
+                    let bytes = pod_read_unaligned(&block[byte..][..32]);
+                    let by = _mm_cvtsi32_si128(shift.abs_diff(up) as i32);
+                    match shift > up {
+                        true => _mm256_srl_epi16(bytes, by),
+                        false => _mm256_sll_epi16(bytes, by),
+                    }
+                }
+            };
+            _mm256_and_si256(fields, _mm256_set1_epi8(mask))
         }
     }
 }

@@ -4,24 +4,25 @@
 //! for each group of 16 or 32. A value is `scale * (code - zero) + offset`.
 
 use bytemuck::{Pod, Zeroable};
+use pulp::Simd;
 
-use super::bit_planes::read;
+use super::bit_planes::Plane;
 use super::small_floats::HALF;
 use crate::backend::cpu::isa::{Isa, vectorized};
 use crate::tensor::DType;
 
 /// How a type's codes become values.
 #[derive(Clone, Copy)]
-pub(super) struct Scheme {
-    pub(super) group: usize,
+pub(in crate::backend::cpu) struct Scheme {
+    pub(in crate::backend::cpu) group: usize,
     /// How many codes there are.
-    pub(super) levels: u16,
+    pub(in crate::backend::cpu) levels: u16,
     /// Whether groups have offsets. If not, the middle code is zero.
-    pub(super) has_offsets: bool,
+    pub(in crate::backend::cpu) has_offsets: bool,
 }
 
 impl Scheme {
-    pub(super) const fn of(dtype: DType) -> Self {
+    pub(in crate::backend::cpu) const fn of(dtype: DType) -> Self {
         let (group, levels, has_offsets) = match dtype {
             DType::Q4_0 => (32, 16, false),
             DType::Q5_0 => (32, 32, false),
@@ -39,7 +40,7 @@ impl Scheme {
         }
     }
 
-    pub(super) const fn zero(self) -> f32 {
+    pub(in crate::backend::cpu) const fn zero(self) -> f32 {
         if self.has_offsets {
             0.0
         } else {
@@ -49,11 +50,11 @@ impl Scheme {
 }
 
 /// Runs `$body` with `$constant` as a constant that equals `$dtype`, so that it is compiled for
-/// each block type.
+/// each block type, and for any others that are named.
 macro_rules! with_block_type {
-    ($dtype:expr, |$constant:ident| $body:expr) => {
+    ($dtype:expr, $($other:ident,)* |$constant:ident| $body:expr) => {
         with_block_type!(@ $dtype, $constant, $body,
-            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q8_1 Q2K Q3K Q4K Q5K Q6K Q8K)
+            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q8_1 Q2K Q3K Q4K Q5K Q6K Q8K $($other)*)
     };
     (@ $dtype:expr, $constant:ident, $body:expr, $($variant:ident)+) => {
         match $dtype {
@@ -66,112 +67,180 @@ macro_rules! with_block_type {
     };
 }
 
-/// Up to 256 elements, unpacked.
+#[cfg(target_arch = "x86_64")]
+pub(in crate::backend::cpu) use with_block_type;
+
+/// Where a type keeps its codes' low bits, and any others.
+#[inline(always)]
+const fn planes(dtype: DType) -> (Plane, Option<Plane>) {
+    match dtype {
+        DType::Q4_0 => (Plane::new(2, 4, 16), None),
+        DType::Q4_1 => (Plane::new(4, 4, 16), None),
+        DType::Q5_0 => (Plane::new(6, 4, 16), Some(Plane::new(2, 1, 1))),
+        DType::Q5_1 => (Plane::new(8, 4, 16), Some(Plane::new(4, 1, 1))),
+        DType::Q8_0 => (Plane::new(2, 8, 32), None),
+        DType::Q8_1 | DType::Q8K => (Plane::new(4, 8, 32), None),
+        DType::Q2K => (Plane::new(16, 2, 32), None),
+        DType::Q3K => (Plane::new(32, 2, 32), Some(Plane::new(0, 1, 32))),
+        DType::Q4K => (Plane::new(16, 4, 32), None),
+        DType::Q5K => (Plane::new(48, 4, 32), Some(Plane::new(16, 1, 32))),
+        DType::Q6K => (Plane::new(0, 4, 64), Some(Plane::new(128, 2, 32))),
+        _ => (Plane::new(0, 8, 32), None),
+    }
+}
+
+/// The `nth` 32 codes of some blocks, or of i8. Those of eight bits are signed, as they are stored.
+#[inline(always)]
+pub(in crate::backend::cpu) fn codes<S: Simd>(
+    _: S,
+    dtype: DType,
+    bytes: &[u8],
+    nth: usize,
+) -> [u8; 32] {
+    let (block, first) = match dtype.block_len() {
+        256 => (bytes, 32 * nth),
+        _ => (&bytes[dtype.bytes_for(32 * nth)..], 0),
+    };
+    let (low, high) = planes(dtype);
+    #[cfg(target_arch = "x86_64")]
+    if !S::IS_SCALAR {
+        // SAFETY: each set of x86's vector instructions that is used has AVX2.
+        return bytemuck::cast(unsafe {
+            let codes = low.read_avx2(block, first, 0);
+            match high {
+                Some(high) => std::arch::x86_64::_mm256_or_si256(
+                    codes,
+                    high.read_avx2(block, first, low.bits()),
+                ),
+                None => codes,
+            }
+        });
+    }
+    let mut codes = low.read(block, first);
+    if let Some(high) = high {
+        for (code, bits) in codes.iter_mut().zip(high.read::<32>(block, first)) {
+            *code |= bits << low.bits();
+        }
+    }
+    codes
+}
+
+/// Runs `$body` for each `$nth` that [`codes`] has in `$bytes`, with that as a constant.
+macro_rules! for_thirty_twos {
+    ($dtype:expr, $bytes:expr, |$nth:ident| $body:expr) => {
+        for_thirty_twos!(@ $dtype, $bytes, $nth, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@ $dtype:expr, $bytes:expr, $nth:ident, $body:expr, $($each:literal)+) => {$({
+        let $nth: usize = $each;
+        if $bytes.len() >= $dtype.bytes_for(32 * ($nth + 1)) {
+            $body
+        }
+    })+};
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(in crate::backend::cpu) use for_thirty_twos;
+
+/// The scale and the offset of each group among up to 256 elements.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(in crate::backend::cpu) struct Codes {
-    pub(in crate::backend::cpu) codes: [u8; 256],
+#[repr(C)]
+pub(in crate::backend::cpu) struct Steps {
     pub(in crate::backend::cpu) scales: [f32; 16],
     pub(in crate::backend::cpu) offsets: [f32; 16],
 }
 
-impl Codes {
-    /// Takes whole blocks that hold up to 256 elements.
+impl Steps {
+    /// Takes whole blocks, or i8. `halves` converts from f16.
     #[inline(always)]
-    fn unpack(&mut self, dtype: DType, bytes: &[u8]) {
-        if dtype.block_len() == 256 {
-            return self.unpack_large(dtype, &bytes[..dtype.block_bytes()]);
-        }
-        // The scales are gathered first, so that they convert side by side.
-        let (mut scales, mut offsets) = ([0u16; 8], [0u16; 8]);
-        let rows = self.codes.as_chunks_mut::<32>().0;
-        for (nth, block) in bytes.chunks_exact(dtype.block_bytes()).take(8).enumerate() {
-            scales[nth] = u16::from_le_bytes([block[0], block[1]]);
-            offsets[nth] = u16::from_le_bytes([block[2], block[3]]);
-            rows[nth] = small_block_codes(dtype, block);
-        }
-        for nth in 0..8 {
-            self.scales[nth] = HALF.decode(scales[nth].into());
-            if Scheme::of(dtype).has_offsets {
-                self.offsets[nth] = HALF.decode(offsets[nth].into());
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn unpack_large(&mut self, dtype: DType, block: &[u8]) {
-        let half = |at: usize| HALF.decode(u16::from_le_bytes([block[at], block[at + 1]]).into());
-        let mut codes = [0; 256];
+    pub(in crate::backend::cpu) fn read(
+        dtype: DType,
+        bytes: &[u8],
+        halves: impl Fn([u16; 8]) -> [f32; 8],
+    ) -> Self {
+        let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        let two = |first, second| halves([half(first), half(second), 0, 0, 0, 0, 0, 0]);
+        let mut steps = Self::zeroed();
         match dtype {
             DType::Q2K => {
-                read::<2, 32>(&block[16..80], 0, &mut codes);
-                let (scale, offset) = (half(80), half(82));
-                for (nth, &both) in block[..16].iter().enumerate() {
-                    self.scales[nth] = scale * f32::from(both & 15);
-                    self.offsets[nth] = -(offset * f32::from(both >> 4));
+                let [scale, offset, ..] = two(80, 82);
+                for (nth, &both) in bytes[..16].iter().enumerate() {
+                    steps.scales[nth] = scale * f32::from(both & 15);
+                    steps.offsets[nth] = -(offset * f32::from(both >> 4));
                 }
             }
             DType::Q3K => {
-                read::<1, 32>(&block[..32], 2, &mut codes);
-                read::<2, 32>(&block[32..96], 0, &mut codes);
-                let (mut steps, scale) = ([0; 16], half(108));
-                read::<4, 8>(&block[96..104], 0, &mut steps);
-                read::<2, 4>(&block[104..108], 4, &mut steps);
-                for (group, step) in self.scales.iter_mut().zip(steps) {
-                    *group = scale * (f32::from(step) - 32.0);
+                let [scale, ..] = two(108, 108);
+                let low = Plane::new(96, 4, 8).read::<16>(bytes, 0);
+                let high = Plane::new(104, 2, 4).read::<16>(bytes, 0);
+                for nth in 0..16 {
+                    steps.scales[nth] = scale * (f32::from(low[nth] | high[nth] << 4) - 32.0);
                 }
             }
             DType::Q4K | DType::Q5K => {
-                if dtype == DType::Q5K {
-                    read::<1, 32>(&block[16..48], 4, &mut codes);
-                }
-                read::<4, 32>(&block[dtype.block_bytes() - 128..], 0, &mut codes);
-                let (scale, offset, [scales, offsets]) =
-                    (half(0), half(2), six_bit_steps(&block[4..16]));
+                let ([scale, offset, ..], [scales, offsets]) =
+                    (two(0, 2), six_bit_steps(&bytes[4..16]));
                 for nth in 0..8 {
-                    self.scales[nth] = scale * f32::from(scales[nth]);
-                    self.offsets[nth] = -(offset * f32::from(offsets[nth]));
+                    steps.scales[nth] = scale * f32::from(scales[nth]);
+                    steps.offsets[nth] = -(offset * f32::from(offsets[nth]));
                 }
             }
             DType::Q6K => {
-                read::<4, 64>(&block[..128], 0, &mut codes);
-                read::<2, 32>(&block[128..192], 4, &mut codes);
-                let scale = half(208);
-                for (group, &step) in self.scales.iter_mut().zip(&block[192..208]) {
+                let [scale, ..] = two(208, 208);
+                for (group, &step) in steps.scales.iter_mut().zip(&bytes[192..208]) {
                     *group = scale * f32::from(step as i8);
                 }
             }
+            DType::Q8K => steps.scales = [bytemuck::pod_read_unaligned(&bytes[..4]); 16],
+            DType::I8 => steps.scales = [1.0; 16],
             _ => {
-                from_signed(&block[4..260], &mut codes);
-                self.scales = [f32::from_le_bytes([block[0], block[1], block[2], block[3]]); 16];
+                // They are gathered first, so that they convert side by side.
+                let (mut scales, mut offsets) = ([0; 8], [0; 8]);
+                for_thirty_twos!(dtype, bytes, |nth| {
+                    scales[nth] = half(nth * dtype.block_bytes());
+                    offsets[nth] = half(nth * dtype.block_bytes() + 2);
+                });
+                steps.scales[..8].copy_from_slice(&halves(scales));
+                if Scheme::of(dtype).has_offsets {
+                    steps.offsets[..8].copy_from_slice(&halves(offsets));
+                }
             }
         }
-        self.codes = codes;
+        steps
     }
 }
 
-#[inline(always)]
-fn from_signed(bytes: &[u8], codes: &mut [u8]) {
-    for (code, byte) in codes.iter_mut().zip(bytes) {
-        *code = byte ^ 0x80;
-    }
+/// Up to 256 elements, unpacked.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(in crate::backend::cpu) struct Codes {
+    pub(in crate::backend::cpu) codes: [[u8; 32]; 8],
+    pub(in crate::backend::cpu) steps: Steps,
 }
 
-#[inline(always)]
-fn small_block_codes(dtype: DType, block: &[u8]) -> [u8; 32] {
-    let (mut codes, end) = ([0; 32], dtype.block_bytes());
-    if Scheme::of(dtype).levels == 256 {
-        from_signed(&block[end - 32..], &mut codes);
-        return codes;
+impl Codes {
+    /// Takes what [`Steps::read`] takes, with i8 in whole 32s.
+    #[inline(always)]
+    pub(in crate::backend::cpu) fn unpack(
+        &mut self,
+        simd: impl Simd,
+        dtype: DType,
+        bytes: &[u8],
+        halves: impl Fn([u16; 8]) -> [f32; 8],
+    ) {
+        let sign = if Scheme::of(dtype).levels == 256 {
+            0x80
+        } else {
+            0
+        };
+        self.steps = Steps::read(dtype, bytes, halves);
+        for_thirty_twos!(dtype, bytes, |nth| {
+            let mut codes = codes(simd, dtype, bytes, nth);
+            for code in &mut codes {
+                *code ^= sign;
+            }
+            self.codes[nth] = codes;
+        });
     }
-    read::<4, 16>(&block[end - 16..], 0, &mut codes);
-    if Scheme::of(dtype).levels == 32 {
-        let fifth_bits: u32 = bytemuck::pod_read_unaligned(&block[end - 20..end - 16]);
-        for (nth, code) in codes.iter_mut().enumerate() {
-            *code |= if fifth_bits & (1 << nth) != 0 { 16 } else { 0 };
-        }
-    }
-    codes
 }
 
 /// Eight scales and eight offsets. The first four of each have a byte each; the last four have
@@ -188,19 +257,38 @@ fn six_bit_steps(bytes: &[u8]) -> [[u8; 8]; 2] {
     [spread(scales, low), spread(offsets, low >> 4)]
 }
 
+/// Shows the optimiser that a block of 256 is all there.
+#[inline(always)]
+pub(in crate::backend::cpu) fn whole(dtype: DType, bytes: &[u8]) -> &[u8] {
+    match dtype.block_len() {
+        256 => &bytes[..dtype.block_bytes()],
+        _ => bytes,
+    }
+}
+
+#[inline(always)]
+fn halves(bits: [u16; 8]) -> [f32; 8] {
+    let mut values = [0.0; 8];
+    for (value, bits) in values.iter_mut().zip(bits) {
+        *value = HALF.decode(bits.into());
+    }
+    values
+}
+
 pub(super) fn decode(isa: Isa, dtype: DType, bytes: &[u8], out: &mut [f32]) {
-    with_block_type!(dtype, |DTYPE| vectorized!(isa, |_| {
+    with_block_type!(dtype, |DTYPE| vectorized!(isa, |simd| {
         const SCHEME: Scheme = Scheme::of(DTYPE);
         let mut unpacked = Codes::zeroed();
         for (bytes, out) in bytes.chunks(DTYPE.bytes_for(256)).zip(out.chunks_mut(256)) {
-            unpacked.unpack(DTYPE, bytes);
+            unpacked.unpack(simd, DTYPE, whole(DTYPE, bytes), halves);
             // Kept in memory, the codes widen straight from there.
-            let Codes {
-                codes,
-                scales,
-                offsets,
-            } = std::hint::black_box(&unpacked);
-            let groups = codes.as_chunks::<{ SCHEME.group }>().0.iter();
+            let Codes { codes, steps } = std::hint::black_box(&unpacked);
+            let Steps { scales, offsets } = steps;
+            let groups = codes
+                .as_flattened()
+                .as_chunks::<{ SCHEME.group }>()
+                .0
+                .iter();
             for (nth, (codes, out)) in groups
                 .zip(out.as_chunks_mut::<{ SCHEME.group }>().0)
                 .enumerate()
@@ -217,30 +305,6 @@ pub(super) fn decode(isa: Isa, dtype: DType, bytes: &[u8], out: &mut [f32]) {
                 *out = values;
                 // Stops the optimiser from vectorising across groups instead of within them.
                 std::hint::black_box(());
-            }
-        }
-    }));
-}
-
-/// How many elements of a block type, or of i8, share a scale.
-#[cfg(target_arch = "x86_64")]
-pub(in crate::backend::cpu) fn group_len(dtype: DType) -> usize {
-    Scheme::of(dtype).group
-}
-
-/// Unpacks up to 256 elements of a block type or of i8, so that a value is `scale * code + offset`.
-#[cfg(target_arch = "x86_64")]
-pub(in crate::backend::cpu) fn unpack(isa: Isa, dtype: DType, bytes: &[u8], out: &mut Codes) {
-    if dtype == DType::I8 {
-        vectorized!(isa, |_| from_signed(bytes, &mut out.codes));
-        (out.scales, out.offsets) = ([1.0; 16], [-128.0; 16]);
-        return;
-    }
-    with_block_type!(dtype, |DTYPE| vectorized!(isa, |_| {
-        out.unpack(DTYPE, bytes);
-        if !Scheme::of(DTYPE).has_offsets {
-            for nth in 0..16 {
-                out.offsets[nth] = -Scheme::of(DTYPE).zero() * out.scales[nth];
             }
         }
     }));

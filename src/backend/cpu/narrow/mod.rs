@@ -1,7 +1,7 @@
 //! Converts between f32 and the dtypes that store floats in less: halves, small floats and blocks.
 
 mod bit_planes;
-mod blocks;
+pub(super) mod blocks;
 mod fit;
 mod halves;
 mod quantize;
@@ -9,8 +9,6 @@ mod small_floats;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-#[cfg(target_arch = "x86_64")]
-pub(super) use self::blocks::{Codes, group_len, unpack};
 use self::small_floats::{E2M1, E4M3, E5M2};
 use super::cast::each;
 use super::isa::Isa;

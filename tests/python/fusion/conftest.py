@@ -1,0 +1,1 @@
+from conformance.conftest import quiet_arithmetic, servers  # noqa: F401
