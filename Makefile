@@ -56,9 +56,10 @@ format: dev-tools
 	$(DEV)/bin/ruff check --fix-only
 	$(DEV)/bin/ruff format
 
-bench: $(DEV)/installed
+bench: $(DEV)/installed .tools/ggml/installed
 	cargo build --locked --release --bin tenside --example bench-driver
-	PYTHONPATH=clients/python/src $(DEV)/bin/python -m bench --build "$(RELEASE)" $(ARGS)
+	PYTHONPATH=clients/python/src:.tools/ggml $(DEV)/bin/python -m bench \
+		--build "$(RELEASE)" $(ARGS)
 
 gpu-bundle: .tools/uv/installed
 	cargo build --locked --release --bin tenside --example bench-driver
@@ -83,6 +84,9 @@ $(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .to
 	scripts/install-tools $*
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
+
+.tools/ggml/installed: requirements/ggml.txt | $(DEV)/installed
+	scripts/install-tools ggml
 
 $(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
 	scripts/install-tools debian

@@ -6,11 +6,13 @@ import os
 import tempfile
 from pathlib import Path
 
+from bench.chart import draw
 from bench.report import describe_machine
-from bench.turns import Settings
+from bench.turns import Score, Settings
 
 # Each is a module with `run(settings)`, which prints its section.
-GROUPS = ["matmul", "search", "elementwise", "minilm", "transfer", "load", "fairness"]
+GROUPS = ["matmul", "narrow", "search", "elementwise", "minilm", "transfer", "load"]
+GROUPS += ["calls", "overheads", "fairness"]
 ON_REQUEST = ["gpu"]
 
 
@@ -24,6 +26,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, required=True, help="such as target/release")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - {*GROUPS, *ON_REQUEST}:
         parser.error(f"there is no group called {', '.join(sorted(unknown))}")
@@ -35,10 +38,14 @@ def main() -> None:
         os.environ[name] = str(arguments.threads)
 
     print(describe_machine(arguments.threads, arguments.rounds), flush=True)
+    scores: list[Score] = []
     for group in arguments.groups or GROUPS:
         with tempfile.TemporaryDirectory(prefix="tenside-bench-") as folder:
             settings = Settings(arguments.build, arguments.threads, arguments.rounds, Path(folder))
             importlib.import_module(f"bench.{group}").run(settings)
+            scores += settings.scores
+    if arguments.chart:
+        draw(scores, arguments.chart)
 
 
 if __name__ == "__main__":

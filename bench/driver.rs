@@ -11,10 +11,15 @@ use prost::Message;
 use serde::Deserialize;
 use tenside::client::Client;
 use tenside::proto::{LoadRequest, RunRequest};
+use tokio::task::JoinSet;
+use tonic::transport::Endpoint;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const ARRAY: &str = "shared/array";
+const CALLERS: usize = 64;
 
 #[derive(Deserialize)]
 struct Order {
@@ -27,6 +32,10 @@ struct Order {
 enum Work {
     /// An encoded request, in hex.
     Run(String),
+    /// The same, from many callers at once.
+    Crowd(String),
+    /// The server's address, whose health as many callers check.
+    Health(String),
     Load(String),
     /// The path of a file of f32, which is the same in every order.
     Upload(String),
@@ -51,6 +60,26 @@ async fn repeat<T>(
     Ok(times)
 }
 
+/// Has every caller repeat the work, and gives the time that passed for each call.
+async fn crowd<F>(seconds: f64, work: impl Fn() -> F + Clone + Send + 'static) -> Result<Vec<f64>>
+where
+    F: Future<Output = bool> + Send,
+{
+    let (began, mut callers) = (Instant::now(), JoinSet::new());
+    for work in std::iter::repeat_n(work, CALLERS) {
+        callers.spawn(async move {
+            let mut calls = 0u32;
+            while began.elapsed().as_secs_f64() < seconds {
+                calls += work().await.then_some(1)?;
+            }
+            Some(calls)
+        });
+    }
+    let calls: Option<u32> = callers.join_all().await.into_iter().sum();
+    let calls = calls.ok_or("a call failed")?;
+    Ok(vec![began.elapsed().as_secs_f64() / f64::from(calls)])
+}
+
 /// Kept between orders, so that reading it does not come between a turn's repeats.
 fn read_array(path: &str) -> &'static [f32] {
     static READ: OnceLock<Vec<f32>> = OnceLock::new();
@@ -66,6 +95,22 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
                 async || client.run(request.clone()).await,
                 |_| true,
             )
+            .await
+        }
+        Work::Crowd(hex) => {
+            let (client, request) = (client.clone(), RunRequest::decode(&hex::decode(hex)?[..])?);
+            crowd(seconds, move || {
+                let (client, request) = (client.clone(), request.clone());
+                async move { client.run(request).await.is_ok() }
+            })
+            .await
+        }
+        Work::Health(address) => {
+            let health = HealthClient::new(Endpoint::try_from(address)?.connect().await?);
+            crowd(seconds, move || {
+                let mut health = health.clone();
+                async move { health.check(HealthCheckRequest::default()).await.is_ok() }
+            })
             .await
         }
         Work::Load(hex) => {

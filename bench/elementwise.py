@@ -71,7 +71,8 @@ def rows(settings: Settings, subject: Subject, peer: Peer) -> Iterator[list[str]
         turns = {"Tenside": turn, "PyTorch": in_torch, "copy": copy}
         ours, theirs, plain = compare(turns, settings.rounds).values()
         times = (f"{time * 1e3:.1f}" for time in (ours, theirs, plain))
-        yield [name, *times, f"{theirs / ours:.2f}", f"{plain / ours:.2f}"]
+        ratio = settings.score(f"{name}: PyTorch", theirs / ours, 2.0)
+        yield [name, *times, ratio, f"{plain / ours:.2f}"]
 
 
 def run(settings: Settings) -> None:

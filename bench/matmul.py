@@ -1,12 +1,15 @@
-"""f32 `x @ w.T` against NumPy, PyTorch and ONNX Runtime."""
+"""`x @ w.T`: f32 against NumPy, PyTorch and ONNX Runtime, and bf16 against PyTorch."""
 
 import contextlib
+import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from tenside.v1 import ops_pb2, service_pb2, step_pb2
 
 from bench.peer import Peer, Work, start_peer
@@ -14,9 +17,9 @@ from bench.report import print_section, with_version
 from bench.subject import Subject, start_subject
 from bench.turns import Settings, Turn, compare
 
-Array = NDArray[np.float32]
+Array = NDArray[Any]
 # One library's products, each ready to be called.
-Products = list[Callable[[], ArrayLike]]
+Products = list[Callable[[], Any]]
 
 SHAPES = [
     (256, 256, 256),
@@ -37,7 +40,7 @@ Work under a millisecond is shown twice: a call for each product, and 10 ms of p
 
 
 def numpy_products(xs: Array, w: Array, threads: int) -> Products:
-    def product(x: Array) -> Callable[[], ArrayLike]:
+    def product(x: Array) -> Callable[[], Any]:
         return lambda: x @ w.T
 
     return [product(x) for x in xs]
@@ -47,12 +50,13 @@ def torch_products(xs: Array, w: Array, threads: int) -> Products:
     import torch
 
     torch.set_num_threads(threads)
-    weights = torch.tensor(w)
+    dtype = getattr(torch, w.dtype.name)
+    weights = torch.tensor(w.astype(np.float32), dtype=dtype)
 
-    def product(x: torch.Tensor) -> Callable[[], ArrayLike]:
+    def product(x: torch.Tensor) -> Callable[[], Any]:
         return lambda: x @ weights.T
 
-    return [product(torch.tensor(x)) for x in xs]
+    return [product(torch.tensor(x.astype(np.float32), dtype=dtype)) for x in xs]
 
 
 def onnx_products(xs: Array, w: Array, threads: int) -> Products:
@@ -71,22 +75,41 @@ def onnx_products(xs: Array, w: Array, threads: int) -> Products:
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
-    def product(x: Array) -> Callable[[], ArrayLike]:
+    def product(x: Array) -> Callable[[], Any]:
         return lambda: session.run(None, {"x": x})[0]
 
     return [product(x) for x in xs]
 
 
+PYTORCH = with_version("PyTorch", "torch")
 LIBRARIES = {
     with_version("NumPy", "numpy"): numpy_products,
-    with_version("PyTorch", "torch"): torch_products,
+    PYTORCH: torch_products,
     with_version("ONNX Runtime", "onnxruntime"): onnx_products,
 }
 
 
-def check(who: str, answers: list[ArrayLike], expected: NDArray[np.float64]) -> None:
-    error = np.linalg.norm(np.stack([np.asarray(y) for y in answers]) - expected)
-    if not error < 1e-5 * np.linalg.norm(expected):
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    name: str
+    dtype: Any
+    libraries: list[str]
+    against: str
+    target: float
+    """For the geometric mean."""
+
+
+CONTESTS = [
+    Contest("f32", np.float32, [*LIBRARIES], "the best library", 1.05),
+    Contest("bf16", ml_dtypes.bfloat16, [PYTORCH], "PyTorch", 0.95),
+]
+
+
+def check(who: str, answers: list[Any], expected: NDArray[np.float64]) -> None:
+    arrays = [y if isinstance(y, np.ndarray) else y.double().numpy() for y in answers]
+    bound = 1e-5 if answers[0].itemsize == 4 else 4e-3
+    error = np.linalg.norm(np.stack(arrays).astype(np.float64) - expected)
+    if not error < bound * np.linalg.norm(expected):
         raise RuntimeError(f"{who} gave a wrong product")
 
 
@@ -119,13 +142,13 @@ def tenside_turn(subject: Subject, xs: Array, w: Array, expected: NDArray[np.flo
 
 
 def measure(
-    settings: Settings, peers: dict[str, Peer], shape: tuple[int, int, int], count: int
+    settings: Settings, peers: dict[str, Peer], dtype: Any, shape: tuple[int, int, int], count: int
 ) -> dict[str, float]:
     """Each contender's seconds for one product, when it does `count` of them at a time."""
     m, k, n = shape
     random = np.random.default_rng(0)
-    xs = random.standard_normal((count, m, k), np.float32)
-    w = random.standard_normal((n, k), np.float32)
+    xs = random.standard_normal((count, m, k), np.float32).astype(dtype)
+    w = random.standard_normal((n, k), np.float32).astype(dtype)
     expected = xs.astype(np.float64) @ w.T.astype(np.float64)
     with start_subject(settings) as subject:
         turns = {"Tenside": tenside_turn(subject, xs, w, expected)}
@@ -135,7 +158,7 @@ def measure(
 
 
 def ratio(seconds: dict[str, float]) -> float:
-    return min(seconds[name] for name in LIBRARIES) / seconds["Tenside"]
+    return min(time for name, time in seconds.items() if name in LIBRARIES) / seconds["Tenside"]
 
 
 def row(shape: tuple[int, int, int], note: str, seconds: dict[str, float]) -> list[str]:
@@ -147,23 +170,27 @@ def row(shape: tuple[int, int, int], note: str, seconds: dict[str, float]) -> li
     ]
 
 
-def rows(settings: Settings, peers: dict[str, Peer]) -> Iterator[list[str]]:
+def rows(settings: Settings, peers: dict[str, Peer], contest: Contest) -> Iterator[list[str]]:
     ratios = []
     for shape in SHAPES:
-        seconds = measure(settings, peers, shape, 1)
+        seconds = measure(settings, peers, contest.dtype, shape, 1)
         if (fastest := min(seconds.values())) < 1e-3:
             yield row(shape, ", a call each", seconds)
             count = math.ceil(10e-3 / fastest)
-            seconds = measure(settings, peers, shape, count)
+            seconds = measure(settings, peers, contest.dtype, shape, count)
             yield row(shape, f", {count} in a call", seconds)
         else:
             yield row(shape, "", seconds)
         ratios.append(ratio(seconds))
-    yield ["geometric mean", *[""] * (1 + len(peers)), f"{statistics.geometric_mean(ratios):.2f}"]
+    work = f"{contest.name} matmul, mean of seven shapes: {contest.against}"
+    mean = settings.score(work, statistics.geometric_mean(ratios), contest.target)
+    yield ["geometric mean", *[""] * (1 + len(peers)), mean]
 
 
 def run(settings: Settings) -> None:
-    with contextlib.ExitStack() as stack:
-        peers = {name: stack.enter_context(start_peer()) for name in LIBRARIES}
-        head = ["m, k, n", "Tenside", *peers, "Tenside / best"]
-        print_section("Matmul, f32 `x @ w.T`, GFLOP/s", METHOD, head, rows(settings, peers))
+    for contest, method in zip(CONTESTS, (METHOD, "The same, with bf16 results."), strict=True):
+        with contextlib.ExitStack() as stack:
+            peers = {name: stack.enter_context(start_peer()) for name in contest.libraries}
+            head = ["m, k, n", "Tenside", *peers, "Tenside / best"]
+            title = f"Matmul, {contest.name} `x @ w.T`, GFLOP/s"
+            print_section(title, method, head, rows(settings, peers, contest))

@@ -49,7 +49,8 @@ def rows(settings: Settings, subject: Subject, peer: Peer) -> Iterator[list[str]
         in_onnx = peer.prepare(onnx_work, ids, program(ids, mask), settings.threads)
         ours, theirs = compare({"Tenside": turn, "ONNX": in_onnx}, settings.rounds).values()
         label = "\N{MULTIPLICATION SIGN}".join(map(str, shape))
-        yield [label, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{theirs / ours:.2f}"]
+        ratio = settings.score(f"MiniLM, {label} tokens: ONNX Runtime", theirs / ours, 1.0)
+        yield [label, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", ratio]
 
 
 def run(settings: Settings) -> None:

@@ -102,14 +102,15 @@ def tenside_turn(subject: Subject, dtype: str, count: int) -> tuple[Turn, NDArra
 def library_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
         peers = {name: stack.enter_context(start_peer()) for name in LIBRARIES}
-        for count in (1, 32):
+        for count, target in ((1, 1.3), (32, 1.8)):
             turn, found = tenside_turn(subject, "f32", count)
             turns = {"Tenside": turn}
             for name, peer in peers.items():
                 turns[name] = peer.prepare(library_work, name, found, settings.threads)
             ours, *theirs = compare(turns, settings.rounds).values()
             times = (f"{time * 1e3:.0f}" for time in (ours, *theirs))
-            yield [str(count), *times, f"{min(theirs) / ours:.2f}"]
+            work = f"search, {count} at once: the best library"
+            yield [str(count), *times, settings.score(work, min(theirs) / ours, target)]
 
 
 def narrow_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
@@ -120,8 +121,10 @@ def narrow_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
         if len(np.intersect1d(found[dtype], found["f32"])) < 8:
             raise RuntimeError(f"the search over {dtype} found other rows")
     seconds = compare(turns, settings.rounds)
-    for dtype, time in seconds.items():
-        yield [dtype, f"{time * 1e3:.0f}", f"{seconds['f32'] / time:.2f}"]
+    yield ["f32", f"{seconds['f32'] * 1e3:.1f}", ""]
+    for dtype, target in (("f16", 1.7), ("q8_0", 2.8)):
+        work, ratio = f"search over {dtype}: our own f32", seconds["f32"] / seconds[dtype]
+        yield [dtype, f"{seconds[dtype] * 1e3:.1f}", settings.score(work, ratio, target)]
 
 
 def run(settings: Settings) -> None:

@@ -20,6 +20,7 @@ from bench.turns import TURN_SECONDS, Settings, Turn, wait_until_asleep
 @dataclasses.dataclass(frozen=True)
 class Subject:
     server: subprocess.Popen[str]
+    address: str
     driver: subprocess.Popen[str]
     session: ts.Session
     """For what is not timed: placing operands under `shared/`, and checking answers."""
@@ -40,8 +41,12 @@ class Subject:
 
     def private_bytes(self) -> int:
         """The server's resident memory that no file backs."""
-        status = Path(f"/proc/{self.server.pid}/status").read_text()
-        return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+        return memory_bytes(self.server.pid, "RssAnon")
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(status.partition(f"{field}:")[2].split()[0])
 
 
 def inline(array: NDArray[Any]) -> tensor_pb2.TensorData:
@@ -67,7 +72,7 @@ def start_subject(settings: Settings, *flags: str) -> Iterator[Subject]:
         ts.connect(address) as client,
         client.session() as session,
     ):
-        yield Subject(server, driver, session)
+        yield Subject(server, address, driver, session)
 
 
 @contextlib.contextmanager

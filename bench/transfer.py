@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import tenside as ts
 from pyarrow import flight
 
 from bench.peer import Work, start_peer
@@ -18,12 +19,12 @@ from bench.turns import Settings, Turn, best_of_three, compare
 SIZE = 1 << 30
 # Flight's speed depends on the size of its batches, so it gets a choice.
 BATCH_MIB = [1, 8]
+TARGETS = {"Rust": 1.8, "Python": 1.0}
 
 METHOD = """
 Each client sends an f32 array from its memory to a server in another process, where it replaces the
-last one, and receives it into fresh memory. Tenside's client is the Rust one, and ends with one
-contiguous array; Flight's is pyarrow's, and ends with a table of batches. A turn is the best of
-three in a row.
+last one, and receives it into fresh memory. Tenside's clients end with one contiguous array;
+Flight's is pyarrow's, and ends with a table of batches. A turn is the best of three in a row.
 """
 
 
@@ -78,23 +79,41 @@ def flight_turn(direction: str, path: Path, batch_mib: int) -> Iterator[Turn]:
             server.call(stop_flight)
 
 
-def row(settings: Settings, direction: str, path: Path) -> list[str]:
+def python_work(direction: str, address: str, path: Path) -> Work:
+    session, array = ts.connect(address).session(), np.fromfile(path, np.float32)
+    tensor = session.upload(array, name="shared/array")
+    if not np.array_equal(tensor.numpy(), array):
+        raise RuntimeError("Tenside gave other bytes back")
+    if direction == "upload":
+        return lambda: session.upload(array, name="shared/array")
+    return tensor.numpy
+
+
+def rows(settings: Settings, direction: str, path: Path) -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
         subject = stack.enter_context(start_subject(settings))
         # The driver compares what it downloads with the file.
         subject.turn("upload", str(path), seconds=0)
         subject.turn("download", str(path), seconds=0)
-        turns: dict[str, Turn] = {"Tenside": functools.partial(subject.turn, direction, str(path))}
+        python = stack.enter_context(start_peer())
+        turns: dict[str, Turn] = {
+            "Rust": functools.partial(subject.turn, direction, str(path)),
+            "Python": python.prepare(python_work, direction, subject.address, path),
+        }
         for batch_mib in BATCH_MIB:
             turns[str(batch_mib)] = stack.enter_context(flight_turn(direction, path, batch_mib))
         turns = {name: best_of_three(turn) for name, turn in turns.items()}
-        ours, *theirs = (SIZE / time / 1e9 for time in compare(turns, settings.rounds).values())
-    return [direction, *(f"{figure:.2f}" for figure in (ours, *theirs, ours / max(theirs)))]
+        speeds = {name: SIZE / time / 1e9 for name, time in compare(turns, settings.rounds).items()}
+    theirs = [speeds[str(batch_mib)] for batch_mib in BATCH_MIB]
+    for client, target in TARGETS.items():
+        work, ours = f"{direction} from {client}", speeds[client]
+        ratio = settings.score(f"1 GiB {work}: Arrow Flight", ours / max(theirs), target)
+        yield [work, *(f"{figure:.2f}" for figure in (ours, *theirs)), ratio]
 
 
 def run(settings: Settings) -> None:
     path = settings.folder / "array"
     np.random.default_rng(0).random(SIZE // 4, np.float32).tofile(path)
     peers = [f"{with_version('Flight', 'pyarrow')}, {size} MiB batches" for size in BATCH_MIB]
-    rows = (row(settings, direction, path) for direction in ("upload", "download"))
-    print_section("1 GiB transfers, GB/s", METHOD, ["", "Tenside", *peers, "Tenside / best"], rows)
+    both = (row for way in ("upload", "download") for row in rows(settings, way, path))
+    print_section("1 GiB transfers, GB/s", METHOD, ["", "Tenside", *peers, "Tenside / best"], both)

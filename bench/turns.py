@@ -15,12 +15,25 @@ Turn = Callable[[], float]
 
 
 @dataclasses.dataclass(frozen=True)
+class Score:
+    work: str
+    ratio: float
+    target: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     build: Path
     threads: int
     rounds: int
     folder: Path
     """For sockets and files; removed after the group."""
+    scores: list[Score] = dataclasses.field(default_factory=list)
+
+    def score(self, work: str, ratio: float, target: float) -> str:
+        """Notes a ratio for the chart, and gives it as a table's cell."""
+        self.scores.append(Score(work, ratio, target))
+        return f"{ratio:.2f}"
 
 
 def compare(contenders: Mapping[str, Turn], rounds: int) -> dict[str, float]:
