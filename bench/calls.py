@@ -12,7 +12,7 @@ from tenside.v1 import service_pb2 as pb
 
 from bench.peer import Work, start_peer
 from bench.report import print_section, with_version
-from bench.subject import Subject, inline, start_subject
+from bench.subject import Subject, inline, open_stub, start_subject
 from bench.turns import Settings, compare
 
 Array = NDArray[np.float32]
@@ -61,7 +61,7 @@ def stop_numpy() -> None:
 
 
 def python_work(address: str) -> Work:
-    stub = service_pb2_grpc.TensorServiceStub(grpc.insecure_channel(address))  # type: ignore[no-untyped-call]
+    stub = open_stub(address)
     a, b = operands()
 
     def work() -> Array:

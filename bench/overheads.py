@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import grpc
 import numpy as np
 import tenside as ts
 from tenside.v1 import service_pb2 as pb
-from tenside.v1 import service_pb2_grpc
 
 from bench.calls import operands, request
 from bench.report import print_section
-from bench.subject import Subject, inline, memory_bytes, start_server, start_subject
+from bench.subject import Subject, inline, memory_bytes, open_stub, start_server, start_subject
 from bench.turns import Settings, Turn, compare
 
 STEPS = 1000
@@ -51,23 +49,18 @@ def binding_turn(subject: Subject) -> Turn:
     return subject.prepare(binding)
 
 
-def stub_for(channel: grpc.Channel) -> service_pb2_grpc.TensorServiceStub:
-    return service_pb2_grpc.TensorServiceStub(channel)  # type: ignore[no-untyped-call]
-
-
 def names_turn(subject: Subject, names: int) -> Turn:
-    with grpc.insecure_channel(subject.address) as channel:
-        for first in range(0, names, 1000):
-            keep = {str(nth): f"shared/{nth}" for nth in range(first, first + 1000)}
-            inputs = dict.fromkeys(keep, inline(np.zeros(1)))
-            stub_for(channel).Run(pb.RunRequest(inputs=inputs, keep=keep))
+    stub = open_stub(subject.address)
+    for first in range(0, names, 1000):
+        keep = {str(nth): f"shared/{nth}" for nth in range(first, first + 1000)}
+        stub.Run(pb.RunRequest(inputs=dict.fromkeys(keep, inline(np.zeros(1))), keep=keep))
     return binding_turn(subject)
 
 
 def sessions_turn(subject: Subject, sessions: int) -> Turn:
-    with grpc.insecure_channel(subject.address) as channel:
-        for _ in range(sessions):
-            stub_for(channel).CreateSession(pb.CreateSessionRequest(ttl={"seconds": 600}))
+    stub = open_stub(subject.address)
+    for _ in range(sessions):
+        stub.CreateSession(pb.CreateSessionRequest(ttl={"seconds": 600}))
     return binding_turn(subject)
 
 
@@ -94,8 +87,8 @@ def cpu_seconds(pid: int) -> float:
 def answering(settings: Settings) -> Iterator[tuple[int, float]]:
     """A new server's process id, and the seconds until its first answer."""
     start = time.perf_counter()
-    with start_server(settings) as (server, address), grpc.insecure_channel(address) as channel:
-        stub_for(channel).Run(request(*operands()))
+    with start_server(settings) as (server, address):
+        open_stub(address).Run(request(*operands()))
         yield server.pid, time.perf_counter() - start
 
 

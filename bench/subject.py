@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import grpc
 import tenside as ts
 from numpy.typing import NDArray
-from tenside.v1 import service_pb2, tensor_pb2
+from tenside.v1 import service_pb2, service_pb2_grpc, tensor_pb2
 
 from bench.turns import TURN_SECONDS, Settings, Turn, wait_until_asleep
 
@@ -47,6 +48,11 @@ class Subject:
 def memory_bytes(pid: int, field: str) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return 1024 * int(status.partition(f"{field}:")[2].split()[0])
+
+
+def open_stub(address: str) -> service_pb2_grpc.TensorServiceStub:
+    channel = grpc.insecure_channel(address, [("grpc.default_authority", "localhost")])
+    return service_pb2_grpc.TensorServiceStub(channel)  # type: ignore[no-untyped-call]
 
 
 def inline(array: NDArray[Any]) -> tensor_pb2.TensorData:
