@@ -14,6 +14,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::Call;
 use crate::backend::Cancel;
+use crate::backend::cpu::linger;
 use crate::error::{Error, Reason, Result, error};
 use crate::kernel::Operand;
 use crate::memory::Budget;
@@ -158,7 +159,13 @@ impl Call {
                 _ => error,
             })
         };
-        self.hand_over(queued.checked_add(most_time), |job| pool.spawn(job), work)
+        let spawn = |job: Job| {
+            pool.spawn(|| {
+                job();
+                linger();
+            })
+        };
+        self.hand_over(queued.checked_add(most_time), spawn, work)
             .await
     }
 

@@ -248,7 +248,7 @@ macro_rules! kernels {
             pub(crate) fn inputs(&self) -> Operands<'_> {
                 let mut all = Operands::new();
                 match self {
-                    $(Self::$name(_kernel) => { $(all.extend(_kernel.$input.operands());)* })+
+                    $(Self::$name(_kernel) => { $(_kernel.$input.operands().iter().for_each(|x| all.push(x));)* })+
                 }
                 all
             }
@@ -257,7 +257,7 @@ macro_rules! kernels {
             pub(crate) fn outputs(&self) -> Operands<'_> {
                 let mut all = Operands::new();
                 match self {
-                    $(Self::$name(kernel) => { $(all.extend(kernel.$output.operands());)+ })+
+                    $(Self::$name(kernel) => { $(kernel.$output.operands().iter().for_each(|x| all.push(x));)+ })+
                 }
                 all
             }

@@ -2,8 +2,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use bytemuck::{Pod, Zeroable};
-
 /// The heap's spare pages go back to the system once this much, and an eighth of the most that was
 /// held, has been freed. No budget counts them, and large buffers cannot use them.
 const WORTH_TRIMMING: usize = 16 << 20;
@@ -12,24 +10,28 @@ static HELD: AtomicUsize = AtomicUsize::new(0);
 /// Since the last trim.
 static MOST_HELD: AtomicUsize = AtomicUsize::new(0);
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct CacheLine([u8; 64]);
+const CACHE_LINE: usize = 64;
 
-pub(super) struct Lines(Box<[CacheLine]>, #[expect(dead_code)] HeapUse);
+/// At least the bytes asked for, from the start of a cache line. The allocator takes several times
+/// as long if it is asked for that alignment.
+pub(super) struct Lines(Box<[u8]>, #[expect(dead_code)] HeapUse);
 
 impl Lines {
     pub(super) fn new(len: usize) -> Self {
-        let lines = bytemuck::zeroed_slice_box(len.div_ceil(size_of::<CacheLine>()));
-        Self(lines, HeapUse::new(len))
+        Self(vec![0; len + CACHE_LINE - 1].into(), HeapUse::new(len))
+    }
+
+    fn start(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
+        &self.0[self.start()..]
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(&mut self.0)
+        let start = self.start();
+        &mut self.0[start..]
     }
 }
 
@@ -38,7 +40,10 @@ pub(super) struct HeapUse(usize);
 
 impl HeapUse {
     pub(super) fn new(size: usize) -> Self {
-        MOST_HELD.fetch_max(HELD.fetch_add(size, Relaxed) + size, Relaxed);
+        let held = HELD.fetch_add(size, Relaxed) + size;
+        if held > MOST_HELD.load(Relaxed) {
+            MOST_HELD.fetch_max(held, Relaxed);
+        }
         Self(size)
     }
 }

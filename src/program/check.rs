@@ -23,6 +23,7 @@ pub(crate) struct Checker<'a> {
 impl<'a> Checker<'a> {
     pub(crate) fn add_steps(&mut self, steps: &'a [Step]) -> Result<()> {
         self.graph.attribute(None);
+        self.values.reserve(steps.len());
         for (index, step) in steps.iter().enumerate() {
             let op = op_of(index, step)?;
             let lowered = self.lower(op, step.outputs.len());
@@ -33,6 +34,7 @@ impl<'a> Checker<'a> {
                 self.values.insert(name, value);
                 match size {
                     Some(size) => self.sizes.insert(name, size),
+                    None if self.sizes.is_empty() => None,
                     None => self.sizes.remove(name),
                 };
             }

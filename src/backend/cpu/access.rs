@@ -210,6 +210,10 @@ impl<'a> Sink<'a> {
         self.dtype
     }
 
+    pub(super) fn address(&self) -> *const u8 {
+        self.span.start
+    }
+
     /// Consecutive elements, counted in `T`. See [`Sink`] for safety.
     #[inline(always)]
     pub(super) unsafe fn slice<T: Pod>(&self, start: usize, len: usize) -> &'a mut [T] {

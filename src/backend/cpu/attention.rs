@@ -203,6 +203,7 @@ impl<T: Real> Job<'_, T> {
                 columns: width,
                 stride: width,
                 add: false,
+                bound_for: None,
             };
             let some_keys = keys.read(block.clone(), 0..size, spaces.spare);
             self.micro.multiply(some_keys, spaces.queries, size, sums);
@@ -225,6 +226,7 @@ impl<T: Real> Job<'_, T> {
                 columns: width,
                 stride: width,
                 add: true,
+                bound_for: None,
             };
             self.micro
                 .multiply(some_values.transposed(), scores, block.len(), sums);

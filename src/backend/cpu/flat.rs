@@ -64,6 +64,17 @@ impl<'a> Writer<'a> {
         Self { sink, walk }
     }
 
+    /// An element's address and size, for prefetching.
+    pub(super) fn address(&self, index: usize) -> (*const u8, usize) {
+        let size = self.sink.dtype().block_bytes();
+        (
+            self.sink
+                .address()
+                .wrapping_add(self.walk.position(index) * size),
+            size,
+        )
+    }
+
     /// Writes the elements from this index on, converted from `T`.
     pub(super) unsafe fn store<T: Number>(&self, index: usize, values: &[T]) {
         self.walk.runs(index, values.len(), |start, part| {

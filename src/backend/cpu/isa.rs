@@ -88,7 +88,8 @@ pub(super) fn prefetch<T>(_address: *const T) {
 }
 
 /// How many bytes ahead of its reader a stream is asked for.
-pub(super) const STREAM_AHEAD: usize = 6 << 10;
+#[cfg(target_arch = "x86_64")]
+const STREAM_AHEAD: usize = 6 << 10;
 
 /// For a reader that has come to these `len` bytes of a stream.
 #[cfg(target_arch = "x86_64")]

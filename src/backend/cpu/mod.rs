@@ -39,6 +39,7 @@ use self::context::Context;
 pub(crate) use self::isa::InstructionSet;
 use self::isa::Isa;
 pub(super) use self::random::values_within;
+pub(crate) use self::workers::linger;
 use super::{Backend, Buffers, Cancel, Queue, Read};
 use crate::error::Result;
 use crate::kernel::{Blame, Kernel};

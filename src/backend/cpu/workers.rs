@@ -3,6 +3,7 @@
 //! rayon's scopes would do, but a thread that waits at the end of one takes other jobs meanwhile. It
 //! could take a whole program, and its own would be stuck beneath that, cancelled or not.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -13,6 +14,9 @@ use crate::error::{Error, Result};
 
 /// The others are mostly within a tile of done, and waking from a sleep takes as long as a short one.
 const SPIN: Duration = Duration::from_micros(200);
+
+/// How long a thread stays awake for the next kernel or call.
+const LINGER: Duration = Duration::from_micros(300);
 
 type Work<'a> = dyn Fn() -> Result<()> + Sync + 'a;
 
@@ -64,9 +68,29 @@ pub(super) fn on_workers(workers: usize, work: &Work<'_>) -> Result<()> {
     });
     let withdrawal = Withdrawal(&offer);
     for offer in std::iter::repeat_n(offer.clone(), workers - 1) {
-        rayon::spawn(move || offer.take_part());
+        rayon::spawn(move || {
+            offer.take_part();
+            linger();
+        });
     }
     let outcome = work();
     drop(withdrawal);
     offer.failure.get().cloned().map_or(outcome, Err)
+}
+
+/// Does the pool's next jobs, for as long as they come in quick succession. Left to itself, rayon
+/// sleeps sooner than a sleeper wakes, above all in a virtual machine. The caller holds nothing.
+pub(crate) fn linger() {
+    thread_local!(static IS_LINGERING: Cell<bool> = const { Cell::new(false) });
+    if IS_LINGERING.replace(true) {
+        return;
+    }
+    let mut idle_since = Instant::now();
+    while idle_since.elapsed() < LINGER {
+        match rayon::yield_now() {
+            Some(rayon::Yield::Executed) => idle_since = Instant::now(),
+            _ => std::thread::yield_now(),
+        }
+    }
+    IS_LINGERING.set(false);
 }

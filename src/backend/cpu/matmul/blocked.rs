@@ -116,6 +116,10 @@ impl Blocking {
             1
         };
         let tiles = |columns: usize| whole.batches * padded.div_ceil(columns);
+        // The others wait for whoever has the last tile, so a large product gets narrower ones.
+        if columns == 128 && cpu.threads > 1 && tiles(columns) < (shares / 4).min(8 * cpu.threads) {
+            columns = 64;
+        }
         while tiles(columns) < wanted && columns > geometry.panel {
             columns = (columns / 2).next_multiple_of(geometry.panel);
         }
@@ -225,6 +229,9 @@ impl Blocking {
                         columns: columns.len(),
                         stride: self.columns,
                         add: pass > 0,
+                        bound_for: epilogue
+                            .destination(batch, band.start, columns.start)
+                            .filter(|_| pass + 1 == passes),
                     };
                     self.multiply(micro, left, &worker.packed, depth.len(), all);
                     if pass + 1 == passes {
@@ -278,6 +285,7 @@ impl Blocking {
             let part = Sums {
                 data: &mut sums.data[panel.start..],
                 columns,
+                bound_for: sums.bound_for.map(|all| all.skip(0, panel.start)),
                 ..sums
             };
             micro.multiply(left, &packed[panel.start * depth..], depth, part);

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 
+use super::micro::Destination;
 use crate::backend::cpu::Context;
 use crate::backend::cpu::flat::{Reader, Writer};
 use crate::backend::cpu::isa::{Isa, vectorized};
@@ -94,6 +95,25 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    /// Where sums from this corner on go, if their rows are stored as rows.
+    pub(super) fn destination(
+        &self,
+        batch: usize,
+        row: usize,
+        column: usize,
+    ) -> Option<Destination> {
+        let (Outlet::Store(output), false) = (&self.outlet, self.transposed) else {
+            return None;
+        };
+        let (start, element_bytes) =
+            output.address((batch * self.rows + row) * self.columns + column);
+        Some(Destination {
+            start,
+            element_bytes,
+            stride: self.columns,
+        })
+    }
+
     /// Finishes a rectangle of one product, which the caller has to itself.
     pub(super) unsafe fn finish<T: Number>(
         &self,
@@ -181,11 +201,16 @@ impl<'a> Epilogue<'a> {
     }
 
     /// The caller has these elements to itself.
-    #[inline]
+    #[inline(always)]
     unsafe fn send<T: Number>(&self, index: usize, results: &[T]) {
         match &self.outlet {
             // SAFETY: as the caller promises.
-            Outlet::Store(output) => unsafe { output.store(index, results) },
+            Outlet::Store(output) => unsafe {
+                match output.direct(index, results.len()) {
+                    Some(direct) => direct.copy_from_slice(results),
+                    None => output.store(index, results),
+                }
+            },
             Outlet::Offer(offer) => offer(index, cast_slice(results)),
         }
     }

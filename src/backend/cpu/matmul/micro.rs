@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use pulp::Simd;
 
 use super::matrix::Rows;
-use crate::backend::cpu::isa::{Isa, STREAM_AHEAD, prefetch, vectorized};
+use crate::backend::cpu::isa::{Isa, prefetch, vectorized};
 use crate::backend::cpu::number::Number;
 
 /// How many rows [`Micro::multiply`] keeps in registers.
@@ -18,6 +18,27 @@ pub(in crate::backend::cpu) struct Sums<'a, T> {
     pub(in crate::backend::cpu) stride: usize,
     /// Whether the product is added to what is there.
     pub(in crate::backend::cpu) add: bool,
+    /// Where they will be stored next, which is fetched while they are worked out.
+    pub(in crate::backend::cpu) bound_for: Option<Destination>,
+}
+
+/// Rows in memory that are only ever prefetched.
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) struct Destination {
+    pub(super) start: *const u8,
+    pub(super) element_bytes: usize,
+    pub(super) stride: usize,
+}
+
+impl Destination {
+    #[inline(always)]
+    pub(super) fn skip(self, rows: usize, columns: usize) -> Self {
+        let bytes = (rows * self.stride + columns) * self.element_bytes;
+        Self {
+            start: self.start.wrapping_add(bytes),
+            ..self
+        }
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -30,6 +51,7 @@ impl<'a, T: Pod> Sums<'a, T> {
             columns,
             stride,
             add,
+            bound_for,
         } = self;
         Sums {
             data: bytemuck::cast_slice_mut(data),
@@ -37,6 +59,7 @@ impl<'a, T: Pod> Sums<'a, T> {
             columns,
             stride,
             add,
+            bound_for,
         }
     }
 }
@@ -201,12 +224,12 @@ fn geometry<T, V: Vectors<T>>(_: V) -> Geometry {
 }
 
 impl<T> Rows<'_, T> {
-    /// Where `N` rows from `first` on start. Past the last of `rows`, that one is repeated.
+    /// Where `N` rows start, `gap` apart from `first` on. Past the last of `rows`, that one is repeated.
     #[inline(always)]
-    fn starts<const N: usize>(&self, first: usize, rows: usize) -> [*const T; N] {
+    fn starts<const N: usize>(&self, first: usize, gap: usize, rows: usize) -> [*const T; N] {
         let mut starts = [self.data.as_ptr(); N];
         for (nth, start) in starts.iter_mut().enumerate() {
-            *start = start.wrapping_add((first + nth).min(rows - 1) * self.stride);
+            *start = start.wrapping_add((first + nth * gap).min(rows - 1) * self.stride);
         }
         starts
     }
@@ -267,7 +290,7 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     depth: usize,
     sums: &mut Sums<'_, T>,
 ) {
-    let starts = left.starts::<R>(first, sums.rows);
+    let starts = left.starts::<R>(first, 1, sums.rows);
     let (mut across, mut at) = (panel.as_ptr().cast::<[V::Vector; W]>(), 0usize);
     let mut totals = [[V::Vector::zeroed(); W]; R];
     macro_rules! step {
@@ -285,6 +308,13 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
                 (across, at) = (across.add(1), at.wrapping_add(left.step));
             }
         }};
+    }
+    if let Some(destination) = sums.bound_for {
+        for row in 0..R {
+            for column in (0..W).step_by(64usize.div_ceil(size_of::<V::Vector>())) {
+                prefetch(destination.skip(first + row, column * V::LANES).start);
+            }
+        }
     }
     let ahead = ROWS.wrapping_mul(left.stride);
     for _ in 0..depth / 16 {
@@ -353,7 +383,7 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     many.assert_holds(sums.columns, depth);
     assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.few);
     assert_eq!(size_of::<Narrow>(), V::LANES * size_of::<E>());
-    for first in (0..sums.columns).step_by(dot_group(sums.rows)) {
+    for first in 0..sums.columns.div_ceil(dot_group(sums.rows)) {
         macro_rules! tile {
             ($rows:literal, $columns:literal) => {
                 // SAFETY: the asserts above cover every row.
@@ -373,7 +403,8 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     }
 }
 
-/// `R` of the few rows against `C` of the many from `first` on. Each row holds `depth` elements.
+/// `R` of the few rows against the many's row `first` in each of `C` equal parts. The parts are
+/// long streams, which the hardware fetches faster unprompted. Each row holds `depth` elements.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn dot_tile<
@@ -392,9 +423,10 @@ unsafe fn dot_tile<
     depth: usize,
     sums: &mut Sums<'_, T>,
 ) {
+    let part = sums.columns.div_ceil(C);
     let (rows, columns) = (
-        few.starts::<R>(0, sums.rows),
-        many.starts::<C>(first, sums.columns),
+        few.starts::<R>(0, 1, sums.rows),
+        many.starts::<C>(first, part, sums.columns),
     );
     let mut totals = [[V::Vector::zeroed(); C]; R];
     macro_rules! step {
@@ -416,16 +448,8 @@ unsafe fn dot_tile<
             }
         }};
     }
-    // Short rows come several tiles ahead.
-    let tile = C.wrapping_mul(many.stride);
-    let ahead = tile * (STREAM_AHEAD / size_of::<E>()).div_ceil(tile.max(1));
     let (whole, mut at) = (depth - depth % V::LANES, 0);
     while at < whole {
-        if V::LANES > 1 {
-            for start in columns {
-                prefetch(start.wrapping_add(at).wrapping_add(ahead));
-            }
-        }
         step!(
             |start| start.add(at).cast::<Narrow>().read_unaligned(),
             start.add(at).cast::<V::Vector>().read_unaligned()
@@ -446,7 +470,11 @@ unsafe fn dot_tile<
         }
     }
     for (to, results) in sums.data.chunks_mut(sums.stride).zip(&results[..sums.rows]) {
-        for (to, &result) in to[first..sums.columns].iter_mut().zip(results) {
+        for (to, &result) in to[first..sums.columns]
+            .iter_mut()
+            .step_by(part)
+            .zip(results)
+        {
             *to = if sums.add { to.plus(result) } else { result };
         }
     }
