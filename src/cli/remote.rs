@@ -70,7 +70,8 @@ impl Remote {
         let credentials = Credentials {
             token: self.token.clone().filter(|token| !token.is_empty()),
             ca_cert: read(&self.ca_cert)?,
-            client_cert: read(&self.client_cert)?.zip(read(&self.client_key)?),
+            client_cert: read(&self.client_cert)?,
+            client_key: read(&self.client_key)?,
         };
         let client = Client::connect_with(&self.server, &credentials).await?;
         Ok(match &self.session {

@@ -68,7 +68,7 @@ impl Upload {
             ensure_shared(&self.prefix)?;
         }
         let client = if borrows_session {
-            client.open_session(Default::default()).await?
+            client.create_session(Default::default()).await?
         } else {
             client
         };

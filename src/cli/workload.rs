@@ -110,7 +110,7 @@ impl Workload {
             device,
             ..CreateSessionRequest::default()
         };
-        let (session, x) = (client.open_session(request).await?, matrix(side));
+        let (session, x) = (client.create_session(request).await?, matrix(side));
         session.upload("x", &[side, side], &x).await?;
         Ok(Self {
             small: Product::new(&matrix(SMALL), SMALL, true),

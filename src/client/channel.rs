@@ -23,8 +23,10 @@ pub struct Credentials {
     pub token: Option<String>,
     /// The PEM certificates to trust, in place of the system's.
     pub ca_cert: Option<Vec<u8>>,
-    /// The client's own PEM certificate chain, and its private key.
-    pub client_cert: Option<(Vec<u8>, Vec<u8>)>,
+    /// The client's own PEM certificate chain, for mutual TLS.
+    pub client_cert: Option<Vec<u8>>,
+    /// That certificate's PEM private key.
+    pub client_key: Option<Vec<u8>>,
 }
 
 impl Credentials {
@@ -44,7 +46,7 @@ impl Credentials {
             Some(pem) => tls.ca_certificate(Certificate::from_pem(pem)),
             None => tls.with_native_roots(),
         };
-        match &self.client_cert {
+        match self.client_cert.as_ref().zip(self.client_key.as_ref()) {
             Some((chain, key)) => tls.identity(Identity::from_pem(chain, key)),
             None => tls,
         }

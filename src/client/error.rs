@@ -1,8 +1,10 @@
 //! What a failed call gives.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use tonic::{Code, Status};
+use tonic_types::StatusExt;
 
 use crate::proto::REASON_TRAILER;
 
@@ -20,6 +22,11 @@ impl Error {
     /// The server's stable reason, such as `NAME_NOT_FOUND`. A failure on the way has none.
     pub fn reason(&self) -> Option<&str> {
         self.0.metadata().get(REASON_TRAILER)?.to_str().ok()
+    }
+
+    /// How long an overloaded or draining server asks its callers to wait.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.get_details_retry_info()?.retry_delay
     }
 
     /// The whole status, with its details.

@@ -11,7 +11,7 @@
 //! # let address = server.addresses().remove(0);
 //! # tokio::spawn(server.serve(std::future::pending()));
 //! let client = Client::connect(&address).await?;
-//! let session = client.open_session(CreateSessionRequest::default()).await?;
+//! let session = client.create_session(CreateSessionRequest::default()).await?;
 //! session.upload("x", &[2, 2], &[1f32, 2.0, 3.0, 4.0]).await?;
 //!
 //! let mut request = MatMulRequest::default();
@@ -38,6 +38,8 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+pub use tonic::Code;
+
 pub use self::channel::Credentials;
 pub use self::element::Element;
 pub use self::error::Error;
@@ -48,14 +50,21 @@ use crate::proto::{self, SESSION_HEADER};
 
 /// A connection, and perhaps a session that its calls are in. Clones share both.
 ///
-/// The client sends nothing of its own accord: it retries no call, and an idle session's lease
-/// runs out.
+/// Methods have the names of the service's calls. The client sends nothing of its own accord: it
+/// retries no call, and an idle session's lease runs out.
 #[derive(Clone)]
 pub struct Client {
     stub: TensorServiceClient<Channel>,
     channel: Channel,
     authorization: Option<AsciiMetadataValue>,
     session: Option<AsciiMetadataValue>,
+}
+
+/// Leaves out the token and the session's id.
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
 }
 
 macro_rules! calls {
@@ -76,6 +85,9 @@ impl Client {
 
     /// As [`Self::connect`], for a server that has tokens or certificates of its own.
     pub async fn connect_with(address: &str, credentials: &Credentials) -> Result<Self, Error> {
+        if credentials.client_cert.is_some() != credentials.client_key.is_some() {
+            return Err(Error::invalid("client_cert and client_key go together"));
+        }
         let authorization = credentials.authorization()?;
         let channel = channel::open(address, credentials).await?;
         // The server's own limits bound its replies.
@@ -96,7 +108,10 @@ impl Client {
     }
 
     /// A client on the same connection whose calls are in a new session.
-    pub async fn open_session(&self, request: proto::CreateSessionRequest) -> Result<Self, Error> {
+    pub async fn create_session(
+        &self,
+        request: proto::CreateSessionRequest,
+    ) -> Result<Self, Error> {
         let reply = self
             .stub
             .clone()

@@ -3,13 +3,12 @@
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use half::bf16;
-use tenside::client::Client;
+use tenside::client::{Client, Code, Credentials};
 use tenside::proto::run_stream_response::Outcome;
 use tenside::proto::{
     DownloadRequest, Dtype, ListRequest, RunStreamRequest, TransposeRequest, UploadHeader,
 };
 use tenside::server::{Config, Server};
-use tonic::Code;
 
 async fn bind(address: &str) -> Server {
     let config = Config::from_flags(["--listen", address, "--threads=2"]).unwrap();
@@ -21,7 +20,7 @@ async fn session_at(address: &str) -> Client {
     let address = server.addresses().remove(0);
     tokio::spawn(server.serve(std::future::pending()));
     let client = Client::connect(&address).await.unwrap();
-    client.open_session(Default::default()).await.unwrap()
+    client.create_session(Default::default()).await.unwrap()
 }
 
 async fn session() -> Client {
@@ -133,8 +132,33 @@ async fn an_embedded_server_stops_when_told_and_removes_its_socket() {
     drop(stop);
     serving.await.unwrap().unwrap();
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
-    let error = Client::connect(&address).await.err().unwrap();
+    let error = Client::connect(&address).await.unwrap_err();
     assert_eq!((error.code(), error.reason()), (Code::Unavailable, None));
+}
+
+#[tokio::test]
+async fn only_an_error_that_time_may_cure_says_how_long_to_wait() {
+    let config = Config::from_flags(["--listen=127.0.0.1:0", "--max-sessions=1"]).unwrap();
+    let server = Server::bind(config).await.unwrap();
+    let address = server.addresses().remove(0);
+    tokio::spawn(server.serve(std::future::pending()));
+    let client = Client::connect(&address).await.unwrap();
+    let session = client.create_session(Default::default()).await.unwrap();
+    assert!(!format!("{session:?}").contains(session.session_id().unwrap()));
+
+    let error = client.create_session(Default::default()).await.unwrap_err();
+    assert!(!error.retry_after().unwrap().is_zero());
+    let error = session.download::<u8>("x").await.unwrap_err();
+    assert_eq!(error.retry_after(), None);
+}
+
+#[tokio::test]
+async fn a_certificate_without_its_key_is_refused() {
+    let address = bind("127.0.0.1:0").await.addresses().remove(0);
+    let mut credentials = Credentials::default();
+    credentials.client_cert = Some(Vec::new());
+    let error = Client::connect_with(&address, &credentials).await;
+    assert_eq!(error.unwrap_err().code(), Code::InvalidArgument);
 }
 
 #[test]
