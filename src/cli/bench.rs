@@ -11,6 +11,10 @@ use super::remote::Remote;
 use super::workload::{Work, Workload};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside bench
+  tenside bench matmul --size 1024 --concurrency 2 --duration 30s")]
 pub(super) struct Bench {
     /// What each caller does, in turn
     #[arg(value_enum, default_values = ["call", "matmul", "upload", "download"])]

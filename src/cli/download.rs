@@ -15,6 +15,10 @@ use crate::proto::{DownloadRequest, GetTensorRequest, ListResponse, TensorHandle
 use crate::tensor::{DType, Shape};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside download shared/minilm/pooler.dense.weight -o w.npy
+  tenside download --prefix shared/minilm/ -o copy.safetensors")]
 pub(super) struct Download {
     /// Tensors to write, each under its whole name
     #[arg(value_name = "NAME", required_unless_present = "prefix")]

@@ -3,6 +3,7 @@
 use std::io;
 use std::process::ExitCode;
 
+use super::hints;
 use super::output::printable;
 use crate::{client, server};
 
@@ -27,6 +28,17 @@ impl Failure {
             return ExitCode::SUCCESS;
         }
         eprintln!("error: {}", printable(&self.to_string()));
+        if let Some(hint) = self.hint() {
+            eprintln!("hint: {hint}");
+        }
         ExitCode::FAILURE
+    }
+
+    fn hint(&self) -> Option<&'static str> {
+        match self {
+            Self::Call(error) => hints::for_call(error),
+            Self::Local(error) => hints::for_reason(error.reason.as_str()),
+            Self::Server(_) | Self::Io(_) => None,
+        }
     }
 }

@@ -7,6 +7,10 @@ use super::Outcome;
 use super::remote::Remote;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside health
+  tenside health --timeout 1s")]
 pub(super) struct Health {
     /// How long to wait for the answer
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]

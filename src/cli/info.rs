@@ -6,6 +6,10 @@ use super::remote::Remote;
 use crate::proto::{DeviceInfo, VolumeInfo};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside info
+  tenside info --server unix:///run/tenside.sock --json")]
 pub(super) struct Info {
     #[command(flatten)]
     remote: Remote,

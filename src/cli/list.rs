@@ -5,6 +5,10 @@ use super::output::print_names;
 use super::remote::{Remote, list_all};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside ls
+  tenside ls shared/minilm/ --json")]
 pub(super) struct List {
     /// Only names that start with this
     #[arg(default_value = "", hide_default_value = true)]

@@ -1,29 +1,43 @@
 //! The `tenside` command.
 
 mod bench;
+mod completions;
 mod download;
 mod failure;
 mod health;
+mod hints;
 mod info;
 mod list;
 mod local;
 mod output;
+mod preview;
 mod remote;
 mod remove;
 mod run;
 mod serve;
+mod show;
 mod upload;
 mod workload;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::failure::Outcome;
 
 /// A tensor-compute service that runs beside model servers, and the commands that call it.
 #[derive(Parser)]
-#[command(name = "tenside", version)]
+#[command(
+    name = "tenside",
+    version,
+    after_help = "\
+Examples:
+  tenside serve
+  tenside upload model.safetensors --prefix shared/minilm/
+  tenside show shared/minilm/pooler.dense.weight
+
+`tenside help COMMAND` has each command's flags and examples."
+)]
 enum Command {
     /// Run the server
     Serve(Box<serve::Serve>),
@@ -33,6 +47,8 @@ enum Command {
     Download(download::Download),
     /// List tensors and programs
     Ls(list::List),
+    /// Describe a tensor and print its first elements, or list a program's steps
+    Show(show::Show),
     /// Release names
     Rm(remove::Remove),
     /// Run a request or a program from a JSON file, or store the program
@@ -43,6 +59,8 @@ enum Command {
     Health(health::Health),
     /// Put load on a server, check its answers, and report the latencies
     Bench(bench::Bench),
+    /// Print a script with which a shell completes these commands
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -57,11 +75,13 @@ impl Command {
                 Self::Upload(command) => command.execute().await,
                 Self::Download(command) => command.execute().await,
                 Self::Ls(command) => command.execute().await,
+                Self::Show(command) => command.execute().await,
                 Self::Rm(command) => command.execute().await,
                 Self::Run(command) => command.execute().await,
                 Self::Info(command) => command.execute().await,
                 Self::Health(command) => command.execute().await,
                 Self::Bench(command) => command.execute().await,
+                Self::Completions(command) => command.execute(Self::command()),
             }
         });
         // A read from a stuck disk must not hold up the exit.

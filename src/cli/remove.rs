@@ -6,6 +6,10 @@ use super::remote::Remote;
 use crate::proto::ReleaseRequest;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside rm shared/search
+  tenside rm --prefix shared/minilm/")]
 pub(super) struct Remove {
     /// Names to release; unknown ones are ignored
     #[arg(value_name = "NAME", required_unless_present = "prefix")]

@@ -18,6 +18,10 @@ use crate::proto::{
 };
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside run search.json --input q=query.npy
+  tenside run search.json --store")]
 pub(super) struct Run {
     /// A Run request, or a program, which is what has "results"; - is standard input
     file: PathBuf,

@@ -11,6 +11,11 @@ use super::Outcome;
 use crate::server::{Config, Flags, Server};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside serve
+  tenside serve --listen unix:///run/tenside.sock --memory-limit 8GiB --threads 2
+  tenside serve --volume models=/models,mmap --preload preload.json")]
 pub(super) struct Serve {
     /// off, error, warn, info, debug or trace; logs go to standard error
     #[arg(

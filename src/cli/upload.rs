@@ -20,6 +20,10 @@ use crate::proto::{self, ListResponse, RunRequest, Step, TensorHandle, UploadHea
 use crate::tensor::DType;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside upload model.safetensors --prefix shared/minilm/
+  tenside upload model.safetensors --include 'encoder.*' --dtype q8_0 --fallback-dtype f16")]
 pub(super) struct Upload {
     /// The file, shard index or model folder
     path: PathBuf,

@@ -1,0 +1,113 @@
+//! A tensor's first elements, laid out in nested brackets.
+
+use super::Outcome;
+use crate::client::Client;
+use crate::error::error;
+use crate::proto::step::Op;
+use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle, ToDtype};
+use crate::tensor::DType;
+
+/// How many entries are shown on the last axis and on those before it. Any others show one.
+const SHOWN: [i64; 3] = [8, 6, 2];
+
+/// The lines to print. Only the elements in them are fetched.
+pub(super) async fn preview(
+    client: &Client,
+    tensor: &TensorHandle,
+    dtype: DType,
+) -> Outcome<Vec<String>> {
+    if tensor.shape.contains(&0) {
+        return Ok(vec!["[]".into()]);
+    }
+    let rank = tensor.shape.len();
+    let most = |axis| SHOWN.get(rank - 1 - axis).copied().unwrap_or(1);
+    let shown: Vec<_> = (0..rank)
+        .map(|axis| tensor.shape[axis].min(most(axis)))
+        .collect();
+    let cells = fetch(client, tensor, dtype, &shown).await?;
+    let width = cells.iter().map(String::len).max().unwrap_or(0);
+    let cells: Vec<_> = cells.iter().map(|cell| format!("{cell:>width$}")).collect();
+    let text = nest(&cells, &shown, &tensor.shape, 1);
+    Ok(text.lines().map(String::from).collect())
+}
+
+/// The corner of shape `shown`, in row-major order.
+async fn fetch(
+    client: &Client,
+    tensor: &TensorHandle,
+    dtype: DType,
+    shown: &[i64],
+) -> Outcome<Vec<String>> {
+    let (printed, format): (_, fn(&[u8]) -> String) = match dtype {
+        DType::Bool => (dtype, |bytes| (bytes[0] != 0).to_string()),
+        DType::U64 => (dtype, number::<u64>),
+        DType::F64 => (dtype, number::<f64>),
+        _ if dtype.is_integer() => (DType::I64, number::<i64>),
+        _ => (DType::F32, number::<f32>),
+    };
+    // Blocks lie along the axis of stride 1, and are decoded whole before they are cut.
+    let block = dtype.block_len() as u64;
+    let whole_blocks = shown.iter().zip(&tensor.strides).map(|pair| match pair {
+        (&count, 1) => (count as u64).next_multiple_of(block) as i64,
+        (&count, _) => count,
+    });
+    let ops = [
+        corner(whole_blocks),
+        Op::ToDtype(ToDtype {
+            input: "x".into(),
+            dtype: printed.to_wire().into(),
+            ..ToDtype::default()
+        }),
+        corner(shown.iter().copied()),
+    ];
+    let step = |op| Step {
+        outputs: vec!["x".into()],
+        op: Some(op),
+    };
+    let request = RunRequest {
+        arguments: [("x".into(), tensor.name.clone())].into(),
+        if_version: [(tensor.name.clone(), tensor.version)].into(),
+        steps: ops.map(step).into(),
+        fetch: vec!["x".into()],
+        ..RunRequest::default()
+    };
+    let output = client.run(request).await?.outputs.remove("x");
+    let (data, size) = (output.unwrap_or_default().data, printed.block_bytes());
+    if data.len() != size * shown.iter().product::<i64>() as usize {
+        return Err(error!(InvalidData, "the server sent a preview of the wrong size").into());
+    }
+    Ok(data.chunks(size).map(format).collect())
+}
+
+fn number<T: bytemuck::Pod + std::fmt::Debug>(bytes: &[u8]) -> String {
+    format!("{:?}", bytemuck::pod_read_unaligned::<T>(bytes))
+}
+
+fn corner(stops: impl Iterator<Item = i64>) -> Op {
+    let range = |(axis, stop)| Range {
+        axis,
+        stop: Some(stop),
+        ..Range::default()
+    };
+    Op::Slice(Slice {
+        input: "x".into(),
+        ranges: (0..).zip(stops).map(range).collect(),
+    })
+}
+
+/// `cells` has the shape `shown`, and dots stand for the rest of `shape`.
+fn nest(cells: &[String], shown: &[i64], shape: &[i64], indent: usize) -> String {
+    let Some((&count, inner)) = shown.split_first() else {
+        return cells.concat();
+    };
+    let parts = cells.chunks(cells.len() / count as usize);
+    let parts = parts.map(|part| nest(part, inner, &shape[1..], indent + 1));
+    let parts: Vec<_> = parts
+        .chain((count < shape[0]).then(|| "...".into()))
+        .collect();
+    let separator = match inner {
+        [] => ", ".into(),
+        _ => format!(",\n{:indent$}", ""),
+    };
+    format!("[{}]", parts.join(&separator))
+}
