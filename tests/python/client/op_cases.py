@@ -20,6 +20,24 @@ PICKS = np.array([[3, 0], [1, 1], [-1, 2]])
 CASES = {}
 
 
+def cumulative_sum(x, axis=0, dtype=None, include_initial=False):
+    sums = np.cumsum(x, axis, dtype)
+    return np.insert(sums, 0, 0, axis) if include_initial else sums
+
+
+# The client's oldest NumPy does not have the array API's names yet.
+OLDER = {}
+if np.lib.NumpyVersion(np.__version__) < "2.1.0":
+    OLDER = {
+        "permute_dims": np.transpose,
+        "matrix_transpose": lambda x: x.swapaxes(-1, -2),
+        "pow": np.power,
+        "clip": lambda x, min=None, max=None: np.clip(x, min, max),
+        "var": lambda x, correction=0, **options: np.var(x, ddof=correction, **options),
+        "cumulative_sum": cumulative_sum,
+    }
+
+
 def case(label, function, arrays, want):
     assert label not in CASES
     CASES[label] = (function, arrays, want)
@@ -31,7 +49,7 @@ def like_numpy(name, *arrays, label="", **options):
         f"{name} {label or options or ''}".strip(),
         lambda *tensors: getattr(ts, name)(*tensors, **options),
         arrays,
-        getattr(np, name)(*arrays, **options),
+        (OLDER.get(name) or getattr(np, name))(*arrays, **options),
     )
 
 
@@ -52,7 +70,7 @@ def softmax(x, axis=-1):
 
 
 def attend(q, k, v, seen=True, scale=None):
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = q @ k.swapaxes(-1, -2) * (scale or q.shape[-1] ** -0.5)
     return softmax(np.where(seen, scores, -np.inf)) @ v
 
 
@@ -65,7 +83,7 @@ def windows(x, size, stride, padding, fill=0, dilation=(1, 1)):
 
 def conv(x, w, stride, padding, dilation, groups):
     parts = zip(np.split(x, groups, axis=1), np.split(w, groups), strict=True)
-    return np.concat(
+    return np.concatenate(
         [
             np.einsum("bchwij,ocij->bohw", windows(p, w.shape[2:], stride, padding, 0, dilation), k)
             for p, k in parts
@@ -89,6 +107,7 @@ def rotate(a, b, angles):
 # fmt: off
 case("asarray of a list", lambda: ts.asarray([[1.5, 2]]), [], f32([[1.5, 2]]))
 case("asarray as a dtype", lambda: ts.asarray([1, 2], dtype="u8"), [], np.uint8([1, 2]))
+case("from_dlpack", lambda: ts.from_dlpack(X), [], X)
 case("asarray of a tensor", lambda x: ts.asarray(x, dtype="f64"), [X], X.astype(np.float64))
 case("zeros", lambda: ts.zeros((2, 3), device="cpu"), [], np.zeros((2, 3), np.float32))
 case("ones", lambda: ts.ones(3, dtype=np.int16), [], np.ones(3, np.int16))
@@ -126,7 +145,7 @@ case("reshape", lambda x: ts.reshape(x, (-1, 6)), [X], X.reshape(-1, 6))
 case("reshape to a copy", lambda x: ts.reshape(x, -1, copy=True), [X], X.ravel())
 case("flatten", lambda x: ts.flatten(x, 0, 1), [X], X.reshape(6, 4))
 case("unflatten", lambda x: ts.unflatten(x, -1, (2, -1)), [X], X.reshape(2, 3, 2, 2))
-case("contiguous", lambda x: ts.contiguous(x.mT), [X], X.mT)
+case("contiguous", lambda x: ts.contiguous(x.mT), [X], X.swapaxes(1, 2))
 case("copy", lambda x: ts.copy(x), [X], X)
 case("astype", lambda x: ts.astype(x, np.float16, copy=False), [X], X.astype(np.float16))
 case("astype, saturating", lambda x: x.astype("f8e4m3fn", saturate=True).astype("f32"),
@@ -134,7 +153,7 @@ case("astype, saturating", lambda x: x.astype("f8e4m3fn", saturate=True).astype(
 case("to_device", lambda x: ts.to_device(x, "cpu"), [X], X)
 for axis in (1, None):
     case(f"concat {axis}", lambda x, y, axis=axis: ts.concat([x, y], axis=axis), [X, Y],
-         np.concat([X, Y], axis=axis))
+         np.concatenate([X, Y], axis=axis))
 case("stack", lambda x, y: ts.stack((x, y), axis=-1), [X, Y], np.stack((X, Y), -1))
 case("tile", lambda n: ts.tile(n, (2, 1, 3)), [N], np.tile(N, (2, 1, 3)))
 like_numpy("tril", N, k=1)
@@ -149,7 +168,7 @@ case("scatter", lambda n, i: ts.scatter(n, i, np.int32([[9]]), axis=0),
 case("scatter, adding", lambda g: ts.scatter(g, [1, 1], f32([1, 2]), mode="add"), [G],
      G + f32([0, 3, 0, 0]))
 case("slice_update", lambda x, g: ts.slice_update(x, np.s_[1:, ..., ::2], g[:2]), [X, G],
-     np.concat([X[:1], put(X[1:], np.array([[[0, 2]]]), G[:2], -1)]))
+     np.concatenate([X[:1], put(X[1:], np.array([[[0, 2]]]), G[:2], -1)]))
 
 for name in ("negative", "abs", "sign", "exp", "expm1", "sin", "cos", "tanh", "floor", "ceil",
              "round"):
@@ -226,13 +245,13 @@ Q, K, V = normal(2, 3, 4), normal(2, 5, 4), normal(2, 5, 4, seed=1)
 case("attention", lambda q, k, v: nn.attention(q, k, v, causal=True, scale=0.3), [Q, K, V],
      attend(Q, K, V, np.tri(3, 5, 2, bool), 0.3))
 case("attention with packed heads", lambda q, k, v: nn.attention(q, k, v, heads=2, mask=B > 0),
-     [Q, K, V], np.concat([attend(*(x[..., at:at + 2] for x in (Q, K, V)), B > 0) for at in (0, 2)],
-                          axis=-1))
+     [Q, K, V],
+     np.concatenate([attend(*(x[..., at:at + 2] for x in (Q, K, V)), B > 0) for at in (0, 2)], -1))
 case("scaled_dot_product_attention",
      lambda q, k, v: nn.scaled_dot_product_attention(q, k, v, is_causal=True), [Q, K, V],
      attend(Q, K, V, np.tri(3, 5, 0, bool)))
 case("rope", lambda x: nn.rope(x, ts.arange(x.shape[1]), layout="half_split", base=100), [X],
-     np.concat(rotate(X[..., :2], X[..., 2:], np.outer(range(3), [1, 0.1])), axis=-1))
+     np.concatenate(rotate(X[..., :2], X[..., 2:], np.outer(range(3), [1, 0.1])), axis=-1))
 case("rope by frequencies",
      lambda x, g: nn.rope(x, np.arange(3), layout="interleaved", frequencies=g[:2]), [X, G],
      np.stack(rotate(X[..., ::2], X[..., 1::2], np.outer(range(3), G[:2])), -1).reshape(X.shape))

@@ -74,16 +74,16 @@ def test_an_array_too_large_for_a_message_follows_too(s, away):
 def test_arrays_follow_a_name_that_moves(s, devices):
     x = s.bind({"x": s.upload(A)})["x"]
     for device in (*reversed(devices), devices[1]):
-        s["x"] = x.to(device)
+        s["x"] = x.to_device(device)
         assert_on(device, x + B, A + B)
 
 
 def test_a_tensor_moves_only_when_asked(s, devices):
     home, away = devices
     x = s.upload(A)
-    for moved in (x.to(away), x.to_device(away), ts.asarray(x, device=away), ts.to_device(A, away)):
+    for moved in (x.to_device(away), ts.asarray(x, device=away), ts.to_device(A, away)):
         assert_on(away, moved, A)
-        assert_on(home, moved.to(home), A)
+        assert_on(home, moved.to_device(home), A)
         with refused(ts.InvalidArgument, "DEVICE_MISMATCH", "to_device"):
             x + moved
 
@@ -102,12 +102,14 @@ def test_a_programs_arrays_and_constants_follow_its_tensor_arguments(s, away):
 
 
 def test_a_traced_size_has_no_device(s, away):
-    program = s.program(lambda x: x.to(away) * (x.shape[0] + x.shape[1]))
+    program = s.program(lambda x: x.to_device(away) * (x.shape[0] + x.shape[1]))
     assert_on(away, program(A, keep={0: None}), A * 5)
     with refused(ts.InvalidArgument, "INVALID_ATTRIBUTE", "cannot hold 301"):
         program(np.ones((300, 1), np.uint8))
 
 
 def test_a_traced_arange_is_where_the_tensor_of_its_stop_is(s, away):
-    program = s.program(lambda x: ts.arange(x.shape[0], x.to(away).shape[1] + x.shape[0] + 1))
+    program = s.program(
+        lambda x: ts.arange(x.shape[0], x.to_device(away).shape[1] + x.shape[0] + 1)
+    )
     assert_on(away, program(A, keep={0: None}), np.arange(2, 6))

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 import tenside as ts
 from client.checks import assert_same, normal
+from pages import blocks
 from serving import ROOT, serve
 
 
 @pytest.mark.parametrize("page", ["docs/python.md", "clients/python/README.md"])
 def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
-    snippets = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert snippets
     with serve(f"--volume=scratch={tmp_path},rw") as server:
         monkeypatch.setenv("TENSIDE_SERVER", server.address)
         monkeypatch.chdir(tmp_path)
         names = {}
-        for at, snippet in enumerate(snippets):
+        for at, (_, snippet) in enumerate(blocks(page, "python")):
             snippet = snippet.replace("127.0.0.1:50051", server.address)
             exec(compile(snippet, f"{page}, snippet {at}", "exec"), names)
 

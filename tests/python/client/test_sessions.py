@@ -26,6 +26,10 @@ def without_cycle_collection():
     gc.enable()
 
 
+def test_the_client_is_released_with_the_server(client):
+    assert ts.__version__ == client.info().version
+
+
 def test_a_unix_socket_works_and_a_server_that_is_gone_is_unavailable():
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix://{folder}/tenside.sock"
@@ -79,13 +83,16 @@ def test_closing_a_client_closes_its_sessions():
             assert watcher.info().session_count == 1
         assert watcher.info().session_count == 0
         assert repr(x) == "<tenside.Tensor 'x', out of reach>"
+        for use in (x.numpy, lambda: x + 1, client.info):
+            with refused(ts.Cancelled, "", "closed"):
+                use()
 
 
 def test_a_tensor_with_a_chosen_name_follows_it(s):
     x = s.upload(normal(2), "x")
     before = ts.asarray(x)
     s["x"] = np.int32([[1, 2, 3]])
-    assert repr(x) == "<tenside.Tensor 'x': i32[1,3] on cpu>"
+    assert repr(x) == "Tensor([[1, 2, 3]], dtype='i32', device='cpu', name='x')"
     assert_same([x + 1, before], [np.int32([[2, 3, 4]]), normal(2)])
     del s["x"]
     for use in (lambda: x.shape, x.numpy, lambda: x + 1, lambda: s["x"]):
@@ -188,4 +195,4 @@ def test_an_overloaded_server_says_how_long_to_wait():
     with serve("--max-sessions=1") as server, ts.connect(server.address) as client:
         with client.session(), refused(ts.ResourceExhausted, "TOO_MANY_SESSIONS") as caught:
             client.session()
-        assert caught.value.retry_after == caught.value.retry_delay > 0
+        assert caught.value.retry_after > 0

@@ -1,6 +1,8 @@
 """Uploads and downloads: every dtype and layout, checksums, and broken connections."""
 
+import concurrent.futures
 import contextlib
+import functools
 import tracemalloc
 
 import ml_dtypes
@@ -9,6 +11,7 @@ import pytest
 import tenside as ts
 from client.checks import assert_same, normal, refused
 from client.relay import Relay
+from safetensors.numpy import save_file
 from serving import serve
 from wire import NUMPY_DTYPES
 
@@ -206,3 +209,45 @@ def test_a_checksum_catches_damage_in_either_direction(relay, relayed):
     relay.swap = (b"tensor bytes", b"tensor bites")
     with refused(ts.DataLoss, "CHECKSUM_MISMATCH"):
         x.numpy(checksum=True)
+
+
+def assert_rises_to(reports, total):
+    done = [report[0] for report in reports]
+    assert len(done) > 3 and done == sorted(done) and done[-1] == total
+    assert {report[1] for report in reports} == {total}
+
+
+def test_progress_counts_the_bytes_of_each_kind_of_transfer(s, tmp_path):
+    array = noise(9 * MIB + 5)
+    x = s.upload(array)
+    save_file({"a": array[: 3 * MIB], "b": array[3 * MIB :]}, tmp_path / "m.safetensors")
+    for transfer in (
+        functools.partial(s.upload, array),
+        functools.partial(s.upload_file, tmp_path / "m.safetensors"),
+        x.numpy,
+        x.tobytes,
+    ):
+        reports = []
+        transfer(progress=lambda *report, reports=reports: reports.append(report))
+        assert_rises_to(reports, array.size)
+
+
+@pytest.mark.parametrize("after", [0, 5 * MIB - 1])
+def test_a_progress_function_that_raises_stops_the_transfer(s, after):
+    def stop(done, total):
+        if done > after:
+            raise KeyError("enough")
+
+    with pytest.raises(KeyError, match="enough"):
+        s.upload(noise(5 * MIB), "x", progress=stop)
+    assert "x" not in s and s.info().memory_used_bytes < MIB
+    with pytest.raises(KeyError, match="enough"):
+        s.upload(noise(5 * MIB)).numpy(progress=stop)
+
+
+def test_threads_transfer_at_once_on_one_session(s):
+    def round_trip(size):
+        return np.array_equal(s.upload(noise(size)).numpy(), noise(size))
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(round_trip, range(1, 6 * MIB, MIB // 2)))

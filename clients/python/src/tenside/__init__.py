@@ -13,6 +13,7 @@ from tenside._creation import (
     arange,
     asarray,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -130,6 +131,8 @@ from tenside._reduction import (
 from tenside._session import Session, Weights
 from tenside._tensor import Tensor
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Aborted",
     "Cancelled",
@@ -185,6 +188,7 @@ __all__ = [
     "flatten",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",

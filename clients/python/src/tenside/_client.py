@@ -17,16 +17,18 @@ from tenside.v1 import service_pb2 as pb
 
 def connect(
     address: str | None = None,
+    *,
     token: str | None = None,
     credentials: grpc.ChannelCredentials | None = None,
-    *,
     timeout: float | None = None,
     wait: float | None = None,
 ) -> Client:
-    """Connects to "host:port" or "unix:///path"; by default to $TENSIDE_SERVER or 127.0.0.1:50051.
+    """Connects to "host:port", "unix:///path" or, with TLS, "https://host:port".
 
-    `token`, by default $TENSIDE_TOKEN, goes with every call; "" sends none. `credentials`, such as
-    `grpc.ssl_channel_credentials` gives, turn TLS on.
+    The default is $TENSIDE_SERVER, or else 127.0.0.1:50051. `token`, by default $TENSIDE_TOKEN,
+    goes with every call; "" sends none. `credentials`, such as `grpc.ssl_channel_credentials`
+    gives, turn TLS on with your own certificates. By default those are the files that
+    $TENSIDE_CA_CERT, $TENSIDE_CLIENT_CERT and $TENSIDE_CLIENT_KEY name.
 
     `timeout` is each call's deadline in seconds. `wait` is how many seconds to wait for a server
     that is still starting; without it, one that is not there raises `Unavailable` at once.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+import os
+import pathlib
 from typing import Any
 
 import grpc
 
-from tenside._errors import InvalidArgument, from_status
+from tenside._errors import Cancelled, InvalidArgument, from_status
 from tenside.v1 import service_pb2_grpc
 
 # The newest API revision whose fields this client sends.
@@ -49,13 +49,29 @@ class Channel:
             # gRPC's default is the escaped path, which is not a valid HTTP/2 authority.
             options["grpc.default_authority"] = "localhost"
         self.address = address
+        if credentials is None and not address.startswith("unix:"):
+            credentials = _default_credentials(address)
+        target = address.removeprefix("https://").removeprefix("http://")
         if credentials is None:
-            self.grpc = grpc.insecure_channel(address, list(options.items()))
+            self.grpc = grpc.insecure_channel(target, list(options.items()))
         else:
-            self.grpc = grpc.secure_channel(address, credentials, list(options.items()))
+            self.grpc = grpc.secure_channel(target, credentials, list(options.items()))
         self.stub = service_pb2_grpc.TensorServiceStub(self.grpc)  # type: ignore[no-untyped-call]
         self.upload: Any = self.grpc.stream_unary(f"{_SERVICE}/Upload")
         self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
+
+
+def _default_credentials(address: str) -> grpc.ChannelCredentials | None:
+    """TLS where the command line would use it, so that one environment serves both."""
+    paths = [os.environ.get(f"TENSIDE_{name}") for name in ("CA_CERT", "CLIENT_KEY", "CLIENT_CERT")]
+    if bool(paths[1]) != bool(paths[2]):
+        raise InvalidArgument(
+            "TENSIDE_CLIENT_CERT and TENSIDE_CLIENT_KEY go together", "INVALID_REQUEST"
+        )
+    if not (any(paths) or address.startswith("https://")):
+        return None
+    pems = [pathlib.Path(path).read_bytes() if path else None for path in paths]
+    return grpc.ssl_channel_credentials(*pems)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +84,7 @@ class Caller:
 
     def call(self, method: str, request: object, **options: Any) -> Any:
         """Makes a unary call. `options` are gRPC's."""
-        with translated():
+        with translated:
             return getattr(self.channel.stub, method)(request, **(self.options() | options))
 
     def options(self) -> dict[str, Any]:
@@ -79,10 +95,18 @@ class Caller:
         return {"metadata": headers, "timeout": self.timeout}
 
 
-@contextlib.contextmanager
-def translated() -> Iterator[None]:
-    """Raises gRPC's errors as Tenside's."""
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise from_status(error) from None
+class _Translation:
+    """Raises gRPC's errors as Tenside's. A generator would cost each call microseconds more."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, grpc.RpcError):
+            raise from_status(error) from None
+        # gRPC has no type of its own for a call on a closed channel.
+        if isinstance(error, ValueError) and str(error).startswith("Cannot invoke RPC"):
+            raise Cancelled("the client is closed") from None
+
+
+translated = _Translation()

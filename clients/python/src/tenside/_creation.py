@@ -16,7 +16,7 @@ from tenside._errors import InvalidArgument, TraceError
 from tenside._graph import current, one_call
 from tenside._manipulation import astype, broadcast_to, concat, tile, to_device
 from tenside._steps import apply, as_number
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import Operand, SupportsDLPack, Tensor
 from tenside._traced import Size, TracedDtype, terms_of
 
 if TYPE_CHECKING:
@@ -42,6 +42,22 @@ def asarray(
         array = as_array(obj, "f64" if isinstance(dtype, TracedDtype) else dtype)
         x = _placed(current().operand(array), device, session)
     return x if dtype is None else astype(x, dtype)
+
+
+def from_dlpack(
+    x: SupportsDLPack,
+    /,
+    *,
+    device: str | None = None,
+    copy: bool | None = None,
+    session: Session | None = None,
+) -> Tensor:
+    """Another library's array as a tensor. It goes to the server, so `copy=False` raises."""
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"{type(x).__name__} has no __dlpack__: use asarray")
+    if copy is False:
+        raise BufferError("a tensor is on the server, so an import is a copy: drop copy=False")
+    return asarray(x, device=device, session=session)
 
 
 def full(

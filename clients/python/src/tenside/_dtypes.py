@@ -53,8 +53,7 @@ class Dtype(str, enum.Enum):
     def __ne__(self, other: object) -> builtins.bool:
         return not self == other
 
-    def __hash__(self) -> int:
-        return str.__hash__(self)
+    __hash__ = str.__hash__
 
     def __str__(self) -> str:
         return self.name
@@ -78,11 +77,25 @@ _NUMPY: dict[str, np.dtype[Any]] = {
 
 # Strings never reach NumPy's parser, to which "i8" is 64 bits wide and "f16" 128.
 _BY_NAME = {**Dtype.__members__, **{kind.name: Dtype[name] for name, kind in _NUMPY.items()}}
-_BY_NUMBER = {tensor_pb2.Dtype.Value(f"DTYPE_{dtype.name.upper()}"): dtype for dtype in Dtype}
+_BY_TYPE = {kind: Dtype[name] for name, kind in _NUMPY.items()}
+_KINDS = {
+    dtype: kind if np.little_endian else kind.newbyteorder("<") for kind, dtype in _BY_TYPE.items()
+}
+_WIRE = {dtype: f"DTYPE_{dtype.name.upper()}" for dtype in Dtype}
+_BY_NUMBER = {tensor_pb2.Dtype.Value(name): dtype for dtype, name in _WIRE.items()}
 
 
 def _lookup(dtype: DtypeLike) -> Dtype | None:
-    return _BY_NAME.get(str(dtype) if isinstance(dtype, str) else np.dtype(dtype).name)
+    if isinstance(dtype, str):
+        return dtype if isinstance(dtype, Dtype) else _BY_NAME.get(dtype)
+    try:
+        kind = np.dtype(dtype)
+    except TypeError:
+        # A traced dtype says here why it is refused, and older releases of NumPy hide that.
+        getattr(dtype, "dtype", None)
+        raise
+    # A NumPy type's name is slow to get, so that is left for other byte orders.
+    return _BY_TYPE.get(kind) or _BY_NAME.get(kind.name)
 
 
 def as_dtype(dtype: DtypeLike) -> Dtype:
@@ -96,18 +109,17 @@ def as_dtype(dtype: DtypeLike) -> Dtype:
 
 def to_numpy(dtype: Dtype) -> np.dtype[Any]:
     """The little-endian NumPy type of a dtype other than a block type."""
-    if dtype.name not in _NUMPY:
+    if dtype not in _KINDS:
         raise InvalidArgument(
             f"NumPy has no type for {dtype} blocks: convert with astype, or move the raw bytes",
             "INVALID_DTYPE",
         )
-    kind = _NUMPY[dtype.name]
-    return kind if np.little_endian else kind.newbyteorder("<")
+    return _KINDS[dtype]
 
 
 def to_wire(dtype: DtypeLike) -> str:
     """The name of the dtype's value in the protobuf enum."""
-    return f"DTYPE_{as_dtype(dtype).name.upper()}"
+    return _WIRE[as_dtype(dtype)]
 
 
 def from_wire(number: int) -> Dtype:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from tenside import _dlpack
 from tenside._dtypes import Dtype, DtypeLike, as_dtype, to_numpy, to_wire
 from tenside._errors import InvalidArgument
 
@@ -16,8 +16,7 @@ Array: TypeAlias = npt.NDArray[Any]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 
-@dataclasses.dataclass(frozen=True)
-class Elements:
+class Elements(NamedTuple):
     """A tensor by value. `data` is flat, little-endian and row-major, and may be borrowed."""
 
     dtype: Dtype
@@ -31,12 +30,14 @@ class Elements:
 
 def as_array(value: Any, dtype: DtypeLike | None = None) -> Array:
     """An array as it is; Python numbers and lists as `dtype`, or else as bool, i64 or f32."""
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgument("a masked array would lose its mask: fill it first", "INVALID_DATA")
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
-        return np.from_dlpack(value)
+        return _dlpack.borrow(value)
     if not isinstance(value, int | float | list | tuple | range):
         return np.asarray(value)
     if dtype is not None:

@@ -25,11 +25,6 @@ class Error(Exception):
         self.reason = reason
         self.metadata: Mapping[str, str] = {}
 
-    @property
-    def retry_delay(self) -> float | None:
-        """`retry_after`, under the name that it has in gRPC's `RetryInfo`."""
-        return self.retry_after
-
 
 class InvalidArgument(Error, ValueError):
     """A bad shape, dtype, attribute, index or file, or a size past a limit."""
@@ -98,7 +93,7 @@ class DeadlineExceeded(Error):
 
 
 class Cancelled(Error):
-    """The call was cancelled."""
+    """The call was cancelled, or its client is closed."""
 
     code = grpc.StatusCode.CANCELLED
 
@@ -124,6 +119,11 @@ class IndexOutOfRange(InvalidArgument, IndexError):
 
     def __init__(self, message: str, reason: str = "INDEX_OUT_OF_RANGE") -> None:
         super().__init__(message, reason)
+
+
+# Tracebacks and pickles then have the public names.
+for _kind in (Error, *_BY_CODE.values(), TraceError, IndexOutOfRange):
+    _kind.__module__ = "tenside"
 
 
 def unsupported(form: str) -> Unimplemented:

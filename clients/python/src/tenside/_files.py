@@ -33,10 +33,18 @@ _PICKLE = "which could run code and is never read; convert it to safetensors"
 
 
 @dataclasses.dataclass
-class Contents:
-    """A file's metadata, and a way to read each tensor when its turn comes."""
+class Entry:
+    """A tensor's bytes in its file, and a way to read it when its turn comes."""
 
-    tensors: dict[str, Callable[[], Elements]]
+    size: int
+    read: Callable[[], Elements]
+
+
+@dataclasses.dataclass
+class Contents:
+    """A file's tensors and metadata."""
+
+    tensors: dict[str, Entry]
     metadata: dict[str, str]
 
     def select(self, patterns: Sequence[str]) -> list[str]:
@@ -157,12 +165,12 @@ def _safetensors(path: pathlib.Path) -> Contents:
     mapped: Bytes = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(mapped[:8].tobytes(), "little")
     header = json.loads(mapped[8:start].tobytes())
-    tensors: dict[str, Callable[[], Elements]] = {}
+    tensors = {}
     for name in names:
         entry = header[name]
         dtype = _SAFETENSORS_NAMES.get(entry["dtype"], entry["dtype"])
         data = mapped[start:][slice(*entry["data_offsets"])]
-        tensors[name] = functools.partial(_raw, path, name, dtype, entry["shape"], data)
+        tensors[name] = _raw(path, name, dtype, entry["shape"], data)
     return Contents(tensors, metadata)
 
 
@@ -171,11 +179,11 @@ def _gguf(path: pathlib.Path) -> Contents:
     file = gguf.GGUFReader(path)
     if file.endianess != gguf.GGUFEndian.LITTLE:
         raise _invalid(path, "it is big-endian")
-    tensors: dict[str, Callable[[], Elements]] = {}
+    tensors = {}
     for tensor in file.tensors:
         dtype, shape = tensor.tensor_type.name, tensor.shape.tolist()[::-1]
         data = file.data[tensor.data_offset :][: tensor.n_bytes]
-        tensors[tensor.name] = functools.partial(_raw, path, tensor.name, dtype, shape, data)
+        tensors[tensor.name] = _raw(path, tensor.name, dtype, shape, data)
     metadata = {}
     # The reader lists the header's own three numbers first.
     for key, field in list(file.fields.items())[3:]:
@@ -198,15 +206,18 @@ def _gguf_value(kind: int, parts: Iterator[Array]) -> Any:
     return first if math.isfinite(first) else None
 
 
-def _raw(path: pathlib.Path, name: str, dtype: str, shape: list[int], data: Bytes) -> Elements:
-    if dtype.lower() not in Dtype.__members__:
-        raise _invalid(path, f"{name!r} is of type {dtype}, which Tenside lacks")
-    return Elements(Dtype[dtype.lower()], tuple(shape), data)
+def _raw(path: pathlib.Path, name: str, dtype: str, shape: list[int], data: Bytes) -> Entry:
+    def read() -> Elements:
+        if dtype.lower() not in Dtype.__members__:
+            raise _invalid(path, f"{name!r} is of type {dtype}, which Tenside lacks")
+        return Elements(Dtype[dtype.lower()], tuple(shape), data)
+
+    return Entry(data.size, read)
 
 
 def _npy(path: pathlib.Path) -> Contents:
     array = np.lib.format.open_memmap(path, "r")  # type: ignore[no-untyped-call,unused-ignore]
-    return Contents({path.stem: lambda: _array(path, path.stem, array)}, {})
+    return Contents({path.stem: Entry(array.nbytes, lambda: _array(path, path.stem, array))}, {})
 
 
 def _array(path: pathlib.Path, name: str, array: Array) -> Elements:
@@ -228,7 +239,11 @@ def _npz(path: pathlib.Path) -> Contents:
     members = [name for name in names if name.endswith(".npy")]
     if names and not members:
         raise _invalid(path, "it is a zip archive with no .npy file in it")
-    return Contents({n.removesuffix(".npy"): functools.partial(member, n) for n in members}, {})
+    tensors = {
+        n.removesuffix(".npy"): Entry(archive.getinfo(n).file_size, functools.partial(member, n))
+        for n in members
+    }
+    return Contents(tensors, {})
 
 
 def _library(name: str) -> Any:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from tenside._connection import Caller
@@ -52,14 +50,17 @@ class Lease:
         """Takes ownership of a generated name."""
         return Claim(self._garbage, name)
 
-    @contextlib.contextmanager
-    def discarding(self) -> Iterator[list[str]]:
-        """Gives the garbage for one call to carry, and takes it back if the call fails."""
+    def run(self, request: pb.RunRequest) -> pb.RunResponse:
+        """Sends `request` with the garbage, and takes that back if the call fails."""
+        names: list[str] = []
         with self._releasing:
-            self.sweep(leave=self._batch)
-            names = self._take()
+            if self._garbage:
+                self.sweep(leave=self._batch)
+                names = self._take()
+                request.discard.extend(names)
         try:
-            yield names
+            response: pb.RunResponse = self._caller.call("Run", request)
+            return response
         except BaseException:
             self._garbage.extend(names)
             raise
@@ -92,8 +93,8 @@ class Lease:
                         "GetSession", pb.GetSessionRequest(), timeout=_BACKGROUND_TIMEOUT
                     )
                     renewed = now
-            except (NotFound, ValueError):
-                # The session is gone, or the channel closed. The holder's next call says which.
+            except NotFound:
+                # The session is gone. The holder's next call says why.
                 return
             except Error:
                 continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -43,6 +44,15 @@ class _Interface:
     keywords: Sequence[str]
     pack: Callable[[list[Any]], Any]
 
+    # Each walk through a message's list makes its strings anew.
+    @functools.cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(self.handle.parameters)
+
+    @functools.cached_property
+    def results(self) -> tuple[str, ...]:
+        return tuple(self.handle.results)
+
     @classmethod
     def of(cls, handle: pb.ProgramHandle) -> _Interface:
         return cls(handle, tuple(handle.parameters), tuple if len(handle.results) > 1 else _only)
@@ -68,12 +78,12 @@ class Program:
     @property
     def parameters(self) -> tuple[str, ...]:
         """The names under which callers in any language supply its arguments."""
-        return tuple(self._interface.handle.parameters)
+        return self._interface.parameters
 
     @property
     def results(self) -> tuple[str, ...]:
         """The names under which callers in any language fetch or keep its results."""
-        return tuple(self._interface.handle.results)
+        return self._interface.results
 
     def __call__(
         self,
@@ -109,27 +119,31 @@ class Program:
         keep: Keep,
         if_version: Mapping[str, int],
     ) -> Any:
-        session, results = self._session, list(interface.handle.results)
-        kept = {_result(results, key): name or "" for key, name in keep.items()}
+        session, results, name = self._session, interface.results, interface.handle.name
+        kept = {_result(results, key): chosen or "" for key, chosen in keep.items()}
         fetched = [result for result in results if result not in kept]
-        versions = {**if_version, self.name: interface.handle.version}
-        request = pb.RunRequest(program=self.name, keep=kept, if_version=versions)
+        versions = {**if_version, name: interface.handle.version}
+        request = pb.RunRequest(
+            program=name,
+            fetch=fetched,
+            keep=kept,
+            if_version=versions,
+            max_fetch_bytes=session._limits.max_message_bytes,
+        )
         try:
-            limit = session._limits.max_message_bytes
-            fetching = pb.RunRequest(fetch=fetched, max_fetch_bytes=limit)
-            fetching.MergeFrom(request)
-            response = self._send(interface, fetching, inputs)
+            response = self._send(interface, request, inputs)
         except InvalidArgument as error:
             if error.reason != "FETCH_TOO_LARGE":
                 raise
             # That is found before anything runs. Kept results can be downloaded at any size.
-            request.keep.update(dict.fromkeys(fetched, ""))
+            everything = {**kept, **dict.fromkeys(fetched, "")}
+            request = pb.RunRequest(program=name, keep=everything, if_version=versions)
             response = self._send(interface, request, inputs)
 
-        values: dict[str, Any] = {
-            result: Tensor._bound(session, kept.get(result), handle)
-            for result, handle in response.tensors.items()
-        }
+        values: dict[str, Any] = {}
+        if request.keep:
+            for result, handle in response.tensors.items():
+                values[result] = Tensor._bound(session, kept.get(result), handle)
         for result in fetched:
             if result in values:
                 values[result] = values[result].numpy()
@@ -239,13 +253,13 @@ def trace(
         results=list(results),
         if_version=if_version,
     )
-    handle = session._call("RegisterProgram", request).program
-    interface = _Interface(handle, [*positional, *by_keyword], pack)
-    if not name:
-        return Program(session, interface, (session._lease.claim(handle.name), written.stored))
-    # A named program outlives this object, so the session holds what it reads.
-    session._captured[name] = written.stored
-    return Program(session, interface)
+    with session._capturing:
+        handle = session._call("RegisterProgram", request).program
+        if name:
+            # A named program outlives this object, so the session holds what it reads.
+            session._captured[name] = written.stored
+    holds = None if name else (session._lease.claim(handle.name), written.stored)
+    return Program(session, _Interface(handle, [*positional, *by_keyword], pack), holds)
 
 
 def get(session: Session, name: str) -> Program:
@@ -305,11 +319,11 @@ def _inputs(
     values = [*args, *(kwargs[keyword] for keyword in keywords[len(args) :])]
     return {
         parameter: value if isinstance(value, Tensor) else from_array(as_array(value))
-        for parameter, value in zip(interface.handle.parameters, values, strict=True)
+        for parameter, value in zip(interface.parameters, values, strict=True)
     }
 
 
-def _result(results: list[str], key: object) -> str:
+def _result(results: Sequence[str], key: object) -> str:
     if isinstance(key, str) and key in results:
         return key
     if isinstance(key, int) and -len(results) <= key < len(results):

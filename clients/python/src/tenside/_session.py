@@ -7,7 +7,8 @@ import contextlib
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from tenside._connection import Caller
 from tenside._context import entered, is_tracing
 from tenside._dtypes import DtypeLike, as_dtype, to_wire
 from tenside._elements import Elements, as_array, bytes_of, from_array
-from tenside._errors import Error, InvalidArgument, NotFound, Unavailable
+from tenside._errors import Aborted, Error, InvalidArgument, NotFound, Unavailable
 from tenside._lease import Lease
 from tenside._program import Program
 from tenside._tensor import Operand, Tensor
+from tenside._transfer import Progress
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorData, TensorHandle
 
@@ -46,6 +48,8 @@ class Session:
         self._caller = dataclasses.replace(caller, session_id=opened.id)
         self._limits = limits
         self._captured: dict[str, builtins.list[Tensor]] = {}
+        # Held over a call that changes `_captured`, so that it changes in the server's order.
+        self._capturing = threading.Lock()
         self._closed = False
         # Half of a message is for arrays, and up to a quarter for garbage at 64 bytes a name.
         batch = max(1, limits.max_message_bytes // 4 // 64)
@@ -87,6 +91,7 @@ class Session:
         shape: Sequence[int] | None = None,
         device: str | None = None,
         checksum: bool = False,
+        progress: Progress | None = None,
         if_version: Mapping[str, int] | None = None,
     ) -> Tensor:
         """Streams an array to the server, resuming if the connection breaks.
@@ -94,9 +99,12 @@ class Session:
         `data` is a NumPy array, anything with `__dlpack__`, or nested lists. With `dtype` and
         `shape` it may be raw bytes, or a uint8 array of them. With `checksum`, the server binds the
         name only if what arrived has the SHA-256 of what was sent.
+
+        `progress(done, total)` is told of the bytes as they go, on another thread. If it raises,
+        the upload stops, binds nothing and raises the same.
         """
         header = pb.UploadHeader(name=name, device=device, checksum=checksum, if_version=if_version)
-        return self._upload(_elements(data, dtype, shape), header)
+        return self._upload(_elements(data, dtype, shape), header, progress)
 
     def __getitem__(self, name: str) -> Tensor:
         """The tensor that follows `name`. In a trace, the name need not be bound until a run."""
@@ -122,15 +130,37 @@ class Session:
     __iter__ = None
 
     def bind(
-        self, tensors: Mapping[str, Tensor], *, if_version: Mapping[str, int] | None = None
+        self, tensors: Mapping[str, Operand], *, if_version: Mapping[str, int] | None = None
     ) -> dict[str, Tensor]:
-        """Binds names to tensors, all at once and without copying."""
-        if "" in tensors:
-            raise InvalidArgument("a name is empty", "INVALID_NAME")
-        keep = {f"value{at}": name for at, name in enumerate(tensors)}
-        inputs = dict(zip(keep, tensors.values(), strict=True))
-        self._run(pb.RunRequest(keep=keep, if_version=if_version), inputs)
+        """Binds names, all at once: to tensors without copying them, and to arrays."""
+        self._commit(tensors, (), if_version)
         return {name: Tensor._named(self, name) for name in tensors}
+
+    def swap(
+        self,
+        prefix: str,
+        tensors: Mapping[str, Operand],
+        *,
+        if_version: Mapping[str, int] | None = None,
+    ) -> dict[str, Tensor]:
+        """Binds `prefix` + each key, and drops the other tensors under `prefix`, all at once.
+
+        A reader sees the old set or the new one. Programs under `prefix` stay. Writers that race
+        take turns, unless `prefix` is empty of tensors and their keys all differ.
+        """
+        if not prefix or prefix.startswith("%"):
+            raise InvalidArgument(f"the prefix {prefix!r} covers generated names", "INVALID_NAME")
+        named = {prefix + key: value for key, value in tensors.items()}
+        before = self._versions(prefix, named)
+        while True:
+            try:
+                self._commit(named, before.keys() - named.keys(), {**before, **(if_version or {})})
+                return {key: Tensor._named(self, prefix + key) for key in tensors}
+            except Aborted:
+                # Nothing was committed. Unless another writer came between, `if_version` failed.
+                if (now := self._versions(prefix, named)) == before:
+                    raise
+                before = now
 
     def list(self, prefix: str = "") -> builtins.list[TensorHandle | pb.ProgramHandle]:
         """Describes the tensors and programs in sight whose names start with `prefix`, by name."""
@@ -152,10 +182,11 @@ class Session:
         """Drops these names and those that start with `prefix`. Gives how many were bound."""
         dropped = [x.name if isinstance(x, Program) else self._name_of(x) for x in names]
         request = pb.ReleaseRequest(names=dropped, prefix=prefix, if_version=if_version)
-        count: int = self._call("Release", request).released_count
-        for name in tuple(self._captured):
-            if name in dropped or (prefix is not None and name.startswith(prefix)):
-                self._captured.pop(name, None)
+        with self._capturing:
+            count: int = self._call("Release", request).released_count
+            for name in tuple(self._captured):
+                if name in dropped or (prefix is not None and name.startswith(prefix)):
+                    self._captured.pop(name, None)
         return count
 
     def program(
@@ -216,22 +247,27 @@ class Session:
         include: str | Sequence[str] = (),
         device: str | None = None,
         checksum: bool = False,
+        progress: Progress | None = None,
         if_version: Mapping[str, int] | None = None,
     ) -> Weights:
         """Streams a local file's tensors, then binds `prefix` + each name in it, all at once.
 
         It reads safetensors (a file, a shard index or a model folder), GGUF (whole or split),
-        .npy and .npz.
+        .npy and .npz. `progress` is as for `upload`, and counts over all of the tensors.
         """
         contents = _files.read(pathlib.Path(path))
         names = contents.select(_patterns(include))
         staged: dict[str, Tensor] = {}
+        done, total = 0, sum(contents.tensors[name].size for name in names)
         try:
             for name in names:
                 header = pb.UploadHeader(device=device, checksum=checksum)
-                elements = contents.tensors[name]()
+                entry = contents.tensors[name]
+                elements = entry.read()
+                report = None if progress is None else _share(progress, done, entry.size, total)
+                done += entry.size
                 try:
-                    staged[prefix + name] = self._upload(elements, header)
+                    staged[prefix + name] = self._upload(elements, header, report)
                 except Error as error:
                     error.args = (f"{os.fspath(path)!r}: tensor {name!r}: {error}",)
                     raise
@@ -273,11 +309,38 @@ class Session:
         self._lease.sweep()
         return self._caller.call(method, request)
 
-    def _upload(self, elements: Elements, header: pb.UploadHeader) -> Tensor:
+    def _commit(
+        self,
+        tensors: Mapping[str, Operand],
+        release: Iterable[str],
+        if_version: Mapping[str, int] | None,
+    ) -> None:
+        if "" in tensors:
+            raise InvalidArgument("a name is empty", "INVALID_NAME")
+        keep = {f"value{at}": name for at, name in enumerate(tensors)}
+        inputs = {
+            value: x if isinstance(x, Tensor) else from_array(as_array(x))
+            for value, x in zip(keep, tensors.values(), strict=True)
+        }
+        self._run(pb.RunRequest(keep=keep, release=release, if_version=if_version), inputs)
+
+    def _versions(self, prefix: str, wanted: Iterable[str]) -> dict[str, int]:
+        """The versions of the tensors under `prefix` and of `wanted`, with 0 for unbound."""
+        versions = dict.fromkeys(wanted, 0)
+        for handle in self.list(prefix):
+            # As in `release`, a prefix such as "s" does not reach into shared/.
+            reached = prefix.startswith("shared/") or not handle.name.startswith("shared/")
+            if handle.name in versions or (reached and isinstance(handle, TensorHandle)):
+                versions[handle.name] = handle.version
+        return versions
+
+    def _upload(
+        self, elements: Elements, header: pb.UploadHeader, progress: Progress | None = None
+    ) -> Tensor:
         header.MergeFrom(pb.UploadHeader(dtype=to_wire(elements.dtype), shape=elements.shape))
         self._lease.sweep()
         chunk_bytes = min(_CHUNK_BYTES, self._limits.max_message_bytes // 2)
-        handle = _transfer.upload(self._caller, header, elements.data, chunk_bytes)
+        handle = _transfer.upload(self._caller, header, elements.data, chunk_bytes, progress)
         return Tensor._bound(self, header.name, handle)
 
     def _run_beside(
@@ -320,10 +383,7 @@ class Session:
                 else:
                     uploaded.append(self._upload(value, pb.UploadHeader(device=request.device)))
                     request.arguments[name] = uploaded[-1].name
-            with self._lease.discarding() as garbage:
-                request.discard.extend(garbage)
-                response: pb.RunResponse = self._caller.call("Run", request)
-            return response
+            return self._lease.run(request)
         finally:
             uploaded.clear()  # A traceback would keep them on the server.
 
@@ -340,6 +400,11 @@ class Session:
 
 def _patterns(include: str | Sequence[str]) -> Sequence[str]:
     return [include] if isinstance(include, str) else include
+
+
+def _share(progress: Progress, before: int, size: int, total: int) -> Progress:
+    """Reports one tensor's progress as `size` of the `total` bytes, after `before` of them."""
+    return lambda done, whole: progress(before + size * done // whole, total)
 
 
 def _elements(data: object, dtype: DtypeLike | None, shape: Sequence[int] | None) -> Elements:

@@ -10,12 +10,13 @@ import numpy as np
 import numpy.typing as npt
 
 import tenside as ts
-from tenside import _transfer
+from tenside import _dlpack, _preview, _transfer
 from tenside._context import is_tracing
 from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
 from tenside._elements import Array, Bytes, bytes_of, to_array
-from tenside._errors import Error, InvalidArgument, TraceError
+from tenside._errors import InvalidArgument, TraceError
 from tenside._traced import Size, TracedDtype, TracedShape
+from tenside._transfer import Progress
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle
 
@@ -179,12 +180,13 @@ class Tensor:
         """The same elements on `device`."""
         return ts.to_device(self, device)
 
-    to = to_device
-
-    def numpy(self, *, out: Array | None = None, checksum: bool = False) -> Array:
+    def numpy(
+        self, *, out: Array | None = None, checksum: bool = False, progress: Progress | None = None
+    ) -> Array:
         """Downloads the elements, into `out` if given: a C-contiguous array of this shape and type.
 
         With `checksum`, raises `DataLoss` unless they have the SHA-256 that the server gives.
+        `progress(done, total)` is told of the bytes as they come.
         """
 
         def allocate(handle: TensorHandle) -> Bytes:
@@ -200,7 +202,7 @@ class Tensor:
                 )
             return _buffer(handle) if out is None or dtype is Dtype.f4e2m1fn else bytes_of(out)
 
-        handle, data = self._download(allocate, checksum)
+        handle, data = self._download(allocate, checksum, progress)
         array = to_array(from_wire(handle.dtype), handle.shape, data)
         if out is None:
             return array
@@ -208,9 +210,9 @@ class Tensor:
             out[...] = array
         return out
 
-    def tobytes(self, *, checksum: bool = False) -> bytes:
+    def tobytes(self, *, checksum: bool = False, progress: Progress | None = None) -> bytes:
         """Downloads the elements as little-endian bytes in row-major order, for any dtype."""
-        return self._download(_buffer, checksum)[1].tobytes()
+        return self._download(_buffer, checksum, progress)[1].tobytes()
 
     def item(self) -> Any:
         """Downloads the only element, as a Python number."""
@@ -222,14 +224,43 @@ class Tensor:
                 )
             return _buffer(handle)
 
-        handle, data = self._download(allocate, checksum=False)
+        handle, data = self._download(allocate)
         return to_array(from_wire(handle.dtype), (), data).item()
 
     def _download(
-        self, allocate: Callable[[TensorHandle], Bytes], checksum: bool
+        self,
+        allocate: Callable[[TensorHandle], Bytes],
+        checksum: bool = False,
+        progress: Progress | None = None,
     ) -> tuple[TensorHandle, Bytes]:
         self._require_known("the value")
-        return _transfer.download(self._session._caller, self._name, allocate, checksum)
+        return _transfer.download(self._session._caller, self._name, allocate, checksum, progress)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Downloads the elements into a DLPack capsule, for another library's `from_dlpack`."""
+        if copy is False:
+            raise BufferError("a tensor is on the server, so an export is a copy: drop copy=False")
+        if stream is not None or dl_device not in (None, _dlpack.CPU):
+            raise BufferError("an export goes to the CPU's memory: move it to a device from there")
+
+        def allocate(handle: TensorHandle) -> Bytes:
+            _dlpack.require_type(from_wire(handle.dtype))
+            return _buffer(handle)
+
+        handle, data = self._download(allocate)
+        dtype = from_wire(handle.dtype)
+        return _dlpack.export(to_array(dtype, handle.shape, data), dtype, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The CPU, where an export arrives from any of the server's devices."""
+        return _dlpack.CPU
 
     def __getitem__(self, key: object) -> Tensor:
         """Indexes with integers, slices, None, `...` and at most one array of integers."""
@@ -257,14 +288,10 @@ class Tensor:
         raise TypeError("NumPy does not download a tensor unasked: call its numpy()")
 
     def __repr__(self) -> str:
+        """The values as NumPy prints them. Only those that are shown are fetched."""
         if self._graph is not None:
             return "<tenside.Tensor, traced>"
-        try:
-            handle = self._fixed or self._look_up()
-        except (Error, ValueError):  # gRPC raises ValueError once the channel is closed.
-            return f"<tenside.Tensor {self._name!r}, out of reach>"
-        dtype, shape = from_wire(handle.dtype), ",".join(map(str, handle.shape))
-        return f"<tenside.Tensor {self._name!r}: {dtype}[{shape}] on {handle.device}>"
+        return _preview.describe(self._session._caller, self._name, self._fixed)
 
     def __neg__(self) -> Tensor:
         return ts.negative(self)

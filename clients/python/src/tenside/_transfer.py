@@ -6,11 +6,13 @@ message is field 2 alone: a tag, a length and the bytes.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from tenside._connection import Caller, translated
 from tenside._elements import Bytes
@@ -18,26 +20,39 @@ from tenside._errors import DataLoss, DeadlineExceeded, Error, Unavailable
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle
 
+# Takes the bytes that have been moved, and the bytes in all.
+Progress: TypeAlias = Callable[[int, int], object]
+
 # How long to wait for a server that is out of reach or overloaded.
 _WAIT_SECONDS = 10.0
 # How many breaks in a row may bring no progress.
 _FRUITLESS_ATTEMPTS = 5
 
 
-def upload(caller: Caller, header: pb.UploadHeader, data: Bytes, chunk_bytes: int) -> TensorHandle:
+def upload(
+    caller: Caller,
+    header: pb.UploadHeader,
+    data: Bytes,
+    chunk_bytes: int,
+    progress: Progress | None,
+) -> TensorHandle:
     """Sends `data` as the tensor that `header` declares."""
     # One chunk has nothing to resume, and is not worth the record that the server keeps of an id.
     if data.size > chunk_bytes:
         header.upload_id = secrets.token_hex(16)
     patience = _Patience(caller)
+    watcher = _Watcher(progress) if progress is not None else None
     while True:
         opening = pb.UploadRequest(header=header)
         try:
-            with translated():
-                messages = _upload_messages(opening, data.data, chunk_bytes)
+            with translated:
+                messages = _upload_messages(opening, data.data, chunk_bytes, watcher)
                 answer = caller.channel.upload(messages, **caller.options())
             return pb.UploadResponse.FromString(answer).tensor
         except Error as error:
+            if watcher and watcher.raised:
+                _abandon(caller, header)
+                raise watcher.raised.pop() from None
             # The broken stream's last chunks can reach the server after it has given its offset.
             if not header.upload_id or not (_may_pass(error) or error.reason == "OFFSET_MISMATCH"):
                 raise
@@ -47,12 +62,41 @@ def upload(caller: Caller, header: pb.UploadHeader, data: Bytes, chunk_bytes: in
             header.offset = state.offset
 
 
-def _upload_messages(opening: pb.UploadRequest, data: memoryview, size: int) -> Iterator[bytes]:
+def _abandon(caller: Caller, header: pb.UploadHeader) -> None:
+    """Frees what the server holds for a resume, by starting the id afresh for one unsent byte."""
+    if header.upload_id:
+        tiny = pb.UploadHeader(upload_id=header.upload_id, dtype="DTYPE_U8", shape=[1])
+        with contextlib.suppress(Error):
+            caller.call("Upload", iter([pb.UploadRequest(header=tiny)]), timeout=_WAIT_SECONDS)
+
+
+class _Watcher:
+    """Reports from the thread on which gRPC sends, where an exception would be logged and lost."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.raised: list[BaseException] = []
+
+    def allows(self, done: int, total: int) -> bool:
+        try:
+            self._progress(done, total)
+        except BaseException as error:
+            self.raised.append(error)
+            return False
+        return True
+
+
+def _upload_messages(
+    opening: pb.UploadRequest, data: memoryview, size: int, watcher: _Watcher | None
+) -> Iterator[bytes]:
     header = opening.header
     yield opening.SerializeToString()
     digest = hashlib.sha256(data[: header.offset]) if header.checksum else None
     for start in range(header.offset, len(data), size):
         chunk = data[start : start + size]
+        # Before the chunk goes, so that a callback that raises always leaves the name unbound.
+        if watcher and not watcher.allows(start + len(chunk), len(data)):
+            return
         if digest:
             digest.update(chunk)
         yield _chunk_prefix(len(chunk)) + chunk
@@ -78,7 +122,11 @@ def _upload_state(
 
 
 def download(
-    caller: Caller, name: str, allocate: Callable[[TensorHandle], Bytes], checksum: bool
+    caller: Caller,
+    name: str,
+    allocate: Callable[[TensorHandle], Bytes],
+    checksum: bool,
+    progress: Progress | None,
 ) -> tuple[TensorHandle, Bytes]:
     """Receives one version of a tensor into the memory that `allocate` gives for it."""
     receiver = _Receiver(allocate)
@@ -87,10 +135,12 @@ def download(
     while True:
         stream = None
         try:
-            with translated():
+            with translated:
                 stream = caller.channel.download(request.SerializeToString(), **caller.options())
                 for message in stream:
                     receiver.take(message)
+                    if progress is not None and receiver.target:
+                        progress(receiver.position, receiver.target[1].size)
             return receiver.finish(checksum)
         except Error as error:
             if not _may_pass(error):
