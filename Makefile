@@ -6,6 +6,8 @@ export PYTHON
 
 TEST := .tools/test
 DEV := .tools/dev
+FLOORS := .tools/floors
+LANGUAGES := .tools/languages
 PROGRAMS := .tools/programs
 CLUSTER := .tools/cluster
 DEBIAN := .tools/debian
@@ -50,6 +52,23 @@ lint: dev-tools
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo clippy --locked --no-default-features -- --cfg fuzzing --deny warnings
 
+.PHONY: lint-examples test-floors
+
+lint: lint-examples
+
+# javac lints as it compiles.
+lint-examples: $(PROGRAMS)/installed $(LANGUAGES)/installed
+	export $(call with,$(PROGRAMS) $(LANGUAGES)) && \
+		(cd examples/go && buf generate && go vet . && gofmt -d search.go) && \
+		(cd examples/java && mvn --batch-mode --quiet compile) && \
+		(cd examples/node && npm ci && npm run lint)
+
+test-ci: $(LANGUAGES)/installed test-floors
+
+test-floors: $(FLOORS)/installed
+	cargo build --locked
+	$(FLOORS)/bin/python -m pytest tests/python/client
+
 format: dev-tools
 	cargo fmt
 	$(PROGRAMS)/bin/buf format --write
@@ -75,6 +94,11 @@ lock: .tools/uv/installed
 # Run at a release: from then on, `make lint` refuses changes that would break its clients.
 released-api: $(PROGRAMS)/installed
 	$(PROGRAMS)/bin/buf build --exclude-source-info --output $(RELEASED_API)
+
+$(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
+
+$(FLOORS)/installed $(LANGUAGES)/installed: .tools/%/installed: requirements/%.conda.txt
+	scripts/install-tools $*
 
 .tools/uv/installed: requirements/uv.txt
 	scripts/install-tools uv

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from pages import blocks
 from serving import ROOT
 
 pytestmark = pytest.mark.ci
@@ -19,7 +20,7 @@ def run(script, server):
 
 
 def test_the_api_pages_tour(alone):
-    script = re.search(r"^```sh\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.M | re.S)[1]
+    [(_, script)] = blocks("docs/api.md", "sh")
     lines = subprocess.check_output(["jq", "-c"], input=run(script, alone.server), text=True)
     answers = [json.loads(line) for line in lines.splitlines()]
     product, *created, header, values, closed = answers

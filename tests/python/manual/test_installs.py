@@ -1,0 +1,123 @@
+"""Outside the checkout, the README's commands work and the packages do the guide's job."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+import serving
+from pages import blocks, follow
+from serving import ROOT
+
+pytestmark = pytest.mark.verify
+
+UV = ROOT / ".tools/uv/bin/uv"
+
+
+def run(*command, **options):
+    subprocess.run([*map(str, command)], check=True, **options)
+
+
+def lend_dependencies(target, profile):
+    """Copies the checkout's compiled dependencies, to save minutes, and nothing of Tenside's."""
+    built = ROOT / "target" / profile
+    if built.exists():
+        own = shutil.ignore_patterns("tenside*", "libtenside*", "incremental", "examples")
+        shutil.copytree(built, target / profile, ignore=own)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A repository whose one commit is the working tree, less what git ignores."""
+    folder = tmp_path_factory.mktemp("repository")
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")[:-1]:
+        if os.path.lexists(ROOT / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    run("git", "init", "--quiet", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run("git", *author, "commit", "--quiet", "--no-gpg-sign", "--message=Snapshot", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["crate", "git"])
+def binary(request, repository, tmp_path_factory):
+    place = tmp_path_factory.mktemp("server")
+    if request.param == "crate":
+        run("cargo", "package", "--locked", "--no-verify", f"--target-dir={place}", cwd=repository)
+        [crate] = place.glob("package/*.crate")
+        with tarfile.open(crate) as archive:
+            archive.extractall(place, filter="data")
+        source = ["--path", place / crate.stem]
+    else:
+        source = ["--git", repository.as_uri(), "tenside"]
+
+    # What is under test is the packaging, so Tenside's own code is left unoptimised.
+    folder = "release" if serving.BINARY.parent.name == "release" else "debug"
+    profile = folder.replace("debug", "dev")
+    cheaply = [f"--profile={profile}", f"--config=profile.{profile}.package.tenside.opt-level=0"]
+    lend_dependencies(place / "target", folder)
+    places = [f"--root={place}", f"--target-dir={place}/target"]
+    run("cargo", "install", "--locked", *places, *cheaply, *source, cwd=place)
+    shutil.rmtree(place / "target")
+    return place / "bin/tenside"
+
+
+@pytest.fixture(scope="module")
+def clients(repository, tmp_path_factory):
+    """The `bin` folder of an environment for each source."""
+    place = tmp_path_factory.mktemp("clients")
+    run(UV, "build", "--system-certs", "-o", place, repository / "clients/python", cwd=place)
+    [wheel] = place.glob("*.whl")
+    packed = {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {"py.typed", "service_pb2.pyi", "LICENSE-MIT", "LICENSE-APACHE"} <= packed
+
+    url = f"tenside @ git+{repository.as_uri()}#subdirectory=clients/python"
+    for name, source in {"wheel": wheel, "git": url}.items():
+        run(UV, "venv", f"--python={sys.executable}", name, cwd=place)
+        options = ["--system-certs", f"--python={place / name}", f"-c{ROOT}/requirements/dev.txt"]
+        run(UV, "pip", "install", *options, source, "huggingface_hub", "tokenizers", cwd=place)
+    return {name: place / name / "bin" for name in ("wheel", "git")}
+
+
+@pytest.mark.parametrize("client", ["wheel", "git"])
+def test_an_installed_pair_does_the_job(binary, clients, client, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "BINARY", binary)
+    path = os.pathsep.join([str(binary.parent), str(clients[client]), os.defpath])
+    with serving.serve(cwd=tmp_path) as server:
+        variables = {"PATH": path, "PYTHONPATH": ""}
+        output = follow(
+            "docs/getting-started.md", server, tmp_path, variables, "print(ts.__file__)"
+        )
+    assert output.splitlines()[-1].startswith(str(clients[client].parent))
+
+
+def test_the_readmes_commands_work_in_a_fresh_clone(repository, tmp_path):
+    clone = tmp_path / "clone"
+    run("git", "clone", "--quiet", repository, clone)
+    for profile in ("debug", "release"):
+        lend_dependencies(clone / "target", profile)
+    start, call, test = (text for _, text in blocks("README.md", "sh"))
+    # What the make and the pytest around this test have set, a newcomer has not.
+    ours = ("TENSIDE_", "PYTEST_", "MAKE", "MFLAGS", "ARGS", "CARGO_TARGET_DIR")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+
+    # The usual port may be taken.
+    options = {"cwd": clone, "env": variables | {"TENSIDE_LISTEN": "127.0.0.1:0"}, "text": True}
+    with subprocess.Popen(f"exec {start}", shell=True, stdout=subprocess.PIPE, **options) as server:
+        try:
+            ready, _, address = server.stdout.readline().strip().rpartition(" ")
+            assert ready == "listening on"
+            call = call.replace("127.0.0.1:50051", address)
+            answer = subprocess.check_output(call, shell=True, **options)
+        finally:
+            server.kill()
+    assert '"values":[5,11,11,25]' in "".join(answer.split())
+
+    run("sh", "-c", test, cwd=clone, env=variables)
+    shutil.rmtree(clone)
