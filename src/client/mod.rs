@@ -31,9 +31,9 @@ mod error;
 mod transfer;
 
 use futures_util::{Stream, TryStreamExt};
-use tonic::Request;
 use tonic::metadata::{AsciiMetadataValue, MetadataValue};
 use tonic::transport::Channel;
+use tonic::{Request, Response, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
@@ -71,8 +71,7 @@ macro_rules! calls {
     ($($(#[$doc:meta])+ $name:ident = $method:ident($request:ident) -> $reply:ident;)+) => {$(
         $(#[$doc])+
         pub async fn $name(&self, request: proto::$request) -> Result<proto::$reply, Error> {
-            let reply = self.stub.clone().$method(self.request(request)).await;
-            reply.map(tonic::Response::into_inner).map_err(Error::from_status)
+            answer(self.stub.clone().$method(self.request(request)).await)
         }
     )+};
 }
@@ -101,10 +100,9 @@ impl Client {
     }
 
     pub(crate) async fn is_serving(&self) -> Result<bool, Error> {
-        let reply = HealthClient::new(self.channel.clone())
-            .check(HealthCheckRequest::default())
-            .await;
-        Ok(reply.map_err(Error::from_status)?.into_inner().status() == ServingStatus::Serving)
+        let mut health = HealthClient::new(self.channel.clone());
+        let reply = answer(health.check(HealthCheckRequest::default()).await)?;
+        Ok(reply.status() == ServingStatus::Serving)
     }
 
     /// A client on the same connection whose calls are in a new session.
@@ -112,13 +110,9 @@ impl Client {
         &self,
         request: proto::CreateSessionRequest,
     ) -> Result<Self, Error> {
-        let reply = self
-            .stub
-            .clone()
-            .create_session(self.sessionless(request))
-            .await
-            .map_err(Error::from_status)?;
-        self.with_session(&reply.into_inner().session.unwrap_or_default().id)
+        let request = self.sessionless(request);
+        let reply = answer(self.stub.clone().create_session(request).await)?;
+        self.with_session(&reply.session.unwrap_or_default().id)
     }
 
     /// A client on the same connection whose calls are in a session that is open already.
@@ -139,26 +133,15 @@ impl Client {
 
     /// Reports the session's usage, and renews its lease.
     pub async fn get_session(&self) -> Result<proto::Session, Error> {
-        let reply = self
-            .stub
-            .clone()
-            .get_session(self.request(Default::default()))
-            .await;
-        Ok(reply
-            .map_err(Error::from_status)?
-            .into_inner()
-            .session
-            .unwrap_or_default())
+        let request = self.request(Default::default());
+        let reply = answer(self.stub.clone().get_session(request).await)?;
+        Ok(reply.session.unwrap_or_default())
     }
 
     /// Cancels the session's calls and frees what it holds.
     pub async fn close_session(&self) -> Result<(), Error> {
-        let reply = self
-            .stub
-            .clone()
-            .close_session(self.request(Default::default()))
-            .await;
-        reply.map(drop).map_err(Error::from_status)
+        let request = self.request(Default::default());
+        answer(self.stub.clone().close_session(request).await).map(drop)
     }
 
     /// Reports the server's version, devices and limits.
@@ -174,15 +157,8 @@ impl Client {
         &self,
         skip_devices: bool,
     ) -> Result<proto::GetServerInfoResponse, Error> {
-        let request = proto::GetServerInfoRequest { skip_devices };
-        let reply = self
-            .stub
-            .clone()
-            .get_server_info(self.sessionless(request))
-            .await;
-        reply
-            .map(tonic::Response::into_inner)
-            .map_err(Error::from_status)
+        let request = self.sessionless(proto::GetServerInfoRequest { skip_devices });
+        answer(self.stub.clone().get_server_info(request).await)
     }
 
     calls! {
@@ -224,11 +200,8 @@ impl Client {
         impl Stream<Item = Result<proto::RunStreamResponse, Error>> + Send + Unpin + 'static,
         Error,
     > {
-        let reply = self.stub.clone().run_stream(self.request(requests)).await;
-        Ok(reply
-            .map_err(Error::from_status)?
-            .into_inner()
-            .map_err(Error::from_status))
+        let replies = answer(self.stub.clone().run_stream(self.request(requests)).await)?;
+        Ok(replies.map_err(Error::from_status))
     }
 
     fn sessionless<T>(&self, message: T) -> Request<T> {
@@ -248,4 +221,8 @@ impl Client {
         }
         request
     }
+}
+
+fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Error> {
+    reply.map(Response::into_inner).map_err(Error::from_status)
 }
