@@ -20,16 +20,21 @@ RELEASED_API := proto/released.binpb
 # $(call with,SETS) puts those sets' programs on a command's PATH.
 with = PATH="$(subst /bin: ,/bin:,$(1:%=$(CURDIR)/%/bin:))$$PATH"
 
-.PHONY: test test-ci verify soak lint format bench gpu-bundle test-tools dev-tools lock released-api
+.PHONY: test test-ci test-floors verify soak lint lint-examples format bench gpu-bundle
+.PHONY: test-tools dev-tools lock released-api
 
 test: $(TEST)/installed
 	cargo test --locked
 	$(TEST)/bin/python -m pytest $(ARGS)
 
-test-ci: dev-tools $(CLUSTER)/installed $(DEBIAN)/installed
+test-ci: dev-tools $(addsuffix /installed,$(CLUSTER) $(DEBIAN) $(LANGUAGES))
 	cargo build --locked
 	$(call with,$(PROGRAMS) $(CLUSTER) $(DEBIAN)) \
 		$(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
+
+test-floors: $(FLOORS)/installed
+	cargo build --locked
+	$(FLOORS)/bin/python -m pytest tests/python/client $(ARGS)
 
 verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST)) gpu-bundle
 	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN)) \
@@ -52,22 +57,12 @@ lint: dev-tools
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo clippy --locked --no-default-features -- --cfg fuzzing --deny warnings
 
-.PHONY: lint-examples test-floors
-
-lint: lint-examples
-
 # javac lints as it compiles.
 lint-examples: $(PROGRAMS)/installed $(LANGUAGES)/installed
 	export $(call with,$(PROGRAMS) $(LANGUAGES)) && \
 		(cd examples/go && buf generate && go vet . && gofmt -d search.go) && \
 		(cd examples/java && mvn --batch-mode --quiet compile) && \
 		(cd examples/node && npm ci && npm run lint)
-
-test-ci: $(LANGUAGES)/installed test-floors
-
-test-floors: $(FLOORS)/installed
-	cargo build --locked
-	$(FLOORS)/bin/python -m pytest tests/python/client
 
 format: dev-tools
 	cargo fmt
@@ -95,11 +90,6 @@ lock: .tools/uv/installed
 released-api: $(PROGRAMS)/installed
 	$(PROGRAMS)/bin/buf build --exclude-source-info --output $(RELEASED_API)
 
-$(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
-
-$(FLOORS)/installed $(LANGUAGES)/installed: .tools/%/installed: requirements/%.conda.txt
-	scripts/install-tools $*
-
 .tools/uv/installed: requirements/uv.txt
 	scripts/install-tools uv
 
@@ -108,9 +98,11 @@ $(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .to
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 
+$(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
+
 $(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
 	scripts/install-tools debian
 
-$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST)): \
+$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(FLOORS) $(LANGUAGES)): \
 		.tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*

@@ -14,7 +14,8 @@ from serving import ROOT
 
 pytestmark = pytest.mark.verify
 
-UV = ROOT / ".tools/uv/bin/uv"
+TOOLS = ROOT / ".tools"
+UV = TOOLS / "uv/bin/uv"
 
 
 def run(*command, **options):
@@ -45,8 +46,21 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def build_flags(tmp_path_factory):
+    """One folder for both installs, and the profile whose dependencies the checkout has built."""
+    target = tmp_path_factory.mktemp("target")
+    folder = "release" if serving.BINARY.parent.name == "release" else "debug"
+    profile = folder.replace("debug", "dev")
+    lend_dependencies(target, folder)
+    # What is under test is the packaging, so Tenside's own code is left unoptimised.
+    unoptimised = f"--config=profile.{profile}.package.tenside.opt-level=0"
+    yield [f"--target-dir={target}", f"--profile={profile}", unoptimised]
+    shutil.rmtree(target)
+
+
 @pytest.fixture(scope="module", params=["crate", "git"])
-def binary(request, repository, tmp_path_factory):
+def binary(request, repository, build_flags, tmp_path_factory):
     place = tmp_path_factory.mktemp("server")
     if request.param == "crate":
         run("cargo", "package", "--locked", "--no-verify", f"--target-dir={place}", cwd=repository)
@@ -56,15 +70,7 @@ def binary(request, repository, tmp_path_factory):
         source = ["--path", place / crate.stem]
     else:
         source = ["--git", repository.as_uri(), "tenside"]
-
-    # What is under test is the packaging, so Tenside's own code is left unoptimised.
-    folder = "release" if serving.BINARY.parent.name == "release" else "debug"
-    profile = folder.replace("debug", "dev")
-    cheaply = [f"--profile={profile}", f"--config=profile.{profile}.package.tenside.opt-level=0"]
-    lend_dependencies(place / "target", folder)
-    places = [f"--root={place}", f"--target-dir={place}/target"]
-    run("cargo", "install", "--locked", *places, *cheaply, *source, cwd=place)
-    shutil.rmtree(place / "target")
+    run("cargo", "install", "--locked", f"--root={place}", *build_flags, *source, cwd=place)
     return place / "bin/tenside"
 
 
@@ -97,27 +103,35 @@ def test_an_installed_pair_does_the_job(binary, clients, client, tmp_path, monke
     assert output.splitlines()[-1].startswith(str(clients[client].parent))
 
 
-def test_the_readmes_commands_work_in_a_fresh_clone(repository, tmp_path):
+@pytest.fixture
+def newcomer(repository, tmp_path):
+    """Options that run a command in a fresh clone, without what make and pytest have set."""
     clone = tmp_path / "clone"
     run("git", "clone", "--quiet", repository, clone)
-    for profile in ("debug", "release"):
-        lend_dependencies(clone / "target", profile)
-    start, call, test = (text for _, text in blocks("README.md", "sh"))
-    # What the make and the pytest around this test have set, a newcomer has not.
     ours = ("TENSIDE_", "PYTEST_", "MAKE", "MFLAGS", "ARGS", "CARGO_TARGET_DIR")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    folders = [folder for folder in os.get_exec_path() if not folder.startswith(str(TOOLS))]
+    yield {"cwd": clone, "env": variables | {"PATH": os.pathsep.join(folders)}, "shell": True}
+    shutil.rmtree(clone)
 
+
+def test_the_readme_starts_a_server_from_a_fresh_clone(newcomer):
+    lend_dependencies(newcomer["cwd"] / "target", "release")
+    start, call, _ = (text for _, text in blocks("README.md", "sh"))
     # The usual port may be taken.
-    options = {"cwd": clone, "env": variables | {"TENSIDE_LISTEN": "127.0.0.1:0"}, "text": True}
-    with subprocess.Popen(f"exec {start}", shell=True, stdout=subprocess.PIPE, **options) as server:
+    newcomer["env"]["TENSIDE_LISTEN"] = "127.0.0.1:0"
+    with subprocess.Popen(f"exec {start}", stdout=subprocess.PIPE, text=True, **newcomer) as server:
         try:
             ready, _, address = server.stdout.readline().strip().rpartition(" ")
             assert ready == "listening on"
             call = call.replace("127.0.0.1:50051", address)
-            answer = subprocess.check_output(call, shell=True, **options)
+            answer = subprocess.check_output(call, shell=True, text=True)
         finally:
             server.kill()
     assert '"values":[5,11,11,25]' in "".join(answer.split())
 
-    run("sh", "-c", test, cwd=clone, env=variables)
-    shutil.rmtree(clone)
+
+def test_the_readme_runs_the_tests_in_a_fresh_clone(newcomer):
+    lend_dependencies(newcomer["cwd"] / "target", "debug")
+    *_, (_, command) = blocks("README.md", "sh")
+    assert subprocess.call(command, **newcomer) == 0

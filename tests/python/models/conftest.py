@@ -4,7 +4,8 @@ import sys
 
 import pytest
 import tenside as ts
-from serving import BINARY, ROOT
+from pages import CHECKOUT
+from serving import ROOT
 
 
 @pytest.fixture
@@ -16,14 +17,9 @@ def s(server, device):
 @pytest.fixture
 def run_example():
     """Runs a script of examples/ as a user would, and gives its output."""
-    folders = [BINARY.parent, os.path.dirname(sys.executable), os.environ["PATH"]]
-    variables = {
-        "PATH": os.pathsep.join(map(str, folders)),
-        "PYTHONPATH": str(ROOT / "clients/python/src"),
-    }
 
     def run(name, *arguments):
         command = [sys.executable] * name.endswith(".py") + [ROOT / "examples" / name, *arguments]
-        return subprocess.check_output(command, env=os.environ | variables, text=True, timeout=600)
+        return subprocess.check_output(command, env=os.environ | CHECKOUT, text=True, timeout=600)
 
     return run
