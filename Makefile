@@ -6,6 +6,8 @@ export PYTHON
 
 TEST := .tools/test
 DEV := .tools/dev
+FLOORS := .tools/floors
+LANGUAGES := .tools/languages
 PROGRAMS := .tools/programs
 CLUSTER := .tools/cluster
 DEBIAN := .tools/debian
@@ -18,16 +20,21 @@ RELEASED_API := proto/released.binpb
 # $(call with,SETS) puts those sets' programs on a command's PATH.
 with = PATH="$(subst /bin: ,/bin:,$(1:%=$(CURDIR)/%/bin:))$$PATH"
 
-.PHONY: test test-ci verify soak lint format bench gpu-bundle test-tools dev-tools lock released-api
+.PHONY: test test-ci test-floors verify soak lint lint-examples format bench gpu-bundle
+.PHONY: test-tools dev-tools lock released-api
 
 test: $(TEST)/installed
 	cargo test --locked
 	$(TEST)/bin/python -m pytest $(ARGS)
 
-test-ci: dev-tools $(CLUSTER)/installed $(DEBIAN)/installed
+test-ci: dev-tools $(addsuffix /installed,$(CLUSTER) $(DEBIAN) $(LANGUAGES))
 	cargo build --locked
 	$(call with,$(PROGRAMS) $(CLUSTER) $(DEBIAN)) \
 		$(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
+
+test-floors: $(FLOORS)/installed
+	cargo build --locked
+	$(FLOORS)/bin/python -m pytest tests/python/client $(ARGS)
 
 verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST)) gpu-bundle
 	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN)) \
@@ -49,6 +56,13 @@ lint: dev-tools
 	$(DEV)/bin/mypy
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo clippy --locked --no-default-features -- --cfg fuzzing --deny warnings
+
+# javac lints as it compiles.
+lint-examples: $(PROGRAMS)/installed $(LANGUAGES)/installed
+	export $(call with,$(PROGRAMS) $(LANGUAGES)) && \
+		(cd examples/go && buf generate && go vet . && gofmt -d search.go) && \
+		(cd examples/java && mvn --batch-mode --quiet compile) && \
+		(cd examples/node && npm ci && npm run lint)
 
 format: dev-tools
 	cargo fmt
@@ -88,9 +102,11 @@ $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 .tools/ggml/installed: requirements/ggml.txt | $(DEV)/installed
 	scripts/install-tools ggml
 
+$(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
+
 $(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
 	scripts/install-tools debian
 
-$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST)): \
+$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(FLOORS) $(LANGUAGES)): \
 		.tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*

@@ -11,7 +11,7 @@
 //! # let address = server.addresses().remove(0);
 //! # tokio::spawn(server.serve(std::future::pending()));
 //! let client = Client::connect(&address).await?;
-//! let session = client.open_session(CreateSessionRequest::default()).await?;
+//! let session = client.create_session(CreateSessionRequest::default()).await?;
 //! session.upload("x", &[2, 2], &[1f32, 2.0, 3.0, 4.0]).await?;
 //!
 //! let mut request = MatMulRequest::default();
@@ -31,12 +31,14 @@ mod error;
 mod transfer;
 
 use futures_util::{Stream, TryStreamExt};
-use tonic::Request;
 use tonic::metadata::{AsciiMetadataValue, MetadataValue};
 use tonic::transport::Channel;
+use tonic::{Request, Response, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
+
+pub use tonic::Code;
 
 pub use self::channel::Credentials;
 pub use self::element::Element;
@@ -48,8 +50,8 @@ use crate::proto::{self, SESSION_HEADER};
 
 /// A connection, and perhaps a session that its calls are in. Clones share both.
 ///
-/// The client sends nothing of its own accord: it retries no call, and an idle session's lease
-/// runs out.
+/// Methods have the names of the service's calls. The client sends nothing of its own accord: it
+/// retries no call, and an idle session's lease runs out.
 #[derive(Clone)]
 pub struct Client {
     stub: TensorServiceClient<Channel>,
@@ -58,12 +60,18 @@ pub struct Client {
     session: Option<AsciiMetadataValue>,
 }
 
+/// Leaves out the token and the session's id.
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
 macro_rules! calls {
     ($($(#[$doc:meta])+ $name:ident = $method:ident($request:ident) -> $reply:ident;)+) => {$(
         $(#[$doc])+
         pub async fn $name(&self, request: proto::$request) -> Result<proto::$reply, Error> {
-            let reply = self.stub.clone().$method(self.request(request)).await;
-            reply.map(tonic::Response::into_inner).map_err(Error::from_status)
+            answer(self.stub.clone().$method(self.request(request)).await)
         }
     )+};
 }
@@ -76,6 +84,9 @@ impl Client {
 
     /// As [`Self::connect`], for a server that has tokens or certificates of its own.
     pub async fn connect_with(address: &str, credentials: &Credentials) -> Result<Self, Error> {
+        if credentials.client_cert.is_some() != credentials.client_key.is_some() {
+            return Err(Error::invalid("client_cert and client_key go together"));
+        }
         let authorization = credentials.authorization()?;
         let channel = channel::open(address, credentials).await?;
         // The server's own limits bound its replies.
@@ -89,21 +100,19 @@ impl Client {
     }
 
     pub(crate) async fn is_serving(&self) -> Result<bool, Error> {
-        let reply = HealthClient::new(self.channel.clone())
-            .check(HealthCheckRequest::default())
-            .await;
-        Ok(reply.map_err(Error::from_status)?.into_inner().status() == ServingStatus::Serving)
+        let mut health = HealthClient::new(self.channel.clone());
+        let reply = answer(health.check(HealthCheckRequest::default()).await)?;
+        Ok(reply.status() == ServingStatus::Serving)
     }
 
     /// A client on the same connection whose calls are in a new session.
-    pub async fn open_session(&self, request: proto::CreateSessionRequest) -> Result<Self, Error> {
-        let reply = self
-            .stub
-            .clone()
-            .create_session(self.sessionless(request))
-            .await
-            .map_err(Error::from_status)?;
-        self.with_session(&reply.into_inner().session.unwrap_or_default().id)
+    pub async fn create_session(
+        &self,
+        request: proto::CreateSessionRequest,
+    ) -> Result<Self, Error> {
+        let request = self.sessionless(request);
+        let reply = answer(self.stub.clone().create_session(request).await)?;
+        self.with_session(&reply.session.unwrap_or_default().id)
     }
 
     /// A client on the same connection whose calls are in a session that is open already.
@@ -124,26 +133,15 @@ impl Client {
 
     /// Reports the session's usage, and renews its lease.
     pub async fn get_session(&self) -> Result<proto::Session, Error> {
-        let reply = self
-            .stub
-            .clone()
-            .get_session(self.request(Default::default()))
-            .await;
-        Ok(reply
-            .map_err(Error::from_status)?
-            .into_inner()
-            .session
-            .unwrap_or_default())
+        let request = self.request(Default::default());
+        let reply = answer(self.stub.clone().get_session(request).await)?;
+        Ok(reply.session.unwrap_or_default())
     }
 
     /// Cancels the session's calls and frees what it holds.
     pub async fn close_session(&self) -> Result<(), Error> {
-        let reply = self
-            .stub
-            .clone()
-            .close_session(self.request(Default::default()))
-            .await;
-        reply.map(drop).map_err(Error::from_status)
+        let request = self.request(Default::default());
+        answer(self.stub.clone().close_session(request).await).map(drop)
     }
 
     /// Reports the server's version, devices and limits.
@@ -159,15 +157,8 @@ impl Client {
         &self,
         skip_devices: bool,
     ) -> Result<proto::GetServerInfoResponse, Error> {
-        let request = proto::GetServerInfoRequest { skip_devices };
-        let reply = self
-            .stub
-            .clone()
-            .get_server_info(self.sessionless(request))
-            .await;
-        reply
-            .map(tonic::Response::into_inner)
-            .map_err(Error::from_status)
+        let request = self.sessionless(proto::GetServerInfoRequest { skip_devices });
+        answer(self.stub.clone().get_server_info(request).await)
     }
 
     calls! {
@@ -209,11 +200,8 @@ impl Client {
         impl Stream<Item = Result<proto::RunStreamResponse, Error>> + Send + Unpin + 'static,
         Error,
     > {
-        let reply = self.stub.clone().run_stream(self.request(requests)).await;
-        Ok(reply
-            .map_err(Error::from_status)?
-            .into_inner()
-            .map_err(Error::from_status))
+        let replies = answer(self.stub.clone().run_stream(self.request(requests)).await)?;
+        Ok(replies.map_err(Error::from_status))
     }
 
     fn sessionless<T>(&self, message: T) -> Request<T> {
@@ -233,4 +221,8 @@ impl Client {
         }
         request
     }
+}
+
+fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T, Error> {
+    reply.map(Response::into_inner).map_err(Error::from_status)
 }
