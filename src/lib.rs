@@ -2,7 +2,10 @@
 //!
 //! This library has the [`client`], the [`proto`] messages, and a way to embed the [`server`].
 
-#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "cuda", feature = "wgpu")),
+    allow(dead_code, unused_imports)
+)]
 
 // From the top layer down. A layer imports only from those below it.
 

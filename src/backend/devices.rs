@@ -8,15 +8,26 @@ use tokio_util::sync::CancellationToken;
 
 use super::Backend;
 use super::cpu::Cpu;
-use super::cuda;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::tensor::Device;
+
+/// What can be told of a device without opening it.
+#[derive(Clone, Default)]
+pub(crate) struct Listing {
+    pub(crate) device: Device,
+    /// What its maker calls a GPU, and what keeps it from being used.
+    pub(crate) description: String,
+    pub(crate) is_unusable: bool,
+    /// Whether it is a driver that imitates a GPU on the CPU.
+    pub(crate) is_software: bool,
+    pub(crate) max_tensor_bytes: Option<u64>,
+}
 
 pub(crate) struct Devices {
     pub(crate) cpu: Arc<Cpu>,
     /// Set for good once a GPU has failed.
     pub(crate) lost: CancellationToken,
-    /// For each GPU; by default a share of what is free when it is opened.
+    /// For each GPU; by default a share of its memory.
     memory_limit: Option<u64>,
     gpus: RwLock<BTreeMap<Device, Arc<dyn Backend>>>,
     /// Opening takes up to seconds, during which the other GPUs stay within reach.
@@ -51,24 +62,32 @@ impl Devices {
             return Ok(backend);
         }
         let _turn = self.opening.lock();
-        let (None, Device::Cuda(ordinal)) = (self.if_open(device), device) else {
-            return self.open(device);
+        if let Some(backend) = self.if_open(device) {
+            return Ok(backend);
+        }
+        let opened: Result<Arc<dyn Backend>> = match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(nth) => super::cuda::open(nth, self.memory_limit, self.lost.clone()),
+            #[cfg(feature = "wgpu")]
+            Device::Wgpu(nth) => super::wgpu::open(nth, self.memory_limit, self.lost.clone()),
+            _ => Err(error!(
+                InvalidDevice,
+                "this server was built without that backend"
+            )),
         };
-        let opened = cuda::open(ordinal, self.memory_limit, self.lost.clone());
         let backend = opened.map_err(|error| error.context(device))?;
+        tracing::info!(%device, memory_limit = backend.budget().limit(), "opened a GPU");
         self.gpus.write().insert(device, backend.clone());
         Ok(backend)
     }
 
-    /// Each that could be asked for, with what its maker calls it. This starts the GPU drivers, but
-    /// opens no GPU.
-    pub(crate) fn list(&self) -> Vec<(Device, String)> {
-        let gpus = (0..)
-            .map(Device::Cuda)
-            .zip(cuda::names().unwrap_or_default());
-        [(Device::Cpu, String::new())]
-            .into_iter()
-            .chain(gpus)
-            .collect()
+    /// Each that could be asked for. This starts the GPU drivers, but opens no GPU.
+    pub(crate) fn list(&self) -> Vec<Listing> {
+        let all = std::iter::once(Listing::default());
+        #[cfg(feature = "cuda")]
+        let all = all.chain(super::cuda::list());
+        #[cfg(feature = "wgpu")]
+        let all = all.chain(super::wgpu::list());
+        all.collect()
     }
 }

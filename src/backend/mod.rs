@@ -2,11 +2,13 @@
 
 mod cancel;
 pub(crate) mod cpu;
-#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+#[cfg(feature = "cuda")]
 mod cuda;
 mod devices;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -16,7 +18,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 pub(crate) use self::cancel::Cancel;
-pub(crate) use self::devices::Devices;
+pub(crate) use self::devices::{Devices, Listing};
 use crate::error::{Error, Result, error};
 use crate::kernel::{Blame, Kernel, Slot};
 use crate::memory::{Budget, Buffer};
@@ -40,6 +42,7 @@ pub(crate) trait Queue {
     /// A buffer with unknown contents, for bytes that the caller has reserved.
     fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
 
+    /// A buffer is written from its start to its end: what lies past `bytes` becomes unknown.
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// `blame` is for an error that only [`Queue::finish`] can report.

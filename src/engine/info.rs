@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::Call;
+use crate::backend::Listing;
 use crate::error::Result;
 use crate::proto::step::Op;
 use crate::proto::{self, API_REVISION};
-use crate::tensor::{DType, Device, MAX_RANK};
+use crate::tensor::{DType, MAX_RANK};
 
 pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration> {
     duration.try_into().ok()
@@ -23,17 +24,20 @@ impl Call {
             false => self.blocking(move |_| Ok(engine.devices.list())).await?,
         };
         let engine = &self.engine;
-        let describe = |(device, description): (Device, String)| {
-            let backend = engine.devices.if_open(device);
+        let describe = |listing: Listing| {
+            let backend = engine.devices.if_open(listing.device);
+            let (ops, dtypes) = match listing.is_unusable {
+                true => Default::default(),
+                false => (Op::NAMES, DType::ALL),
+            };
             let budget = backend.as_ref().map(|backend| backend.budget());
             proto::DeviceInfo {
-                name: device.to_string(),
-                ops: Op::NAMES.iter().map(|&name| name.into()).collect(),
-                dtypes: DType::ALL
-                    .iter()
-                    .map(|dtype| dtype.to_wire().into())
-                    .collect(),
-                description,
+                name: listing.device.to_string(),
+                ops: ops.iter().map(|&name| name.into()).collect(),
+                dtypes: dtypes.iter().map(|dtype| dtype.to_wire().into()).collect(),
+                description: listing.description,
+                software: listing.is_software,
+                max_tensor_bytes: listing.max_tensor_bytes.unwrap_or(0),
                 memory_limit_bytes: budget.map_or(0, |budget| budget.limit()),
                 memory_used_bytes: budget.map_or(0, |budget| budget.used()),
             }

@@ -14,6 +14,7 @@ pub(crate) enum Device {
     #[default]
     Cpu,
     Cuda(u16),
+    Wgpu(u16),
 }
 
 impl fmt::Display for Device {
@@ -21,6 +22,7 @@ impl fmt::Display for Device {
         match self {
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Wgpu(ordinal) => write!(f, "wgpu:{ordinal}"),
         }
     }
 }
@@ -29,12 +31,13 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match (name, name.strip_prefix("cuda:").map(str::parse)) {
-            ("cpu", _) => Ok(Self::Cpu),
-            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
+        match name.split_once(':').map(|(api, nth)| (api, nth.parse())) {
+            None if name == "cpu" => Ok(Self::Cpu),
+            Some(("cuda", Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
+            Some(("wgpu", Ok(ordinal))) => Ok(Self::Wgpu(ordinal)),
             _ => bail!(
                 InvalidDevice,
-                "a device is \"cpu\" or reads like \"cuda:0\", not {name:?}"
+                "a device is \"cpu\" or reads like \"cuda:0\" or \"wgpu:0\", not {name:?}"
             ),
         }
     }

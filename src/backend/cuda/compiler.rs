@@ -1,21 +1,16 @@
 //! Compiles each variant of a template with NVRTC when it is first launched, and keeps it.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute};
 use cudarc::nvrtc::result::{self as nvrtc, NvrtcError};
 use cudarc::nvrtc::sys::{nvrtcGetCUBIN, nvrtcGetCUBINSize, nvrtcProgram, nvrtcResult};
-use parking_lot::Mutex;
 
 use super::context::{Context, Handle};
 use super::source;
-use crate::backend::gpu::Launch;
+use crate::backend::gpu::{Launch, Variants};
 use crate::error::{Error, Result, error};
-
-/// Ranks and dtypes make more variants than memory could hold, so at this many the cache starts afresh.
-const MOST_VARIANTS: usize = 4096;
 
 pub(super) struct Module {
     context: Arc<Context>,
@@ -35,14 +30,11 @@ impl Drop for Module {
     }
 }
 
-/// Has a lock of its own, so that a variant is compiled once and holds up no other.
-type Entry = Arc<Mutex<Option<Arc<Module>>>>;
-
 pub(super) struct Compiler {
     context: Arc<Context>,
     /// Such as "sm_90".
     architecture: String,
-    variants: Mutex<HashMap<String, Entry>>,
+    variants: Variants<String, Module>,
 }
 
 impl Compiler {
@@ -60,22 +52,14 @@ impl Compiler {
         Ok(Self {
             context,
             architecture: format!("sm_{major}{minor}"),
-            variants: Mutex::default(),
+            variants: Variants::new(),
         })
     }
 
     /// The context is bound.
     pub(super) fn module(&self, launch: &Launch) -> Result<Arc<Module>> {
-        let (variant, mut variants) = (source::variant(launch), self.variants.lock());
-        if variants.len() >= MOST_VARIANTS {
-            variants.clear();
-        }
-        let entry = variants.entry(variant).or_default().clone();
-        drop(variants);
-        match &mut *entry.lock() {
-            Some(module) => Ok(module.clone()),
-            none => Ok(none.insert(Arc::new(self.load(launch)?)).clone()),
-        }
+        self.variants
+            .get(&source::variant(launch), || self.load(launch))
     }
 
     fn load(&self, launch: &Launch) -> Result<Module> {

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use tokio_util::sync::CancellationToken;
 
+use crate::backend::gpu::{Loss, card_is_full};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::Device;
 
@@ -50,7 +51,7 @@ unsafe fn answer<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult
 }
 
 /// What NVIDIA calls each GPU. It makes no context, and so takes no memory on any.
-pub(in crate::backend) fn names() -> Result<Vec<String>> {
+pub(super) fn names() -> Result<Vec<String>> {
     static NAMES: OnceLock<Vec<String>> = OnceLock::new();
     if let Some(names) = NAMES.get() {
         return Ok(names.clone());
@@ -86,9 +87,7 @@ pub(super) struct Context {
     pub(super) device: Device,
     pub(super) raw_device: sys::CUdevice,
     raw: Handle<sys::CUcontext>,
-    /// Why this GPU can no longer be used.
-    loss: OnceLock<Error>,
-    any_lost: CancellationToken,
+    loss: Loss,
 }
 
 impl Context {
@@ -137,8 +136,7 @@ impl Context {
                 device: Device::Cuda(ordinal),
                 raw_device,
                 raw: Handle(raw.map_err(unusable)?),
-                loss: OnceLock::new(),
-                any_lost,
+                loss: Loss::new(Device::Cuda(ordinal), any_lost),
             };
             ensure!(
                 context
@@ -153,9 +151,7 @@ impl Context {
 
     /// Makes this thread's next calls go to this GPU.
     pub(super) fn bind(&self) -> Result<()> {
-        if let Some(loss) = self.loss.get() {
-            return Err(loss.clone());
-        }
+        self.loss.check()?;
         // SAFETY: the context is never released.
         self.check(unsafe { sys::cuCtxSetCurrent(self.raw.0) })
     }
@@ -191,10 +187,7 @@ impl Context {
         use CUresult::*;
         let (device, name) = (self.device, name_of(failure));
         match failure {
-            CUDA_ERROR_OUT_OF_MEMORY => error!(
-                MemoryLimit,
-                "{device} is out of memory, though the server is within its limit there"
-            ),
+            CUDA_ERROR_OUT_OF_MEMORY => card_is_full(device),
             CUDA_ERROR_INVALID_VALUE
             | CUDA_ERROR_INVALID_HANDLE
             | CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {
@@ -206,17 +199,7 @@ impl Context {
                 "{device} answers {name}; NVRTC may be of a later CUDA than the driver"
             ),
             // After a fault, or a failure of the hardware, a context takes no more work.
-            _ => {
-                let loss = self.loss.get_or_init(|| {
-                    tracing::error!(%device, failure = name, "lost a GPU");
-                    error!(
-                        DeviceLost,
-                        "{device} has failed with {name}; the server must be restarted"
-                    )
-                });
-                self.any_lost.cancel();
-                loss.clone()
-            }
+            _ => self.loss.declare(&name),
         }
     }
 }

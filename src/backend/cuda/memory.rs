@@ -1,26 +1,20 @@
 //! Device memory, from the driver's stream-ordered pool.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
-use parking_lot::Mutex;
 
 use super::context::{Context, Handle};
+use crate::backend::gpu::Idle;
 use crate::error::Result;
 use crate::memory::Buffer;
-
-/// After this long with nothing freed, the pool's spare memory goes back to the card's other users.
-const IDLE_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Memory {
     context: Arc<Context>,
     pool: Handle<sys::CUmemoryPool>,
     /// For buffers that no work uses any more. Nothing else is queued on it, so they are free at once.
     releases: Handle<sys::CUstream>,
-    last_release: Mutex<Instant>,
-    trimming: AtomicBool,
+    idle: Idle,
 }
 
 /// A stream that may have work in flight. Whoever holds this waits for that work before dropping it.
@@ -51,8 +45,7 @@ impl Memory {
         Ok(Arc::new(Self {
             pool,
             releases: context.new_stream()?,
-            last_release: Mutex::new(Instant::now()),
-            trimming: AtomicBool::new(false),
+            idle: Idle::new(),
             context,
         }))
     }
@@ -76,23 +69,7 @@ impl Memory {
         Ok(Buffer::on_device(allocation, bytes))
     }
 
-    /// A thread runs only until the pool is trimmed, so that an idle server never wakes.
-    fn trim_when_idle(self: &Arc<Self>) {
-        *self.last_release.lock() = Instant::now();
-        if self.trimming.swap(true, SeqCst) {
-            return;
-        }
-        let memory = self.clone();
-        let thread = std::thread::Builder::new().name("tenside-trim".into());
-        if thread.spawn(move || memory.wait_and_trim()).is_err() {
-            self.trimming.store(false, SeqCst);
-        }
-    }
-
-    fn wait_and_trim(&self) -> Result<()> {
-        let rest = || IDLE_TIME.checked_sub(self.last_release.lock().elapsed());
-        std::iter::from_fn(rest).for_each(std::thread::sleep);
-        self.trimming.store(false, SeqCst);
+    fn trim(&self) -> Result<()> {
         self.context.bind()?;
         // SAFETY: both handles last as long as the context. The pool lets go only of memory whose
         // release the host has seen done.
@@ -119,7 +96,8 @@ impl Drop for Allocation {
                     .context
                     .check(unsafe { sys::cuMemFreeAsync(self.address, stream.0) }),
             );
-            memory.trim_when_idle();
+            let later = memory.clone();
+            memory.idle.then(move || drop(later.trim()));
         }
     }
 }

@@ -18,16 +18,21 @@ use tokio_util::sync::CancellationToken;
 use self::blas::Blas;
 use self::compiler::Compiler;
 use self::context::Context;
-pub(super) use self::context::names;
 use self::lane::Lane;
 use self::memory::Memory;
 use self::queue::CudaQueue;
-use super::gpu::Job;
-use super::{Backend, Queue};
+use super::gpu::{Abilities, Job};
+use super::{Backend, Listing, Queue};
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::memory::Budget;
 use crate::tensor::Device;
+
+const ABILITIES: Abilities = Abilities {
+    blas: true,
+    quick_f64: true,
+    wide_tiles: false,
+};
 
 struct Cuda {
     context: Arc<Context>,
@@ -37,6 +42,15 @@ struct Cuda {
     blas: Blas,
     /// There are as many in all as queues have run at once.
     idle_lanes: Mutex<Vec<Lane>>,
+}
+
+pub(super) fn list() -> impl Iterator<Item = Listing> {
+    let names = context::names().unwrap_or_default();
+    (0..).zip(names).map(|(ordinal, description)| Listing {
+        device: Device::Cuda(ordinal),
+        description,
+        ..Listing::default()
+    })
 }
 
 /// `lost` is set if the GPU ever fails.
@@ -56,7 +70,6 @@ pub(super) fn open(
         idle_lanes: Mutex::default(),
         context,
     };
-    tracing::info!(device = %cuda.device(), memory_limit = limit, "opened a GPU");
     Ok(Arc::new(cuda))
 }
 
@@ -70,7 +83,7 @@ impl Backend for Cuda {
     }
 
     fn prepare(&self, kernel: &Kernel) -> Result<usize> {
-        Ok(Job::new(kernel)?.scratch_bytes())
+        Ok(Job::new(kernel, ABILITIES)?.scratch_bytes())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>> {

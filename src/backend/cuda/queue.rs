@@ -7,19 +7,15 @@ use cudarc::driver::sys::{self, CUdeviceptr};
 use super::compiler::Module;
 use super::lane::Lane;
 use super::memory::{InFlight, address_of};
-use super::{Cuda, source};
-use crate::backend::gpu::{Bounds, Job, Launch, Step, THREADS};
-use crate::backend::{Buffers, Cancel, Queue, Read, index_out_of_range};
+use super::{ABILITIES, Cuda, source};
+use crate::backend::gpu::{Bounds, Guards, Job, Launch, Report, Step, THREADS};
+use crate::backend::{Buffers, Cancel, Queue, Read};
 use crate::error::Result;
 use crate::kernel::{Blame, Kernel, Slot};
 use crate::memory::Buffer;
-use crate::tensor::DType;
 
 /// More blocks than this would only add to the cost of starting them.
 const MOST_BLOCKS: usize = 1 << 20;
-
-/// The ticket of the first launch that met an index out of range, or 0, and then that index.
-type Report = [u64; 2];
 
 pub(super) struct CudaQueue<'a> {
     cuda: &'a Cuda,
@@ -30,8 +26,7 @@ pub(super) struct CudaQueue<'a> {
     /// Those of the launches in flight, which must stay loaded.
     modules: Vec<Arc<Module>>,
     report: Option<Buffer>,
-    /// For the launch with each ticket, from 1 up.
-    guarded: Vec<(Bounds, Blame)>,
+    guards: Guards,
 }
 
 impl<'a> CudaQueue<'a> {
@@ -46,7 +41,7 @@ impl<'a> CudaQueue<'a> {
             is_idle: true,
             modules: Vec::new(),
             report: None,
-            guarded: Vec::new(),
+            guards: Guards::default(),
         })
     }
 
@@ -67,10 +62,9 @@ impl<'a> CudaQueue<'a> {
                 report
             }
         };
-        self.guarded.push((bounds, blame));
         Ok([
             address_of(self.report.insert(report)),
-            self.guarded.len() as u64,
+            self.guards.ticket(bounds, blame),
         ])
     }
 
@@ -131,30 +125,10 @@ impl Queue for CudaQueue<'_> {
         _: &Cancel,
         blame: Blame,
     ) -> Result<()> {
-        let job = Job::new(kernel)?;
+        let job = Job::new(kernel, ABILITIES)?;
         self.begin()?;
-        let scratch = job
-            .scratch
-            .iter()
-            .map(|&(slot, bytes)| Ok((slot, self.allocate(bytes)?)));
-        let scratch: Vec<_> = scratch.collect::<Result<_>>()?;
-        let locate = |slot: Slot| {
-            let outputs = buffers
-                .outputs
-                .iter()
-                .map(|(slot, buffer)| (*slot, &**buffer));
-            let donated = buffers
-                .donor
-                .into_iter()
-                .zip(outputs.clone().map(|(_, buffer)| buffer));
-            let mut all = (outputs.chain(donated).chain(buffers.inputs.iter().copied()))
-                .chain(scratch.iter().map(|(slot, buffer)| (*slot, buffer)));
-            address_of(
-                all.find(|(other, _)| *other == slot)
-                    .expect("every operand has a buffer")
-                    .1,
-            )
-        };
+        let places = job.place(self, buffers)?;
+        let locate = |slot| address_of(places.find(slot));
         for step in &job.steps {
             match step {
                 Step::Gemm(gemm, _)
@@ -187,14 +161,7 @@ impl Queue for CudaQueue<'_> {
         unsafe { self.begin()?.finish(reads.chain(of_report)) }?;
         self.is_idle = true;
         self.modules.clear();
-        let [ticket @ (1..), index] = report else {
-            return Ok(());
-        };
-        let (Bounds { dtype, length }, blame) = self.guarded[ticket as usize - 1];
-        Err(blame.apply(match dtype {
-            DType::U64 => index_out_of_range(index, length),
-            _ => index_out_of_range(index as i64, length),
-        }))
+        self.guards.judge(report)
     }
 }
 

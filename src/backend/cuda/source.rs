@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use crate::backend::gpu::{Argument, Elements, Launch, THREADS, TILE, Template, View};
+use crate::backend::gpu::{Argument, Elements, Launch, THREADS, TILE, Template, Value, View};
 use crate::kernel::Slot;
 use crate::tensor::DType;
 
@@ -64,11 +64,36 @@ fn view_type(view: &View, specialised: bool) -> String {
     }
 }
 
+/// The definitions that the map template needs.
+fn formula(values: &[Value]) -> String {
+    let (mut body, mut inputs) = (String::new(), Vec::new());
+    for (nth, value) in values.iter().enumerate() {
+        let value = match value {
+            Value::Element => {
+                inputs.push(format!("p.x{nth}.get<T>(i)"));
+                format!("x[{}]", inputs.len() - 1)
+            }
+            Value::Position => "T(position)".into(),
+            Value::Call(function, operands) => format!("{function}({})", Value::names(operands)),
+        };
+        let _ = write!(body, "T v{nth} = {value}; ");
+    }
+    format!(
+        "#define INPUT_COUNT {}\n#define INPUTS {}\n#define BODY {body}return v{};\n",
+        inputs.len().max(1),
+        inputs.join(", "),
+        values.len() - 1
+    )
+}
+
 /// The part of the source that tells one variant from another.
 pub(super) fn variant(launch: &Launch) -> String {
     let mut text = format!("// {}\n", template(launch.template).0);
     for (name, value) in &launch.defines {
         let _ = writeln!(text, "#define {name} {value}");
+    }
+    if !launch.formula.is_empty() {
+        text += &formula(&launch.formula);
     }
     text += "struct Arguments {\n";
     for (name, argument) in &launch.arguments {

@@ -1,9 +1,9 @@
-//! Reductions and running sums, as folds in a 64-bit type.
+//! Reductions and running sums, as folds in the widest type that is quick.
 //!
 //! Long lines are cut into segments by their shape alone, and the segments' totals are folded in
 //! turn, so no sum depends on timing.
 
-use super::{Job, Launch, THREADS, Template, lines_of, wide};
+use super::{Job, Launch, THREADS, Template, lines_of};
 use crate::error::Result;
 use crate::kernel::{Operand, Reduce, ReduceKind, Walk};
 use crate::tensor::DType;
@@ -58,22 +58,23 @@ impl Cut {
     }
 }
 
-/// How terms make a total: the start, and the function that combines two.
+/// How terms make a total: the functions that give the start, and that combine two.
 type Monoid = (&'static str, &'static str);
 
-const SUM: Monoid = ("T(0)", "add");
-const PRODUCT: Monoid = ("T(1)", "multiply");
-const LARGEST: Monoid = ("lowest<T>()", "maximum");
-const SMALLEST: Monoid = ("highest<T>()", "minimum");
+const SUM: Monoid = ("zero", "add");
+const PRODUCT: Monoid = ("one", "multiply");
+const LARGEST: Monoid = ("lowest", "maximum");
+const SMALLEST: Monoid = ("highest", "minimum");
 
 #[derive(Clone, Copy)]
 struct Fold<'a> {
     /// Of the terms and the total.
     dtype: DType,
     monoid: Monoid,
+    /// What each element gives and what the total does, by their names in the template.
     term: &'static str,
     finish: &'static str,
-    /// A number for the expressions, as `p.figure`.
+    /// A number for those, as `p.figure`.
     figure: f64,
     known: Option<&'a Operand>,
 }
@@ -83,8 +84,8 @@ impl Fold<'_> {
         Self {
             dtype,
             monoid,
-            term: "x",
-            finish: "total",
+            term: "as_is",
+            finish: "unchanged",
             figure: 0.0,
             known: None,
         }
@@ -103,10 +104,11 @@ impl Fold<'_> {
     }
 
     /// The output is `[lines.., segments]`.
-    fn launch(self, cut: Cut, input: &Operand, axes: usize, output: &Operand) -> Launch {
-        cut.launch(Template::Fold)
+    fn launch(self, job: &mut Job, cut: Cut, input: &Operand, axes: usize, output: &Operand) {
+        let launch = cut
+            .launch(Template::Fold)
             .define("T", self.dtype)
-            .define("Element", wide(input.dtype))
+            .define("Element", job.wide(input.dtype))
             .define("START", self.monoid.0)
             .define("COMBINE", self.monoid.1)
             .define("TERM", self.term)
@@ -114,18 +116,19 @@ impl Fold<'_> {
             .lines("input", input, axes)
             .flat("known", self.known)
             .rows("output", output)
-            .float("figure", self.figure)
+            .float("figure", self.figure);
+        job.launch(launch);
     }
 
     fn run(self, job: &mut Job, input: &Operand, axes: usize, output: &Operand) -> Result<()> {
         let cut = Cut::new(input, axes, THREADS);
         if cut.segments == 1 {
-            job.launch(self.launch(cut, input, axes, &output.insert_axis(output.rank())));
+            self.launch(job, cut, input, axes, &output.insert_axis(output.rank()));
             return Ok(());
         }
         let totals = job.temporary(self.dtype, &[cut.lines, cut.segments])?;
-        let unfinished = self.finish("total", self.figure);
-        job.launch(unfinished.launch(cut, input, axes, &totals));
+        let unfinished = self.finish("unchanged", self.figure);
+        unfinished.launch(job, cut, input, axes, &totals);
         let rest = Fold::new(self.dtype, self.monoid).finish(self.finish, self.figure);
         rest.run(job, &totals, 1, output)
     }
@@ -138,11 +141,11 @@ pub(super) fn reduce(job: &mut Job, reduce: &Reduce) -> Result<()> {
         input,
         output,
     } = reduce;
-    let ((lines, length), dtype) = (lines_of(input, *axes), wide(input.dtype));
+    let ((lines, length), dtype) = (lines_of(input, *axes), job.wide(input.dtype));
     let of = |monoid| Fold::new(dtype, monoid);
-    let quotient = |by| of(SUM).finish("total / p.figure", by);
+    let quotient = |by| of(SUM).finish("divided", by);
     let truths = |finish| Fold::new(DType::I64, SUM).finish(finish, 0.0);
-    let place = Fold::new(DType::I64, SMALLEST).term("x == known || x != x ? j : highest<T>()");
+    let place = Fold::new(DType::I64, SMALLEST).term("place_if_known");
     // What must be known of each line first, and then the fold itself.
     let (first, fold) = match *kind {
         ReduceKind::Sum => (None, of(SUM)),
@@ -150,15 +153,15 @@ pub(super) fn reduce(job: &mut Job, reduce: &Reduce) -> Result<()> {
         ReduceKind::Mean => (None, quotient(length as f64)),
         ReduceKind::Max => (None, of(LARGEST)),
         ReduceKind::Min => (None, of(SMALLEST)),
-        ReduceKind::Any => (None, truths("total").term("x != 0")),
-        ReduceKind::All => (None, truths("T(total == 0)").term("x == 0")),
+        ReduceKind::Any => (None, truths("unchanged").term("if_nonzero")),
+        ReduceKind::All => (None, truths("if_none").term("if_zero")),
         ReduceKind::ArgMax => (Some(of(LARGEST)), place),
         ReduceKind::ArgMin => (Some(of(SMALLEST)), place),
         ReduceKind::Var { correction } => (
             Some(quotient(length as f64)),
-            quotient((length as f64 - correction).max(0.0)).term("square(x - known)"),
+            quotient((length as f64 - correction).max(0.0)).term("squared_deviation"),
         ),
-        ReduceKind::Norm { p } => (None, norm(p)),
+        ReduceKind::Norm { p } => (None, norm(dtype, p)),
     };
     let known = first.map(|first| {
         let known = job.temporary(dtype, &[lines])?;
@@ -169,24 +172,24 @@ pub(super) fn reduce(job: &mut Job, reduce: &Reduce) -> Result<()> {
     Fold { known, ..fold }.run(job, input, *axes, output)
 }
 
-fn norm(p: f64) -> Fold<'static> {
+fn norm(dtype: DType, p: f64) -> Fold<'static> {
     let (monoid, term, finish) = match p {
-        0.0 => (SUM, "x != 0", "total"),
-        1.0 => (SUM, "fabs(x)", "total"),
-        2.0 => (SUM, "x * x", "sqrt(total)"),
-        f64::INFINITY => (("T(0)", LARGEST.1), "fabs(x)", "total"),
-        f64::NEG_INFINITY => (SMALLEST, "fabs(x)", "total"),
-        _ => (SUM, "pow(fabs(x), p.figure)", "pow(total, 1 / p.figure)"),
+        0.0 => (SUM, "if_nonzero", "unchanged"),
+        1.0 => (SUM, "absolute", "unchanged"),
+        2.0 => (SUM, "squared", "rooted"),
+        f64::INFINITY => (("zero", LARGEST.1), "absolute", "unchanged"),
+        f64::NEG_INFINITY => (SMALLEST, "absolute", "unchanged"),
+        _ => (SUM, "raised", "unraised"),
     };
-    Fold::new(DType::F64, monoid).term(term).finish(finish, p)
+    Fold::new(dtype, monoid).term(term).finish(finish, p)
 }
 
 pub(super) fn scan(job: &mut Job, input: &Operand, output: &Operand) -> Result<()> {
-    let (cut, dtype) = (Cut::new(input, 1, 32), wide(input.dtype));
+    let (cut, dtype) = (Cut::new(input, 1, 32), job.wide(input.dtype));
     let mut carries = None;
     if cut.segments > 1 {
         let totals = carries.insert(job.temporary(dtype, &[cut.lines, cut.segments])?);
-        job.launch(Fold::new(dtype, SUM).launch(cut, input, 1, totals));
+        Fold::new(dtype, SUM).launch(job, cut, input, 1, totals);
         scan(job, totals, totals)?;
     }
     let launch = cut.launch(Template::Scan).define("T", dtype);

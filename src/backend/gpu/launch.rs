@@ -16,7 +16,7 @@ const WORTH_SPECIALISING: usize = 1 << 16;
 /// How many axes a walk is padded to in such a variant.
 const USUAL_RANK: usize = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::backend) enum Template {
     Map,
     Fold,
@@ -63,6 +63,24 @@ pub(in crate::backend) enum Argument {
     View(Box<View>),
 }
 
+/// One value of a map's formula, in the template's type `T`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(in crate::backend) enum Value {
+    /// For the nth value, the element of the view `x{nth}`.
+    Element,
+    Position,
+    /// A function that every API's templates have, of earlier values.
+    Call(&'static str, SmallVec<[usize; 3]>),
+}
+
+impl Value {
+    /// A call's operands, where the nth value is called `v{nth}`.
+    pub(in crate::backend) fn names(operands: &[usize]) -> String {
+        let names: Vec<_> = operands.iter().map(|nth| format!("v{nth}")).collect();
+        names.join(", ")
+    }
+}
+
 /// What an error needs to say about an index that a launch found out of range.
 #[derive(Clone, Copy)]
 pub(in crate::backend) struct Bounds {
@@ -72,13 +90,14 @@ pub(in crate::backend) struct Bounds {
 
 pub(in crate::backend) struct Launch {
     pub(in crate::backend) template: Template,
-    /// Whether dtypes, ranks and settings are compiled in.
+    /// Whether it is worth compiling dtypes, ranks and settings in.
     pub(in crate::backend) specialised: bool,
-    /// Names for the template's types, constants and expressions. No text comes from a request.
+    /// Names for the template's types, constants and functions. No text comes from a request.
     pub(in crate::backend) defines: Vec<(&'static str, String)>,
+    /// What a map evaluates. The last value is the result.
+    pub(in crate::backend) formula: Vec<Value>,
     pub(in crate::backend) arguments: Vec<(Cow<'static, str>, Argument)>,
     pub(in crate::backend) bounds: Option<Bounds>,
-    /// A template loops if it gets fewer.
     pub(in crate::backend) blocks: usize,
 }
 
@@ -89,6 +108,7 @@ impl Launch {
             template,
             specialised: work >= WORTH_SPECIALISING,
             defines: Vec::new(),
+            formula: Vec::new(),
             arguments: Vec::new(),
             bounds: None,
             blocks: 1,

@@ -1,10 +1,8 @@
 //! Elementwise expressions, of which a conversion is the simplest.
 
-use std::fmt::Write;
-
 use smallvec::smallvec;
 
-use super::{Launch, THREADS, Template, bits};
+use super::{Launch, THREADS, Template, Value, bits};
 use crate::kernel::{BinaryFn, Compute, Map, Node, Operand, Scalar, UnaryFn};
 use crate::tensor::DType;
 
@@ -28,35 +26,27 @@ pub(super) fn convert(input: &Operand, output: &Operand, saturate: bool) -> Laun
 fn evaluate(map: &Map, saturate: bool) -> Launch {
     let count = map.output.count();
     let mut launch = Launch::new(Template::Map, count);
-    let (mut body, mut inputs) = (String::new(), Vec::new());
     for (nth, node) in map.expr.iter().enumerate() {
-        let mut input = || {
-            inputs.push(format!("p.x{nth}.get<T>(i)"));
-            format!("x[{}]", inputs.len() - 1)
-        };
         let value = match *node {
             Node::Input(which) => {
                 launch = launch.flat(format!("x{nth}"), &map.inputs[which]);
-                input()
+                Value::Element
             }
             Node::Constant(value) => {
                 launch = launch.constant(format!("x{nth}"), constant_bits(value, map.compute));
-                input()
+                Value::Element
             }
-            Node::Position => "T(position)".into(),
-            Node::Unary(function, x) => format!("{}(v{x})", unary_name(function)),
-            Node::Binary(function, a, b) => format!("{}(v{a}, v{b})", binary_name(function)),
-            Node::Select(condition, a, b) => format!("choose(v{condition}, v{a}, v{b})"),
+            Node::Position => Value::Position,
+            Node::Unary(function, x) => Value::Call(unary_name(function), smallvec![x]),
+            Node::Binary(function, a, b) => Value::Call(binary_name(function), smallvec![a, b]),
+            Node::Select(condition, a, b) => Value::Call("choose", smallvec![condition, a, b]),
         };
-        let _ = write!(body, "T v{nth} = {value}; ");
+        launch.formula.push(value);
     }
     let each = if launch.specialised { 8 } else { 1 };
     launch
         .define("T", map.compute.dtype())
         .define("EACH", each)
-        .define("INPUT_COUNT", inputs.len().max(1))
-        .define("INPUTS", inputs.join(", "))
-        .define("BODY", format!("{body}return v{};", map.expr.len() - 1))
         .flat("output", &map.output)
         .size("count", count)
         .setting("saturate", saturate)

@@ -1,13 +1,15 @@
-//! The matrix product: through the vendor's library where both operands have one float dtype, and
-//! otherwise with templates that decode as they go.
+//! The matrix product: through the vendor's library, if there is one, where both operands have one
+//! float dtype, and otherwise with templates that decode as they go.
 
-use super::{Job, Launch, Step, TILE, Template, lines_of, map};
+use super::{Abilities, Job, Launch, Step, TILE, Template, lines_of, map};
 use crate::error::Result;
 use crate::kernel::{BinaryFn, Compute, Expr, Map, Matmul, Node, Operand, Product, Walk};
 use crate::tensor::{DType, Layout};
 
 /// Up to this many rows meet each weight as it streams past.
 const FEW_ROWS: usize = 8;
+/// With fewer blocks than this, wider tiles would leave much of a GPU idle.
+const ENOUGH_WIDE_TILES: usize = 64;
 /// The most that a library is trusted with for a size or a leading dimension.
 const LARGEST: usize = i32::MAX as usize;
 /// What NVIDIA advises for its fastest kernels, which only large products use.
@@ -75,9 +77,11 @@ pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
     };
     let shape = a.shape().with(a.rank() - 1, b.size_from_end(0))?;
     let output = matmul.output.view(Layout::contiguous(shape));
-    let is_for_library = a.dtype == b.dtype && a.dtype.is_float() && a.count() > 0;
+    let is_for_library =
+        job.abilities.blas && a.dtype == b.dtype && a.dtype.is_float() && a.count() > 0;
     if !(is_for_library && [&a, &b, &output].into_iter().all(suits)) {
         job.launch(by_template(
+            job.abilities,
             &a,
             &b,
             [&matmul.scales, &matmul.bias],
@@ -120,7 +124,7 @@ pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
         workspace: job.temporary(DType::U8, &[workspace])?,
         fast: matmul.fast,
     };
-    let otherwise = by_template(&a, &b, [&None, &gemm.bias], &sums);
+    let otherwise = by_template(job.abilities, &a, &b, [&None, &gemm.bias], &sums);
     job.steps.push(Step::Gemm(Box::new(gemm), otherwise));
 
     let is_finished = is_whole || (matmul.bias.is_none() && sums.slot == matmul.output.slot);
@@ -140,6 +144,7 @@ pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
 }
 
 fn by_template(
+    abilities: Abilities,
     a: &Operand,
     b: &Operand,
     [scales, bias]: [&Option<Operand>; 2],
@@ -149,6 +154,11 @@ fn by_template(
     let (batches, rows, columns) = (lines_of(a, 2).0, a.size_from_end(1), b.size_from_end(1));
     let is_along = |x: &Operand| x.layout.strides()[x.rank() - 1].abs() == 1;
     let work = a.count().saturating_add(b.count());
+    let compute = if a.dtype.is_float() {
+        Compute::of(a.dtype)
+    } else {
+        Compute::I64
+    };
     let launch = if rows <= FEW_ROWS && is_along(&b) && a.size_from_end(0) >= 32 {
         let launch = Launch::new(Template::Dots, work);
         let held = if launch.specialised {
@@ -158,15 +168,17 @@ fn by_template(
         };
         launch.define("ROWS", held).threads(batches * columns * 32)
     } else {
+        let tiles = |side: usize| batches * rows.div_ceil(side) * columns.div_ceil(side);
+        let is_wide = abilities.wide_tiles
+            && compute == Compute::F32
+            && rows.min(columns) > TILE
+            && tiles(2 * TILE) >= ENOUGH_WIDE_TILES;
+        let side = if is_wide { 2 * TILE } else { TILE };
         Launch::new(Template::Product, work)
+            .define("SIDE", side)
             .setting("a_along", is_along(a))
             .setting("b_along", is_along(&b))
-            .blocks(batches * rows.div_ceil(TILE) * columns.div_ceil(TILE))
-    };
-    let compute = if a.dtype.is_float() {
-        Compute::of(a.dtype)
-    } else {
-        Compute::I64
+            .blocks(tiles(side))
     };
     launch
         .define("T", compute.dtype())

@@ -14,14 +14,14 @@ pub(super) fn random(random: &Random) -> Launch {
         .threads(count);
     match random.distribution {
         Distribution::Normal { mean, std } => launch
-            .define("NORMAL", 1)
+            .define("DISTRIBUTION", "normal")
             .float("mean", mean)
             .float("deviation", std),
         Distribution::Uniform { low, high } => {
             let (least, most) = values_within(dtype, low, high);
             let launch = launch.float("low", low).float("high", high);
             let launch = launch.float("least", least).float("most", most);
-            launch.define("NORMAL", 0)
+            launch.define("DISTRIBUTION", "uniform")
         }
     }
 }

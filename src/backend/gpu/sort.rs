@@ -1,6 +1,6 @@
 //! Sorting and top-k: sorted runs, merged in pairs, of which only as much as is wanted is kept.
 
-use super::{Job, Launch, Template, bits, lines_of, wide};
+use super::{Job, Launch, Template, bits, lines_of};
 use crate::error::Result;
 use crate::kernel::Sort;
 use crate::tensor::DType;
@@ -35,7 +35,7 @@ pub(super) fn sort(job: &mut Job, sort: &Sort) -> Result<()> {
 
     let (segments, kept) = rounds[0];
     let runs = Launch::new(Template::SortRuns, input.count())
-        .define("T", wide(input.dtype))
+        .define("T", job.wide(input.dtype))
         .define("CAPACITY", CAPACITY)
         .rows("input", input)
         .rows("mask", &sort.mask)

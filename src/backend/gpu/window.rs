@@ -1,8 +1,9 @@
 //! Convolution, pooling and resizing.
 
-use super::{Launch, TILE, Template, bits, wide};
+use super::{Launch, TILE, Template, bits};
 use crate::error::Result;
 use crate::kernel::{Compute, Conv, Filter, Operand, Pool, PoolKind, Resample, Window};
+use crate::tensor::DType;
 
 fn on_images(template: Template, input: &Operand, output: &Operand) -> Launch {
     Launch::new(template, input.count().max(output.count()))
@@ -58,10 +59,10 @@ pub(super) fn conv(conv: &Conv) -> Result<Launch> {
         .blocks(groups * filters.div_ceil(TILE) * columns.div_ceil(TILE)))
 }
 
-pub(super) fn pool(pool: &Pool) -> Launch {
+pub(super) fn pool(pool: &Pool, wide: DType) -> Launch {
     let (dtype, takes_mean, exclude_padding) = match pool.kind {
         PoolKind::Max => (Compute::of(pool.input.dtype).dtype(), false, false),
-        PoolKind::Mean { exclude_padding } => (wide(pool.input.dtype), true, exclude_padding),
+        PoolKind::Mean { exclude_padding } => (wide, true, exclude_padding),
     };
     let launch = on_elements(Template::Pool, &pool.input, &pool.output);
     with_windows(launch, &pool.windows)
@@ -80,6 +81,8 @@ pub(super) fn resample(resample: &Resample) -> Launch {
     let [input, output] =
         [&resample.input, &resample.output].map(|x| if reach == 0 { bits(x) } else { x.clone() });
     on_elements(Template::Resample, &input, &output)
+        .define("T", Compute::of(input.dtype).dtype())
+        .define("METHOD", if reach == 0 { "picking" } else { "blending" })
         .float("y_step", resample.step(0))
         .float("x_step", resample.step(1))
         .float("nudge", nudge)

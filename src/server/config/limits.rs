@@ -18,7 +18,7 @@ pub(super) struct LimitFlags {
     #[arg(long, env = "TENSIDE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     memory_limit: Option<usize>,
 
-    /// For the whole server on each GPU [default: 80% of what is free there when it is first used]
+    /// For the whole server on each GPU [default: 80% of what is free there; for wgpu, a share of its memory]
     #[arg(long, env = "TENSIDE_DEVICE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     pub(super) device_memory_limit: Option<usize>,
 

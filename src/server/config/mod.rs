@@ -62,7 +62,7 @@ pub(crate) struct Flags {
     )]
     pub(super) preload: Vec<PathBuf>,
 
-    /// Where tensors go when neither the call nor the session says, such as cuda:0
+    /// Where tensors go when neither the call nor the session says, such as cuda:0 or wgpu:0
     #[arg(long, env = "TENSIDE_DEVICE", default_value = "cpu")]
     device: Device,
 

@@ -13,12 +13,16 @@ INLINE void philox(u64 seed, u32 (&words)[4]) {
 
 INLINE f64 fraction(u32 high, u32 low) { return f64(u64(high) << 20 | low >> 12) * 0x1p-52; }
 
+// What DISTRIBUTION may be.
+#define uniform 1
+#define normal 2
+
 extern "C" __global__ void __launch_bounds__(THREADS) draw(const __grid_constant__ Arguments p) {
     EACH_ELEMENT(i, p.count) {
         u32 words[4] = {u32(i), u32(i >> 32), 0, 0};
         philox(p.seed, words);
         f64 u = fraction(words[0], words[1]);
-#if NORMAL
+#if DISTRIBUTION == normal
         T angle = 6.283185307179586476925 * fraction(words[2], words[3]);
         p.output.put(i, p.mean + p.deviation * (sqrt(-2 * f64(log(T(1 - u)))) * cos(angle)));
 #else

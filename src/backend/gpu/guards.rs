@@ -1,0 +1,33 @@
+//! Indices that launches find out of range, which the host hears of only when it waits.
+
+use super::Bounds;
+use crate::backend::index_out_of_range;
+use crate::error::Result;
+use crate::kernel::Blame;
+use crate::tensor::DType;
+
+/// The ticket of the first launch that met an index out of range, or 0, and then that index.
+pub(in crate::backend) type Report = [u64; 2];
+
+/// One queue's launches that check indices.
+#[derive(Default)]
+pub(in crate::backend) struct Guards(Vec<(Bounds, Blame)>);
+
+impl Guards {
+    /// What the next such launch leaves in the report. Tickets count from 1.
+    pub(in crate::backend) fn ticket(&mut self, bounds: Bounds, blame: Blame) -> u64 {
+        self.0.push((bounds, blame));
+        self.0.len() as u64
+    }
+
+    pub(in crate::backend) fn judge(&self, report: Report) -> Result<()> {
+        let [ticket @ (1..), index] = report else {
+            return Ok(());
+        };
+        let (Bounds { dtype, length }, blame) = self.0[ticket as usize - 1];
+        Err(blame.apply(match dtype {
+            DType::U64 => index_out_of_range(index, length),
+            _ => index_out_of_range(index as i64, length),
+        }))
+    }
+}

@@ -1,0 +1,49 @@
+// How a launch's threads share its work. Each template has a `run`, which is given its block's number.
+
+// Within its block.
+var<private> thread: u32;
+
+@compute @workgroup_size(THREADS) fn main(
+    @builtin(workgroup_id) place: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+    @builtin(local_invocation_index) index: u32,
+) {
+    thread = index;
+    let block = place.y * grid.x + place.x;
+    if block < p.blocks { run(block); }
+}
+
+fn pieces(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }
+
+// A thread adds this many terms up apart from its total, so that a long f32 sum does not drift.
+const BATCH = 64u;
+
+var<workgroup> offered: array<{T}, THREADS>;
+
+// Gives each thread the combination of its group's values. A group is a power of two, and every thread of
+// the block must call this. The template says what `combined` does with the `manner`.
+fn across(group: u32, value: {T}, manner: u32) -> {T} {
+    if group == 1u { return value; }
+    let lane = thread % group;
+    var own = value;
+    offered[thread] = own;
+    workgroupBarrier();
+    for (var distance = group / 2u; distance > 0u; distance /= 2u) {
+        if lane < distance {
+            own = combined(own, offered[thread + distance], manner);
+            offered[thread] = own;
+        }
+        workgroupBarrier();
+    }
+    own = offered[thread - lane];
+    workgroupBarrier();
+    return own;
+}
+
+const SUMMING = 0u;
+const TOPPING = 1u;
+
+fn combined(a: {T}, b: {T}, manner: u32) -> {T} {
+    if manner == SUMMING { return add_{T}(a, b); }
+    return maximum_{T}(a, b);
+}
