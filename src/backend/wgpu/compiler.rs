@@ -31,7 +31,6 @@ pub(super) fn compile(context: &Context, variant: &Variant) -> Result<Pipeline> 
         count: None,
     };
     let module = context.checked(|| module(device, name, source::whole(variant)))?;
-    tracing::debug!(template = name, "compiling a kernel");
     context.checked(|| {
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
             label: None,

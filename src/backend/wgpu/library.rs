@@ -102,12 +102,12 @@ pub(super) fn link(libraries: &[&Library], defines: &[(&str, String)], scopes: &
             if is_number {
                 name = format!("p_{}", next_name(&mut rest, 1));
             }
-            shader.extend([&name, if is_number { "()" } else { "" }]);
+            shader.extend([name.as_str(), if is_number { "()" } else { "" }]);
             // A local variable may have a function's name.
             let is_called = is_number || rest.starts_with('(');
             if !is_field && !seen.contains(&name) {
                 let found = find(&name).filter(|text| is_called || !text.starts_with("fn "));
-                wanted.extend(found.inspect(|_| drop(seen.insert(name))));
+                wanted.extend(found.filter(|_| seen.insert(name)));
             }
         }
         shader += rest;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::lane::{Lane, WORD};
 use super::memory::{Share, raw_of};
 use super::variant::Call;
-use super::{ABILITIES, Wgpu, compiler, limits};
+use super::{ABILITIES, Wgpu, compiler, limits, source};
 use crate::backend::gpu::{Guards, Job, Launch, Places, Report, Step};
 use crate::backend::{Buffers, Cancel, Queue, Read};
 use crate::error::{Reason, Result};
@@ -87,7 +87,11 @@ impl<'a> WgpuQueue<'a> {
         let ticket =
             (launch.bounds).map(|bounds| self.guards.get_or_insert_default().ticket(bounds, blame));
         let (gpu, call) = (self.gpu, Call::new(launch, places, ticket));
-        let compile = || compiler::compile(&gpu.context, &call.variant);
+        let compile = || {
+            let template = source::template(launch.template).name;
+            tracing::debug!(template, launch.specialised, "compiling a kernel");
+            compiler::compile(&gpu.context, &call.variant)
+        };
         let pipeline = gpu.pipelines.get(&call.variant, compile)?;
         self.on_lane(|lane| {
             if is_first_guard {
