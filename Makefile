@@ -12,6 +12,7 @@ DEBIAN := .tools/debian
 IMAGE := .tools/image
 LLAMA := .tools/llama
 GPU_HOST := .tools/gpu-host
+VULKAN := .tools/vulkan
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
@@ -24,12 +25,12 @@ test: $(TEST)/installed
 	cargo test --locked
 	$(TEST)/bin/python -m pytest $(ARGS)
 
-test-ci: dev-tools $(CLUSTER)/installed $(DEBIAN)/installed
+test-ci: dev-tools $(CLUSTER)/installed $(DEBIAN)/installed $(VULKAN)/installed
 	cargo build --locked
 	$(call with,$(PROGRAMS) $(CLUSTER) $(DEBIAN)) \
 		$(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
 
-verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST)) gpu-bundle
+verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN)) gpu-bundle
 	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN)) \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
 
@@ -87,6 +88,6 @@ $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 $(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
 	scripts/install-tools debian
 
-$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST)): \
+$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN)): \
 		.tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*

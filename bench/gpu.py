@@ -1,6 +1,7 @@
-"""Work on a GPU against PyTorch on the same one."""
+"""Work on a GPU: the CUDA backend against PyTorch, and the wgpu backend against the CUDA one."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -23,9 +24,12 @@ millisecond is shown twice: a call for each, and up to 10 ms of it on distinct `
 target is for the second.
 """
 
+WGPU_METHOD = """
+Both are Tenside, timed as above. On CUDA an f32 product is cuBLASLt's, without TF32.
+"""
+
 # Set, it runs the same code on tiny tensors and with PyTorch on the CPU, which measures nothing.
 REHEARSAL = "TENSIDE_BENCH_REHEARSAL" in os.environ
-MOST_IN_A_CALL = 8
 TORCH_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
@@ -64,10 +68,16 @@ def _on_x(op: str, in_torch: Callable[[Any, Any, Any], Any], **fields: Any) -> C
 
 PRODUCT = dict(a="x", b="w", transpose_b=True)
 SQUARE = Matrix((64, 128), 8192, "bf16")
+MATMUL = Case(0.95, [(["y"], "matmul", PRODUCT)], lambda _, x, w: x @ w.T, SQUARE, SQUARE)
+SEARCH = Case(
+    1.0,
+    [(["y"], "matmul", PRODUCT), (["y", "places"], "top_k", dict(input="y", k=10))],
+    lambda _, x, w: (x @ w.T).topk(10).values,
+    Matrix((1, 1), 384, "f16"),
+    Matrix((2500, 4000), 384, "f16"),
+)
 CASES = {
-    "8192³ bf16 matmul": Case(
-        0.95, [(["y"], "matmul", PRODUCT)], lambda _, x, w: x @ w.T, SQUARE, SQUARE
-    ),
+    "8192³ bf16 matmul": MATMUL,
     "add, 1 GiB": Case(0.8, [(["y"], "add", dict(a="x", b="w"))], lambda _, x, w: x + w, w=Case.x),
     "GELU, 1 GiB": _on_x("gelu", lambda torch, x, _: torch.nn.functional.gelu(x)),
     "to f16, 1 GiB": _on_x("to_dtype", lambda _, x, w: x.half(), dtype="DTYPE_F16"),
@@ -77,17 +87,31 @@ CASES = {
     "RMS norm, 1 GiB": _on_x(
         "rms_norm", lambda torch, x, _: torch.rms_norm(x, x.shape[1:], eps=1e-6), eps=1e-6
     ),
-    "top 10 of 10M\N{MULTIPLICATION SIGN}384 f16": Case(
-        1.0,
-        [(["y"], "matmul", PRODUCT), (["y", "places"], "top_k", dict(input="y", k=10))],
-        lambda _, x, w: (x @ w.T).topk(10).values,
-        Matrix((1, 1), 384, "f16"),
-        Matrix((2500, 4000), 384, "f16"),
+    "top 10 of 10M\N{MULTIPLICATION SIGN}384 f16": SEARCH,
+}
+# No tensor is larger than the 2 GiB that wgpu can bind.
+WGPU_CASES = {
+    "4096³ f32 matmul": dataclasses.replace(
+        MATMUL, target=0.4, x=Matrix((64, 64), 4096), w=Matrix((64, 64), 4096)
+    ),
+    **{
+        name: dataclasses.replace(case, target=0.7)
+        for name, case in CASES.items()
+        if name.endswith("1 GiB")
+    },
+    "top 10 of 2M\N{MULTIPLICATION SIGN}384 f16": dataclasses.replace(
+        SEARCH, target=0.7, w=Matrix((500, 4000), 384, "f16")
     ),
 }
 
 # The rows of a result that are compared.
 SAMPLE = slice(None, None, 1021)
+
+
+def check_alike(case: Case, ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> None:
+    bound = 1e-3 if case.x.dtype == "f32" else 1e-2
+    if not np.linalg.norm(theirs - ours) < bound * np.linalg.norm(theirs):
+        raise RuntimeError("the answers disagree")
 
 
 def torch_work(name: str, count: int, expected: list[NDArray[np.float32]]) -> Work:
@@ -104,10 +128,7 @@ def torch_work(name: str, count: int, expected: list[NDArray[np.float32]]) -> Wo
     case = CASES[name]
     w, xs = make(case.w, 0), [make(case.x, 1 + nth) for nth in range(count)]
     for x, ours in zip(xs, expected, strict=True):
-        theirs = case.in_torch(torch, x, w)[SAMPLE].float().cpu().numpy()
-        bound = 1e-3 if case.x.dtype == "f32" else 1e-2
-        if not np.linalg.norm(theirs - ours) < bound * np.linalg.norm(theirs):
-            raise RuntimeError(f"Tenside and PyTorch disagree on {name}")
+        check_alike(case, ours, case.in_torch(torch, x, w)[SAMPLE].float().cpu().numpy())
 
     def work() -> object:
         for x in xs:
@@ -120,6 +141,7 @@ def torch_work(name: str, count: int, expected: list[NDArray[np.float32]]) -> Wo
 
 def tenside_turn(subject: Subject, case: Case, count: int) -> Turn:
     session, request = subject.session, service_pb2.RunRequest()
+    session.release(prefix="shared/")
 
     def make(name: str, matrix: Matrix, seed: int) -> str:
         a, b = (session.upload(term).astype(matrix.dtype) for term in matrix.terms(seed))
@@ -137,29 +159,49 @@ def tenside_turn(subject: Subject, case: Case, count: int) -> Turn:
     return subject.prepare(request)
 
 
-def measure(subject: Subject, peer: Peer, name: str, count: int, rounds: int) -> list[float]:
-    """The seconds of Tenside and of PyTorch for the work once, if each does it `count` times."""
-    subject.session.release(prefix="shared/")
+def answers(subject: Subject, count: int) -> list[NDArray[np.float32]]:
+    results = (subject.session[f"shared/y{nth}"] for nth in range(count))
+    return [result[SAMPLE].astype("f32").numpy() for result in results]
+
+
+def beside_torch(subject: Subject, peer: Peer, name: str, count: int) -> dict[str, Turn]:
     ours = tenside_turn(subject, CASES[name], count)
-    answers = [subject.session[f"shared/y{nth}"][SAMPLE].astype("f32") for nth in range(count)]
-    theirs = peer.prepare(torch_work, name, count, [answer.numpy() for answer in answers])
-    seconds = compare({"Tenside": ours, "PyTorch": theirs}, rounds)
-    return [time / count for time in seconds.values()]
+    theirs = peer.prepare(torch_work, name, count, answers(subject, count))
+    return {"Tenside": ours, "PyTorch": theirs}
 
 
-def rows(subject: Subject, peer: Peer, rounds: int, failures: list[str]) -> Iterator[list[str]]:
+def beside_cuda(wgpu: Subject, cuda: Subject, name: str, count: int) -> dict[str, Turn]:
+    case = WGPU_CASES[name]
+    turns = {"wgpu": tenside_turn(wgpu, case, count), "CUDA": tenside_turn(cuda, case, count)}
+    for ours, theirs in zip(answers(wgpu, count), answers(cuda, count), strict=True):
+        check_alike(case, ours, theirs)
+    return turns
+
+
+def rows(
+    cases: dict[str, Case],
+    turns: Callable[[str, int], dict[str, Turn]],
+    most_in_a_call: int,
+    rounds: int,
+    failures: list[str],
+) -> Iterator[list[str]]:
+    """`turns` gives ours and then theirs, which each do the named work so many times."""
+
+    def measure(name: str, count: int) -> list[float]:
+        return [time / count for time in compare(turns(name, count), rounds).values()]
+
     def row(label: str, ours: float, theirs: float, target: str) -> list[str]:
         figures = [f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{theirs / ours:.2f}"]
         return [label, *(["rehearsed"] * 3 if REHEARSAL else figures), target]
 
-    for name, case in CASES.items():
+    for name, case in cases.items():
         try:
-            label, (ours, theirs) = name, measure(subject, peer, name, 1, rounds)
+            label, (ours, theirs) = name, measure(name, 1)
             if min(ours, theirs) < 1e-3:
                 yield row(f"{name}, a call each", ours, theirs, "")
-                count = min(math.ceil(10e-3 / min(ours, theirs)), MOST_IN_A_CALL)
+                count = min(math.ceil(10e-3 / min(ours, theirs)), most_in_a_call)
                 label = f"{name}, {count} in a call"
-                ours, theirs = measure(subject, peer, name, count, rounds)
+                ours, theirs = measure(name, count)
         except (RuntimeError, ts.Error) as error:
             failures.append(f"{name}: {error}")
             continue
@@ -169,9 +211,23 @@ def rows(subject: Subject, peer: Peer, rounds: int, failures: list[str]) -> Iter
 
 
 def run(settings: Settings) -> None:
-    failures: list[str] = []
+    of_cuda: list[str] = []
     with start_subject(settings, "--device=cuda:0") as subject, start_peer() as peer:
         head = ["work", "Tenside", with_version("PyTorch", "torch"), "ratio", "target"]
-        print_section("On a GPU, ms", METHOD, head, rows(subject, peer, settings.rounds, failures))
-    if failures:
+        table = rows(
+            CASES, functools.partial(beside_torch, subject, peer), 8, settings.rounds, of_cuda
+        )
+        print_section("On a GPU, ms", METHOD, head, table)
+    of_wgpu: list[str] = []
+    with (
+        start_subject(settings, "--device=wgpu:0") as wgpu,
+        start_subject(settings, "--device=cuda:0") as cuda,
+    ):
+        head = ["work", "wgpu", "CUDA", "ratio", "target"]
+        # Two servers share the card's memory.
+        table = rows(
+            WGPU_CASES, functools.partial(beside_cuda, wgpu, cuda), 4, settings.rounds, of_wgpu
+        )
+        print_section("Through wgpu, ms", WGPU_METHOD, head, table)
+    if failures := [*of_cuda, *(f"wgpu, {failure}" for failure in of_wgpu)]:
         raise SystemExit("\n".join(failures))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the CUDA backend on this machine's first GPU. It is the GPU bundle's `check`.
+"""Checks the CUDA and wgpu backends on this machine's first GPU. It is the GPU bundle's `check`.
 
 Every stage runs, whatever happens to the others, and each leaves a log.
 """
@@ -25,7 +25,7 @@ SANITIZERS = {
     "synccheck": [],
 }
 # The suites and the sanitizers run side by side, and then the benchmark alone.
-SUITE_SECONDS, BENCHMARK_SECONDS = 300, 150
+SUITE_SECONDS, BENCHMARK_SECONDS = 300, 180
 
 
 class Failed(Exception):
@@ -64,11 +64,21 @@ def run(command, log, seconds):
             raise Failed(f"{command[2]} exited with {status}")
 
 
-def test_on_one_server(arguments, log, seconds, wrapper=()):
+def check_is_hardware(address, device, log):
+    from wire import connect
+
+    with connect(address) as caller:
+        [info] = [each for each in caller.call("GetServerInfo").devices if each.name == device]
+    print(f"========= {device} is {info.description}", file=log, flush=True)
+    if info.software and "TENSIDE_BENCH_REHEARSAL" not in os.environ:
+        raise Failed(f"{device} is {info.description}")
+
+
+def test_on_one_server(arguments, log, seconds, wrapper=(), device="cuda:0"):
     """Tests share the server, so each kernel is compiled once."""
     with tempfile.TemporaryDirectory() as folder:
         socket, pid = pathlib.Path(folder, "socket"), pathlib.Path(folder, "pid")
-        serve = [ROOT / "bin/tenside", "serve", f"--listen=unix://{socket}", "--device=cuda:0"]
+        serve = [ROOT / "bin/tenside", "serve", f"--listen=unix://{socket}", f"--device={device}"]
         noting_pid = ["/bin/sh", "-c", 'echo $$ > "$0"; exec "$@"', pid]
         with started([*wrapper, *noting_pid, *serve], stdout=log, stderr=log) as server:
             deadline = time.monotonic() + seconds
@@ -77,8 +87,14 @@ def test_on_one_server(arguments, log, seconds, wrapper=()):
                     raise Failed("the server did not start")
                 time.sleep(0.1)
             pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-            where = ["--device=cuda:0", f"--server=unix://{socket}", f"--basetemp={folder}/tests"]
+            where = [
+                f"--device={device}",
+                f"--server=unix://{socket}",
+                f"--basetemp={folder}/tests",
+            ]
             try:
+                if device != "cuda:0":
+                    check_is_hardware(f"unix://{socket}", device, log)
                 run([*pytest, *where, *arguments], log, deadline - time.monotonic())
             finally:
                 # A sanitizer sums up when its program ends in the usual way.
@@ -95,11 +111,9 @@ def stages(options):
 
     seconds, cores = SUITE_SECONDS * options.patience, len(os.sched_getaffinity(0))
     test = functools.partial(test_on_one_server, seconds=seconds)
-    suites = options.tests or SUITES
-    yield (
-        "conformance",
-        functools.partial(test, [*suites, f"-n{min(cores, 10)}", "--dist=worksteal"]),
-    )
+    suites = [*(options.tests or SUITES), f"-n{min(cores // 2, 8)}", "--dist=worksteal"]
+    yield "conformance", functools.partial(test, suites)
+    yield "wgpu", functools.partial(test, suites, device="wgpu:0")
     for tool, flags in SANITIZERS.items():
         wrapper = ["compute-sanitizer", f"--tool={tool}", *flags, "--error-exitcode=9"]
         sample = [*(options.tests or SAMPLE), f"-n{cores // 5}"]

@@ -1,11 +1,11 @@
 import os
 
 import pytest
-from gpu import stand_in
+from gpu import lavapipe, stand_in
 
 
 class Watched:
-    """What a server has asked of the stand-in driver, and ways to make that driver fail."""
+    """What a server has asked of a driver, and ways to make that driver fail."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -33,7 +33,25 @@ def on_stand_in(start, driver, tmp_path):
 
         def on_stand_in(*flags, **controls):
             variables = stand_in.environment(control=driver.folder, log=driver.log, **controls)
-            return start(*flags, env=os.environ | variables, stderr=stderr)
+            return start(*flags, env=os.environ | variables | lavapipe.HIDDEN, stderr=stderr)
 
         yield on_stand_in
     assert "stand-in:" not in (tmp_path / "stderr").read_text()
+
+
+@pytest.fixture
+def on_lavapipe(start, driver):
+    """Starts a server that sees one Vulkan adapter."""
+    variables = lavapipe.environment(faults=driver.folder)
+    return lambda *flags, **options: start(*flags, env=os.environ | variables, **options)
+
+
+@pytest.fixture(params=["cuda:0", "wgpu:0"])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture
+def on_gpu(request, gpu):
+    """Starts a server that has `gpu`."""
+    return request.getfixturevalue("on_stand_in" if gpu == "cuda:0" else "on_lavapipe")

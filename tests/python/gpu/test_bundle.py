@@ -1,11 +1,11 @@
 """The GPU bundle runs with only what its machine is said to have. This is a rehearsal on the
-stand-in driver: it shows that the script works, and nothing about a GPU."""
+stand-in driver and lavapipe: it shows that the script works, and nothing about a GPU."""
 
 import os
 import subprocess
 
 import pytest
-from gpu import stand_in
+from gpu import lavapipe, stand_in
 from gpu.sample import SAMPLE
 from serving import ROOT
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.verify
 
 BUNDLE = ROOT / "target/gpu-bundle.tar.gz"
 PYTHON = ROOT / ".tools/gpu-host/bin/python"
-STAGES = ("conformance", "memcheck", "racecheck", "synccheck", "benchmark")
+STAGES = ("conformance", "wgpu", "memcheck", "racecheck", "synccheck", "benchmark")
 # It checks nothing, as the stand-in driver does the checking. It can be told to find a fault.
 SANITIZER = """#!/bin/sh
 tool=$1
@@ -30,7 +30,7 @@ def check(tmp_path_factory):
     (folder / "compute-sanitizer").chmod(0o755)
 
     def check(*arguments, **variables):
-        variables |= stand_in.environment()
+        variables |= lavapipe.beside(stand_in.environment())
         variables |= {"PATH": f"{folder}:{os.defpath}", "TENSIDE_BENCH_REHEARSAL": "1"}
         command = [PYTHON, folder / "gpu-bundle/check", "--patience=10", *arguments]
         done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True)
@@ -48,7 +48,7 @@ def test_it_is_small():
 def test_every_stage_passes(check):
     done, passed = check(SAMPLE[0], "tests/python/narrow/test_blocks.py")
     assert (done.returncode, passed) == (0, set(STAGES))
-    assert done.stdout.count("| rehearsed | rehearsed | rehearsed |") >= 9
+    assert done.stdout.count("| rehearsed | rehearsed | rehearsed |") >= 18
 
 
 def test_the_whole_suite_and_the_sample_need_no_other_package(check):

@@ -1,4 +1,4 @@
-"""Finding GPUs, moving between them, and losing one. These run on the stand-in driver."""
+"""Finding GPUs, moving between them, and losing one. These run on stand-ins for GPUs."""
 
 import subprocess
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from commands import Commands
 from files.samples import assert_same_arrays, sample, write_gguf
+from gpu import lavapipe
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from narrow.blocks import decoded, encoded
 from service.observing import MIB, eventually
@@ -21,7 +22,7 @@ def test_without_a_driver_the_server_starts_and_says_what_a_gpu_lacks(start, tmp
     # A file that is no library hides a real driver too.
     for name in ("libcuda.so", "libcuda.so.1"):
         (tmp_path / name).touch()
-    hidden = {"LD_LIBRARY_PATH": str(tmp_path)}
+    hidden = {"LD_LIBRARY_PATH": str(tmp_path)} | lavapipe.HIDDEN
     caller = start(env=hidden)
     assert [device.name for device in caller.call("GetServerInfo").devices] == ["cpu"]
     with refused("INVALID_DEVICE", naming="cuda:0: there is no NVIDIA driver here: libcuda.so.1"):
@@ -108,34 +109,34 @@ def test_blocks_stay_narrow_on_a_gpu_and_views_are_free(on_stand_in, driver):
 
 
 @pytest.mark.parametrize("dtype", ["", "f16", "q8_0"])
-def test_files_load_onto_a_gpu_and_save_from_it(on_stand_in, tmp_path, dtype):
+def test_files_load_onto_a_gpu_and_save_from_it(on_gpu, gpu, tmp_path, dtype):
     tensors = {"large": sample(3 * MIB // 4 // 64 + 1, 64), "small": sample(2, 64)}
     write_gguf(tmp_path / "m.gguf", tensors)
-    caller, arrays = on_stand_in(f"--volume=v={tmp_path},rw"), {}
-    for device in ("cpu", "cuda:0"):
+    caller, arrays = on_gpu(f"--volume=v={tmp_path},rw"), {}
+    for device in ("cpu", gpu):
         with caller.session(device=device) as session:
             code = dtype_code(dtype or "unspecified")
             loaded = session.call("Load", volume="v", path="m.gguf", dtype=code).tensors
             assert {handle.device for handle in loaded.values()} == {device}
             arrays[device] = {name: session.download(name) for name in tensors}
             session.call("Save", volume="v", path=f"{device}.gguf", prefix="")
-    assert_same_arrays(arrays["cuda:0"], arrays["cpu"])
-    assert (tmp_path / "cuda:0.gguf").read_bytes() == (tmp_path / "cpu.gguf").read_bytes()
+    assert_same_arrays(arrays[gpu], arrays["cpu"])
+    assert (tmp_path / f"{gpu}.gguf").read_bytes() == (tmp_path / "cpu.gguf").read_bytes()
 
 
-def test_a_lost_gpu_fails_its_calls_and_the_health_check(on_stand_in, driver):
-    caller, steps = on_stand_in(), [step("abs", "y", input="x")]
+def test_a_lost_gpu_fails_its_calls_and_the_health_check(on_gpu, gpu, driver):
+    caller, steps = on_gpu(), [step("abs", "y", input="x")]
 
     def health():
         stub = health_pb2_grpc.HealthStub(caller.channel)
         return stub.Check(health_pb2.HealthCheckRequest()).status
 
-    with caller.session(device="cuda:0") as session:
+    with caller.session(device=gpu) as session:
         session.upload("x", np.ones(3))
         assert health() == health_pb2.HealthCheckResponse.SERVING
         driver.inject("lost")
         for _ in range(2):
-            with refused("DEVICE_LOST", "UNAVAILABLE", naming="cuda:0"):
+            with refused("DEVICE_LOST", "UNAVAILABLE", naming=gpu):
                 session.fetch(steps)
         eventually(lambda: health() == health_pb2.HealthCheckResponse.NOT_SERVING)
     assert caller.fetch(steps, {"x": np.float32(-2)}) == [2]

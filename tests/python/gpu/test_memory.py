@@ -1,4 +1,4 @@
-"""A GPU's memory is limited, reserved first and given back. These run on the stand-in driver."""
+"""A GPU's memory is limited, reserved first and given back. These run on stand-ins for GPUs."""
 
 import numpy as np
 import pytest
@@ -34,8 +34,8 @@ def test_the_limit_holds_for_each_gpu_and_the_session_lives(on_stand_in, driver)
     eventually(lambda: not any(used(caller).values()))
 
 
-def test_a_sessions_own_limit_holds_on_a_gpu(on_stand_in):
-    with on_stand_in().session(device="cuda:0", memory_limit_bytes=2 * MIB) as session:
+def test_a_sessions_own_limit_holds_on_a_gpu(on_gpu, gpu):
+    with on_gpu().session(device=gpu, memory_limit_bytes=2 * MIB) as session:
         hold(session, "x", MIB)
         with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
             hold(session, "y", 2 * MIB)

@@ -1,4 +1,4 @@
-"""How a program reaches a GPU. These run on the stand-in driver."""
+"""How a program reaches a GPU. These run on stand-ins for GPUs."""
 
 import concurrent.futures
 
@@ -65,22 +65,22 @@ def test_strided_transposed_and_batched_products_go_straight_to_cublas(on_stand_
         np.testing.assert_array_equal(got.astype(float), a[:, :6, 2:7].mT @ b.mT)
 
 
-def test_a_bad_index_names_its_step_binds_nothing_and_spares_the_gpu(on_stand_in):
+def test_a_bad_index_names_its_step_binds_nothing_and_spares_the_gpu(on_gpu, gpu):
     steps = [
         step("take", "y", input="x", indices="good"),
         step("take", "y", input="y", indices="bad"),
         step("scatter", "y", input="x", indices="worse", updates="y"),
     ]
     inputs = {"x": np.arange(3.0), "good": [2, 0], "bad": [0, -(2**40)], "worse": [2**62, 0]}
-    with on_stand_in().session(device="cuda:0") as session:
+    with on_gpu().session(device=gpu) as session:
         with refused("INDEX_OUT_OF_RANGE", naming=f"step 1 (take): index {-(2**40)} "):
             session.run(steps, inputs, keep={"y": "y"})
         assert not session.call("List").tensors
         assert session.fetch(steps[:1], inputs)[0].tolist() == [2, 0]
 
 
-def test_callers_share_a_gpu_and_its_weights_while_they_are_swapped(on_stand_in):
-    caller = on_stand_in("--device=cuda:0")
+def test_callers_share_a_gpu_and_its_weights_while_they_are_swapped(on_gpu, gpu):
+    caller = on_gpu(f"--device={gpu}")
     caller.upload("shared/w", np.ones((32, 32), np.float32))
     steps = [step("matmul", "y", a="x", b="shared/w"), step("sum", "y", input="y")]
 
