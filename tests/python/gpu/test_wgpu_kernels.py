@@ -20,7 +20,7 @@ def run_on_lavapipe(*arguments):
 
 
 def forms_used_by(tests, folder):
-    """Runs tests on one server. Gives the templates that it compiled, and whether as specialised."""
+    """Runs tests on one server. Gives each template compiled, and whether it was specialised."""
     flags, log = ("--device=wgpu:0", "--log-level=debug", "--log-format=json"), folder / "log"
     with (
         open(log, "w") as stderr,
