@@ -14,6 +14,7 @@ DEBIAN := .tools/debian
 IMAGE := .tools/image
 LLAMA := .tools/llama
 GPU_HOST := .tools/gpu-host
+VULKAN := .tools/vulkan
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
@@ -27,7 +28,7 @@ test: $(TEST)/installed
 	cargo test --locked
 	$(TEST)/bin/python -m pytest $(ARGS)
 
-test-ci: dev-tools $(addsuffix /installed,$(CLUSTER) $(DEBIAN) $(LANGUAGES))
+test-ci: dev-tools $(addsuffix /installed,$(CLUSTER) $(DEBIAN) $(LANGUAGES) $(VULKAN))
 	cargo build --locked
 	$(call with,$(PROGRAMS) $(CLUSTER) $(DEBIAN)) \
 		$(DEV)/bin/python -m pytest -m 'ci and not verify' $(ARGS)
@@ -36,7 +37,7 @@ test-floors: $(FLOORS)/installed
 	cargo build --locked
 	$(FLOORS)/bin/python -m pytest tests/python/client $(ARGS)
 
-verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST)) gpu-bundle
+verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN)) gpu-bundle
 	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN)) \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
 
@@ -107,6 +108,6 @@ $(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
 $(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
 	scripts/install-tools debian
 
-$(addsuffix /installed,$(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(FLOORS) $(LANGUAGES)): \
-		.tools/%/installed: requirements/%.conda.txt
+FROM_CONDA := $(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(FLOORS) $(LANGUAGES) $(VULKAN)
+$(FROM_CONDA:=/installed): .tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*
