@@ -70,7 +70,7 @@ impl Info {
                 format!(
                     "{} of {}; {} mapped",
                     size(info.memory_used_bytes),
-                    size(limits.memory_bytes),
+                    size(limits.memory_limit_bytes),
                     size(info.memory_mapped_bytes)
                 ),
             ),
@@ -80,7 +80,7 @@ impl Info {
                     "{} of {}; up to {} each",
                     info.session_count,
                     limits.max_sessions,
-                    size(limits.session_memory_bytes)
+                    size(limits.session_memory_limit_bytes)
                 ),
             ),
             (

@@ -1,6 +1,6 @@
-//! Joins neighbouring CPU kernels, so that what passes between them is never stored.
+//! Joins CPU kernels, so that what passes between them is never stored.
 //!
-//! Nothing is rounded sooner or later than it was, so the results have the same bits.
+//! Nothing is rounded sooner or later than it was, so every number has the same bits.
 
 use smallvec::SmallVec;
 
@@ -15,6 +15,8 @@ pub(crate) const MOST_NODES: usize = 16;
 const MOST_KEPT: usize = 4096;
 /// A line is worth sifting if it is this many times longer than what is kept of it.
 const LEAST_SIFTING: usize = 32;
+/// How many kernels a product may be put off for, such as those that work out a mask.
+const MOST_PASSED: usize = 8;
 
 /// A product in f32 that goes through a map, a sort that keeps little, or both. Each reads all that
 /// the one before gives, in order, and the slots between them have no buffers. Only the CPU gets one.
@@ -44,17 +46,28 @@ impl Graph {
         let mut steps = Vec::new();
         for (index, mut kernel) in std::mem::take(&mut self.kernels).into_iter().enumerate() {
             let is_private = |slot: Slot| last_use[slot.0] <= index;
-            while let Some(before) = self.kernels.last()
-                && self.may_join(before, &kernel, is_private)
-                && let Some(before) = self.kernels.pop()
-            {
-                kernel = join(before, kernel);
-                steps.pop();
+            while let Some(place) = self.feeder(&kernel, is_private) {
+                kernel = join(self.kernels.remove(place), kernel);
+                steps.remove(place);
             }
             self.kernels.push(kernel);
             steps.push(self.blame(index));
         }
         self.steps = steps;
+    }
+
+    /// The place of a kernel so far that may be joined to `next`: the last, or a product that the
+    /// ones after it can do without.
+    fn feeder(&self, next: &Kernel, is_private: impl Fn(Slot) -> bool + Copy) -> Option<usize> {
+        let mut recent = self.kernels.iter().enumerate().rev().take(1 + MOST_PASSED);
+        let found = recent.find(|&(place, kernel)| {
+            let passed = &self.kernels[place + 1..];
+            let may_wait = matches!(kernel, Kernel::Matmul(_) | Kernel::Fused(_));
+            (passed.is_empty() || may_wait)
+                && self.may_join(kernel, next, is_private)
+                && passed.iter().all(|other| are_independent(kernel, other))
+        });
+        found.map(|(place, _)| place)
     }
 
     fn may_join(&self, first: &Kernel, second: &Kernel, is_private: impl Fn(Slot) -> bool) -> bool {
@@ -66,6 +79,9 @@ impl Graph {
             }
             _ => return false,
         };
+        if !is_private(link.slot) {
+            return false;
+        }
         let is_whole = |x: &Operand| {
             x.dtype == link.dtype
                 && x.layout.is_contiguous()
@@ -82,10 +98,10 @@ impl Graph {
             (Kernel::Map(next), None, _) => {
                 next.compute == Compute::F32 && next.expr.len() <= MOST_NODES
             }
-            (Kernel::Sort(sort), _, Some(product)) => may_sift(product, link, sort),
+            (Kernel::Sort(sort), _, Some(_)) => may_sift(link, sort),
             _ => false,
         };
-        if !(suits && has_f32_sums && is_private(link.slot) && is_whole(link)) {
+        if !(suits && has_f32_sums && is_whole(link)) {
             return false;
         }
         let (earlier, later, outputs) = (first.inputs(), second.inputs(), second.outputs());
@@ -100,6 +116,17 @@ impl Graph {
     }
 }
 
+/// Whether neither touches a slot that the other writes.
+fn are_independent(first: &Kernel, second: &Kernel) -> bool {
+    [(first, second), (second, first)]
+        .iter()
+        .all(|(one, other)| {
+            let written = other.outputs();
+            let mut touched = one.inputs().into_iter().chain(one.outputs());
+            touched.all(|x| written.iter().all(|y| y.slot != x.slot))
+        })
+}
+
 /// Whether storing the first's result would change nothing but a truth to 1.
 fn may_nest(first: &Map, second: &Map) -> bool {
     let dtype = first.output.dtype;
@@ -109,11 +136,10 @@ fn may_nest(first: &Map, second: &Map) -> bool {
         && first.expr.len() + second.expr.len() < MOST_NODES
 }
 
-fn may_sift(product: &Matmul, link: &Operand, sort: &Sort) -> bool {
+fn may_sift(link: &Operand, sort: &Sort) -> bool {
     let len = sort.input.size_from_end(0);
     sort.input.slot == link.slot
         && link.dtype == DType::F32
-        && len == product.output.size_from_end(0)
         && u32::try_from(len).is_ok()
         && (1..=MOST_KEPT.min(len / LEAST_SIFTING)).contains(&sort.kept())
 }

@@ -1,4 +1,4 @@
-//! The dozen kernels that every op lowers to, and that every backend runs.
+//! The few kernels that every op lowers to, and that backends run.
 //!
 //! Shapes are settled and operands are broadcast before a kernel is made, so a backend only follows
 //! strides. Unless a kernel says otherwise:
@@ -304,7 +304,11 @@ impl Kernel {
         let products = |count: f64| touched / 4.0 + count / 16.0;
         match self {
             Self::Matmul(k) => products(count(&k.output) * last(&k.a)),
-            Self::Fused(k) => products(count(&k.matmul.output) * (last(&k.matmul.a) + 32.0)),
+            Self::Fused(k) => {
+                let nodes = k.map.as_ref().map_or(0, |map| map.expr.len());
+                let sums = count(&k.matmul.output);
+                products(sums * (last(&k.matmul.a) + 32.0)) + sums * nodes as f64
+            }
             Self::Attention(k) => {
                 let keys = k.key.shape()[k.key.rank() - 2] as f64;
                 let queries = count(&k.output) / last(&k.output);

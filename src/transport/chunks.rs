@@ -1,4 +1,4 @@
-//! Takes the chunks of Upload and Download around tonic's codec, whose copies of them would be a
+//! Takes the chunks of Upload and Download around tonic's decoder, whose copies of them would be a
 //! third of a transfer's time. The bytes on the wire are the same.
 
 use std::pin::Pin;

@@ -20,7 +20,7 @@ pub(super) fn run(cx: &Context<'_>, fused: &Fused) -> Result<()> {
         return matmul::run_into(cx, matmul, map(), Outlet::Store(Writer::new(cx, output)));
     };
     let mut space = sift::space(cx, sort)?;
-    let sieve = Sieve::new(cx, sort, &mut space);
+    let sieve = Sieve::new(cx, sort, &mut space)?;
     let offer = |index, scores: &[f32]| sieve.offer(index, scores);
     matmul::run_into(cx, matmul, map(), Outlet::Offer(&offer))?;
     sieve.write(cx)

@@ -63,24 +63,35 @@ fn key(score: f32, flip: u32) -> u32 {
 }
 
 impl<'a> Sieve<'a> {
-    pub(super) fn new(cx: &Context<'a>, sort: &'a Sort, space: &'a mut [Entry]) -> Self {
-        let line = |entries| Line {
-            bar: AtomicU64::new(u64::MAX),
-            entries: Mutex::new((0, entries)),
-        };
-        Self {
+    pub(super) fn new(cx: &Context<'a>, sort: &'a Sort, space: &'a mut [Entry]) -> Result<Self> {
+        let mut lines = Vec::with_capacity(lines(sort));
+        for (nth, entries) in space.chunks_mut(2 * sort.kept()).enumerate() {
+            cx.check_sometimes(nth)?;
+            lines.push(Line {
+                bar: AtomicU64::new(u64::MAX),
+                entries: Mutex::new((0, entries)),
+            });
+        }
+        Ok(Self {
             isa: cx.isa(),
             sort,
             len: sort.input.size_from_end(0),
             kept: sort.kept(),
             mask: sort.mask.as_ref().map(|mask| Reader::new(cx, mask)),
-            lines: space.chunks_mut(2 * sort.kept()).map(line).collect(),
+            lines,
+        })
+    }
+
+    /// Takes scores from this row-major index on.
+    pub(super) fn offer(&self, mut index: usize, mut scores: &[f32]) {
+        while !scores.is_empty() {
+            let (some, rest) = scores.split_at(scores.len().min(self.len - index % self.len));
+            self.offer_to(&self.lines[index / self.len], index, some);
+            (index, scores) = (index + some.len(), rest);
         }
     }
 
-    /// Takes part of one line, from this row-major index on.
-    pub(super) fn offer(&self, index: usize, scores: &[f32]) {
-        let line = &self.lines[index / self.len];
+    fn offer_to(&self, line: &Line<'_>, index: usize, scores: &[f32]) {
         let flip = if self.sort.descending { u32::MAX } else { 0 };
         for (scores, first) in scores.chunks(GLANCE).zip((index..).step_by(GLANCE)) {
             let bar = (line.bar.load(Relaxed) >> 32) as u32;

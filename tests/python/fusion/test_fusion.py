@@ -144,18 +144,50 @@ def test_a_search(servers, dtype, rows):
 
 
 def test_the_scores_of_a_search_never_exist(servers):
-    steps = [
-        step("matmul", "y", a="q", b="table", transpose_b=True),
-        step("multiply", "y", a="y", b_value=0.5),
-        step("top_k", ["scores", "rows"], input="y", k=10, mask="mask"),
-    ]
+    product = step("matmul", "y", a="q", b="table", transpose_b=True)
+    mask = step("equal", "mask", a="tags", b_int_value=1)
+    scale = step("multiply", "y", a="y", b_value=0.5)
+    best = step("top_k", ["scores", "rows"], input="y", k=10, mask="mask")
+    random = np.random.default_rng(0)
     inputs = {
-        "q": np.ones((256, 4), np.float32),
-        "table": np.ones((65_536, 4), np.float32),
-        "mask": np.ones(65_536, bool),
+        "q": random.standard_normal((256, 4), np.float32),
+        "table": random.standard_normal((65_536, 4), np.float32),
+        "tags": random.integers(3, size=65_536).astype(np.int8),
     }
+    for steps in ([mask, product, scale], [product, mask, scale], [product, scale, mask]):
+        together, apart = peaks(servers.first, [*steps, best], inputs, ["rows"])
+        assert together < 4 * MIB and apart > 64 * MIB
+    assert_same_apart(servers, [product, mask, scale, best], inputs, ["scores", "rows"])
+
+
+def test_a_product_does_not_wait_for_a_step_that_reads_it(servers):
+    steps = [
+        step("matmul", "y", a="x", b="x", transpose_b=True),
+        step("max", "largest", input="y"),
+        step("divide", "y", a="y", b="largest"),
+        step("less", "mask", a="y", b_value=0.3),
+        step("top_k", ["scores", "rows"], input="y", k=3, mask="mask"),
+    ]
+    inputs = {"x": np.random.default_rng(0).standard_normal((200, 16), np.float32)}
+    assert_same_apart(servers, steps, inputs, ["scores", "rows"])
+
+
+@pytest.mark.parametrize("bias", [None, "bias"])
+@pytest.mark.parametrize("shape", [(100_000,), (100, 1000), (1000, 100)])
+def test_a_search_of_tables_times_a_vector(servers, shape, bias):
+    random = np.random.default_rng(0)
+    inputs = {
+        "table": random.standard_normal((*shape, 32), np.float32),
+        "q": random.standard_normal(32, np.float32),
+        "bias": random.standard_normal(shape, np.float32),
+    }
+    steps = [
+        step("matmul", "y", a="table", b="q", bias=bias),
+        step("top_k", ["scores", "rows"], input="y", k=3),
+    ]
+    assert_same_apart(servers, steps, inputs, ["scores", "rows"])
     together, apart = peaks(servers.first, steps, inputs, ["rows"])
-    assert together < 4 * MIB and apart > 64 * MIB
+    assert apart - together > 200_000
 
 
 def test_what_passes_along_a_chain_never_exists(servers):

@@ -62,9 +62,9 @@ def test_weights_in_other_views(callers, dtype, precision):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "q4_k", "q8_0"])
-def test_a_nan_among_fast_activations_reaches_its_own_row(caller, dtype):
+def test_fast_rows_of_nan_zero_or_tiny_values_keep_their_own_results(caller, dtype):
     x = np.ones((9, 256), np.float32)
-    x[2, 100], x[5] = np.nan, 0
+    x[2, 100], x[5], x[6] = np.nan, 0, 2e-37
     steps = [step("matmul", "y", a="x", b="w", transpose_b=True, precision="PRECISION_FAST")]
     [y] = caller.fetch(steps, {"x": x, "w": encoded(caller, np.ones((7, 256), np.float32), dtype)})
     np.testing.assert_allclose(y, np.repeat(x.sum(axis=1, keepdims=True), 7, axis=1), rtol=1e-2)

@@ -12,8 +12,8 @@ from wire import connect
 
 # A value for each flag, where GetServerInfo reports it, and what it reports.
 SETTINGS = {
-    "memory-limit": ("2GB", "limits.memory_bytes", 2 * 10**9),
-    "session-memory-limit": ("512MiB", "limits.session_memory_bytes", 512 * MIB),
+    "memory-limit": ("2GB", "limits.memory_limit_bytes", 2 * 10**9),
+    "session-memory-limit": ("512MiB", "limits.session_memory_limit_bytes", 512 * MIB),
     "threads": ("3", "threads", 3),
     "device": ("cpu", "default_device", "cpu"),
     "replica": ("east-1", "replica", "east-1"),
@@ -63,7 +63,7 @@ def test_variables_set_what_the_server_reports(start):
 def test_a_flag_beats_its_variable(start):
     caller = start("--memory-limit=1GiB", env=os.environ | {"TENSIDE_MEMORY_LIMIT": "2GiB"})
     limits = caller.call("GetServerInfo").limits
-    assert limits.memory_bytes == limits.session_memory_bytes == GIB
+    assert limits.memory_limit_bytes == limits.session_memory_limit_bytes == GIB
 
 
 def test_the_help_gives_a_variable_for_every_flag_and_the_default_address():

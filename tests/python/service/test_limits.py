@@ -21,7 +21,7 @@ def filled(size, name="x"):
 def test_the_server_reports_the_default_limits(caller):
     limits = caller.call("GetServerInfo").limits
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    assert 0 < limits.session_memory_bytes == limits.memory_bytes <= 0.801 * machine
+    assert 0 < limits.session_memory_limit_bytes == limits.memory_limit_bytes <= 0.801 * machine
     assert (limits.max_rank, limits.max_steps, limits.max_name_bytes) == (16, 65_536, 512)
     assert (limits.max_message_bytes, limits.chunk_bytes) == (64 * MIB, MIB)
     assert limits.default_fetch_bytes == 4 * MIB

@@ -17,7 +17,7 @@ def test_a_session_takes_the_servers_defaults(session):
     info, opened = session.call("GetServerInfo"), session.call("GetSession").session
     assert opened.id == session.session_id
     assert opened.ttl == info.limits.default_ttl
-    assert opened.memory_limit_bytes == info.limits.session_memory_bytes
+    assert opened.memory_limit_bytes == info.limits.session_memory_limit_bytes
     assert opened.device == info.default_device == "cpu"
     assert opened.name_count == 0
 

@@ -23,7 +23,7 @@ const TURNED: usize = 32;
 /// Where results go, by their row-major index.
 pub(in crate::backend::cpu) enum Outlet<'a> {
     Store(Writer<'a>),
-    /// Takes part of one row. The sums are f32.
+    /// Takes consecutive results. The sums are f32.
     Offer(&'a (dyn Fn(usize, &[f32]) + Sync)),
 }
 

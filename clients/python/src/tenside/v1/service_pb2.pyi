@@ -75,7 +75,7 @@ class VolumeInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., writable: bool = ..., mapped: bool = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_rank", "max_message_bytes", "chunk_bytes", "default_fetch_bytes", "max_steps", "max_name_bytes", "max_names", "max_sessions", "default_ttl", "max_ttl", "max_run_time", "memory_bytes", "session_memory_bytes", "upload_ttl", "max_connections", "max_streams", "max_calls", "max_queue", "max_transit_bytes", "stall_timeout")
+    __slots__ = ("max_rank", "max_message_bytes", "chunk_bytes", "default_fetch_bytes", "max_steps", "max_name_bytes", "max_names", "max_sessions", "default_ttl", "max_ttl", "max_run_time", "memory_limit_bytes", "session_memory_limit_bytes", "upload_ttl", "max_connections", "max_streams", "max_calls", "max_queue", "max_transit_bytes", "stall_timeout")
     MAX_RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -87,8 +87,8 @@ class Limits(_message.Message):
     DEFAULT_TTL_FIELD_NUMBER: _ClassVar[int]
     MAX_TTL_FIELD_NUMBER: _ClassVar[int]
     MAX_RUN_TIME_FIELD_NUMBER: _ClassVar[int]
-    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
-    SESSION_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SESSION_MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_TTL_FIELD_NUMBER: _ClassVar[int]
     MAX_CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
     MAX_STREAMS_FIELD_NUMBER: _ClassVar[int]
@@ -107,8 +107,8 @@ class Limits(_message.Message):
     default_ttl: _duration_pb2.Duration
     max_ttl: _duration_pb2.Duration
     max_run_time: _duration_pb2.Duration
-    memory_bytes: int
-    session_memory_bytes: int
+    memory_limit_bytes: int
+    session_memory_limit_bytes: int
     upload_ttl: _duration_pb2.Duration
     max_connections: int
     max_streams: int
@@ -116,7 +116,7 @@ class Limits(_message.Message):
     max_queue: int
     max_transit_bytes: int
     stall_timeout: _duration_pb2.Duration
-    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., session_memory_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_connections: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_calls: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_transit_bytes: _Optional[int] = ..., stall_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_limit_bytes: _Optional[int] = ..., session_memory_limit_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_connections: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_calls: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_transit_bytes: _Optional[int] = ..., stall_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "ttl", "device", "memory_limit_bytes", "memory_used_bytes", "name_count", "device_memory_used_bytes")

@@ -40,8 +40,9 @@ impl Rounded {
             let largest = lanes::fold(&values, 0.0, f32::abs, f32::or_larger);
             // Through the scale, a NaN or an infinity reaches every result of its row.
             let poison = lanes::fold(&values, 0.0, |value| value * 0.0, |a, b| a + b);
-            rounded.scale = [largest / 127.0 + poison; 16];
             let by = (127.0 / largest).min(f32::MAX);
+            let scale = if largest == 0.0 { 0.0 } else { by.recip() };
+            rounded.scale = [scale + poison; 16];
             for (code, value) in rounded.codes.iter_mut().zip(values) {
                 // The sum is so large that its last bits are the rounded product.
                 *code = (value * by + 12_582_912.0).to_bits() as i8;
