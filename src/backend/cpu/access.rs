@@ -210,7 +210,7 @@ impl<'a> Sink<'a> {
         self.dtype
     }
 
-    pub(super) fn address(&self) -> *const u8 {
+    pub(super) fn address(&self) -> *mut u8 {
         self.span.start
     }
 

@@ -136,7 +136,7 @@ fn run_in<T: Real>(cx: &Context<'_>, micro: &dyn Micro<T>, attention: &Attention
         plan.tiles(),
         || cx.scratch::<T>(plan.space()),
         |space, tile| {
-            // A causal head's last queries see the most keys, so they go first.
+            // A causal head's last queries see the most keys, so they come first.
             let queries = piece(plan.queries, plan.width, blocks - 1 - tile % blocks);
             job.attend(tile / blocks, queries, Spaces::new(plan, space))
         },

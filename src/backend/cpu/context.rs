@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::Cpu;
 use super::access::{Sink, Source, Span};
 use super::isa::Isa;
+use super::shares::Shares;
 use super::workers::on_workers;
 use crate::backend::{Buffers, Cancel};
 use crate::error::Result;
@@ -82,7 +83,8 @@ impl<'a> Context<'a> {
     }
 
     /// Runs `body` on each of `0..count`, in any order and on any thread, until one fails or the
-    /// call is cancelled. A tile should take between about 20 µs and 2 ms.
+    /// call is cancelled. A tile should take between about 20 µs and 2 ms. A thread mostly gets
+    /// consecutive ones.
     pub(super) fn tiles(
         &self,
         count: usize,
@@ -101,17 +103,17 @@ impl<'a> Context<'a> {
         if count == 1 {
             return body(&mut start()?, 0);
         }
-        let next = AtomicUsize::new(0);
-        let claim = || Some(next.fetch_add(1, Relaxed)).filter(|&tile| tile < count);
+        let workers = self.cpu.workers(count);
+        let shares = Shares::new(count, workers);
         let work = || {
-            let Some(first) = claim() else { return Ok(()) };
+            let mut tiles = shares.join().peekable();
+            if tiles.peek().is_none() {
+                return Ok(());
+            }
             let mut state = start()?;
-            let mut tiles = std::iter::once(first).chain(std::iter::from_fn(claim));
             tiles.try_for_each(|tile| self.check().and_then(|()| body(&mut state, tile)))
         };
-        on_workers(self.cpu.workers(count), &|| {
-            work().inspect_err(|_| next.store(count, Relaxed))
-        })
+        on_workers(workers, &|| work().inspect_err(|_| shares.clear()))
     }
 
     /// As [`Self::tiles_with`], with a tile for each `len` elements of `data`.

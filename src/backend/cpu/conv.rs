@@ -27,6 +27,7 @@ pub(super) fn scratch(cpu: &Cpu, conv: &Conv) -> usize {
         cpu,
         &cpu.isa,
         sizes(conv),
+        false,
         false
     )
     .scratch(cpu))
@@ -57,7 +58,8 @@ fn run_in<T: Number>(cx: &Context<'_>, micro: &dyn Micro<T>, conv: &Conv) -> Res
         source: cx.source(&conv.input),
     };
     let weights = Stack::new(cx.source(&conv.weight), &weights);
-    Blocking::new(cx.cpu(), micro, sizes, false).run(cx, micro, &weights, &patches, &epilogue)
+    Blocking::new(cx.cpu(), micro, sizes, false, false)
+        .run(cx, micro, &weights, &patches, &epilogue)
 }
 
 /// A matrix for each image and group, with a row for each weight and a column for each result.

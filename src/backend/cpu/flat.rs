@@ -64,8 +64,8 @@ impl<'a> Writer<'a> {
         Self { sink, walk }
     }
 
-    /// An element's address and size, for prefetching.
-    pub(super) fn address(&self, index: usize) -> (*const u8, usize) {
+    /// An element's address and size.
+    pub(super) fn address(&self, index: usize) -> (*mut u8, usize) {
         let size = self.sink.dtype().block_bytes();
         (
             self.sink

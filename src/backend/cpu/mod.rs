@@ -27,6 +27,7 @@ mod resample;
 mod row_norm;
 mod scan;
 mod scatter;
+mod shares;
 mod sift;
 mod sort;
 mod tiling;

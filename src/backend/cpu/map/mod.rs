@@ -37,21 +37,10 @@ fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
         evaluator.fill_constants(&mut registers, width);
         Ok(registers)
     };
-    let is_computed = !matches!(map.expr.last(), Some(Node::Input(_) | Node::Constant(_)));
     cx.tiles_with(count.div_ceil(TILE), start, |registers, tile| {
         for chunk in pieces(piece(count, TILE, tile), width) {
-            let first = chunk.start;
             // SAFETY: chunks do not overlap.
-            unsafe {
-                if is_computed && output.is_direct::<T>(first, chunk.len()) {
-                    evaluator.evaluate(chunk, &[], registers, width, Some(&output));
-                } else {
-                    output.store(
-                        first,
-                        evaluator.evaluate(chunk, &[], registers, width, None),
-                    );
-                }
-            }
+            unsafe { evaluator.store(chunk, &[], registers, width, &output) };
         }
         Ok(())
     })
@@ -86,6 +75,27 @@ impl<'a> Evaluator<'a> {
                     Err(_) => T::from_u64(value as u64),
                 }),
                 _ => {}
+            }
+        }
+    }
+
+    /// Evaluates a chunk of the output, which the caller has to itself.
+    pub(super) unsafe fn store<T: Functions>(
+        &self,
+        chunk: Range<usize>,
+        fed: &[T],
+        registers: &mut [T],
+        width: usize,
+        output: &Writer<'_>,
+    ) {
+        let is_computed = !matches!(self.expr.last(), Some(Node::Input(_) | Node::Constant(_)));
+        let first = chunk.start;
+        // SAFETY: as the caller promises.
+        unsafe {
+            if is_computed && output.is_direct::<T>(first, chunk.len()) {
+                self.evaluate(chunk, fed, registers, width, Some(output));
+            } else {
+                output.store(first, self.evaluate(chunk, fed, registers, width, None));
             }
         }
     }

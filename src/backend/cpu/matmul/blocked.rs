@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use super::epilogue::{BAND, Epilogue};
+use super::epilogue::{BAND, Epilogue, most_rows};
 use super::matrix::{Rows, Stack};
-use super::micro::{Geometry, Micro, ROWS, Sums};
+use super::micro::{Geometry, Micro, ROWS, Route, Sums};
 use crate::backend::cpu::context::Scratch;
 use crate::backend::cpu::number::Number;
 use crate::backend::cpu::tiling::{piece, pieces};
@@ -65,6 +65,8 @@ pub(in crate::backend::cpu) struct Blocking {
     rows: usize,
     depth: usize,
     columns: usize,
+    /// How many rows are finished at once.
+    finished: usize,
 }
 
 struct Worker<'a, T> {
@@ -76,12 +78,14 @@ struct Worker<'a, T> {
 }
 
 impl Blocking {
-    /// `streams` says that the right operand's rows are consecutive in memory.
+    /// `streams` says that the right operand's rows are consecutive in memory, and `transposed` that
+    /// the epilogue is.
     pub(in crate::backend::cpu) fn new<T>(
         cpu: &Cpu,
         micro: &dyn Micro<T>,
         whole: Sizes,
         streams: bool,
+        transposed: bool,
     ) -> Self {
         let geometry = micro.geometry();
         let padded = whole.columns.next_multiple_of(geometry.lanes);
@@ -91,7 +95,7 @@ impl Blocking {
         } else {
             let columns = padded.min(128);
             let depth = PACKED_BYTES / size_of::<T>() / columns.next_power_of_two();
-            (columns, depth.min(1024))
+            (columns, depth.min(2048))
         };
         let even = whole
             .depth
@@ -110,27 +114,34 @@ impl Blocking {
 
         let work = [whole.batches, whole.rows, whole.depth, padded].map(|size| size as f64);
         let shares = (work.iter().product::<f64>() / LEAST_WORK) as usize;
-        let wanted = if cpu.threads > 1 {
-            shares.clamp(1, 2 * cpu.threads)
-        } else {
-            1
+        // With one pass, the tiles down a column share what is packed, so they can be small.
+        let ([wide, fine], unit) = match (cpu.threads, whole.depth <= depth) {
+            (1, _) => ([1, 1], ROWS),
+            (threads, true) if transposed => ([threads, 8 * threads], BAND),
+            (threads, true) => ([threads, 8 * threads], ROWS),
+            (threads, false) => ([2 * threads; 2], ROWS),
         };
+        let [wide, fine] = [wide, fine].map(|wanted| shares.clamp(1, wanted));
         let tiles = |columns: usize| whole.batches * padded.div_ceil(columns);
         // The others wait for whoever has the last tile, so a large product gets narrower ones.
-        if columns == 128 && cpu.threads > 1 && tiles(columns) < (shares / 4).min(8 * cpu.threads) {
+        if columns == 128
+            && whole.depth > depth
+            && cpu.threads > 1
+            && tiles(columns) < (shares / 4).min(8 * cpu.threads)
+        {
             columns = 64;
         }
-        while tiles(columns) < wanted && columns > geometry.panel {
+        while tiles(columns) < wide && columns > geometry.panel {
             columns = (columns / 2).next_multiple_of(geometry.panel);
         }
         let row_blocks = whole
             .rows
             .div_ceil(MOST_ROWS)
-            .max(wanted.div_ceil(tiles(columns)));
+            .max(fine.div_ceil(tiles(columns)));
         let rows = whole
             .rows
             .div_ceil(row_blocks)
-            .next_multiple_of(ROWS)
+            .next_multiple_of(unit)
             .min(whole.rows);
         Self {
             whole,
@@ -139,6 +150,7 @@ impl Blocking {
             rows,
             depth,
             columns,
+            finished: most_rows(transposed),
         }
     }
 
@@ -161,7 +173,11 @@ impl Blocking {
     /// The elements in a worker's packed block, band and sums.
     fn spaces(&self) -> [usize; 3] {
         let band = self.rows.min(BAND);
-        let unfinished = if self.has_one_pass() { band } else { self.rows };
+        let unfinished = if self.has_one_pass() {
+            self.rows.min(self.finished)
+        } else {
+            self.rows
+        };
         [
             self.depth * self.columns,
             band * self.depth,
@@ -192,10 +208,10 @@ impl Blocking {
         };
         cx.tiles_with(self.tiles(), start, |worker, tile| {
             let batch = tile / (down * across);
-            let rows = piece(self.whole.rows, self.rows, tile / across % down);
+            let rows = piece(self.whole.rows, self.rows, tile % down);
             let (left, columns) = (
                 left.get(batch),
-                piece(self.whole.columns, self.columns, tile % across),
+                piece(self.whole.columns, self.columns, tile / down % across),
             );
             let passes = self.whole.depth.div_ceil(self.depth).max(1);
             for pass in 0..passes {
@@ -204,40 +220,47 @@ impl Blocking {
                 if std::mem::replace(&mut worker.holds, wanted) != wanted {
                     self.pack(right, batch, &depth, &columns, &mut worker.packed);
                 }
-                for (nth, band) in pieces(rows.clone(), BAND).enumerate() {
-                    if nth % 4 == 3 || (nth == 0 && pass % 4 == 3) {
+                let is_last = pass + 1 == passes;
+                for some in pieces(rows.clone(), self.finished) {
+                    if some.start > rows.start || pass % 4 == 3 {
                         cx.check()?;
                     }
-                    let left = match (left.borrow(&band, &depth), &mut worker.band) {
-                        (Some(borrowed), _) => borrowed,
-                        (None, Some(spare)) => left.read(band.clone(), depth.clone(), spare),
-                        (None, none) => left.read(
-                            band.clone(),
-                            depth.clone(),
-                            none.insert(cx.scratch(band_len)?),
-                        ),
-                    };
                     let first = if self.has_one_pass() {
                         0
                     } else {
-                        nth * BAND * self.columns
+                        some.start - rows.start
                     };
-                    let sums = &mut worker.sums[first..];
-                    let all = Sums {
-                        data: sums,
-                        rows: band.len(),
-                        columns: columns.len(),
-                        stride: self.columns,
-                        add: pass > 0,
-                        bound_for: epilogue
-                            .destination(batch, band.start, columns.start)
-                            .filter(|_| pass + 1 == passes),
-                    };
-                    self.multiply(micro, left, &worker.packed, depth.len(), all);
-                    if pass + 1 == passes {
-                        // SAFETY: tiles do not overlap.
+                    let sums = &mut worker.sums[first * self.columns..];
+                    // SAFETY: tiles do not overlap.
+                    let destination = is_last.then(|| unsafe {
+                        epilogue.destination::<T>(batch, &some, &columns, self.geometry.lanes)
+                    });
+                    let destination = destination.flatten();
+                    for band in pieces(some.clone(), BAND) {
+                        let left = match (left.borrow(&band, &depth), &mut worker.band) {
+                            (Some(borrowed), _) => borrowed,
+                            (None, Some(spare)) => left.read(band.clone(), depth.clone(), spare),
+                            (None, none) => left.read(
+                                band.clone(),
+                                depth.clone(),
+                                none.insert(cx.scratch(band_len)?),
+                            ),
+                        };
+                        let skipped = band.start - some.start;
+                        let all = Sums {
+                            data: &mut sums[skipped * self.columns..],
+                            rows: band.len(),
+                            columns: columns.len(),
+                            stride: self.columns,
+                            add: pass > 0,
+                            bound_for: destination.map(|all| all.skip(skipped, 0)),
+                        };
+                        self.multiply(micro, left, &worker.packed, depth.len(), all);
+                    }
+                    if is_last && destination.is_none_or(|to| to.route != Route::Direct) {
+                        // SAFETY: as above.
                         unsafe {
-                            epilogue.finish(batch, band, columns.clone(), sums, self.columns)
+                            epilogue.finish(batch, some, columns.clone(), sums, self.columns)
                         };
                     }
                 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 
-use super::micro::Destination;
+use super::micro::{Destination, Route};
 use crate::backend::cpu::Context;
 use crate::backend::cpu::flat::{Reader, Writer};
 use crate::backend::cpu::isa::{Isa, vectorized};
@@ -14,11 +14,20 @@ use crate::backend::cpu::tiling::pieces;
 use crate::backend::cpu::transpose::transpose;
 use crate::kernel::{MOST_NODES, Operand};
 
-/// The most rows that are finished at once; a multiple of the rows in a register tile.
+/// How many rows are best finished at once; a multiple of the rows in a register tile.
 pub(super) const BAND: usize = 48;
-const STAGE: usize = 128;
+/// The same if they are transposed, and so the length of the runs that are stored.
+const TALL_BAND: usize = 4 * BAND;
+const STAGE: usize = 192;
 /// How many columns are transposed at a time.
-const TURNED: usize = 32;
+const TURNED: usize = 16;
+
+type Registers = [f32; MOST_NODES * STAGE];
+
+/// The most rows that [`Epilogue::finish`] takes.
+pub(super) fn most_rows(transposed: bool) -> usize {
+    if transposed { TALL_BAND } else { BAND }
+}
 
 /// Where results go, by their row-major index.
 pub(in crate::backend::cpu) enum Outlet<'a> {
@@ -95,23 +104,48 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// Where sums from this corner on go, if their rows are stored as rows.
-    pub(super) fn destination(
+    /// Where a rectangle of sums goes, which the caller has to itself. If its route is direct, they
+    /// need no finishing.
+    pub(super) unsafe fn destination<T: Number>(
         &self,
         batch: usize,
-        row: usize,
-        column: usize,
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+        lanes: usize,
     ) -> Option<Destination> {
-        let (Outlet::Store(output), false) = (&self.outlet, self.transposed) else {
+        let Outlet::Store(output) = &self.outlet else {
             return None;
         };
-        let (start, element_bytes) =
-            output.address((batch * self.rows + row) * self.columns + column);
+        let is_plain = self.scales.is_none() && self.bias.is_none() && self.map.is_none();
+        let (first, route) = if self.transposed {
+            let first = self.index(batch, columns.start, rows.start);
+            (first, Route::Transposed)
+        } else {
+            let first = self.index(batch, rows.start, columns.start);
+            let reach = (rows.len() - 1) * self.columns + columns.len();
+            let is_direct = is_plain
+                && columns.len().is_multiple_of(lanes)
+                && output.is_direct::<T>(first, reach);
+            (
+                first,
+                if is_direct {
+                    Route::Direct
+                } else {
+                    Route::Later
+                },
+            )
+        };
+        let (start, element_bytes) = output.address(first);
         Some(Destination {
             start,
             element_bytes,
             stride: self.columns,
+            route,
         })
+    }
+
+    fn index(&self, batch: usize, row: usize, column: usize) -> usize {
+        (batch * self.rows + row) * self.columns + column
     }
 
     /// Finishes a rectangle of one product, which the caller has to itself.
@@ -123,58 +157,54 @@ impl<'a> Epilogue<'a> {
         sums: &mut [T],
         stride: usize,
     ) {
-        let index = |row, column| (batch * self.rows + row) * self.columns + column;
-        if !self.transposed {
-            let (index, rows, columns) =
-                (index(rows.start, columns.start), rows.len(), columns.len());
-            // SAFETY: this is the caller's rectangle.
-            return unsafe {
-                self.finish_block(Block {
-                    index,
-                    rows,
-                    columns,
-                    sums,
-                    stride,
-                })
+        let mut registers;
+        let mut map = match &self.map {
+            None => None,
+            Some(map) => {
+                registers = [0.0; MOST_NODES * STAGE];
+                map.fill_constants(&mut registers, STAGE);
+                Some((map, &mut registers))
+            }
+        };
+        let mut finish = |index, [rows, columns]: [usize; 2], sums: &mut [T], stride| {
+            let block = Block {
+                index,
+                rows,
+                columns,
+                sums,
+                stride,
             };
+            let map = map
+                .as_mut()
+                .map(|(map, registers)| (*map, &mut **registers));
+            // SAFETY: each block lies in the caller's rectangle.
+            unsafe { self.finish_block(block, map) }
+        };
+        if !self.transposed {
+            let index = self.index(batch, rows.start, columns.start);
+            return finish(index, [rows.len(), columns.len()], sums, stride);
         } else if self.columns == 1 && self.scales.is_none() && self.bias.is_none() {
             // A single row lies as a single column does.
-            let (index, columns) = (index(columns.start, 0), columns.len());
-            // SAFETY: as above.
-            return unsafe {
-                self.finish_block(Block {
-                    index,
-                    rows: 1,
-                    columns,
-                    sums,
-                    stride,
-                })
-            };
+            let index = self.index(batch, columns.start, 0);
+            return finish(index, [1, columns.len()], sums, stride);
         }
-        let mut turned = [T::ZERO; TURNED * BAND];
+        let mut turned = [T::ZERO; TURNED * TALL_BAND];
         for some in pieces(columns.clone(), TURNED) {
-            let from = &sums[some.start - columns.start..];
-            transpose(
-                self.isa,
+            let (from, sizes) = (
+                &sums[some.start - columns.start..],
                 [rows.len(), some.len()],
-                from,
-                stride,
-                &mut turned,
-                BAND,
             );
-            let block = Block {
-                index: index(some.start, rows.start),
-                rows: some.len(),
-                columns: rows.len(),
-                sums: &mut turned,
-                stride: BAND,
-            };
-            // SAFETY: it lies in the caller's rectangle.
-            unsafe { self.finish_block(block) };
+            transpose(self.isa, sizes, from, stride, &mut turned, TALL_BAND);
+            let index = self.index(batch, some.start, rows.start);
+            finish(index, [some.len(), rows.len()], &mut turned, TALL_BAND);
         }
     }
 
-    unsafe fn finish_block<T: Number>(&self, mut block: Block<'_, T>) {
+    unsafe fn finish_block<T: Number>(
+        &self,
+        mut block: Block<'_, T>,
+        map: Option<(&Evaluator<'_>, &mut Registers)>,
+    ) {
         if let Some(scales) = &self.scales {
             self.apply(scales, &mut block, T::times);
         }
@@ -185,17 +215,22 @@ impl<'a> Epilogue<'a> {
         let rows = rows
             .map(|sums| &sums[..block.columns])
             .zip((block.index..).step_by(self.columns));
-        let Some(map) = &self.map else {
+        let Some((map, registers)) = map else {
             // SAFETY: the caller has the block to itself.
             return rows.for_each(|(sums, index)| unsafe { self.send(index, sums) });
         };
-        let mut registers = [0f32; MOST_NODES * STAGE];
-        map.fill_constants(&mut registers, STAGE);
         for (sums, index) in rows {
             for (sums, first) in cast_slice(sums).chunks(STAGE).zip((index..).step_by(STAGE)) {
                 let run = first..first + sums.len();
                 // SAFETY: as above.
-                unsafe { self.send(first, map.evaluate(run, sums, &mut registers, STAGE, None)) };
+                unsafe {
+                    match &self.outlet {
+                        Outlet::Store(output) => map.store(run, sums, registers, STAGE, output),
+                        Outlet::Offer(offer) => {
+                            offer(first, map.evaluate(run, sums, registers, STAGE, None));
+                        }
+                    }
+                }
             }
         }
     }

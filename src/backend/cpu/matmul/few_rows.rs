@@ -15,6 +15,11 @@ const SPAN: usize = 16 << 10;
 /// How much of the many rows' depth is decoded at a time, so that it stays in the L1 cache.
 const DECODED: usize = 1024;
 
+/// Staged rows start on cache lines, and a power of two apart they would share the L1 cache's sets.
+fn staged_stride(len: usize) -> usize {
+    len.next_multiple_of(16) + 80
+}
+
 /// How many of the many rows make a tile.
 fn group(sizes: Sizes) -> usize {
     let group = ((256 << 10) / sizes.depth).clamp(1, 1024);
@@ -25,7 +30,7 @@ fn group(sizes: Sizes) -> usize {
 fn spaces(sizes: Sizes) -> [usize; 3] {
     let decoded = dot_group(sizes.rows) * sizes.depth.min(DECODED);
     [
-        sizes.rows * sizes.depth.min(SPAN),
+        sizes.rows * staged_stride(sizes.depth.min(SPAN)),
         decoded,
         sizes.rows * group(sizes),
     ]
@@ -64,11 +69,12 @@ pub(super) fn run<T: Number>(
                 if nth > 0 {
                     cx.check()?;
                 }
+                let stride = staged_stride(span.len());
                 if holds.replace((batch, nth)) != Some((batch, nth)) {
                     few.get(batch)
-                        .load(0..sizes.rows, span.clone(), staged, span.len());
+                        .load(0..sizes.rows, span.clone(), staged, stride);
                 }
-                let few = |from: usize| Rows::dense(&staged[from - span.start..], span.len());
+                let few = |from: usize| Rows::dense(&staged[from - span.start..], stride);
                 let all = Sums {
                     data: sums,
                     rows: sizes.rows,
@@ -86,7 +92,7 @@ pub(super) fn run<T: Number>(
                     && let Some(halves) = super::halves::Halves::new(cx.isa(), many.dtype())
                     && let Some(many) = many.stored(columns.start, span.start)
                 {
-                    let few = Rows::dense(bytemuck::cast_slice(staged), span.len());
+                    let few = Rows::dense(bytemuck::cast_slice(staged), stride);
                     halves.dots(few, many, span.len(), all.cast());
                     continue;
                 }

@@ -18,26 +18,51 @@ pub(in crate::backend::cpu) struct Sums<'a, T> {
     pub(in crate::backend::cpu) stride: usize,
     /// Whether the product is added to what is there.
     pub(in crate::backend::cpu) add: bool,
-    /// Where they will be stored next, which is fetched while they are worked out.
+    /// Where they will end up, which is fetched while they are worked out.
     pub(in crate::backend::cpu) bound_for: Option<Destination>,
 }
 
-/// Rows in memory that are only ever prefetched.
+/// A corner of the output, whose rows are `stride` elements apart.
 #[derive(Clone, Copy)]
 pub(in crate::backend::cpu) struct Destination {
-    pub(super) start: *const u8,
+    pub(super) start: *mut u8,
     pub(super) element_bytes: usize,
     pub(super) stride: usize,
+    pub(super) route: Route,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Route {
+    /// [`Micro::multiply`] stores the sums there itself. Whoever says so has the rectangle to
+    /// itself, and it has whole vectors.
+    Direct,
+    Later,
+    /// Later, with rows as columns.
+    Transposed,
 }
 
 impl Destination {
+    /// The place of a sum.
     #[inline(always)]
     pub(super) fn skip(self, rows: usize, columns: usize) -> Self {
-        let bytes = (rows * self.stride + columns) * self.element_bytes;
+        let elements = match self.route {
+            Route::Transposed => columns * self.stride + rows,
+            _ => rows * self.stride + columns,
+        };
         Self {
-            start: self.start.wrapping_add(bytes),
+            start: self.start.wrapping_add(elements * self.element_bytes),
             ..self
         }
+    }
+
+    /// Called for each row and each `line`th column, it fetches the whole rectangle.
+    #[inline(always)]
+    fn prefetch(self, row: usize, column: usize, line: usize) {
+        let turn = match self.route {
+            Route::Transposed => row % line,
+            _ => 0,
+        };
+        prefetch(self.skip(row - turn, column + turn).start);
     }
 }
 
@@ -310,9 +335,10 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
         }};
     }
     if let Some(destination) = sums.bound_for {
+        let line = 64 / size_of::<T>();
         for row in 0..R {
-            for column in (0..W).step_by(64usize.div_ceil(size_of::<V::Vector>())) {
-                prefetch(destination.skip(first + row, column * V::LANES).start);
+            for column in (0..W * V::LANES).step_by(line) {
+                destination.prefetch(first + row, column, line);
             }
         }
     }
@@ -329,19 +355,18 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     for _ in 0..depth % 16 {
         step!();
     }
+    let direct = sums.bound_for.filter(|to| to.route == Route::Direct);
     for row in 0..R {
         if first + row < sums.rows {
-            // SAFETY: this row is one of `sums`, and has `W` vectors.
+            // SAFETY: this row is one of `sums` and of a direct destination, and has `W` vectors.
             unsafe {
-                let to = sums
-                    .data
-                    .as_mut_ptr()
-                    .add((first + row) * sums.stride)
-                    .cast::<V::Vector>();
+                let own = sums.data.as_mut_ptr().add((first + row) * sums.stride);
+                let own = own.cast::<V::Vector>();
+                let to = direct.map_or(own, |to| to.skip(first + row, 0).start.cast());
                 for column in 0..W {
-                    let (to, total) = (to.add(column), totals[row][column]);
-                    to.write_unaligned(if sums.add {
-                        simd.add(to.read_unaligned(), total)
+                    let total = totals[row][column];
+                    to.add(column).write_unaligned(if sums.add {
+                        simd.add(own.add(column).read_unaligned(), total)
                     } else {
                         total
                     });
@@ -404,7 +429,8 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
 }
 
 /// `R` of the few rows against the many's row `first` in each of `C` equal parts. The parts are
-/// long streams, which the hardware fetches faster unprompted. Each row holds `depth` elements.
+/// long streams, which the hardware fetches faster unprompted unless there is much to do between
+/// loads. Each row holds `depth` elements.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn dot_tile<
@@ -450,6 +476,11 @@ unsafe fn dot_tile<
     }
     let (whole, mut at) = (depth - depth % V::LANES, 0);
     while at < whole {
+        if R > 2 {
+            for start in columns {
+                prefetch(start.wrapping_add(at).wrapping_byte_add(4 << 10));
+            }
+        }
         step!(
             |start| start.add(at).cast::<Narrow>().read_unaligned(),
             start.add(at).cast::<V::Vector>().read_unaligned()

@@ -171,8 +171,8 @@ impl Plan {
             columns: right.lines,
             ..whole
         };
-        let blocking =
-            (!has_few(left, right)).then(|| Blocking::new(cpu, micro, sizes, right.across));
+        let blocking = (!has_few(left, right))
+            .then(|| Blocking::new(cpu, micro, sizes, right.across, swapped));
         Self {
             swapped,
             sizes,
