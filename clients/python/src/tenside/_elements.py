@@ -56,6 +56,28 @@ def from_array(array: Array) -> Elements:
     return Elements(dtype, array.shape, data)
 
 
+def from_data(data: object, dtype: DtypeLike | None, shape: Sequence[int] | None) -> Elements:
+    """An array, which must have `dtype` and `shape` if given; or raw bytes, which need both."""
+    is_buffer = isinstance(data, bytes | bytearray | memoryview)
+    array = np.frombuffer(data, np.uint8) if is_buffer else as_array(data, dtype)  # type: ignore[call-overload]
+    if dtype is not None and shape is not None and array.dtype == np.uint8:
+        return Elements(as_dtype(dtype), tuple(shape), bytes_of(np.ascontiguousarray(array)))
+    if is_buffer:
+        raise InvalidArgument("raw bytes need a dtype and a shape", "INVALID_REQUEST")
+    elements = from_array(array)
+    if dtype is not None and as_dtype(dtype) is not elements.dtype:
+        raise InvalidArgument(
+            f"the array is {elements.dtype}, not {as_dtype(dtype)}: convert it with astype, "
+            "before or after the upload",
+            "INVALID_DTYPE",
+        )
+    if shape is not None and tuple(shape) != elements.shape:
+        raise InvalidArgument(
+            f"the array's shape is {elements.shape}, not {shape}", "INVALID_SHAPE"
+        )
+    return elements
+
+
 def bytes_of(contiguous: Array) -> Bytes:
     """A flat view of an array's memory."""
     return contiguous.reshape(-1).view(np.uint8)

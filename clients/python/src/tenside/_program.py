@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from google.protobuf import json_format
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 Keep: TypeAlias = "Mapping[str, str | None] | Mapping[int, str | None] | Mapping[Any, str | None]"
 
 
-class StepTime(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class StepTime:
     """How long one step of a program took on the server."""
 
     op: str

@@ -11,13 +11,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tenside import _files, _program, _transfer
 from tenside._connection import Caller
 from tenside._context import entered, is_tracing
-from tenside._dtypes import DtypeLike, as_dtype, to_wire
-from tenside._elements import Elements, as_array, bytes_of, from_array
+from tenside._dtypes import DtypeLike, to_wire
+from tenside._elements import Elements, as_array, from_array, from_data
 from tenside._errors import Aborted, Error, InvalidArgument, NotFound, Unavailable
 from tenside._lease import Lease
 from tenside._program import Program
@@ -104,7 +102,7 @@ class Session:
         the upload stops, binds nothing and raises the same.
         """
         header = pb.UploadHeader(name=name, device=device, checksum=checksum, if_version=if_version)
-        return self._upload(_elements(data, dtype, shape), header, progress)
+        return self._upload(from_data(data, dtype, shape), header, progress)
 
     def __getitem__(self, name: str) -> Tensor:
         """The tensor that follows `name`. In a trace, the name need not be bound until a run."""
@@ -405,24 +403,3 @@ def _patterns(include: str | Sequence[str]) -> Sequence[str]:
 def _share(progress: Progress, before: int, size: int, total: int) -> Progress:
     """Reports one tensor's progress as `size` of the `total` bytes, after `before` of them."""
     return lambda done, whole: progress(before + size * done // whole, total)
-
-
-def _elements(data: object, dtype: DtypeLike | None, shape: Sequence[int] | None) -> Elements:
-    is_buffer = isinstance(data, bytes | bytearray | memoryview)
-    array = np.frombuffer(data, np.uint8) if is_buffer else as_array(data, dtype)  # type: ignore[call-overload]
-    if dtype is not None and shape is not None and array.dtype == np.uint8:
-        return Elements(as_dtype(dtype), tuple(shape), bytes_of(np.ascontiguousarray(array)))
-    if is_buffer:
-        raise InvalidArgument("raw bytes need a dtype and a shape", "INVALID_REQUEST")
-    elements = from_array(array)
-    if dtype is not None and as_dtype(dtype) is not elements.dtype:
-        raise InvalidArgument(
-            f"the array is {elements.dtype}, not {as_dtype(dtype)}: convert it with astype, "
-            "before or after the upload",
-            "INVALID_DTYPE",
-        )
-    if shape is not None and tuple(shape) != elements.shape:
-        raise InvalidArgument(
-            f"the array's shape is {elements.shape}, not {shape}", "INVALID_SHAPE"
-        )
-    return elements
