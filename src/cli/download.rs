@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::Dir;
 
 use super::Outcome;
-use super::output::{print_names, printable, progress_bar};
-use super::remote::{Remote, list_all, pair};
+use super::list::list_all;
+use super::output::{print_tensors, printable, progress_bar};
+use super::remote::{Remote, pair};
 use crate::client::Client;
 use crate::error::{Result, error};
 use crate::formats::{Item, Outline, Replacement, file_error};
-use crate::proto::{DownloadRequest, GetTensorRequest, ListResponse, TensorHandle};
+use crate::proto::{DownloadRequest, GetTensorRequest, TensorHandle};
 use crate::tensor::{DType, Shape};
 
 #[derive(clap::Args)]
@@ -62,13 +63,7 @@ impl Download {
             &self.metadata.iter().cloned().collect(),
         )?;
         self.write(&client, outline, &tensors).await?;
-        print_names(
-            &ListResponse {
-                tensors,
-                ..ListResponse::default()
-            },
-            self.remote.json,
-        )
+        print_tensors(tensors, self.remote.json)
     }
 
     /// By their names in the file.

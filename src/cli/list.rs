@@ -2,7 +2,9 @@
 
 use super::Outcome;
 use super::output::print_names;
-use super::remote::{Remote, list_all};
+use super::remote::Remote;
+use crate::client::Client;
+use crate::proto::{ListRequest, ListResponse};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -24,5 +26,25 @@ impl List {
             &list_all(&self.remote.connect().await?, &self.prefix).await?,
             self.remote.json,
         )
+    }
+}
+
+/// Every page of the names that start with `prefix`.
+pub(super) async fn list_all(client: &Client, prefix: &str) -> Outcome<ListResponse> {
+    let (mut all, mut page_token) = (ListResponse::default(), String::new());
+    loop {
+        let page = client
+            .list(ListRequest {
+                prefix: prefix.into(),
+                page_size: 0,
+                page_token,
+            })
+            .await?;
+        all.tensors.extend(page.tensors);
+        all.programs.extend(page.programs);
+        page_token = page.next_page_token;
+        if page_token.is_empty() {
+            return Ok(all);
+        }
     }
 }

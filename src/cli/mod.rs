@@ -16,6 +16,7 @@ mod remove;
 mod run;
 mod serve;
 mod show;
+mod steps;
 mod upload;
 mod workload;
 

@@ -83,6 +83,14 @@ pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
     print_table(rows)
 }
 
+pub(super) fn print_tensors(tensors: Vec<TensorHandle>, json: bool) -> Outcome {
+    let names = ListResponse {
+        tensors,
+        ..ListResponse::default()
+    };
+    print_names(&names, json)
+}
+
 /// Shows only where standard error is a terminal, and is gone once it drops.
 pub(super) fn progress_bar(bytes: u64) -> ProgressBar {
     let template = "{bar:30} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {wide_msg}";

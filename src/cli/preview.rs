@@ -1,10 +1,11 @@
 //! A tensor's first elements, laid out in nested brackets.
 
 use super::Outcome;
+use super::steps::{step, to_dtype};
 use crate::client::Client;
 use crate::error::error;
 use crate::proto::step::Op;
-use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle, ToDtype};
+use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle};
 use crate::tensor::DType;
 
 /// How many entries are shown on the last axis and on those before it. Any others show one.
@@ -51,23 +52,15 @@ async fn fetch(
         (&count, 1) => (count as u64).next_multiple_of(block) as i64,
         (&count, _) => count,
     });
-    let ops = [
+    let steps = vec![
         corner(whole_blocks),
-        Op::ToDtype(ToDtype {
-            input: "x".into(),
-            dtype: printed.to_wire().into(),
-            ..ToDtype::default()
-        }),
+        to_dtype("x", printed),
         corner(shown.iter().copied()),
     ];
-    let step = |op| Step {
-        outputs: vec!["x".into()],
-        op: Some(op),
-    };
     let request = RunRequest {
         arguments: [("x".into(), tensor.name.clone())].into(),
         if_version: [(tensor.name.clone(), tensor.version)].into(),
-        steps: ops.map(step).into(),
+        steps,
         fetch: vec!["x".into()],
         ..RunRequest::default()
     };
@@ -83,16 +76,14 @@ fn number<T: bytemuck::Pod + std::fmt::Debug>(bytes: &[u8]) -> String {
     format!("{:?}", bytemuck::pod_read_unaligned::<T>(bytes))
 }
 
-fn corner(stops: impl Iterator<Item = i64>) -> Op {
+fn corner(stops: impl Iterator<Item = i64>) -> Step {
     let range = |(axis, stop)| Range {
         axis,
         stop: Some(stop),
         ..Range::default()
     };
-    Op::Slice(Slice {
-        input: "x".into(),
-        ranges: (0..).zip(stops).map(range).collect(),
-    })
+    let (input, ranges) = ("x".into(), (0..).zip(stops).map(range).collect());
+    step("x", Op::Slice(Slice { input, ranges }))
 }
 
 /// `cells` has the shape `shown`, and dots stand for the rest of `shape`.

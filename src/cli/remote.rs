@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use super::Outcome;
 use crate::client::{Client, Credentials};
 use crate::formats::file_error;
-use crate::proto::{ListRequest, ListResponse};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
@@ -78,26 +77,6 @@ impl Remote {
             Some(id) => client.with_session(id)?,
             None => client,
         })
-    }
-}
-
-/// Every page of the names that start with `prefix`.
-pub(super) async fn list_all(client: &Client, prefix: &str) -> Outcome<ListResponse> {
-    let (mut all, mut page_token) = (ListResponse::default(), String::new());
-    loop {
-        let page = client
-            .list(ListRequest {
-                prefix: prefix.into(),
-                page_size: 0,
-                page_token,
-            })
-            .await?;
-        all.tensors.extend(page.tensors);
-        all.programs.extend(page.programs);
-        page_token = page.next_page_token;
-        if page_token.is_empty() {
-            return Ok(all);
-        }
     }
 }
 

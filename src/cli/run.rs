@@ -8,13 +8,12 @@ use super::Outcome;
 use super::local::Local;
 use super::output::{print_json, print_names};
 use super::remote::{Remote, pair};
+use super::steps::reverse_axes;
 use crate::error::{Error, Result, bail, error};
 use crate::formats::{Model, file_error};
 use crate::program::StoredProgram;
-use crate::proto::step::Op;
 use crate::proto::{
-    ListResponse, RegisterProgramRequest, RunRequest, Step, TensorData, Transpose, from_json,
-    json_text,
+    ListResponse, RegisterProgramRequest, RunRequest, TensorData, from_json, json_text,
 };
 
 #[derive(clap::Args)]
@@ -142,18 +141,9 @@ fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> 
                 "{path:?} is in Fortran order; use `tenside upload` and --argument"
             );
         }
-        let axes = (0..entry.shape.rank() as i64).rev().collect();
-        let op = Some(Op::Transpose(Transpose {
-            input: name.clone(),
-            axes,
-        }));
-        request.steps.insert(
-            0,
-            Step {
-                outputs: vec![name.clone()],
-                op,
-            },
-        );
+        request
+            .steps
+            .insert(0, reverse_axes(&name, entry.shape.rank()));
     }
     let (dtype, shape) = (
         entry.dtype.to_wire().into(),

@@ -10,13 +10,14 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::Outcome;
 use super::local::Local;
-use super::output::{print_names, printable, progress_bar};
+use super::output::{print_tensors, printable, progress_bar};
 use super::remote::Remote;
+use super::steps::{reverse_axes, step, to_dtype};
 use crate::client::{CHUNK_BYTES, Client};
 use crate::error::{Error, Result, ensure, error};
 use crate::formats::{Conversion, Entry, Model};
 use crate::proto::step::Op;
-use crate::proto::{self, ListResponse, RunRequest, Step, TensorHandle, UploadHeader};
+use crate::proto::{RunRequest, TensorHandle, Unary, UploadHeader};
 use crate::tensor::DType;
 
 #[derive(clap::Args)]
@@ -81,13 +82,7 @@ impl Upload {
             // Its lease ends it otherwise.
             drop(client.close_session().await);
         }
-        print_names(
-            &ListResponse {
-                tensors: tensors?,
-                ..ListResponse::default()
-            },
-            self.remote.json,
-        )
+        print_tensors(tensors?, self.remote.json)
     }
 
     async fn send_all(
@@ -179,39 +174,23 @@ async fn convert(
     dtype: DType,
     name: String,
 ) -> Outcome<TensorHandle> {
-    let input = || stored.name.clone();
-    let axes = (0..stored.shape.len() as i64).rev().collect();
-    let ops = [
-        reversed.then(|| {
-            Op::Transpose(proto::Transpose {
-                input: input(),
-                axes,
-            })
-        }),
-        Some(Op::ToDtype(proto::ToDtype {
-            input: input(),
-            dtype: dtype.to_wire().into(),
-            ..Default::default()
-        })),
-        Some(Op::Contiguous(proto::Unary { input: input() })),
+    let input = stored.name;
+    let steps = [
+        reversed.then(|| reverse_axes(&input, stored.shape.len())),
+        Some(to_dtype(&input, dtype)),
+        Some(step(
+            &input,
+            Op::Contiguous(Unary {
+                input: input.clone(),
+            }),
+        )),
     ];
     let request = RunRequest {
-        steps: ops
-            .into_iter()
-            .flatten()
-            .map(|op| Step {
-                outputs: vec![input()],
-                op: Some(op),
-            })
-            .collect(),
-        keep: [(input(), name)].into(),
-        release: vec![input()],
+        steps: steps.into_iter().flatten().collect(),
+        keep: [(input.clone(), name)].into(),
+        release: vec![input.clone()],
         ..RunRequest::default()
     };
-    Ok(client
-        .run(request)
-        .await?
-        .tensors
-        .remove(&stored.name)
-        .unwrap_or_default())
+    let converted = client.run(request).await?.tensors.remove(&input);
+    Ok(converted.unwrap_or_default())
 }

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::steps::step;
 use crate::client::{Client, Error};
 use crate::proto::step::Op;
-use crate::proto::{CreateSessionRequest, Dtype, Matmul, Reduce, RunRequest, Step, TensorData};
+use crate::proto::{CreateSessionRequest, Dtype, Matmul, Reduce, RunRequest, TensorData};
 
 /// The side of the matrices that come with a `call`.
 const SMALL: usize = 16;
@@ -39,10 +40,6 @@ fn matrix(side: usize) -> Vec<f32> {
 
 impl Product {
     fn new(x: &[f32], side: usize, is_inline: bool) -> Self {
-        let step = |op| Step {
-            outputs: vec!["y".into()],
-            op: Some(op),
-        };
         let product = Matmul {
             a: "x".into(),
             b: "x".into(),
@@ -65,7 +62,7 @@ impl Product {
                 .then(|| ("x".into(), input()))
                 .into_iter()
                 .collect(),
-            steps: vec![step(Op::Matmul(product)), step(Op::Sum(sum))],
+            steps: vec![step("y", Op::Matmul(product)), step("y", Op::Sum(sum))],
             fetch: vec!["y".into()],
             ..RunRequest::default()
         };

@@ -1,0 +1,27 @@
+//! The steps that commands put in their requests.
+
+use crate::proto::step::Op;
+use crate::proto::{Step, ToDtype, Transpose};
+use crate::tensor::DType;
+
+pub(super) fn step(output: &str, op: Op) -> Step {
+    Step {
+        outputs: vec![output.into()],
+        op: Some(op),
+    }
+}
+
+/// Puts right a tensor that came from a file in Fortran order.
+pub(super) fn reverse_axes(name: &str, rank: usize) -> Step {
+    let (input, axes) = (name.into(), (0..rank as i64).rev().collect());
+    step(name, Op::Transpose(Transpose { input, axes }))
+}
+
+pub(super) fn to_dtype(name: &str, dtype: DType) -> Step {
+    let conversion = ToDtype {
+        input: name.into(),
+        dtype: dtype.to_wire().into(),
+        ..ToDtype::default()
+    };
+    step(name, Op::ToDtype(conversion))
+}
