@@ -1,5 +1,6 @@
 //! What a failed call gives.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -24,14 +25,15 @@ impl Error {
         self.0.metadata().get(REASON_TRAILER)?.to_str().ok()
     }
 
+    /// The figures that go with the reason, such as the `wanted_bytes` of `MEMORY_LIMIT`.
+    pub fn metadata(&self) -> BTreeMap<String, String> {
+        let info = self.0.get_details_error_info();
+        info.into_iter().flat_map(|info| info.metadata).collect()
+    }
+
     /// How long an overloaded or draining server asks its callers to wait.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.get_details_retry_info()?.retry_delay
-    }
-
-    /// The whole status, with its details.
-    pub fn status(&self) -> &Status {
-        &self.0
     }
 
     pub(super) fn from_status(status: Status) -> Self {

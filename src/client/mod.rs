@@ -46,16 +46,18 @@ pub use self::error::Error;
 pub(crate) use self::transfer::CHUNK_BYTES;
 pub use self::transfer::Download;
 use crate::proto::tensor_service_client::TensorServiceClient;
-use crate::proto::{self, SESSION_HEADER};
+use crate::proto::{self, API_REVISION, MIN_REVISION_HEADER, SESSION_HEADER};
 
 /// A connection, and perhaps a session that its calls are in. Clones share both.
 ///
 /// Methods have the names of the service's calls. The client sends nothing of its own accord: it
-/// retries no call, and an idle session's lease runs out.
+/// retries no call, and an idle session's lease runs out. A server with an older API revision than
+/// this library's refuses its calls, where it would otherwise drop the fields that it does not know.
 #[derive(Clone)]
 pub struct Client {
     stub: TensorServiceClient<Channel>,
     channel: Channel,
+    revision: AsciiMetadataValue,
     authorization: Option<AsciiMetadataValue>,
     session: Option<AsciiMetadataValue>,
 }
@@ -94,6 +96,7 @@ impl Client {
         Ok(Self {
             stub,
             channel,
+            revision: API_REVISION.into(),
             authorization,
             session: None,
         })
@@ -206,10 +209,10 @@ impl Client {
 
     fn sessionless<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
+        let headers = request.metadata_mut();
+        headers.insert(MIN_REVISION_HEADER, self.revision.clone());
         if let Some(token) = &self.authorization {
-            request
-                .metadata_mut()
-                .insert("authorization", token.clone());
+            headers.insert("authorization", token.clone());
         }
         request
     }

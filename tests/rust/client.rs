@@ -6,7 +6,8 @@ use half::bf16;
 use tenside::client::{Client, Code, Credentials};
 use tenside::proto::run_stream_response::Outcome;
 use tenside::proto::{
-    DownloadRequest, Dtype, ListRequest, RunStreamRequest, TransposeRequest, UploadHeader,
+    DownloadRequest, Dtype, ListRequest, RunRequest, RunStreamRequest, TransposeRequest,
+    UploadHeader,
 };
 use tenside::server::{Config, Server};
 
@@ -79,6 +80,17 @@ async fn errors_have_a_code_and_the_servers_have_a_reason() {
     session.close_session().await.unwrap();
     let error = session.get_session().await.unwrap_err();
     assert_eq!(error.reason(), Some("SESSION_CLOSED"));
+}
+
+#[tokio::test]
+async fn an_error_has_the_figures_of_its_reason() {
+    let session = session().await;
+    let handle = session.upload("x", &[], &[1u8]).await.unwrap();
+    let mut request = RunRequest::default();
+    request.if_version.insert("x".into(), 0);
+    let error = session.run(request).await.unwrap_err();
+    assert_eq!(error.reason(), Some("VERSION_MISMATCH"));
+    assert_eq!(error.metadata()["version"], handle.version.to_string());
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from client.proxy import proxy_to
 from commands import Commands
 from files.samples import sample
 from safetensors.numpy import save_file
@@ -98,3 +99,14 @@ def test_a_terminal_gets_a_progress_bar(tenside, alone, tmp_path, command):
     os.close(screen)
     assert process.returncode == 0
     assert b"/4.00 MiB" in shown
+
+
+def test_every_kind_of_call_states_the_revision_that_it_needs(alone, tmp_path):
+    np.save(tmp_path / "w.npy", sample(2))
+    with proxy_to(alone.server.address) as proxy:
+        tenside = Commands(alone, proxy.address)
+        revision = str(tenside.json("info")["apiRevision"])
+        tenside.text("upload", tmp_path / "w.npy")
+        tenside.text("download", "shared/w", "-o", tmp_path / "back.npy")
+    assert {"GetServerInfo", "Upload", "GetTensor", "Download"} <= proxy.headers.keys()
+    assert {headers["tenside-min-revision"] for headers in proxy.headers.values()} == {revision}

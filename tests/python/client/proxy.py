@@ -9,16 +9,18 @@ from google.rpc import error_details_pb2, status_pb2
 
 class Proxy(grpc.GenericRpcHandler):
     """`on_request` and `on_answer` take a method's name and a message's bytes. They give the bytes
-    to pass on, or raise `Shed`.
+    to pass on, or raise `Shed`. `headers` has those of each method's latest call.
     """
 
     def __init__(self, channel):
         self._channel = channel
         self.address = None
+        self.headers = {}
         self.on_request = self.on_answer = lambda method, message: message
 
     def service(self, details):
         method = details.method.rpartition("/")[2]
+        self.headers[method] = dict(details.invocation_metadata)
         call = self._channel.stream_stream(details.method)
 
         def forward(requests, context):

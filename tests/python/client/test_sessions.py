@@ -27,7 +27,8 @@ def without_cycle_collection():
 
 
 def test_the_client_is_released_with_the_server(client):
-    assert ts.__version__ == client.info().version
+    info = client.info()
+    assert (info.version, info.api_revision) == (ts.__version__, _connection.REVISION)
 
 
 def test_a_unix_socket_works_and_a_server_that_is_gone_is_unavailable():
