@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use http::Uri;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::metadata::AsciiMetadataValue;
@@ -53,21 +54,29 @@ impl Credentials {
     }
 }
 
+/// `http` takes a port that is missing or out of range for the scheme's own, and the token would go
+/// there. Only an `https://` address may leave its port out.
+fn tcp_uri(address: &str, uses_tls: bool) -> Option<Uri> {
+    let secure = address.strip_prefix("https://");
+    let authority = secure.or(address.strip_prefix("http://"));
+    let scheme = if uses_tls { "https" } else { "http" };
+    let uri = format!("{scheme}://{}", authority.unwrap_or(address));
+    let uri: Uri = uri.parse().ok()?;
+    let is_bare_host = uri.authority()?.as_str() == uri.host()?;
+    (uri.port().is_some() || (secure.is_some() && is_bare_host)).then_some(uri)
+}
+
 pub(super) async fn open(address: &str, credentials: &Credentials) -> Result<Channel, Error> {
     keep_freed_frames();
     let path = unix_path(address).map(PathBuf::from);
     let has_certificate = credentials.ca_cert.is_some() || credentials.client_cert.is_some();
     let uses_tls = path.is_none() && (has_certificate || address.starts_with("https://"));
-    let host = address
-        .trim_start_matches("http://")
-        .trim_start_matches("https://");
     let uri = match path {
-        Some(_) => "http://localhost".into(),
-        None if uses_tls => format!("https://{host}"),
-        None => format!("http://{host}"),
+        Some(_) => Some(Uri::from_static("http://localhost")),
+        None => tcp_uri(address, uses_tls),
     };
-    let mut endpoint = Endpoint::from_shared(uri)
-        .map_err(|_| Error::invalid(format!("{address:?} is not HOST:PORT or unix://PATH")))?
+    let malformed = || Error::invalid(format!("{address:?} is not HOST:PORT or unix://PATH"));
+    let mut endpoint = Endpoint::from(uri.ok_or_else(malformed)?)
         .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -92,4 +101,31 @@ pub(super) async fn open(address: &str, credentials: &Credentials) -> Result<Cha
         .connect_with_connector(connector)
         .await
         .map_err(unreachable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::tcp_uri;
+
+    #[test]
+    fn an_address_never_stands_for_a_port_that_it_does_not_give() {
+        for (address, uses_tls, want) in [
+            ("host:65535", false, Some("http://host:65535/")),
+            ("http://[::1]:7", false, Some("http://[::1]:7/")),
+            ("host:7", true, Some("https://host:7/")),
+            ("https://host", true, Some("https://host/")),
+            ("https://host:65536", true, None),
+            ("host:65536", false, None),
+            ("host:", false, None),
+            ("host:grpc", false, None),
+            ("host", true, None),
+            ("http://host", false, None),
+            ("[::1]", false, None),
+            ("50051", false, None),
+            ("", false, None),
+        ] {
+            let got = tcp_uri(address, uses_tls).map(|uri| uri.to_string());
+            assert_eq!(got.as_deref(), want, "{address}");
+        }
+    }
 }

@@ -40,6 +40,15 @@ def test_a_unix_socket_works_and_a_server_that_is_gone_is_unavailable():
             ts.connect(address)
 
 
+def test_an_address_never_stands_for_a_port_that_it_does_not_give():
+    given = ["host:65535", "http://[::1]:7", "https://host:7", "https://host", "https://[::1]"]
+    want = ["host:65535", "[::1]:7", "host:7", "host:443", "[::1]:443"]
+    assert [_connection._target(address) for address in given] == want
+    for address in ("host:65536", "https://host:65536", "host:", "host", "http://host", "50051"):
+        with refused(ts.InvalidArgument, "INVALID_REQUEST"):
+            _connection._target(address)
+
+
 def test_connect_can_wait_for_a_server_that_is_starting():
     with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor() as pool:
         address = f"unix://{folder}/tenside.sock"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import pathlib
+import re
 from typing import Any
 
 import grpc
@@ -51,7 +52,7 @@ class Channel:
         self.address = address
         if credentials is None and not address.startswith("unix:"):
             credentials = _default_credentials(address)
-        target = address.removeprefix("https://").removeprefix("http://")
+        target = _target(address)
         if credentials is None:
             self.grpc = grpc.insecure_channel(target, list(options.items()))
         else:
@@ -59,6 +60,19 @@ class Channel:
         self.stub = service_pb2_grpc.TensorServiceStub(self.grpc)  # type: ignore[no-untyped-call]
         self.upload: Any = self.grpc.stream_unary(f"{_SERVICE}/Upload")
         self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
+
+
+def _target(address: str) -> str:
+    """gRPC's form of an address. It would guess at a port that is missing or out of range."""
+    if address.startswith("unix:"):
+        return address
+    target = address.removeprefix("https://").removeprefix("http://")
+    if address.startswith("https://") and not re.search(r":[^\]]*$", target):
+        target += ":443"
+    port = re.fullmatch(r".+:([0-9]{1,5})", target)
+    if not port or int(port[1]) > 65535:
+        raise InvalidArgument(f"{address!r} is not HOST:PORT or unix://PATH", "INVALID_REQUEST")
+    return target
 
 
 def _default_credentials(address: str) -> grpc.ChannelCredentials | None:
