@@ -47,7 +47,9 @@ struct Tally {
     errors: BTreeMap<String, u64>,
 }
 
+/// Its JSON is spelled as protobuf's is, like that of the other commands.
 #[derive(serde::Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Summary {
     work: Work,
     calls: usize,

@@ -2,16 +2,19 @@ import json
 import re
 
 from commands import Commands
+from serving import ROOT
 
 QUICK = ("--duration=200ms", "--concurrency=3", "--size=67")
 
 
 def test_it_reports_each_kind_of_work_and_leaves_nothing_behind(tenside, alone):
+    manual = (ROOT / "docs/command-line.md").read_text()
     summaries = tenside.json("bench", *QUICK)
     assert [each["work"] for each in summaries] == ["call", "matmul", "upload", "download"]
     for each in summaries:
         assert each["calls"] >= 3 and not each["errors"]
-        assert 0 < each["p50_ms"] <= each["p90_ms"] <= each["p99_ms"]
+        assert 0 < each["p50Ms"] <= each["p90Ms"] <= each["p99Ms"]
+        assert all(f"`{field}`" in manual for field in each)
     assert alone.call("GetServerInfo").session_count == 0
     assert re.search(r"^health +\d+", tenside.text("bench", "health", *QUICK), re.MULTILINE)
 
