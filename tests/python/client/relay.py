@@ -16,6 +16,7 @@ class Relay:
         self.cuts = {"up": [], "down": []}
         self.passed = {"up": 0, "down": 0}
         self.on_cut = lambda: None
+        self.barred = None  # Bytes at which to break every time.
         self.swap = None  # (old, new): replaces the first run of these bytes, in either direction.
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -41,8 +42,9 @@ class Relay:
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                if cuts and self.passed[direction] + len(data) > cuts[0]:
+                if is_due := cuts and self.passed[direction] + len(data) > cuts[0]:
                     cuts.pop(0)
+                if is_due or (self.barred and self.barred in data):
                     self.on_cut()
                     break
                 if self.swap and self.swap[0] in data:

@@ -169,10 +169,11 @@ def test_an_upload_whose_answer_is_lost_is_not_sent_twice(relay, relayed, monkey
 
 
 def test_an_upload_that_never_gets_further_gives_up(relay, relayed):
-    relay.cuts["up"] += [relay.passed["up"] + 200_000 * (at + 1) for at in range(50)]
+    breaks = []
+    relay.barred, relay.on_cut = b"elements", lambda: breaks.append(1)
     with refused(ts.Unavailable, ""):
-        relayed.upload(noise(4 * MIB))
-    assert len(relay.cuts["up"]) > 40
+        relayed.upload(np.frombuffer(relay.barred * (MIB // 2), np.uint8))
+    assert 1 < len(breaks) < 10
 
 
 def test_a_download_resumes_after_each_break(relay, relayed):
