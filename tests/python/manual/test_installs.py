@@ -22,6 +22,10 @@ def run(*command, **options):
     subprocess.run([*map(str, command)], check=True, **options)
 
 
+def in_readme(opening):
+    return next(text for _, text in blocks("README.md", "sh") if text.startswith(opening))
+
+
 def lend_build(target, profile, *withheld):
     """Copies what the checkout has compiled, to save minutes. Cargo rebuilds what does not fit."""
     if (built := ROOT / "target" / profile).exists():
@@ -121,7 +125,7 @@ def newcomer(repository, tmp_path):
 
 def test_the_readme_starts_a_server_from_a_fresh_clone(newcomer):
     lend_build(newcomer["cwd"] / "target", "release")
-    start, call, _ = (text for _, text in blocks("README.md", "sh"))
+    start, call = in_readme("cargo run"), in_readme("grpcurl")
     # The usual port may be taken.
     newcomer["env"]["TENSIDE_LISTEN"] = "127.0.0.1:0"
     with subprocess.Popen(f"exec {start}", stdout=subprocess.PIPE, text=True, **newcomer) as server:
@@ -139,5 +143,4 @@ def test_the_readme_runs_the_tests_in_a_fresh_clone(newcomer):
     lend_build(newcomer["cwd"] / "target", "debug")
     # Every Python test is collected. To run them all from a fresh clone is the job of .ci/run.
     newcomer["env"]["PYTEST_ADDOPTS"] = "-k manual"
-    *_, (_, command) = blocks("README.md", "sh")
-    assert subprocess.call(command, **newcomer) == 0
+    assert subprocess.call(in_readme("make test"), **newcomer) == 0
