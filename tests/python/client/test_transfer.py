@@ -67,6 +67,22 @@ def test_lists_upload_as_f32_or_as_asked(s):
     assert_same(s.upload([0.1, 2], dtype="f64"), np.float64([0.1, 2]))
 
 
+@pytest.mark.parametrize("make", [ts.asarray, None], ids=["asarray", "upload"])
+def test_the_integers_of_a_list_are_exact_or_refused(s, make):
+    make = make or s.upload
+    keys = [2**64 - 1, 2**63 + 1, 7]
+    for dtype in (None, "u64"):
+        got = make(keys, dtype=dtype)
+        assert (got.dtype, got.numpy().tolist()) == ("u64", keys)
+    assert make([[2**53 + 1], [2.0]], dtype="i64").numpy().tolist() == [[2**53 + 1], [2]]
+    assert make([2**63, 0.5]).dtype == "f32"
+    for number, dtype in [(1.5, "i32"), (256, "u8"), (-1, "u32"), (np.nan, "i64"), (2**63, "i64")]:
+        with refused(ts.InvalidArgument, "INVALID_DATA", f"{dtype} cannot hold {number}"):
+            make([0, number], dtype=dtype)
+    with refused(ts.InvalidArgument, "INVALID_DATA", "cannot hold -1"):
+        make([2**63, -1])
+
+
 @pytest.mark.parametrize("wrap", [bytes, bytearray, memoryview, np.asarray])
 def test_raw_bytes_upload_as_any_dtype(s, wrap):
     x = s.upload(wrap(noise(68)), dtype="q8_0", shape=(2, 32))

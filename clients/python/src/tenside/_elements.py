@@ -40,10 +40,28 @@ def as_array(value: Any, dtype: DtypeLike | None = None) -> Array:
         return _dlpack.borrow(value)
     if not isinstance(value, int | float | list | tuple | range):
         return np.asarray(value)
-    if dtype is not None:
-        return np.asarray(value, to_numpy(as_dtype(dtype)))
+    kind = None if dtype is None else to_numpy(as_dtype(dtype))
+    if kind is not None and kind.kind not in "iu":
+        return np.asarray(value, kind)
     array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype == np.float64 else array
+    if dtype is not None:
+        return _exactly(value, as_dtype(dtype))
+    if array.dtype != np.float64:
+        return array
+    # NumPy makes floats of integers when only some of them need a u64.
+    if (array >= 2.0**63).any() and all(isinstance(x, int) for x in np.asarray(value, object).flat):
+        return _exactly(value, Dtype.u64)
+    return array.astype(np.float32)
+
+
+def _exactly(value: object, dtype: Dtype) -> Array:
+    """Python numbers as integers. NumPy would drop fractions, and before 2.0 wrap around."""
+    numbers, kind = np.asarray(value, object), to_numpy(dtype)
+    least, most = np.iinfo(kind).min, np.iinfo(kind).max
+    for number in numbers.flat:
+        if not (least <= number <= most and number == int(number)):
+            raise InvalidArgument(f"{dtype} cannot hold {number!r}", "INVALID_DATA")
+    return numbers.astype(kind)
 
 
 def from_array(array: Array) -> Elements:
