@@ -1,4 +1,4 @@
-"""A 16 by 16 matmul whose operands come with the call, which is all but nothing besides the call."""
+"""A 16 by 16 matmul whose operands come with the call, so that the call is most of the work."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +20,9 @@ Array = NDArray[np.float32]
 METHOD = """
 A 16\N{MULTIPLICATION SIGN}16 f32 matmul whose operands and result travel with the call, through a
 Unix socket. From Python, one grpcio client calls Tenside and a grpcio server that takes the same
-messages to NumPy, and the figure is a call's latency, from arrays to an array. From Rust, 64 callers
-share a connection, the peer is Tenside's own health check, and the figure is the time over the
-number of calls.
+messages to NumPy, and the figure is a call's latency, from arrays to an array. From Rust, 64
+callers share a connection, the peer is Tenside's own health check, and the figure is the time
+over the number of calls.
 """
 
 

@@ -22,8 +22,8 @@ TARGETS = {1: 0.9, 64: 1.5}
 
 METHOD = """
 Tenside has `PRECISION_FAST`, and is timed from the Rust client through a Unix socket, with its
-operands resident and its result kept. ggml is compiled for this CPU and timed in its own process, on
-its plain CPU path, with the same bytes for weights.
+operands resident and its result kept. ggml is compiled for this CPU and timed in its own process,
+on its plain CPU path, with the same bytes for weights.
 """
 
 

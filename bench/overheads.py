@@ -20,9 +20,9 @@ STEPS = 1000
 IDLE_SECONDS = 2
 
 METHOD = f"""
-A step's time is that of a whole call from Rust to a stored program of {STEPS} ops on 4 by 4 tensors,
-over {STEPS}. Every other op is a matmul or a softmax. The server is ready once a new process has
-answered a first call. It is then left alone for {IDLE_SECONDS} s.
+A step's time is that of a whole call from Rust to a stored program of {STEPS} ops on 4 by 4
+tensors, over {STEPS}. Every other op is a matmul or a softmax. The server is ready once a new
+process has answered a first call. It is then left alone for {IDLE_SECONDS} s.
 """
 
 GROWTH_METHOD = """

@@ -34,7 +34,8 @@ fn describe_gpu(gpu: &DeviceInfo) -> String {
 
 impl Info {
     pub(super) async fn execute(self) -> Outcome {
-        let info = self.remote.connect().await?.get_server_info().await?;
+        let client = self.remote.connect().await?;
+        let info = client.get_server_info(Default::default()).await?;
         if self.remote.json {
             return print_json(&info);
         }

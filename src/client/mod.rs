@@ -46,16 +46,18 @@ pub use self::error::Error;
 pub(crate) use self::transfer::CHUNK_BYTES;
 pub use self::transfer::Download;
 use crate::proto::tensor_service_client::TensorServiceClient;
-use crate::proto::{self, SESSION_HEADER};
+use crate::proto::{self, API_REVISION, MIN_REVISION_HEADER, SESSION_HEADER};
 
 /// A connection, and perhaps a session that its calls are in. Clones share both.
 ///
 /// Methods have the names of the service's calls. The client sends nothing of its own accord: it
-/// retries no call, and an idle session's lease runs out.
+/// retries no call, and an idle session's lease runs out. A server with an older API revision than
+/// this library's refuses its calls, where it would otherwise drop the fields that it does not know.
 #[derive(Clone)]
 pub struct Client {
     stub: TensorServiceClient<Channel>,
     channel: Channel,
+    revision: AsciiMetadataValue,
     authorization: Option<AsciiMetadataValue>,
     session: Option<AsciiMetadataValue>,
 }
@@ -78,6 +80,9 @@ macro_rules! calls {
 
 impl Client {
     /// Connects to `HOST:PORT`, `unix://PATH` or, with TLS, `https://HOST:PORT`.
+    ///
+    /// From then on glibc's allocator keeps up to 32 MiB of freed memory in each of the process's
+    /// heaps, as it does after any block of 16 MiB. Downloads are several times slower without that.
     pub async fn connect(address: &str) -> Result<Self, Error> {
         Self::connect_with(address, &Credentials::default()).await
     }
@@ -94,6 +99,7 @@ impl Client {
         Ok(Self {
             stub,
             channel,
+            revision: API_REVISION.into(),
             authorization,
             session: None,
         })
@@ -145,20 +151,21 @@ impl Client {
     }
 
     /// Reports the server's version, devices and limits.
-    pub async fn get_server_info(&self) -> Result<proto::GetServerInfoResponse, Error> {
-        self.describe_server(false).await
+    pub async fn get_server_info(
+        &self,
+        request: proto::GetServerInfoRequest,
+    ) -> Result<proto::GetServerInfoResponse, Error> {
+        let request = self.sessionless(request);
+        answer(self.stub.clone().get_server_info(request).await)
     }
 
     pub(crate) async fn limits(&self) -> Result<proto::Limits, Error> {
-        Ok(self.describe_server(true).await?.limits.unwrap_or_default())
-    }
-
-    async fn describe_server(
-        &self,
-        skip_devices: bool,
-    ) -> Result<proto::GetServerInfoResponse, Error> {
-        let request = self.sessionless(proto::GetServerInfoRequest { skip_devices });
-        answer(self.stub.clone().get_server_info(request).await)
+        let request = proto::GetServerInfoRequest { skip_devices: true };
+        Ok(self
+            .get_server_info(request)
+            .await?
+            .limits
+            .unwrap_or_default())
     }
 
     calls! {
@@ -206,10 +213,10 @@ impl Client {
 
     fn sessionless<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
+        let headers = request.metadata_mut();
+        headers.insert(MIN_REVISION_HEADER, self.revision.clone());
         if let Some(token) = &self.authorization {
-            request
-                .metadata_mut()
-                .insert("authorization", token.clone());
+            headers.insert("authorization", token.clone());
         }
         request
     }

@@ -6,7 +6,8 @@ use half::bf16;
 use tenside::client::{Client, Code, Credentials};
 use tenside::proto::run_stream_response::Outcome;
 use tenside::proto::{
-    DownloadRequest, Dtype, ListRequest, RunStreamRequest, TransposeRequest, UploadHeader,
+    DownloadRequest, Dtype, ListRequest, RunRequest, RunStreamRequest, TransposeRequest,
+    UploadHeader,
 };
 use tenside::server::{Config, Server};
 
@@ -82,6 +83,17 @@ async fn errors_have_a_code_and_the_servers_have_a_reason() {
 }
 
 #[tokio::test]
+async fn an_error_has_the_figures_of_its_reason() {
+    let session = session().await;
+    let handle = session.upload("x", &[], &[1u8]).await.unwrap();
+    let mut request = RunRequest::default();
+    request.if_version.insert("x".into(), 0);
+    let error = session.run(request).await.unwrap_err();
+    assert_eq!(error.reason(), Some("VERSION_MISMATCH"));
+    assert_eq!(error.metadata()["version"], handle.version.to_string());
+}
+
+#[tokio::test]
 async fn chunks_go_up_and_a_range_comes_down_with_its_checksum() {
     let session = session().await;
     let mut header = UploadHeader::default();
@@ -127,7 +139,8 @@ async fn an_embedded_server_stops_when_told_and_removes_its_socket() {
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let serving = tokio::spawn(bind(&address).await.serve(async { drop(stopped.await) }));
     let client = Client::connect(&address).await.unwrap();
-    assert_eq!(client.get_server_info().await.unwrap().threads, 2);
+    let info = client.get_server_info(Default::default()).await;
+    assert_eq!(info.unwrap().threads, 2);
 
     drop(stop);
     serving.await.unwrap().unwrap();

@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from client.proxy import proxy_to
 from commands import Commands
 from files.samples import sample
 from safetensors.numpy import save_file
@@ -64,7 +65,7 @@ def test_info_describes_the_server(start, tmp_path):
     tenside = Commands(caller, caller.server.address)
     text = tenside.text("info")
     assert all(fact in text for fact in ("3 threads", "of 1.0 GiB", "models (mmap)"))
-    assert tenside.json("info")["limits"]["memoryBytes"] == str(1 << 30)
+    assert tenside.json("info")["limits"]["memoryLimitBytes"] == str(1 << 30)
 
 
 def test_the_server_may_come_from_a_variable_and_be_a_unix_socket(start, tmp_path):
@@ -98,3 +99,14 @@ def test_a_terminal_gets_a_progress_bar(tenside, alone, tmp_path, command):
     os.close(screen)
     assert process.returncode == 0
     assert b"/4.00 MiB" in shown
+
+
+def test_every_kind_of_call_states_the_revision_that_it_needs(alone, tmp_path):
+    np.save(tmp_path / "w.npy", sample(2))
+    with proxy_to(alone.server.address) as proxy:
+        tenside = Commands(alone, proxy.address)
+        revision = str(tenside.json("info")["apiRevision"])
+        tenside.text("upload", tmp_path / "w.npy")
+        tenside.text("download", "shared/w", "-o", tmp_path / "back.npy")
+    assert {"GetServerInfo", "Upload", "GetTensor", "Download"} <= proxy.headers.keys()
+    assert {headers["tenside-min-revision"] for headers in proxy.headers.values()} == {revision}
