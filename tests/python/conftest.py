@@ -8,6 +8,7 @@ from wire import connect
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the op suites run")
     parser.addoption("--server", help="one whose default is that device, in place of their own")
+    parser.addoption("--dtypes", help="the only ones to run each op on, such as f32,i64")
 
 
 @pytest.fixture(scope="session")

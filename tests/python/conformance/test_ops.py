@@ -20,9 +20,10 @@ MESSAGES = {
 SHOWN = 12
 
 
-def cases_for(op):
+def cases_for(op, only):
     for dtype in op.dtypes:
-        yield from op.cases(Draw(dtype, op.name))
+        if not only or dtype in only.split(","):
+            yield from op.cases(Draw(dtype, op.name))
     for dtype in ADDRESSABLE:
         if dtype not in op.dtypes:
             yield bad_dtype(**next(op.cases(Draw(dtype, op.name))))
@@ -46,12 +47,12 @@ def features_in(fields, results):
 
 
 @pytest.mark.parametrize("name", MESSAGES)
-def test_op_agrees_with_its_reference(name, servers):
+def test_op_agrees_with_its_reference(name, servers, pytestconfig):
     assert name in OPS, f"{name} is in the proto and has no cases"
     op, failures, missing = OPS[name], [], features_of(MESSAGES[name])
     if not any(field.type == field.TYPE_STRING for field in MESSAGES[name].fields):
         missing.remove("rank 0")  # It has no operands.
-    for number, case in enumerate(cases_for(op)):
+    for number, case in enumerate(cases_for(op, pytestconfig.getoption("--dtypes"))):
         fields = case.fields if isinstance(case, Refusal) else case
         try:
             if isinstance(case, Refusal):

@@ -92,3 +92,10 @@ def test_callers_share_a_gpu_and_its_weights_while_they_are_swapped(on_gpu, gpu)
 
     with concurrent.futures.ThreadPoolExecutor(12) as threads:
         list(threads.map(work, range(200)))
+
+
+@pytest.mark.parametrize("op", ["random_uniform", "random_normal"])
+def test_a_seed_gives_the_stream_that_it_gives_on_the_cpu(on_gpu, gpu, op):
+    caller, steps = on_gpu(), [step(op, "y", shape=[7, 143], seed=2**63 + 5)]
+    [got], [wanted] = (caller.fetch(steps, device=device) for device in (gpu, "cpu"))
+    np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)

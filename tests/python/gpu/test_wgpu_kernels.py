@@ -10,25 +10,25 @@ import numpy as np
 import pytest
 from gpu import lavapipe
 from gpu.sample import SAMPLE
-from serving import ROOT, serve
+from serving import ROOT
 from wire import step
 
 
-def run_on_lavapipe(*arguments):
+def run_on_lavapipe(*arguments, variables=(), **options):
     command = [sys.executable, "-m", "pytest", "-q", "--device=wgpu:0", *arguments]
-    subprocess.run(command, cwd=ROOT, env=os.environ | lavapipe.environment(), check=True)
+    variables = os.environ | lavapipe.environment() | dict(variables)
+    subprocess.run(command, cwd=ROOT, env=variables, check=True, **options)
 
 
 def forms_used_by(tests, folder):
-    """Runs tests on one server. Gives each template compiled, and whether it was specialised."""
-    flags, log = ("--device=wgpu:0", "--log-level=debug", "--log-format=json"), folder / "log"
-    with (
-        open(log, "w") as stderr,
-        serve(*flags, env=os.environ | lavapipe.environment(), stderr=stderr) as server,
-    ):
-        run_on_lavapipe(f"--server={server.address}", "-nauto", "--dist=worksteal", *tests)
+    """Runs tests. Gives each template compiled, and whether it was specialised."""
+    logging, log = {"TENSIDE_LOG_LEVEL": "debug", "TENSIDE_LOG_FORMAT": "json"}, folder / "log"
+    with open(log, "a") as stderr:
+        # Each worker has its own server, since lavapipe compiles for a device on one thread.
+        spread = ("-nauto", "--dist=worksteal", "--capture=sys")
+        run_on_lavapipe(*spread, *tests, variables=logging, stderr=stderr)
     lines = [json.loads(line) for line in log.read_text().splitlines() if '"template"' in line]
-    print(f"{len(lines)} variants compiled")
+    print(f"{len(lines)} compilations")
     return {(line["template"], line["launch.specialised"]) for line in lines}
 
 
@@ -41,7 +41,8 @@ def every_form():
 
 @pytest.mark.ci
 def test_a_sample_that_uses_every_template_passes(tmp_path):
-    assert forms_used_by(SAMPLE, tmp_path) == every_form()
+    # lavapipe takes half a second to compile a variant, and each dtype brings its own.
+    assert forms_used_by([*SAMPLE, "--dtypes=f32,bf16,i32,bool"], tmp_path) == every_form()
 
 
 @pytest.mark.verify
