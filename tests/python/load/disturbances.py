@@ -25,8 +25,8 @@ ENDLESS = [
     step("matmul", "y", a="rows", b="rows", transpose_b=True),
 ]
 RESULT_BYTES = 4 * MIB
-# The server's own timer may be first, and then its gRPC library cancels the call.
-TIMED_OUT = ("DEADLINE_EXCEEDED", "CANCELLED")
+# The client's timer may be first, or the server's, which gives a reason.
+TIMED_OUT = ("DEADLINE_EXCEEDED", "DEADLINE_PASSED")
 
 
 def outcome(call):

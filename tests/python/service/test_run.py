@@ -156,8 +156,12 @@ PEAKS = {
         1,
     ),
     "a value that is used later is not overwritten": (
-        [ones("x"), step("exp", "e", input="x"), add("y", "x", "e")],
+        [ones("x"), step("softmax", "e", input="x"), add("y", "x", "e")],
         2,
+    ),
+    "what passes between elementwise steps is free": (
+        [ones("x"), step("exp", "e", input="x"), add("y", "x", "e")],
+        1,
     ),
     "temporaries die at their last use": (
         [ones("y"), *[step("pad", "y", input="y", borders=[{"before": 1}])] * 20],
