@@ -156,7 +156,7 @@ PEAKS = {
         1,
     ),
     "a value that is used later is not overwritten": (
-        [ones("x"), step("softmax", "e", input="x"), add("y", "x", "e")],
+        [ones("x"), step("exp", "e", input="x"), step("sum", "s", input="e"), add("y", "x", "s")],
         2,
     ),
     "what passes between elementwise steps is free": (
