@@ -141,6 +141,65 @@ macro_rules! for_thirty_twos {
 #[cfg(target_arch = "x86_64")]
 pub(in crate::backend::cpu) use for_thirty_twos;
 
+/// The steps of a K type's block, as whole multiples of one scale and one negated offset.
+pub(in crate::backend::cpu) struct Multiples {
+    pub(in crate::backend::cpu) scale: f32,
+    pub(in crate::backend::cpu) offset: f32,
+    pub(in crate::backend::cpu) scales: [i8; 16],
+    pub(in crate::backend::cpu) offsets: [i8; 16],
+}
+
+impl Multiples {
+    #[inline(always)]
+    pub(in crate::backend::cpu) const fn are_in(dtype: DType) -> bool {
+        dtype.block_len() == 256 && Scheme::of(dtype).levels < 256
+    }
+
+    /// `halves` converts from f16.
+    #[inline(always)]
+    pub(in crate::backend::cpu) fn read(
+        dtype: DType,
+        block: &[u8],
+        halves: impl Fn([u16; 8]) -> [f32; 8],
+    ) -> Self {
+        let (mut scales, mut offsets) = ([0u8; 16], [0u8; 16]);
+        let [first, second] = match dtype {
+            DType::Q2K => {
+                for (nth, &both) in block[..16].iter().enumerate() {
+                    (scales[nth], offsets[nth]) = (both & 15, both >> 4);
+                }
+                [80, 82]
+            }
+            DType::Q3K => {
+                let low = Plane::new(96, 4, 8).read::<16>(block, 0);
+                let high = Plane::new(104, 2, 4).read::<16>(block, 0);
+                for nth in 0..16 {
+                    scales[nth] = (low[nth] | high[nth] << 4).wrapping_sub(32);
+                }
+                [108; 2]
+            }
+            DType::Q6K => {
+                scales.copy_from_slice(&block[192..208]);
+                [208; 2]
+            }
+            _ => {
+                let both = six_bit_steps(&block[4..16]);
+                scales[..8].copy_from_slice(&both[0]);
+                offsets[..8].copy_from_slice(&both[1]);
+                [0, 2]
+            }
+        };
+        let half = |at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
+        let [scale, offset, ..] = halves([half(first), half(second), 0, 0, 0, 0, 0, 0]);
+        Self {
+            scale,
+            offset,
+            scales: bytemuck::cast(scales),
+            offsets: bytemuck::cast(offsets),
+        }
+    }
+}
+
 /// The scale and the offset of each group among up to 256 elements.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -158,36 +217,15 @@ impl Steps {
         halves: impl Fn([u16; 8]) -> [f32; 8],
     ) -> Self {
         let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
-        let two = |first, second| halves([half(first), half(second), 0, 0, 0, 0, 0, 0]);
         let mut steps = Self::zeroed();
         match dtype {
-            DType::Q2K => {
-                let [scale, offset, ..] = two(80, 82);
-                for (nth, &both) in bytes[..16].iter().enumerate() {
-                    steps.scales[nth] = scale * f32::from(both & 15);
-                    steps.offsets[nth] = -(offset * f32::from(both >> 4));
-                }
-            }
-            DType::Q3K => {
-                let [scale, ..] = two(108, 108);
-                let low = Plane::new(96, 4, 8).read::<16>(bytes, 0);
-                let high = Plane::new(104, 2, 4).read::<16>(bytes, 0);
-                for nth in 0..16 {
-                    steps.scales[nth] = scale * (f32::from(low[nth] | high[nth] << 4) - 32.0);
-                }
-            }
-            DType::Q4K | DType::Q5K => {
-                let ([scale, offset, ..], [scales, offsets]) =
-                    (two(0, 2), six_bit_steps(&bytes[4..16]));
-                for nth in 0..8 {
-                    steps.scales[nth] = scale * f32::from(scales[nth]);
-                    steps.offsets[nth] = -(offset * f32::from(offsets[nth]));
-                }
-            }
-            DType::Q6K => {
-                let [scale, ..] = two(208, 208);
-                for (group, &step) in steps.scales.iter_mut().zip(&bytes[192..208]) {
-                    *group = scale * f32::from(step as i8);
+            _ if Multiples::are_in(dtype) => {
+                let whole = Multiples::read(dtype, bytes, halves);
+                for nth in 0..256 / Scheme::of(dtype).group {
+                    steps.scales[nth] = whole.scale * f32::from(whole.scales[nth]);
+                    if Scheme::of(dtype).has_offsets {
+                        steps.offsets[nth] = -(whole.offset * f32::from(whole.offsets[nth]));
+                    }
                 }
             }
             DType::Q8K => steps.scales = [bytemuck::pod_read_unaligned(&bytes[..4]); 16],

@@ -10,7 +10,9 @@ use crate::backend::cpu::isa::{Isa, prefetch_stream};
 use crate::backend::cpu::matmul::blocked::Sizes;
 use crate::backend::cpu::matmul::epilogue::Epilogue;
 use crate::backend::cpu::matmul::matrix::{Rows, Stack};
-use crate::backend::cpu::narrow::blocks::{self, Scheme, Steps, for_thirty_twos, with_block_type};
+use crate::backend::cpu::narrow::blocks::{
+    self, Multiples, Scheme, Steps, for_thirty_twos, with_block_type,
+};
 use crate::backend::cpu::tiling::piece;
 use crate::backend::cpu::{Context, Cpu};
 use crate::error::Result;
@@ -131,6 +133,9 @@ fn dots_for(dtype: DType) -> Dots {
 #[inline(always)]
 fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) -> __m256 {
     prefetch_stream(bytes.as_ptr(), dtype.bytes_for(DEPTH));
+    if Multiples::are_in(dtype) {
+        return add_block(simd, dtype, bytes, x, total);
+    }
     let (scheme, x_codes) = (Scheme::of(dtype), cast_ref::<_, [[i8; 32]; 8]>(&x.codes));
     let is_signed = scheme.levels == 256;
     // SAFETY: `simd` proves AVX2 and FMA, which are used only with F16C.
@@ -141,15 +146,15 @@ fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) ->
             #[inline(always)]
             |bits| halves(bits),
         );
-        let [scales, offsets, x_sums, x_scale]: [[__m256; 2]; 4] =
-            cast([steps.scales, steps.offsets, x.sums, x.scale]);
+        let [[scales, _], [offsets, _], [x_sums, _]]: [[__m256; 2]; 3] =
+            cast([steps.scales, steps.offsets, x.sums]);
         let mut sums = [_mm256_setzero_ps(); 2];
-        for half in 0..if is_signed { 0 } else { 32 / scheme.group } {
+        if !is_signed {
             let offsets = match scheme.has_offsets {
-                true => offsets[half],
-                false => _mm256_mul_ps(scales[half], _mm256_set1_ps(-scheme.zero())),
+                true => offsets,
+                false => _mm256_mul_ps(scales, _mm256_set1_ps(-scheme.zero())),
             };
-            sums[half] = _mm256_mul_ps(offsets, x_sums[half]);
+            sums[0] = _mm256_mul_ps(offsets, x_sums);
         }
         for_thirty_twos!(dtype, bytes, |nth| {
             let (codes, x) = (
@@ -162,11 +167,56 @@ fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) ->
                 false => _mm256_maddubs_epi16(codes, x),
             };
             let dots = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-            let [low, high] = [32 * nth / scheme.group, (32 * nth + 16) / scheme.group];
-            let places = _mm256_set_m128i(_mm_set1_epi32(high as i32), _mm_set1_epi32(low as i32));
-            let scale = _mm256_permutevar8x32_ps(scales[low / 8], places);
+            let scale = _mm256_permutevar8x32_ps(scales, _mm256_set1_epi32(nth as i32));
             sums[nth % 2] = _mm256_fmadd_ps(dots, scale, sums[nth % 2]);
         });
-        _mm256_fmadd_ps(_mm256_add_ps(sums[0], sums[1]), x_scale[0], total)
+        _mm256_fmadd_ps(_mm256_add_ps(sums[0], sums[1]), cast(x.scale), total)
     }
+}
+
+/// As [`add_part`], for a block whose groups' products can be scaled and summed as integers.
+#[inline(always)]
+fn add_block(simd: V3, dtype: DType, block: &[u8], x: &Rounded, total: __m256) -> __m256 {
+    let (scheme, x_codes) = (Scheme::of(dtype), cast_ref::<_, [[i8; 32]; 8]>(&x.codes));
+    // SAFETY: `simd` proves AVX2 and FMA, which are used only with F16C.
+    unsafe {
+        let steps = Multiples::read(
+            dtype,
+            block,
+            #[inline(always)]
+            |bits| halves(bits),
+        );
+        let scales = for_each_half(simd, steps.scales, scheme.group);
+        let mut dots = _mm256_setzero_si256();
+        for_thirty_twos!(dtype, block, |nth| {
+            let codes = cast(blocks::codes(simd, dtype, block, nth));
+            let pairs = _mm256_maddubs_epi16(codes, cast(x_codes[nth]));
+            let place = _mm256_set1_epi16(0x0100 + 0x0202 * nth as i16);
+            let scale = _mm256_shuffle_epi8(scales, place);
+            dots = _mm256_add_epi32(dots, _mm256_madd_epi16(pairs, scale));
+        });
+        let (scale, x_sums) = (_mm256_set1_ps(steps.scale), cast(x.half_sums));
+        let sums = if scheme.has_offsets {
+            let offsets = for_each_half(simd, steps.offsets, scheme.group);
+            let offsets = _mm256_cvtepi32_ps(_mm256_madd_epi16(offsets, x_sums));
+            let offsets = _mm256_mul_ps(offsets, _mm256_set1_ps(steps.offset));
+            _mm256_fmsub_ps(_mm256_cvtepi32_ps(dots), scale, offsets)
+        } else {
+            let zeros = _mm256_mullo_epi16(scales, _mm256_set1_epi16(scheme.zero() as i16));
+            let dots = _mm256_sub_epi32(dots, _mm256_madd_epi16(zeros, x_sums));
+            _mm256_mul_ps(_mm256_cvtepi32_ps(dots), scale)
+        };
+        _mm256_fmadd_ps(sums, cast(x.scale), total)
+    }
+}
+
+/// The groups' steps as i16, in the order of [`Rounded::half_sums`].
+#[inline(always)]
+fn for_each_half(simd: V3, steps: [i8; 16], group: usize) -> __m256i {
+    let order: [u8; 16] = match group {
+        16 => [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15],
+        _ => [0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7],
+    };
+    let ordered = simd.ssse3._mm_shuffle_epi8(cast(steps), cast(order));
+    simd.avx2._mm256_cvtepi8_epi16(ordered)
 }

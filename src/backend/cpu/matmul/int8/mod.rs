@@ -28,8 +28,10 @@ struct Rounded {
     codes: [i8; DEPTH],
     /// Of the codes in each of the weights' groups.
     sums: [f32; 16],
+    /// Of the codes in the first half of each 32, and then in the second.
+    half_sums: [[i16; 8]; 2],
     /// The same in each place.
-    scale: [f32; 16],
+    scale: [f32; 8],
 }
 
 impl Rounded {
@@ -42,7 +44,7 @@ impl Rounded {
             let poison = lanes::fold(&values, 0.0, |value| value * 0.0, |a, b| a + b);
             let by = (127.0 / largest).min(f32::MAX);
             let scale = if largest == 0.0 { 0.0 } else { by.recip() };
-            rounded.scale = [scale + poison; 16];
+            rounded.scale = [scale + poison; 8];
             for (code, value) in rounded.codes.iter_mut().zip(values) {
                 // The sum is so large that its last bits are the rounded product.
                 *code = (value * by + 12_582_912.0).to_bits() as i8;
@@ -50,6 +52,7 @@ impl Rounded {
             for (nth, codes) in rounded.codes.as_chunks::<16>().0.iter().enumerate() {
                 let sum: i32 = codes.iter().map(|&code| i32::from(code)).sum();
                 rounded.sums[if group == 16 { nth } else { nth / 2 }] += sum as f32;
+                rounded.half_sums[nth % 2][nth / 2] = sum as i16;
             }
         });
         rounded
