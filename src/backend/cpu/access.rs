@@ -7,13 +7,15 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::cast;
-use super::isa::Isa;
+use super::isa::{Isa, prefetch};
 use super::number::Number;
 use crate::memory::Buffer;
 use crate::tensor::DType;
 
 /// How many elements of a strided run are converted at a time.
 const STAGE: usize = 128;
+/// Past this many bytes, the hardware has found the run by itself.
+const MOST_PREFETCHED: usize = 2 << 10;
 
 /// Runs `$body` with `$bits` as the unsigned integer of `$size` bytes.
 macro_rules! with_bits {
@@ -128,6 +130,16 @@ impl<'a> Source<'a> {
     pub(super) fn all<T: Pod>(&self) -> &'a [T] {
         assert!(!self.span.writable);
         self.span.peek(0, self.span.len / size_of::<T>())
+    }
+
+    /// Hints that consecutive elements, which need not be there, will soon be read.
+    #[inline]
+    pub(super) fn prefetch(&self, start: usize, len: usize) {
+        let (shift, size) = (self.dtype.block_len().ilog2(), self.dtype.block_bytes());
+        let [first, bytes] = [start, len].map(|count| (count >> shift).wrapping_mul(size));
+        for at in (0..bytes.min(MOST_PREFETCHED)).step_by(64) {
+            prefetch(self.span.start.wrapping_add(first).wrapping_add(at));
+        }
     }
 
     /// Copies a run's bits. `T` has the size of an element.

@@ -19,6 +19,8 @@ use crate::error::Result;
 const PACKED_BYTES: usize = 256 << 10;
 /// Packing costs under 2% of a tile with this many rows.
 const MOST_ROWS: usize = 22 * BAND;
+/// How many rows go past the panels together. Decoded, they share the L2 cache with the packed block.
+const TOGETHER: usize = 4 * ROWS;
 /// Fewer multiply-adds than this are not worth another thread's while.
 const LEAST_WORK: f64 = 1e6;
 
@@ -172,7 +174,7 @@ impl Blocking {
 
     /// The elements in a worker's packed block, band and sums.
     fn spaces(&self) -> [usize; 3] {
-        let band = self.rows.min(BAND);
+        let band = self.rows.min(TOGETHER);
         let unfinished = if self.has_one_pass() {
             self.rows.min(self.finished)
         } else {
@@ -236,7 +238,7 @@ impl Blocking {
                         epilogue.destination::<T>(batch, &some, &columns, self.geometry.lanes)
                     });
                     let destination = destination.flatten();
-                    for band in pieces(some.clone(), BAND) {
+                    for band in pieces(some.clone(), TOGETHER) {
                         let left = match (left.borrow(&band, &depth), &mut worker.band) {
                             (Some(borrowed), _) => borrowed,
                             (None, Some(spare)) => left.read(band.clone(), depth.clone(), spare),
@@ -299,7 +301,7 @@ impl Blocking {
     fn multiply<T: Number>(
         &self,
         micro: &dyn Micro<T>,
-        left: Rows<'_, T>,
+        mut left: Rows<'_, T>,
         packed: &[T],
         depth: usize,
         sums: Sums<'_, T>,
@@ -312,6 +314,7 @@ impl Blocking {
                 ..sums
             };
             micro.multiply(left, &packed[panel.start * depth..], depth, part);
+            left.is_cold = false;
         }
     }
 }

@@ -11,6 +11,8 @@ use crate::tensor::Layout;
 
 /// The most columns that are decoded at a time; a multiple of every block's length.
 const STAGE: usize = 256;
+/// Parts of rows are too short for the hardware to fetch ahead by itself.
+const ROWS_AHEAD: usize = 2;
 
 /// Element `[row, column]` is `data[row * stride + column * step]`.
 #[derive(Clone, Copy)]
@@ -18,6 +20,8 @@ pub(in crate::backend::cpu) struct Rows<'a, T> {
     pub(in crate::backend::cpu) data: &'a [T],
     pub(in crate::backend::cpu) stride: usize,
     pub(in crate::backend::cpu) step: usize,
+    /// Whether the rows are yet to come into the cache.
+    pub(super) is_cold: bool,
 }
 
 impl<'a, T> Rows<'a, T> {
@@ -26,6 +30,7 @@ impl<'a, T> Rows<'a, T> {
             data,
             stride,
             step: 1,
+            is_cold: false,
         }
     }
 
@@ -34,6 +39,7 @@ impl<'a, T> Rows<'a, T> {
             data: self.data,
             stride: self.step,
             step: self.stride,
+            is_cold: false,
         }
     }
 }
@@ -137,7 +143,10 @@ impl<'a> Matrix<'a> {
             && !columns.is_empty();
         lends.then(|| {
             let data = &self.source.all()[self.position(rows.start, columns.start)..];
-            Rows::dense(data, stride as usize)
+            Rows {
+                is_cold: true,
+                ..Rows::dense(data, stride as usize)
+            }
         })
     }
 
@@ -183,7 +192,10 @@ impl<'a> Matrix<'a> {
             let out = &mut out[..columns.len()];
             match borrowed {
                 Some(from) => out.copy_from_slice(&from.data[nth * from.stride..][..columns.len()]),
-                None => self.load_row(row, columns.start, out),
+                None => {
+                    self.prefetch_row(row + ROWS_AHEAD, &columns);
+                    self.load_row(row, columns.start, out);
+                }
             }
         }
     }
@@ -223,6 +235,15 @@ impl<'a> Matrix<'a> {
                     stride,
                 );
             }
+        }
+    }
+
+    /// The row need not be there.
+    #[inline]
+    fn prefetch_row(&self, row: usize, columns: &Range<usize>) {
+        if self.strides[1] == 1 {
+            self.source
+                .prefetch(self.position(row, columns.start), columns.len());
         }
     }
 

@@ -319,7 +319,7 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     let (mut across, mut at) = (panel.as_ptr().cast::<[V::Vector; W]>(), 0usize);
     let mut totals = [[V::Vector::zeroed(); W]; R];
     macro_rules! step {
-        () => {{
+        ($step:expr) => {{
             // SAFETY: fewer than `depth` steps have been taken along the rows and down the panel.
             unsafe {
                 let vectors = across.read_unaligned();
@@ -330,7 +330,7 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
                             simd.mul_add(value, vectors[column], totals[row][column]);
                     }
                 }
-                (across, at) = (across.add(1), at.wrapping_add(left.step));
+                (across, at) = (across.add(1), at.wrapping_add($step));
             }
         }};
     }
@@ -342,18 +342,28 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
             }
         }
     }
-    let ahead = ROWS.wrapping_mul(left.stride);
-    for _ in 0..depth / 16 {
-        for start in starts {
-            prefetch(start.wrapping_add(at).wrapping_add(ahead));
+    // The next rows are fetched two lines behind these. Rows that lie a power of two apart would
+    // otherwise push these out of their one set of the L1 cache.
+    let ahead = ROWS
+        .wrapping_mul(left.stride)
+        .wrapping_sub(128 / size_of::<T>());
+    // Unrolled with any other step, the loop runs out of registers for addresses.
+    let unrolled = if left.step == 1 { depth / 16 } else { 0 };
+    for _ in 0..unrolled {
+        if left.is_cold {
+            for start in starts {
+                prefetch(start.wrapping_add(at).wrapping_add(ahead));
+            }
         }
-        for _ in 0..8 {
-            step!();
-            step!();
+        for _ in 0..4 {
+            step!(1);
+            step!(1);
+            step!(1);
+            step!(1);
         }
     }
-    for _ in 0..depth % 16 {
-        step!();
+    for _ in 16 * unrolled..depth {
+        step!(left.step);
     }
     let direct = sums.bound_for.filter(|to| to.route == Route::Direct);
     for row in 0..R {
