@@ -8,6 +8,7 @@ mod load;
 mod lookup;
 mod metrics;
 mod one_step;
+mod planning;
 mod preload;
 mod resumable;
 mod run;

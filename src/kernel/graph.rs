@@ -9,6 +9,7 @@ use crate::error::{Error, Result, error};
 use crate::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
 /// Where a slot's bytes come from.
+#[derive(Clone)]
 pub(crate) enum Origin {
     /// A tensor that exists already, and is never written.
     Resident(Arc<Storage>),

@@ -9,6 +9,8 @@ use crate::proto::Step;
 use crate::proto::step::Op;
 use crate::tensor::Device;
 
+/// Roughly the memory that the checked form of a step takes, for each operand and output.
+pub(crate) const BYTES_PER_OPERAND: usize = 256;
 /// How many of a step's operands an error describes.
 const MOST_DESCRIBED: usize = 6;
 
@@ -141,6 +143,15 @@ fn op_of(index: usize, step: &Step) -> Result<&Op> {
             "step {index} has no op, or one that this server does not know"
         )
     })
+}
+
+/// Outputs count too.
+pub(crate) fn count_operands(steps: &[Step]) -> usize {
+    let operands = |step: &Step| step.op.as_ref().map_or(0, |op| op.operands().len());
+    steps
+        .iter()
+        .map(|step| operands(step) + step.outputs.len())
+        .sum()
 }
 
 /// The names that the steps read, and then those in `wanted`, which neither `given` nor an earlier

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::plan::Schedule;
 use super::{Payer, Plan};
 use crate::backend::{self, Buffers, Cancel, Queue, Read};
 use crate::error::Result;
@@ -51,7 +52,7 @@ impl Results {
 
 impl Plan {
     pub(crate) fn reserve(self, caller: &Arc<Budget>) -> Result<Reserved> {
-        let reservations = self.devices.iter().map(|part| {
+        let reservations = self.schedule.devices.iter().map(|part| {
             let server = part.backend.budget();
             Ok([
                 caller.on(server).reserve(part.peaks[1])?,
@@ -72,7 +73,8 @@ fn bytes_of(value: &Operand) -> Range<usize> {
 }
 
 struct Run<'p> {
-    plan: &'p Plan,
+    plan: &'p Schedule,
+    origins: &'p [Origin],
     /// One for each of the plan's devices.
     queues: SmallVec<[Box<dyn Queue + 'p>; 1]>,
     buffers: Vec<Option<Buffer>>,
@@ -82,7 +84,7 @@ impl Run<'_> {
     /// Gives a slot its buffer, unless it has one or needs none.
     fn make(&mut self, slot: Slot) -> Result<()> {
         let (origin, queue) = (
-            &self.plan.graph.slots[slot.0],
+            &self.origins[slot.0],
             &mut self.queues[self.plan.place(slot)],
         );
         if self.buffers[slot.0].is_none() && !matches!(origin, Origin::Resident(_)) {
@@ -117,7 +119,7 @@ impl Run<'_> {
         make_all().map_err(|error| blame.apply(error))?;
         let read = inputs
             .iter()
-            .filter_map(|input| match &graph.slots[input.slot.0] {
+            .filter_map(|input| match &self.origins[input.slot.0] {
                 Origin::Resident(storage) => Some((input.slot, storage.buffer())),
                 _ => Some((input.slot, self.buffers[input.slot.0].as_ref()?)),
             });
@@ -150,7 +152,7 @@ impl Run<'_> {
 
 /// From one GPU to another, the bytes pass through the host.
 fn transfer(
-    plan: &Plan,
+    plan: &Schedule,
     queues: &mut [Box<dyn Queue + '_>],
     Transfer { input, output }: &Transfer,
     mut buffers: Buffers<'_>,
@@ -192,14 +194,15 @@ fn transfer(
 impl Reserved {
     /// `fetch` has contiguous views of slots that the plan was told to keep.
     pub(crate) fn execute(mut self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
-        let plan = &self.plan;
+        let (plan, origins) = (&*self.plan.schedule, &self.plan.origins);
         let queues = plan.devices.iter().map(|part| part.backend.queue());
         let mut run = Run {
             plan,
+            origins,
             queues: queues.collect::<Result<_>>()?,
             buffers: plan.lives.iter().map(|_| None).collect(),
         };
-        let mut step_times = vec![Duration::ZERO; plan.timed_steps];
+        let mut step_times = vec![Duration::ZERO; self.plan.timed_steps];
         for index in 0..plan.graph.kernels.len() {
             cancel.check()?;
             let time = plan
@@ -227,7 +230,7 @@ impl Reserved {
             run.make(Slot(slot))?;
             let reservation =
                 &mut self.reservations[plan.place(Slot(slot))][usize::from(payer == Payer::Server)];
-            results.storage[slot] = match &plan.graph.slots[slot] {
+            results.storage[slot] = match &origins[slot] {
                 Origin::Resident(storage) => Some(storage.clone()),
                 _ => run.buffers[slot].take().map(|buffer| {
                     let reservation = reservation.split_off(buffer.len() as u64);

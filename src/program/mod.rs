@@ -3,9 +3,11 @@
 mod check;
 mod execute;
 mod plan;
+mod precedent;
 mod stored;
 
-pub(crate) use check::{Checker, free_names};
+pub(crate) use check::{BYTES_PER_OPERAND, Checker, count_operands, free_names};
 pub(crate) use execute::Results;
 pub(crate) use plan::{Payer, Plan};
+pub(crate) use precedent::{Outputs, Precedent, Signature};
 pub(crate) use stored::StoredProgram;

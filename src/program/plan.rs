@@ -39,12 +39,9 @@ pub(super) struct Part {
 }
 
 pub(crate) struct Plan {
-    pub(super) devices: SmallVec<[Part; 1]>,
-    pub(super) graph: Graph,
-    pub(super) lives: Vec<Life>,
-    /// For each kernel, the input whose buffer its output takes over.
-    pub(super) donors: Vec<Option<Slot>>,
-    cost: f64,
+    pub(super) schedule: Arc<Schedule>,
+    /// Indexed by [`Slot`].
+    pub(super) origins: Vec<Origin>,
     /// How many steps there are, if their times are wanted.
     pub(crate) timed_steps: usize,
 }
@@ -52,6 +49,57 @@ pub(crate) struct Plan {
 impl Plan {
     /// `results` are the slots that outlive the program.
     pub(crate) fn new(
+        devices: &Devices,
+        graph: Graph,
+        results: impl IntoIterator<Item = (Slot, Payer)>,
+    ) -> Result<Self> {
+        let mut schedule = Schedule::new(devices, graph, results)?;
+        Ok(Self {
+            origins: std::mem::take(&mut schedule.graph.slots),
+            schedule: Arc::new(schedule),
+            timed_steps: 0,
+        })
+    }
+
+    pub(crate) fn device_of(&self, slot: Slot) -> Device {
+        self.schedule.graph.device_of(slot)
+    }
+
+    pub(crate) fn origin(&self, slot: Slot) -> &Origin {
+        &self.origins[slot.0]
+    }
+
+    /// The most memory that the program's tensors and scratch space take at one time, summed over
+    /// its devices.
+    pub(crate) fn peak_bytes(&self) -> u64 {
+        let peaks = self.schedule.devices.iter().map(|part| part.peaks[0]);
+        peaks.fold(0, u64::saturating_add)
+    }
+
+    /// Roughly how many nanoseconds it takes on one CPU core.
+    pub(crate) fn cost(&self) -> f64 {
+        self.schedule.cost
+    }
+
+    pub(crate) fn uses_gpu(&self) -> bool {
+        let mut parts = self.schedule.devices.iter();
+        parts.any(|part| part.backend.device() != Device::Cpu)
+    }
+}
+
+/// The part of a plan that holds no tensor, and that no element of one has any say in.
+pub(super) struct Schedule {
+    pub(super) devices: SmallVec<[Part; 1]>,
+    /// The plan has its slots.
+    pub(super) graph: Graph,
+    pub(super) lives: Vec<Life>,
+    /// For each kernel, the input whose buffer its output takes over.
+    pub(super) donors: Vec<Option<Slot>>,
+    cost: f64,
+}
+
+impl Schedule {
+    fn new(
         devices: &Devices,
         graph: Graph,
         results: impl IntoIterator<Item = (Slot, Payer)>,
@@ -76,7 +124,6 @@ impl Plan {
                 .sum(),
             graph,
             lives,
-            timed_steps: 0,
         };
         for slot in (0..plan.lives.len()).map(Slot) {
             let (life, device) = (plan.lives[slot.0], plan.graph.device_of(slot));
@@ -142,26 +189,6 @@ impl Plan {
     pub(super) fn place(&self, slot: Slot) -> usize {
         self.find(self.graph.device_of(slot))
             .expect("the plan has every device in use")
-    }
-
-    /// The most memory that the program's tensors and scratch space take at one time, summed over
-    /// its devices.
-    pub(crate) fn peak_bytes(&self) -> u64 {
-        self.devices
-            .iter()
-            .map(|part| part.peaks[0])
-            .fold(0, u64::saturating_add)
-    }
-
-    /// Roughly how many nanoseconds it takes on one CPU core.
-    pub(crate) fn cost(&self) -> f64 {
-        self.cost
-    }
-
-    pub(crate) fn uses_gpu(&self) -> bool {
-        self.devices
-            .iter()
-            .any(|part| part.backend.device() != Device::Cpu)
     }
 }
 

@@ -1,10 +1,12 @@
 //! A program kept under a name. Only its form is checked here, since shapes differ from run to run.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use prost::Message;
 
-use super::free_names;
+use super::{BYTES_PER_OPERAND, Precedent, Signature, count_operands, free_names};
 use crate::error::{Result, bail, ensure};
 use crate::proto::Step;
 
@@ -14,7 +16,10 @@ pub(crate) struct StoredProgram {
     pub(crate) results: Vec<String>,
     /// What each run looks up.
     pub(crate) free_names: Vec<String>,
+    /// As [`count_operands`] gives them.
+    pub(crate) operands: usize,
     result_set: HashSet<String>,
+    precedent: Mutex<Option<Arc<Precedent>>>,
 }
 
 impl StoredProgram {
@@ -46,6 +51,8 @@ impl StoredProgram {
             .collect();
         let result_set = results.iter().cloned().collect();
         Ok(Self {
+            operands: count_operands(&steps),
+            precedent: Mutex::default(),
             parameters,
             steps,
             results,
@@ -58,22 +65,25 @@ impl StoredProgram {
         self.result_set.contains(name)
     }
 
-    /// Roughly the memory that it holds.
+    pub(crate) fn precedent(&self, signature: &Signature) -> Option<Arc<Precedent>> {
+        let last = self.precedent.lock().clone();
+        last.filter(|last| last.signature == *signature)
+    }
+
+    pub(crate) fn set_precedent(&self, precedent: Precedent) {
+        // The last one is freed outside the lock.
+        let _last = self.precedent.lock().replace(Arc::new(precedent));
+    }
+
+    /// Roughly the memory that it holds, with a precedent.
     pub(crate) fn size_bytes(&self) -> usize {
-        let names = self
-            .parameters
-            .iter()
-            .chain(&self.results)
-            .chain(&self.free_names)
-            .chain(&self.result_set);
-        let names: usize = names.map(|name| size_of::<String>() + name.len()).sum();
-        let steps = self.steps.iter().map(|step| {
-            let operands = step.op.as_ref().map_or(0, |op| op.operands().len());
-            size_of::<Step>()
-                + step.encoded_len()
-                + (operands + step.outputs.len()) * 2 * size_of::<String>()
-        });
-        names + steps.sum::<usize>()
+        let lists = [&self.parameters, &self.results, &self.free_names];
+        let names = lists.into_iter().flatten();
+        let names = names.map(|name| BYTES_PER_OPERAND + 4 * name.len());
+        let steps = self.steps.iter();
+        let steps = steps.map(|step| size_of::<Step>() + 2 * step.encoded_len());
+        let operands = self.operands * (BYTES_PER_OPERAND + 2 * size_of::<String>());
+        names.chain(steps).sum::<usize>() + operands
     }
 
     /// Refuses a run that does not supply exactly the parameters. `supplied` has no repeats.

@@ -1,0 +1,247 @@
+//! From a request whose names have been looked up, to a plan.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Call;
+use super::extract::Form;
+use crate::arena::is_shared;
+use crate::error::{Result, ensure, error};
+use crate::kernel::Operand;
+use crate::memory::Room;
+use crate::ops::Literal;
+use crate::program::{
+    Checker, Outputs, Payer, Plan, Precedent, Signature, StoredProgram, count_operands,
+};
+use crate::proto::{RunRequest, Step};
+use crate::tensor::{Device, Tensor};
+
+/// A request, and what its names referred to when it came.
+pub(super) struct Resolved {
+    request: RunRequest,
+    device: Device,
+    program: Option<Arc<StoredProgram>>,
+    /// An argument has its parameter's name.
+    tensors: BTreeMap<String, Tensor>,
+    /// Set if the program has been planned for a run like this one.
+    precedent: Option<Arc<Precedent>>,
+}
+
+pub(super) struct Planned {
+    pub(super) request: RunRequest,
+    pub(super) plan: Plan,
+    pub(super) outputs: Outputs,
+    /// For the reply.
+    pub(super) room: Option<Room>,
+}
+
+pub(super) fn wanted(request: &RunRequest) -> impl Iterator<Item = &str> {
+    let names = request.fetch.iter().chain(request.keep.keys());
+    names.map(String::as_str)
+}
+
+fn payer(name: &str) -> Payer {
+    match is_shared(name) {
+        true => Payer::Server,
+        false => Payer::Caller,
+    }
+}
+
+impl Resolved {
+    pub(super) fn new(
+        request: RunRequest,
+        device: Device,
+        program: Option<Arc<StoredProgram>>,
+        tensors: BTreeMap<String, Tensor>,
+    ) -> Self {
+        let mut resolved = Self {
+            request,
+            device,
+            program,
+            tensors,
+            precedent: None,
+        };
+        let signed = resolved.signed();
+        resolved.precedent = signed.and_then(|(program, signature)| program.precedent(&signature));
+        resolved
+    }
+
+    /// The stored program and the run's signature, if its plan is one to keep. Only the program's
+    /// own names are then in the signature, so the program has paid for it.
+    fn signed(&self) -> Option<(&StoredProgram, Signature)> {
+        let (request, program) = (&self.request, self.program.as_deref()?);
+        if request.dry_run
+            || request.time_steps
+            || !wanted(request).all(|name| program.has_result(name))
+        {
+            return None;
+        }
+        let tensors = self.tensors.iter();
+        let tensors =
+            tensors.map(|(name, x)| (name.clone(), x.dtype, x.layout.clone(), x.storage.device()));
+        let inputs = request.inputs.iter().map(|(name, x)| {
+            let lengths = [x.data.len(), x.values.len(), x.int_values.len()];
+            (name.clone(), x.dtype, x.shape.clone(), lengths)
+        });
+        let keep = request.keep.iter();
+        let signature = Signature {
+            device: self.device,
+            tensors: tensors.collect(),
+            inputs: inputs.collect(),
+            fetch: request.fetch.iter().cloned().collect(),
+            keep: keep.map(|(key, name)| (key.clone(), payer(name))).collect(),
+            as_values: request.as_values,
+        };
+        Some((program, signature))
+    }
+
+    pub(super) fn steps_to_check(&self) -> &[Step] {
+        match (&self.program, &self.precedent) {
+            (Some(program), None) => &program.steps,
+            _ => &self.request.steps,
+        }
+    }
+
+    /// How many operands and outputs there are, and how many of them are still to be checked. 32
+    /// values count as one.
+    pub(super) fn sizes(&self) -> [usize; 2] {
+        let request = &self.request;
+        let inputs = request.inputs.values();
+        let inputs = inputs.map(|input| 1 + (input.values.len() + input.int_values.len()) / 32);
+        let own = inputs.sum::<usize>() + count_operands(&request.steps) + request.keep.len();
+        let all = own + self.program.as_ref().map_or(0, |program| program.operands);
+        [all, if self.precedent.is_some() { own } else { all }]
+    }
+
+    /// The values in sight before any step has run.
+    fn given(&self) -> Result<Checker<'_>> {
+        let mut checker = Checker::default();
+        let Checker { graph, values, .. } = &mut checker;
+        graph.device = self.device;
+        for (name, tensor) in &self.tensors {
+            values.insert(name, graph.resident(tensor.clone()));
+        }
+        for (name, input) in &self.request.inputs {
+            let value = Literal::from_wire(graph, input)
+                .map_err(|error| error.context(format!("input {name:?}")))?;
+            values.insert(name, value);
+        }
+        Ok(checker)
+    }
+
+    /// Of a stored program's values, only its results stay in sight.
+    fn check<'r>(&'r self, checker: &mut Checker<'r>) -> Result<()> {
+        let Some(program) = &self.program else {
+            return checker.add_steps(&self.request.steps);
+        };
+        let mut outside = checker.values.clone();
+        checker.add_steps(&program.steps)?;
+        for name in &program.results {
+            let result = checker.values.remove_entry(name.as_str());
+            outside.extend([result.ok_or_else(|| error!(NameNotFound, "{name:?} is not bound"))?]);
+        }
+        checker.values = outside;
+        Ok(())
+    }
+
+    fn names_to_fetch(&self) -> &[String] {
+        match &self.program {
+            Some(program) if wanted(&self.request).next().is_none() => &program.results,
+            _ => &self.request.fetch,
+        }
+    }
+}
+
+impl Call {
+    pub(super) fn plan(&self, resolved: Resolved) -> Result<Planned> {
+        let (plan, outputs, room) = match &resolved.precedent {
+            Some(precedent) => {
+                let plan = precedent.plan(resolved.given()?.graph.slots);
+                let fetched = precedent.outputs.fetched.iter().map(|(_, value)| value);
+                let room = self.make_room_to_fetch(&resolved.request, fetched)?;
+                (plan, precedent.outputs.clone(), room)
+            }
+            None => self.plan_afresh(&resolved)?,
+        };
+        Ok(Planned {
+            request: resolved.request,
+            plan,
+            outputs,
+            room,
+        })
+    }
+
+    fn plan_afresh(&self, resolved: &Resolved) -> Result<(Plan, Outputs, Option<Room>)> {
+        let (request, mut checker) = (&resolved.request, resolved.given()?);
+        let given = checker.graph.slots.len();
+        resolved.check(&mut checker)?;
+        let Checker {
+            mut graph, values, ..
+        } = checker;
+        let value = |name: &String| {
+            let value = values.get(name.as_str()).cloned();
+            value.ok_or_else(|| error!(NameNotFound, "{name:?} is neither a result nor bound"))
+        };
+        let names = resolved.names_to_fetch().iter();
+        let fetched: BTreeMap<_, _> = names
+            .map(|name| Ok((name.clone(), value(name)?)))
+            .collect::<Result<_>>()?;
+        let room = self.make_room_to_fetch(request, fetched.values())?;
+        let stage = |(name, value)| {
+            let staged = Form::new(request.as_values).stage(&mut graph, value);
+            staged.map_err(|error| error.context(format!("fetching {name:?}")))
+        };
+        let outputs = Outputs {
+            staged: fetched.iter().map(stage).collect::<Result<_>>()?,
+            fetched: fetched.into_iter().collect(),
+            kept: request.keep.keys().map(value).collect::<Result<_>>()?,
+        };
+
+        let kept = outputs.kept.iter().zip(request.keep.values());
+        let kept = kept.map(|(value, name)| (value.slot, payer(name)));
+        let results = kept.chain(outputs.staged.iter().map(|x| (x.slot, Payer::Caller)));
+        if !request.time_steps {
+            graph.fuse(results.clone().map(|(slot, _)| slot));
+        }
+        let mut plan = Plan::new(&self.engine.devices, graph, results)?;
+        if request.time_steps {
+            plan.timed_steps = resolved.steps_to_check().len();
+        }
+        if let Some((program, signature)) = resolved.signed() {
+            program.set_precedent(Precedent::new(signature, &plan, given, outputs.clone()));
+        }
+        Ok((plan, outputs, room))
+    }
+
+    fn make_room_to_fetch<'v>(
+        &self,
+        request: &RunRequest,
+        values: impl Iterator<Item = &'v Operand>,
+    ) -> Result<Option<Room>> {
+        let (asked, most) = (
+            request.max_fetch_bytes,
+            self.limits().max_message_bytes as u64,
+        );
+        ensure!(
+            asked <= most,
+            LimitExceeded,
+            "`max_fetch_bytes` is past the message limit of {most}"
+        );
+        let allowed = if asked == 0 {
+            self.limits().default_fetch_bytes as u64
+        } else {
+            asked
+        };
+        let sizes =
+            values.map(|value| Form::new(request.as_values).wire_bytes(value.dtype, value.count()));
+        let size = sizes.fold(0, usize::saturating_add) as u64;
+        ensure!(
+            size <= allowed || request.dry_run,
+            FetchTooLarge,
+            "`fetch` would return {size} bytes, and {allowed} are allowed; use `keep` and then Download, or raise `max_fetch_bytes`"
+        );
+        self.engine
+            .transit
+            .reserve(if request.dry_run { 0 } else { size as usize })
+    }
+}
