@@ -334,8 +334,15 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
             }
         }};
     }
+    let line = 64 / size_of::<T>();
+    if sums.add {
+        for row in first..first + R {
+            for column in (0..W * V::LANES).step_by(line) {
+                prefetch(sums.data.as_ptr().wrapping_add(row * sums.stride + column));
+            }
+        }
+    }
     if let Some(destination) = sums.bound_for {
-        let line = 64 / size_of::<T>();
         for row in 0..R {
             for column in (0..W * V::LANES).step_by(line) {
                 destination.prefetch(first + row, column, line);
