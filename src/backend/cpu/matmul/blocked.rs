@@ -97,7 +97,7 @@ impl Blocking {
         } else {
             let columns = padded.min(128);
             let depth = PACKED_BYTES / size_of::<T>() / columns.next_power_of_two();
-            (columns, depth.min(2048))
+            (columns, depth.min(4096))
         };
         let even = whole
             .depth

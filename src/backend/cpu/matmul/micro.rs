@@ -349,6 +349,8 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
             }
         }
     }
+    // Rows longer than a page are streams, which the hardware fetches faster unprompted.
+    let prefetches = left.is_cold && depth * size_of::<T>() <= 4 << 10;
     // The next rows are fetched two lines behind these. Rows that lie a power of two apart would
     // otherwise push these out of their one set of the L1 cache.
     let ahead = ROWS
@@ -357,7 +359,7 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     // Unrolled with any other step, the loop runs out of registers for addresses.
     let unrolled = if left.step == 1 { depth / 16 } else { 0 };
     for _ in 0..unrolled {
-        if left.is_cold {
+        if prefetches {
             for start in starts {
                 prefetch(start.wrapping_add(at).wrapping_add(ahead));
             }
