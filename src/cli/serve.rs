@@ -8,6 +8,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::Outcome;
+use crate::memory::bound_spare_heap;
 use crate::server::{Config, Flags, Server};
 
 #[derive(clap::Args)]
@@ -47,6 +48,7 @@ enum LogFormat {
 
 impl Serve {
     pub(super) async fn execute(self) -> Outcome {
+        bound_spare_heap();
         // The HTTP/2 libraries' own debug logs hold headers, and so session ids.
         let levels = Targets::new()
             .with_default(self.log_level.min(LevelFilter::WARN))

@@ -62,6 +62,18 @@ impl Drop for HeapUse {
     }
 }
 
+/// Bounds the free space atop each thread's heap, which [`trim`] does not reach. Left to itself, glibc
+/// keeps up to 64 MiB there once it has seen a large message. This is for the whole process.
+#[allow(unsafe_code)]
+pub(crate) fn bound_spare_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: these settings change only when memory is taken from the system and given back.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, WORTH_TRIMMING as i32);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, WORTH_TRIMMING as i32);
+    }
+}
+
 /// By itself, glibc gives back only the top of each heap.
 #[allow(unsafe_code)]
 fn trim() {

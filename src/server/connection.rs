@@ -20,7 +20,7 @@ use super::access::identity_of;
 use super::listener::{Accept, Listener};
 use super::stack::Stack;
 use crate::arena::Identity;
-use crate::transport::{CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW};
+use crate::transport::{CONNECTION_WINDOW, INBOUND_FRAME_BYTES, STREAM_WINDOW};
 
 /// How long a connection that has made no call gets to answer a request to leave.
 const PARTING: Duration = Duration::from_secs(1);
@@ -131,7 +131,7 @@ impl Connections {
             .auto_date_header(false)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(FRAME_BYTES)
+            .max_frame_size(INBOUND_FRAME_BYTES)
             .max_concurrent_streams(limits.max_streams)
             .keep_alive_interval(limits.stall_timeout)
             .keep_alive_timeout(limits.stall_timeout)

@@ -15,6 +15,8 @@ pub(crate) use self::framing::{Framing, framed};
 pub(crate) const STREAM_WINDOW: u32 = 2 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
+/// What the server takes. Each connection keeps a buffer for its largest frame, which no budget counts.
+pub(crate) const INBOUND_FRAME_BYTES: u32 = 256 << 10;
 
 /// Frames are allocated and freed a window's worth at a time, and glibc gives each lot back to the
 /// kernel, which makes a transfer several times slower. Once it has seen a block freed, it keeps up to
