@@ -23,6 +23,8 @@ pub(super) struct Resolved {
     program: Option<Arc<StoredProgram>>,
     /// An argument has its parameter's name.
     tensors: BTreeMap<String, Tensor>,
+    /// Set if the run's plan is one to keep.
+    signature: Option<Signature>,
     /// Set if the program has been planned for a run like this one.
     precedent: Option<Arc<Precedent>>,
 }
@@ -59,16 +61,17 @@ impl Resolved {
             device,
             program,
             tensors,
+            signature: None,
             precedent: None,
         };
-        let signed = resolved.signed();
-        resolved.precedent = signed.and_then(|(program, signature)| program.precedent(&signature));
+        resolved.signature = resolved.sign();
+        let signed = resolved.program.as_ref().zip(resolved.signature.as_ref());
+        resolved.precedent = signed.and_then(|(program, signature)| program.precedent(signature));
         resolved
     }
 
-    /// The stored program and the run's signature, if its plan is one to keep. Only the program's
-    /// own names are then in the signature, so the program has paid for it.
-    fn signed(&self) -> Option<(&StoredProgram, Signature)> {
+    /// A signature has only the program's own names, so the program has paid for it.
+    fn sign(&self) -> Option<Signature> {
         let (request, program) = (&self.request, self.program.as_deref()?);
         if request.dry_run
             || request.time_steps
@@ -84,15 +87,14 @@ impl Resolved {
             (name.clone(), x.dtype, x.shape.clone(), lengths)
         });
         let keep = request.keep.iter();
-        let signature = Signature {
+        Some(Signature {
             device: self.device,
             tensors: tensors.collect(),
             inputs: inputs.collect(),
             fetch: request.fetch.iter().cloned().collect(),
             keep: keep.map(|(key, name)| (key.clone(), payer(name))).collect(),
             as_values: request.as_values,
-        };
-        Some((program, signature))
+        })
     }
 
     pub(super) fn steps_to_check(&self) -> &[Step] {
@@ -153,7 +155,8 @@ impl Resolved {
 }
 
 impl Call {
-    pub(super) fn plan(&self, resolved: Resolved) -> Result<Planned> {
+    pub(super) fn plan(&self, mut resolved: Resolved) -> Result<Planned> {
+        let signature = resolved.signature.take();
         let (plan, outputs, room) = match &resolved.precedent {
             Some(precedent) => {
                 let plan = precedent.plan(resolved.given()?.graph.slots);
@@ -161,7 +164,7 @@ impl Call {
                 let room = self.make_room_to_fetch(&resolved.request, fetched)?;
                 (plan, precedent.outputs.clone(), room)
             }
-            None => self.plan_afresh(&resolved)?,
+            None => self.plan_afresh(&resolved, signature)?,
         };
         Ok(Planned {
             request: resolved.request,
@@ -171,7 +174,11 @@ impl Call {
         })
     }
 
-    fn plan_afresh(&self, resolved: &Resolved) -> Result<(Plan, Outputs, Option<Room>)> {
+    fn plan_afresh(
+        &self,
+        resolved: &Resolved,
+        signature: Option<Signature>,
+    ) -> Result<(Plan, Outputs, Option<Room>)> {
         let (request, mut checker) = (&resolved.request, resolved.given()?);
         let given = checker.graph.slots.len();
         resolved.check(&mut checker)?;
@@ -207,7 +214,7 @@ impl Call {
         if request.time_steps {
             plan.timed_steps = resolved.steps_to_check().len();
         }
-        if let Some((program, signature)) = resolved.signed() {
+        if let (Some(program), Some(signature)) = (&resolved.program, signature) {
             program.set_precedent(Precedent::new(signature, &plan, given, outputs.clone()));
         }
         Ok((plan, outputs, room))
