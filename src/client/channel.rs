@@ -10,8 +10,9 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 use super::Error;
+use crate::memory::keep_freed_frames;
 use crate::transport::{
-    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, keep_freed_frames, unix_path, widen_send_buffer,
+    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, unix_path, widen_send_buffer,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,6 +1,8 @@
-//! Small buffers, which live on the heap, and the trimming of that.
+//! Small buffers, which live on the heap, and how much spare space that keeps.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::transport::CONNECTION_WINDOW;
 
 /// The heap's spare pages go back to the system once this much, and an eighth of the most that was
 /// held, has been freed. No budget counts them, and large buffers cannot use them.
@@ -72,6 +74,15 @@ pub(crate) fn bound_spare_heap() {
         libc::mallopt(libc::M_MMAP_THRESHOLD, WORTH_TRIMMING as i32);
         libc::mallopt(libc::M_TRIM_THRESHOLD, WORTH_TRIMMING as i32);
     }
+}
+
+/// Frames are allocated and freed a window's worth at a time, and glibc gives each lot back to the
+/// kernel, which makes a transfer several times slower. Once it has seen a block freed, it keeps up to
+/// twice that much: see "dynamic mmap threshold" in mallopt(3). The block is never touched.
+/// This does nothing after [`bound_spare_heap`], which fixes the thresholds.
+pub(crate) fn keep_freed_frames() {
+    let block = Vec::<u8>::with_capacity(2 * CONNECTION_WINDOW as usize);
+    drop(std::hint::black_box(block));
 }
 
 /// By itself, glibc gives back only the top of each heap.

@@ -9,7 +9,7 @@ mod transit;
 
 pub(crate) use budget::{Budget, Reservation};
 pub(crate) use buffer::{Buffer, MappedFile};
-pub(crate) use heap::bound_spare_heap;
+pub(crate) use heap::{bound_spare_heap, keep_freed_frames};
 pub(crate) use huge_pages::advise_huge_pages;
 pub(crate) use pool::Pool;
 pub(crate) use transit::{Room, Transit};

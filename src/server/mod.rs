@@ -45,7 +45,7 @@ use self::listener::Listener;
 use self::stack::Stack;
 use self::traces::Traces;
 use crate::engine::Engine;
-use crate::transport::keep_freed_frames;
+use crate::memory::keep_freed_frames;
 
 /// How often a replica that is leaving its pool looks whether its sessions have gone.
 const LOOK_AT_SESSIONS: Duration = Duration::from_millis(50);

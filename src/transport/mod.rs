@@ -18,14 +18,6 @@ pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 /// What the server takes. Each connection keeps a buffer for its largest frame, which no budget counts.
 pub(crate) const INBOUND_FRAME_BYTES: u32 = 256 << 10;
 
-/// Frames are allocated and freed a window's worth at a time, and glibc gives each lot back to the
-/// kernel, which makes a transfer several times slower. Once it has seen a block freed, it keeps up to
-/// twice that much: see "dynamic mmap threshold" in mallopt(3). The block is never touched.
-pub(crate) fn keep_freed_frames() {
-    let block = Vec::<u8>::with_capacity(2 * CONNECTION_WINDOW as usize);
-    drop(std::hint::black_box(block));
-}
-
 /// The path in `unix:///absolute` or `unix:relative`.
 pub(crate) fn unix_path(address: &str) -> Option<&Path> {
     let path = address
