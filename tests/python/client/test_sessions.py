@@ -201,6 +201,15 @@ def test_an_error_has_its_code_reason_and_message_even_after_pickling(s):
     assert str(error).startswith("step 0 (matmul): a is f32[2,3] and b is f32[4,5]")
 
 
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_what_holds_a_connection_says_why_it_cannot_be_pickled(client, s, duplicate):
+    x = s.upload(normal(2))
+    for holder in (client, s, x, s.upload(normal(2), "w"), s.program(lambda a: a + x)):
+        with pytest.raises(TypeError, match="holds a connection"):
+            duplicate(holder)
+    assert_same([x], [normal(2)])
+
+
 def test_an_overloaded_server_says_how_long_to_wait():
     with serve("--max-sessions=1") as server, ts.connect(server.address) as client:
         with client.session(), refused(ts.ResourceExhausted, "TOO_MANY_SESSIONS") as caught:

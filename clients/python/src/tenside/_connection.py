@@ -6,7 +6,7 @@ import dataclasses
 import os
 import pathlib
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
@@ -60,6 +60,12 @@ class Channel:
         self.stub = service_pb2_grpc.TensorServiceStub(self.grpc)  # type: ignore[no-untyped-call]
         self.upload: Any = self.grpc.stream_unary(f"{_SERVICE}/Upload")
         self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a client, session, tensor or program holds a connection, and cannot be pickled or "
+            "deep-copied: pass on a tensor's numpy(), or a shared/ name for another client to use"
+        )
 
 
 def _target(address: str) -> str:
