@@ -5,18 +5,26 @@ use std::fs::File;
 use std::path::Path;
 
 use crate::error::{Result, ensure};
-use crate::formats::{Root, file_error};
+use crate::formats::{Model, Root, Section, file_error};
+use crate::memory::Budget;
 
-pub(super) struct Local;
+/// The command line has no memory limit of its own.
+pub(super) fn open_model(path: &Path, include: &[String]) -> Result<Model> {
+    Model::open(&Local, path, include, &Budget::server(u64::MAX))
+}
+
+struct Local;
 
 impl Root for Local {
-    fn open(&self, path: &Path) -> Result<File> {
+    fn open(&self, path: &Path) -> Result<Section> {
         ensure!(
             path.metadata().map_err(file_error)?.is_file(),
             InvalidFile,
             "it is not a regular file"
         );
-        File::open(path).map_err(file_error)
+        File::open(path)
+            .and_then(Section::local)
+            .map_err(file_error)
     }
 
     fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {

@@ -5,12 +5,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::Outcome;
-use super::local::Local;
+use super::local::open_model;
 use super::output::{print_json, print_names};
 use super::remote::{Remote, pair};
 use super::steps::reverse_axes;
 use crate::error::{Error, Result, bail, error};
-use crate::formats::{Model, file_error};
+use crate::formats::file_error;
 use crate::program::StoredProgram;
 use crate::proto::{
     ListResponse, RegisterProgramRequest, RunRequest, TensorData, from_json, json_text,
@@ -119,7 +119,7 @@ fn request_from(json: &[u8]) -> Result<(RunRequest, Option<StoredProgram>)> {
 }
 
 fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> {
-    let entries = Model::open(&Local, path, &[])?.entries;
+    let entries = open_model(path, &[])?.entries;
     let [entry] = &entries[..] else {
         bail!(
             InvalidFile,

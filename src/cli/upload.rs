@@ -9,13 +9,13 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Outcome;
-use super::local::Local;
+use super::local::open_model;
 use super::output::{print_tensors, printable, progress_bar};
 use super::remote::Remote;
 use super::steps::{reverse_axes, step, to_dtype};
 use crate::client::{CHUNK_BYTES, Client};
 use crate::error::{Error, Result, ensure, error};
-use crate::formats::{Conversion, Entry, Model};
+use crate::formats::{Conversion, Entry};
 use crate::proto::step::Op;
 use crate::proto::{RunRequest, TensorHandle, Unary, UploadHeader};
 use crate::tensor::DType;
@@ -56,7 +56,7 @@ pub(super) struct Upload {
 impl Upload {
     pub(super) async fn execute(self) -> Outcome {
         let conversion = Conversion::new(self.dtype, self.fallback_dtype)?;
-        let entries = Model::open(&Local, &self.path, &self.include)?.entries;
+        let entries = open_model(&self.path, &self.include)?.entries;
         let dtypes: Vec<_> = entries
             .iter()
             .map(|entry| conversion.dtype_for(entry))

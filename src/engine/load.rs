@@ -40,8 +40,9 @@ impl Call {
             volume.is_mapped() && device == Device::Cpu,
         );
         let (path, include) = (request.path, request.include);
+        let header_budget = self.scope.budget_for(&request.prefix);
         let model = self
-            .blocking(move |_| Model::open(&*volume, Path::new(&path), &include))
+            .blocking(move |_| Model::open(&*volume, Path::new(&path), &include, &header_budget))
             .await?;
 
         let names: Vec<_> = model

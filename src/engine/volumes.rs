@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -11,7 +10,7 @@ use std::sync::Arc;
 use cap_std::fs::Dir;
 
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::formats::{Root, file_error};
+use crate::formats::{Root, Section, file_error};
 use crate::proto::VolumeInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,11 +159,12 @@ impl Volume {
 }
 
 impl Root for Volume {
-    fn open(&self, path: &Path) -> Result<File> {
+    fn open(&self, path: &Path) -> Result<Section> {
         // Opening a pipe would wait for ever.
         let kind = self.folder.metadata(path).map_err(volume_error)?;
         ensure!(kind.is_file(), InvalidFile, "it is not a regular file");
-        Ok(self.folder.open(path).map_err(volume_error)?.into_std())
+        let file = self.folder.open(path).map_err(volume_error)?;
+        Section::local(file.into_std()).map_err(file_error)
     }
 
     fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::thread;
 
 use parking_lot::Mutex;
@@ -63,10 +62,13 @@ impl Entry {
         }
     }
 
-    /// The file and the offset at which the bytes lie, if they need no decoding.
-    pub(crate) fn verbatim(&self) -> Option<(&Arc<File>, u64)> {
+    /// The file and the offset at which the bytes lie, if they are on this machine and need no
+    /// decoding.
+    pub(crate) fn verbatim(&self) -> Option<(&File, u64)> {
         match &self.place {
-            Place::Plain(section) if !self.big_endian => Some((&section.file, section.position)),
+            Place::Plain(section) if !self.big_endian => {
+                Some((section.source.local_file()?, section.position))
+            }
             _ => None,
         }
     }

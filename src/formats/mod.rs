@@ -10,6 +10,7 @@ mod npz;
 mod outline;
 mod parts;
 mod replacement;
+mod root;
 mod safetensors;
 mod section;
 
@@ -18,9 +19,11 @@ use std::io::{self, ErrorKind};
 
 pub(crate) use self::conversion::Conversion;
 pub(crate) use self::entry::Entry;
-pub(crate) use self::model::{Model, Root};
+pub(crate) use self::model::Model;
 pub(crate) use self::outline::{Item, Outline};
 pub(crate) use self::replacement::Replacement;
+pub(crate) use self::root::Root;
+pub(crate) use self::section::Section;
 use crate::error::{Error, error};
 
 pub(crate) type Metadata = BTreeMap<String, String>;

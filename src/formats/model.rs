@@ -3,30 +3,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
 use super::parts::Parts;
-use super::section::Section;
-use super::{Entry, MAX_HEADER_BYTES, Metadata, file_error, gguf, npy, npz, safetensors};
+use super::{Entry, MAX_HEADER_BYTES, Metadata, Root, file_error, gguf, npy, npz, safetensors};
 use crate::error::{Result, bail, ensure, error};
+use crate::memory::Budget;
 use crate::proto::json_text;
 
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// What file systems allow.
 const MAX_NAME_BYTES: usize = 255;
-
-/// Where paths lead.
-pub(crate) trait Root {
-    /// Opens a regular file.
-    fn open(&self, path: &Path) -> Result<File>;
-
-    /// The names in a folder, or `None` if the path is something else.
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>>;
-}
 
 /// The tensors that a filter chose, and all of the metadata.
 #[derive(Default)]
@@ -66,7 +57,12 @@ impl Collector {
 
 impl Model {
     /// In the patterns of `include`, `*` is any text and `?` any character. None includes all.
-    pub(crate) fn open(root: &dyn Root, path: &Path, include: &[String]) -> Result<Self> {
+    pub(crate) fn open(
+        root: &dyn Root,
+        path: &Path,
+        include: &[String],
+        _budget: &Arc<Budget>,
+    ) -> Result<Self> {
         let patterns = include
             .iter()
             .map(|pattern| WildMatch::new(pattern))
@@ -204,7 +200,7 @@ fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
 
 fn read_file(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> {
     let mut read = || {
-        let file = Section::new(root.open(path)?).map_err(file_error)?;
+        let file = root.open(path)?;
         let mut start = Vec::new();
         file.clone()
             .take(32)

@@ -5,21 +5,47 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+/// A file's bytes, wherever the file is.
+pub(crate) trait Source: Send + Sync {
+    /// Reads some bytes from `offset` on. It reads none only at the end of the file.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// The file, if it is on this machine.
+    fn local_file(&self) -> Option<&File> {
+        None
+    }
+}
+
+impl Source for File {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        FileExt::read_at(self, buffer, offset)
+    }
+
+    fn local_file(&self) -> Option<&File> {
+        Some(self)
+    }
+}
+
 #[derive(Clone)]
-pub(super) struct Section {
-    pub(super) file: Arc<File>,
+pub(crate) struct Section {
+    pub(super) source: Arc<dyn Source>,
     /// Of the whole file, when it was opened.
     pub(super) len: u64,
     pub(super) position: u64,
 }
 
 impl Section {
-    pub(super) fn new(file: File) -> io::Result<Self> {
-        Ok(Self {
-            len: file.metadata()?.len(),
-            file: Arc::new(file),
+    pub(crate) fn new(source: Arc<dyn Source>, len: u64) -> Self {
+        Self {
+            source,
+            len,
             position: 0,
-        })
+        }
+    }
+
+    pub(crate) fn local(file: File) -> io::Result<Self> {
+        let len = file.metadata()?.len();
+        Ok(Self::new(Arc::new(file), len))
     }
 
     pub(super) fn at(&self, position: u64) -> Self {
@@ -32,7 +58,7 @@ impl Section {
 
 impl Read for Section {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read_at(buffer, self.position)?;
+        let count = self.source.read_at(buffer, self.position)?;
         self.position += count as u64;
         Ok(count)
     }

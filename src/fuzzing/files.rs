@@ -9,7 +9,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::expect_no_bug;
 use crate::error::{Reason, Result};
-use crate::formats::{Model, Root, file_error};
+use crate::formats::{Model, Root, Section, file_error};
+use crate::memory::Budget;
 
 /// A larger tensor is left unread, as it would be under a memory limit.
 const MOST_BYTES: usize = 1 << 20;
@@ -18,12 +19,12 @@ const MOST_BYTES: usize = 1 << 20;
 struct Folder<'a>(&'a [(&'a str, &'a [u8])]);
 
 impl Root for Folder<'_> {
-    fn open(&self, path: &Path) -> Result<File> {
+    fn open(&self, path: &Path) -> Result<Section> {
         let found = self.0.iter().find(|(name, _)| path == Path::new(name));
         let (_, bytes) = found.ok_or_else(|| file_error(ErrorKind::NotFound.into()))?;
         let mut file = File::from(memfd_create("sample", MemfdFlags::CLOEXEC).unwrap());
         file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
-        Ok(file)
+        Section::local(file).map_err(file_error)
     }
 
     fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
@@ -45,7 +46,7 @@ pub fn load(files: &[(&str, &[u8])], path: &str) {
 }
 
 fn read(folder: &Folder, path: &Path, include: &[String]) -> Result<()> {
-    for entry in Model::open(folder, path, include)?.entries {
+    for entry in Model::open(folder, path, include, &Budget::server(u64::MAX))?.entries {
         let size = entry.size_bytes();
         assert_eq!(entry.dtype.size_bytes(&entry.shape).ok(), Some(size));
         if let Some((file, start)) = entry.verbatim() {

@@ -1,0 +1,16 @@
+//! Where a model's paths lead: a volume, this machine's files, or a caller's.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::Section;
+use crate::error::Result;
+
+/// Each call may be a round trip to a caller, who shows only files that can be part of a model.
+pub(crate) trait Root {
+    /// Opens a regular file, at its start.
+    fn open(&self, path: &Path) -> Result<Section>;
+
+    /// The names in a folder, or `None` if the path is something else.
+    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>>;
+}
