@@ -75,7 +75,7 @@ class Session:
 @contextlib.contextmanager
 def open_session(address: str) -> Iterator[Session]:
     """On a connection of its own."""
-    options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+    options = [("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(address, options) as channel:
         session = Session(channel)
         yield session

@@ -51,7 +51,7 @@ def memory_bytes(pid: int, field: str) -> int:
 
 
 def open_stub(address: str) -> service_pb2_grpc.TensorServiceStub:
-    channel = grpc.insecure_channel(address, [("grpc.default_authority", "localhost")])
+    channel = grpc.insecure_channel(address)
     return service_pb2_grpc.TensorServiceStub(channel)  # type: ignore[no-untyped-call]
 
 

@@ -51,7 +51,6 @@ HELP
     shift
   done
   $tls || flags+=(-plaintext)
-  [[ $address != unix:* ]] || flags+=(-authority localhost)
   ((BASH_VERSINFO[0] >= 5)) || refuse "needs bash 5 or newer"
   for program in grpcurl jq; do
     command -v "$program" >/dev/null || refuse "needs $program"

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::access::identity_of;
+use super::frames::{FrameFilter, MAX_PENDING_RESETS};
 use super::listener::{Accept, Listener};
 use super::stack::Stack;
 use crate::arena::Identity;
@@ -24,6 +25,10 @@ use crate::transport::{CONNECTION_WINDOW, INBOUND_FRAME_BYTES, STREAM_WINDOW};
 
 /// How long a connection that has made no call gets to answer a request to leave.
 const PARTING: Duration = Duration::from_secs(1);
+/// h2 closes a connection once it has refused or reset a number of its streams, such as those that
+/// sent data long after their calls ended. That number is this many times the limit on streams.
+const MAX_ERROR_RESET_ROUNDS: usize = 16;
+const MIN_ERROR_RESETS: usize = 1024;
 
 /// What a connection's calls know of it.
 pub(super) struct Peer {
@@ -126,6 +131,8 @@ impl Connections {
                 .map(Ok::<_, Infallible>)
         });
         let limits = self.stack.engine.limits();
+        let error_resets = MAX_ERROR_RESET_ROUNDS * limits.max_streams as usize;
+        let (socket, reset_budget) = FrameFilter::new(socket);
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .auto_date_header(false)
@@ -133,6 +140,8 @@ impl Connections {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(INBOUND_FRAME_BYTES)
             .max_concurrent_streams(limits.max_streams)
+            .max_pending_accept_reset_streams(MAX_PENDING_RESETS)
+            .max_local_error_reset_streams(error_resets.max(MIN_ERROR_RESETS))
             .keep_alive_interval(limits.stall_timeout)
             .keep_alive_timeout(limits.stall_timeout)
             .serve_connection(TokioIo::new(socket), service);
@@ -143,7 +152,7 @@ impl Connections {
         loop {
             let is_due = tokio::select! {
                 biased;
-                _ = &mut connection => return,
+                _ = reset_budget.drive(connection.as_mut()) => return,
                 () = self.closing.cancelled(), if !is_parting => false,
                 () = sleep_until(next_look) => true,
             };

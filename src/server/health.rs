@@ -1,59 +1,125 @@
 //! Whether the server should be sent calls, for gRPC's health service and for probes.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use tokio::sync::watch;
 use tonic::service::Routes;
-use tonic_health::ServingStatus;
-use tonic_health::server::{HealthReporter, health_reporter};
+use tonic::{Request, Response, Status};
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_server::{self, HealthServer};
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use super::service::SERVICE_NAME;
 use super::stack::SMALL_REQUEST_BYTES;
 
-/// The whole server, and the one service.
-const NAMES: [&str; 2] = ["", SERVICE_NAME];
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    NotReady,
+    Ready,
+    /// Not ready, and about to close its connections.
+    Closing,
+}
 
 #[derive(Clone)]
 pub(super) struct Health {
-    reporter: HealthReporter,
-    is_ready: Arc<AtomicBool>,
+    phase: watch::Sender<Phase>,
     /// With the health service alone.
     pub(super) routes: Routes,
 }
 
 impl Health {
-    pub(super) async fn new() -> Self {
-        let (reporter, service) = health_reporter();
-        let health = Self {
-            reporter,
-            is_ready: Arc::default(),
-            routes: Routes::new(service.max_decoding_message_size(SMALL_REQUEST_BYTES)),
-        };
-        health.set_ready(false).await;
-        health
+    pub(super) fn new() -> Self {
+        let (phase, receiver) = watch::channel(Phase::NotReady);
+        let service = HealthServer::new(HealthService(receiver));
+        let routes = Routes::new(service.max_decoding_message_size(SMALL_REQUEST_BYTES));
+        Self { phase, routes }
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        self.is_ready.load(Relaxed)
+        *self.phase.borrow() == Phase::Ready
     }
 
-    pub(super) async fn set_ready(&self, is_ready: bool) {
-        self.is_ready.store(is_ready, Relaxed);
-        let status = if is_ready {
-            ServingStatus::Serving
-        } else {
-            ServingStatus::NotServing
+    pub(super) fn set_ready(&self, is_ready: bool) {
+        self.phase.send_replace(match is_ready {
+            true => Phase::Ready,
+            false => Phase::NotReady,
+        });
+    }
+
+    /// Ends each watch after its last status, since a watch would keep its connection open.
+    pub(super) fn dismiss_watchers(&self) {
+        self.phase.send_replace(Phase::Closing);
+    }
+}
+
+/// tonic's own service fails a watch of an unknown name, which the protocol says must stay open.
+struct HealthService(watch::Receiver<Phase>);
+
+/// The empty name stands for the whole server.
+fn status_of(service: &str, phase: Phase) -> ServingStatus {
+    match (service, phase) {
+        ("" | SERVICE_NAME, Phase::Ready) => ServingStatus::Serving,
+        ("" | SERVICE_NAME, _) => ServingStatus::NotServing,
+        _ => ServingStatus::ServiceUnknown,
+    }
+}
+
+fn response(status: ServingStatus) -> HealthCheckResponse {
+    HealthCheckResponse {
+        status: status.into(),
+    }
+}
+
+struct Watcher {
+    service: String,
+    phase: watch::Receiver<Phase>,
+    last_sent: Option<ServingStatus>,
+}
+
+impl Watcher {
+    /// The status at first, and then each change of it.
+    async fn next_status(&mut self) -> Option<ServingStatus> {
+        loop {
+            let phase = *self.phase.borrow_and_update();
+            let status = status_of(&self.service, phase);
+            if self.last_sent.replace(status) != Some(status) {
+                return Some(status);
+            }
+            if phase == Phase::Closing {
+                return None;
+            }
+            self.phase.changed().await.ok()?;
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl health_server::Health for HealthService {
+    type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
+
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, Status> {
+        match status_of(&request.get_ref().service, *self.0.borrow()) {
+            ServingStatus::ServiceUnknown => Err(Status::not_found("there is no such service")),
+            status => Ok(Response::new(response(status))),
+        }
+    }
+
+    async fn watch(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let watcher = Watcher {
+            service: request.into_inner().service,
+            phase: self.0.clone(),
+            last_sent: None,
         };
-        for name in NAMES {
-            self.reporter.set_service_status(name, status).await;
-        }
-    }
-
-    /// Ends the streams of those who watch, which would keep their connections open.
-    pub(super) async fn dismiss_watchers(&mut self) {
-        for name in NAMES {
-            self.reporter.clear_service_status(name).await;
-        }
-        self.set_ready(false).await;
+        let statuses = stream::unfold(watcher, |mut watcher| async move {
+            let status = watcher.next_status().await?;
+            Some((Ok(response(status)), watcher))
+        });
+        Ok(Response::new(statuses.boxed()))
     }
 }

@@ -16,6 +16,7 @@ mod access;
 pub(crate) mod codec;
 mod config;
 mod connection;
+mod frames;
 mod health;
 mod listener;
 mod monitor;
@@ -30,9 +31,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
 use self::access::Access;
 #[cfg(fuzzing)]
@@ -42,6 +41,7 @@ pub(crate) use self::config::Flags;
 use self::connection::Connections;
 use self::health::Health;
 use self::listener::Listener;
+use self::monitor::Monitor;
 use self::stack::Stack;
 use self::traces::Traces;
 use crate::engine::Engine;
@@ -68,7 +68,7 @@ pub struct Server {
     stack: Arc<Stack>,
     health: Health,
     listeners: Vec<Listener>,
-    monitor: Option<(SocketAddr, AbortOnDropHandle<()>)>,
+    monitor: Option<Monitor>,
     grace: Duration,
     is_in_pool: bool,
 }
@@ -86,22 +86,16 @@ impl Server {
             .otlp_endpoint
             .as_ref()
             .map(|endpoint| Traces::new(endpoint, &settings.replica));
-        let (engine, health) = (
-            Engine::new(settings).map_err(Error::new)?,
-            Health::new().await,
-        );
+        let engine = Engine::new(settings).map_err(Error::new)?;
+        let health = Health::new();
         let stack = Stack::new(engine.clone(), access, traces.transpose()?, &health)?;
         let cannot_listen =
             |address: &str, cause| Error(format!("cannot listen on {address}: {cause}"));
 
         let mut monitor = None;
         if let Some(address) = &flags.monitor_listen {
-            let listener = TcpListener::bind(address)
-                .await
-                .and_then(|listener| Ok((listener.local_addr()?, listener)));
-            let (address, listener) = listener.map_err(|cause| cannot_listen(address, cause))?;
-            let task = tokio::spawn(monitor::serve(listener, engine.clone(), health.clone()));
-            monitor = Some((address, AbortOnDropHandle::new(task)));
+            let started = Monitor::start(address, engine.clone(), health.clone()).await;
+            monitor = Some(started.map_err(|cause| cannot_listen(address, cause))?);
         }
         for path in &flags.preload {
             let loaded = engine.preload(path).await;
@@ -115,7 +109,7 @@ impl Server {
                     .map_err(|cause| cannot_listen(address, cause))?,
             );
         }
-        health.set_ready(true).await;
+        health.set_ready(true);
         Ok(Self {
             stack: Arc::new(stack),
             health,
@@ -133,12 +127,12 @@ impl Server {
 
     /// Where its probes and metrics are, if it has been given `--monitor-listen`.
     pub fn monitor_address(&self) -> Option<SocketAddr> {
-        self.monitor.as_ref().map(|(address, _)| *address)
+        self.monitor.as_ref().map(|monitor| monitor.address)
     }
 
     /// Serves until `shutdown` is ready. It then refuses new calls, or in a pool new sessions, and
     /// returns when the others have finished or the grace has run out.
-    pub async fn serve(mut self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+    pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let (engine, connections) = (&self.stack.engine, Connections::new(self.stack.clone()));
         let _cut_at_the_end = connections.cut.clone().drop_guard();
         self.listeners
@@ -151,19 +145,19 @@ impl Server {
             .await
             .is_none()
         {
-            self.health.set_ready(false).await;
+            self.health.set_ready(false);
             shutdown.await;
         }
 
         tracing::info!(grace = ?self.grace, "draining");
         engine.leave();
-        self.health.set_ready(false).await;
+        self.health.set_ready(false);
         let draining = async {
             while self.is_in_pool && engine.session_count() > 0 {
                 tokio::time::sleep(LOOK_AT_SESSIONS).await;
             }
             engine.drain();
-            self.health.dismiss_watchers().await;
+            self.health.dismiss_watchers();
             connections.close().await;
         };
         if timeout(self.grace, draining).await.is_err() {
@@ -173,6 +167,10 @@ impl Server {
         drop(timeout(LAST_WORDS, connections.close()).await);
         if let Some(traces) = &self.stack.traces {
             traces.finish().await;
+        }
+        if let Some(monitor) = &self.monitor {
+            self.health.dismiss_watchers();
+            drop(timeout(LAST_WORDS, monitor.close()).await);
         }
         Ok(())
     }

@@ -130,7 +130,6 @@ def connect(address):
     """A Caller without a session."""
     options = [
         ("grpc.max_receive_message_length", 2 * MESSAGE_BYTES),
-        ("grpc.default_authority", "localhost"),
         ("grpc.enable_http_proxy", 0),
     ]
     with grpc.insecure_channel(address, options) as channel:

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import struct
 
-DATA, HEADERS, SETTINGS, PING = 0, 1, 4, 6
+DATA, HEADERS, RST_STREAM, SETTINGS, PING = 0, 1, 3, 4, 6
 END_STREAM, ACK, END_HEADERS = 1, 1, 4
 
 
@@ -12,6 +12,7 @@ class RawConnection:
     def __init__(self, address):
         host, port = address.rsplit(":", 1)
         self.socket = socket.create_connection((host, int(port)), timeout=10)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.file = self.socket.makefile("rb")
         self.socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
         self.send(SETTINGS, 0, 0)
@@ -25,22 +26,13 @@ class RawConnection:
         self.socket.close()
 
     def send(self, kind, flags, stream, payload=b""):
-        head = len(payload).to_bytes(3, "big") + struct.pack(">BBI", kind, flags, stream)
-        self.socket.sendall(head + payload)
+        self.socket.sendall(frame(kind, flags, stream, payload))
 
     def call(self, method, body, end=False, headers=()):
         """Starts a call with the first bytes of its body."""
-        fields = {
-            ":method": "POST",
-            ":scheme": "http",
-            ":path": f"/tenside.v1.TensorService/{method}",
-            ":authority": "localhost",
-            "content-type": "application/grpc",
-            **dict(headers),
-        }
-        literals = (bytes([0, len(k), *k.encode(), len(v), *v.encode()]) for k, v in fields.items())
         self.stream += 2
-        self.send(HEADERS, END_HEADERS, self.stream, b"".join(literals))
+        block = header_block(f"/tenside.v1.TensorService/{method}", headers)
+        self.send(HEADERS, END_HEADERS, self.stream, block)
         self.send(DATA, END_STREAM * end, self.stream, body)
 
     def frames(self):
@@ -56,6 +48,22 @@ class RawConnection:
 
     def wait_for_status(self):
         assert any(kind == HEADERS and flags & END_STREAM for kind, flags in self.frames())
+
+
+def frame(kind, flags, stream, payload=b""):
+    return len(payload).to_bytes(3, "big") + struct.pack(">BBI", kind, flags, stream) + payload
+
+
+def header_block(path, headers=()):
+    fields = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": path,
+        ":authority": "localhost",
+        "content-type": "application/grpc",
+        **dict(headers),
+    }
+    return b"".join(bytes([0, len(k), *k.encode(), len(v), *v.encode()]) for k, v in fields.items())
 
 
 def prefix(length):

@@ -51,12 +51,7 @@ public final class Search {
 
   public static void main(String[] args) throws StatusException, InterruptedException {
     var address = args.length > 0 ? args[0] : "127.0.0.1:50051";
-    var builder = Grpc.newChannelBuilder(address, InsecureChannelCredentials.create());
-    if (address.startsWith("unix:")) {
-      // The default is the socket's path, which is not a valid HTTP/2 authority.
-      builder.overrideAuthority("localhost");
-    }
-    var channel = builder.build();
+    var channel = Grpc.newChannelBuilder(address, InsecureChannelCredentials.create()).build();
     try {
       new Search(TensorServiceGrpc.newBlockingV2Stub(channel)).run();
     } finally {
