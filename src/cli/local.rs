@@ -9,8 +9,8 @@ use crate::formats::{Model, Root, Section, file_error};
 use crate::memory::Budget;
 
 /// The command line has no memory limit of its own.
-pub(super) fn open_model(path: &Path, include: &[String]) -> Result<Model> {
-    Model::open(&Local, path, include, &Budget::server(u64::MAX))
+pub(super) fn open_model(path: &Path) -> Result<Model> {
+    Model::open(&Local, path, &[], &Budget::server(u64::MAX))
 }
 
 struct Local;

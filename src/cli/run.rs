@@ -119,7 +119,7 @@ fn request_from(json: &[u8]) -> Result<(RunRequest, Option<StoredProgram>)> {
 }
 
 fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> {
-    let entries = open_model(path, &[])?.entries;
+    let entries = open_model(path)?.entries;
     let [entry] = &entries[..] else {
         bail!(
             InvalidFile,

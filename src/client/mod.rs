@@ -28,6 +28,8 @@
 mod channel;
 mod element;
 mod error;
+mod load;
+mod offer;
 mod transfer;
 
 use futures_util::{Stream, TryStreamExt};
@@ -43,7 +45,6 @@ pub use tonic::Code;
 pub use self::channel::Credentials;
 pub use self::element::Element;
 pub use self::error::Error;
-pub(crate) use self::transfer::CHUNK_BYTES;
 pub use self::transfer::Download;
 use crate::proto::tensor_service_client::TensorServiceClient;
 use crate::proto::{self, API_REVISION, MIN_REVISION_HEADER, SESSION_HEADER};
@@ -193,8 +194,6 @@ impl Client {
         list = list(ListRequest) -> ListResponse;
         /// Drops names.
         release = release(ReleaseRequest) -> ReleaseResponse;
-        /// Binds the tensors of a file in one of the server's volumes.
-        load = load(LoadRequest) -> LoadResponse;
         /// Writes tensors to a file in one of the server's volumes.
         save = save(SaveRequest) -> SaveResponse;
     }

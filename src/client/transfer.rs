@@ -21,7 +21,7 @@ use crate::proto::{
 };
 use crate::transport::{Bypass, chunk_head, framed};
 
-pub(crate) const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 
 impl Client {
     /// Binds `name`, or a generated name if it is empty, to a tensor of these row-major elements.

@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+use self::load::ResumableLoads;
 pub(crate) use self::metrics::GaugeHold;
 use self::metrics::Metrics;
 pub(crate) use self::one_step::OneStep;
@@ -55,6 +56,7 @@ pub(crate) struct Engine {
     scheduler: Scheduler,
     volumes: Volumes,
     resumables: Arc<Resumables>,
+    resumable_loads: ResumableLoads,
     pub(crate) metrics: Metrics,
     pub(crate) transit: Transit,
     /// Once set, no session opens.
@@ -78,6 +80,7 @@ impl Engine {
             scheduler: Scheduler::new(settings.threads, arena.limits.max_queue),
             volumes: Volumes::open(settings.volumes)?,
             resumables: Arc::default(),
+            resumable_loads: ResumableLoads::default(),
             metrics: Metrics::new(),
             transit: Transit::new(arena.limits.max_transit_bytes, pool.clone()),
             leaving: CancellationToken::new(),

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use zip::ZipArchive;
 
 use super::file_error;
+use super::npz::zip_error;
 use super::section::Section;
 use crate::error::{Error, Result, ensure};
 use crate::tensor::{DType, Shape};
@@ -73,6 +74,27 @@ impl Entry {
         }
     }
 
+    /// Tells the file that this tensor will be read, so that a distant one can send it ahead.
+    pub(crate) fn announce(&self) -> Result<()> {
+        match &self.place {
+            Place::Plain(section) => {
+                let end = section.position + self.size_bytes() as u64;
+                section.source.will_read(section.position..end);
+            }
+            Place::Zipped {
+                archive, member, ..
+            } => {
+                let mut archive = archive.clone();
+                let raw = archive.by_index_raw(*member).map_err(zip_error)?;
+                let start = raw.data_start().unwrap_or(raw.header_start());
+                let end = start.saturating_add(raw.compressed_size());
+                drop(raw);
+                archive.into_inner().source.will_read(start..end);
+            }
+        }
+        Ok(())
+    }
+
     /// Reads all of the tensor's little-endian bytes, asking `check` between pieces whether to go on.
     /// Faulting the buffer in takes as long as the copy, so plain bytes are shared among threads.
     pub(crate) fn read_into(
@@ -126,7 +148,7 @@ impl Entry {
                 header,
             } => (|| {
                 let mut archive = archive.clone();
-                let mut member = archive.by_index(*member).map_err(super::npz::zip_error)?;
+                let mut member = archive.by_index(*member).map_err(zip_error)?;
                 io::copy(&mut member.by_ref().take(*header), &mut io::sink())
                     .map_err(file_error)?;
                 use_bytes(&mut Elements {

@@ -18,12 +18,12 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 
 pub(crate) use self::conversion::Conversion;
-pub(crate) use self::entry::Entry;
+pub(crate) use self::entry::{Elements, Entry};
 pub(crate) use self::model::Model;
 pub(crate) use self::outline::{Item, Outline};
 pub(crate) use self::replacement::Replacement;
 pub(crate) use self::root::Root;
-pub(crate) use self::section::Section;
+pub(crate) use self::section::{Section, Source};
 use crate::error::{Error, error};
 
 pub(crate) type Metadata = BTreeMap<String, String>;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -9,6 +10,9 @@ use std::sync::Arc;
 pub(crate) trait Source: Send + Sync {
     /// Reads some bytes from `offset` on. It reads none only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// Says that a range will be read, after those that were announced before it.
+    fn will_read(&self, _range: Range<u64>) {}
 
     /// The file, if it is on this machine.
     fn local_file(&self) -> Option<&File> {

@@ -22,7 +22,7 @@ mod generated {
 }
 
 /// Grows with each addition to the API.
-pub(crate) const API_REVISION: u32 = 1;
+pub(crate) const API_REVISION: u32 = 2;
 
 pub(crate) const SESSION_HEADER: &str = "tenside-session";
 pub(crate) const MIN_REVISION_HEADER: &str = "tenside-min-revision";

@@ -134,6 +134,7 @@ macro_rules! service {
         impl TensorService for Service {
             type RunStreamStream = Answers<RunStreamResponse>;
             type DownloadStream = Answers<DownloadResponse>;
+            type LoadStreamStream = Answers<LoadStreamResponse>;
 
             async fn run_stream(
                 self: Arc<Self>,
@@ -149,6 +150,15 @@ macro_rules! service {
             ) -> Answer<UploadResponse> {
                 let bypass = request.extensions_mut().remove().unwrap_or_default();
                 self.answer(request, async |call, m| call.upload(with_chunks(m, bypass)).await).await
+            }
+
+            async fn load_stream(
+                self: Arc<Self>,
+                request: Request<Streaming<LoadStreamRequest>>,
+            ) -> Answer<Self::LoadStreamStream> {
+                self.answer(request, async |call, m| {
+                    call.load_stream(m.map_err(receive_error)).await.map(answers)
+                }).await
             }
 
             $(async fn $method(self: Arc<Self>, request: Request<$request>) -> Answer<$reply> {

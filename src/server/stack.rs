@@ -119,7 +119,7 @@ impl Stack {
         record.note_status(response.headers());
         let interruption = match (label, deadline) {
             ("other", _) => Some(self.engine.clone().drained().boxed()),
-            ("RunStream" | "Download", Some(deadline)) => {
+            ("RunStream" | "Download" | "LoadStream", Some(deadline)) => {
                 Some(sleep_until(deadline).map(|()| too_late()).boxed())
             }
             _ => None,
@@ -140,7 +140,7 @@ impl Stack {
             "health" => (&self.health_checks, "health checks", Pace::Whole),
             "other" => (&self.reflections, "reflection calls", Pace::Whole),
             "RunStream" => (&self.calls, "calls", Pace::Free),
-            "Upload" => (&self.calls, "calls", Pace::AfterFirst),
+            "Upload" | "LoadStream" => (&self.calls, "calls", Pace::AfterFirst),
             _ => (&self.calls, "calls", Pace::Whole),
         };
         let is_for_anyone = !Arc::ptr_eq(places, &self.calls);

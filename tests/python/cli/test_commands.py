@@ -108,5 +108,5 @@ def test_every_kind_of_call_states_the_revision_that_it_needs(alone, tmp_path):
         revision = str(tenside.json("info")["apiRevision"])
         tenside.text("upload", tmp_path / "w.npy")
         tenside.text("download", "shared/w", "-o", tmp_path / "back.npy")
-    assert {"GetServerInfo", "Upload", "GetTensor", "Download"} <= proxy.headers.keys()
+    assert {"GetServerInfo", "LoadStream", "GetTensor", "Download"} <= proxy.headers.keys()
     assert {headers["tenside-min-revision"] for headers in proxy.headers.values()} == {revision}

@@ -14,7 +14,7 @@ from tenside._errors import Cancelled, InvalidArgument, from_status
 from tenside.v1 import service_pb2_grpc
 
 # The newest API revision whose fields this client sends.
-REVISION = 1
+REVISION = 2
 
 _SERVICE = "/tenside.v1.TensorService"
 

@@ -4,6 +4,7 @@ from tenside.v1 import ops_pb2 as _ops_pb2
 from tenside.v1 import step_pb2 as _step_pb2
 from tenside.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -693,7 +694,7 @@ class ReleaseResponse(_message.Message):
     def __init__(self, released_count: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("volume", "path", "prefix", "include", "dtype", "fallback_dtype", "device", "if_version")
+    __slots__ = ("volume", "path", "prefix", "include", "dtype", "fallback_dtype", "device", "if_version", "max_reply_bytes")
     class IfVersionEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -709,6 +710,7 @@ class LoadRequest(_message.Message):
     FALLBACK_DTYPE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     volume: str
     path: str
     prefix: str
@@ -717,10 +719,11 @@ class LoadRequest(_message.Message):
     fallback_dtype: _tensor_pb2.Dtype
     device: str
     if_version: _containers.ScalarMap[str, int]
-    def __init__(self, volume: _Optional[str] = ..., path: _Optional[str] = ..., prefix: _Optional[str] = ..., include: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., fallback_dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    max_reply_bytes: int
+    def __init__(self, volume: _Optional[str] = ..., path: _Optional[str] = ..., prefix: _Optional[str] = ..., include: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., fallback_dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ..., max_reply_bytes: _Optional[int] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
-    __slots__ = ("tensors", "metadata", "omitted_metadata")
+    __slots__ = ("tensors", "metadata", "omitted_metadata", "tensor_count", "omitted_handles", "omitted_metadata_count")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -738,10 +741,105 @@ class LoadResponse(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     OMITTED_METADATA_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_HANDLES_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_METADATA_COUNT_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.MessageMap[str, _tensor_pb2.TensorHandle]
     metadata: _containers.ScalarMap[str, str]
     omitted_metadata: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., omitted_metadata: _Optional[_Iterable[str]] = ...) -> None: ...
+    tensor_count: int
+    omitted_handles: bool
+    omitted_metadata_count: int
+    def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., omitted_metadata: _Optional[_Iterable[str]] = ..., tensor_count: _Optional[int] = ..., omitted_handles: bool = ..., omitted_metadata_count: _Optional[int] = ...) -> None: ...
+
+class LoadStreamRequest(_message.Message):
+    __slots__ = ("header", "chunk", "path_info", "confirmed", "failure", "cancel", "sha256")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    PATH_INFO_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    header: LoadStreamHeader
+    chunk: bytes
+    path_info: PathInfo
+    confirmed: bool
+    failure: str
+    cancel: bool
+    sha256: str
+    def __init__(self, header: _Optional[_Union[LoadStreamHeader, _Mapping]] = ..., chunk: _Optional[bytes] = ..., path_info: _Optional[_Union[PathInfo, _Mapping]] = ..., confirmed: bool = ..., failure: _Optional[str] = ..., cancel: bool = ..., sha256: _Optional[str] = ...) -> None: ...
+
+class LoadStreamHeader(_message.Message):
+    __slots__ = ("load", "load_id", "checksum")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    load: LoadRequest
+    load_id: str
+    checksum: bool
+    def __init__(self, load: _Optional[_Union[LoadRequest, _Mapping]] = ..., load_id: _Optional[str] = ..., checksum: bool = ...) -> None: ...
+
+class PathInfo(_message.Message):
+    __slots__ = ("kind", "size_bytes", "names")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[PathInfo.Kind]
+        KIND_FILE: _ClassVar[PathInfo.Kind]
+        KIND_FOLDER: _ClassVar[PathInfo.Kind]
+        KIND_OTHER: _ClassVar[PathInfo.Kind]
+        KIND_MISSING: _ClassVar[PathInfo.Kind]
+        KIND_WITHHELD: _ClassVar[PathInfo.Kind]
+    KIND_UNSPECIFIED: PathInfo.Kind
+    KIND_FILE: PathInfo.Kind
+    KIND_FOLDER: PathInfo.Kind
+    KIND_OTHER: PathInfo.Kind
+    KIND_MISSING: PathInfo.Kind
+    KIND_WITHHELD: PathInfo.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    kind: PathInfo.Kind
+    size_bytes: int
+    names: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, kind: _Optional[_Union[PathInfo.Kind, str]] = ..., size_bytes: _Optional[int] = ..., names: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class LoadStreamResponse(_message.Message):
+    __slots__ = ("look_up", "read", "confirm", "progress", "loaded")
+    LOOK_UP_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    look_up: bytes
+    read: FileRead
+    confirm: bool
+    progress: LoadProgress
+    loaded: LoadResponse
+    def __init__(self, look_up: _Optional[bytes] = ..., read: _Optional[_Union[FileRead, _Mapping]] = ..., confirm: bool = ..., progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[LoadResponse, _Mapping]] = ...) -> None: ...
+
+class FileRead(_message.Message):
+    __slots__ = ("path", "ranges")
+    class ByteRange(_message.Message):
+        __slots__ = ("offset", "length")
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        offset: int
+        length: int
+        def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    path: bytes
+    ranges: _containers.RepeatedCompositeFieldContainer[FileRead.ByteRange]
+    def __init__(self, path: _Optional[bytes] = ..., ranges: _Optional[_Iterable[_Union[FileRead.ByteRange, _Mapping]]] = ...) -> None: ...
+
+class LoadProgress(_message.Message):
+    __slots__ = ("done_bytes", "total_bytes")
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class SaveRequest(_message.Message):
     __slots__ = ("volume", "path", "tensors", "prefix", "metadata", "if_version")

@@ -121,6 +121,11 @@ class TensorServiceStub(object):
                 request_serializer=tenside_dot_v1_dot_service__pb2.LoadRequest.SerializeToString,
                 response_deserializer=tenside_dot_v1_dot_service__pb2.LoadResponse.FromString,
                 )
+        self.LoadStream = channel.stream_stream(
+                '/tenside.v1.TensorService/LoadStream',
+                request_serializer=tenside_dot_v1_dot_service__pb2.LoadStreamRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_service__pb2.LoadStreamResponse.FromString,
+                )
         self.Save = channel.unary_unary(
                 '/tenside.v1.TensorService/Save',
                 request_serializer=tenside_dot_v1_dot_service__pb2.SaveRequest.SerializeToString,
@@ -277,6 +282,14 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadStream(self, request_iterator, context):
+        """As Load, for a file on the caller's machine. The server asks for the bytes that it needs, and
+        the caller answers. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Save(self, request, context):
         """Writes tensors to a file in a writable volume. The file is replaced whole or not at all.
         """
@@ -386,6 +399,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=tenside_dot_v1_dot_service__pb2.LoadRequest.FromString,
                     response_serializer=tenside_dot_v1_dot_service__pb2.LoadResponse.SerializeToString,
+            ),
+            'LoadStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.LoadStream,
+                    request_deserializer=tenside_dot_v1_dot_service__pb2.LoadStreamRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_service__pb2.LoadStreamResponse.SerializeToString,
             ),
             'Save': grpc.unary_unary_rpc_method_handler(
                     servicer.Save,
@@ -745,6 +763,23 @@ class TensorService(object):
         return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/Load',
             tenside_dot_v1_dot_service__pb2.LoadRequest.SerializeToString,
             tenside_dot_v1_dot_service__pb2.LoadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/tenside.v1.TensorService/LoadStream',
+            tenside_dot_v1_dot_service__pb2.LoadStreamRequest.SerializeToString,
+            tenside_dot_v1_dot_service__pb2.LoadStreamResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -1,0 +1,92 @@
+//! Loads a model: from one of the server's volumes, or from this machine.
+
+use std::io;
+use std::path::Path;
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::offer::Offer;
+use super::{Client, Error, answer};
+use crate::proto::load_stream_request::Part as Answer;
+use crate::proto::load_stream_response::Part;
+use crate::proto::{LoadRequest, LoadResponse, LoadStreamHeader, LoadStreamRequest};
+
+impl Client {
+    /// Binds the tensors of a file in one of the server's volumes. The answer is whole, unless the
+    /// request has a `max_reply_bytes`.
+    pub async fn load(&self, request: LoadRequest) -> Result<LoadResponse, Error> {
+        let request = self.request(with_whole_reply(request));
+        answer(self.stub.clone().load(request).await)
+    }
+
+    /// As [`Self::load`], for a file or a model folder on this machine. Leave the request's `volume`
+    /// and `path` empty. The server can read only that folder, or that file and the model's files
+    /// beside it.
+    ///
+    /// `progress` is told how many of the tensors' bytes the server has, and how many there are. The
+    /// names are bound all at once or not at all, even if the future is dropped.
+    pub async fn upload_file(
+        &self,
+        path: impl AsRef<Path>,
+        mut request: LoadRequest,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<LoadResponse, Error> {
+        let offer = Offer::new(path.as_ref());
+        request.path = offer.name().into();
+        let header = LoadStreamHeader {
+            load: Some(with_whole_reply(request)),
+            ..LoadStreamHeader::default()
+        };
+        let (questions, unanswered) = mpsc::unbounded_channel();
+        let (answers, unsent) = mpsc::channel(2);
+        drop(answers.try_send(message(Answer::Header(header))));
+        tokio::task::spawn_blocking(move || answer_all(offer, unanswered, &answers));
+
+        let requests = self.request(ReceiverStream::new(unsent));
+        let mut responses = answer(self.stub.clone().load_stream(requests).await)?;
+        while let Some(response) = responses.message().await.map_err(Error::from_status)? {
+            match response.part {
+                Some(Part::Loaded(reply)) => return Ok(reply),
+                Some(Part::Progress(now)) => progress(now.done_bytes, now.total_bytes),
+                question => drop(questions.send(question)),
+            }
+        }
+        let cut_short = Status::data_loss("the load ended without its answer");
+        Err(Error::from_status(cut_short))
+    }
+}
+
+fn with_whole_reply(mut request: LoadRequest) -> LoadRequest {
+    if request.max_reply_bytes == 0 {
+        request.max_reply_bytes = u64::MAX;
+    }
+    request
+}
+
+fn message(answer: Answer) -> LoadStreamRequest {
+    LoadStreamRequest {
+        part: Some(answer),
+        ..LoadStreamRequest::default()
+    }
+}
+
+fn answer_all(
+    mut offer: Offer,
+    mut questions: mpsc::UnboundedReceiver<Option<Part>>,
+    answers: &mpsc::Sender<LoadStreamRequest>,
+) {
+    while let Some(question) = questions.blocking_recv() {
+        let answer = match question {
+            Some(Part::LookUp(path)) => offer.look_up(&path).map(Answer::PathInfo),
+            Some(Part::Read(read)) => offer.read(&read).map(Answer::Chunk),
+            Some(Part::Confirm(_)) => offer.check_unchanged().map(|()| Answer::Confirmed(true)),
+            _ => Err(io::Error::other("this client does not know the question")),
+        };
+        let answer = answer.unwrap_or_else(|cause| Answer::Failure(cause.to_string()));
+        if answers.blocking_send(message(answer)).is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! A caller's files as a place to load from. Each use of them becomes a question to the caller.
+
+use std::ffi::OsString;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use super::file_thread::FileThread;
+use super::read_ahead::ReadAhead;
+use super::{Call, Origin};
+use crate::backend::Cancel;
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::formats::{Root, Section, Source, file_error};
+use crate::proto::path_info::Kind;
+use crate::proto::{FileRead, LoadProgress};
+
+/// What systems allow.
+const MAX_PATH_BYTES: usize = 4096;
+/// The caller hears of the progress after each step of this size, and at the end.
+const PROGRESS_STEP_BYTES: u64 = 1 << 20;
+
+/// What a load wants to know from its caller, and where the answer goes. A question that is dropped
+/// unanswered means that the call has ended.
+pub(super) enum Question {
+    LookUp(Bytes, oneshot::Sender<Found>),
+    /// The answer has exactly the bytes that were asked for.
+    Read(FileRead, oneshot::Sender<Bytes>),
+    Confirm(oneshot::Sender<()>),
+}
+
+/// What a load has to say to its caller.
+pub(super) enum Remark {
+    Question(Question),
+    Progress(LoadProgress),
+}
+
+/// What lies at a path.
+pub(super) struct Found {
+    pub(super) kind: Kind,
+    pub(super) size_bytes: u64,
+    pub(super) names: Vec<OsString>,
+}
+
+pub(super) struct CallerFiles {
+    remarks: mpsc::UnboundedSender<Remark>,
+    thread: FileThread,
+    reads: Arc<Mutex<ReadAhead>>,
+    progress: Mutex<LoadProgress>,
+}
+
+/// The call has its own error by then, so no caller sees this one.
+fn call_ended() -> Error {
+    error!(Cancelled, "the call has ended")
+}
+
+/// Puts a question to the caller, and gives the place where its answer will be.
+pub(super) fn ask<T>(
+    remarks: &mpsc::UnboundedSender<Remark>,
+    question: impl FnOnce(oneshot::Sender<T>) -> Question,
+) -> oneshot::Receiver<T> {
+    let (sender, mut answer) = oneshot::channel();
+    drop(remarks.send(Remark::Question(question(sender))));
+    // A question that is sent just as the channel closes can stay in it, neither read nor dropped.
+    if remarks.is_closed() {
+        answer.close();
+    }
+    answer
+}
+
+impl CallerFiles {
+    /// No read asks for more than `chunk_bytes`.
+    pub(super) fn new(
+        remarks: mpsc::UnboundedSender<Remark>,
+        thread: FileThread,
+        chunk_bytes: u64,
+    ) -> Self {
+        Self {
+            reads: Arc::new(Mutex::new(ReadAhead::new(remarks.clone(), chunk_bytes))),
+            remarks,
+            thread,
+            progress: Mutex::default(),
+        }
+    }
+
+    fn report(&self, progress: LoadProgress) {
+        drop(self.remarks.send(Remark::Progress(progress)));
+    }
+
+    fn look_up(&self, path: &Path) -> Result<Found> {
+        let path = wire_path(path);
+        ensure!(
+            path.len() <= MAX_PATH_BYTES,
+            InvalidRequest,
+            "the path is longer than {MAX_PATH_BYTES} bytes"
+        );
+        let answer = ask(&self.remarks, |sender| Question::LookUp(path, sender));
+        let found = answer.blocking_recv().map_err(|_| call_ended())?;
+        match found.kind {
+            Kind::File | Kind::Folder | Kind::Other => Ok(found),
+            Kind::Missing => Err(file_error(io::ErrorKind::NotFound.into())),
+            Kind::Withheld => bail!(
+                PathOutsideVolume,
+                "the caller sends only the folder that was named, or the file and the model's files beside it"
+            ),
+            Kind::Unspecified => bail!(InvalidRequest, "the answer to `look_up` has no `kind`"),
+        }
+    }
+}
+
+fn wire_path(path: &Path) -> Bytes {
+    Bytes::copy_from_slice(path.as_os_str().as_encoded_bytes())
+}
+
+impl Root for CallerFiles {
+    fn open(&self, path: &Path) -> Result<Section> {
+        let found = self.look_up(path)?;
+        ensure!(
+            found.kind == Kind::File,
+            InvalidFile,
+            "it is not a regular file"
+        );
+        // The readers add offsets to one another, which no real file's size lets overflow.
+        ensure!(
+            i64::try_from(found.size_bytes).is_ok(),
+            InvalidRequest,
+            "no file has {} bytes",
+            found.size_bytes
+        );
+        let file = CallerFile {
+            path: wire_path(path),
+            len: found.size_bytes,
+            reads: self.reads.clone(),
+        };
+        Ok(Section::new(Arc::new(file), found.size_bytes))
+    }
+
+    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
+        let found = self.look_up(path)?;
+        Ok((found.kind == Kind::Folder).then_some(found.names))
+    }
+}
+
+impl Origin for CallerFiles {
+    /// Waiting for the caller is no running work, and renews no lease.
+    fn run<T: Send + 'static>(
+        &self,
+        call: &Call,
+        work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> + Send {
+        call.wait(self.thread.run(work))
+    }
+
+    fn expect_bytes(&self, total: u64) {
+        let mut progress = self.progress.lock();
+        progress.total_bytes = total;
+        self.report(*progress);
+    }
+
+    fn count_bytes(&self, more: u64) {
+        let mut progress = self.progress.lock();
+        let steps_before = progress.done_bytes / PROGRESS_STEP_BYTES;
+        progress.done_bytes += more;
+        if progress.done_bytes / PROGRESS_STEP_BYTES > steps_before
+            || progress.done_bytes == progress.total_bytes
+        {
+            self.report(*progress);
+        }
+    }
+
+    async fn confirm(&self, call: &Call) -> Result<()> {
+        let answer = ask(&self.remarks, Question::Confirm);
+        call.wait(async { answer.await.map_err(|_| call_ended()) })
+            .await
+    }
+}
+
+struct CallerFile {
+    path: Bytes,
+    len: u64,
+    reads: Arc<Mutex<ReadAhead>>,
+}
+
+impl Source for CallerFile {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        if buffer.is_empty() || offset >= self.len {
+            return Ok(0);
+        }
+        let mut reads = self.reads.lock();
+        reads.read_at(&self.path, self.len, buffer, offset)
+    }
+
+    fn will_read(&self, range: Range<u64>) {
+        let within = range.start..range.end.min(self.len);
+        self.reads.lock().plan(&self.path, within);
+    }
+}

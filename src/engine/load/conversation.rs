@@ -1,0 +1,303 @@
+//! A load of a caller's files that is under way: its questions go out on a stream, and each answer
+//! is checked before the load sees it. A new stream can take over from one that broke.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
+use prost::Message;
+use ring::digest::{SHA256, digest};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::Call;
+use super::caller_files::{CallerFiles, Found, Question, Remark};
+use super::file_thread::FileThread;
+use crate::error::{Error, Reason, Result, bail, ensure, error};
+use crate::memory::Reservation;
+use crate::proto::load_stream_request::Part as Answer;
+use crate::proto::load_stream_response::Part;
+use crate::proto::{
+    FileRead, LoadProgress, LoadResponse, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse,
+    PathInfo,
+};
+
+const MAX_CHUNK_BYTES: usize = 1 << 20;
+/// Messages that may wait for the caller to read them. Reports of progress take at most half.
+pub(super) const MAX_UNREAD_MESSAGES: usize = 64;
+/// What a string in a list takes beside its bytes, with the allocator's overhead.
+const STRING_BYTES: usize = 64;
+
+/// Both directions of one stream.
+pub(super) struct Link {
+    pub(super) requests: BoxStream<'static, Result<LoadStreamRequest>>,
+    pub(super) responses: mpsc::Sender<Result<LoadStreamResponse>>,
+}
+
+pub(super) enum Outcome {
+    Finished(Result<LoadResponse>),
+    /// The stream is of no more use, and another could go on.
+    Broken(Error),
+}
+
+pub(super) struct Conversation {
+    call: Call,
+    header: LoadStreamHeader,
+    load: BoxFuture<'static, Result<LoadResponse>>,
+    remarks: mpsc::UnboundedReceiver<Remark>,
+    /// In the order in which they were asked.
+    unanswered: VecDeque<Question>,
+    /// For the header, and the paths and folders that were looked up.
+    reservations: Vec<Reservation>,
+    thread_ended: CancellationToken,
+}
+
+impl Conversation {
+    pub(super) fn start(call: &Call, header: LoadStreamHeader) -> Result<Self> {
+        let request = header.load.clone().unwrap_or_default();
+        let budget = &call.engine.arena.budget;
+        let strings = request.include.len() + request.if_version.len();
+        let header_bytes = header.encoded_len() + strings * STRING_BYTES;
+        let header_copies = budget.reserve(2 * header_bytes as u64)?;
+
+        let thread = FileThread::start(budget)?;
+        let thread_ended = thread.ended.clone();
+        let (sender, remarks) = mpsc::unbounded_channel();
+        let chunk_bytes = (call.limits().max_message_bytes / 2).clamp(1, MAX_CHUNK_BYTES);
+        let files = Arc::new(CallerFiles::new(sender, thread, chunk_bytes as u64));
+        let loader = call.clone();
+        let load = AssertUnwindSafe(async move { loader.load_from(files, request).await })
+            .catch_unwind()
+            .map(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())));
+        Ok(Self {
+            call: call.clone(),
+            header,
+            load: load.boxed(),
+            remarks,
+            unanswered: VecDeque::new(),
+            reservations: vec![header_copies],
+            thread_ended,
+        })
+    }
+
+    /// Whether this is the load that `call` asks for with `header`.
+    pub(super) fn is_resumed_by(&self, call: &Call, header: &LoadStreamHeader) -> bool {
+        self.call.scope.caller == call.scope.caller && self.header == *header
+    }
+
+    /// Stops the load, and returns once its memory is free.
+    pub(super) async fn end(self) {
+        let thread_ended = self.thread_ended.clone();
+        drop(self);
+        thread_ended.cancelled().await;
+    }
+
+    /// Goes on over `link`. Dropping the future loses nothing.
+    pub(super) async fn continue_on(&mut self, link: &mut Link) -> Outcome {
+        self.exchange(link)
+            .await
+            .unwrap_or_else(|error| Outcome::Finished(Err(error)))
+    }
+
+    async fn exchange(&mut self, link: &mut Link) -> Result<Outcome> {
+        for question in &self.unanswered {
+            link.ask(question)?;
+        }
+        let stall_timeout = self.call.limits().stall_timeout;
+        let mut waiting_since = Instant::now();
+        loop {
+            let is_waiting = !self.unanswered.is_empty();
+            tokio::select! {
+                biased;
+                outcome = &mut self.load => return Ok(Outcome::Finished(outcome)),
+                Some(remark) = self.remarks.recv() => {
+                    if !is_waiting {
+                        waiting_since = Instant::now();
+                    }
+                    self.pass_on(remark, link)?;
+                }
+                request = link.requests.next() => {
+                    let request = match request.unwrap_or_else(|| Err(ended_early())) {
+                        Err(error) if may_resume_after(&error) => return Ok(Outcome::Broken(error)),
+                        request => request?,
+                    };
+                    let is_confirmed = request.part == Some(Answer::Confirmed(true));
+                    self.take_answer(request)?;
+                    if is_confirmed {
+                        return Ok(Outcome::Finished((&mut self.load).await));
+                    }
+                    waiting_since = Instant::now();
+                }
+                () = link.responses.closed() => return Ok(Outcome::Broken(ended_early())),
+                () = sleep_until(waiting_since + stall_timeout), if is_waiting => {
+                    bail!(Stalled, "the caller gave no answer within {stall_timeout:?}");
+                }
+            }
+        }
+    }
+
+    fn pass_on(&mut self, remark: Remark, link: &Link) -> Result<()> {
+        match remark {
+            Remark::Question(question) => {
+                link.ask(&question)?;
+                self.unanswered.push_back(question);
+            }
+            Remark::Progress(progress) => {
+                self.call.renew();
+                link.report(progress)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_answer(&mut self, request: LoadStreamRequest) -> Result<()> {
+        self.call.renew();
+        // A load that has ended no longer waits for its answers, so sending may fail.
+        match (self.unanswered.pop_front(), request.part) {
+            (_, Some(Answer::Cancel(_) | Answer::Confirmed(false))) => {
+                bail!(Cancelled, "the caller cancelled the load")
+            }
+            (Some(question), Some(Answer::Failure(cause))) => {
+                let path = match &question {
+                    Question::LookUp(path, _) | Question::Read(FileRead { path, .. }, _) => path,
+                    Question::Confirm(_) => bail!(FileAccessFailed, "the caller says {cause:?}"),
+                };
+                let path = OsStr::from_bytes(path);
+                bail!(FileAccessFailed, "{path:?}: the caller says {cause:?}")
+            }
+            (Some(Question::LookUp(path, answer)), Some(Answer::PathInfo(info))) => {
+                drop(answer.send(self.keep_path_info(&path, &info)?));
+            }
+            (Some(Question::Read(read, answer)), Some(Answer::Chunk(chunk))) => {
+                self.check_chunk(&read, &chunk, &request.sha256)
+                    .map_err(|error| {
+                        error.context(format!("{:?}", OsStr::from_bytes(&read.path)))
+                    })?;
+                drop(answer.send(self.keep_chunk(&chunk)?));
+            }
+            (Some(Question::Confirm(answer)), Some(Answer::Confirmed(true))) => {
+                let _ = answer.send(());
+            }
+            _ => bail!(
+                InvalidRequest,
+                "after the header, each message answers the oldest open question: `path_info` for `look_up`, `chunk` for `read`, and `confirmed` for `confirm`"
+            ),
+        }
+        Ok(())
+    }
+
+    fn check_chunk(&self, read: &FileRead, chunk: &[u8], sha256: &str) -> Result<()> {
+        let wanted: u64 = read.ranges.iter().map(|range| range.length).sum();
+        let sent = chunk.len() as u64;
+        ensure!(sent >= wanted, InvalidFile, "the file is cut short");
+        ensure!(
+            sent == wanted,
+            InvalidData,
+            "{sent} bytes came for a `read` of {wanted}"
+        );
+        ensure!(
+            self.header.checksum != sha256.is_empty(),
+            InvalidRequest,
+            "a chunk has a `sha256` if, and only if, the header has `checksum`"
+        );
+        if self.header.checksum {
+            let found = hex::encode(digest(&SHA256, chunk));
+            ensure!(
+                found.eq_ignore_ascii_case(sha256),
+                ChecksumMismatch,
+                "a chunk has the SHA-256 {found}, not {sha256:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// A copy, since the chunk itself would keep the whole of its message alive.
+    fn keep_chunk(&self, chunk: &[u8]) -> Result<Bytes> {
+        let _reservation = self.reserve(chunk.len())?;
+        let bytes = chunk.to_vec();
+        Ok(Bytes::from_owner(ChargedChunk {
+            bytes,
+            _reservation,
+        }))
+    }
+
+    fn keep_path_info(&mut self, path: &Bytes, info: &PathInfo) -> Result<Found> {
+        let strings = info.names.iter().chain([path]);
+        let size = strings.map(|string| string.len() + STRING_BYTES).sum();
+        self.reservations.push(self.reserve(size)?);
+        let names = info.names.iter().map(|name| OsStr::from_bytes(name).into());
+        Ok(Found {
+            kind: info.kind(),
+            size_bytes: info.size_bytes,
+            names: names.collect(),
+        })
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Reservation> {
+        self.call.engine.arena.budget.reserve(bytes as u64)
+    }
+}
+
+/// A stream that was cancelled, or whose proxy lost the caller, can look like one that ended.
+fn ended_early() -> Error {
+    error!(
+        UploadIncomplete,
+        "the caller's stream ended before it had confirmed the load"
+    )
+}
+
+fn may_resume_after(error: &Error) -> bool {
+    matches!(
+        error.reason,
+        Reason::Cancelled | Reason::Overloaded | Reason::UploadIncomplete
+    )
+}
+
+struct ChargedChunk {
+    bytes: Vec<u8>,
+    _reservation: Reservation,
+}
+
+impl AsRef<[u8]> for ChargedChunk {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Link {
+    fn ask(&self, question: &Question) -> Result<()> {
+        self.send(match question {
+            Question::LookUp(path, _) => Part::LookUp(path.clone()),
+            Question::Read(read, _) => Part::Read(read.clone()),
+            Question::Confirm(_) => Part::Confirm(true),
+        })
+    }
+
+    /// A caller that is behind with its reading misses reports, though never the last.
+    fn report(&self, progress: LoadProgress) -> Result<()> {
+        let is_last = progress.done_bytes == progress.total_bytes;
+        if is_last || self.responses.capacity() > MAX_UNREAD_MESSAGES / 2 {
+            self.send(Part::Progress(progress))?;
+        }
+        Ok(())
+    }
+
+    /// Sending to a stream that has closed is no error here, as the exchange watches for that.
+    fn send(&self, part: Part) -> Result<()> {
+        let message = LoadStreamResponse { part: Some(part) };
+        let outcome = self.responses.try_send(Ok(message));
+        ensure!(
+            !matches!(outcome, Err(mpsc::error::TrySendError::Full(_))),
+            InvalidRequest,
+            "the caller answers questions that it has not read"
+        );
+        Ok(())
+    }
+}

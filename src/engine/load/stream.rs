@@ -1,0 +1,135 @@
+//! LoadStream: one stream, from its header to the end of its turn with a load.
+
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::Call;
+use super::conversation::{Conversation, Link, MAX_UNREAD_MESSAGES, Outcome};
+use super::resumable::Turn;
+use crate::error::{Result, bail, ensure, error};
+use crate::proto::load_stream_request::Part;
+use crate::proto::{
+    LoadResponse, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse, load_stream_response,
+};
+
+impl Call {
+    pub(crate) async fn load_stream(
+        self,
+        requests: impl Stream<Item = Result<LoadStreamRequest>> + Send + 'static,
+    ) -> Result<impl Stream<Item = Result<LoadStreamResponse>> + Send + 'static> {
+        let mut requests = requests.boxed();
+        let first = self.wait(requests.try_next()).await?;
+        let Some(Part::Header(header)) = first.and_then(|request| request.part) else {
+            bail!(InvalidRequest, "a LoadStream starts with a header");
+        };
+        self.limits().check_name(&header.load_id)?;
+        ensure!(
+            header
+                .load
+                .as_ref()
+                .is_some_and(|load| load.volume.is_empty()),
+            InvalidRequest,
+            "the header needs a `load` with no `volume`; Load reads the server's volumes"
+        );
+        let (responses, unread) = mpsc::channel(MAX_UNREAD_MESSAGES);
+        let link = Link {
+            requests,
+            responses,
+        };
+        // A task of its own notices a caller that stalls, even one that reads nothing.
+        tokio::spawn(self.serve_load_stream(header, link));
+        Ok(ReceiverStream::new(unread))
+    }
+
+    async fn serve_load_stream(self, header: LoadStreamHeader, mut link: Link) {
+        let turn = self
+            .engine
+            .resumable_loads
+            .take_turn(&self, &header.load_id);
+        match self.converse(&turn, header, &mut link).await {
+            Outcome::Finished(outcome) => {
+                drop(turn);
+                finish(link, outcome).await;
+            }
+            Outcome::Broken(error) => {
+                turn.detach();
+                let time_to_resume = async {
+                    tokio::time::sleep(self.limits().stall_timeout).await;
+                    Ok(())
+                };
+                let keep_for_resuming = async {
+                    drop(
+                        turn.over
+                            .run_until_cancelled(self.wait(time_to_resume))
+                            .await,
+                    );
+                    drop(turn);
+                };
+                tokio::join!(finish(link, Err(error)), keep_for_resuming);
+            }
+        }
+    }
+
+    /// Unless the outcome is `Broken`, the load's memory is free or bound when this returns.
+    async fn converse(
+        &self,
+        turn: &Turn<'_>,
+        header: LoadStreamHeader,
+        link: &mut Link,
+    ) -> Outcome {
+        let mut slot = turn.conversation.lock().await;
+        let mut conversation = match self.resume_or_start(slot.take(), header).await {
+            Ok(conversation) => conversation,
+            Err(error) => return Outcome::Finished(Err(error)),
+        };
+        let exchange = turn
+            .over
+            .run_until_cancelled(conversation.continue_on(link));
+        let outcome = exchange.await.unwrap_or_else(|| {
+            Outcome::Broken(error!(
+                UploadSuperseded,
+                "a newer stream took the load over"
+            ))
+        });
+        match outcome {
+            Outcome::Broken(error) if turn.is_resumable() => {
+                *slot = Some(conversation);
+                Outcome::Broken(error)
+            }
+            Outcome::Broken(error) => {
+                conversation.end().await;
+                Outcome::Finished(Err(error))
+            }
+            Outcome::Finished(_) => {
+                conversation.end().await;
+                outcome
+            }
+        }
+    }
+
+    async fn resume_or_start(
+        &self,
+        earlier: Option<Conversation>,
+        header: LoadStreamHeader,
+    ) -> Result<Conversation> {
+        match earlier {
+            Some(earlier) if earlier.is_resumed_by(self, &header) => return Ok(earlier),
+            Some(other) => other.end().await,
+            None => {}
+        }
+        // A load without a stream counts as no call, though it has a thread.
+        let loads = &self.engine.resumable_loads;
+        if loads.count() > self.limits().max_calls {
+            loads.give_way().await;
+        }
+        Conversation::start(self, header)
+    }
+}
+
+async fn finish(link: Link, outcome: Result<LoadResponse>) {
+    let last = outcome.map(|reply| LoadStreamResponse {
+        part: Some(load_stream_response::Part::Loaded(reply)),
+    });
+    drop(link.responses.send(last).await);
+}
