@@ -44,6 +44,12 @@ impl Tokens {
         let text = str::from_utf8(bytes).map_err(|_| "it must be saved as UTF-8")?;
         let (mut tokens, mut seen) = (Vec::new(), HashSet::new());
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            // Otherwise a comment would hide every token after it.
+            if line.trim().contains('\r') {
+                return Err(format!(
+                    "line {number}: it has CR-only line ends; save the file with LF or CRLF"
+                ));
+            }
             let words = line.split_whitespace();
             let words: Vec<_> = words.take_while(|word| !word.starts_with('#')).collect();
             if words.is_empty() {

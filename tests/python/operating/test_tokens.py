@@ -133,6 +133,12 @@ def test_a_file_as_people_type_it_works(start, token_file):
         (b"me read secret", "16 or more"),
         (b'me read "secretsecretsecret"', "without quotes"),
         (b"a read secretsecretsecret\nb write secretsecretsecret", "line 2: an earlier line"),
+        (b"a read secretsecretsecret1\rb write secretsecretsecret2\r", "line 1: it has CR-only"),
+        (b"# Who may call\rme read secretsecretsecret\r", "line 1: it has CR-only"),
+        (
+            b"\na read secretsecretsecret1 # why\rb read secretsecretsecret2",
+            "line 2: it has CR-only",
+        ),
         ("me read secretsecretsecret".encode("utf-16"), "UTF-8"),
     ],
 )
