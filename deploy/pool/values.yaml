@@ -16,8 +16,11 @@ tlsSecret: ""
 # How long a replica that is shutting down goes on serving its sessions.
 graceSeconds: 300
 
-# Tenside's volumes by name, each mounted at /volumes/NAME. The mark is ro, rw or mmap:
-#   models: {mark: mmap, source: {persistentVolumeClaim: {claimName: models, readOnly: true}}}
+# Tenside's volumes by name, each mounted at /volumes/NAME. The mark is ro, if left out, or rw:
+#   models: {source: {persistentVolumeClaim: {claimName: models, readOnly: true}}}
+# The mark mmap is only for a source that nothing can change, such as an image. A claim is not one,
+# even if it is readOnly here, as another pod or host may write to it.
+#   weights: {mark: mmap, source: {image: {reference: "example.com/weights:1"}}}
 volumes: {}
 # The contents of a preload file, which fills shared/ on every replica:
 #   loads: [{volume: models, path: docs.npy, prefix: shared/}]

@@ -40,7 +40,7 @@ spec:
             - name: TENSIDE_MONITOR_LISTEN
               value: 0.0.0.0:9464
             - name: TENSIDE_VOLUME
-              value: models=/models,mmap;scratch=/scratch,rw
+              value: models=/models;scratch=/scratch,rw
             - name: TENSIDE_LOG_FORMAT
               value: json
           ports:
@@ -87,7 +87,6 @@ spec:
       volumes:
         - name: socket
           emptyDir: {}
-        # Tenside maps these files: replace one by renaming, and never change it in place.
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
         - name: scratch

@@ -13,7 +13,7 @@ LEAST_VALUES = {"image": "example.com/tenside:0.1.0", "tokenSecret": "tokens"}
 FULL_VALUES = LEAST_VALUES | {
     "tlsSecret": "tls",
     "volumes": {
-        "models": {"mark": "mmap", "source": {"persistentVolumeClaim": {"claimName": "models"}}},
+        "models": {"source": {"persistentVolumeClaim": {"claimName": "models"}}},
         "scratch": {"mark": "rw", "source": {"emptyDir": {}}},
     },
     "preload": {"loads": [{"volume": "models", "path": "docs.npy", "prefix": "shared/"}]},

@@ -1,8 +1,10 @@
 """The chart refuses values that would give an open or a broken pool."""
 
 import json
+import re
 
 import pytest
+import yaml
 from deploy.programs import Refused, output
 
 from deploy import manifests
@@ -35,3 +37,13 @@ def test_bad_values_are_refused(values, message):
 def test_a_release_name_that_would_break_session_ids_is_refused():
     with pytest.raises(Refused, match="no dot"):
         manifests.chart(manifests.LEAST_VALUES, release="pool.v2")
+
+
+def test_the_example_volumes_render_and_only_an_image_is_mapped():
+    text = (manifests.CHART / "values.yaml").read_text()
+    examples = yaml.safe_load("\n".join(re.findall(r"^#   (\w+: \{.*source.*)$", text, re.M)))
+    rendered = manifests.chart(manifests.LEAST_VALUES | {"volumes": examples})
+    spec = rendered[f"StatefulSet/{manifests.RELEASE}"]["spec"]["template"]["spec"]
+    variables = {each["name"]: each.get("value") for each in spec["containers"][0]["env"]}
+    mapped = re.findall(r"(\w+)=[^;]*,mmap", variables["TENSIDE_VOLUME"])
+    assert [list(examples[name]["source"]) for name in mapped] == [["image"]]
