@@ -1,5 +1,6 @@
 """Writes a target's seeds, from what the property tests draw: `seeds.py TARGET FOLDER`."""
 
+import json
 import pathlib
 import random
 import sys
@@ -28,11 +29,31 @@ def models(rng, kind):
                 yield SEPARATOR.join(damage(rng, content) for content in files.values())
 
 
+def folders(rng):
+    first, second, _ = sound_models()["safetensors-sharded"].values()
+    for base in ["model", "model.fp16", "adapter_model", "weights"]:
+        shards = [f"{base}-0000{nth}-of-00002.safetensors" for nth in (1, 2)]
+        index = json.dumps({"weight_map": {"w0": shards[0], "ids": shards[1]}}).encode()
+        files = [
+            (shards[0], first),
+            (shards[1], second),
+            (f"{base}.safetensors", first),
+            (f"{base}.safetensors.index.json", index),
+            ("model.safetensors.index.fp16.json", index),
+            ("other.index.json", index),
+            ("config.json", json.dumps({"transformers_weights": shards[0]}).encode()),
+        ]
+        for _ in range(50):
+            chosen = rng.sample(files, rng.randint(1, 5))
+            yield SEPARATOR.join(name.encode() + b"\n" + content for name, content in chosen)
+
+
 SEEDS = {
     "program": programs,
     "gguf": lambda rng: models(rng, "gguf"),
     "safetensors": lambda rng: models(rng, "safetensors"),
     "numpy": lambda rng: models(rng, "numpy"),
+    "folder": folders,
     "tokens": lambda _: [b"# who\r\na read 0123456789abcdef # why\nb\twrite 0123456789+/abc==\n"],
 }
 

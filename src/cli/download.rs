@@ -11,7 +11,8 @@ use super::output::{print_tensors, printable, progress_bar};
 use super::remote::{Remote, pair};
 use crate::client::Client;
 use crate::error::{Result, error};
-use crate::formats::{Item, Outline, Replacement, file_error};
+use crate::formats::{Charge, Item, Outline, Replacement, file_error};
+use crate::memory::Budget;
 use crate::proto::{DownloadRequest, GetTensorRequest, TensorHandle};
 use crate::tensor::{DType, Shape};
 
@@ -61,6 +62,7 @@ impl Download {
             &self.output,
             &items,
             &self.metadata.iter().cloned().collect(),
+            Charge::new(&Budget::server(u64::MAX)),
         )?;
         self.write(&client, outline, &tensors).await?;
         print_tensors(tensors, self.remote.json)

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::Path;
 
 use crate::error::{Result, ensure};
-use crate::formats::{Model, Root, Section, file_error};
+use crate::formats::{Charge, Model, Root, Section, file_error};
 use crate::memory::Budget;
 
 /// The command line has no memory limit of its own.
@@ -27,7 +27,7 @@ impl Root for Local {
             .map_err(file_error)
     }
 
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
+    fn list(&self, path: &Path, _: &mut Charge) -> Result<Option<Vec<OsString>>> {
         let names = || {
             path.read_dir()?
                 .map(|entry| Ok(entry?.file_name()))

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use cap_std::fs::Dir;
 
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::formats::{Root, Section, file_error};
+use crate::formats::{Charge, Root, Section, file_error};
 use crate::proto::VolumeInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -167,15 +167,17 @@ impl Root for Volume {
         Section::local(file.into_std()).map_err(file_error)
     }
 
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
-        let names = || {
-            self.folder
-                .read_dir(or_here(path))?
-                .map(|entry| Ok(entry?.file_name()))
-                .collect()
-        };
-        let kind = self.folder.metadata(or_here(path));
-        kind.and_then(|kind| kind.is_dir().then(names).transpose())
-            .map_err(volume_error)
+    fn list(&self, path: &Path, charge: &mut Charge) -> Result<Option<Vec<OsString>>> {
+        let path = or_here(path);
+        if !self.folder.metadata(path).map_err(volume_error)?.is_dir() {
+            return Ok(None);
+        }
+        let mut names = Vec::new();
+        for entry in self.folder.read_dir(path).map_err(volume_error)? {
+            let name = entry.map_err(volume_error)?.file_name();
+            charge.add_allocation(name.capacity())?;
+            charge.push(&mut names, name)?;
+        }
+        Ok(Some(names))
     }
 }

@@ -1,255 +1,333 @@
 //! GGUF, versions 2 and 3: typed metadata, a table of tensors, then their aligned bytes.
 
-use std::fmt::Write;
-use std::io::{BufReader, Read};
+use std::collections::BTreeSet;
+use std::io::{self, Write};
 
-use bytemuck::Pod;
-
+use super::collector::Collector;
 use super::entry::check_within;
-use super::model::Collector;
-use super::outline::lacks;
+use super::ggml_type::GgmlType;
+use super::gguf_header::{HeaderReader, STRING};
+use super::outline::{lacks, padded_header};
+use super::parts::SPLIT_KEYS;
 use super::section::Section;
-use super::{Entry, Item, MAX_HEADER_BYTES, Metadata, Outline, file_error, shape_from};
+use super::{Charge, Entry, Item, Metadata, Outline, Quoted, shape_heap_bytes};
 use crate::error::{Result, bail, ensure, error};
-use crate::tensor::{DType, Shape};
+use crate::tensor::Shape;
 
 const ALIGNMENT_KEY: &str = "general.alignment";
 const DEFAULT_ALIGNMENT: u64 = 32;
+/// What a metadata pair and a row of the table take with an empty name.
+const MIN_VALUE_BYTES: u64 = 13;
+const MIN_TENSOR_BYTES: u64 = 24;
+/// ggml's limits. They bind only the writer, as a file that exceeds them can still be read whole.
 const MAX_RANK: usize = 4;
-const MAX_NESTING: usize = 8;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+const MAX_NAME_BYTES: usize = 63;
+/// The `gguf` package keeps the header's own numbers under these keys, and refuses a file with one.
+const RESERVED_KEYS: [&str; 3] = ["GGUF.version", "GGUF.tensor_count", "GGUF.kv_count"];
 
-/// ggml's types by number, with a gap for each that it has withdrawn.
-const TYPES: [&str; 40] = [
-    "f32", "f16", "q4_0", "q4_1", "", "", "q5_0", "q5_1", "q8_0", "q8_1", "q2_k", "q3_k", "q4_k",
-    "q5_k", "q6_k", "q8_k", "iq2_xxs", "iq2_xs", "iq3_xxs", "iq1_s", "iq4_nl", "iq3_s", "iq2_s",
-    "iq4_xs", "i8", "i16", "i32", "i64", "f64", "iq1_m", "bf16", "", "", "", "tq1_0", "tq2_0", "",
-    "", "", "mxfp4",
-];
-
-fn type_number(dtype: DType) -> Option<u32> {
-    TYPES
-        .iter()
-        .position(|&name| name == dtype.name())
-        .map(|number| number as u32)
-}
-
-/// Reads the header, and never allocates for more than the file has.
-struct Header {
-    reader: BufReader<Section>,
-    position: u64,
-    file_len: u64,
-}
-
-impl Header {
-    fn advance(&mut self, len: u64) -> Result<()> {
-        check_within(self.position, len, self.file_len)
-            .map_err(|error| error.context("the header"))?;
-        self.position += len;
-        ensure!(
-            self.position <= MAX_HEADER_BYTES,
-            LimitExceeded,
-            "the header is past the limit of {MAX_HEADER_BYTES} bytes"
-        );
-        Ok(())
-    }
-
-    fn number<T: Pod>(&mut self) -> Result<T> {
-        self.advance(size_of::<T>() as u64)?;
-        let mut number = T::zeroed();
-        self.reader
-            .read_exact(bytemuck::bytes_of_mut(&mut number))
-            .map_err(file_error)?;
-        Ok(number)
-    }
-
-    /// Some tokenisers' pieces are not UTF-8.
-    fn string(&mut self) -> Result<String> {
-        let len = self.number()?;
-        self.advance(len)?;
-        let mut bytes = vec![0; len as usize];
-        self.reader.read_exact(&mut bytes).map_err(file_error)?;
-        Ok(String::from_utf8_lossy(&bytes).into())
-    }
-
-    fn append_json(&mut self, kind: u32, depth: usize, json: &mut String) -> Result<()> {
-        let value: serde_json::Value = match kind {
-            0 => self.number::<u8>()?.into(),
-            1 => self.number::<i8>()?.into(),
-            2 => self.number::<u16>()?.into(),
-            3 => self.number::<i16>()?.into(),
-            4 => self.number::<u32>()?.into(),
-            5 => self.number::<i32>()?.into(),
-            6 => self.number::<f32>()?.into(),
-            7 => (self.number::<u8>()? != 0).into(),
-            STRING => self.string()?.into(),
-            ARRAY if depth < MAX_NESTING => {
-                let (kind, count) = (self.number()?, self.number::<u64>()?);
-                json.push('[');
-                for nth in 0..count {
-                    json.extend((nth > 0).then_some(','));
-                    self.append_json(kind, depth + 1, json)?;
-                }
-                json.push(']');
-                return Ok(());
-            }
-            ARRAY => bail!(
-                LimitExceeded,
-                "its arrays nest past the limit of {MAX_NESTING}"
-            ),
-            10 => self.number::<u64>()?.into(),
-            11 => self.number::<i64>()?.into(),
-            12 => self.number::<f64>()?.into(),
-            _ => bail!(InvalidFile, "there is no value type number {kind}"),
-        };
-        write!(json, "{value}").map_err(|_| error!(Internal, "a value has no JSON"))
-    }
-
-    /// A string as itself, and anything else as JSON.
-    fn value(&mut self) -> Result<String> {
-        match self.number()? {
-            STRING => self.string(),
-            kind => {
-                let mut json = String::new();
-                self.append_json(kind, 0, &mut json).map(|()| json)
-            }
-        }
-    }
-
-    /// A tensor's shape, type number and offset.
-    fn tensor(&mut self) -> Result<(Shape, u32, u64)> {
-        let rank = self.number::<u32>()? as usize;
-        Shape::check_rank(rank)?;
-        let sizes: Vec<u64> = (0..rank).map(|_| self.number()).collect::<Result<_>>()?;
-        Ok((
-            shape_from(sizes.into_iter().rev())?,
-            self.number()?,
-            self.number()?,
-        ))
-    }
+/// A row of the table of tensors.
+struct TensorInfo {
+    name: String,
+    shape: Shape,
+    kind: GgmlType,
+    /// From the start of the data.
+    offset: u64,
 }
 
 pub(super) fn read(file: Section, found: &mut Collector) -> Result<()> {
-    let mut header = Header {
-        reader: BufReader::new(file.at(4)),
-        position: 4,
-        file_len: file.len,
-    };
-    match header.number::<u32>()? {
-        2 | 3 => {}
-        version if version.swap_bytes() <= 3 => bail!(
-            InvalidFile,
-            "it is big-endian GGUF, which Tenside does not read"
-        ),
-        version => bail!(
-            InvalidFile,
-            "it is GGUF version {version}, and Tenside reads 2 and 3"
-        ),
-    }
-    let (tensor_count, value_count) = (header.number::<u64>()?, header.number::<u64>()?);
-    let mut alignment = DEFAULT_ALIGNMENT;
-    for _ in 0..value_count {
-        let key = header.string()?;
-        let value = header
-            .value()
-            .map_err(|error| error.context(format!("metadata {key:?}")))?;
-        if key == ALIGNMENT_KEY {
-            let parsed = value
-                .parse::<u32>()
-                .ok()
-                .filter(|alignment| alignment.is_power_of_two());
-            alignment = parsed
-                .ok_or_else(|| error!(InvalidFile, "{key} is {value:?}, not a power of two"))?
-                .into();
-        }
-        found.model.metadata.insert(key, value);
-    }
-    let mut table = Vec::new();
-    for _ in 0..tensor_count {
-        let name = header.string()?;
-        let tensor = header
-            .tensor()
-            .map_err(|error| error.context(format!("tensor {name:?}")))?;
-        table.push((name, tensor));
-    }
+    let mut charge = found.kept.another();
+    let mut header = HeaderReader::new(file.at(4), &mut charge)?;
+    check_version(header.number()?)?;
+    let tensor_count = header.number::<u64>()?;
+    let value_count = header.number::<u64>()?;
+    let alignment = read_metadata(&mut header, value_count, found)?;
+    let table = read_table(&mut header, tensor_count, &mut charge)?;
 
-    let data = header.position.next_multiple_of(alignment);
-    for (name, (shape, kind, offset)) in table {
-        found.add(&name, |wanted| {
-            let known = TYPES.get(kind as usize).filter(|name| !name.is_empty());
-            let Some(dtype) = known.and_then(|name| name.parse::<DType>().ok()) else {
-                let kind = known.map_or(format!("number {kind}"), |name| name.to_uppercase());
-                ensure!(
-                    !wanted,
-                    InvalidFile,
-                    "Tenside lacks its type {kind}; a name filter can leave it out"
-                );
+    let data_start = header.position.next_multiple_of(alignment);
+    let mut layout = DataLayout::new(alignment);
+    for info in &table {
+        found.add(&info.name, |wanted| {
+            let size = info.size_bytes()?;
+            let start = data_start.saturating_add(info.offset);
+            check_within(start, size.unwrap_or(0), file.len)?;
+            layout.place(info.offset, size)?;
+            if !wanted {
                 return Ok(None);
+            }
+            let Some(dtype) = info.kind.dtype() else {
+                bail!(
+                    InvalidFile,
+                    "Tenside lacks its type {}; a name filter can leave it out",
+                    info.kind.unsupported_name()
+                );
             };
-            let size = dtype
-                .size_bytes(&shape)
-                .map_err(|error| error!(InvalidFile, "{error}"))?;
-            let start = data.saturating_add(offset);
-            check_within(start, size as u64, file.len)?;
-            Ok(Some(Entry::plain(
-                name.clone(),
-                dtype,
-                shape,
-                file.at(start),
-            )))
+            let entry = Entry::plain(info.name.clone(), dtype, info.shape.clone(), file.at(start));
+            Ok(Some(entry))
         })?;
     }
     Ok(())
 }
 
-pub(super) fn outline(items: &[Item], metadata: &Metadata) -> Result<Outline> {
-    fn put_string(header: &mut Vec<u8>, text: &str) {
-        header.extend((text.len() as u64).to_le_bytes());
-        header.extend(text.as_bytes());
+fn check_version(version: u32) -> Result<()> {
+    match version {
+        2 | 3 => Ok(()),
+        _ if version.swap_bytes() <= 3 => bail!(
+            InvalidFile,
+            "it is big-endian GGUF, which Tenside does not read"
+        ),
+        _ => bail!(
+            InvalidFile,
+            "it is GGUF version {version}, and Tenside reads 2 and 3"
+        ),
     }
-    // Readers want the alignment as a number, and it is the writer's to choose.
-    let values: Vec<_> = metadata
-        .iter()
-        .filter(|(key, _)| *key != ALIGNMENT_KEY)
-        .collect();
-    let mut header = [*b"GGUF", 3u32.to_le_bytes()].concat();
-    header.extend(
-        [items.len(), values.len()]
-            .into_iter()
-            .flat_map(|count| (count as u64).to_le_bytes()),
-    );
-    for (key, value) in values {
-        put_string(&mut header, key);
-        header.extend(STRING.to_le_bytes());
-        put_string(&mut header, value);
-    }
-    let (mut parts, mut offset) = (Vec::new(), 0u64);
-    for (index, item) in items.iter().enumerate() {
-        let (name, rank) = (&item.name, item.shape.rank());
+}
+
+/// Gives the alignment of the file's tensors.
+fn read_metadata(header: &mut HeaderReader, count: u64, found: &mut Collector) -> Result<u64> {
+    header.check_room(count.saturating_mul(MIN_VALUE_BYTES))?;
+    let mut alignment = DEFAULT_ALIGNMENT;
+    // The parts of a split model repeat one another's keys, so each file has a set of its own.
+    let mut keys = BTreeSet::new();
+    let mut charge = found.kept.another();
+    for _ in 0..count {
+        let key = header.string(&mut found.kept)?;
+        charge.add_tree_entry::<String>(keys.len())?;
         ensure!(
-            rank <= MAX_RANK,
-            InvalidShape,
-            "{name:?} has rank {rank}, and GGUF allows {MAX_RANK}; safetensors has no such limit"
+            keys.insert(charge.copy(&key)?),
+            InvalidFile,
+            "there is more than one metadata key {}",
+            Quoted(&key)
         );
-        put_string(&mut header, name);
-        header.extend((rank as u32).to_le_bytes());
-        header.extend(
-            item.shape
-                .iter()
-                .rev()
-                .flat_map(|&size| (size as u64).to_le_bytes()),
-        );
-        header.extend(
-            type_number(item.dtype)
-                .ok_or_else(|| lacks("GGUF", item))?
-                .to_le_bytes(),
-        );
-        header.extend(offset.to_le_bytes());
-        let padded = item.size_bytes().next_multiple_of(DEFAULT_ALIGNMENT);
-        parts.push((index, (padded - item.size_bytes()) as usize));
-        offset = offset.saturating_add(padded);
+        let value = header
+            .value(&mut found.kept)
+            .map_err(|error| error.context(format!("metadata {}", Quoted(&key))))?;
+        if key == ALIGNMENT_KEY {
+            alignment = match value.parse::<u32>() {
+                Ok(number) if number.is_power_of_two() => number.into(),
+                _ => bail!(
+                    InvalidFile,
+                    "{key} is {}, not a power of two",
+                    Quoted(&value)
+                ),
+            };
+        }
+        found.add_metadata(key, value)?;
     }
-    header.resize(header.len().next_multiple_of(DEFAULT_ALIGNMENT as usize), 0);
-    Ok(Outline { header, parts })
+    Ok(alignment)
+}
+
+fn read_table(
+    header: &mut HeaderReader,
+    count: u64,
+    charge: &mut Charge,
+) -> Result<Vec<TensorInfo>> {
+    header.check_room(count.saturating_mul(MIN_TENSOR_BYTES))?;
+    let mut table = Vec::new();
+    for _ in 0..count {
+        let name = header.string(charge)?;
+        let mut read_rest =
+            || -> Result<_> { Ok((header.shape()?, header.number()?, header.number()?)) };
+        let (shape, kind, offset) =
+            read_rest().map_err(|error| error.context(format!("tensor {}", Quoted(&name))))?;
+        charge.add(shape_heap_bytes(&shape))?;
+        let info = TensorInfo {
+            name,
+            shape,
+            kind: GgmlType(kind),
+            offset,
+        };
+        charge.push(&mut table, info)?;
+    }
+    Ok(table)
+}
+
+impl TensorInfo {
+    /// Gives none for a type of unknown size.
+    fn size_bytes(&self) -> Result<Option<u64>> {
+        let size = match self.kind.dtype() {
+            Some(dtype) => Some(
+                dtype
+                    .size_bytes(&self.shape)
+                    .map_err(|error| error!(InvalidFile, "{error}"))?,
+            ),
+            None => self.kind.unsupported_size(&self.shape),
+        };
+        Ok(size.map(|size| size as u64))
+    }
+}
+
+/// ggml's rule: each tensor starts at the first aligned offset after the one before it in the table.
+struct DataLayout {
+    alignment: u64,
+    next_offset: u64,
+    /// If so, `next_offset` is only the least that the next offset can be.
+    follows_unknown_size: bool,
+}
+
+impl DataLayout {
+    fn new(alignment: u64) -> Self {
+        Self {
+            alignment,
+            next_offset: 0,
+            follows_unknown_size: false,
+        }
+    }
+
+    /// The tensor lies within its file, so its end cannot overflow.
+    fn place(&mut self, offset: u64, size: Option<u64>) -> Result<()> {
+        let Self {
+            alignment,
+            next_offset,
+            ..
+        } = *self;
+        ensure!(
+            offset.is_multiple_of(alignment),
+            InvalidFile,
+            "its offset {offset} is not a multiple of the alignment, {alignment}"
+        );
+        ensure!(
+            offset >= next_offset,
+            InvalidFile,
+            "its offset {offset} overlaps the tensors before it, which end at {next_offset}"
+        );
+        ensure!(
+            offset == next_offset || self.follows_unknown_size,
+            InvalidFile,
+            "its offset {offset} leaves a hole, as the tensors before it end at {next_offset}"
+        );
+        self.next_offset = (offset + size.unwrap_or(0)).next_multiple_of(alignment);
+        self.follows_unknown_size = size.is_none();
+        Ok(())
+    }
+}
+
+pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -> Result<Outline> {
+    // These keys describe the layout, which is the writer's to choose, and readers want numbers.
+    let values = || {
+        let is_layout = |key: &str| key == ALIGNMENT_KEY || SPLIT_KEYS.contains(&key);
+        metadata.iter().filter(move |(key, _)| !is_layout(key))
+    };
+    values().try_for_each(|(key, _)| check_key(key))?;
+    let mut kinds = Vec::new();
+    let mut parts = Vec::new();
+    for (index, item) in items.iter().enumerate() {
+        charge.push(&mut kinds, check_item(item)?)?;
+        let padding = padded_size(item) - item.size_bytes();
+        charge.push(&mut parts, (index, padding as usize))?;
+    }
+
+    let write = |out: &mut dyn Write| {
+        out.write_all(b"GGUF")?;
+        out.write_all(&3u32.to_le_bytes())?;
+        write_size(out, items.len())?;
+        write_size(out, values().count())?;
+        for (key, value) in values() {
+            write_string(out, key)?;
+            out.write_all(&STRING.to_le_bytes())?;
+            write_string(out, value)?;
+        }
+        let mut offset = 0u64;
+        for (item, kind) in items.iter().zip(&kinds) {
+            write_string(out, &item.name)?;
+            out.write_all(&(item.shape.rank() as u32).to_le_bytes())?;
+            for &size in item.shape.iter().rev() {
+                write_size(out, size)?;
+            }
+            out.write_all(&kind.0.to_le_bytes())?;
+            out.write_all(&offset.to_le_bytes())?;
+            offset = offset.saturating_add(padded_size(item));
+        }
+        Ok(())
+    };
+    let header = padded_header(write, DEFAULT_ALIGNMENT as usize, 0, &mut charge)?;
+    Ok(Outline {
+        header,
+        parts,
+        charge,
+    })
+}
+
+fn padded_size(item: &Item) -> u64 {
+    item.size_bytes().next_multiple_of(DEFAULT_ALIGNMENT)
+}
+
+/// ggml takes a key to end at a NUL, and aborts on an empty one.
+fn check_key(key: &str) -> Result<()> {
+    ensure!(
+        !key.is_empty() && !key.contains('\0') && !RESERVED_KEYS.contains(&key),
+        InvalidRequest,
+        "GGUF's readers cannot take the metadata key {}; safetensors has no such limit",
+        Quoted(key)
+    );
+    Ok(())
+}
+
+/// Refuses a tensor that ggml could not read.
+fn check_item(item: &Item) -> Result<GgmlType> {
+    let name = Quoted(&item.name);
+    let len = item.name.len();
+    ensure!(
+        len <= MAX_NAME_BYTES,
+        InvalidName,
+        "the name {name} has {len} bytes, and GGUF allows {MAX_NAME_BYTES}; safetensors has no such limit"
+    );
+    ensure!(
+        !item.name.contains('\0'),
+        InvalidName,
+        "the name {name} has a NUL, at which ggml would end it; safetensors has no such limit"
+    );
+    let rank = item.shape.rank();
+    ensure!(
+        rank <= MAX_RANK,
+        InvalidShape,
+        "{name} has rank {rank}, and GGUF allows {MAX_RANK}; safetensors has no such limit"
+    );
+    // ggml's reader divides by each size but the last.
+    ensure!(
+        !item.shape[..rank.saturating_sub(1)].contains(&0),
+        InvalidShape,
+        "{name} has the shape {}, and ggml crashes on a 0 before the last axis; safetensors has no such limit",
+        item.shape
+    );
+    GgmlType::of(item.dtype).ok_or_else(|| lacks("GGUF", item))
+}
+
+fn write_size(out: &mut dyn Write, size: usize) -> io::Result<()> {
+    out.write_all(&(size as u64).to_le_bytes())
+}
+
+fn write_string(out: &mut dyn Write, text: &str) -> io::Result<()> {
+    write_size(out, text.len())?;
+    out.write_all(text.as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fits(tensors: &[(u64, Option<u64>)]) -> bool {
+        let mut layout = DataLayout::new(32);
+        let mut tensors = tensors.iter();
+        tensors.all(|&(offset, size)| layout.place(offset, size).is_ok())
+    }
+
+    #[test]
+    fn tensors_follow_one_another_with_padding_alone_between_them() {
+        assert!(fits(&[
+            (0, Some(33)),
+            (64, Some(0)),
+            (64, Some(32)),
+            (96, Some(1))
+        ]));
+        for offset in [0, 2, 32, 33, 96] {
+            assert!(!fits(&[(0, Some(33)), (offset, Some(4))]), "{offset}");
+        }
+    }
+
+    #[test]
+    fn only_the_tensor_after_one_of_unknown_size_may_be_further_on() {
+        assert!(fits(&[(0, None), (320, Some(4)), (352, Some(4))]));
+        assert!(!fits(&[(0, None), (320, Some(4)), (384, Some(4))]));
+        assert!(!fits(&[(0, Some(64)), (64, None), (32, Some(4))]));
+    }
 }

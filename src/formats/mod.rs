@@ -1,30 +1,45 @@
 //! Reads and writes safetensors, GGUF and NumPy files. Knows only dtypes and shapes.
 
+mod archive_source;
+mod charge;
+mod checkpoint_name;
+mod collector;
 mod conversion;
 mod entry;
+mod folder;
+mod ggml_type;
 mod gguf;
+mod gguf_header;
+mod json;
 mod model;
 mod npy;
+mod npy_descr;
 mod npy_header;
 mod npz;
 mod outline;
 mod parts;
+mod quoted;
 mod replacement;
 mod root;
 mod safetensors;
 mod section;
+mod shard_index;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::path::Path;
 
+pub(crate) use self::charge::Charge;
 pub(crate) use self::conversion::Conversion;
 pub(crate) use self::entry::{Elements, Entry};
 pub(crate) use self::model::Model;
 pub(crate) use self::outline::{Item, Outline};
+pub(crate) use self::quoted::Quoted;
 pub(crate) use self::replacement::Replacement;
 pub(crate) use self::root::Root;
 pub(crate) use self::section::{Section, Source};
-use crate::error::{Error, error};
+use crate::error::{Error, Result, ensure, error};
+use crate::tensor::{Dims, Shape};
 
 pub(crate) type Metadata = BTreeMap<String, String>;
 
@@ -50,11 +65,35 @@ pub(crate) fn file_error(cause: io::Error) -> Error {
     }
 }
 
+/// Names the file in an error.
+fn within<T>(path: &Path, outcome: Result<T>) -> Result<T> {
+    outcome.map_err(|error| error.context(format!("{path:?}")))
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension()
+        .is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
+    ensure!(
+        !start.starts_with(b"version https://git-lfs"),
+        InvalidFile,
+        "it is a Git LFS pointer; fetch the file with `git lfs pull`"
+    );
+    Ok(())
+}
+
 /// A shape from the unsigned sizes in a file.
-fn shape_from(
-    sizes: impl ExactSizeIterator<Item = u64>,
-) -> crate::error::Result<crate::tensor::Shape> {
-    use crate::tensor::Shape;
+fn shape_from(sizes: impl ExactSizeIterator<Item = u64>) -> Result<Shape> {
     Shape::check_rank(sizes.len())?;
     Shape::new(sizes.map(|size| size as usize)).map_err(|error| error!(InvalidFile, "{error}"))
+}
+
+/// The most that a shape's sizes take outside the `Shape` itself, with the allocator's share.
+pub(crate) fn shape_heap_bytes(shape: &Shape) -> usize {
+    match shape.rank() {
+        rank if rank <= Dims::new().inline_size() => 0,
+        rank => 3 * rank * size_of::<usize>(),
+    }
 }

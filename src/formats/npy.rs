@@ -2,34 +2,22 @@
 
 use std::io::Read;
 
+use super::collector::Collector;
 use super::entry::{Place, check_within};
-use super::model::Collector;
+use super::npy_descr::{Descr, descr_of};
 use super::npy_header::Header;
 use super::outline::lacks;
 use super::section::Section;
-use super::{Entry, Item, Metadata, Outline, file_error, shape_from};
-use crate::error::{Result, bail, ensure, error};
-use crate::tensor::{DType, Kind};
+use super::{Charge, Entry, Item, Metadata, Outline, file_error, shape_from};
+use crate::error::{Result, bail, ensure};
 
 /// NumPy's own limit when it reads.
 const MAX_HEADER_BYTES: u32 = 10_000;
 
-/// Such as "f4", for a dtype that NumPy has.
-fn code(dtype: DType) -> Option<String> {
-    let letter = match dtype.kind() {
-        Kind::Bool => 'b',
-        Kind::Unsigned => 'u',
-        Kind::Signed => 'i',
-        Kind::Float if dtype != DType::Bf16 => 'f',
-        _ => return None,
-    };
-    Some(format!("{letter}{}", dtype.block_bytes()))
-}
-
 /// The header's text, and how many bytes come before the array.
 fn read_header(reader: &mut dyn Read) -> Result<(String, u64)> {
-    let (mut start, mut len) = ([0; 8], [0; 4]);
-    reader.read_exact(&mut start).map_err(file_error)?;
+    let mut start = Vec::new();
+    reader.take(8).read_to_end(&mut start).map_err(file_error)?;
     let width = match start.strip_prefix(b"\x93NUMPY") {
         Some([1, 0]) => 2,
         Some([2 | 3, 0]) => 4,
@@ -37,8 +25,10 @@ fn read_header(reader: &mut dyn Read) -> Result<(String, u64)> {
             InvalidFile,
             "it is .npy version {major}.{minor}, and Tenside reads 1.0, 2.0 and 3.0"
         ),
-        _ => bail!(InvalidFile, "it is not a .npy file"),
+        Some(_) => bail!(InvalidFile, "the file is cut short"),
+        None => bail!(InvalidFile, "it is not a .npy file"),
     };
+    let mut len = [0; 4];
     reader.read_exact(&mut len[..width]).map_err(file_error)?;
     let len = u32::from_le_bytes(len);
     ensure!(
@@ -66,15 +56,7 @@ pub(super) fn entry(
         fortran_order,
         shape,
     } = Header::parse(&text)?;
-    let kind = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
-    ensure!(
-        !kind.starts_with('O'),
-        InvalidFile,
-        "it is an object array, which is a pickle and is never read"
-    );
-    let is_it = |dtype: &&DType| code(**dtype).is_some_and(|code| code == kind);
-    let dtype = DType::ALL.iter().find(is_it);
-    let dtype = *dtype.ok_or_else(|| error!(InvalidFile, "Tenside lacks its dtype {descr:?}"))?;
+    let Descr { dtype, big_endian } = Descr::parse(descr)?;
     let shape = shape_from(shape.into_iter())?;
     check_within(header_len, dtype.size_bytes(&shape)? as u64, len)?;
     Ok(Entry {
@@ -82,19 +64,20 @@ pub(super) fn entry(
         dtype,
         column_major: fortran_order && shape.rank() > 1,
         shape,
-        big_endian: descr.starts_with('>'),
+        big_endian,
         place: place(header_len),
     })
 }
 
 pub(super) fn read(file: Section, name: &str, found: &mut Collector) -> Result<()> {
     let place = |header| Place::Plain(file.at(header));
-    found.add(name, |_| {
-        entry(name, &mut file.clone(), file.len, place).map(Some)
+    found.add(name, |wanted| {
+        let entry = entry(name, &mut file.clone(), file.len, place)?;
+        Ok(wanted.then_some(entry))
     })
 }
 
-pub(super) fn outline(items: &[Item], metadata: &Metadata) -> Result<Outline> {
+pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -> Result<Outline> {
     let [item] = items else {
         bail!(
             InvalidRequest,
@@ -107,16 +90,12 @@ pub(super) fn outline(items: &[Item], metadata: &Metadata) -> Result<Outline> {
         InvalidRequest,
         "a .npy file has no place for metadata; safetensors and GGUF have"
     );
-    let code = code(item.dtype).ok_or_else(|| lacks(".npy", item))?;
-    let order = if item.dtype.block_bytes() == 1 {
-        '|'
-    } else {
-        '<'
-    };
+    let descr = descr_of(item.dtype).ok_or_else(|| lacks(".npy", item))?;
     let sizes: String = item.shape.iter().map(|size| format!("{size},")).collect();
-    let text = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes})}}");
+    let text = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({sizes})}}");
     let len = (10 + text.len() + 1).next_multiple_of(64) - 10;
     let text = format!("{text:width$}\n", width = len - 1);
+    charge.add_allocation(10 + len)?;
     let header = [
         b"\x93NUMPY\x01\x00",
         &(len as u16).to_le_bytes()[..],
@@ -126,5 +105,6 @@ pub(super) fn outline(items: &[Item], metadata: &Metadata) -> Result<Outline> {
     Ok(Outline {
         header,
         parts: vec![(0, 0)],
+        charge,
     })
 }

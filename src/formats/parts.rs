@@ -6,7 +6,8 @@ use super::Metadata;
 use crate::error::{Result, ensure};
 
 const COUNT_KEY: &str = "split.count";
-const KEYS: [&str; 3] = [COUNT_KEY, "split.no", "split.tensors.count"];
+const TENSOR_COUNT_KEY: &str = "split.tensors.count";
+pub(super) const SPLIT_KEYS: [&str; 3] = [COUNT_KEY, "split.no", TENSOR_COUNT_KEY];
 
 #[derive(PartialEq)]
 pub(super) enum Parts {
@@ -49,8 +50,8 @@ impl Parts {
         })
     }
 
-    /// Checks that the files had as many parts as their names did, and drops their notes on that.
-    pub(super) fn finish(&self, metadata: &mut Metadata) -> Result<()> {
+    /// Checks the files' notes on how many parts and tensors there are, and drops them.
+    pub(super) fn finish(&self, tensor_count: usize, metadata: &mut Metadata) -> Result<()> {
         let Some(count) = metadata
             .get(COUNT_KEY)
             .and_then(|count| count.parse::<u32>().ok())
@@ -63,7 +64,16 @@ impl Parts {
             InvalidFile,
             "the file is one of {count} parts; keep them together, named as in NAME-00001-of-{count:05}.gguf"
         );
-        metadata.retain(|key, _| !KEYS.contains(&key.as_str()));
+        let noted = metadata.get(TENSOR_COUNT_KEY);
+        if let (Self::Split(..), Some(Ok(noted))) = (self, noted.map(|text| text.parse::<usize>()))
+        {
+            ensure!(
+                noted == tensor_count,
+                InvalidFile,
+                "the parts have {tensor_count} tensors, but say that the model has {noted}; they are not all of one model"
+            );
+        }
+        metadata.retain(|key, _| !SPLIT_KEYS.contains(&key.as_str()));
         Ok(())
     }
 }

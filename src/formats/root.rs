@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::Section;
+use super::{Charge, Section};
 use crate::error::Result;
 
 /// Each call may be a round trip to a caller, who shows only files that can be part of a model.
@@ -11,6 +11,7 @@ pub(crate) trait Root {
     /// Opens a regular file, at its start.
     fn open(&self, path: &Path) -> Result<Section>;
 
-    /// The names in a folder, or `None` if the path is something else.
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>>;
+    /// The names in a folder, or `None` if the path is something else. A server's root
+    /// reserves their memory first, by adding it to `charge` or in a way of its own.
+    fn list(&self, path: &Path, charge: &mut Charge) -> Result<Option<Vec<OsString>>>;
 }

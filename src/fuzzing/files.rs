@@ -4,16 +4,18 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Seek, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::expect_no_bug;
 use crate::error::{Reason, Result};
-use crate::formats::{Model, Root, Section, file_error};
+use crate::formats::{Charge, Model, Root, Section, file_error};
 use crate::memory::Budget;
 
 /// A larger tensor is left unread, as it would be under a memory limit.
-const MOST_BYTES: usize = 1 << 20;
+const MAX_TENSOR_BYTES: usize = 1 << 20;
+const MEMORY_LIMIT: u64 = 64 << 20;
 
 /// Whatever path an index of shards names, it leads to one of these or nowhere.
 struct Folder<'a>(&'a [(&'a str, &'a [u8])]);
@@ -27,7 +29,7 @@ impl Root for Folder<'_> {
         Section::local(file).map_err(file_error)
     }
 
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
+    fn list(&self, path: &Path, _: &mut Charge) -> Result<Option<Vec<OsString>>> {
         let names = || self.0.iter().map(|(name, _)| name.into()).collect();
         Ok(path.as_os_str().is_empty().then(names))
     }
@@ -36,7 +38,9 @@ impl Root for Folder<'_> {
 /// Reads one of these named files, or with an empty path their folder, with a filter and without.
 pub fn load(files: &[(&str, &[u8])], path: &str) {
     for include in [&[][..], &["*w?".into()]] {
-        let outcome = read(&Folder(files), Path::new(path), include);
+        let budget = Budget::server(MEMORY_LIMIT);
+        let outcome = read(&Folder(files), Path::new(path), include, &budget);
+        assert_eq!(budget.used(), 0);
         if let Err(error) = &outcome {
             // Memory can always be read, so the fault is the file's.
             assert_ne!(error.reason, Reason::FileAccessFailed, "{error}");
@@ -45,14 +49,14 @@ pub fn load(files: &[(&str, &[u8])], path: &str) {
     }
 }
 
-fn read(folder: &Folder, path: &Path, include: &[String]) -> Result<()> {
-    for entry in Model::open(folder, path, include, &Budget::server(u64::MAX))?.entries {
+fn read(folder: &Folder, path: &Path, include: &[String], budget: &Arc<Budget>) -> Result<()> {
+    for entry in Model::open(folder, path, include, budget)?.entries {
         let size = entry.size_bytes();
         assert_eq!(entry.dtype.size_bytes(&entry.shape).ok(), Some(size));
         if let Some((file, start)) = entry.verbatim() {
             assert!(start + size as u64 <= file.metadata().unwrap().len());
         }
-        if size <= MOST_BYTES {
+        if size <= MAX_TENSOR_BYTES {
             entry.read_into(&mut vec![0; size], 1, || Ok(()))?;
         }
     }

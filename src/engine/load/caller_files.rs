@@ -15,7 +15,7 @@ use super::read_ahead::ReadAhead;
 use super::{Call, Origin};
 use crate::backend::Cancel;
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::formats::{Root, Section, Source, file_error};
+use crate::formats::{Charge, Root, Section, Source, file_error};
 use crate::proto::path_info::Kind;
 use crate::proto::{FileRead, LoadProgress};
 
@@ -139,7 +139,7 @@ impl Root for CallerFiles {
         Ok(Section::new(Arc::new(file), found.size_bytes))
     }
 
-    fn list(&self, path: &Path) -> Result<Option<Vec<OsString>>> {
+    fn list(&self, path: &Path, _: &mut Charge) -> Result<Option<Vec<OsString>>> {
         let found = self.look_up(path)?;
         Ok((found.kind == Kind::Folder).then_some(found.names))
     }

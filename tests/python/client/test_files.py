@@ -159,7 +159,7 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"
         ("m.npy", lambda path: np.save(path, np.array(["text"])), "lacks"),
         ("m.bin", lambda path: path.write_bytes(b"\x80\x02}."), "pickle"),
         ("m.pt", lambda path: write_zip(path, "m/data.pkl"), "PyTorch pickle"),
-        ("m.zip", lambda path: write_zip(path, "notes.txt"), r"no \.npy file"),
+        ("m.zip", lambda path: write_zip(path, "notes.txt"), r"\.npy file"),
         ("m.gguf", lambda path: path.touch(), "cut short at 0 bytes"),
         ("m.txt", lambda path: path.write_text("Just some words."), "not safetensors, GGUF"),
     ],
@@ -207,12 +207,12 @@ def test_a_folder_without_one_model_says_what_it_has(read, folder, names, cause)
         read(folder)
 
 
-def test_only_the_arrays_of_an_archive_are_read(read, folder):
+def test_a_filter_leaves_out_a_member_that_is_no_array(read, folder):
     np.savez(folder / "m.npz", **{"layer/w": normal(2)})
     with zipfile.ZipFile(folder / "m.npz", "a") as archive:
         archive.writestr("layer/", "")
         archive.writestr("notes.txt", "Not an array.")
-    assert_holds(read(folder / "m.npz"), {"layer/w": normal(2)})
+    assert_holds(read(folder / "m.npz", include=["layer/*"]), {"layer/w": normal(2)})
 
 
 def test_gguf_metadata_may_nest_and_need_not_be_utf8(read, folder):

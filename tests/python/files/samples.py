@@ -1,6 +1,7 @@
 """Tensors for files, and the formats' own libraries as writers."""
 
 import json
+import struct
 
 import gguf
 import numpy as np
@@ -46,3 +47,30 @@ def edit_safetensors_header(path, edit=lambda header: None, misalign=0):
     text = json.dumps(header).encode()
     text += b" " * ((misalign - len(text)) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+
+
+def raw_safetensors(header, data=b""):
+    """A file with any text as its header, which no library would write."""
+    text = header.encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def gguf_string(text):
+    return struct.pack("<Q", len(text)) + text
+
+
+def gguf_tensor(name, sizes, offset, kind=gguf.GGMLQuantizationType.F32):
+    """A row of the table of tensors. The sizes are innermost first."""
+    return gguf_string(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, kind, offset)
+
+
+def gguf_value(key, kind, content):
+    return gguf_string(key) + struct.pack("<I", kind) + content
+
+
+def raw_gguf(tensors=(), values=(), data=b""):
+    """A file of any rows from `gguf_tensor` and `gguf_value`, which no library would write."""
+    header = b"".join(
+        [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(values)), *values, *tensors]
+    )
+    return header + bytes(-len(header) % 32) + data

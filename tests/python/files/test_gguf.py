@@ -3,9 +3,20 @@ import json
 import gguf
 import numpy as np
 import pytest
-from files.samples import assert_same_arrays, sample, write_gguf
+from files.samples import (
+    assert_same_arrays,
+    gguf_string,
+    gguf_tensor,
+    gguf_value,
+    raw_gguf,
+    sample,
+    write_gguf,
+)
 from narrow.blocks import KNOWN_TO_GGUF, ggml_type
 from wire import dtype_name
+
+LACKED = [kind.name for kind in gguf.GGML_QUANT_SIZES if kind.name.startswith(("IQ", "TQ"))]
+LACKED += ["MXFP4", "NVFP4", "Q1_0"]
 
 
 def blocks(kind, rows=3, columns=512):
@@ -33,7 +44,7 @@ def test_blocks_stay_as_they_are(way_in, folder):
         assert (dtype_name(handle.dtype), handle.shape) == (name, [3, 512])
 
 
-@pytest.mark.parametrize("kind", ["IQ4_NL", "IQ2_XXS", "TQ2_0", "MXFP4"])
+@pytest.mark.parametrize("kind", LACKED)
 def test_a_type_that_we_lack_is_named_and_a_filter_loads_the_rest(way_in, folder, kind):
     known = {"blk.0.norm": sample(8), "blk.1.norm": sample(8, seed=1)}
     write_gguf(folder / "m.gguf", {"blk.0.ffn": blocks(ggml_type(kind)), **known})
@@ -112,3 +123,64 @@ def test_a_missing_or_renamed_part_is_an_error(way_in, folder, split):
     first = "my-model-00001-of-00003.gguf"
     assert "my-model-00002-of-00003.gguf" in way_in.refusal(first, "FILE_NOT_FOUND", "NOT_FOUND")
     assert "one of 3 parts" in way_in.refusal("renamed.gguf")
+
+
+def test_parts_of_different_models_are_refused(way_in, folder, split):
+    def describe(writer):
+        writer.add_uint16("split.count", 3)
+
+    write_gguf(folder / "my-model-00002-of-00003.gguf", {"w2": sample(4)}, describe)
+    assert "have 4 tensors, but say that the model has 5" in way_in.refusal("")
+
+
+@pytest.mark.parametrize(
+    ("offsets", "naming"),
+    [
+        ((2, 64), 'tensor "a": its offset 2 is not a multiple of the alignment, 32'),
+        ((0, 40), 'tensor "b": its offset 40 is not a multiple'),
+        ((0, 32), 'tensor "b": its offset 32 overlaps'),
+        ((0, 0), "overlaps"),
+        ((0, 96), 'tensor "b": its offset 96 leaves a hole'),
+        ((64, 0), 'tensor "a": its offset 64 leaves a hole'),
+    ],
+    ids=str,
+)
+def test_a_tensor_that_is_not_where_ggml_wants_it_is_refused(way_in, folder, offsets, naming):
+    table = [gguf_tensor(b"a", [10], offsets[0]), gguf_tensor(b"b", [10], offsets[1])]
+    (folder / "m.gguf").write_bytes(raw_gguf(table, data=bytes(256)))
+    assert naming in way_in.refusal("m.gguf")
+    assert naming in way_in.refusal("m.gguf", include=["a"])
+
+
+def test_the_layout_is_checked_past_a_type_that_we_lack(way_in, folder):
+    table = [gguf_tensor(b"a", [64], 0, ggml_type("IQ4_NL")), gguf_tensor(b"b", [8], 32)]
+    (folder / "m.gguf").write_bytes(raw_gguf(table, data=bytes(256)))
+    assert "overlaps" in way_in.refusal("m.gguf", include=["b"])
+
+
+def test_a_filter_gets_past_a_type_of_the_future(way_in, folder):
+    table = [gguf_tensor(b"a", [64], 0, kind=200), gguf_tensor(b"b", [8], 96)]
+    (folder / "m.gguf").write_bytes(raw_gguf(table, data=bytes(96) + sample(8).tobytes()))
+    assert "number 200" in way_in.refusal("m.gguf")
+    way_in.load("m.gguf", include=["b"])
+    assert_same_arrays(way_in.arrays(), {"b": sample(8)})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        gguf_value(b"general.name", gguf.GGUFValueType.STRING, gguf_string(b"x")),
+        gguf_value(b"general.alignment", gguf.GGUFValueType.UINT32, b"\x20\0\0\0"),
+    ],
+    ids=["name", "alignment"],
+)
+def test_a_repeated_key_is_refused(way_in, folder, value):
+    (folder / "m.gguf").write_bytes(raw_gguf([gguf_tensor(b"a", [8], 0)], [value] * 2, bytes(32)))
+    assert 'more than one metadata key "general.' in way_in.refusal("m.gguf")
+
+
+def test_metadata_that_is_not_utf8_gets_replacement_characters(by_server, folder):
+    text = b"a\xff\xc3\xa9\xc3"
+    value = gguf_value(b"piece", gguf.GGUFValueType.STRING, gguf_string(text))
+    (folder / "m.gguf").write_bytes(raw_gguf([gguf_tensor(b"a", [8], 0)], [value], bytes(32)))
+    assert dict(by_server.load("m.gguf").metadata) == {"piece": text.decode(errors="replace")}

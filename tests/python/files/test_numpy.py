@@ -1,10 +1,13 @@
+import io
+import string
 import struct
+import warnings
 import zipfile
 
 import numpy as np
 import pytest
 from files.samples import IN_NUMPY, assert_same_arrays, sample
-from wire import refused
+from wire import NUMPY_DTYPES, refused
 
 FORMS = {
     "plain": sample(3, 4, 5),
@@ -145,3 +148,77 @@ def test_a_header_from_another_writer_means_what_it_does_to_numpy(way_in, folder
 def test_a_damaged_header_is_refused_saying_how(way_in, folder, rest, naming):
     write_npy(folder / "x.npy", "{'descr': '<f4', 'fortran_order': False, " + rest)
     assert naming in way_in.refusal("x.npy")
+
+
+def descrs_that_numpy_reads():
+    """Every name, letter, and letter with a size that NumPy takes for one of Tenside's dtypes."""
+    letters = [*string.ascii_letters, "?"]
+    codes = [letter + size for letter in letters for size in ("", "1", "2", "4", "8", "04")]
+    names = [name for name in np.sctypeDict if isinstance(name, str)]
+    wanted = {NUMPY_DTYPES[name].str for name in IN_NUMPY}
+    for descr in (order + text for order in ("", *"<>=|") for text in codes + names):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                dtype = np.lib.format.descr_to_dtype(descr)
+        except TypeError:
+            continue
+        if dtype.kind in "biuf" and dtype.newbyteorder("=").str in wanted:
+            yield descr
+
+
+def test_every_spelling_of_a_dtype_means_what_it_does_to_numpy(way_in, folder):
+    descrs = set(descrs_that_numpy_reads())
+    assert {"float32", "<f", "?"} < descrs
+    with zipfile.ZipFile(folder / "x.npz", "w") as archive:
+        for descr in descrs:
+            header = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': (3,)}}"
+            write_npy(folder / "x.npy", header, np.arange(3).astype(descr).tobytes())
+            archive.write(folder / "x.npy", f"{descr}.npy")
+    way_in.load("x.npz")
+    assert_same_arrays(way_in.arrays(), dict(np.load(folder / "x.npz")))
+
+
+def write_npz(path, members):
+    """A member is a name, with an array or with bytes."""
+    with zipfile.ZipFile(path, "w") as archive, warnings.catch_warnings(action="ignore"):
+        for name, content in members:
+            file = io.BytesIO()
+            file.write(content) if isinstance(content, bytes) else np.save(file, content)
+            archive.writestr(name, file.getvalue())
+
+
+def test_a_member_is_an_array_whatever_its_name(way_in, folder):
+    members = [("a.npy", sample(2)), ("b", sample(3)), ("c.NPY", sample(4)), ("folder/", b"")]
+    write_npz(folder / "x.npz", members)
+    way_in.load("x.npz")
+    want = {name: np.load(folder / "x.npz")[name] for name in ("a", "b", "c.NPY")}
+    assert_same_arrays(way_in.arrays(), want)
+
+
+@pytest.mark.parametrize("content", [b"", b"{}", b"trained on Tuesday"])
+def test_a_member_that_is_no_array_is_named_and_a_filter_leaves_it_out(way_in, folder, content):
+    write_npz(folder / "x.npz", [("a.npy", sample(2)), ("notes.txt", content)])
+    assert '"notes.txt": it is not a .npy file; a name filter' in way_in.refusal("x.npz")
+    way_in.load("x.npz", include=["a"])
+    assert_same_arrays(way_in.arrays(), {"a": sample(2)})
+
+
+@pytest.mark.parametrize("twin", ["a.npy", "a"])
+def test_two_members_of_one_name_are_refused(way_in, folder, twin):
+    write_npz(folder / "x.npz", [("a.npy", sample(2)), (twin, sample(3))])
+    assert "more than one" in way_in.refusal("x.npz")
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_members_that_the_footer_does_not_count_are_not_dropped(way_in, folder, count):
+    np.savez(folder / "x.npz", a=sample(2), b=sample(3))
+    content = bytearray((folder / "x.npz").read_bytes())
+    struct.pack_into("<HH", content, content.rindex(b"PK\5\6") + 8, count, count)
+    (folder / "x.npz").write_bytes(content)
+    assert "more members than" in way_in.refusal("x.npz")
+
+
+def test_an_empty_archive_has_no_tensors(way_in, folder):
+    np.savez(folder / "x.npz")
+    way_in.load("x.npz")
+    assert way_in.names() == []

@@ -1,7 +1,14 @@
 import json
 
 import pytest
-from files.samples import IN_NUMPY, assert_same_arrays, edit_safetensors_header, sample
+import safetensors
+from files.samples import (
+    IN_NUMPY,
+    assert_same_arrays,
+    edit_safetensors_header,
+    raw_safetensors,
+    sample,
+)
 from safetensors.numpy import save_file
 
 INDEX = "model.safetensors.index.json"
@@ -128,3 +135,64 @@ def test_load_gives_the_metadata_and_handles_by_their_names_in_the_file(by_serve
     reply = by_server.load("m.safetensors", prefix="model/")
     assert dict(reply.metadata) == {"format": "pt", "é": "ü"}
     assert {key: handle.name for key, handle in reply.tensors.items()} == {"w": "model/w"}
+
+
+def header_of(*ranges, names="abc", dtype="U8"):
+    described = (
+        {"dtype": dtype, "shape": [end - start], "data_offsets": [start, end]}
+        for start, end in ranges
+    )
+    members = (
+        f'"{name}": {json.dumps(each)}' for name, each in zip(names, described, strict=False)
+    )
+    return "{" + ", ".join(members) + "}"
+
+
+@pytest.mark.parametrize(
+    ("header", "naming"),
+    [
+        (header_of((0, 5), (3, 8)), 'tensor "b": it overlaps the tensor "a"'),
+        (header_of((0, 8), (0, 8)), "overlaps"),
+        (header_of((0, 8), (4, 4)), "overlaps"),
+        (header_of((0, 3), (5, 8)), 'tensor "b": there is a hole of 2 bytes'),
+        (header_of((1, 8)), "hole"),
+        (header_of((0, 5)), "3 trailing bytes"),
+        (header_of(), "8 trailing bytes"),
+        (header_of((0, 4), (4, 8), names="aa"), 'more than one tensor "a"'),
+        (header_of((0, 4), (4, 8), names=["a", r"\u0061"]), 'more than one tensor "a"'),
+        (header_of((0, 8))[:-1] + ', "__metadata__": {}' * 2 + "}", "more than one"),
+    ],
+    ids=[
+        "overlap",
+        "same",
+        "inside",
+        "hole",
+        "late",
+        "trailing",
+        "none",
+        "twice",
+        "escaped",
+        "notes",
+    ],
+)
+def test_a_layout_that_the_library_refuses_is_refused(way_in, folder, header, naming):
+    content = raw_safetensors(header, bytes(8))
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.deserialize(content)
+    (folder / "m.safetensors").write_bytes(content)
+    assert naming in way_in.refusal("m.safetensors")
+    assert naming in way_in.refusal("m.safetensors", include=["a"])
+
+
+def test_a_name_that_is_repeated_exactly_is_refused(way_in, folder):
+    header = header_of((0, 8), (0, 8), names="aa")
+    (folder / "m.safetensors").write_bytes(raw_safetensors(header, bytes(8)))
+    assert 'more than one tensor "a"' in way_in.refusal("m.safetensors")
+
+
+def test_a_filter_gets_past_an_unknown_dtype_whose_bytes_still_count(way_in, folder):
+    tensors = {"known": sample(4), "other": sample(2, dtype="f64")}
+    save_file(tensors, folder / "m.safetensors")
+    edit_safetensors_header(folder / "m.safetensors", lambda h: h["other"].update(dtype="C64"))
+    way_in.load("m.safetensors", include=["known"])
+    assert_same_arrays(way_in.arrays(), {"known": tensors["known"]})

@@ -1,6 +1,7 @@
 """Save and `tenside download` write files that the formats' own libraries open."""
 
 import os
+import pathlib
 import resource
 import threading
 import time
@@ -13,7 +14,7 @@ import safetensors
 from commands import Commands
 from files.samples import IN_NUMPY, assert_same_arrays, sample
 from narrow.blocks import KNOWN_TO_GGUF, encoded, ggml_type
-from wire import dtype_code, refused, step
+from wire import dtype_code, raw, refused, step
 
 METADATA = {"step": "7", "auteur": 'Zoé "Z"'}
 
@@ -140,3 +141,72 @@ def test_a_crash_in_the_middle_of_a_save_leaves_the_old_file_whole(start, folder
         caller.call("Save", volume="v", path="x.npy", prefix="shared/")
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
     assert np.array_equal(np.load(folder / "x.npy"), sample(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "reason", "naming"),
+    [
+        ("w" * 64, (2,), "INVALID_NAME", "64 bytes, and GGUF allows 63"),
+        ("é" * 32, (2,), "INVALID_NAME", "64 bytes"),
+        ("w", (1, 1, 1, 1, 2), "INVALID_SHAPE", "rank 5"),
+        ("w", (0, 3), "INVALID_SHAPE", "ggml crashes"),
+    ],
+    ids=["long", "accents", "rank", "empty"],
+)
+def test_a_tensor_that_ggml_could_not_read_is_refused(way_out, folder, name, shape, reason, naming):
+    way_out.session.upload(name, sample(*shape))
+    assert naming in way_out.failure(way_out.save, reason, "INVALID_ARGUMENT", "m.gguf")
+    assert os.listdir(folder) == []
+    way_out.save("m.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "reason"),
+    [
+        ("a\0b", "key", "INVALID_NAME"),
+        ("w", "", "INVALID_REQUEST"),
+        ("w", "a\0b", "INVALID_REQUEST"),
+        ("w", "GGUF.version", "INVALID_REQUEST"),
+    ],
+    ids=["nul in name", "empty key", "nul in key", "reserved key"],
+)
+def test_text_that_ggufs_readers_trip_on_is_refused(by_server, folder, name, key, reason):
+    by_server.session.upload("x", sample(2))
+    request = dict(path=f"{folder.name}/m.gguf", tensors={name: "x"}, metadata={key: "value"})
+    with refused(reason, "INVALID_ARGUMENT"):
+        by_server.session.call("Save", volume="rw", **request)
+
+
+def test_metadata_on_a_gguf_files_layout_is_left_out(way_out, folder):
+    tensors = {"w" * 63: sample(3), "scalar": sample(), "empty": sample(3, 0)}
+    upload_all(way_out, tensors)
+    way_out.save("m.gguf", {"general.alignment": "64", "split.count": "3", "split.no": "0"})
+    reader = gguf.GGUFReader(folder / "m.gguf")
+    assert reader.fields["GGUF.kv_count"].contents() == 0
+    assert_same_arrays({tensor.name: tensor.data for tensor in reader.tensors}, tensors)
+
+
+def test_safetensors_opens_packed_floats_and_awkward_names(way_out, folder):
+    name = 'a "quoted" \\ name, é ' + "w" * 100
+    way_out.session.upload(name, raw("f4e2m1fn", (3, 2), np.arange(3, dtype=np.uint8)))
+    way_out.save("m.safetensors")
+    [(found, tensor)] = safetensors.deserialize((folder / "m.safetensors").read_bytes())
+    assert (found, tensor["dtype"], tensor["shape"]) == (name, "F4", [3, 2])
+    assert bytes(tensor["data"]) == bytes(range(3))
+
+
+@pytest.mark.parametrize("extension", ["gguf", "safetensors"])
+def test_a_file_that_the_first_release_saved_opens_whole(way_in, folder, extension):
+    """The GGUF file has names, keys and shapes that Save now refuses."""
+    saved = pathlib.Path(__file__).with_name(f"saved_by_0.1.0.{extension}")
+    (folder / saved.name).write_bytes(saved.read_bytes())
+    way_in.load(saved.name)
+    want = {
+        "a" * 100: np.arange(9, dtype=np.float32),
+        "bytes": np.arange(3, dtype=np.int8),
+        "empty": np.zeros((0, 3), np.float32),
+        "scalar": np.array(7, np.float64),
+        "wide": np.arange(32, dtype=np.float16).reshape(2, 16),
+        "zero": np.zeros((3, 0), np.int32),
+    }
+    assert_same_arrays(way_in.arrays(), want)
