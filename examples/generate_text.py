@@ -58,9 +58,9 @@ class Decoder:
     """One conversation in a session, with its matrices in `dtype`."""
 
     def __init__(self, session: ts.Session, dtype: str = "f32") -> None:
-        weights = session.upload_file(hf_hub_download(MODEL, "model.safetensors"), prefix="smollm/")
-        for weight in weights.values():
-            session[weight.name] = weight.astype(dtype if weight.ndim > 1 else "f32")
+        stored = session.upload_file(hf_hub_download(MODEL, "model.safetensors"), prefix="smollm/")
+        converted = {key: w.astype(dtype if w.ndim > 1 else "f32") for key, w in stored.items()}
+        weights = session.swap("smollm/", converted)
         empty = session.upload(np.zeros((0, KEY_HEADS * HEAD_SIZE), np.float32))
         session.bind(dict.fromkeys(CACHES, empty))
         caches = {name: session[name] for name in CACHES}

@@ -15,6 +15,7 @@ class Relay:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = {"up": [], "down": []}
         self.passed = {"up": 0, "down": 0}
+        self.connections = 0
         self.on_cut = lambda: None
         self.barred = None  # Bytes at which to break every time.
         self.swap = None  # (old, new): replaces the first run of these bytes, in either direction.
@@ -28,6 +29,7 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                self.connections += 1
                 threading.Thread(target=self._serve, args=(near,), daemon=True).start()
 
     def _serve(self, near):

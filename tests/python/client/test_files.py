@@ -42,7 +42,7 @@ def folder(volume, tmp_path):
 
 @pytest.fixture(params=["load", "upload_file"])
 def read(request, s, volume):
-    """The server's way and the client's way to read a file, which must agree."""
+    """Reads a file from the server's volume, or from the client's machine."""
     if request.param == "upload_file":
         return s.upload_file
     return lambda path, **options: s.load("files", path.relative_to(volume), **options)
@@ -267,17 +267,46 @@ def test_a_missing_or_renamed_part_is_named(s, read, folder, split):
     assert s.list() == []
 
 
-def test_a_missing_extra_is_named(s, folder, monkeypatch):
-    (folder / "m.gguf").write_bytes(b"GGUF")
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(ImportError, match=r"tenside\[gguf\]"):
-        s.upload_file(folder / "m.gguf")
-
-
-def test_load_converts_on_the_way_in(s, folder):
+def test_floats_are_converted_on_the_way_in(read, folder):
     save_file({"wide": normal(2, 32), "narrow": normal(2, 3)}, folder / "m.safetensors")
-    weights = s.load("files", f"{folder.name}/m.safetensors", dtype="q8_0", fallback_dtype="f16")
+    weights = read(folder / "m.safetensors", dtype="q8_0", fallback_dtype="f16")
     assert (weights["wide"].dtype, weights["narrow"].dtype) == ("q8_0", "f16")
+
+
+def test_no_formats_library_is_needed(read, folder, monkeypatch):
+    write_gguf(folder / "m.gguf", {"w": (normal(2), None)})
+    save_file({"w": normal(2)}, folder / "m.safetensors")
+    for library in ("gguf", "safetensors"):
+        monkeypatch.setitem(sys.modules, library, None)
+        assert_holds(read(folder / f"m.{library}"), {"w": normal(2)})
+
+
+def test_a_q8_1_file_that_the_server_wrote_is_read_back(s, read, folder):
+    blocks = s.upload(normal(3, 64)).astype("q8_1")
+    s.save("files", f"{folder.name}/m.gguf", {"w": blocks})
+    weights = read(folder / "m.gguf")
+    assert (weights["w"].dtype, weights["w"].tobytes()) == ("q8_1", blocks.tobytes())
+
+
+def test_a_type_that_no_library_knows_can_be_left_out(read, folder):
+    write_gguf(folder / "m.gguf", {"good": (normal(8), None), "novel": (normal(8), None)})
+    described = b"novel" + struct.pack("<IQ", 1, 8)
+    whole = (folder / "m.gguf").read_bytes()
+    unknown = whole.replace(described + struct.pack("<I", 0), described + struct.pack("<I", 999))
+    (folder / "m.gguf").write_bytes(unknown)
+    with refused(ts.InvalidArgument, "INVALID_FILE", "novel.*999"):
+        read(folder / "m.gguf")
+    assert_holds(read(folder / "m.gguf", include="good"), {"good": normal(8)})
+
+
+def test_forty_thousand_tensors_all_come_with_all_of_the_metadata(read, folder):
+    arrays = {f"layers.{nth}.{'w' * 110}": np.int32([nth]) for nth in range(40_000)}
+    metadata = {"vocabulary": "v" * (5 << 20)}
+    save_file(arrays, folder / "m.safetensors", metadata)
+    weights = read(folder / "m.safetensors")
+    assert weights.keys() == arrays.keys() and weights.metadata == metadata
+    for name in list(arrays)[::3999]:
+        assert_same(weights[name], arrays[name])
 
 
 def test_save_writes_what_the_library_reads(s, folder):

@@ -83,7 +83,9 @@ class Client:
         return session
 
     def close(self) -> None:
-        """Closes its sessions, then the connection."""
+        """Closes its sessions, then the connection. In a forked child it does nothing."""
+        if self._caller.channel.is_inherited():
+            return
         with self._lock, contextlib.ExitStack() as closing:
             closing.callback(self._caller.channel.grpc.close)
             for session in self._sessions:

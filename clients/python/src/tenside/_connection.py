@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 import grpc
 
-from tenside._errors import Cancelled, InvalidArgument, from_status
+from tenside import _fork
+from tenside._errors import Cancelled, FailedPrecondition, InvalidArgument, from_status
 from tenside.v1 import service_pb2_grpc
 
 # The newest API revision whose fields this client sends.
@@ -34,7 +35,7 @@ _OPTIONS: dict[str, int | str] = {
 
 
 class Channel:
-    """A gRPC channel and its methods. The two streams carry messages as bytes."""
+    """A gRPC channel and its methods. The three streams carry messages as bytes."""
 
     def __init__(
         self, address: str, token: str, credentials: grpc.ChannelCredentials | None
@@ -60,6 +61,23 @@ class Channel:
         self.stub = service_pb2_grpc.TensorServiceStub(self.grpc)  # type: ignore[no-untyped-call]
         self.upload: Any = self.grpc.stream_unary(f"{_SERVICE}/Upload")
         self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
+        self.load_stream: Any = self.grpc.stream_stream(f"{_SERVICE}/LoadStream")
+        self._process_id = os.getpid()
+        _fork.keep_alive_in_children(self)
+
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that connected."""
+        return os.getpid() != self._process_id
+
+    def check_not_inherited(self) -> None:
+        """Comes before any call or lock, since both are the parent's in a forked child."""
+        if self.is_inherited():
+            raise FailedPrecondition(
+                f"this client, session, tensor or program belongs to process {self._process_id}, "
+                "and a forked child cannot use it: call tenside.connect() in the child, and share "
+                "tensors under shared/",
+                "INHERITED_BY_FORK",
+            )
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -109,6 +127,7 @@ class Caller:
 
     def options(self) -> dict[str, Any]:
         """The headers and deadline of every call."""
+        self.channel.check_not_inherited()
         headers = [("tenside-min-revision", str(REVISION)), *self.channel.headers]
         if self.session_id:
             headers.append(("tenside-session", self.session_id))

@@ -81,7 +81,7 @@ class PermissionDenied(Error):
 
 
 class FailedPrecondition(Error):
-    """The server's operating system refused to read or write a file."""
+    """The server's operating system refused a file, or a forked child used its parent's objects."""
 
     code = grpc.StatusCode.FAILED_PRECONDITION
 

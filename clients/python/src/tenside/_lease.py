@@ -8,6 +8,7 @@ import time
 import weakref
 from typing import Any
 
+from tenside import _fork
 from tenside._connection import Caller
 from tenside._errors import Error, NotFound
 from tenside.v1 import service_pb2 as pb
@@ -52,6 +53,7 @@ class Lease:
 
     def run(self, request: pb.RunRequest) -> pb.RunResponse:
         """Sends `request` with the garbage, and takes that back if the call fails."""
+        self._caller.channel.check_not_inherited()
         names: list[str] = []
         with self._releasing:
             if self._garbage:
@@ -67,6 +69,7 @@ class Lease:
 
     def sweep(self, leave: int = 0, **options: Any) -> None:
         """Releases the garbage now, ahead of a call that has no `discard`."""
+        self._caller.channel.check_not_inherited()
         with self._releasing:
             while len(self._garbage) > leave:
                 names = self._take()
@@ -87,12 +90,13 @@ class Lease:
         renewed = time.monotonic()
         while not self._stopped.wait(min(_IDLE_SECONDS, ttl / 6)) and holder() is not None:
             try:
-                self.sweep(timeout=_BACKGROUND_TIMEOUT)
-                if (now := time.monotonic()) - renewed >= ttl / 4:
-                    self._caller.call(
-                        "GetSession", pb.GetSessionRequest(), timeout=_BACKGROUND_TIMEOUT
-                    )
-                    renewed = now
+                with _fork.between_forks():
+                    self.sweep(timeout=_BACKGROUND_TIMEOUT)
+                    if (now := time.monotonic()) - renewed >= ttl / 4:
+                        self._caller.call(
+                            "GetSession", pb.GetSessionRequest(), timeout=_BACKGROUND_TIMEOUT
+                        )
+                        renewed = now
             except NotFound:
                 # The session is gone. The holder's next call says why.
                 return

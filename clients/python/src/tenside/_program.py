@@ -254,7 +254,7 @@ def trace(
         results=list(results),
         if_version=if_version,
     )
-    with session._capturing:
+    with session._changing_captured():
         handle = session._call("RegisterProgram", request).program
         if name:
             # A named program outlives this object, so the session holds what it reads.

@@ -11,12 +11,12 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tenside import _files, _program, _transfer
+from tenside import _load_stream, _program, _transfer
 from tenside._connection import Caller
 from tenside._context import entered, is_tracing
 from tenside._dtypes import DtypeLike, to_wire
 from tenside._elements import Elements, as_array, from_array, from_data
-from tenside._errors import Aborted, Error, InvalidArgument, NotFound, Unavailable
+from tenside._errors import Aborted, InvalidArgument, NotFound, Unavailable
 from tenside._lease import Lease
 from tenside._program import Program
 from tenside._tensor import Operand, Tensor
@@ -25,6 +25,8 @@ from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorData, TensorHandle
 
 _CHUNK_BYTES = 1 << 20
+# Protobuf's own limit. The channel has no other.
+_MAX_REPLY_BYTES = (1 << 31) - 1
 
 
 class Weights(dict[str, Tensor]):
@@ -64,8 +66,11 @@ class Session:
         return session
 
     def close(self) -> None:
-        """Cancels its calls and frees what it holds. A server out of reach does so at expiry."""
-        if not self._closed:
+        """Cancels its calls and frees what it holds. A server out of reach does so at expiry.
+
+        In a forked child it does nothing, since the session is the parent's.
+        """
+        if not (self._closed or self._caller.channel.is_inherited()):
             self._closed = True
             self._lease.stop()
             self._captured.clear()
@@ -180,7 +185,7 @@ class Session:
         """Drops these names and those that start with `prefix`. Gives how many were bound."""
         dropped = [x.name if isinstance(x, Program) else self._name_of(x) for x in names]
         request = pb.ReleaseRequest(names=dropped, prefix=prefix, if_version=if_version)
-        with self._capturing:
+        with self._changing_captured():
             count: int = self._call("Release", request).released_count
             for name in tuple(self._captured):
                 if name in dropped or (prefix is not None and name.startswith(prefix)):
@@ -223,19 +228,10 @@ class Session:
         `include` has patterns with `*` and `?`. Floats are converted to `dtype`, or to
         `fallback_dtype` where a width is not whole blocks.
         """
-        request = pb.LoadRequest(
-            volume=volume,
-            path=os.fspath(path),
-            prefix=prefix,
-            include=_patterns(include),
-            dtype=None if dtype is None else to_wire(dtype),
-            fallback_dtype=None if fallback_dtype is None else to_wire(fallback_dtype),
-            device=device,
-            if_version=if_version,
-        )
-        loaded = self._call("Load", request)
-        names = sorted(loaded.tensors)
-        return Weights({key: Tensor._named(self, prefix + key) for key in names}, loaded.metadata)
+        request = _load_request(prefix, include, dtype, fallback_dtype, device, if_version)
+        request.volume = volume
+        request.path = os.fspath(path)
+        return self._weights(prefix, self._call("Load", request))
 
     def upload_file(
         self,
@@ -243,36 +239,23 @@ class Session:
         *,
         prefix: str = "",
         include: str | Sequence[str] = (),
+        dtype: DtypeLike | None = None,
+        fallback_dtype: DtypeLike | None = None,
         device: str | None = None,
         checksum: bool = False,
         progress: Progress | None = None,
         if_version: Mapping[str, int] | None = None,
     ) -> Weights:
-        """Streams a local file's tensors, then binds `prefix` + each name in it, all at once.
+        """As `load`, for a file or a model folder on this machine, which is streamed to the server.
 
-        It reads safetensors (a file, a shard index or a model folder), GGUF (whole or split),
-        .npy and .npz. `progress` is as for `upload`, and counts over all of the tensors.
+        It takes safetensors (a file, a shard index or a model folder), GGUF (whole or split), .npy
+        and .npz. `checksum` and `progress` are as for `upload`, and cover all of the tensors.
         """
-        contents = _files.read(pathlib.Path(path))
-        names = contents.select(_patterns(include))
-        staged: dict[str, Tensor] = {}
-        done, total = 0, sum(contents.tensors[name].size for name in names)
-        try:
-            for name in names:
-                header = pb.UploadHeader(device=device, checksum=checksum)
-                entry = contents.tensors[name]
-                elements = entry.read()
-                report = None if progress is None else _share(progress, done, entry.size, total)
-                done += entry.size
-                try:
-                    staged[prefix + name] = self._upload(elements, header, report)
-                except Error as error:
-                    error.args = (f"{os.fspath(path)!r}: tensor {name!r}: {error}",)
-                    raise
-            bound = self.bind(staged, if_version=if_version)
-        finally:
-            staged.clear()  # A traceback would keep them on the server.
-        return Weights({name: bound[prefix + name] for name in names}, contents.metadata)
+        request = _load_request(prefix, include, dtype, fallback_dtype, device, if_version)
+        self._lease.sweep()
+        local = pathlib.Path(path)
+        loaded = _load_stream.upload_file(self._caller, local, request, checksum, progress)
+        return self._weights(prefix, loaded)
 
     def save(
         self,
@@ -303,9 +286,18 @@ class Session:
     def __repr__(self) -> str:
         return f"<tenside.Session on {self._caller.channel.address}>"
 
+    def _changing_captured(self) -> contextlib.AbstractContextManager[object]:
+        """The lock for `_captured`. A thread of the parent's may have held it at a fork."""
+        self._caller.channel.check_not_inherited()
+        return self._capturing
+
     def _call(self, method: str, request: object) -> Any:
         self._lease.sweep()
         return self._caller.call(method, request)
+
+    def _weights(self, prefix: str, loaded: pb.LoadResponse) -> Weights:
+        tensors = {key: Tensor._named(self, prefix + key) for key in sorted(loaded.tensors)}
+        return Weights(tensors, loaded.metadata)
 
     def _commit(
         self,
@@ -320,7 +312,14 @@ class Session:
             value: x if isinstance(x, Tensor) else from_array(as_array(x))
             for value, x in zip(keep, tensors.values(), strict=True)
         }
-        self._run(pb.RunRequest(keep=keep, release=release, if_version=if_version), inputs)
+        request = pb.RunRequest(
+            keep=keep,
+            release=release,
+            if_version=if_version,
+            # The answer has a handle for each name.
+            max_fetch_bytes=self._limits.max_message_bytes,
+        )
+        self._run(request, inputs)
 
     def _versions(self, prefix: str, wanted: Iterable[str]) -> dict[str, int]:
         """The versions of the tensors under `prefix` and of `wanted`, with 0 for unbound."""
@@ -396,10 +395,20 @@ class Session:
         return name
 
 
-def _patterns(include: str | Sequence[str]) -> Sequence[str]:
-    return [include] if isinstance(include, str) else include
-
-
-def _share(progress: Progress, before: int, size: int, total: int) -> Progress:
-    """Reports one tensor's progress as `size` of the `total` bytes, after `before` of them."""
-    return lambda done, whole: progress(before + size * done // whole, total)
+def _load_request(
+    prefix: str,
+    include: str | Sequence[str],
+    dtype: DtypeLike | None,
+    fallback_dtype: DtypeLike | None,
+    device: str | None,
+    if_version: Mapping[str, int] | None,
+) -> pb.LoadRequest:
+    return pb.LoadRequest(
+        prefix=prefix,
+        include=[include] if isinstance(include, str) else include,
+        dtype=None if dtype is None else to_wire(dtype),
+        fallback_dtype=None if fallback_dtype is None else to_wire(fallback_dtype),
+        device=device,
+        if_version=if_version,
+        max_reply_bytes=_MAX_REPLY_BYTES,
+    )

@@ -40,7 +40,7 @@ def upload(
     # One chunk has nothing to resume, and is not worth the record that the server keeps of an id.
     if data.size > chunk_bytes:
         header.upload_id = secrets.token_hex(16)
-    patience = _Patience(caller)
+    patience = Patience(caller)
     watcher = _Watcher(progress) if progress is not None else None
     while True:
         opening = pb.UploadRequest(header=header)
@@ -54,7 +54,7 @@ def upload(
                 _abandon(caller, header)
                 raise watcher.raised.pop() from None
             # The broken stream's last chunks can reach the server after it has given its offset.
-            if not header.upload_id or not (_may_pass(error) or error.reason == "OFFSET_MISMATCH"):
+            if not header.upload_id or not (may_pass(error) or error.reason == "OFFSET_MISMATCH"):
                 raise
             state = _upload_state(caller, header, patience, error)
             if state.HasField("tensor"):
@@ -99,13 +99,13 @@ def _upload_messages(
             return
         if digest:
             digest.update(chunk)
-        yield _chunk_prefix(len(chunk)) + chunk
+        yield chunk_prefix(len(chunk)) + chunk
     if digest:
         yield pb.UploadRequest(sha256=digest.hexdigest()).SerializeToString()
 
 
 def _upload_state(
-    caller: Caller, header: pb.UploadHeader, patience: _Patience, cause: Error
+    caller: Caller, header: pb.UploadHeader, patience: Patience, cause: Error
 ) -> pb.GetUploadResponse:
     while True:
         patience.wait(header.offset, cause)
@@ -116,7 +116,7 @@ def _upload_state(
         except Error as error:
             if error.reason == "UPLOAD_NOT_FOUND":
                 return pb.GetUploadResponse()
-            if not _may_pass(error):
+            if not may_pass(error):
                 raise
             cause = error
 
@@ -131,7 +131,7 @@ def download(
     """Receives one version of a tensor into the memory that `allocate` gives for it."""
     receiver = _Receiver(allocate)
     request = pb.DownloadRequest(name=name, checksum=checksum)
-    patience = _Patience(caller)
+    patience = Patience(caller)
     while True:
         stream = None
         try:
@@ -143,7 +143,7 @@ def download(
                         progress(receiver.position, receiver.target[1].size)
             return receiver.finish(checksum)
         except Error as error:
-            if not _may_pass(error):
+            if not may_pass(error):
                 raise
             # The server's checksum covers one stream, so only a whole one vouches for every byte.
             request.offset = 0 if checksum else receiver.position
@@ -186,7 +186,7 @@ class _Receiver:
         return self.target
 
 
-class _Patience:
+class Patience:
     """Decides whether a failed transfer gets another attempt."""
 
     def __init__(self, caller: Caller) -> None:
@@ -224,16 +224,17 @@ class _Patience:
         except DeadlineExceeded:
             raise cause from None
         except Error as error:
-            if not _may_pass(error):
+            if not may_pass(error):
                 raise
 
 
-def _may_pass(error: Error) -> bool:
+def may_pass(error: Error) -> bool:
     """Whether the connection broke or the server shed the call."""
     return error.reason == "OVERLOADED" or (isinstance(error, Unavailable) and not error.reason)
 
 
-def _chunk_prefix(length: int) -> bytes:
+def chunk_prefix(length: int) -> bytes:
+    """What goes before the bytes of a chunk, as field 2 of a message."""
     prefix = bytearray(b"\x12")
     while length >= 0x80:
         prefix.append(length & 0x7F | 0x80)
@@ -245,6 +246,6 @@ def _chunk_prefix(length: int) -> bytes:
 def _bare_chunk(message: bytes) -> memoryview | None:
     """The bytes of a message that holds a chunk and nothing else."""
     for size in range(2, min(len(message), 7)):
-        if message[:size] == _chunk_prefix(len(message) - size):
+        if message[:size] == chunk_prefix(len(message) - size):
             return memoryview(message)[size:]
     return None
