@@ -78,7 +78,7 @@ impl Offer {
         let other = String::from_utf8_lossy(parts[parts.len() - 1]).to_ascii_lowercase();
         let is_beside = parts.len() == 1;
         let is_shard = other.ends_with(".safetensors");
-        let is_index = other.ends_with(".json") && other.contains(".index.");
+        let is_index = other.ends_with(".json") && other.split('.').any(|part| part == "index");
         match named.rsplit_once('.') {
             Some((_, "json")) => is_shard,
             Some((_, "safetensors")) => is_beside && (is_shard || is_index),

@@ -6,8 +6,8 @@ use half::bf16;
 use tenside::client::{Client, Code, Credentials};
 use tenside::proto::run_stream_response::Outcome;
 use tenside::proto::{
-    DownloadRequest, Dtype, ListRequest, RunRequest, RunStreamRequest, TransposeRequest,
-    UploadHeader,
+    DownloadRequest, Dtype, ListRequest, LoadRequest, RunRequest, RunStreamRequest, SaveRequest,
+    TransposeRequest, UploadHeader,
 };
 use tenside::server::{Config, Server};
 
@@ -40,6 +40,38 @@ async fn a_slice_of_many_chunks_comes_back_over_either_socket() {
         assert_eq!(handle, sent);
         assert!(got == elements);
     }
+}
+
+#[tokio::test]
+async fn a_local_file_is_loaded_with_progress_up_to_its_total() {
+    let folder = tempfile::tempdir().unwrap();
+    let volume = format!("--volume=files={},rw", folder.path().display());
+    let config = Config::from_flags(["--listen=127.0.0.1:0", &volume]).unwrap();
+    let server = Server::bind(config).await.unwrap();
+    let address = server.addresses().remove(0);
+    tokio::spawn(server.serve(std::future::pending()));
+    let client = Client::connect(&address).await.unwrap();
+    let elements: Vec<i32> = (0..1_000_000).collect();
+    client
+        .upload("shared/old/w", &[1000, 1000], &elements)
+        .await
+        .unwrap();
+    let mut save = SaveRequest::default();
+    save.volume = "files".into();
+    save.path = "m.safetensors".into();
+    save.prefix = Some("shared/old/".into());
+    client.save(save).await.unwrap();
+
+    let mut request = LoadRequest::default();
+    request.prefix = "shared/new/".into();
+    let mut reports = Vec::new();
+    let progress = |done, total| reports.push((done, total));
+    let loaded = client.upload_file(folder.path(), request, progress).await;
+    let (handle, got) = client.download::<i32>("shared/new/w").await.unwrap();
+    assert_eq!(loaded.unwrap().tensors["w"], handle);
+    assert!(got == elements);
+    assert!(reports.len() > 3 && reports.is_sorted());
+    assert_eq!(reports.last(), Some(&(4_000_000, 4_000_000)));
 }
 
 #[tokio::test]

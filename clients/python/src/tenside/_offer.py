@@ -101,7 +101,7 @@ class Offer:
         other = parts[-1].lower()
         is_beside = len(parts) == 1
         is_shard = other.endswith(".safetensors")
-        is_index = other.endswith(".json") and ".index." in other
+        is_index = other.endswith(".json") and "index" in other.split(".")
         if named.endswith(".json"):
             return is_shard
         if named.endswith(".safetensors"):
