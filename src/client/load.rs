@@ -3,8 +3,9 @@
 use std::io;
 use std::path::Path;
 
+use bytes::Bytes;
+use futures_util::stream;
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::offer::Offer;
@@ -12,6 +13,7 @@ use super::{Client, Error, answer};
 use crate::proto::load_stream_request::Part as Answer;
 use crate::proto::load_stream_response::Part;
 use crate::proto::{LoadRequest, LoadResponse, LoadStreamHeader, LoadStreamRequest};
+use crate::transport::{chunk_head, framed};
 
 impl Client {
     /// Binds the tensors of a file in one of the server's volumes. The answer is whole, unless the
@@ -40,12 +42,12 @@ impl Client {
             ..LoadStreamHeader::default()
         };
         let (questions, unanswered) = mpsc::unbounded_channel();
-        let (answers, unsent) = mpsc::channel(2);
+        let (answers, unsent) = mpsc::channel(4);
         drop(answers.try_send(message(Answer::Header(header))));
         tokio::task::spawn_blocking(move || answer_all(offer, unanswered, &answers));
 
-        let requests = self.request(ReceiverStream::new(unsent));
-        let mut responses = answer(self.stub.clone().load_stream(requests).await)?;
+        let mut stub = self.stub_sending(unsent);
+        let mut responses = answer(stub.load_stream(self.request(stream::empty())).await)?;
         while let Some(response) = responses.message().await.map_err(Error::from_status)? {
             match response.part {
                 Some(Part::Loaded(reply)) => return Ok(reply),
@@ -65,17 +67,17 @@ fn with_whole_reply(mut request: LoadRequest) -> LoadRequest {
     request
 }
 
-fn message(answer: Answer) -> LoadStreamRequest {
-    LoadStreamRequest {
+fn message(answer: Answer) -> Bytes {
+    framed(&LoadStreamRequest {
         part: Some(answer),
         ..LoadStreamRequest::default()
-    }
+    })
 }
 
 fn answer_all(
     mut offer: Offer,
     mut questions: mpsc::UnboundedReceiver<Option<Part>>,
-    answers: &mpsc::Sender<LoadStreamRequest>,
+    answers: &mpsc::Sender<Bytes>,
 ) {
     while let Some(question) = questions.blocking_recv() {
         let answer = match question {
@@ -84,9 +86,15 @@ fn answer_all(
             Some(Part::Confirm(_)) => offer.check_unchanged().map(|()| Answer::Confirmed(true)),
             _ => Err(io::Error::other("this client does not know the question")),
         };
-        let answer = answer.unwrap_or_else(|cause| Answer::Failure(cause.to_string()));
-        if answers.blocking_send(message(answer)).is_err() {
-            return;
+        let pieces = match answer {
+            Ok(Answer::Chunk(chunk)) => vec![chunk_head(chunk.len()), chunk],
+            Ok(other) => vec![message(other)],
+            Err(cause) => vec![message(Answer::Failure(cause.to_string()))],
+        };
+        for piece in pieces {
+            if answers.blocking_send(piece).is_err() {
+                return;
+            }
         }
     }
 }

@@ -9,8 +9,10 @@ use http_body_util::StreamBody;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::body::Body;
+use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 use tower::ServiceExt;
+use tower::util::MapRequest;
 
 use super::{Client, Element, Error};
 use crate::memory::advise_huge_pages;
@@ -62,14 +64,26 @@ impl Client {
             {}
             Ok(())
         };
+        let mut stub = self.stub_sending(pieces);
+        let call = stub.upload(self.request(stream::empty()));
+        let (reply, ()) = tokio::try_join!(call, feed).map_err(Error::from_status)?;
+        Ok(reply.into_inner().tensor.unwrap_or_default())
+    }
+
+    /// A stub whose one call sends these framed messages in place of its own. That spares a chunk
+    /// the copy that protobuf's encoder would make.
+    pub(super) fn stub_sending(
+        &self,
+        pieces: mpsc::Receiver<Bytes>,
+    ) -> TensorServiceClient<
+        MapRequest<Channel, impl FnMut(http::Request<Body>) -> http::Request<Body> + use<>>,
+    > {
         let frames = ReceiverStream::new(pieces).map(|piece| Ok::<_, Status>(Frame::data(piece)));
         let mut body = Some(Body::new(StreamBody::new(frames)));
         let with_body =
             move |request: http::Request<Body>| request.map(|_| body.take().unwrap_or_default());
-        let mut stub = TensorServiceClient::new(self.channel.clone().map_request(with_body));
-        let call = stub.upload(self.request(stream::empty()));
-        let (reply, ()) = tokio::try_join!(call, feed).map_err(Error::from_status)?;
-        Ok(reply.into_inner().tensor.unwrap_or_default())
+        TensorServiceClient::new(self.channel.clone().map_request(with_body))
+            .max_decoding_message_size(usize::MAX)
     }
 
     /// A tensor's handle and its elements in row-major order. Its dtype must be `T`'s.

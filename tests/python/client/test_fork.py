@@ -82,15 +82,20 @@ def test_a_child_that_leaves_takes_nothing_from_its_parent(run, leaving):
     assert connections == 1
 
 
-def test_a_child_that_frees_the_client_leaves_the_connection_open(run):
+@pytest.mark.parametrize("grpc_handles_forks", [True, False])
+def test_a_child_that_frees_the_client_leaves_the_connection_open(
+    run, monkeypatch, grpc_handles_forks
+):
+    if not grpc_handles_forks:
+        monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     connections = run("""
-        s = ts.connect(ADDRESS).session()
-        s["x"] = np.ones(3, np.float32)
+        client = ts.connect(ADDRESS)
         if is_child():
-            del s
+            del client
             gc.collect()
+            time.sleep(0.2)
             sys.exit()
-        assert s["x"].shape == (3,)
+        assert client.info().version == ts.__version__
     """)
     assert connections == 1
 

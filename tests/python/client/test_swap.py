@@ -57,3 +57,10 @@ def test_readers_see_whole_sets_while_writers_race(s):
         for done in [pool.submit(read), *(pool.submit(write, writer) for writer in range(3))]:
             done.result()
     assert names(s, "m/") == ["m/a", "m/b", f"m/only{s['m/a'].item()}"]
+
+
+def test_a_swap_whose_handles_pass_four_mib_succeeds(s):
+    one = s.upload(np.float32([1]))
+    keys = [f"{nth}.{'w' * 480}" for nth in range(9000)]
+    assert len(s.swap("wide/", dict.fromkeys(keys, one))) == 9000
+    assert s.release(prefix="wide/") == 9000

@@ -41,7 +41,7 @@ def between_forks() -> Iterator[None]:
 
 
 def keep_alive_in_children(connection: object) -> None:
-    """A child never frees this. Its finalizers would shut down a socket that the parent shares."""
+    """A child never frees this. Closing the parent's channel can hang in gRPC."""
     _connections.add(connection)
 
 

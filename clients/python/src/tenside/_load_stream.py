@@ -149,12 +149,8 @@ class _Attempt:
         self.is_confirmed = True
         return pb.LoadStreamRequest(confirmed=True).SerializeToString()
 
-    def _chunk_message(self, parts: list[bytes]) -> bytes:
+    def _chunk_message(self, chunk: memoryview) -> bytes:
         """Joined by hand, since protobuf would copy the bytes twice more."""
-        last_field = b""
-        if self._header.checksum:
-            digest = hashlib.sha256()
-            for part in parts:
-                digest.update(part)
-            last_field = pb.LoadStreamRequest(sha256=digest.hexdigest()).SerializeToString()
-        return b"".join([chunk_prefix(sum(map(len, parts))), *parts, last_field])
+        sha256 = hashlib.sha256(chunk).hexdigest() if self._header.checksum else None
+        last_field = pb.LoadStreamRequest(sha256=sha256).SerializeToString()
+        return b"".join([chunk_prefix(len(chunk)), chunk, last_field])

@@ -30,6 +30,7 @@ class Offer:
         self.name = os.fsencode(name).decode(errors="replace") or "folder"
         # By the server's paths, each as it was when it was opened.
         self._files: dict[bytes, tuple[io.FileIO, os.stat_result]] = {}
+        self._buffer = memoryview(bytearray(_MAX_READ_BYTES))
 
     def close(self) -> None:
         """Closes the files."""
@@ -57,22 +58,21 @@ class Offer:
             self._files[asked] = (file, os.fstat(file.fileno()))
         return pb.PathInfo(kind=pb.PathInfo.KIND_FILE, size_bytes=self._files[asked][1].st_size)
 
-    def read(self, read: pb.FileRead) -> list[bytes]:
-        """The ranges' bytes, as far as the file has them."""
+    def read(self, read: pb.FileRead) -> memoryview:
+        """The ranges' bytes, joined, as far as the file has them. The next read overwrites them."""
         size = sum(each.length for each in read.ranges)
         if read.path not in self._files or size > _MAX_READ_BYTES:
             raise PermissionError("these bytes are not on offer")
         file, _ = self._files[read.path]
-        parts: list[bytes] = []
+        filled = 0
         for each in read.ranges:
             file.seek(each.offset)
-            missing = each.length
-            while missing:
-                if not (part := file.read(missing)):
-                    return parts
-                parts.append(part)
-                missing -= len(part)
-        return parts
+            end = filled + each.length
+            while filled < end:
+                if not (count := file.readinto(self._buffer[filled:end])):
+                    return self._buffer[:filled]
+                filled += count
+        return self._buffer[:filled]
 
     def check_unchanged(self) -> None:
         """Raises if a file has been written to, since it may have given parts of two versions."""
