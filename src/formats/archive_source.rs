@@ -12,7 +12,7 @@ use crate::error::{Error, Result, ensure};
 
 /// The most memory that the crate takes for a byte of the list of members. A member's 46 bytes become
 /// about 200, in a table that doubles, and an extra field's 5 bytes become about 80.
-pub(super) const MEMORY_PER_LIST_BYTE: usize = 16;
+pub(super) const MEMORY_PER_LIST_BYTE: usize = 20;
 
 pub(super) struct ArchiveSource {
     file: Section,
