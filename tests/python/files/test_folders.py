@@ -237,3 +237,26 @@ def test_an_index_cannot_name_a_file_outside_its_folder(way_in, folder):
     write_index(folder / "model" / INDEX, {"a": "../secret.safetensors"})
     message = way_in.refusal("model", "PATH_OUTSIDE_VOLUME", "PERMISSION_DENIED")
     assert "outside the model's folder" in message
+
+
+@pytest.mark.ci
+def test_a_folder_that_transformers_saved_into_gives_what_transformers_loads(by_server, folder):
+    import torch
+    import transformers
+
+    sizes = dict(vocab_size=32, hidden_size=8, intermediate_size=8, max_position_embeddings=8)
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    torch.manual_seed(0)
+    # Each save leaves some of the earlier ones' files behind.
+    for options in [
+        {"max_shard_size": 1000},
+        {"max_shard_size": 1000, "variant": "fp16"},
+        {},
+        {"variant": "fp16"},
+        {"max_shard_size": 2000},
+    ]:
+        transformers.BertModel(config).save_pretrained(folder, **options)
+        by_server.load("")
+        state = transformers.BertModel.from_pretrained(folder).state_dict()
+        want = {name: tensor.numpy() for name, tensor in state.items()}
+        assert_same_arrays(by_server.arrays(), want)
