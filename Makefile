@@ -51,6 +51,7 @@ lint: dev-tools
 	$(PROGRAMS)/bin/buf lint
 	$(PROGRAMS)/bin/buf format --diff --exit-code
 	$(PROGRAMS)/bin/buf breaking --against $(RELEASED_API)
+	$(call with,$(PROGRAMS)) scripts/released-api --check
 	scripts/generate-python-stubs --check
 	$(DEV)/bin/ruff check
 	$(DEV)/bin/ruff format --check
@@ -88,9 +89,10 @@ dev-tools: $(DEV)/installed $(PROGRAMS)/installed
 lock: .tools/uv/installed
 	scripts/lock-python $(ARGS)
 
-# Run at a release: from then on, `make lint` refuses changes that would break its clients.
+# Run at a release: from then on, `make lint` refuses changes that would break its clients, and
+# additions that do not raise the revision.
 released-api: $(PROGRAMS)/installed
-	$(PROGRAMS)/bin/buf build --exclude-source-info --output $(RELEASED_API)
+	$(call with,$(PROGRAMS)) scripts/released-api
 
 .tools/uv/installed: requirements/uv.txt
 	scripts/install-tools uv
