@@ -4,7 +4,7 @@
 //! operating system shares the cores between lanes. Programs that use a GPU mostly wait, and have one too.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -39,22 +39,33 @@ struct Lane {
     name: &'static str,
     threads: usize,
     /// Is started when it is first needed.
-    pool: OnceLock<Result<ThreadPool>>,
+    pool: OnceLock<ThreadPool>,
+    /// Is held while the pool starts.
+    starting: Mutex<()>,
     /// For the programs that wait or run.
     places: Arc<Semaphore>,
 }
 
 impl Lane {
+    /// If the threads cannot be started, the next call tries again.
     fn pool(&self) -> Result<&ThreadPool> {
+        if let Some(pool) = self.pool.get() {
+            return Ok(pool);
+        }
+        let _turn = self.starting.lock();
+        if let Some(pool) = self.pool.get() {
+            return Ok(pool);
+        }
         let &Self { name, threads, .. } = self;
-        let start = || {
-            let builder = ThreadPoolBuilder::new().num_threads(threads);
-            let built = builder
-                .thread_name(move |_| format!("tenside-{name}"))
-                .build();
-            built.map_err(|cause| error!(Internal, "cannot start {threads} threads: {cause}"))
-        };
-        self.pool.get_or_init(start).as_ref().map_err(Error::clone)
+        let pool = ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(move |_| format!("tenside-{name}"))
+            .build()
+            .map_err(|cause| {
+                tracing::warn!(lane = name, %cause, "cannot start threads");
+                error!(Overloaded, "cannot start {threads} threads: {cause}")
+            })?;
+        Ok(self.pool.get_or_init(|| pool))
     }
 }
 
@@ -64,6 +75,7 @@ impl Scheduler {
             name,
             threads,
             pool: OnceLock::new(),
+            starting: Mutex::default(),
             places: Arc::new(Semaphore::new(max_queue)),
         };
         Self {
@@ -163,7 +175,8 @@ impl Call {
             pool.spawn(|| {
                 job();
                 linger();
-            })
+            });
+            Ok(())
         };
         self.hand_over(queued.checked_add(most_time), spawn, work)
             .await
@@ -174,14 +187,13 @@ impl Call {
         &self,
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.hand_over(None, |job| drop(tokio::task::spawn_blocking(job)), work)
-            .await
+        self.hand_over(None, spawn_blocking, work).await
     }
 
     async fn hand_over<T: Send + 'static>(
         &self,
         deadline: Option<Instant>,
-        spawn: impl FnOnce(Job),
+        spawn: impl FnOnce(Job) -> Result<()>,
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let ticket = Arc::new(Ticket {
@@ -199,10 +211,16 @@ impl Call {
         spawn(Box::new(move || {
             let job = ticket.unstarted.lock().take();
             job.into_iter().for_each(|job| job());
-        }));
+        }))?;
         self.work(async { outcome.await.unwrap_or_else(|_| Err(super::draining())) })
             .await
     }
+}
+
+/// tokio panics when it cannot start a thread.
+fn spawn_blocking(job: Job) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(|| drop(tokio::task::spawn_blocking(job))))
+        .map_err(|_| error!(Overloaded, "cannot start a thread"))
 }
 
 /// For work on a thread of the server's that may wait for a device. Other calls move to another thread.
@@ -211,10 +229,19 @@ pub(super) fn waiting_for<T>(device: Device, work: impl FnOnce() -> T) -> T {
         Handle::try_current()
             .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
     };
-    match device != Device::Cpu && has_others() {
-        true => tokio::task::block_in_place(work),
-        false => work(),
+    if device == Device::Cpu || !has_others() {
+        return work();
     }
+    // If tokio cannot start that other thread, it loses a worker for good, unless it has a blocking
+    // thread on which to queue the move. So one is held until the move has been arranged.
+    let (release, released) = mpsc::channel::<()>();
+    if spawn_blocking(Box::new(move || released.iter().for_each(drop))).is_err() {
+        return work();
+    }
+    tokio::task::block_in_place(|| {
+        drop(release);
+        work()
+    })
 }
 
 /// A panic fails its call and nothing else.

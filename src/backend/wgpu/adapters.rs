@@ -57,12 +57,19 @@ fn describe(ordinal: u16, adapter: &Adapter) -> Listing {
     }
 }
 
-/// The drivers are let go of again, since some are large.
+/// The drivers are let go of again, since some are large. An empty list is not kept, since a driver
+/// may have failed to load only for the moment.
 pub(in crate::backend) fn list() -> Vec<Listing> {
     static LISTINGS: OnceLock<Vec<Listing>> = OnceLock::new();
+    if let Some(listings) = LISTINGS.get() {
+        return listings.clone();
+    }
     let describe = |(ordinal, adapter)| describe(ordinal, &adapter);
-    let listings = LISTINGS.get_or_init(|| (0..).zip(all()).map(describe).collect());
-    listings.clone()
+    let listings: Vec<_> = (0..).zip(all()).map(describe).collect();
+    if !listings.is_empty() {
+        LISTINGS.get_or_init(|| listings.clone());
+    }
+    listings
 }
 
 /// Refuses one that cannot run the kernels.
