@@ -15,6 +15,9 @@ const CHUNK_BYTES = 1 << 20;
 
 const protos = protoLoader.loadSync("tenside/v1/service.proto", {
   includeDirs: [join(import.meta.dirname, "../../proto")],
+  // Without this, the loader wants `transposeB`, and drops `transpose_b` in silence.
+  keepCase: true,
+  enums: String,
   longs: Number,
 });
 const { TensorService } = grpc.loadPackageDefinition(protos).tenside.v1;
@@ -27,8 +30,8 @@ const PROGRAM = {
   name: "search",
   parameters: ["q"],
   steps: [
-    { outputs: ["all"], matmul: { a: "q", b: "docs", transposeB: true } },
-    { outputs: ["best", "rows"], topK: { input: "all", k: 3 } },
+    { outputs: ["all"], matmul: { a: "q", b: "docs", transpose_b: true } },
+    { outputs: ["best", "rows"], top_k: { input: "all", k: 3 } },
   ],
   results: ["all", "rows"],
 };
@@ -52,7 +55,7 @@ function search(shape, data) {
     inputs: { q: { dtype: "DTYPE_F32", shape, data } },
     fetch: ["rows"],
     keep: { all: "scores" },
-    asValues: true,
+    as_values: true,
   });
 }
 
@@ -108,12 +111,12 @@ headers.set("tenside-session", session.id);
 try {
   const table = Buffer.from(sample(ROWS * WIDTH).buffer);
   const docs = await upload("docs", [ROWS, WIDTH], table);
-  console.log(`uploaded ${docs.sizeBytes} bytes`);
+  console.log(`uploaded ${docs.size_bytes} bytes`);
 
   await call("RegisterProgram", PROGRAM);
   // The queries are the table's first rows.
   const found = await search([QUERIES, WIDTH], table.subarray(0, 4 * QUERIES * WIDTH));
-  console.log(`nearest to row 0: ${found.outputs.rows.intValues.slice(0, 3).join(" ")}`);
+  console.log(`nearest to row 0: ${found.outputs.rows.int_values.slice(0, 3).join(" ")}`);
 
   const scores = await download("scores");
   console.log(`downloaded ${scores.length} scores, the last ${scores.at(-1)}`);
