@@ -5,6 +5,7 @@ import pathlib
 import random
 import sys
 
+from operating.raw import DATA, END_HEADERS, HEADERS, RST_STREAM, frame, header_block
 from properties.damage import damage
 from properties.models import sound_models
 from properties.steps import OPS, add_step
@@ -48,7 +49,35 @@ def folders(rng):
             yield SEPARATOR.join(name.encode() + b"\n" + content for name, content in chosen)
 
 
+def connections(rng):
+    """Each starts with a byte that gives the length of the reads."""
+    padded, priority, continuation = 0x08, 0x20, 9
+    blocks = [
+        header_block("/a", {":authority": "run%2Fa.sock"}),
+        # A path that joins the dynamic table: plain, and in Huffman's code.
+        b"\x83\x41\x02/a",
+        b"\x83\x41\x82\x60\x7f",
+        # The newest entry, a value under its name, and a table of another size.
+        b"\x41\x01%\xbe\x7e\x02//",
+        b"\x3f\x21\x40\x01x\x01/",
+    ]
+    for _ in range(100):
+        frames = [rng.randbytes(1)]
+        for stream in range(1, 9, 2):
+            block = rng.choice(blocks)
+            cut = rng.randrange(len(block))
+            whole = frame(HEADERS, END_HEADERS, stream, block)
+            first = frame(
+                HEADERS, padded | priority, stream, b"\1" + bytes(5) + block[:cut] + b"\0"
+            )
+            rest = frame(continuation, END_HEADERS, stream, block[cut:])
+            frames.append(rng.choice([whole, first + rest]))
+            frames.append(frame(rng.choice([DATA, RST_STREAM]), 0, stream, bytes(4)))
+        yield b"".join(frames)
+
+
 SEEDS = {
+    "frames": connections,
     "program": programs,
     "gguf": lambda rng: models(rng, "gguf"),
     "safetensors": lambda rng: models(rng, "safetensors"),

@@ -1,9 +1,11 @@
 //! What the fuzz targets call. Each function takes any bytes, and panics only on a bug.
 
 mod files;
+mod frames;
 mod program;
 
 pub use self::files::load;
+pub use self::frames::filter_frames;
 pub use self::program::run;
 use crate::error::{Reason, Result};
 
