@@ -39,6 +39,8 @@ pub(crate) use self::access::Tokens;
 pub use self::config::Config;
 pub(crate) use self::config::Flags;
 use self::connection::Connections;
+#[cfg(fuzzing)]
+pub(crate) use self::frames::FrameFilter;
 use self::health::Health;
 use self::listener::Listener;
 use self::monitor::Monitor;
@@ -82,13 +84,10 @@ impl Server {
         for address in &flags.listen {
             flags.access.check_exposure(address).await?;
         }
-        let traces = flags
-            .otlp_endpoint
-            .as_ref()
-            .map(|endpoint| Traces::new(endpoint, &settings.replica));
+        let traces = Traces::new(flags.otlp_endpoint.as_deref(), &settings.replica)?;
         let engine = Engine::new(settings).map_err(Error::new)?;
         let health = Health::new();
-        let stack = Stack::new(engine.clone(), access, traces.transpose()?, &health)?;
+        let stack = Stack::new(engine.clone(), access, traces, &health)?;
         let cannot_listen =
             |address: &str, cause| Error(format!("cannot listen on {address}: {cause}"));
 

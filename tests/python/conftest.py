@@ -1,8 +1,15 @@
 import contextlib
+import os
 
 import pytest
 from serving import serve
 from wire import connect
+
+
+def pytest_configure():
+    # The servers under test must send no spans to a collector that the developer's shell names.
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        del os.environ[name]
 
 
 def pytest_addoption(parser):

@@ -95,7 +95,7 @@ pub(crate) struct Flags {
     #[arg(long, env = "TENSIDE_MONITOR_LISTEN", value_name = "ADDRESS")]
     pub(super) monitor_listen: Option<String>,
 
-    /// An OpenTelemetry collector's gRPC port, to send a span for each call to
+    /// An OpenTelemetry collector's gRPC port, to send a span for each call to [default: from the OTEL_* variables]
     #[arg(long, env = "TENSIDE_OTLP_ENDPOINT", value_name = "URL", value_parser = url)]
     pub(super) otlp_endpoint: Option<String>,
 

@@ -1,5 +1,6 @@
 import pytest
 from certificates import authority
+from operating.collector import Collector
 
 TOKENS = {
     "writer": "w" * 16,
@@ -24,3 +25,9 @@ def token_file(tmp_path):
 @pytest.fixture
 def ca(tmp_path):
     return authority(tmp_path)
+
+
+@pytest.fixture
+def collector():
+    with Collector() as running:
+        yield running
