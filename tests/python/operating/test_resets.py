@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import os
 import queue
 import signal
 
@@ -30,6 +31,7 @@ CANCEL = (8).to_bytes(4, "big")
 @contextlib.contextmanager
 def paused(server):
     server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)
     try:
         yield
     finally:
