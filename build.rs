@@ -20,15 +20,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         op_table(&files)? + &method_table(&files),
     )?;
 
-    // The messages and the client stub are public. The server stub is not, and has its own codec.
-    std::fs::create_dir_all(out.join("server"))?;
-    tonic_prost_build::configure()
-        .out_dir(out.join("server"))
-        .extern_path(".tenside.v1", "crate::proto")
-        .build_client(false)
-        .use_arc_self(true)
-        .codec_path("crate::server::codec::Codec")
-        .compile_fds(files.clone())?;
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
     tonic_prost_build::configure()

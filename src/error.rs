@@ -73,6 +73,7 @@ reasons! {
         Overloaded = "OVERLOADED",
     }
     Unimplemented {
+        Unsupported = "UNSUPPORTED",
         RevisionTooNew = "REVISION_TOO_NEW",
     }
     Aborted {
@@ -119,6 +120,8 @@ pub(crate) struct Error {
     pub(crate) reason: Reason,
     pub(crate) message: String,
     pub(crate) figures: BTreeMap<&'static str, u64>,
+    /// Whether the same call may succeed after a wait.
+    pub(crate) is_temporary: bool,
 }
 
 impl Error {
@@ -128,6 +131,10 @@ impl Error {
             reason,
             message: message.into(),
             figures: BTreeMap::new(),
+            is_temporary: matches!(
+                reason,
+                Reason::TooManySessions | Reason::Overloaded | Reason::Draining
+            ),
         }
     }
 
@@ -146,6 +153,12 @@ impl Error {
     /// Adds a number that programs can read from the `ErrorInfo`.
     pub(crate) fn with_figure(mut self, key: &'static str, value: u64) -> Self {
         self.figures.insert(key, value);
+        self
+    }
+
+    /// Says whether waiting may cure it.
+    pub(crate) fn temporary_if(mut self, is_temporary: bool) -> Self {
+        self.is_temporary = is_temporary;
         self
     }
 }

@@ -2,6 +2,7 @@
 
 mod caller;
 mod limits;
+mod locks;
 mod names;
 mod scope;
 mod session;
@@ -15,9 +16,11 @@ use parking_lot::RwLock;
 
 pub(crate) use self::caller::{Caller, Identity, Role};
 pub(crate) use self::limits::Limits;
+use self::locks::LockTable;
+pub(crate) use self::locks::NameLocks;
 use self::names::Names;
 pub(crate) use self::names::{Binding, Value, is_shared};
-pub(crate) use self::scope::{Changes, Conditions, Scope};
+pub(crate) use self::scope::{Changes, Conditions, MAX_GENERATED_NAME_BYTES, Scope};
 pub(crate) use self::session::Session;
 use self::sessions::Sessions;
 use crate::error::Result;
@@ -32,6 +35,7 @@ pub(crate) struct Arena {
     pub(crate) sessions: Arc<Sessions>,
     /// Locked after a session's names, where both are.
     shared: RwLock<Names>,
+    shared_locks: LockTable,
     last_version: AtomicU64,
 }
 
@@ -44,6 +48,7 @@ impl Arena {
             budget: Budget::server(limits.memory_bytes),
             sessions: Arc::new(Sessions::new(replica, limits.max_sessions)?),
             shared: RwLock::default(),
+            shared_locks: LockTable::default(),
             last_version: AtomicU64::new(now.as_micros() as u64),
             limits,
             is_in_pool,

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use crate::error::{Result, bail};
-use crate::memory::Reservation;
+use crate::memory::{HeapUse, Reservation};
 use crate::program::StoredProgram;
 use crate::tensor::Tensor;
 
@@ -44,11 +44,33 @@ impl Binding {
 
 pub(super) struct Entry {
     pub(super) binding: Binding,
-    /// Pays for the name and the view, or the program.
-    pub(super) _bookkeeping: Reservation,
+    pub(super) _bookkeeping: Bookkeeping,
+}
+
+/// Pays for a name and its view, or its program.
+pub(super) struct Bookkeeping {
+    _reservation: Reservation,
+    _on_heap: HeapUse,
+}
+
+impl Bookkeeping {
+    pub(super) fn new(reservation: Reservation) -> Self {
+        Self {
+            _on_heap: HeapUse::new(reservation.bytes()),
+            _reservation: reservation.lasting(),
+        }
+    }
 }
 
 impl Entry {
+    /// Whether dropping it may take long enough to hold up other calls.
+    pub(super) fn is_slow_to_free(&self) -> bool {
+        match &self.binding.value {
+            Value::Tensor(tensor) => !tensor.storage.buffer().is_on_heap(),
+            Value::Program(_) => true,
+        }
+    }
+
     /// Roughly the memory that an entry holds, apart from a tensor's elements.
     pub(super) fn size_bytes(name: &str, value: &Value) -> u64 {
         let own = match value {
@@ -75,4 +97,18 @@ pub(super) fn under<'a>(
     let entries = names.range::<str, _>((start, Bound::Unbounded));
     let entries = entries.take_while(move |(name, _)| name.starts_with(prefix));
     entries.map(|(name, entry)| (name, &entry.binding))
+}
+
+/// Removes the names that start with `prefix`, as their entries are taken.
+pub(super) fn remove_under<'a>(
+    names: &'a mut Names,
+    prefix: &str,
+) -> impl Iterator<Item = Entry> + use<'a> {
+    let last = under(names, prefix, "")
+        .last()
+        .map(|(name, _)| name.clone());
+    let start = Bound::Included(prefix.to_owned());
+    let end = last.map_or_else(|| Bound::Excluded(prefix.to_owned()), Bound::Included);
+    let removed = names.extract_if((start, end), |_, _| true);
+    removed.map(|(_, entry)| entry)
 }

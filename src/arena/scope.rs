@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-use super::names::{Entry, Names, under};
-use super::{Arena, Binding, Caller, Role, Session, Value, is_shared};
+use super::names::{Bookkeeping, Entry, Names, remove_under, under};
+use super::{Arena, Binding, Caller, NameLocks, Role, Session, Value, is_shared};
 use crate::error::{Result, ensure, error};
 use crate::memory::Budget;
 
 /// Starts the names that the server generates.
 const GENERATED: char = '%';
+/// That, and a version in hex.
+pub(crate) const MAX_GENERATED_NAME_BYTES: usize = 17;
 
 /// The version that each of some names must have; 0 for unbound.
 pub(crate) type Conditions = BTreeMap<String, u64>;
@@ -110,38 +112,31 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// The bound names that `changes` release, if the changes may go ahead.
-    fn admit(&self, changes: &Changes<'a>, most_names: usize) -> Result<HashSet<String>> {
+    /// Refuses changes that may not go ahead.
+    fn admit(&self, changes: &Changes<'a>, max_names: usize) -> Result<()> {
         changes
             .conditions
             .map_or(Ok(()), |conditions| self.check(conditions))?;
-        let named = changes
-            .release
-            .iter()
-            .filter(|name| self.get(name).is_some());
-        let prefixed = changes
-            .release_prefix
-            .into_iter()
-            .flat_map(|prefix| self.under(prefix));
-        let released: HashSet<String> = named
-            .chain(prefixed.map(|(name, _)| name))
-            .cloned()
-            .collect();
-        self.check_room(
-            changes.bind.iter().map(|(name, _)| name),
-            &released,
-            most_names,
-        )?;
-        Ok(released)
+        let bound = changes.bind.iter().map(|(name, _)| name);
+        self.check_room(bound, changes.release, changes.release_prefix, max_names)
     }
 
-    /// `released` are bound.
+    /// Refuses to bind names past the limit, once others have been released.
     fn check_room<'n>(
         &self,
-        bound: impl Iterator<Item = &'n String> + Clone,
-        released: &HashSet<String>,
-        most_names: usize,
+        bound: impl ExactSizeIterator<Item = &'n String> + Clone,
+        release: &[String],
+        release_prefix: Option<&'a str>,
+        max_names: usize,
     ) -> Result<()> {
+        if bound.len() == 0 {
+            return Ok(());
+        }
+        let named = release.iter().filter(|name| self.get(name).is_some());
+        let prefixed = release_prefix
+            .into_iter()
+            .flat_map(|prefix| self.under(prefix));
+        let released: HashSet<&String> = named.chain(prefixed.map(|(name, _)| name)).collect();
         let is_new = |name: &&String| self.get(name).is_none() || released.contains(*name);
         for (shared, names, owner) in [
             (false, self.private, "the session"),
@@ -149,12 +144,11 @@ impl<'a> Snapshot<'a> {
         ] {
             let is_here = |name: &&String| is_shared(name) == shared;
             let added = bound.clone().filter(is_here).filter(is_new).count();
-            let count =
-                names.map_or(0, Names::len) + added - released.iter().filter(is_here).count();
+            let removed = released.iter().copied().filter(is_here).count();
             ensure!(
-                count <= most_names,
+                names.map_or(0, Names::len) + added - removed <= max_names,
                 TooManyNames,
-                "{owner} would pass its limit of {most_names} names"
+                "{owner} would pass its limit of {max_names} names"
             );
         }
         Ok(())
@@ -241,6 +235,14 @@ impl Scope {
         Ok(())
     }
 
+    /// Refuses names that this call could never release.
+    pub(crate) fn check_releasable(&self, names: &[String]) -> Result<()> {
+        match names.iter().any(|name| is_shared(name)) {
+            true => self.check_may_change_shared(),
+            false => Ok(()),
+        }
+    }
+
     /// Refuses, before any work, a commit that would now pass the limit on names.
     pub(crate) fn check_room<'n>(
         &self,
@@ -251,13 +253,17 @@ impl Scope {
             return Ok(());
         }
         self.read(&Conditions::new(), |names| {
-            let released = release.iter().filter(|name| names.get(name).is_some());
-            names.check_room(
-                bound,
-                &released.cloned().collect(),
-                self.arena.limits.max_names,
-            )
+            names.check_room(bound, release, None, self.arena.limits.max_names)
         })
+    }
+
+    /// Waits until no other run is updating any of these names, which are bound.
+    pub(crate) async fn lock_names(&self, names: impl Iterator<Item = String>) -> NameLocks {
+        let with_table = names.map(|name| match &self.session {
+            Some(session) if !is_shared(&name) => (name, &session.locks),
+            _ => (name, &self.arena.shared_locks),
+        });
+        NameLocks::acquire(with_table.collect()).await
     }
 
     fn lock_private(&self) -> Result<Option<MutexGuard<'_, Names>>> {
@@ -305,8 +311,13 @@ impl Scope {
         }
         let most_names = self.arena.limits.max_names;
 
-        // Declared before the locks, so that storage is freed after they are.
+        // Declared before the locks, so that large storage is freed after they are.
         let mut dropped = Vec::new();
+        let mut discard = |entry: Entry| {
+            if entry.is_slow_to_free() {
+                dropped.push(entry);
+            }
+        };
         let mut private = self.lock_private()?;
         let mut shared = writes_shared.then(|| self.arena.shared.write());
         let admit = |shared: &Names| {
@@ -316,18 +327,30 @@ impl Scope {
             }
             .admit(&changes, most_names)
         };
-        let released = match &shared {
+        match &shared {
             Some(shared) => admit(shared)?,
             None => admit(&self.arena.shared.read())?,
-        };
+        }
 
         let mut spaces = [private.as_deref_mut(), shared.as_deref_mut()];
-        for name in &released {
+        let mut released = 0;
+        for name in changes.release {
             let names = spaces[usize::from(is_shared(name))].as_mut();
-            dropped.extend(names.and_then(|names| names.remove(name)));
+            if let Some(entry) = names.and_then(|names| names.remove(name)) {
+                released += 1;
+                discard(entry);
+            }
+        }
+        if let Some(prefix) = changes.release_prefix
+            && let Some(names) = &mut spaces[usize::from(is_shared(prefix))]
+        {
+            for entry in remove_under(names, prefix) {
+                released += 1;
+                discard(entry);
+            }
         }
         let mut bound = Vec::with_capacity(changes.bind.len());
-        for ((name, value), _bookkeeping) in changes.bind.into_iter().zip(reservations) {
+        for ((name, value), reservation) in changes.bind.into_iter().zip(reservations) {
             let version = self.arena.next_version();
             let name = if name.is_empty() {
                 format!("{GENERATED}{version:x}")
@@ -340,20 +363,15 @@ impl Scope {
             let binding = Binding { version, value };
             bound.push((name.clone(), binding.clone()));
             let names = spaces[usize::from(is_shared(&name))].as_mut();
-            dropped.extend(names.and_then(|names| {
-                names.insert(
-                    name,
-                    Entry {
-                        binding,
-                        _bookkeeping,
-                    },
-                )
-            }));
+            let entry = Entry {
+                binding,
+                _bookkeeping: Bookkeeping::new(reservation),
+            };
+            if let Some(replaced) = names.and_then(|names| names.insert(name, entry)) {
+                discard(replaced);
+            }
         }
-        Ok(Committed {
-            released: released.len(),
-            bound,
-        })
+        Ok(Committed { released, bound })
     }
 
     /// Commits one binding.

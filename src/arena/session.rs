@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Identity;
+use super::locks::LockTable;
 use super::names::Names;
 use crate::error::{Error, Result};
 use crate::memory::Budget;
@@ -19,6 +20,7 @@ pub(crate) struct Session {
     pub(crate) device: Device,
     pub(crate) budget: Arc<Budget>,
     pub(super) names: Mutex<Names>,
+    pub(super) locks: LockTable,
     lease: Mutex<Lease>,
     /// Why it ended. Set while the names are locked, so that nothing is bound afterwards.
     ending: OnceLock<Error>,
@@ -56,6 +58,7 @@ impl Session {
             device,
             budget,
             names: Mutex::default(),
+            locks: LockTable::default(),
             lease: Mutex::new(Lease {
                 renewed: Instant::now(),
                 running_calls: 0,

@@ -73,20 +73,20 @@ pub(crate) struct Buffers<'a> {
     pub(crate) donor: Option<Slot>,
 }
 
-/// Finishes a queue, and gives ranges of storage on its device. They are copies, since a reply that
-/// nobody reads would otherwise keep its whole storage alive.
+/// Finishes a queue, and gives ranges of storage on its device. Those on the CPU are not copies, so
+/// each keeps its whole storage alive.
 pub(crate) fn fetch(
     queue: &mut dyn Queue,
-    parts: &[(&Storage, Range<usize>)],
+    parts: &[(&Arc<Storage>, Range<usize>)],
 ) -> Result<Vec<Bytes>> {
     if parts
         .first()
         .is_some_and(|(storage, _)| storage.device() == Device::Cpu)
     {
-        let copy = |(storage, range): &(&Storage, Range<usize>)| {
-            Bytes::copy_from_slice(&storage.buffer().bytes()[range.clone()])
+        let lend = |(storage, range): &(&Arc<Storage>, Range<usize>)| {
+            storage.host_bytes().slice(range.clone())
         };
-        return Ok(parts.iter().map(copy).collect());
+        return Ok(parts.iter().map(lend).collect());
     }
     let mut copies: Vec<_> = parts
         .iter()

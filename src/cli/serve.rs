@@ -8,7 +8,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::Outcome;
-use crate::memory::bound_spare_heap;
+use crate::memory::measure_heap;
 use crate::server::{Config, Flags, Server};
 
 #[derive(clap::Args)]
@@ -48,7 +48,7 @@ enum LogFormat {
 
 impl Serve {
     pub(super) async fn execute(self) -> Outcome {
-        bound_spare_heap();
+        measure_heap();
         // The HTTP/2 libraries' own debug logs hold headers, and so session ids.
         let levels = Targets::new()
             .with_default(self.log_level.min(LevelFilter::WARN))

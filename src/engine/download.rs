@@ -1,67 +1,40 @@
-//! Download.
+//! Download. Each message is made only when the caller can take it, so a download that nobody reads
+//! holds one chunk at most, and none if its tensor's bytes go out as they lie.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use futures_util::stream::{once, try_unfold};
+use futures_util::{Stream, StreamExt};
 use ring::digest::{Context, SHA256};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
-use tokio_stream::{Stream, StreamExt};
 
-use super::Call;
 use super::extract::{Form, check_rows};
 use super::handles::tensor_handle;
-use crate::error::{Result, ensure, error};
+use super::{Answer, Call};
+use crate::error::{Result, ensure};
+use crate::memory::ReplyRoom;
 use crate::proto::{DownloadHeader, DownloadRequest, DownloadResponse};
-use crate::tensor::{Device, Storage, Tensor};
+use crate::tensor::{Device, Tensor};
 
-type Messages = mpsc::Sender<Result<Waiting>>;
+/// How often a download that has begun asks again for the room for its next chunk.
+const ROOM_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A message that waits for the reader.
-enum Waiting {
-    Made(Box<DownloadResponse>),
-    /// A chunk that is read where it lies, when its turn comes. A reader that has stopped must not
-    /// keep the storage alive.
-    Stored(Weak<Storage>, Range<usize>),
-    /// Once this is taken, every chunk before it has been read.
-    Nothing,
-}
-
-struct Lent(Arc<Storage>);
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        self.0.buffer().bytes()
-    }
-}
-
-impl Waiting {
-    /// Storage is gone only if the download has failed, and that error comes next.
-    fn take(self) -> Option<DownloadResponse> {
-        match self {
-            Self::Made(message) => Some(*message),
-            Self::Stored(storage, range) => Some(DownloadResponse {
-                chunk: Bytes::from_owner(Lent(storage.upgrade()?)).slice(range),
-                ..DownloadResponse::default()
-            }),
-            Self::Nothing => None,
-        }
-    }
-}
-
-impl From<DownloadResponse> for Waiting {
-    fn from(message: DownloadResponse) -> Self {
-        Self::Made(Box::new(message))
-    }
+struct Download {
+    call: Call,
+    tensor: Tensor,
+    form: Form,
+    /// The bytes that are still to be sent.
+    unsent: Range<usize>,
+    /// Set until the checksum has been sent, if one was asked for.
+    hasher: Option<Context>,
 }
 
 impl Call {
-    /// The messages are made one ahead of the reader.
+    /// The stream does not end with its session. Drop it when the call is [`Self::interrupted`].
     pub(crate) fn download(
         &self,
         request: DownloadRequest,
-    ) -> Result<impl Stream<Item = Result<DownloadResponse>> + use<>> {
+    ) -> Result<impl Stream<Item = Result<Answer<DownloadResponse>>> + use<>> {
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
         check_rows(tensor.dtype, &tensor.layout)?;
@@ -86,98 +59,95 @@ impl Call {
             offset,
             length,
         };
-        let range = offset as usize..(offset + length) as usize;
-        let ahead = self
-            .engine
-            .transit
-            .reserve(range.len().min(2 * self.limits().chunk_bytes))?;
-        let (call, (messages, receiver)) = (self.clone(), mpsc::channel(1));
-        tokio::spawn(async move {
-            let form = Form::new(request.as_values);
-            if let Err(error) = call
-                .send_all(header, tensor, range, form, request.checksum, &messages)
-                .await
-            {
-                drop(messages.send(Err(error)).await);
-            }
-            drop(ahead);
+        let download = Download {
+            call: self.clone(),
+            tensor,
+            form: Form::new(request.as_values),
+            unsent: offset as usize..(offset + length) as usize,
+            hasher: request.checksum.then(|| Context::new(&SHA256)),
+        };
+        // An overloaded server refuses a download at its start, and later makes it wait.
+        drop(download.reserve_chunk(download.next_chunk().len())?);
+        let first = DownloadResponse {
+            header: Some(header),
+            ..DownloadResponse::default()
+        };
+        let rest = try_unfold(download, async |mut download| {
+            let message = download.next_message().await?;
+            Ok(message.map(|message| (message, download)))
         });
-        Ok(ReceiverStream::new(receiver).filter_map(|next| next.map(Waiting::take).transpose()))
+        Ok(once(async { Ok(first.into()) }).chain(rest))
     }
+}
 
-    async fn send_all(
-        &self,
-        header: DownloadHeader,
-        tensor: Tensor,
-        range: Range<usize>,
-        form: Form,
-        checksum: bool,
-        messages: &Messages,
-    ) -> Result<()> {
-        let empty = DownloadResponse::default;
-        self.send(
-            messages,
-            DownloadResponse {
-                header: Some(header),
-                ..empty()
-            },
-        )
-        .await?;
-        let (dtype, chunk) = (tensor.dtype, self.limits().chunk_bytes);
-        let step = match form {
-            Form::Bytes => chunk,
+impl Download {
+    /// The bytes of the tensor that the next message has.
+    fn next_chunk(&self) -> Range<usize> {
+        let dtype = self.tensor.dtype;
+        let chunk_bytes = self.call.limits().chunk_bytes;
+        let max_len = match self.form {
+            Form::Bytes => chunk_bytes,
             Form::Values => {
-                (chunk / form.wire_bytes(dtype, dtype.block_len())).max(1) * dtype.block_bytes()
+                let blocks = chunk_bytes / self.form.wire_bytes(dtype, dtype.block_len());
+                blocks.max(1) * dtype.block_bytes()
             }
         };
-        let mut hasher = checksum.then(|| Context::new(&SHA256));
-        let lies_ready = tensor.storage.device() == Device::Cpu && !checksum;
-        let first_byte = form.first_byte(&tensor).filter(|_| lies_ready);
-        for start in range.clone().step_by(step) {
-            let bytes = start..range.end.min(start + step);
-            if let Some(first) = first_byte {
-                let (storage, bytes) = (&tensor.storage, first + bytes.start..first + bytes.end);
-                self.send(messages, Waiting::Stored(Arc::downgrade(storage), bytes))
-                    .await?;
-                continue;
-            }
-            let part = self.extract(&tensor, bytes.clone(), form).await?;
-            match (&mut hasher, form) {
-                (None, _) => {}
-                (Some(hasher), Form::Bytes) => hasher.update(&part.data),
-                (Some(hasher), Form::Values) => {
-                    hasher.update(&self.extract(&tensor, bytes, Form::Bytes).await?.data)
-                }
-            }
-            let message = DownloadResponse {
-                chunk: part.data,
-                values: part.values,
-                int_values: part.int_values,
-                ..empty()
-            };
-            self.send(messages, message).await?;
+        self.unsent.start..self.unsent.end.min(self.unsent.start + max_len)
+    }
+
+    /// For a message with `len` bytes of the tensor.
+    fn reserve_chunk(&self, len: usize) -> Result<Option<ReplyRoom>> {
+        let Self { tensor, form, .. } = self;
+        if tensor.storage.device() == Device::Cpu && form.first_byte(tensor).is_some() {
+            return Ok(None);
         }
-        match hasher.map(|hasher| hex::encode(hasher.finish())) {
-            Some(sha256) => {
-                self.send(messages, DownloadResponse { sha256, ..empty() })
-                    .await
+        let dtype = tensor.dtype;
+        let count = len.div_ceil(dtype.block_bytes()) * dtype.block_len();
+        let size = form.wire_bytes(dtype, count);
+        let copies = form.copies(tensor.storage.device());
+        self.call.engine.transit.reserve_reply(size, copies * size)
+    }
+
+    async fn wait_for_room(&self, len: usize) -> Result<Option<ReplyRoom>> {
+        let started = Instant::now();
+        loop {
+            match self.reserve_chunk(len) {
+                Err(error)
+                    if error.is_temporary
+                        && started.elapsed() < self.call.limits().stall_timeout =>
+                {
+                    tokio::time::sleep(ROOM_RETRY_INTERVAL).await;
+                }
+                outcome => return outcome,
             }
-            None if first_byte.is_some() => {
-                // There is room for the second only when the first has been taken.
-                self.send(messages, Waiting::Nothing).await?;
-                self.send(messages, Waiting::Nothing).await
-            }
-            None => Ok(()),
         }
     }
 
-    async fn send(&self, messages: &Messages, message: impl Into<Waiting>) -> Result<()> {
-        let sent = async {
-            messages
-                .send(Ok(message.into()))
-                .await
-                .map_err(|_| error!(Cancelled, "the reader has gone"))
+    async fn next_message(&mut self) -> Result<Option<Answer<DownloadResponse>>> {
+        self.call.renew();
+        let range = self.next_chunk();
+        if range.is_empty() {
+            let checksum = self.hasher.take().map(|hasher| DownloadResponse {
+                sha256: hex::encode(hasher.finish()),
+                ..DownloadResponse::default()
+            });
+            return Ok(checksum.map(Answer::from));
+        }
+        self.unsent.start = range.end;
+        let room = self.wait_for_room(range.len()).await?;
+        let extract = |form| self.call.extract(&self.tensor, range.clone(), form);
+        let part = extract(self.form).await?;
+        match (&mut self.hasher, self.form) {
+            (None, _) => {}
+            (Some(hasher), Form::Bytes) => hasher.update(&part.data),
+            (Some(hasher), Form::Values) => hasher.update(&extract(Form::Bytes).await?.data),
+        }
+        let message = DownloadResponse {
+            chunk: part.data,
+            values: part.values,
+            int_values: part.int_values,
+            ..DownloadResponse::default()
         };
-        self.wait(sent).await.inspect(|()| self.renew())
+        Ok(Some(Answer { message, room }))
     }
 }

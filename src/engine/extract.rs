@@ -10,7 +10,7 @@ use crate::error::{Result, bail, ensure};
 use crate::kernel::{Graph, Operand};
 use crate::program::{Payer, Plan};
 use crate::proto::TensorData;
-use crate::tensor::{DType, Layout, Shape, Tensor};
+use crate::tensor::{DType, Device, Layout, Shape, Tensor};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
@@ -40,6 +40,11 @@ impl Form {
             Self::Values if dtype.holds_floats() => 8 * count,
             Self::Values => 10 * count,
         }
+    }
+
+    /// How many copies of the elements are made on their way from a device into a message.
+    pub(super) fn copies(self, device: Device) -> usize {
+        usize::from(device != Device::Cpu) + usize::from(self == Self::Values)
     }
 
     /// Whether the storage already holds what goes out. A stored bool may be any byte.

@@ -73,6 +73,7 @@ impl Call {
                 stall_timeout: wire_duration(limits.stall_timeout),
             }),
             memory_used_bytes: engine.arena.budget.used(),
+            memory_overhead_bytes: engine.arena.budget.overhead(),
             memory_mapped_bytes: engine.pool.mapped_bytes(),
             session_count: engine.session_count() as u64,
             volumes: engine.volumes.describe(),

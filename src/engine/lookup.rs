@@ -2,14 +2,21 @@
 
 use std::sync::Arc;
 
-use super::Call;
+use prost::Message;
+
+use super::answer::STOCK_CLIENT_MAX_BYTES;
 use super::handles::{program_handle, tensor_handle};
-use crate::arena::{Binding, Changes, Conditions, Value, is_shared};
-use crate::error::{Result, bail};
+use super::{Answer, Call};
+use crate::arena::{
+    Binding, Changes, Conditions, MAX_GENERATED_NAME_BYTES, Role, Value, is_shared,
+};
+use crate::error::{Result, bail, ensure};
 use crate::program::StoredProgram;
 use crate::proto;
 
-const MOST_IN_A_PAGE: usize = 1000;
+const MAX_PAGE_SIZE: usize = 1000;
+/// The most that a handle takes in a reply besides its contents: a key and a length.
+const HANDLE_HEAD_BYTES: usize = 5;
 
 impl Call {
     pub(super) fn find(&self, name: &str, conditions: &Conditions) -> Result<Binding> {
@@ -31,42 +38,62 @@ impl Call {
     pub(crate) fn get_program(
         &self,
         request: proto::GetProgramRequest,
-    ) -> Result<proto::GetProgramResponse> {
+    ) -> Result<Answer<proto::GetProgramResponse>> {
         let binding = self.find(&request.name, &Conditions::new())?;
         let program = binding.program(&request.name)?;
-        Ok(proto::GetProgramResponse {
-            program: Some(program_handle(request.name, binding.version, program)),
+        let handle = program_handle(request.name, binding.version, program);
+        let steps_len: usize = program.steps.iter().map(Message::encoded_len).sum();
+        let reply_len = handle.encoded_len() + steps_len;
+        let room = (self.engine.transit).reserve_reply(reply_len, program.size_bytes())?;
+        let message = proto::GetProgramResponse {
+            program: Some(handle),
             steps: program.steps.clone(),
-        })
+        };
+        Ok(Answer { message, room })
     }
 
-    /// A page's token is its last name.
-    pub(crate) fn list(&self, request: proto::ListRequest) -> Result<proto::ListResponse> {
+    /// A page's token is its last name. A page ends early rather than pass what a stock client takes.
+    pub(crate) fn list(&self, request: proto::ListRequest) -> Result<Answer<proto::ListResponse>> {
         let size = match request.page_size as usize {
-            0 => MOST_IN_A_PAGE,
-            size => size.min(MOST_IN_A_PAGE),
+            0 => MAX_PAGE_SIZE,
+            size => size.min(MAX_PAGE_SIZE),
         };
-        self.scope.read(&Conditions::new(), |names| {
+        let message = self.scope.read(&Conditions::new(), |names| {
             let mut page = proto::ListResponse::default();
-            let mut found = names.list(&request.prefix, &request.page_token);
-            for (name, Binding { version, value }) in found.by_ref().take(size) {
+            let mut handles_len = 0;
+            let found = names.list(&request.prefix, &request.page_token);
+            for (count, (name, Binding { version, value })) in found.enumerate() {
+                let mut fits = |handle_len: usize| {
+                    handles_len += HANDLE_HEAD_BYTES + handle_len;
+                    let page_len = handles_len + HANDLE_HEAD_BYTES + name.len();
+                    count == 0 || (count < size && page_len <= STOCK_CLIENT_MAX_BYTES)
+                };
                 match value {
                     Value::Tensor(tensor) => {
-                        page.tensors
-                            .push(tensor_handle(name.clone(), *version, tensor))
+                        let handle = tensor_handle(name.clone(), *version, tensor);
+                        if !fits(handle.encoded_len()) {
+                            return Ok(page);
+                        }
+                        page.tensors.push(handle);
                     }
                     Value::Program(program) => {
-                        page.programs
-                            .push(program_handle(name.clone(), *version, program))
+                        let handle = program_handle(name.clone(), *version, program);
+                        if !fits(handle.encoded_len()) {
+                            return Ok(page);
+                        }
+                        page.programs.push(handle);
                     }
                 }
                 page.next_page_token.clone_from(name);
             }
-            if found.next().is_none() {
-                page.next_page_token.clear();
-            }
+            page.next_page_token.clear();
             Ok(page)
-        })
+        })?;
+        let room = self
+            .engine
+            .transit
+            .reserve_reply(message.encoded_len(), 0)?;
+        Ok(Answer { message, room })
     }
 
     pub(crate) fn release(&self, request: proto::ReleaseRequest) -> Result<proto::ReleaseResponse> {
@@ -87,7 +114,11 @@ impl Call {
     ) -> Result<proto::RegisterProgramResponse> {
         self.limits().check_steps(request.steps.len())?;
         self.scope.check_bindable([&request.name])?;
+        // Storing copies the steps' `data` out of the request.
+        let copies_len = request.steps.iter().map(Message::encoded_len).sum();
+        let copies = self.engine.transit.reserve_decoded(copies_len)?;
         let program = StoredProgram::new(request.parameters, request.steps, request.results)?;
+        drop(copies);
         let private = program.free_names.iter().find(|name| !is_shared(name));
         if let (true, Some(name)) = (is_shared(&request.name), private) {
             bail!(
@@ -95,6 +126,13 @@ impl Call {
                 "a program under shared/ may name only its parameters and shared/, not {name:?}"
             );
         }
+        let largest_handle = program_handle(request.name.clone(), u64::MAX, &program);
+        let reply_len = largest_handle.encoded_len() + HANDLE_HEAD_BYTES + MAX_GENERATED_NAME_BYTES;
+        ensure!(
+            reply_len <= STOCK_CLIENT_MAX_BYTES || self.scope.caller.role == Role::Server,
+            LimitExceeded,
+            "the names of the parameters and results take {reply_len} bytes, past the limit of {STOCK_CLIENT_MAX_BYTES}"
+        );
         let program = Arc::new(program);
         let (name, binding) = self.scope.bind(
             request.name,

@@ -47,6 +47,7 @@ pub(crate) struct Metrics {
     memory_used: IntGaugeVec,
     memory_limit: IntGaugeVec,
     memory_mapped: IntGauge,
+    memory_overhead: IntGauge,
     transit: IntGauge,
     sessions: IntGauge,
 }
@@ -106,6 +107,10 @@ impl Metrics {
                 "device",
             ),
             memory_mapped: gauge("memory_mapped_bytes", "Bytes of mapped files."),
+            memory_overhead: gauge(
+                "memory_overhead_bytes",
+                "Bytes that the heap holds beyond what is reserved.",
+            ),
             transit: gauge(
                 "transit_bytes",
                 "Bytes of requests and replies that are held.",
@@ -139,6 +144,9 @@ impl Engine {
                 .set(figure(budget.limit()));
         }
         metrics.memory_mapped.set(figure(self.pool.mapped_bytes()));
+        metrics
+            .memory_overhead
+            .set(figure(self.arena.budget.overhead()));
         metrics.transit.set(figure(self.transit.used()));
         metrics.sessions.set(figure(self.session_count() as u64));
         let text = TextEncoder::new().encode_to_string(&metrics.registry.gather());

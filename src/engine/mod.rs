@@ -1,5 +1,6 @@
 //! What each call does: resolve its names, reserve its memory, run, and commit.
 
+mod answer;
 mod download;
 mod extract;
 mod handles;
@@ -10,6 +11,7 @@ mod metrics;
 mod one_step;
 mod planning;
 mod preload;
+mod reply_size;
 mod resumable;
 mod run;
 mod save;
@@ -18,10 +20,12 @@ mod sessions;
 mod upload;
 mod volumes;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::answer::Answer;
 use self::load::ResumableLoads;
 pub(crate) use self::metrics::GaugeHold;
 use self::metrics::Metrics;
@@ -193,6 +197,14 @@ impl Call {
             error = session_ended => Err(error),
             outcome = future => outcome,
         }
+    }
+
+    /// Waits until the session ends or the server stops, and gives the error for that.
+    pub(crate) async fn interrupted(self) -> Error {
+        let Err(why) = self
+            .wait(std::future::pending::<Result<Infallible>>())
+            .await;
+        why
     }
 
     /// As [`Self::wait`], for running work, which keeps the session alive.

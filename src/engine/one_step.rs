@@ -157,6 +157,6 @@ impl Call {
             if_version: step.if_version,
             ..RunRequest::default()
         };
-        Ok(self.run(request).await?.tensors.remove(RESULT))
+        Ok(self.run(request).await?.message.tensors.remove(RESULT))
     }
 }

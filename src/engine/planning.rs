@@ -6,19 +6,19 @@ use std::sync::Arc;
 use super::Call;
 use super::extract::Form;
 use crate::arena::is_shared;
-use crate::error::{Result, ensure, error};
-use crate::kernel::Operand;
-use crate::memory::Room;
+use crate::error::{Result, error};
+use crate::memory::ReplyRoom;
 use crate::ops::Literal;
 use crate::program::{
     Checker, Outputs, Payer, Plan, Precedent, Signature, StoredProgram, count_operands,
+    operands_for_numbers,
 };
 use crate::proto::{RunRequest, Step};
 use crate::tensor::{Device, Tensor};
 
 /// A request, and what its names referred to when it came.
 pub(super) struct Resolved {
-    request: RunRequest,
+    request: Arc<RunRequest>,
     device: Device,
     program: Option<Arc<StoredProgram>>,
     /// An argument has its parameter's name.
@@ -30,11 +30,10 @@ pub(super) struct Resolved {
 }
 
 pub(super) struct Planned {
-    pub(super) request: RunRequest,
     pub(super) plan: Plan,
     pub(super) outputs: Outputs,
     /// For the reply.
-    pub(super) room: Option<Room>,
+    pub(super) room: Option<ReplyRoom>,
 }
 
 pub(super) fn wanted(request: &RunRequest) -> impl Iterator<Item = &str> {
@@ -51,7 +50,7 @@ fn payer(name: &str) -> Payer {
 
 impl Resolved {
     pub(super) fn new(
-        request: RunRequest,
+        request: Arc<RunRequest>,
         device: Device,
         program: Option<Arc<StoredProgram>>,
         tensors: BTreeMap<String, Tensor>,
@@ -72,7 +71,7 @@ impl Resolved {
 
     /// A signature has only the program's own names, so the program has paid for it.
     fn sign(&self) -> Option<Signature> {
-        let (request, program) = (&self.request, self.program.as_deref()?);
+        let (request, program) = (&*self.request, self.program.as_deref()?);
         if request.dry_run
             || request.time_steps
             || !wanted(request).all(|name| program.has_result(name))
@@ -104,12 +103,12 @@ impl Resolved {
         }
     }
 
-    /// How many operands and outputs there are, and how many of them are still to be checked. 32
-    /// values count as one.
+    /// How many operands and outputs there are, and how many of them are still to be checked.
     pub(super) fn sizes(&self) -> [usize; 2] {
         let request = &self.request;
         let inputs = request.inputs.values();
-        let inputs = inputs.map(|input| 1 + (input.values.len() + input.int_values.len()) / 32);
+        let inputs = inputs
+            .map(|input| 1 + operands_for_numbers(input.values.len() + input.int_values.len()));
         let own = inputs.sum::<usize>() + count_operands(&request.steps) + request.keep.len();
         let all = own + self.program.as_ref().map_or(0, |program| program.operands);
         [all, if self.precedent.is_some() { own } else { all }]
@@ -160,14 +159,20 @@ impl Call {
         let (plan, outputs, room) = match &resolved.precedent {
             Some(precedent) => {
                 let plan = precedent.plan(resolved.given()?.graph.slots);
-                let fetched = precedent.outputs.fetched.iter().map(|(_, value)| value);
-                let room = self.make_room_to_fetch(&resolved.request, fetched)?;
+                let Outputs { fetched, kept, .. } = &precedent.outputs;
+                let room = self.reserve_reply(
+                    &resolved.request,
+                    fetched
+                        .iter()
+                        .map(|(name, x)| (name, (x, plan.device_of(x.slot)))),
+                    kept.iter().map(|x| (x, plan.device_of(x.slot))),
+                    0,
+                )?;
                 (plan, precedent.outputs.clone(), room)
             }
             None => self.plan_afresh(&resolved, signature)?,
         };
         Ok(Planned {
-            request: resolved.request,
             plan,
             outputs,
             room,
@@ -178,7 +183,7 @@ impl Call {
         &self,
         resolved: &Resolved,
         signature: Option<Signature>,
-    ) -> Result<(Plan, Outputs, Option<Room>)> {
+    ) -> Result<(Plan, Outputs, Option<ReplyRoom>)> {
         let (request, mut checker) = (&resolved.request, resolved.given()?);
         let given = checker.graph.slots.len();
         resolved.check(&mut checker)?;
@@ -193,7 +198,15 @@ impl Call {
         let fetched: BTreeMap<_, _> = names
             .map(|name| Ok((name.clone(), value(name)?)))
             .collect::<Result<_>>()?;
-        let room = self.make_room_to_fetch(request, fetched.values())?;
+        let kept: Vec<_> = request.keep.keys().map(value).collect::<Result<_>>()?;
+        let room = self.reserve_reply(
+            request,
+            fetched
+                .iter()
+                .map(|(name, x)| (name, (x, graph.device_of(x.slot)))),
+            kept.iter().map(|x| (x, graph.device_of(x.slot))),
+            resolved.steps_to_check().len(),
+        )?;
         let stage = |(name, value)| {
             let staged = Form::new(request.as_values).stage(&mut graph, value);
             staged.map_err(|error| error.context(format!("fetching {name:?}")))
@@ -201,7 +214,7 @@ impl Call {
         let outputs = Outputs {
             staged: fetched.iter().map(stage).collect::<Result<_>>()?,
             fetched: fetched.into_iter().collect(),
-            kept: request.keep.keys().map(value).collect::<Result<_>>()?,
+            kept,
         };
 
         let kept = outputs.kept.iter().zip(request.keep.values());
@@ -218,37 +231,5 @@ impl Call {
             program.set_precedent(Precedent::new(signature, &plan, given, outputs.clone()));
         }
         Ok((plan, outputs, room))
-    }
-
-    fn make_room_to_fetch<'v>(
-        &self,
-        request: &RunRequest,
-        values: impl Iterator<Item = &'v Operand>,
-    ) -> Result<Option<Room>> {
-        let (asked, most) = (
-            request.max_fetch_bytes,
-            self.limits().max_message_bytes as u64,
-        );
-        ensure!(
-            asked <= most,
-            LimitExceeded,
-            "`max_fetch_bytes` is past the message limit of {most}"
-        );
-        let allowed = if asked == 0 {
-            self.limits().default_fetch_bytes as u64
-        } else {
-            asked
-        };
-        let sizes =
-            values.map(|value| Form::new(request.as_values).wire_bytes(value.dtype, value.count()));
-        let size = sizes.fold(0, usize::saturating_add) as u64;
-        ensure!(
-            size <= allowed || request.dry_run,
-            FetchTooLarge,
-            "`fetch` would return {size} bytes, and {allowed} are allowed; use `keep` and then Download, or raise `max_fetch_bytes`"
-        );
-        self.engine
-            .transit
-            .reserve(if request.dry_run { 0 } else { size as usize })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prost::Message;
@@ -12,6 +12,7 @@ use super::Call;
 use super::upload::Partial;
 use crate::arena::Identity;
 use crate::error::{Error, Result, ensure, error};
+use crate::memory::Evictable;
 use crate::proto::{GetUploadRequest, GetUploadResponse, TensorHandle, UploadHeader};
 
 /// Roughly what remembering an upload takes, besides its header.
@@ -36,6 +37,8 @@ struct State {
 
 enum Progress {
     Receiving(Box<Partial>),
+    /// Its stream has broken. It is kept for a resume, unless live work needs its memory.
+    Detached(Evictable<Box<Partial>>),
     Bound(TensorHandle),
     Gone,
 }
@@ -61,7 +64,7 @@ fn superseded() -> Error {
 fn not_found() -> Error {
     error!(
         UploadNotFound,
-        "there is no such upload, or it stood still for too long; start again at offset 0"
+        "there is no such upload, or it stood still for too long or gave way to other work; start again at offset 0"
     )
 }
 
@@ -120,8 +123,16 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         if !self.is_resumable {
-            self.upload.forget(not_found());
+            return self.upload.forget(not_found());
         }
+        let Ok(mut state) = self.lock() else { return };
+        state.progress = match std::mem::replace(&mut state.progress, Progress::Gone) {
+            Progress::Receiving(partial) => {
+                let budget = partial.budget().clone();
+                Progress::Detached(Evictable::new(partial, &budget, Duration::ZERO))
+            }
+            other => other,
+        };
     }
 }
 
@@ -221,8 +232,10 @@ impl Call {
         let upload = self.find_upload(&header.upload_id)?;
         let mut state = upload.state.lock();
         let mismatch = |error: Error, offset: u64| Err(error.with_figure("offset", offset));
-        let partial = match &state.progress {
-            Progress::Receiving(partial) => partial,
+        let progress = |partial: &Partial| (partial.header == *header, partial.received as u64);
+        let (is_same_header, received) = match &state.progress {
+            Progress::Receiving(partial) => progress(partial),
+            Progress::Detached(held) => held.touch(|p| progress(p)).ok_or_else(not_found)?,
             Progress::Bound(handle) => {
                 return mismatch(
                     error!(
@@ -235,11 +248,10 @@ impl Call {
             Progress::Gone => return Err(not_found()),
         };
         ensure!(
-            partial.header == *header,
+            is_same_header,
             InvalidRequest,
             "a resumed upload must repeat its header, with only the offset changed"
         );
-        let received = partial.received as u64;
         if offset != received {
             return mismatch(
                 error!(
@@ -249,6 +261,12 @@ impl Call {
                 received,
             );
         }
+        state.progress = match std::mem::replace(&mut state.progress, Progress::Gone) {
+            Progress::Detached(held) => {
+                Progress::Receiving(held.into_inner().ok_or_else(not_found)?)
+            }
+            other => other,
+        };
         let ending = Arc::new(Ending::default());
         std::mem::replace(&mut state.writer, ending.clone()).end(superseded());
         state.touched = Instant::now();
@@ -262,8 +280,10 @@ impl Call {
 
     pub(crate) fn get_upload(&self, request: GetUploadRequest) -> Result<GetUploadResponse> {
         let upload = self.find_upload(&request.upload_id)?;
+        let progress = |partial: &Partial| (partial.received as u64, partial.size() as u64, None);
         let (offset, size_bytes, tensor) = match &upload.state.lock().progress {
-            Progress::Receiving(partial) => (partial.received as u64, partial.size() as u64, None),
+            Progress::Receiving(partial) => progress(partial),
+            Progress::Detached(held) => held.touch(|p| progress(p)).ok_or_else(not_found)?,
             Progress::Bound(handle) => (handle.size_bytes, handle.size_bytes, Some(handle.clone())),
             Progress::Gone => return Err(not_found()),
         };

@@ -1,18 +1,25 @@
 //! Run: the road that every computation takes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Instant;
 
-use super::Call;
+use futures_util::{FutureExt, TryFutureExt};
+use tokio::time::timeout;
+
 use super::extract::Form;
 use super::handles::{tensor_handle, view_handle};
 use super::info::wire_duration;
 use super::planning::{Planned, Resolved, wanted};
-use crate::arena::{Changes, Value};
-use crate::error::{Result, bail, ensure};
-use crate::kernel::{Operand, Origin};
+use super::reply_size::described;
+use super::{Answer, Call};
+use crate::arena::{Binding, Changes, Conditions, NameLocks, Value};
+use crate::error::{Reason, Result, bail, ensure, error};
+use crate::kernel::Origin;
 use crate::program::{BYTES_PER_OPERAND, Outputs, Results, free_names};
 use crate::proto::step::Op;
-use crate::proto::{RunRequest, RunResponse, TensorData};
+use crate::proto::{RunRequest, RunResponse};
 use crate::tensor::Device;
 
 /// Roughly the nanoseconds that checking takes, for each operand and output.
@@ -28,8 +35,12 @@ fn supplied(request: &RunRequest) -> impl Iterator<Item = &str> {
         .map(String::as_str)
 }
 
+/// The names that a run both reads and changes, with the versions that it read.
+type Updated = Conditions;
+
 impl Call {
-    pub(crate) async fn run(&self, request: RunRequest) -> Result<RunResponse> {
+    /// Runs that read a name and change it take turns, and each starts from the last one's result.
+    pub(crate) async fn run(&self, request: RunRequest) -> Result<Answer<RunResponse>> {
         if !request.discard.is_empty() {
             self.scope.commit(Changes {
                 release: &request.discard,
@@ -37,7 +48,54 @@ impl Call {
             })?;
         }
         let device = self.device(&request.device)?;
-        let resolved = self.resolve(request, device)?;
+        self.check_form(&request)?;
+        let request = Arc::new(request);
+        let mut locks = NameLocks::default();
+        let mut first_try = None;
+        loop {
+            let (resolved, updated) = self.resolve(&request, device)?;
+            if updated.is_empty() {
+                return self.run_resolved(&request, resolved, &updated).await;
+            }
+            let time_allowed = self.limits().max_run_time;
+            let started = *first_try.get_or_insert_with(Instant::now);
+            let time_left = time_allowed.saturating_sub(started.elapsed());
+            let out_of_time = || {
+                error!(
+                    RunTimeLimit,
+                    "other calls kept changing the names that the run updates; the limit is {time_allowed:?}"
+                )
+            };
+            if time_left.is_zero() {
+                return Err(out_of_time());
+            }
+            if !locks.cover(updated.keys()) {
+                drop(locks);
+                let mut locking = pin!(self.scope.lock_names(updated.keys().cloned()));
+                let Some(acquired) = (&mut locking).now_or_never() else {
+                    // The snapshot will be old by the time that it is this run's turn.
+                    drop(resolved);
+                    let waiting = timeout(time_left, locking).map_err(|_| out_of_time());
+                    locks = self.work(waiting).await?;
+                    continue;
+                };
+                locks = acquired;
+            }
+            match self.run_resolved(&request, resolved, &updated).await {
+                // A call that binds or releases without reading takes no turn. If it was the caller's
+                // own `if_version` that failed, resolving the names again says so.
+                Err(error) if error.reason == Reason::VersionMismatch => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn run_resolved(
+        &self,
+        request: &RunRequest,
+        resolved: Resolved,
+        updated: &Updated,
+    ) -> Result<Answer<RunResponse>> {
         for step in resolved.steps_to_check() {
             // Opening a GPU takes too long for planning, which reports any failure with its step.
             if let Some(Op::ToDevice(target)) = &step.op
@@ -52,23 +110,26 @@ impl Call {
         let call = self.clone();
         let planning = move |_: &_| Ok((call.plan(resolved)?, bookkeeping));
         let (planned, bookkeeping) = self.compute(cost.unwrap_or(0.0), planning).await?;
-        if planned.request.dry_run {
-            return Ok(foretell(&planned));
+        if request.dry_run {
+            return Ok(dry_run_response(request, &planned).into());
         }
         let Planned {
-            request,
             plan,
             mut outputs,
-            room: _room,
+            room,
         } = planned;
         let staged = std::mem::take(&mut outputs.staged);
         let results = self.execute(plan, &budget, staged, bookkeeping).await?;
-        self.deliver(request, results, outputs)
+        let message = self.deliver(request, updated, results, outputs)?;
+        Ok(Answer { message, room })
     }
 
-    fn resolve(&self, request: RunRequest, device: Device) -> Result<Resolved> {
+    fn check_form(&self, request: &RunRequest) -> Result<()> {
         self.limits().check_steps(request.steps.len())?;
         self.scope.check_bindable(request.keep.values())?;
+        if !request.dry_run {
+            self.scope.check_releasable(&request.release)?;
+        }
         self.scope
             .check_room(request.keep.values(), &request.release)?;
         ensure!(
@@ -86,7 +147,20 @@ impl Call {
                 "{name:?} is in both `inputs` and `arguments`"
             );
         }
-        let free = free_names(supplied(&request), &request.steps, wanted(&request))?;
+        Ok(())
+    }
+
+    /// Looks the request's names up in one snapshot.
+    fn resolve(&self, request: &Arc<RunRequest>, device: Device) -> Result<(Resolved, Updated)> {
+        let free = free_names(supplied(request), &request.steps, wanted(request))?;
+        let changed = request.keep.values().chain(&request.release);
+        let changed: HashSet<&str> = changed.map(String::as_str).collect();
+        let mut updated = Updated::new();
+        let mut note_read = |name: &str, binding: &Binding| {
+            if changed.contains(name) && !request.dry_run {
+                updated.insert(name.into(), binding.version);
+            }
+        };
         let (program, tensors) = self.scope.read(&request.if_version, |names| {
             let named = Some(&request.program).filter(|name| !name.is_empty());
             let program = named
@@ -94,7 +168,9 @@ impl Call {
                 .transpose()?;
             let mut tensors = BTreeMap::new();
             for (parameter, name) in &request.arguments {
-                tensors.insert(parameter.clone(), names.find(name)?.tensor(name)?.clone());
+                let binding = names.find(name)?;
+                note_read(name, binding);
+                tensors.insert(parameter.clone(), binding.tensor(name)?.clone());
             }
             // One that is not bound is reported by the step that needs it.
             let of_program = program
@@ -112,6 +188,7 @@ impl Call {
                 .chain(of_program)
             {
                 if let Some(binding) = names.get(name) {
+                    note_read(name, binding);
                     tensors.insert(name.into(), binding.tensor(name)?.clone());
                 }
             }
@@ -119,13 +196,15 @@ impl Call {
         })?;
         program
             .as_ref()
-            .map_or(Ok(()), |program| program.check_supplied(supplied(&request)))?;
-        Ok(Resolved::new(request, device, program, tensors))
+            .map_or(Ok(()), |program| program.check_supplied(supplied(request)))?;
+        let resolved = Resolved::new(request.clone(), device, program, tensors);
+        Ok((resolved, updated))
     }
 
     fn deliver(
         &self,
-        request: RunRequest,
+        request: &RunRequest,
+        updated: &Updated,
         mut results: Results,
         Outputs { fetched, kept, .. }: Outputs,
     ) -> Result<RunResponse> {
@@ -141,17 +220,19 @@ impl Call {
         if kept.is_empty() && request.release.is_empty() {
             return Ok(reply);
         }
-        let (keys, names): (Vec<_>, Vec<_>) = request.keep.into_iter().unzip();
+        // The snapshot met `if_version`, so the two agree on any name that is in both.
+        let mut conditions = request.if_version.clone();
+        conditions.extend(updated.clone());
         let values = kept
             .iter()
             .map(|value| Value::Tensor(results.tensor(value)));
         let committed = self.scope.commit(Changes {
-            conditions: Some(&request.if_version),
+            conditions: Some(&conditions),
             release: &request.release,
             release_prefix: None,
-            bind: names.into_iter().zip(values).collect(),
+            bind: request.keep.values().cloned().zip(values).collect(),
         })?;
-        for (key, (name, binding)) in keys.into_iter().zip(committed.bound) {
+        for (key, (name, binding)) in request.keep.keys().cloned().zip(committed.bound) {
             let tensor = binding.tensor(&name)?;
             reply
                 .tensors
@@ -162,14 +243,7 @@ impl Call {
 }
 
 /// A dry run's answer.
-fn foretell(
-    Planned {
-        request,
-        plan,
-        outputs,
-        ..
-    }: &Planned,
-) -> RunResponse {
+fn dry_run_response(request: &RunRequest, Planned { plan, outputs, .. }: &Planned) -> RunResponse {
     let kept = request.keep.iter().zip(&outputs.kept);
     let handles = kept.map(|((key, name), value)| {
         let device = plan.device_of(value.slot);
@@ -190,14 +264,5 @@ fn foretell(
             .collect(),
         peak_bytes: plan.peak_bytes(),
         ..RunResponse::default()
-    }
-}
-
-/// A value's dtype and shape, without its elements.
-fn described(value: &Operand) -> TensorData {
-    TensorData {
-        dtype: value.dtype.to_wire().into(),
-        shape: value.shape().to_wire(),
-        ..TensorData::default()
     }
 }

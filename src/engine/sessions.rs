@@ -10,6 +10,9 @@ use crate::backend::{Backend, Devices};
 use crate::error::{Result, ensure};
 use crate::proto;
 
+/// Roughly what an empty session takes of the heap.
+const SESSION_BYTES: u64 = 4096;
+
 fn describe(devices: &Devices, session: &Session) -> Option<proto::Session> {
     let used = |gpu: Arc<dyn Backend>| {
         (
@@ -67,6 +70,9 @@ impl Call {
         } else {
             [asked; 2]
         };
+        // A session's own memory is measured as overhead. A server that is full opens no more, so that
+        // sessions cannot take the room that is kept for calls.
+        arena.budget.check_overhead_room(SESSION_BYTES)?;
         let budget = arena.budget.child("session", allowed);
         let device = match request.device.as_str() {
             "" => self.engine.default_device,

@@ -12,10 +12,13 @@ use super::{Call, waiting_for};
 use crate::arena::Value;
 use crate::backend::Backend;
 use crate::error::{Result, bail, ensure, error};
-use crate::memory::{Buffer, Reservation};
+use crate::memory::{Budget, Buffer, HoldsMemory, Reservation};
 use crate::proto::upload_request::Part;
 use crate::proto::{TensorHandle, UploadHeader, UploadRequest, UploadResponse};
-use crate::tensor::{DType, Layout, Shape, Storage, Tensor};
+use crate::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
+
+/// A GPU takes each piece with a wait, so small pieces are gathered up to this size.
+const MAX_GATHERED_BYTES: usize = 256 << 10;
 
 type Sha256 = [u8; 32];
 
@@ -35,9 +38,22 @@ pub(super) struct Partial {
     buffer: Buffer,
     reservation: Reservation,
     hasher: Option<Context>,
+    /// On a GPU, the last bytes received, which have not been written yet.
+    gathered: Vec<u8>,
+    _gathering_room: Reservation,
+}
+
+impl HoldsMemory for Partial {
+    fn held_bytes(&self) -> u64 {
+        self.reservation.bytes()
+    }
 }
 
 impl Partial {
+    pub(super) fn budget(&self) -> &Arc<Budget> {
+        self.reservation.budget()
+    }
+
     pub(super) fn size(&self) -> usize {
         self.buffer.len()
     }
@@ -49,12 +65,22 @@ impl Partial {
             InvalidData,
             "more came than the {size} bytes that {dtype}{shape} takes"
         );
-        // The connection's own task goes on receiving while a GPU copies.
-        waiting_for(self.backend.device(), || {
-            let mut queue = self.backend.queue()?;
-            queue.write(&mut self.buffer, self.received, chunk)?;
-            queue.finish(&mut [])
-        })?;
+        let is_last = chunk.len() == size - self.received;
+        if !is_last && self.gathered.len() + chunk.len() < self.gathered.capacity() {
+            self.gathered.extend_from_slice(chunk);
+        } else {
+            // The connection's own task goes on receiving while a GPU copies.
+            waiting_for(self.backend.device(), || {
+                let mut queue = self.backend.queue()?;
+                if !self.gathered.is_empty() {
+                    let start = self.received - self.gathered.len();
+                    queue.write(&mut self.buffer, start, &self.gathered)?;
+                }
+                queue.write(&mut self.buffer, self.received, chunk)?;
+                queue.finish(&mut [])
+            })?;
+            self.gathered.clear();
+        }
         self.received += chunk.len();
         if let Some(hasher) = &mut self.hasher {
             hasher.update(chunk);
@@ -198,7 +224,12 @@ impl Call {
                 .scope
                 .budget_for(&header.name)
                 .on(backend.budget())
-                .reserve(size as u64)?;
+                .reserve_buffers(size as u64)?;
+            let gathered_len = match backend.device() {
+                Device::Cpu => 0,
+                _ => size.min(MAX_GATHERED_BYTES),
+            };
+            let gathering_room = self.engine.transit.reserve_decoded(gathered_len)?;
             let hasher =
                 (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
             let buffer = waiting_for(backend.device(), || backend.queue()?.allocate(size))?;
@@ -211,6 +242,8 @@ impl Call {
                 buffer,
                 reservation,
                 hasher,
+                gathered: Vec::with_capacity(gathered_len),
+                _gathering_room: gathering_room,
             })
         })
     }

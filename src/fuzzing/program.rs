@@ -13,9 +13,9 @@ use crate::memory::{Budget, Pool};
 use crate::ops::Literal;
 use crate::program::{Checker, Payer, Plan, free_names};
 use crate::proto::RunRequest;
-use crate::server::codec::decode_within;
+use crate::server::grpc::decode_within;
 
-/// Small, so that all but the shortest requests are weighed and some are too heavy.
+/// Small, so that some requests are too heavy.
 const DECODING_ROOM: usize = 16 << 10;
 const MEMORY_BYTES: u64 = 4 << 20;
 /// A plan of up to this many nanoseconds gets no deadline, so one that is far dearer than its
@@ -31,8 +31,8 @@ static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
 
 /// Decodes a `RunRequest`, then checks, plans and runs its steps on its inputs.
 pub fn run(bytes: &[u8]) {
-    let request = decode_within(Bytes::copy_from_slice(bytes), DECODING_ROOM);
-    expect_no_bug(request.and_then(|request| execute(&request)));
+    let request = decode_within(Bytes::copy_from_slice(bytes), DECODING_ROOM, Ok);
+    expect_no_bug(request.and_then(|(request, _)| execute(&request)));
     assert_eq!(DEVICES.cpu.budget().used(), 0, "memory is still reserved");
 }
 

@@ -6,63 +6,167 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use crate::error::{Result, error};
+use super::eviction::Evictables;
+use super::footprint::{Footprint, Priority};
+use crate::error::{Error, Result, error};
 
 /// A limit in bytes. What a child reserves also counts against its parent.
-#[derive(Debug)]
 pub(crate) struct Budget {
     owner: &'static str,
     /// For errors, as in " on cuda:0"; empty for the host.
     place: String,
     limit: u64,
     used: AtomicU64,
-    parent: Option<Arc<Budget>>,
+    /// The part of `used` that only a release frees.
+    lasting: AtomicU64,
+    above: Above,
     /// The same owner's limit on each GPU, and its budgets on those that it has used.
     gpu_limit: u64,
     on_gpus: Mutex<Vec<Arc<Budget>>>,
 }
 
+/// What else a budget's bytes count against.
+enum Above {
+    Parent(Arc<Budget>),
+    Host {
+        footprint: Arc<Footprint>,
+        priority: Priority,
+        evictables: Arc<Evictables>,
+    },
+    Gpu(Evictables),
+}
+
+/// Why a reservation does not fit.
+struct Shortage<'a> {
+    /// The budget that is full, or `None` for the host's footprint.
+    budget: Option<&'a Budget>,
+    used: u64,
+    limit: u64,
+    /// What calls in flight hold, and will give back as they end.
+    temporary: u64,
+}
+
+impl Shortage<'_> {
+    fn missing(&self, wanted: u64) -> u64 {
+        self.used.saturating_add(wanted) - self.limit
+    }
+
+    fn into_error(self, wanted: u64) -> Error {
+        let Self { used, limit, .. } = self;
+        let error = match self.budget {
+            Some(Budget { owner, place, .. }) => error!(
+                MemoryLimit,
+                "{wanted} bytes wanted{place}, but the {owner} uses {used} of the {limit} allowed"
+            ),
+            None => error!(
+                MemoryLimit,
+                "{wanted} bytes wanted, but the server uses {used} of the {limit} allowed, counting messages in flight and the heap's overhead"
+            ),
+        };
+        error
+            .with_figure("wanted_bytes", wanted)
+            .with_figure("used_bytes", used)
+            .with_figure("allowed_bytes", limit)
+            .temporary_if(self.missing(wanted) <= self.temporary)
+    }
+}
+
 impl Budget {
+    /// For the tensors, names and programs in the host's memory.
     pub(crate) fn server(limit: u64) -> Arc<Self> {
-        Self::new("server", String::new(), [limit, 0], None)
+        let above = Above::Host {
+            footprint: Footprint::new(limit),
+            priority: Priority::Tensors,
+            evictables: Arc::default(),
+        };
+        Self::new("server", String::new(), [limit, 0], above)
     }
 
     /// For all that the server holds on one GPU.
     pub(crate) fn device(name: impl Display, limit: u64) -> Arc<Self> {
-        Self::new("server", format!(" on {name}"), [limit, 0], None)
+        let above = Above::Gpu(Evictables::default());
+        Self::new("server", format!(" on {name}"), [limit, 0], above)
     }
 
     /// `owner` is what errors call it. The limits are for the host, and for each GPU.
     pub(crate) fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
-        Self::new(owner, self.place.clone(), limits, Some(self.clone()))
+        let above = Above::Parent(self.clone());
+        Self::new(owner, self.place.clone(), limits, above)
+    }
+
+    /// A budget that shares the host's memory with this one, the server's.
+    pub(super) fn sibling(&self, limit: u64, priority: Priority) -> Arc<Self> {
+        let Above::Host {
+            footprint,
+            evictables,
+            ..
+        } = &self.above
+        else {
+            unreachable!("only the server's budget on the host has siblings")
+        };
+        let above = Above::Host {
+            footprint: footprint.clone(),
+            priority,
+            evictables: evictables.clone(),
+        };
+        Self::new("server", String::new(), [limit, 0], above)
     }
 
     fn new(
         owner: &'static str,
         place: String,
         [limit, gpu_limit]: [u64; 2],
-        parent: Option<Arc<Self>>,
+        above: Above,
     ) -> Arc<Self> {
         Arc::new(Self {
             owner,
             place,
             limit,
             used: AtomicU64::new(0),
-            parent,
+            lasting: AtomicU64::new(0),
+            above,
             gpu_limit,
             on_gpus: Mutex::default(),
         })
+    }
+
+    fn parent(&self) -> Option<&Arc<Self>> {
+        match &self.above {
+            Above::Parent(parent) => Some(parent),
+            _ => None,
+        }
+    }
+
+    /// This budget, its parent, and so on.
+    fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |budget| budget.parent().map(Arc::as_ref))
+    }
+
+    /// `None` on a GPU.
+    pub(super) fn footprint(&self) -> Option<&Arc<Footprint>> {
+        match &self.above {
+            Above::Parent(parent) => parent.footprint(),
+            Above::Host { footprint, .. } => Some(footprint),
+            Above::Gpu(_) => None,
+        }
+    }
+
+    pub(super) fn evictables(&self) -> &Evictables {
+        match &self.above {
+            Above::Parent(parent) => parent.evictables(),
+            Above::Host { evictables, .. } => evictables,
+            Above::Gpu(evictables) => evictables,
+        }
     }
 
     /// The same owner's budget on the device for which `whole` is the server's.
     pub(crate) fn on(self: &Arc<Self>, whole: &Arc<Self>) -> Arc<Self> {
         let is_there = |budget: &Arc<Self>| {
             budget
-                .parent
-                .as_ref()
+                .parent()
                 .is_some_and(|parent| Arc::ptr_eq(parent, whole))
         };
-        if self.parent.is_none() {
+        if self.parent().is_none() {
             return whole.clone();
         } else if is_there(self) {
             return self.clone();
@@ -87,66 +191,124 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
+    /// What the host's memory holds besides reservations, measured now.
+    pub(crate) fn overhead(&self) -> u64 {
+        let footprint = self.footprint();
+        footprint.map_or(0, |footprint| footprint.measured_overhead())
+    }
+
+    /// Refuses `bytes` of lasting overhead, if the host has no room for tensors of that size.
+    pub(crate) fn check_overhead_room(&self, bytes: u64) -> Result<()> {
+        let unlimited = self.sibling(u64::MAX, Priority::Tensors);
+        unlimited.reserve(bytes).map(drop)
+    }
+
+    /// Whether `bytes` would fit once the calls in flight have ended.
+    pub(crate) fn could_hold(&self, bytes: u64) -> bool {
+        self.lasting.load(Relaxed).saturating_add(bytes) <= self.limit
+    }
+
+    /// Stalled streams and broken uploads are evicted, if that makes the bytes fit.
     pub(crate) fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
-        self.take(bytes)?;
+        let reservation = self.reserve_buffers(bytes)?;
+        if let Some(footprint) = self.footprint() {
+            footprint.shrink_pool();
+        }
+        Ok(reservation)
+    }
+
+    /// As [`Self::reserve`], for bytes that will come from the pool. Its idle buffers stay for now,
+    /// since they may be the ones that are wanted.
+    pub(crate) fn reserve_buffers(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
+        while let Err(shortage) = self.take(bytes) {
+            let would_help = |holder: &Self| match shortage.budget {
+                Some(full) => holder.lineage().any(|budget| std::ptr::eq(budget, full)),
+                None => true,
+            };
+            if !self.evictables().evict(shortage.missing(bytes), would_help) {
+                return Err(shortage.into_error(bytes));
+            }
+        }
         Ok(Reservation {
             budget: self.clone(),
             bytes,
+            is_lasting: false,
         })
     }
 
-    /// For bytes that are held already, whatever the limit. There is no parent.
-    pub(super) fn charge(self: &Arc<Self>, bytes: u64) -> Reservation {
-        self.used.fetch_add(bytes, Relaxed);
-        Reservation {
-            budget: self.clone(),
-            bytes,
+    fn take(&self, bytes: u64) -> Result<(), Shortage<'_>> {
+        if bytes == 0 {
+            return Ok(());
         }
-    }
-
-    fn take(&self, bytes: u64) -> Result<()> {
         let within = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
         if let Err(used) = self.used.fetch_update(Relaxed, Relaxed, within) {
-            let Self {
-                owner,
-                place,
-                limit,
+            return Err(Shortage {
+                budget: Some(self),
+                used,
+                limit: self.limit,
+                temporary: used.saturating_sub(self.lasting.load(Relaxed)),
+            });
+        }
+        let taken = match &self.above {
+            Above::Parent(parent) => parent.take(bytes),
+            Above::Host {
+                footprint,
+                priority,
                 ..
-            } = self;
-            return Err(error!(
-                MemoryLimit,
-                "{bytes} bytes wanted{place}, but the {owner} uses {used} of the {limit} allowed"
-            )
-            .with_figure("wanted_bytes", bytes)
-            .with_figure("used_bytes", used)
-            .with_figure("allowed_bytes", *limit));
-        }
-        match &self.parent {
-            Some(parent) => parent.take(bytes).inspect_err(|_| {
-                self.used.fetch_sub(bytes, Relaxed);
+            } => footprint.take(bytes, *priority).map_err(|used| Shortage {
+                budget: None,
+                used,
+                limit: footprint.limit,
+                temporary: (footprint.reserved.load(Relaxed))
+                    .saturating_sub(footprint.lasting.load(Relaxed)),
             }),
-            None => Ok(()),
+            Above::Gpu(_) => Ok(()),
+        };
+        if taken.is_err() {
+            self.used.fetch_sub(bytes, Relaxed);
         }
+        taken
     }
 
-    fn give_back(&self, bytes: u64) {
-        self.used.fetch_sub(bytes, Relaxed);
-        if let Some(parent) = &self.parent {
-            parent.give_back(bytes);
-        }
+    /// The counts of used bytes, from this budget's up to the footprint's.
+    fn used_counts(&self) -> impl Iterator<Item = &AtomicU64> {
+        let footprint = self.footprint().map(|footprint| &footprint.reserved);
+        self.lineage().map(|budget| &budget.used).chain(footprint)
+    }
+
+    /// The counts of lasting bytes, from this budget's up to the footprint's.
+    fn lasting_counts(&self) -> impl Iterator<Item = &AtomicU64> {
+        let footprint = self.footprint().map(|footprint| &footprint.lasting);
+        self.lineage()
+            .map(|budget| &budget.lasting)
+            .chain(footprint)
     }
 }
 
 /// Bytes that count against a budget until this drops.
-#[derive(Debug)]
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
     bytes: u64,
+    is_lasting: bool,
 }
 
 impl Reservation {
-    pub(super) fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    /// Says that the bytes outlive their call, so that nobody is told to wait for them.
+    pub(crate) fn lasting(mut self) -> Self {
+        if !std::mem::replace(&mut self.is_lasting, true) {
+            for count in self.budget.lasting_counts() {
+                count.fetch_add(self.bytes, Relaxed);
+            }
+        }
+        self
     }
 
     /// Moves some of the bytes into a reservation of their own.
@@ -157,13 +319,26 @@ impl Reservation {
         Self {
             budget: self.budget.clone(),
             bytes,
+            is_lasting: self.is_lasting,
         }
+    }
+
+    /// Makes it `bytes`, whatever the limits. This is for the reply to a call that has taken effect.
+    pub(super) fn force_to(&mut self, bytes: u64) {
+        debug_assert!(!self.is_lasting);
+        for count in self.budget.used_counts() {
+            count.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        }
+        self.bytes = bytes;
     }
 
     /// From now on the bytes count against the server alone.
     pub(crate) fn hand_to_server(&mut self) {
-        while let Some(parent) = self.budget.parent.clone() {
+        while let Some(parent) = self.budget.parent().cloned() {
             self.budget.used.fetch_sub(self.bytes, Relaxed);
+            if self.is_lasting {
+                self.budget.lasting.fetch_sub(self.bytes, Relaxed);
+            }
             self.budget = parent;
         }
     }
@@ -171,7 +346,13 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.budget.give_back(self.bytes);
+        if self.bytes == 0 {
+            return;
+        }
+        let lasting = self.budget.lasting_counts().filter(|_| self.is_lasting);
+        for count in lasting.chain(self.budget.used_counts()) {
+            count.fetch_sub(self.bytes, Relaxed);
+        }
     }
 }
 
@@ -184,7 +365,7 @@ mod tests {
         let server = Budget::server(100);
         let session = server.child("session", [100; 2]);
         let _other = server.reserve(60).unwrap();
-        let refusal = session.reserve(50).unwrap_err();
+        let refusal = session.reserve(50).err().unwrap();
         assert_eq!(refusal.figures["used_bytes"], 60);
         assert_eq!((session.used(), server.used()), (0, 60));
     }
@@ -199,5 +380,28 @@ mod tests {
         assert_eq!((session.used(), server.used()), (10, 40));
         drop((whole, part));
         assert_eq!((session.used(), server.used()), (0, 0));
+    }
+
+    #[test]
+    fn a_refusal_is_temporary_only_if_calls_in_flight_hold_what_is_missing() {
+        let server = Budget::server(100);
+        let _weights = server.reserve(60).unwrap().lasting();
+        let _running = server.reserve(30).unwrap();
+        let is_temporary = |bytes| server.reserve(bytes).err().unwrap().is_temporary;
+        assert_eq!([11, 40, 41].map(is_temporary), [true, true, false]);
+    }
+
+    #[test]
+    fn a_full_server_leaves_room_for_messages_and_they_leave_room_for_calls() {
+        const MIB: u64 = 1 << 20;
+        let server = Budget::server(100 * MIB);
+        let messages = server.sibling(u64::MAX, Priority::LargeMessages);
+        let calls = server.sibling(u64::MAX, Priority::SmallCalls);
+        let mut tensors = server.reserve(100 * MIB).unwrap();
+        let _in_flight = messages.reserve(24 * MIB).unwrap();
+        assert!(messages.reserve(1).is_err());
+        assert!(calls.reserve(8 * MIB).is_ok());
+        drop(tensors.split_off(12 * MIB));
+        assert!(server.reserve(1).is_err());
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memmap2::Mmap;
 
-use super::heap::Lines;
+use super::heap::HeapBuffer;
 use super::pool::Lease;
 
 /// Unless it is mapped, a buffer starts on a cache line. A new one may hold another tensor's old
@@ -19,7 +19,7 @@ pub(crate) struct Buffer {
 }
 
 enum Backing {
-    Heap(Lines),
+    Heap(HeapBuffer),
     Pooled(Lease),
     Mapped(Arc<MappedFile>, usize),
     /// Only its backend knows what this is.
@@ -28,7 +28,7 @@ enum Backing {
 
 impl Buffer {
     pub(super) fn heap(len: usize) -> Self {
-        let backing = Backing::Heap(Lines::new(len));
+        let backing = Backing::Heap(HeapBuffer::new(len));
         Self { backing, len }
     }
 
@@ -61,13 +61,17 @@ impl Buffer {
         self.len
     }
 
+    pub(crate) fn is_on_heap(&self) -> bool {
+        matches!(self.backing, Backing::Heap(_))
+    }
+
     pub(crate) fn is_mapped(&self) -> bool {
         matches!(self.backing, Backing::Mapped(..))
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
         let bytes = match &self.backing {
-            Backing::Heap(lines) => lines.bytes(),
+            Backing::Heap(buffer) => buffer.bytes(),
             Backing::Pooled(lease) => lease.bytes(),
             Backing::Mapped(file, start) => &file.map[*start..],
             Backing::Device(_) => unreachable!("the host cannot read a GPU's memory"),
@@ -77,7 +81,7 @@ impl Buffer {
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         let bytes = match &mut self.backing {
-            Backing::Heap(lines) => lines.bytes_mut(),
+            Backing::Heap(buffer) => buffer.bytes_mut(),
             Backing::Pooled(lease) => lease.bytes_mut(),
             Backing::Mapped(..) => unreachable!("a mapped buffer goes straight into a Storage"),
             Backing::Device(_) => unreachable!("the host cannot write a GPU's memory"),

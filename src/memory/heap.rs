@@ -1,96 +1,106 @@
-//! Small buffers, which live on the heap, and how much spare space that keeps.
+//! The heap: small buffers, and how many pages the allocator holds.
+//!
+//! The `tenside` binary uses jemalloc, which can say what it holds and give spare pages back. A
+//! program that embeds the server has a heap of its own, which is not measured.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use bytemuck::{Pod, Zeroable};
 
 use crate::transport::CONNECTION_WINDOW;
 
-/// The heap's spare pages go back to the system once this much, and an eighth of the most that was
-/// held, has been freed. No budget counts them, and large buffers cannot use them.
-const WORTH_TRIMMING: usize = 16 << 20;
+static IS_MEASURED: AtomicBool = AtomicBool::new(false);
+static RESERVED_BYTES: AtomicU64 = AtomicU64::new(0);
 
-static HELD: AtomicUsize = AtomicUsize::new(0);
-/// Since the last trim.
-static MOST_HELD: AtomicUsize = AtomicUsize::new(0);
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
 
-const CACHE_LINE: usize = 64;
+/// A buffer on the heap that starts on a cache line.
+pub(super) struct HeapBuffer {
+    lines: Box<[CacheLine]>,
+    _counted: HeapUse,
+}
 
-/// At least the bytes asked for, from the start of a cache line. The allocator takes several times
-/// as long if it is asked for that alignment.
-pub(super) struct Lines(Box<[u8]>, #[expect(dead_code)] HeapUse);
-
-impl Lines {
+impl HeapBuffer {
     pub(super) fn new(len: usize) -> Self {
-        Self(vec![0; len + CACHE_LINE - 1].into(), HeapUse::new(len))
-    }
-
-    fn start(&self) -> usize {
-        self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE
+        Self {
+            lines: bytemuck::zeroed_slice_box(len.div_ceil(size_of::<CacheLine>())),
+            _counted: HeapUse::new(len as u64),
+        }
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        &self.0[self.start()..]
+        bytemuck::cast_slice(&self.lines)
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        let start = self.start();
-        &mut self.0[start..]
+        bytemuck::cast_slice_mut(&mut self.lines)
     }
 }
 
-/// Stands for this many bytes of the heap, until it drops.
-pub(super) struct HeapUse(usize);
+/// Marks bytes of the heap that a reservation pays for, so that they do not count again as overhead.
+pub(crate) struct HeapUse(u64);
 
 impl HeapUse {
-    pub(super) fn new(size: usize) -> Self {
-        let held = HELD.fetch_add(size, Relaxed) + size;
-        if held > MOST_HELD.load(Relaxed) {
-            MOST_HELD.fetch_max(held, Relaxed);
-        }
-        Self(size)
+    pub(crate) fn new(bytes: u64) -> Self {
+        RESERVED_BYTES.fetch_add(bytes, Relaxed);
+        Self(bytes)
     }
 }
 
 impl Drop for HeapUse {
     fn drop(&mut self) {
-        let size = self.0;
-        let (held, most) = (
-            HELD.fetch_sub(size, Relaxed) - size,
-            MOST_HELD.load(Relaxed),
-        );
-        if most.saturating_sub(held) > WORTH_TRIMMING.max(most / 8) {
-            MOST_HELD.store(held, Relaxed);
-            trim();
+        RESERVED_BYTES.fetch_sub(self.0, Relaxed);
+    }
+}
+
+/// The sum of every [`HeapUse`].
+pub(super) fn reserved_bytes() -> u64 {
+    RESERVED_BYTES.load(Relaxed)
+}
+
+/// Counts the whole heap against the memory limit from now on. This is for a process that has
+/// jemalloc as its global allocator, and runs one server and nothing else.
+pub(crate) fn measure_heap() {
+    IS_MEASURED.store(true, Relaxed);
+    // The thread gives an idle server's spare pages back. macOS lacks it.
+    if let Err(cause) = tikv_jemalloc_ctl::background_thread::write(true) {
+        tracing::debug!(%cause, "the allocator has no background thread");
+    }
+}
+
+/// The pages that the allocator holds, whether they are in use, partly used or spare. Asking takes
+/// tens of microseconds.
+pub(super) fn resident_bytes() -> u64 {
+    if !IS_MEASURED.load(Relaxed) {
+        return 0;
+    }
+    let refreshed = tikv_jemalloc_ctl::epoch::advance();
+    let resident = refreshed.and_then(|_| tikv_jemalloc_ctl::stats::resident::read());
+    resident.expect("jemalloc is built with its statistics") as u64
+}
+
+/// Gives the allocator's spare pages back to the system.
+#[allow(unsafe_code)]
+pub(super) fn purge() {
+    /// 4096 is `MALLCTL_ARENAS_ALL`.
+    const PURGE_ALL: &CStr = c"arena.4096.purge";
+    if IS_MEASURED.load(Relaxed) {
+        // SAFETY: the name ends in a NUL, and this command neither reads nor writes a value.
+        unsafe {
+            tikv_jemalloc_sys::mallctl(PURGE_ALL.as_ptr(), null_mut(), null_mut(), null_mut(), 0);
         }
     }
 }
 
-/// Bounds the free space atop each thread's heap, which [`trim`] does not reach. Left to itself, glibc
-/// keeps up to 64 MiB there once it has seen a large message. This is for the whole process.
-#[allow(unsafe_code)]
-pub(crate) fn bound_spare_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: these settings change only when memory is taken from the system and given back.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, WORTH_TRIMMING as i32);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, WORTH_TRIMMING as i32);
-    }
-}
-
-/// Frames are allocated and freed a window's worth at a time, and glibc gives each lot back to the
-/// kernel, which makes a transfer several times slower. Once it has seen a block freed, it keeps up to
-/// twice that much: see "dynamic mmap threshold" in mallopt(3). The block is never touched.
-/// This does nothing after [`bound_spare_heap`], which fixes the thresholds.
+/// For programs that use the library with glibc's allocator. Frames are allocated and freed a
+/// window's worth at a time, and glibc gives each lot back to the kernel, which makes a transfer
+/// several times slower. Once it has seen a block freed, it keeps up to twice that much: see "dynamic
+/// mmap threshold" in mallopt(3). The block is never touched.
 pub(crate) fn keep_freed_frames() {
     let block = Vec::<u8>::with_capacity(2 * CONNECTION_WINDOW as usize);
     drop(std::hint::black_box(block));
-}
-
-/// By itself, glibc gives back only the top of each heap.
-#[allow(unsafe_code)]
-fn trim() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

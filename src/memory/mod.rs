@@ -2,6 +2,8 @@
 
 mod budget;
 mod buffer;
+mod eviction;
+mod footprint;
 mod heap;
 mod huge_pages;
 mod pool;
@@ -9,7 +11,8 @@ mod transit;
 
 pub(crate) use budget::{Budget, Reservation};
 pub(crate) use buffer::{Buffer, MappedFile};
-pub(crate) use heap::{bound_spare_heap, keep_freed_frames};
+pub(crate) use eviction::{Evictable, HoldsMemory};
+pub(crate) use heap::{HeapUse, keep_freed_frames, measure_heap};
 pub(crate) use huge_pages::advise_huge_pages;
 pub(crate) use pool::Pool;
-pub(crate) use transit::{Room, Transit};
+pub(crate) use transit::{LARGE_MESSAGE_BYTES, ReplyRoom, Transit};

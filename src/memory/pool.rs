@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
+use super::footprint::Footprint;
 use super::{Budget, Buffer, MappedFile};
 use crate::error::{Result, error};
 
@@ -24,7 +25,10 @@ const IDLE_TIME: Duration = Duration::from_secs(5);
 /// nobody has reserved, and at most a quarter of the server's limit.
 pub(crate) struct Pool {
     server: Arc<Budget>,
+    footprint: Arc<Footprint>,
     idle: Mutex<Idle>,
+    /// Changes only while `idle` is locked.
+    idle_bytes: AtomicU64,
     mapped_bytes: Arc<AtomicU64>,
 }
 
@@ -32,17 +36,21 @@ pub(crate) struct Pool {
 struct Idle {
     /// Oldest first, each with the time at which it expires.
     buffers: VecDeque<(Pages, Instant)>,
-    bytes: u64,
     draining: bool,
 }
 
 impl Pool {
     pub(crate) fn new(server: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self {
+        let footprint = server.footprint().expect("a pool is on the host").clone();
+        let pool = Arc::new(Self {
             server,
+            footprint,
             idle: Mutex::default(),
+            idle_bytes: AtomicU64::new(0),
             mapped_bytes: Arc::default(),
-        })
+        });
+        pool.footprint.pool.get_or_init(|| Arc::downgrade(&pool));
+        pool
     }
 
     pub(crate) fn budget(&self) -> &Arc<Budget> {
@@ -54,11 +62,36 @@ impl Pool {
             self.yield_room();
             return Ok(Buffer::heap(len));
         }
-        let reused = self.idle.lock().take(len);
+        let reused = self.take_idle(len);
         self.yield_room();
-        let pages = Some(reused.map_or_else(|| Pages::new(len), Ok)?);
-        let pool = self.clone();
-        Ok(Buffer::pooled(Lease { pages, pool }, len))
+        let pages = reused.map_or_else(|| Pages::new(len), Ok)?;
+        let waste = (pages.len - len) as u64;
+        self.footprint.pool_waste.fetch_add(waste, Relaxed);
+        let lease = Lease {
+            pages: Some(pages),
+            waste,
+            pool: self.clone(),
+        };
+        Ok(Buffer::pooled(lease, len))
+    }
+
+    /// The most recently freed buffer that wastes little.
+    fn take_idle(&self, len: usize) -> Option<Pages> {
+        let fits = len..=len + len / 16;
+        let mut idle = self.idle.lock();
+        let mut buffers = idle.buffers.iter();
+        let index = buffers.rposition(|(pages, _)| fits.contains(&pages.len))?;
+        self.remove(&mut idle, index)
+    }
+
+    fn remove(&self, idle: &mut Idle, index: usize) -> Option<Pages> {
+        let (pages, _) = idle.buffers.remove(index)?;
+        self.idle_bytes.fetch_sub(pages.len as u64, Relaxed);
+        Some(pages)
+    }
+
+    fn idle_bytes(&self) -> u64 {
+        self.idle_bytes.load(Relaxed)
     }
 
     /// Maps a file of a volume that the operator has marked `mmap`.
@@ -71,8 +104,10 @@ impl Pool {
     }
 
     pub(super) fn yield_room(&self) {
-        let room = self.server.limit().saturating_sub(self.server.used());
-        self.evict_while(|idle| idle.bytes > room);
+        let room = self.footprint.room();
+        if self.idle_bytes() > room {
+            self.evict_while(|_| self.idle_bytes() > room);
+        }
     }
 
     /// Unmapping is slow, so it happens outside the lock.
@@ -80,7 +115,7 @@ impl Pool {
         loop {
             let mut idle = self.idle.lock();
             let oldest = idle.buffers.front().is_some() && too_much(&idle);
-            let Some(pages) = oldest.then(|| idle.remove(0)).flatten() else {
+            let Some(pages) = oldest.then(|| self.remove(&mut idle, 0)).flatten() else {
                 return;
             };
             drop(idle);
@@ -94,7 +129,7 @@ impl Pool {
             return;
         }
         let mut idle = self.idle.lock();
-        idle.bytes += pages.len as u64;
+        self.idle_bytes.fetch_add(pages.len as u64, Relaxed);
         idle.buffers.push_back((pages, Instant::now() + IDLE_TIME));
         if !idle.draining {
             let pool = self.clone();
@@ -102,7 +137,7 @@ impl Pool {
             idle.draining = thread.spawn(move || pool.drain()).is_ok();
         }
         drop(idle);
-        self.evict_while(|idle| idle.bytes > cap || idle.buffers.len() > MOST_IDLE_BUFFERS);
+        self.evict_while(|idle| self.idle_bytes() > cap || idle.buffers.len() > MOST_IDLE_BUFFERS);
     }
 
     /// Runs only while there are idle buffers, so that an idle server never wakes.
@@ -120,22 +155,6 @@ impl Pool {
     }
 }
 
-impl Idle {
-    /// The most recently freed buffer that wastes little, since no budget counts the waste.
-    fn take(&mut self, len: usize) -> Option<Pages> {
-        let fits = len..=len + len / 16;
-        let mut buffers = self.buffers.iter();
-        let index = buffers.rposition(|(pages, _)| fits.contains(&pages.len))?;
-        self.remove(index)
-    }
-
-    fn remove(&mut self, index: usize) -> Option<Pages> {
-        let (pages, _) = self.buffers.remove(index)?;
-        self.bytes -= pages.len as u64;
-        Some(pages)
-    }
-}
-
 /// An anonymous mapping, in huge pages as far as whole ones fit.
 struct Pages {
     map: MmapMut,
@@ -145,6 +164,8 @@ struct Pages {
 
 impl Pages {
     fn new(len: usize) -> Result<Self> {
+        let whole_pages = len.checked_next_multiple_of(rustix::param::page_size());
+        let len = whole_pages.unwrap_or(len);
         let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
         let map = MmapMut::map_anon(len.saturating_add(slack)).map_err(|cause| {
             error!(MemoryLimit, "the system refused {len} bytes: {cause}")
@@ -154,6 +175,8 @@ impl Pages {
         // Only advice: a kernel without huge pages refuses it, and small pages still work.
         #[cfg(target_os = "linux")]
         if slack > 0 {
+            // A kernel that uses huge pages everywhere would otherwise fill the slack too.
+            let _ = map.advise(memmap2::Advice::NoHugePage);
             let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
         }
         Ok(Self { map, start, len })
@@ -163,6 +186,8 @@ impl Pages {
 /// Pages that go back to their pool when dropped.
 pub(super) struct Lease {
     pages: Option<Pages>,
+    /// By how much the pages are larger than the buffer.
+    waste: u64,
     pool: Arc<Pool>,
 }
 
@@ -183,6 +208,8 @@ impl Drop for Lease {
         if let Some(pages) = self.pages.take() {
             self.pool.keep(pages);
         }
+        let waste = &self.pool.footprint.pool_waste;
+        waste.fetch_sub(self.waste, Relaxed);
     }
 }
 
@@ -207,9 +234,19 @@ mod tests {
         let server = Budget::server(64 << 20);
         let pool = Pool::new(server.clone());
         drop(pool.allocate(8 * MIB).unwrap());
-        assert_eq!(pool.idle.lock().bytes, 8 << 20);
+        assert_eq!(pool.idle_bytes(), 8 << 20);
         let _reserved = server.reserve(60 << 20).unwrap();
-        let _buffer = pool.allocate(60 * MIB).unwrap();
-        assert_eq!(pool.idle.lock().bytes, 0);
+        assert_eq!(pool.idle_bytes(), 0);
+    }
+
+    #[test]
+    fn what_a_reused_buffer_wastes_is_overhead() {
+        let server = Budget::server(64 << 20);
+        let pool = Pool::new(server.clone());
+        drop(pool.allocate(4 * MIB).unwrap());
+        let smaller = pool.allocate(4 * MIB - 100_000).unwrap();
+        assert_eq!(server.overhead(), 100_000);
+        drop(smaller);
+        assert_eq!(server.overhead(), 0);
     }
 }

@@ -1,79 +1,215 @@
-//! Room for requests and replies on their way, whose buffers are gRPC's.
+//! Memory for connections, calls, and the requests and replies on their way.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::heap::HeapUse;
-use super::{Budget, Pool, Reservation};
-use crate::error::{Result, error};
+use bytes::Bytes;
+
+use super::footprint::Priority;
+use super::{Budget, Buffer, Evictable, HoldsMemory, Pool, Reservation};
+use crate::error::{Error, Result, error};
 
 /// A smaller message is never shed for its size, so small calls get past large ones.
-const LARGE_MESSAGE_BYTES: usize = 16 << 10;
-/// This much may lie outside the server's memory limit, and the rest counts against that too.
-const ALLOWANCE: u64 = 32 << 20;
+pub(crate) const LARGE_MESSAGE_BYTES: usize = 16 << 10;
+/// Roughly what a call takes of the heap: its task, its headers, and a small request and reply.
+const CALL_BYTES: u64 = 32 << 10;
+/// Roughly what a small piece of a stream's backlog takes besides its bytes.
+const PIECE_BYTES: u64 = 256;
+/// A message that has not moved for this long gives way to one that needs its room.
+const STALL_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Transit {
-    budget: Arc<Budget>,
     pool: Arc<Pool>,
+    /// Large messages as they are on the wire. This has the limit `--max-transit-size`.
+    messages: Arc<Budget>,
+    /// What large messages take once they are decoded, or before they are encoded.
+    decoded: Arc<Budget>,
+    /// The buffers of connections that may send large frames.
+    large_frames: Arc<Budget>,
+    /// Connections, calls and small messages.
+    small: Arc<Budget>,
 }
 
-pub(crate) struct Room {
-    reservation: Reservation,
-    _excess: Option<Reservation>,
-    _heap: HeapUse,
+/// Memory for a reply that is yet to be made.
+pub(crate) struct ReplyRoom {
+    encoded: Reservation,
+    _unencoded: Reservation,
 }
 
-impl Room {
-    pub(crate) fn bytes(&self) -> usize {
-        self.reservation.bytes() as usize
+/// A refusal that waiting may cure is overload.
+fn shed(error: Error, what: impl FnOnce() -> String) -> Error {
+    match error.is_temporary {
+        true => error!(Overloaded, "there is no room for {}", what()),
+        false => error,
     }
+}
+
+fn reserve_in_flight(budget: &Arc<Budget>, bytes: usize) -> Result<Reservation> {
+    let what = || format!("{bytes} more bytes of requests and replies in flight");
+    let reserved = budget.reserve_buffers(bytes as u64);
+    reserved.map_err(|error| shed(error, what))
 }
 
 impl Transit {
     pub(crate) fn new(limit: u64, pool: Arc<Pool>) -> Self {
+        let server = pool.budget();
+        let large_frames_limit = (server.limit() / 64).max(4 << 20);
         Self {
-            budget: Budget::server(limit),
+            messages: server.sibling(limit, Priority::LargeMessages),
+            decoded: server.sibling(u64::MAX, Priority::LargeMessages),
+            large_frames: server.sibling(large_frames_limit, Priority::LargeMessages),
+            small: server.sibling(u64::MAX, Priority::SmallCalls),
             pool,
         }
     }
 
+    /// By large messages.
     pub(crate) fn used(&self) -> u64 {
-        self.budget.used()
+        self.messages.used()
     }
 
-    /// For a message that is yet to come or to be made. A small one needs none.
-    pub(crate) fn reserve(&self, bytes: usize) -> Result<Option<Room>> {
-        if bytes < LARGE_MESSAGE_BYTES {
+    /// For the buffers that a connection may grow. One with large frames is a luxury, which a few
+    /// connections get while there is room.
+    pub(crate) fn reserve_connection(
+        &self,
+        bytes: u64,
+        has_large_frames: bool,
+    ) -> Option<Reservation> {
+        let budget = match has_large_frames {
+            true => &self.large_frames,
+            false => &self.small,
+        };
+        budget.reserve(bytes).ok().map(Reservation::lasting)
+    }
+
+    /// Refuses a call for which the heap has no room. What it then takes is measured as overhead. A
+    /// stream may stay open for long, so it leaves room for short calls.
+    pub(crate) fn admit_call(&self, is_stream: bool) -> Result<()> {
+        let budget = match is_stream {
+            true => &self.decoded,
+            false => &self.small,
+        };
+        match budget.reserve(CALL_BYTES) {
+            Ok(_) => Ok(()),
+            Err(_) => Err(error!(Overloaded, "there is no memory for another call")),
+        }
+    }
+
+    /// For a message that may still be shed.
+    pub(crate) fn message_buffer(&self, len: usize) -> Result<MessageBuffer> {
+        self.buffer(reserve_in_flight(self.budget_for(len), len)?, len)
+    }
+
+    fn budget_for(&self, len: usize) -> &Arc<Budget> {
+        match len < LARGE_MESSAGE_BYTES {
+            true => &self.small,
+            false => &self.messages,
+        }
+    }
+
+    /// For bytes that a stream has sent and its call has not read, with `waiting` bytes before them.
+    pub(crate) fn backlog_buffer(&self, len: usize, waiting: usize) -> Result<MessageBuffer> {
+        let budget = self.budget_for(waiting + len);
+        self.buffer(reserve_in_flight(budget, len + PIECE_BYTES as usize)?, len)
+    }
+
+    /// For what a large request is about to decode to.
+    pub(crate) fn reserve_decoded(&self, bytes: usize) -> Result<Reservation> {
+        let reservation = reserve_in_flight(&self.decoded, bytes)?;
+        self.pool.yield_room();
+        Ok(reservation)
+    }
+
+    /// For a reply of up to `encoded` bytes, which takes `unencoded` more while it is made. A small
+    /// one needs none.
+    pub(crate) fn reserve_reply(
+        &self,
+        encoded: usize,
+        unencoded: usize,
+    ) -> Result<Option<ReplyRoom>> {
+        if encoded < LARGE_MESSAGE_BYTES {
             return Ok(None);
         }
-        let shed = |_| {
-            error!(
-                Overloaded,
-                "there is no room for {bytes} more bytes of requests and replies in flight"
-            )
-        };
-        let reservation = self.budget.reserve(bytes as u64).map_err(shed)?;
-        let excess = self.used().saturating_sub(ALLOWANCE).min(bytes as u64);
-        let _excess = match (excess > 0)
-            .then(|| self.pool.budget().reserve(excess))
-            .transpose()
-        {
-            // Waiting for other messages would not help this one.
-            Err(error) if bytes as u64 > ALLOWANCE => return Err(error),
-            reserved => reserved.map_err(shed)?.inspect(|_| self.pool.yield_room()),
-        };
-        Ok(Some(Room {
-            reservation,
-            _excess,
-            _heap: HeapUse::new(bytes),
+        Ok(Some(ReplyRoom {
+            encoded: reserve_in_flight(&self.messages, encoded)?,
+            _unencoded: match unencoded {
+                0 => self.decoded.reserve_buffers(0)?,
+                _ => self.reserve_decoded(unencoded)?,
+            },
         }))
     }
 
-    /// For a message that has been made.
-    pub(crate) fn charge(&self, bytes: usize) -> Room {
-        Room {
-            reservation: self.budget.charge(bytes as u64),
-            _excess: None,
-            _heap: HeapUse::new(bytes),
-        }
+    /// For a large reply that has been made. Its call may have taken effect, so no limit refuses it.
+    pub(crate) fn reply_buffer(
+        &self,
+        room: Option<&mut ReplyRoom>,
+        len: usize,
+    ) -> Result<MessageBuffer> {
+        let mut reservation = match room {
+            Some(room) => room.encoded.split_off(room.encoded.bytes()),
+            None => self.messages.reserve_buffers(0)?,
+        };
+        reservation.force_to(len as u64);
+        self.buffer(reservation, len)
+    }
+
+    fn buffer(&self, reservation: Reservation, len: usize) -> Result<MessageBuffer> {
+        Ok(MessageBuffer {
+            buffer: self.pool.allocate(len)?,
+            filled: 0,
+            reservation,
+        })
+    }
+
+    /// Holds large messages that wait for a caller, and lets them be evicted if the caller stalls.
+    pub(crate) fn unless_stalled<T: HoldsMemory>(&self, value: T) -> Evictable<T> {
+        Evictable::new(value, &self.messages, STALL_GRACE)
+    }
+}
+
+/// A message's bytes, which count against the limits for as long as any slice of them lives.
+pub(crate) struct MessageBuffer {
+    // Declared first so that it is freed before its reservation is.
+    buffer: Buffer,
+    /// The rest may hold old bytes, and is never shown.
+    filled: usize,
+    reservation: Reservation,
+}
+
+impl MessageBuffer {
+    pub(crate) fn missing(&self) -> usize {
+        self.buffer.len() - self.filled
+    }
+
+    /// `bytes` are no more than are missing.
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
+        self.buffer.bytes_mut()[self.filled..][..bytes.len()].copy_from_slice(bytes);
+        self.filled += bytes.len();
+    }
+
+    /// Lends the part that is missing to `write`, which says how many bytes it wrote there.
+    pub(crate) fn fill<E>(
+        &mut self,
+        write: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+    ) -> Result<usize, E> {
+        let count = write(&mut self.buffer.bytes_mut()[self.filled..])?;
+        self.filled += count;
+        Ok(count)
+    }
+
+    pub(crate) fn into_bytes(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
+
+impl AsRef<[u8]> for MessageBuffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer.bytes()[..self.filled]
+    }
+}
+
+impl HoldsMemory for MessageBuffer {
+    fn held_bytes(&self) -> u64 {
+        self.reservation.bytes()
     }
 }

@@ -145,9 +145,21 @@ fn op_of(index: usize, step: &Step) -> Result<&Op> {
     })
 }
 
-/// Outputs count too.
+/// Checking copies the numbers that a request spells out. This counts them by the memory they take.
+pub(crate) fn operands_for_numbers(count: usize) -> usize {
+    count * size_of::<f64>() / BYTES_PER_OPERAND
+}
+
+/// Outputs count too, and so do the numbers of `create`.
 pub(crate) fn count_operands(steps: &[Step]) -> usize {
-    let operands = |step: &Step| step.op.as_ref().map_or(0, |op| op.operands().len());
+    let operands = |step: &Step| match &step.op {
+        None => 0,
+        Some(op @ Op::Create(create)) => {
+            op.operands().len()
+                + operands_for_numbers(create.values.len() + create.int_values.len())
+        }
+        Some(op) => op.operands().len(),
+    };
     steps
         .iter()
         .map(|step| operands(step) + step.outputs.len())

@@ -54,10 +54,14 @@ impl Plan {
     pub(crate) fn reserve(self, caller: &Arc<Budget>) -> Result<Reserved> {
         let reservations = self.schedule.devices.iter().map(|part| {
             let server = part.backend.budget();
-            Ok([
-                caller.on(server).reserve(part.peaks[1])?,
-                server.reserve(part.server_bytes)?,
-            ])
+            let callers_share = caller.on(server).reserve_buffers(part.peaks[1])?;
+            // Waiting frees nothing of the share that this very call has just reserved.
+            let servers_share = server.reserve_buffers(part.server_bytes).map_err(|error| {
+                let whole = part.peaks[1].saturating_add(part.server_bytes);
+                let is_temporary = error.is_temporary && server.could_hold(whole);
+                error.temporary_if(is_temporary)
+            })?;
+            Ok([callers_share, servers_share])
         });
         Ok(Reserved {
             reservations: reservations.collect::<Result<_>>()?,
@@ -244,8 +248,7 @@ impl Reserved {
         }
         for (place, queue) in run.queues.iter_mut().enumerate() {
             let here = || (0..fetch.len()).filter(|&nth| plan.place(fetch[nth].slot) == place);
-            let parts =
-                here().map(|nth| (&**results.storage_of(&fetch[nth]), bytes_of(&fetch[nth])));
+            let parts = here().map(|nth| (results.storage_of(&fetch[nth]), bytes_of(&fetch[nth])));
             let fetched = backend::fetch(&mut **queue, &parts.collect::<Vec<_>>())?;
             here()
                 .zip(fetched)

@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
 
 use super::{BYTES_PER_OPERAND, Precedent, Signature, count_operands, free_names};
 use crate::error::{Result, bail, ensure};
 use crate::proto::Step;
+use crate::proto::step::Op;
 
 pub(crate) struct StoredProgram {
     pub(crate) parameters: Vec<String>,
@@ -22,10 +24,31 @@ pub(crate) struct StoredProgram {
     precedent: Mutex<Option<Arc<Precedent>>>,
 }
 
+/// Leaves a step with no more memory than its contents. Decoded `data` is a slice of the request,
+/// and would keep all of that alive.
+fn compact(step: &mut Step) {
+    if let Some(Op::Create(create)) = &mut step.op {
+        create.data = Bytes::copy_from_slice(&create.data);
+        create.values.shrink_to_fit();
+        create.int_values.shrink_to_fit();
+    }
+}
+
+/// Roughly what a step's names, attributes and elements take.
+fn contents_bytes(step: &Step) -> usize {
+    let elements = match &step.op {
+        Some(Op::Create(create)) => {
+            create.data.len() + size_of_val(&*create.values) + size_of_val(&*create.int_values)
+        }
+        _ => 0,
+    };
+    (2 * step.encoded_len()).max(elements)
+}
+
 impl StoredProgram {
     pub(crate) fn new(
         parameters: Vec<String>,
-        steps: Vec<Step>,
+        mut steps: Vec<Step>,
         results: Vec<String>,
     ) -> Result<Self> {
         ensure!(
@@ -49,6 +72,8 @@ impl StoredProgram {
             .into_iter()
             .map(String::from)
             .collect();
+        steps.shrink_to_fit();
+        steps.iter_mut().for_each(compact);
         let result_set = results.iter().cloned().collect();
         Ok(Self {
             operands: count_operands(&steps),
@@ -81,7 +106,7 @@ impl StoredProgram {
         let names = lists.into_iter().flatten();
         let names = names.map(|name| BYTES_PER_OPERAND + 4 * name.len());
         let steps = self.steps.iter();
-        let steps = steps.map(|step| size_of::<Step>() + 2 * step.encoded_len());
+        let steps = steps.map(|step| size_of::<Step>() + contents_bytes(step));
         let operands = self.operands * (BYTES_PER_OPERAND + 2 * size_of::<String>());
         names.chain(steps).sum::<usize>() + operands
     }

@@ -1,27 +1,29 @@
 //! A connection's life: admission, TLS, HTTP/2, and an end that no client can put off.
 
-use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
-use hyper::server::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use parking_lot::Mutex;
+use h2::{Ping, PingPong};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::access::identity_of;
-use super::frames::{FrameFilter, MAX_PENDING_RESETS};
+use super::frames::{FrameFilter, MAX_PENDING_RESETS, ResetBudget};
 use super::listener::{Accept, Listener};
+use super::socket::{BoundedSocket, UnsentBytes};
 use super::stack::Stack;
 use crate::arena::Identity;
-use crate::transport::{CONNECTION_WINDOW, INBOUND_FRAME_BYTES, STREAM_WINDOW};
+use crate::memory::Reservation;
+use crate::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 
 /// How long a connection that has made no call gets to answer a request to leave.
 const PARTING: Duration = Duration::from_secs(1);
@@ -29,24 +31,18 @@ const PARTING: Duration = Duration::from_secs(1);
 /// sent data long after their calls ended. That number is this many times the limit on streams.
 const MAX_ERROR_RESET_ROUNDS: usize = 16;
 const MIN_ERROR_RESETS: usize = 1024;
+const MAX_HEADER_LIST_BYTES: u32 = 16 << 10;
+/// Larger frames make uploads faster, but h2 keeps a buffer for the largest that a connection sent.
+const LARGE_FRAME_BYTES: u32 = 256 << 10;
+/// HTTP/2's default, for connections that come when there is no room for large frames.
+const SMALL_FRAME_BYTES: u32 = 16 << 10;
+/// What rustls may keep of a reply that is not being read.
+const TLS_BUFFER_BYTES: u64 = 64 << 10;
 
 /// What a connection's calls know of it.
 pub(super) struct Peer {
     pub(super) certified: Identity,
-    has_called: AtomicBool,
-    /// Each frame of a reply holds this until it has been sent. It is replaced now and then, so one
-    /// that lives on shows a reply that nobody reads.
-    era: Mutex<Arc<()>>,
-}
-
-impl Peer {
-    pub(super) fn era(&self) -> Arc<()> {
-        self.era.lock().clone()
-    }
-
-    fn end_era(&self) -> Weak<()> {
-        Arc::downgrade(&std::mem::take(&mut *self.era.lock()))
-    }
+    pub(super) unsent: UnsentBytes,
 }
 
 pub(super) struct Connections {
@@ -92,85 +88,153 @@ impl Connections {
     async fn accept(self: Arc<Self>, listener: impl Accept + 'static, may_use_tls: bool) {
         let metrics = &self.stack.engine.metrics;
         while let Some(socket) = self.closing.run_until_cancelled(listener.next()).await {
-            let Ok(place) = self.room.clone().try_acquire_owned() else {
+            let tls = may_use_tls.then(|| self.stack.access.tls()).flatten();
+            let tls = tls.map(TlsAcceptor::from);
+            let place = self.room.clone().try_acquire_owned().ok();
+            let admitted = place.and_then(|place| Some((place, self.reserve_buffers(&tls)?)));
+            let Some((place, (frame_bytes, buffers))) = admitted else {
                 metrics.refused_connections.inc();
                 continue;
             };
-            let held = (place, metrics.connections.hold());
-            self.spawn(self.clone().greet(socket, may_use_tls).map(|()| drop(held)));
+            let held = (place, buffers, metrics.connections.hold());
+            let connection = self.clone().greet(socket, tls, frame_bytes);
+            self.spawn(connection.map(|()| drop(held)));
         }
     }
 
-    async fn greet(self: Arc<Self>, socket: impl Socket, may_use_tls: bool) {
-        let Some(tls) = may_use_tls.then(|| self.stack.access.tls()).flatten() else {
-            return self.serve(socket, None).await;
+    /// Chooses the largest frame that a new connection may send, and reserves what its buffers may
+    /// grow to: a frame that is being read, and one that waits for its call.
+    fn reserve_buffers(&self, tls: &Option<TlsAcceptor>) -> Option<(u32, Reservation)> {
+        let transit = &self.stack.engine.transit;
+        let tls_bytes = tls.as_ref().map_or(0, |_| TLS_BUFFER_BYTES);
+        [LARGE_FRAME_BYTES, SMALL_FRAME_BYTES]
+            .into_iter()
+            .find_map(|frame_bytes| {
+                let bytes = 2 * u64::from(frame_bytes) + tls_bytes;
+                let reserved = transit.reserve_connection(bytes, frame_bytes == LARGE_FRAME_BYTES);
+                Some((frame_bytes, reserved?))
+            })
+    }
+
+    async fn greet(
+        self: Arc<Self>,
+        socket: impl Socket,
+        tls: Option<TlsAcceptor>,
+        frame_bytes: u32,
+    ) {
+        let Some(tls) = tls else {
+            return self.serve(socket, None, frame_bytes).await;
         };
         let stall = self.stack.engine.limits().stall_timeout;
-        let handshake = timeout(stall, TlsAcceptor::from(tls).accept(socket));
+        let handshake = timeout(stall, tls.accept(socket));
         match self.closing.run_until_cancelled(handshake).await {
             Some(Ok(Ok(socket))) => {
                 let certified = identity_of(socket.get_ref().1);
-                self.serve(socket, certified).await;
+                self.serve(socket, certified, frame_bytes).await;
             }
             Some(Ok(Err(cause))) => tracing::debug!(?cause, "a TLS handshake failed"),
             _ => {}
         }
     }
 
-    async fn serve(&self, socket: impl Socket, certified: Identity) {
-        let peer = Arc::new(Peer {
-            certified,
-            has_called: AtomicBool::new(false),
-            era: Mutex::default(),
-        });
-        let service = hyper::service::service_fn(|request| {
-            peer.has_called.store(true, Relaxed);
-            self.stack
-                .clone()
-                .answer(request, peer.clone())
-                .map(Ok::<_, Infallible>)
-        });
-        let limits = self.stack.engine.limits();
-        let error_resets = MAX_ERROR_RESET_ROUNDS * limits.max_streams as usize;
+    async fn serve(&self, socket: impl Socket, certified: Identity, frame_bytes: u32) {
+        let engine = &self.stack.engine;
+        let limits = engine.limits();
+        let unsent = UnsentBytes::default();
+        let evicted = CancellationToken::new();
+        let socket = BoundedSocket::new(
+            socket,
+            frame_bytes as usize,
+            &engine.transit,
+            unsent.clone(),
+            evicted.clone(),
+        );
         let (socket, reset_budget) = FrameFilter::new(socket);
-        let connection = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .auto_date_header(false)
-            .initial_stream_window_size(STREAM_WINDOW)
+        let error_resets = MAX_ERROR_RESET_ROUNDS * limits.max_streams as usize;
+        let handshake = h2::server::Builder::new()
+            .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(INBOUND_FRAME_BYTES)
+            .max_frame_size(frame_bytes)
+            .max_header_list_size(MAX_HEADER_LIST_BYTES)
+            .max_send_buffer_size(STREAM_WINDOW as usize)
             .max_concurrent_streams(limits.max_streams)
             .max_pending_accept_reset_streams(MAX_PENDING_RESETS)
-            .max_local_error_reset_streams(error_resets.max(MIN_ERROR_RESETS))
-            .keep_alive_interval(limits.stall_timeout)
-            .keep_alive_timeout(limits.stall_timeout)
-            .serve_connection(TokioIo::new(socket), service);
-        let mut connection = std::pin::pin!(connection);
+            .max_local_error_reset_streams(Some(error_resets.max(MIN_ERROR_RESETS)))
+            .handshake(socket);
 
-        let (mut next_look, mut last_era, mut is_parting) =
-            (Instant::now() + limits.stall_timeout, Weak::new(), false);
+        let first_call_due = Instant::now() + limits.stall_timeout;
+        let mut connection = tokio::select! {
+            biased;
+            outcome = handshake => match outcome {
+                Ok(connection) => connection,
+                Err(cause) => return tracing::debug!(%cause, "an HTTP/2 handshake failed"),
+            },
+            () = self.closing.cancelled() => return,
+            () = sleep_until(first_call_due) => return,
+        };
+        let pings = connection.ping_pong().expect("nothing else has taken it");
+        let peer = Arc::new(Peer { certified, unsent });
+        tokio::select! {
+            biased;
+            () = self.take_calls(connection, reset_budget, peer, first_call_due) => {}
+            () = ping_until_unanswered(pings, limits.stall_timeout) => {
+                tracing::debug!("cut a connection that answers no ping");
+            }
+            () = evicted.cancelled() => tracing::debug!("cut a connection that reads no reply"),
+        }
+    }
+
+    /// Starts each call in a task of its own, until the connection closes.
+    async fn take_calls(
+        &self,
+        mut connection: h2::server::Connection<impl Socket, Bytes>,
+        reset_budget: ResetBudget,
+        peer: Arc<Peer>,
+        first_call_due: Instant,
+    ) {
+        let mut has_called = false;
+        let mut is_parting = false;
+        let mut silence_ends = first_call_due;
         loop {
-            let is_due = tokio::select! {
-                biased;
-                _ = reset_budget.drive(connection.as_mut()) => return,
-                () = self.closing.cancelled(), if !is_parting => false,
-                () = sleep_until(next_look) => true,
+            let was_silent = !has_called;
+            let accepting = poll_fn(|cx| {
+                while let Some(Ok((request, respond))) = ready!(connection.poll_accept(cx)) {
+                    has_called = true;
+                    tokio::spawn(self.stack.clone().answer(request, respond, peer.clone()));
+                }
+                Poll::Ready(())
+            });
+            let is_closing = {
+                let accepting = pin!(accepting);
+                tokio::select! {
+                    biased;
+                    () = reset_budget.drive(accepting) => return,
+                    () = self.closing.cancelled(), if !is_parting => true,
+                    () = sleep_until(silence_ends), if was_silent => false,
+                }
             };
-            let is_silent = !peer.has_called.load(Relaxed);
-            if is_due && (last_era.strong_count() > 0 || (is_silent && is_parting)) {
-                return tracing::debug!("cut a stalled connection");
+            if has_called && !is_closing {
+                continue;
             }
-            last_era = peer.end_era();
-            next_look = Instant::now()
-                + if is_silent {
-                    PARTING
-                } else {
-                    limits.stall_timeout
-                };
-            if !is_parting && (is_silent || !is_due) {
-                is_parting = true;
-                connection.as_mut().graceful_shutdown();
+            if is_parting {
+                return tracing::debug!("cut a connection that makes no call");
             }
+            is_parting = true;
+            silence_ends = Instant::now() + PARTING;
+            connection.graceful_shutdown();
+        }
+    }
+}
+
+/// A ping waits behind what has been written before it, so an answer also shows that the peer reads.
+async fn ping_until_unanswered(mut pings: PingPong, interval: Duration) {
+    loop {
+        sleep(interval).await;
+        match timeout(interval, pings.ping(Ping::opaque())).await {
+            Ok(Ok(_)) => {}
+            // The connection is ending by itself.
+            Ok(Err(_)) => return std::future::pending().await,
+            Err(_) => return,
         }
     }
 }

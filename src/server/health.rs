@@ -3,6 +3,7 @@
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use tokio::sync::watch;
+use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -30,7 +31,8 @@ pub(super) struct Health {
 impl Health {
     pub(super) fn new() -> Self {
         let (phase, receiver) = watch::channel(Phase::NotReady);
-        let service = HealthServer::new(HealthService(receiver));
+        let service =
+            HealthServer::new(HealthService(receiver)).accept_compressed(CompressionEncoding::Gzip);
         let routes = Routes::new(service.max_decoding_message_size(SMALL_REQUEST_BYTES));
         Self { phase, routes }
     }

@@ -13,19 +13,19 @@
 //! ```
 
 mod access;
-pub(crate) mod codec;
 mod config;
 mod connection;
 mod frames;
+pub(crate) mod grpc;
 mod health;
 mod listener;
 mod monitor;
 mod record;
 mod service;
+mod socket;
 mod stack;
 mod status;
 mod traces;
-mod transit;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -1,47 +1,103 @@
-//! `TensorService`: reads a call's headers, and hands its request to the engine.
+//! `TensorService`: reads a call's headers and its request, and hands them to the engine.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
-use tonic::server::NamedService;
-use tonic::{Request, Response, Status, Streaming};
+use futures_util::future::{BoxFuture, pending};
+use futures_util::stream::try_unfold;
+use futures_util::{FutureExt, StreamExt};
+use http::HeaderMap;
+use prost::{Message, Name};
 
-use self::generated::tensor_service_server::TensorService;
-pub(super) use self::generated::tensor_service_server::TensorServiceServer;
 use super::access::Credentials;
-use super::status::{receive_error, run_error, status};
+use super::grpc::{Outgoing, Reply, Requests};
+use super::status::run_error;
 use crate::arena::Caller;
-use crate::engine::{Call, Engine, OneStep};
+use crate::engine::{Answer, Call, Engine, OneStep};
 use crate::error::{Error, Result, ensure, error};
 use crate::proto::run_stream_response::Outcome;
-use crate::proto::upload_request::Part;
 use crate::proto::*;
-use crate::transport::Bypass;
 
-#[allow(clippy::all)]
-mod generated {
-    include!(concat!(env!("OUT_DIR"), "/server/tenside.v1.rs"));
-}
+pub(super) const SERVICE_NAME: &str = "tenside.v1.TensorService";
 
-pub(super) const SERVICE_NAME: &str = TensorServiceServer::<Service>::NAME;
-
-/// What the stack adds to a request that it has let in.
-type Admission = (Caller, Credentials);
-
-type Answer<T> = Result<Response<T>, Status>;
-type Answers<T> = BoxStream<'static, Result<T, Status>>;
-
-pub(super) struct Service {
+/// A call that the stack has let in.
+pub(super) struct Admitted {
     pub(super) engine: Arc<Engine>,
+    pub(super) headers: HeaderMap,
+    pub(super) caller: Caller,
+    pub(super) credentials: Credentials,
 }
 
-impl Service {
-    fn call<T>(&self, request: &Request<T>) -> Result<Call> {
-        let headers = request.metadata();
+/// Whether a method's call may stay open for as long as its caller likes.
+pub(super) fn is_stream(method: &str) -> bool {
+    matches!(method, "RunStream" | "Upload" | "Download" | "LoadStream")
+}
+
+/// Carries out a call of one of the [`METHODS`].
+pub(super) fn dispatch(
+    method: &str,
+    admitted: Admitted,
+    requests: Requests,
+) -> BoxFuture<'static, Result<Reply>> {
+    /// For a method with one request and one reply, which may or may not come as an [`Answer`].
+    macro_rules! unary {
+        (|$call:ident, $request:ident| -> $reply:ty $body:block) => {
+            unary(admitted, requests, |$call, $request| async move {
+                Ok(Answer::<$reply>::from($body))
+            })
+            .boxed()
+        };
+    }
+    /// For a method that is a program of one step.
+    macro_rules! one_step {
+        (|$request:ident| -> $reply:ident $step:block) => {
+            unary!(|call, $request| -> $reply {
+                let tensor = call.run_one($step).await?;
+                $reply { tensor }
+            })
+        };
+    }
+    match method {
+        "GetServerInfo" => {
+            unary!(|call, m| -> GetServerInfoResponse { call.get_server_info(m).await? })
+        }
+        "CreateSession" => unary!(|call, m| -> CreateSessionResponse { call.create_session(m)? }),
+        "GetSession" => unary!(|call, m| -> GetSessionResponse { call.get_session(m)? }),
+        "CloseSession" => unary!(|call, m| -> CloseSessionResponse { call.close_session(m)? }),
+
+        "Create" => one_step!(|m| -> CreateResponse { OneStep::create(m) }),
+        "View" => one_step!(|m| -> ViewResponse { OneStep::view(m)? }),
+        "Transpose" => one_step!(|m| -> TransposeResponse { OneStep::transpose(m) }),
+        "MatMul" => one_step!(|m| -> MatMulResponse { OneStep::matmul(m) }),
+        "ToDtype" => one_step!(|m| -> ToDtypeResponse { OneStep::to_dtype(m) }),
+
+        "Run" => unary!(|call, m| -> RunResponse { call.run(m).await? }),
+        "RunStream" => run_stream(admitted, requests).boxed(),
+        "RegisterProgram" => {
+            unary!(|call, m| -> RegisterProgramResponse { call.register_program(m)? })
+        }
+
+        "Upload" => upload(admitted, requests).boxed(),
+        "GetUpload" => unary!(|call, m| -> GetUploadResponse { call.get_upload(m)? }),
+        "Download" => download(admitted, requests).boxed(),
+
+        "GetTensor" => unary!(|call, m| -> GetTensorResponse { call.get_tensor(m)? }),
+        "GetProgram" => unary!(|call, m| -> GetProgramResponse { call.get_program(m)? }),
+        "List" => unary!(|call, m| -> ListResponse { call.list(m)? }),
+        "Release" => unary!(|call, m| -> ReleaseResponse { call.release(m)? }),
+
+        "Load" => unary!(|call, m| -> LoadResponse { call.load(m).await? }),
+        "LoadStream" => load_stream(admitted, requests).boxed(),
+        "Save" => unary!(|call, m| -> SaveResponse { call.save(m).await? }),
+
+        _ => unreachable!("{method} is in the protos, and has no handler"),
+    }
+}
+
+impl Admitted {
+    fn start(&self) -> Result<Call> {
         // A value that is not ASCII is no number and no id either.
-        let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
+        let header = |name| Some(self.headers.get(name)?.to_str().unwrap_or("?"));
         if let Some(text) = header(MIN_REVISION_HEADER) {
             let needed: u64 = text.parse().map_err(|_| {
                 error!(
@@ -56,162 +112,97 @@ impl Service {
             );
         }
         self.engine
-            .call(admission(request).0.clone(), header(SESSION_HEADER))
-    }
-
-    async fn answer<T, R, F>(
-        &self,
-        request: Request<T>,
-        handle: impl FnOnce(Call, T) -> F,
-    ) -> Answer<R>
-    where
-        F: Future<Output = Result<R>>,
-    {
-        let call = self.call(&request).map_err(status)?;
-        let reply = guarded(async { handle(call, request.into_inner()).await }).await;
-        reply.map(Response::new).map_err(status)
+            .call(self.caller.clone(), header(SESSION_HEADER))
     }
 }
 
-fn admission<T>(request: &Request<T>) -> &Admission {
-    request
-        .extensions()
-        .get()
-        .expect("every call comes through the stack")
-}
-
-async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+/// A panic fails its call and nothing else.
+pub(super) async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work)
         .catch_unwind()
         .await
         .unwrap_or_else(|_| Err(Error::panicked()))
 }
 
-fn answers<T>(answers: impl Stream<Item = Result<T>> + Send + 'static) -> Answers<T> {
-    answers.map_err(status).boxed()
+async fn unary<Request, Response, F>(
+    admitted: Admitted,
+    requests: Requests,
+    handle: impl FnOnce(Call, Request) -> F,
+) -> Result<Reply>
+where
+    Request: Name + Default,
+    Response: Message,
+    F: Future<Output = Result<Answer<Response>>>,
+{
+    let (request, _decoded) = requests.only().await?;
+    let answer = handle(admitted.start()?, request).await?;
+    Outgoing::encode(&admitted.engine.transit, answer).map(Reply::One)
 }
 
-/// An upload's messages, with the chunks that went around the decoder.
-fn with_chunks(
-    messages: Streaming<UploadRequest>,
-    bypass: Bypass,
-) -> impl Stream<Item = Result<UploadRequest>> {
-    let restore = move |message: UploadRequest| UploadRequest {
-        part: bypass.take().map(Part::Chunk).or(message.part),
+async fn upload(admitted: Admitted, requests: Requests) -> Result<Reply> {
+    let reply = admitted.start()?.upload(requests.upload_messages()).await?;
+    Outgoing::encode(&admitted.engine.transit, reply.into()).map(Reply::One)
+}
+
+async fn download(admitted: Admitted, requests: Requests) -> Result<Reply> {
+    let (request, _decoded) = requests.only().await?;
+    let call = admitted.start()?;
+    let engine = admitted.engine;
+    let encode = move |answer: Result<_>| Outgoing::of_download(&engine.transit, answer?);
+    Ok(Reply::Stream {
+        messages: call.download(request)?.map(encode).boxed(),
+        interruption: call.interrupted().boxed(),
+    })
+}
+
+async fn load_stream(admitted: Admitted, requests: Requests) -> Result<Reply> {
+    let replies = admitted.start()?.load_stream(requests.messages()).await?;
+    let engine = admitted.engine;
+    let encode = move |reply: Result<_>| Outgoing::encode(&engine.transit, Answer::from(reply?));
+    Ok(Reply::Stream {
+        messages: replies.map(encode).boxed(),
+        interruption: pending().boxed(),
+    })
+}
+
+/// A request runs only when the stream is asked for its answer, so a slow reader holds it back.
+async fn run_stream(admitted: Admitted, mut requests: Requests) -> Result<Reply> {
+    requests.allow_idle_start();
+    let call = admitted.start()?;
+    let next = async |(call, admitted, mut requests): (Call, Admitted, Requests)| {
+        let answer = run_next(&call, &admitted, &mut requests).await?;
+        Ok(answer.map(|answer| (answer, (call, admitted, requests))))
     };
-    messages.map_ok(restore).map_err(receive_error)
+    Ok(Reply::Stream {
+        messages: try_unfold((call, admitted, requests), next).boxed(),
+        interruption: pending().boxed(),
+    })
 }
 
 /// The answer to a stream's next request, or `None` at its end.
 async fn run_next(
     call: &Call,
-    (caller, credentials): &Admission,
-    requests: &mut Streaming<RunStreamRequest>,
-) -> Result<Option<RunStreamResponse>> {
-    let next = call.next_request(async { requests.message().await.map_err(receive_error) });
-    let Some(request) = next.await? else {
+    admitted: &Admitted,
+    requests: &mut Requests,
+) -> Result<Option<Outgoing>> {
+    let next = call.next_request(requests.next::<RunStreamRequest>());
+    let Some((request, _decoded)) = next.await? else {
         return Ok(None);
     };
     ensure!(
-        credentials.caller()? == *caller,
+        admitted.credentials.caller()? == admitted.caller,
         BadToken,
         "the token's identity or role has changed; open a new stream"
     );
-    let outcome = match guarded(call.run(request.run.unwrap_or_default())).await {
-        Ok(reply) => Outcome::Run(reply),
-        Err(error) if request.continue_on_error => Outcome::Error(run_error(&error)),
+    // Boxed, so that an idle stream does not keep the room that a run takes.
+    let run = Box::pin(guarded(call.run(request.run.unwrap_or_default())));
+    let outcome = match run.await {
+        Ok(answer) => answer.map(Outcome::Run),
+        Err(error) if request.continue_on_error => Outcome::Error(run_error(&error)).into(),
         Err(error) => return Err(error),
     };
-    Ok(Some(RunStreamResponse {
+    let answer = outcome.map(|outcome| RunStreamResponse {
         outcome: Some(outcome),
-    }))
-}
-
-/// The trait's methods, from a line each.
-macro_rules! service {
-    ($($method:ident($request:ty) -> $reply:ty = |$call:ident, $message:ident| $body:expr;)+) => {
-        #[tonic::async_trait]
-        impl TensorService for Service {
-            type RunStreamStream = Answers<RunStreamResponse>;
-            type DownloadStream = Answers<DownloadResponse>;
-            type LoadStreamStream = Answers<LoadStreamResponse>;
-
-            async fn run_stream(
-                self: Arc<Self>,
-                request: Request<Streaming<RunStreamRequest>>,
-            ) -> Answer<Self::RunStreamStream> {
-                let admission = admission(&request).clone();
-                self.answer(request, async |call, m| Ok(run_all(call, admission, m))).await
-            }
-
-            async fn upload(
-                self: Arc<Self>,
-                mut request: Request<Streaming<UploadRequest>>,
-            ) -> Answer<UploadResponse> {
-                let bypass = request.extensions_mut().remove().unwrap_or_default();
-                self.answer(request, async |call, m| call.upload(with_chunks(m, bypass)).await).await
-            }
-
-            async fn load_stream(
-                self: Arc<Self>,
-                request: Request<Streaming<LoadStreamRequest>>,
-            ) -> Answer<Self::LoadStreamStream> {
-                self.answer(request, async |call, m| {
-                    call.load_stream(m.map_err(receive_error)).await.map(answers)
-                }).await
-            }
-
-            $(async fn $method(self: Arc<Self>, request: Request<$request>) -> Answer<$reply> {
-                self.answer(request, |$call, $message| async move { $body }).await
-            })+
-        }
-    };
-}
-
-service! {
-    get_server_info(GetServerInfoRequest) -> GetServerInfoResponse = |call, m| call.get_server_info(m).await;
-    create_session(CreateSessionRequest) -> CreateSessionResponse = |call, m| call.create_session(m);
-    get_session(GetSessionRequest) -> GetSessionResponse = |call, m| call.get_session(m);
-    close_session(CloseSessionRequest) -> CloseSessionResponse = |call, m| call.close_session(m);
-
-    create(CreateRequest) -> CreateResponse = |call, m|
-        Ok(CreateResponse { tensor: call.run_one(OneStep::create(m)).await? });
-    view(ViewRequest) -> ViewResponse = |call, m|
-        Ok(ViewResponse { tensor: call.run_one(OneStep::view(m)?).await? });
-    transpose(TransposeRequest) -> TransposeResponse = |call, m|
-        Ok(TransposeResponse { tensor: call.run_one(OneStep::transpose(m)).await? });
-    mat_mul(MatMulRequest) -> MatMulResponse = |call, m|
-        Ok(MatMulResponse { tensor: call.run_one(OneStep::matmul(m)).await? });
-    to_dtype(ToDtypeRequest) -> ToDtypeResponse = |call, m|
-        Ok(ToDtypeResponse { tensor: call.run_one(OneStep::to_dtype(m)).await? });
-
-    run(RunRequest) -> RunResponse = |call, m| call.run(m).await;
-    register_program(RegisterProgramRequest) -> RegisterProgramResponse = |call, m|
-        call.register_program(m);
-
-    get_upload(GetUploadRequest) -> GetUploadResponse = |call, m| call.get_upload(m);
-    download(DownloadRequest) -> Answers<DownloadResponse> = |call, m| call.download(m).map(answers);
-
-    get_tensor(GetTensorRequest) -> GetTensorResponse = |call, m| call.get_tensor(m);
-    get_program(GetProgramRequest) -> GetProgramResponse = |call, m| call.get_program(m);
-    list(ListRequest) -> ListResponse = |call, m| call.list(m);
-    release(ReleaseRequest) -> ReleaseResponse = |call, m| call.release(m);
-
-    load(LoadRequest) -> LoadResponse = |call, m| call.load(m).await;
-    save(SaveRequest) -> SaveResponse = |call, m| call.save(m).await;
-}
-
-/// A request runs only when the stream is asked for its answer, so a slow reader holds it back.
-fn run_all(
-    call: Call,
-    admission: Admission,
-    requests: Streaming<RunStreamRequest>,
-) -> Answers<RunStreamResponse> {
-    let next = |(call, admission, mut requests)| async {
-        let answer = run_next(&call, &admission, &mut requests)
-            .await
-            .map_err(status)?;
-        Ok(answer.map(|answer| (answer, (call, admission, requests))))
-    };
-    futures_util::stream::try_unfold((call, admission, requests), next).boxed()
+    });
+    Outgoing::encode(&admitted.engine.transit, answer).map(Some)
 }

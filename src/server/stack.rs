@@ -3,29 +3,31 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, pending, select};
+use h2::RecvStream;
+use h2::server::SendResponse;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, Request, Response};
-use hyper::body::Incoming;
-use tokio::sync::Semaphore;
+use http::request::Parts;
+use http::{HeaderMap, Request};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout_at};
-use tonic::body::Body;
+use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
+use super::Error;
 use super::access::{Access, Credentials};
-use super::codec::DecodingRoom;
 use super::connection::Peer;
+use super::grpc::{Inbox, Outbox, Reply, Requests};
 use super::health::Health;
 use super::record::Record;
-use super::service::{SERVICE_NAME, Service, TensorServiceServer};
+use super::service::{Admitted, SERVICE_NAME, dispatch, guarded, is_stream};
 use super::traces::Traces;
-use super::transit::{Held, Inbound, Outbound, Pace};
-use super::{Error, status};
 use crate::engine::Engine;
 use crate::error::{Result, error};
 use crate::proto::{DESCRIPTOR_BYTES, METHODS};
-use crate::transport::Bypass;
 
 /// The most that health and reflection read, which take calls from anyone.
 pub(super) const SMALL_REQUEST_BYTES: usize = 4 << 10;
@@ -37,7 +39,6 @@ pub(super) struct Stack {
     pub(super) engine: Arc<Engine>,
     pub(super) access: Arc<Access>,
     pub(super) traces: Option<Traces>,
-    tensors: TensorServiceServer<Service>,
     /// Health and reflection.
     others: Routes,
     calls: Arc<Semaphore>,
@@ -62,17 +63,17 @@ impl Stack {
         let v1 = reflection().build_v1().map_err(Error::new)?;
         let v1alpha = reflection().build_v1alpha().map_err(Error::new)?;
         let others = (health.routes.clone())
-            .add_service(v1.max_decoding_message_size(SMALL_REQUEST_BYTES))
-            .add_service(v1alpha.max_decoding_message_size(SMALL_REQUEST_BYTES));
-        let (limits, service) = (
-            engine.limits(),
-            Service {
-                engine: engine.clone(),
-            },
-        );
+            .add_service(
+                v1.accept_compressed(CompressionEncoding::Gzip)
+                    .max_decoding_message_size(SMALL_REQUEST_BYTES),
+            )
+            .add_service(
+                v1alpha
+                    .accept_compressed(CompressionEncoding::Gzip)
+                    .max_decoding_message_size(SMALL_REQUEST_BYTES),
+            );
+        let limits = engine.limits();
         Ok(Self {
-            tensors: TensorServiceServer::new(service)
-                .max_decoding_message_size(limits.max_message_bytes),
             others: others.prepare(),
             calls: Arc::new(Semaphore::new(limits.max_calls)),
             health_checks: Arc::new(Semaphore::new(MOST_HEALTH_CHECKS)),
@@ -83,106 +84,145 @@ impl Stack {
         })
     }
 
+    /// Carries out one call, from its headers to its status.
     pub(super) async fn answer(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        request: Request<RecvStream>,
+        respond: SendResponse<Bytes>,
         peer: Arc<Peer>,
-    ) -> Response<Outbound> {
-        let (service, method) = request
-            .uri()
-            .path()
-            .trim_start_matches('/')
-            .split_once('/')
-            .unwrap_or_default();
-        let method = METHODS
-            .iter()
-            .find(|&&known| service == SERVICE_NAME && known == method);
-        let label = match (method, service) {
-            (Some(method), _) => method,
-            (None, "grpc.health.v1.Health") => "health",
-            (None, _) => "other",
-        };
-        let traces = self.traces.as_ref().filter(|_| method.is_some());
-        let span = traces.map(|traces| traces.start(label, request.headers()));
-        let mut record = Record::new(self.engine.clone(), label, span);
-
+    ) {
+        let (head, body) = request.into_parts();
+        let route = Route::of(head.uri.path());
+        let traces = self.traces.as_ref();
+        let traces = traces.filter(|_| matches!(route, Route::Tensors(_)));
+        let span = traces.map(|traces| traces.start(route.label(), &head.headers));
+        let mut record = Record::new(self.engine.clone(), route.label(), span);
         let deadline =
-            time_allowed(request.headers()).and_then(|allowed| Instant::now().checked_add(allowed));
-        let call = self.call(label, request, &peer, &mut record);
-        let outcome = match deadline {
-            None => call.await,
-            Some(deadline) => timeout_at(deadline, call)
-                .await
-                .unwrap_or_else(|_| Err(too_late())),
-        };
-        let response = outcome.unwrap_or_else(|error| status::status(error).into_http());
-        record.note_status(response.headers());
-        let interruption = match (label, deadline) {
-            ("other", _) => Some(self.engine.clone().drained().boxed()),
-            ("RunStream" | "Download" | "LoadStream", Some(deadline)) => {
-                Some(sleep_until(deadline).map(|()| too_late()).boxed())
+            time_allowed(&head.headers).and_then(|allowed| Instant::now().checked_add(allowed));
+
+        let inbox = Inbox::new(body);
+        let started = self.start(route, head, inbox.clone(), &peer, &mut record);
+        let call = async {
+            let call = guarded(started?);
+            match deadline {
+                None => call.await,
+                Some(deadline) => {
+                    let reply = timeout_at(deadline, call).await;
+                    reply
+                        .map_err(|_| too_late())?
+                        .map(|reply| ending_at(deadline, reply))
+                }
             }
-            _ => None,
         };
-        response.map(|body| Outbound::new(body, record, peer, interruption))
+        let answering = Outbox::new(respond, record, peer).answer(call);
+        inbox.receive_during(&self.engine, answering).await;
     }
 
-    /// Nothing of the request's body is read until the call has been let in. `method` is its label.
-    async fn call(
+    /// Nothing of the request's body is read until the call has been let in.
+    fn start(
         &self,
-        method: &str,
-        mut request: Request<Incoming>,
+        route: Route,
+        head: Parts,
+        inbox: Inbox,
         peer: &Peer,
         record: &mut Record,
-    ) -> Result<Response<Body>> {
-        let limits = self.engine.limits();
-        let (places, kind, pace) = match method {
-            "health" => (&self.health_checks, "health checks", Pace::Whole),
-            "other" => (&self.reflections, "reflection calls", Pace::Whole),
-            "RunStream" => (&self.calls, "calls", Pace::Free),
-            "Upload" | "LoadStream" => (&self.calls, "calls", Pace::AfterFirst),
-            _ => (&self.calls, "calls", Pace::Whole),
-        };
-        let is_for_anyone = !Arc::ptr_eq(places, &self.calls);
-        if !is_for_anyone {
-            let credentials = Credentials {
-                access: self.access.clone(),
-                certified: peer.certified.clone(),
-                authorization: request.headers().get(AUTHORIZATION).cloned(),
+    ) -> Result<BoxFuture<'static, Result<Reply>>> {
+        let engine = self.engine.clone();
+        let Route::Tensors(method) = route else {
+            record.place = Some(self.admit(route)?);
+            let body = Requests::new(inbox, engine.clone(), &head.headers)?.into_body();
+            let call = self.others.clone().oneshot(Request::from_parts(head, body));
+            // A health watch ends by itself, after its last status.
+            let interruption = match route {
+                Route::Health => pending().boxed(),
+                _ => engine.drained().boxed(),
             };
-            request
-                .extensions_mut()
-                .insert((credentials.caller()?, credentials));
-        }
-        let place = places.clone().try_acquire_owned();
-        record.place =
-            Some(place.map_err(|_| error!(Overloaded, "the server has as many {kind} as it may"))?);
-
-        let held = Held::default();
-        let bypass = (method == "Upload").then(Bypass::default);
-        let mut request = request.map(|body| {
-            let body = Inbound::new(body, self.engine.clone(), held.clone(), pace);
-            match &bypass {
-                Some(bypass) => Body::new(bypass.around(body, limits.max_message_bytes)),
-                None => Body::new(body),
-            }
-        });
-        if let Some(bypass) = bypass {
-            request.extensions_mut().insert(bypass);
-        }
-        let Ok(response) = match is_for_anyone {
-            true => self.others.clone().oneshot(request).await,
-            false => {
-                DecodingRoom::new(limits)
-                    .around(self.tensors.clone().oneshot(request))
-                    .await
-            }
+            let reply = |Ok(response)| {
+                Ok(Reply::Http {
+                    response,
+                    interruption,
+                })
+            };
+            return Ok(call.map(reply).boxed());
         };
-        Ok(if is_for_anyone {
-            response
-        } else {
-            status::explain_unread_request(response)
-        })
+        let credentials = Credentials {
+            access: self.access.clone(),
+            certified: peer.certified.clone(),
+            authorization: head.headers.get(AUTHORIZATION).cloned(),
+        };
+        let caller = credentials.caller()?;
+        record.place = Some(self.admit(route)?);
+        let requests = Requests::new(inbox, engine.clone(), &head.headers)?;
+        let admitted = Admitted {
+            engine,
+            headers: head.headers,
+            caller,
+            credentials,
+        };
+        Ok(dispatch(method, admitted, requests))
+    }
+
+    /// Gives the call its place among those that may be in flight.
+    fn admit(&self, route: Route) -> Result<OwnedSemaphorePermit> {
+        let (places, kind, is_stream) = match route {
+            Route::Tensors(method) => (&self.calls, "calls", is_stream(method)),
+            Route::Health => (&self.health_checks, "health checks", false),
+            Route::Other => (&self.reflections, "reflection calls", false),
+        };
+        let place = places.clone().try_acquire_owned();
+        let place =
+            place.map_err(|_| error!(Overloaded, "the server has as many {kind} as it may"))?;
+        self.engine.transit.admit_call(is_stream)?;
+        Ok(place)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    /// A method of `TensorService`.
+    Tensors(&'static str),
+    Health,
+    /// Reflection, or nothing that the server has.
+    Other,
+}
+
+impl Route {
+    fn of(path: &str) -> Self {
+        let parts = path.trim_start_matches('/').split_once('/');
+        match parts.unwrap_or_default() {
+            (SERVICE_NAME, method) => {
+                let known = METHODS.iter().find(|&&known| known == method);
+                known.map_or(Self::Other, |&method| Self::Tensors(method))
+            }
+            ("grpc.health.v1.Health", _) => Self::Health,
+            _ => Self::Other,
+        }
+    }
+
+    /// What metrics and logs call it.
+    fn label(self) -> &'static str {
+        match self {
+            Self::Tensors(method) => method,
+            Self::Health => "health",
+            Self::Other => "other",
+        }
+    }
+}
+
+/// Makes a stream of replies end at the call's deadline.
+fn ending_at(deadline: Instant, reply: Reply) -> Reply {
+    let Reply::Stream {
+        messages,
+        interruption,
+    } = reply
+    else {
+        return reply;
+    };
+    let passed = sleep_until(deadline).map(|()| too_late()).boxed();
+    let earlier = select(interruption, passed).map(|either| either.factor_first().0);
+    Reply::Stream {
+        messages,
+        interruption: earlier.boxed(),
     }
 }
 

@@ -1,15 +1,13 @@
-//! The one place where an [`Error`] becomes a gRPC status, and back.
+//! The one place where an [`Error`] becomes a gRPC status.
 
 use std::collections::HashMap;
-use std::error::Error as _;
-use std::sync::Arc;
 use std::time::Duration;
 
+use tonic::Status;
 use tonic::metadata::{MetadataMap, MetadataValue};
-use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::error::{Error, Reason, error};
+use crate::error::{Error, Reason};
 use crate::proto::{REASON_TRAILER, RunError};
 
 /// Of a message once it is percent-encoded. With its copy in the details, a status then stays
@@ -72,10 +70,7 @@ pub(super) fn status(error: Error) -> Status {
     tracing::debug!(reason, ?message, "a call failed");
     let mut details =
         ErrorDetails::with_error_info(reason, "tenside", HashMap::from_iter(metadata));
-    if matches!(
-        error.reason,
-        Reason::TooManySessions | Reason::Overloaded | Reason::Draining
-    ) {
+    if error.is_temporary {
         details.set_retry_info(Some(RETRY_DELAY));
     }
     let mut trailers = MetadataMap::new();
@@ -83,42 +78,5 @@ pub(super) fn status(error: Error) -> Status {
         REASON_TRAILER,
         MetadataValue::from_static(error.reason.as_str()),
     );
-    let mut status =
-        Status::with_error_details_and_metadata(error.reason.code(), message, details, trailers);
-    status.set_source(Arc::new(error));
-    status
-}
-
-/// What a failure to receive a request means.
-pub(super) fn receive_error(status: Status) -> Error {
-    match (
-        status
-            .source()
-            .and_then(|source| source.downcast_ref::<Error>()),
-        status.code(),
-    ) {
-        (Some(ours), _) => ours.clone(),
-        (None, Code::OutOfRange) => error!(
-            LimitExceeded,
-            "{}; Upload takes a tensor of any size in chunks",
-            status.message().trim_start_matches("Error, ")
-        ),
-        (None, Code::Internal) if status.source().is_none() => {
-            error!(InvalidRequest, "{}", status.message())
-        }
-        (None, _) => error!(Cancelled, "the stream broke: {}", status.message()),
-    }
-}
-
-/// tonic refuses a request that is too large or badly framed before the service sees it, with a code
-/// that would mislead and no reason.
-pub(super) fn explain_unread_request<B: Default>(response: http::Response<B>) -> http::Response<B> {
-    let is_explained = response.headers().contains_key(REASON_TRAILER);
-    let refusal = (!is_explained).then(|| Status::from_header_map(response.headers()));
-    match refusal.flatten() {
-        Some(refusal) if refusal.code() != Code::Unimplemented => {
-            status(receive_error(refusal)).into_http()
-        }
-        _ => response,
-    }
+    Status::with_error_details_and_metadata(error.reason.code(), message, details, trailers)
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, bail};
@@ -56,7 +58,7 @@ impl Storage {
         Self {
             buffer,
             device,
-            reservation: Mutex::new(reservation),
+            reservation: Mutex::new(reservation.lasting()),
         }
     }
 
@@ -67,6 +69,19 @@ impl Storage {
     /// Only the device's backend looks at the contents.
     pub(crate) fn buffer(&self) -> &Buffer {
         &self.buffer
+    }
+
+    /// The contents of storage on the CPU, which they keep alive.
+    pub(crate) fn host_bytes(self: &Arc<Self>) -> Bytes {
+        struct Lent(Arc<Storage>);
+
+        impl AsRef<[u8]> for Lent {
+            fn as_ref(&self) -> &[u8] {
+                self.0.buffer.bytes()
+            }
+        }
+
+        Bytes::from_owner(Lent(self.clone()))
     }
 
     /// Stops counting against the session that made it.

@@ -1,4 +1,4 @@
-//! Takes the chunks of Upload and Download around tonic's decoder, whose copies of them would be a
+//! Takes the chunks of Upload and Download around protobuf's codecs, whose copies of them would be a
 //! third of a transfer's time. The bytes on the wire are the same.
 
 use std::pin::Pin;
@@ -16,9 +16,6 @@ use super::framing::{Framing, PREFIX_BYTES, prefix};
 const CHUNK_FIELD: u32 = 2;
 /// Smaller chunks are as well left to tonic.
 const LEAST_DIVERTED: usize = 64 << 10;
-/// HTTP/2's default. A sender that keeps to it has its frames gathered, since a GPU takes each
-/// piece with a wait.
-const SMALL_FRAME: usize = 16 << 10;
 const EMPTY_MESSAGE: &[u8] = &[0; PREFIX_BYTES];
 
 /// All that comes before the bytes of a message that has a chunk and nothing else.
@@ -27,6 +24,15 @@ pub(crate) fn chunk_head(len: usize) -> Bytes {
     encode_key(CHUNK_FIELD, WireType::LengthDelimited, &mut head);
     encode_varint(len as u64, &mut head);
     head.freeze()
+}
+
+/// The [`chunk_head`], less gRPC's prefix, of a message of `message_len` bytes that has only a chunk.
+pub(crate) fn chunk_head_of_message(message_len: usize) -> Option<Bytes> {
+    // A key of one byte comes before a length of one to five.
+    let chunk_lens = (2..=6).filter_map(|head_len| message_len.checked_sub(head_len));
+    let mut heads = chunk_lens.map(|len| (chunk_head(len).slice(PREFIX_BYTES..), len));
+    let (head, _) = heads.find(|(head, len)| head.len() + len == message_len)?;
+    Some(head)
 }
 
 /// The lengths of the [`chunk_head`] that `bytes` start with, and of its chunk.
@@ -80,7 +86,6 @@ impl<B> Diverting<B> {
             && let Some((head, len)) = read_chunk_head(&self.unread)
             && len >= LEAST_DIVERTED
             && head + len - PREFIX_BYTES <= self.most_bytes
-            && (self.unread.len() == head || self.unread.len() > SMALL_FRAME)
         {
             self.unread.advance(head);
             self.missing = len;
@@ -88,7 +93,7 @@ impl<B> Diverting<B> {
         if self.unread.is_empty() {
             return None;
         } else if self.missing == 0 {
-            let (taken, _) = self.framing.advance(&self.unread);
+            let taken = self.framing.advance(&self.unread);
             return Some(self.unread.split_to(taken));
         }
         let piece = self.unread.split_to(self.missing.min(self.unread.len()));
@@ -167,6 +172,8 @@ mod tests {
             let chunk = vec![7; len];
             let ours = [&chunk_head(len)[..], &chunk].concat();
             assert_eq!(ours, framed(&message(&chunk)));
+            let head = chunk_head_of_message(ours.len() - PREFIX_BYTES).unwrap();
+            assert_eq!(head, ours[PREFIX_BYTES..ours.len() - len]);
             let part = Some(Part::Chunk(chunk.into()));
             assert_eq!(ours, framed(&UploadRequest { part }));
         }
@@ -183,7 +190,7 @@ mod tests {
             .map(|chunk| framed(&message(chunk)))
             .concat();
         let around_a_head = LEAST_DIVERTED..LEAST_DIVERTED + 50;
-        for frame in (1..12).chain([SMALL_FRAME, 30_000]).chain(around_a_head) {
+        for frame in (1..12).chain([16_384, 30_000]).chain(around_a_head) {
             let (bytes, _) = receive(&wire, frame, 1 << 20).await.unwrap();
             assert!(bytes == chunks.concat(), "frames of {frame}");
         }

@@ -4,28 +4,27 @@ use bytes::{BufMut, Bytes, BytesMut};
 use prost::Message;
 use smallvec::SmallVec;
 
-pub(super) const PREFIX_BYTES: usize = 5;
+pub(crate) const PREFIX_BYTES: usize = 5;
 
 /// Where a body stands among its messages.
 #[derive(Default)]
-pub(crate) struct Framing {
+pub(super) struct Framing {
     prefix: SmallVec<[u8; PREFIX_BYTES]>,
     /// Of the message whose prefix has come.
     missing: usize,
 }
 
 impl Framing {
-    pub(crate) fn is_between_messages(&self) -> bool {
+    pub(super) fn is_between_messages(&self) -> bool {
         self.prefix.is_empty()
     }
 
-    /// Moves past as many of `bytes` as belong to one message, and says how many those are. Also
-    /// gives the message's length, if they complete its prefix.
-    pub(crate) fn advance(&mut self, bytes: &[u8]) -> (usize, Option<usize>) {
+    /// Moves past as many of `bytes` as belong to one message, and says how many those are.
+    pub(super) fn advance(&mut self, bytes: &[u8]) -> usize {
         let of_prefix = bytes.len().min(PREFIX_BYTES - self.prefix.len());
         self.prefix.extend_from_slice(&bytes[..of_prefix]);
         let [_, a, b, c, d] = self.prefix[..] else {
-            return (of_prefix, None);
+            return of_prefix;
         };
         let length = (of_prefix > 0).then(|| u32::from_be_bytes([a, b, c, d]) as usize);
         self.missing = length.unwrap_or(self.missing);
@@ -34,7 +33,7 @@ impl Framing {
         if self.missing == 0 {
             self.prefix.clear();
         }
-        (of_prefix + of_message, length)
+        of_prefix + of_message
     }
 }
 

@@ -7,16 +7,14 @@ use std::path::Path;
 
 use tokio::net::UnixStream;
 
-pub(crate) use self::chunks::{Bypass, chunk_head};
-pub(crate) use self::framing::{Framing, framed};
+pub(crate) use self::chunks::{Bypass, chunk_head, chunk_head_of_message};
+pub(crate) use self::framing::{PREFIX_BYTES, framed};
 
 /// HTTP/2's defaults hold a transfer near 1 GB/s, and larger windows only hold more memory. The
 /// connection's window is several streams' worth, so that a stalled transfer leaves room for others.
 pub(crate) const STREAM_WINDOW: u32 = 2 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
-/// What the server takes. Each connection keeps a buffer for its largest frame, which no budget counts.
-pub(crate) const INBOUND_FRAME_BYTES: u32 = 256 << 10;
 
 /// The path in `unix:///absolute` or `unix:relative`.
 pub(crate) fn unix_path(address: &str) -> Option<&Path> {

@@ -4,17 +4,15 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use sysinfo::{
-    MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
-};
 
+use super::available_memory::default_memory_limit;
 use crate::arena::Limits;
 use crate::server::Error;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Limits")]
 pub(super) struct LimitFlags {
-    /// For the whole server [default: 80% of the cgroup's limit, else of the machine's memory]
+    /// For the whole server [default: 80% of the cgroup's limit or the machine's memory, leaving at least 80MiB]
     #[arg(long, env = "TENSIDE_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     memory_limit: Option<usize>,
 
@@ -151,32 +149,6 @@ fn time(text: &str) -> Result<Duration, String> {
         .ok()
         .filter(|time| !time.is_zero());
     time.ok_or_else(|| "a time is above 0 and reads like 30s, 5m or 2h".into())
-}
-
-fn default_memory_limit() -> Result<u64, Error> {
-    let unknown = |cause| {
-        Error(format!(
-            "cannot tell how much memory there is ({cause}); give --memory-limit"
-        ))
-    };
-    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    let mut system = System::new_with_specifics(memory).map_err(unknown)?;
-    let own = Pid::from_u32(std::process::id());
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[own]),
-        false,
-        ProcessRefreshKind::nothing(),
-    );
-    // The first is a container's limit, and the second that of a service within it or on a host.
-    let cgroups = [
-        system.cgroup_limits(),
-        system.process(own).and_then(Process::cgroup_limits),
-    ];
-    let limits = cgroups
-        .into_iter()
-        .flatten()
-        .map(|limits| limits.total_memory);
-    Ok(limits.fold(system.total_memory(), u64::min) / 5 * 4)
 }
 
 impl LimitFlags {

@@ -1,5 +1,6 @@
 //! The server's flags, each of which is also a variable.
 
+mod available_memory;
 mod limits;
 
 use std::ffi::OsString;

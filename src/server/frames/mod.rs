@@ -41,8 +41,8 @@ pub(super) const MAX_PENDING_RESETS: usize = 4 * RESETS_PER_POLL;
 pub(crate) struct ResetBudget(Arc<AtomicUsize>);
 
 impl ResetBudget {
-    /// Awaits the connection that reads from the filter, and refills the budget for each poll. hyper
-    /// takes every waiting call from h2 before a poll returns.
+    /// Awaits the connection that reads from the filter, and refills the budget for each poll. It
+    /// must take every waiting call from h2 before a poll returns.
     pub(crate) async fn drive<F: Future>(&self, mut connection: Pin<&mut F>) -> F::Output {
         poll_fn(|context| {
             self.0.store(RESETS_PER_POLL, Relaxed);

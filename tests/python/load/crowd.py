@@ -19,6 +19,8 @@ MIX = {
     work.pipeline: (2, "pipelines"),
     work.swap: (2, "swaps"),
     work.large_message: (2, "large messages"),
+    work.scatter_vectors: (3, "scattered vectors"),
+    work.store_programs: (3, "stored programs"),
     disturbances.cancel: (1, "cancels"),
     disturbances.miss_a_deadline: (1, "missed deadlines"),
     disturbances.close_during_a_call: (1, "sessions closed during a call"),

@@ -13,7 +13,7 @@ from load import work
 from load.crowd import CLIENTS, EVENTS, MIX, REQUIRED, crowd
 from load.ledger import Ledger
 from load.tenant import Tenant, dial
-from service.observing import MIB
+from service.observing import MARGIN, MIB
 from tenside.v1 import service_pb2
 
 UPLOAD_TTL_SECONDS = 20
@@ -77,7 +77,7 @@ def soak(start, seconds, limit):
     samples = apply_load(watcher, server, ledger, seconds)
     sessions_left, bytes_left = left_behind(watcher)
 
-    counts, peak, bound = ledger.counts(), server.memory("VmHWM"), 1.1 * limit + 100 * MIB
+    counts, peak, bound = ledger.counts(), server.memory("VmHWM"), limit + MARGIN
     demand = statistics.median(sample.demand for sample in samples) / limit
     connections = statistics.median(sample.sockets for sample in samples) - idle_sockets
     accounted = max(sample.accounted for sample in samples)

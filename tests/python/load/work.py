@@ -129,6 +129,35 @@ def swap(tenant):
     tenant.ledger.count("swaps")
 
 
+def scatter_vectors(tenant):
+    """Many small tensors and their names. Most go at random, and the rest pin their pages until the
+    session ends."""
+    count, width = tenant.random.randint(200, 3000), tenant.size_between(16, 2048)
+    names = [f"scattered/{tenant.fresh_name()}" for _ in range(count)]
+    steps = [
+        step("create", name, dtype="i32", shape=[width], int_fill=nth)
+        for nth, name in enumerate(names)
+    ]
+    tenant.session.run(steps, keep={name: name for name in names})
+    kept = sorted(tenant.random.sample(range(count), count * 4 // 10))
+    tenant.insist(tenant.session, "Release", names=set(names) - {names[nth] for nth in kept})
+    steps = [step("stack", "all", inputs=[names[nth] for nth in kept])]
+    steps.append(step("max", "y", input="all", axes=[1]))
+    check_array(tenant.session.run(steps, fetch=["y"]).outputs["y"], kept)
+    tenant.ledger.count("scattered vectors")
+
+
+def store_programs(tenant):
+    """Each is run, so that it keeps a plan, and stays until the session ends."""
+    for _ in range(tenant.random.randint(1, 8)):
+        name, rounds = f"programs/{tenant.fresh_name()}", tenant.random.randint(20, 200)
+        steps = [step("add", "x", a="x", b_value=1), step("copy", "x", input="x")] * 2 * rounds
+        tenant.session.call("RegisterProgram", name=name, parameters="x", steps=steps, results="x")
+        answer = tenant.session.run(program=name, inputs={"x": ROWS[0]})
+        check_array(answer.outputs["x"], ROWS[0] + 2 * rounds)
+    tenant.ledger.count("stored programs")
+
+
 class Hoard:
     """A large part of the server's memory, as one tensor, or as many pooled or heap ones."""
 

@@ -4,7 +4,8 @@ import contextlib
 import socket
 import struct
 
-DATA, HEADERS, RST_STREAM, SETTINGS, PING = 0, 1, 3, 4, 6
+DATA, HEADERS, RST_STREAM, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
+INITIAL_WINDOW_SIZE = 4
 END_STREAM, ACK, END_HEADERS = 1, 1, 4
 
 
@@ -45,6 +46,20 @@ class RawConnection:
                 if head[3] in (SETTINGS, PING) and not head[4] & ACK:
                     self.send(head[3], ACK, 0, payload * (head[3] == PING))
                 yield head[3], head[4]
+
+    def wait_for_windows(self):
+        """From then on, the server's larger windows apply."""
+        assert any(kind == WINDOW_UPDATE for kind, _ in self.frames())
+
+    def ping(self):
+        """Returns once the server has read all that was sent before."""
+        self.send(PING, 0, 0, bytes(8))
+        assert any(kind == PING and flags & ACK for kind, flags in self.frames())
+
+    def open_windows(self):
+        """Lets the server send all that it likes, so that only the socket holds it back."""
+        self.send(SETTINGS, 0, 0, struct.pack(">HI", INITIAL_WINDOW_SIZE, 1 << 30))
+        self.send(WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
 
     def wait_for_status(self):
         assert any(kind == HEADERS and flags & END_STREAM for kind, flags in self.frames())

@@ -1,7 +1,10 @@
 """Past its limits the server sheds work and says when to retry, and nothing stalls it for ever."""
 
 import contextlib
+import itertools
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from operating.monitoring import MONITOR, Monitor
-from operating.raw import RawConnection, framed, prefix
+from operating.raw import DATA, RST_STREAM, RawConnection, framed, prefix
 from service.in_flight import LONG_MATMUL, OpenRunStream, start_long_matmul
 from service.observing import KIB, MIB, PATIENCE, detail, eventually, server_bytes, session_bytes
 from tenside.v1 import service_pb2
@@ -93,46 +96,59 @@ def test_work_that_is_cancelled_as_it_waits_frees_its_memory_and_place_at_once(s
         running.cancel()
 
 
+@contextlib.contextmanager
+def trickling(server, sizes):
+    """Requests of these sizes arrive a byte at a time, for the length of the block."""
+    done = threading.Event()
+
+    def trickle():
+        while not done.wait(0.05):
+            for stream in range(1, connection.stream + 1, 2):
+                connection.send(DATA, 0, stream, b"x")
+
+    with RawConnection(server.address) as connection, ThreadPoolExecutor() as threads:
+        for size in sizes:
+            connection.call("Run", prefix(size))
+        sender = threads.submit(trickle)
+        try:
+            yield
+        finally:
+            done.set()
+            sender.result()
+
+
 def test_large_messages_are_shed_by_their_declared_size_and_small_ones_get_past(start):
     caller = start(*SMALL_TRANSIT, MONITOR)
     monitor, large = Monitor(caller.server), np.zeros(64 * KIB, np.uint8)
     caller.upload("shared/x", large)
-    with RawConnection(caller.server.address) as slow:
-        for _ in range(2):
-            slow.call("Run", prefix(2 * MIB))
+    with trickling(caller.server, [2 * MIB] * 2):
         eventually(lambda: monitor.metrics()["transit_bytes"] == 4 * MIB)
         for call in [
             lambda: caller.run(inputs={"x": large}),
             lambda: caller.run(fetch=["shared/x"]),
-            lambda: caller.upload("shared/y", large),
-            lambda: caller.download("shared/x"),
+            lambda: list(caller.call("Download", name="shared/x", as_values=True)),
         ]:
             with shed("in flight"):
                 call()
         assert caller.fetch([step("max", "y", input="shared/x")]) == [0]
+        # Plain chunks go straight between the socket and their tensor, and need no room.
+        caller.upload("shared/y", large + 1)
+        assert caller.download("shared/y").all()
     eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
     caller.run(inputs={"x": large}, fetch=["x"])
 
 
-def test_a_stream_holds_room_for_its_largest_request_and_reply_until_it_ends(start):
-    caller = start(MONITOR)
-    monitor, stream = Monitor(caller.server), OpenRunStream(caller)
-    for size in [MIB] * 8 + [1]:
-        x = dict(dtype="DTYPE_U8", shape=[size], data=bytes(size))
-        stream.send(inputs={"x": x}, fetch=["x"]).receive()
-    eventually(lambda: 2 * MIB < monitor.metrics()["transit_bytes"] < 2.01 * MIB)
-    stream.finish()
-    eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
-
-
-def test_the_start_of_another_message_frees_no_room(start):
+def test_a_request_that_waits_for_its_end_holds_its_room(start):
     server = start(MONITOR).server
     monitor = Monitor(server)
     request = service_pb2.RunRequest(inputs={"x": dict(data=bytes(32 * KIB))})
     with RawConnection(server.address) as connection:
-        connection.call("Run", framed(request) + prefix(1))
+        connection.call("Run", framed(request))
         eventually(lambda: monitor.metrics()["received_bytes_total"] > 32 * KIB)
-        assert monitor.metrics()["transit_bytes"] == request.ByteSize()
+        eventually(lambda: monitor.metrics()["transit_bytes"] == request.ByteSize())
+        connection.send(DATA, 0, connection.stream, prefix(1))
+        ended(monitor, "Run", "INVALID_ARGUMENT", "INVALID_REQUEST")
+        eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
 
 
 def test_reflection_has_a_limit_of_its_own_and_does_not_put_off_the_exit(start):
@@ -196,16 +212,28 @@ def test_an_idle_stream_and_long_work_are_not_stalled(start):
         ("Run", service_pb2.RunRequest(fetch=["shared/x"], max_fetch_bytes=16 * MIB)),
     ],
 )
-def test_a_reply_that_nobody_reads_costs_its_connection_and_is_freed(start, method, message):
+def test_a_reply_that_nobody_reads_costs_its_stream_and_is_freed(start, method, message):
     caller = start("--stall-timeout=1s", MONITOR)
     monitor = Monitor(caller.server)
     caller.call("Create", name="shared/x", dtype="DTYPE_U8", shape=[16 * MIB], fill=1)
     with RawConnection(caller.server.address) as connection:
         connection.call(method, framed(message), end=True)
-        eventually(lambda: monitor.metrics()["transit_bytes"] >= MIB)
+        assert any(kind == DATA for kind, _ in connection.frames())
         caller.call("Release", names=["shared/x"])
-        assert sum(1 for _ in zip(range(100), connection.frames(), strict=False)) < 100
-    eventually(lambda: monitor.metrics()["transit_bytes"] == server_bytes(caller) == 0)
+        assert any(kind == RST_STREAM for kind, _ in itertools.islice(connection.frames(), 100))
+        eventually(lambda: monitor.metrics()["transit_bytes"] == server_bytes(caller) == 0)
+
+
+def test_a_connection_that_reads_nothing_is_closed_and_its_replies_are_freed(start):
+    caller = start("--stall-timeout=1s", MONITOR)
+    monitor = Monitor(caller.server)
+    caller.call("Create", name="shared/x", dtype="DTYPE_U8", shape=[MIB], fill=1)
+    with RawConnection(caller.server.address) as connection:
+        connection.open_windows()
+        for _ in range(40):
+            connection.call("Run", framed(service_pb2.RunRequest(fetch=["shared/x"])), end=True)
+        eventually(lambda: monitor.metrics()["transit_bytes"] >= 10 * MIB)
+        eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
 
 
 @pytest.mark.parametrize("uses_tls", [False, True])

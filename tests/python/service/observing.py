@@ -10,6 +10,9 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
+# How far resident memory may pass the memory limit.
+MARGIN = 64 * MIB
+
 # How long a test waits for what should happen at once. Only a failing test waits it out.
 PATIENCE = 10
 

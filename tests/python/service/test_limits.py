@@ -2,14 +2,13 @@
 
 import os
 
-import grpc
 import numpy as np
 import pytest
 from google.rpc import error_details_pb2
 from service.in_flight import LONG_MATMUL, OpenRunStream, OpenUpload
-from service.observing import GIB, KIB, MIB, PATIENCE, cpu_seconds, detail, names
+from service.observing import GIB, KIB, MARGIN, MIB, PATIENCE, cpu_seconds, detail, names
 from tenside.v1 import service_pb2
-from wire import encode, refused, step
+from wire import refused, step
 
 X = np.float32(1)
 
@@ -268,15 +267,6 @@ def test_a_message_far_past_the_limit_is_refused_by_its_length_alone(alone, meth
     assert alone.server.memory("VmHWM") - before < 32 * MIB
 
 
-def test_a_compressed_message_is_not_inflated_past_the_limit(alone):
-    before = alone.server.memory("VmHWM")
-    request = service_pb2.RunRequest(inputs={"x": encode(np.zeros(256 * MIB, np.uint8))})
-    with pytest.raises(grpc.RpcError, match="gzip") as caught:
-        alone.stub.Run(request, compression=grpc.Compression.Gzip)
-    assert caught.value.code() == grpc.StatusCode.UNIMPLEMENTED
-    assert alone.server.memory("VmHWM") - before < 32 * MIB
-
-
 def test_an_upload_id_is_limited_as_a_name_is(session):
     with refused("LIMIT_EXCEEDED", naming="512"):
         session.upload("x", X, upload_id="u" * 513)
@@ -292,14 +282,13 @@ def test_a_loaded_name_is_limited_with_its_prefix(start, tmp_path):
 
 def test_names_alone_cannot_take_more_than_the_memory_limit(start):
     caller = start("--memory-limit=32MiB")
-    before = caller.server.memory("VmHWM")
     arguments = {f"x{at}": "x" for at in range(5000)}
     with caller.session() as session, refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
         session.upload("x", X)
         for batch in range(200):
             keep = {value: f"{batch} {value}".ljust(512) for value in arguments}
             session.run(arguments=arguments, keep=keep)
-    assert caller.server.memory("VmHWM") - before < 3 * 32 * MIB
+    assert caller.server.memory("VmHWM") <= 32 * MIB + MARGIN
 
 
 @pytest.mark.ci
@@ -323,7 +312,7 @@ def test_the_default_number_of_names_is_taken_and_no_more(alone):
         with refused("TOO_MANY_NAMES", "RESOURCE_EXHAUSTED", naming="1000000"):
             session.upload("y", X)
     assert held.name_count == 1_000_000
-    assert alone.server.memory("VmHWM") < 1.1 * held.memory_used_bytes + 100 * MIB
+    assert alone.server.memory("VmHWM") < held.memory_used_bytes + MARGIN
 
 
 def test_the_refusals_for_lease_and_run_time_say_what_was_passed(start):

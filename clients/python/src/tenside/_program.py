@@ -124,13 +124,7 @@ class Program:
         kept = {_result(results, key): chosen or "" for key, chosen in keep.items()}
         fetched = [result for result in results if result not in kept]
         versions = {**if_version, name: interface.handle.version}
-        request = pb.RunRequest(
-            program=name,
-            fetch=fetched,
-            keep=kept,
-            if_version=versions,
-            max_fetch_bytes=session._limits.max_message_bytes,
-        )
+        request = pb.RunRequest(program=name, fetch=fetched, keep=kept, if_version=versions)
         try:
             response = self._send(interface, request, inputs)
         except InvalidArgument as error:

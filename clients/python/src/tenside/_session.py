@@ -368,6 +368,8 @@ class Session:
         self, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]
     ) -> pb.RunResponse:
         """Completes and sends `request`. Arrays that would not fit in it are uploaded first."""
+        # The channel takes a reply of any size, and handles count towards it too.
+        request.max_fetch_bytes = self._limits.max_message_bytes
         room = self._limits.max_message_bytes // 2
         uploaded: builtins.list[Tensor] = []
         try:

@@ -18,7 +18,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self, skip_devices: bool = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "api_revision", "replica", "devices", "default_device", "instruction_set", "threads", "limits", "memory_used_bytes", "memory_mapped_bytes", "session_count", "volumes")
+    __slots__ = ("version", "api_revision", "replica", "devices", "default_device", "instruction_set", "threads", "limits", "memory_used_bytes", "memory_mapped_bytes", "session_count", "volumes", "memory_overhead_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     API_REVISION_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class GetServerInfoResponse(_message.Message):
     MEMORY_MAPPED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SESSION_COUNT_FIELD_NUMBER: _ClassVar[int]
     VOLUMES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_OVERHEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     api_revision: int
     replica: str
@@ -43,7 +44,8 @@ class GetServerInfoResponse(_message.Message):
     memory_mapped_bytes: int
     session_count: int
     volumes: _containers.RepeatedCompositeFieldContainer[VolumeInfo]
-    def __init__(self, version: _Optional[str] = ..., api_revision: _Optional[int] = ..., replica: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., default_device: _Optional[str] = ..., instruction_set: _Optional[str] = ..., threads: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., memory_used_bytes: _Optional[int] = ..., memory_mapped_bytes: _Optional[int] = ..., session_count: _Optional[int] = ..., volumes: _Optional[_Iterable[_Union[VolumeInfo, _Mapping]]] = ...) -> None: ...
+    memory_overhead_bytes: int
+    def __init__(self, version: _Optional[str] = ..., api_revision: _Optional[int] = ..., replica: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., default_device: _Optional[str] = ..., instruction_set: _Optional[str] = ..., threads: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., memory_used_bytes: _Optional[int] = ..., memory_mapped_bytes: _Optional[int] = ..., session_count: _Optional[int] = ..., volumes: _Optional[_Iterable[_Union[VolumeInfo, _Mapping]]] = ..., memory_overhead_bytes: _Optional[int] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
     __slots__ = ("name", "ops", "dtypes", "description", "memory_limit_bytes", "memory_used_bytes", "max_tensor_bytes", "software")

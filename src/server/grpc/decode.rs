@@ -1,0 +1,108 @@
+//! Decodes a request, after weighing it.
+//!
+//! prost builds every repeated element before anything can count them, and two bytes on the wire
+//! make a whole empty step.
+
+use bytes::Bytes;
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use prost::{DecodeError, Name};
+use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
+
+use crate::engine::Engine;
+use crate::error::{Result, ensure, error};
+use crate::memory::{LARGE_MESSAGE_BYTES, Reservation};
+use crate::proto::{Step, descriptor};
+
+/// Roughly what an element of a list or a map takes, unless it is a step, a string or a number.
+const ELEMENT_BYTES: usize = 128;
+
+/// A decoded request, and the reservation that pays for its lists and maps. Its `bytes` fields are
+/// slices of the message, which pays for itself.
+pub(in crate::server) type Decoded<Request> = (Request, Option<Reservation>);
+
+pub(super) fn decode<Request: Name + Default>(
+    engine: &Engine,
+    bytes: Bytes,
+) -> Result<Decoded<Request>> {
+    if bytes.len() < LARGE_MESSAGE_BYTES {
+        return Ok((Request::decode(bytes).map_err(malformed::<Request>)?, None));
+    }
+    let limits = engine.limits();
+    let max_weight = 2 * limits.max_message_bytes + 2 * limits.max_steps * size_of::<Step>();
+    // A list grows by doubling, and its old and new blocks are both held while it does.
+    let reserve = |weight: usize| engine.transit.reserve_decoded(2 * weight);
+    let (request, mut reservation) = decode_within(bytes, max_weight, reserve)?;
+    // From here on, what the lists hold is measured as overhead. Half is kept for the copies that a
+    // call makes of them.
+    drop(reservation.split_off(reservation.bytes() / 2));
+    Ok((request, Some(reservation)))
+}
+
+fn malformed<Request: Name>(cause: DecodeError) -> crate::error::Error {
+    let name = Request::NAME;
+    error!(InvalidRequest, "the bytes are not a {name}: {cause}")
+}
+
+/// Decodes a request, unless its lists and maps would take more than `max_weight` bytes, or `reserve`
+/// refuses their weight.
+pub(crate) fn decode_within<Request: Name + Default, Room>(
+    bytes: Bytes,
+    max_weight: usize,
+    reserve: impl FnOnce(usize) -> Result<Room>,
+) -> Result<(Request, Room)> {
+    let weight = weigh(&descriptor::<Request>(), &bytes, max_weight);
+    let weight = weight.map_err(malformed::<Request>)?;
+    ensure!(
+        weight <= max_weight,
+        LimitExceeded,
+        "the request's steps, names and numbers would take more than the limit of {max_weight} bytes; send large tensors as `data` or with Upload"
+    );
+    let room = reserve(weight)?;
+    Ok((Request::decode(bytes).map_err(malformed::<Request>)?, room))
+}
+
+/// Roughly what a message's lists and maps decode to. It stops counting once past `room`. No message
+/// contains its own kind, so the schema bounds the recursion.
+fn weigh(message: &MessageDescriptor, mut bytes: &[u8], room: usize) -> Result<usize, DecodeError> {
+    let mut weight = 0;
+    while !bytes.is_empty() && weight <= room {
+        let (number, wire_type) = decode_key(&mut bytes)?;
+        let start = bytes;
+        skip_field(wire_type, number, &mut bytes, DecodeContext::default())?;
+        let Some(field) = message.get_field(number) else {
+            continue;
+        };
+        weight += match wire_type {
+            WireType::LengthDelimited => {
+                let mut content = &start[..start.len() - bytes.len()];
+                decode_varint(&mut content)?;
+                weigh_delimited(&field, content, room - weight)?
+            }
+            _ => size_of::<u64>(),
+        };
+    }
+    Ok(weight)
+}
+
+fn weigh_delimited(
+    field: &FieldDescriptor,
+    content: &[u8],
+    room: usize,
+) -> Result<usize, DecodeError> {
+    Ok(match field.kind() {
+        Kind::Message(inner) => {
+            let own = if inner.name() == Step::NAME {
+                size_of::<Step>()
+            } else {
+                ELEMENT_BYTES
+            };
+            let is_element = field.is_list() || field.is_map();
+            weigh(&inner, content, room)? + if is_element { own } else { 0 }
+        }
+        Kind::Bytes => 0,
+        Kind::String => size_of::<String>() + content.len(),
+        Kind::Double => content.len(),
+        // Packed integers, each of which ends in a byte with its top bit clear.
+        _ => size_of::<u64>() * content.iter().filter(|&&byte| byte < 0x80).count(),
+    })
+}

@@ -1,0 +1,189 @@
+//! The bytes of a request's body, from when they arrive until the call reads them.
+//!
+//! h2 would keep what a busy call has not read yet, up to each stream's window, and no limit would
+//! count it. So the inbox takes every frame at once, and moves those that the call leaves unread into
+//! reserved memory. The caller gets its window back only as the call reads.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use h2::RecvStream;
+use parking_lot::Mutex;
+
+use crate::engine::Engine;
+use crate::error::{Error, Result, error};
+use crate::memory::{Evictable, HoldsMemory, LARGE_MESSAGE_BYTES, Transit};
+
+#[derive(Clone)]
+pub(in crate::server) struct Inbox(Arc<Mutex<State>>);
+
+struct State {
+    /// `None` once the call has been shed, which makes h2 drop what else comes.
+    stream: Option<RecvStream>,
+    /// What the call has left unread. It comes before `fresh`.
+    backlog: Option<Evictable<Backlog>>,
+    /// Frames that the call has not yet had the chance to read.
+    fresh: VecDeque<Bytes>,
+    /// How the body ends, after the bytes above.
+    end: Option<Result<()>>,
+    reader: Option<Waker>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    pieces: VecDeque<Bytes>,
+    len: usize,
+}
+
+impl HoldsMemory for Backlog {
+    fn held_bytes(&self) -> u64 {
+        self.len.saturating_sub(LARGE_MESSAGE_BYTES) as u64
+    }
+}
+
+pub(super) fn evicted() -> Error {
+    error!(
+        Overloaded,
+        "the request stood still while others needed its room"
+    )
+}
+
+/// Up to `max_len` bytes of the first piece.
+fn take_front(pieces: &mut VecDeque<Bytes>, max_len: usize) -> Option<Bytes> {
+    let first = pieces.front_mut()?;
+    match first.len() > max_len {
+        true => Some(first.split_to(max_len)),
+        false => pieces.pop_front(),
+    }
+}
+
+impl State {
+    /// Gives the number of bytes that came.
+    fn receive(&mut self, cx: &mut Context<'_>) -> usize {
+        let mut received = 0;
+        while let (None, Some(stream)) = (&self.end, &mut self.stream) {
+            match stream.poll_data(cx) {
+                Poll::Pending => break,
+                Poll::Ready(None) => self.end = Some(Ok(())),
+                Poll::Ready(Some(Err(cause))) => {
+                    self.end = Some(Err(error!(Cancelled, "the stream broke: {cause}")));
+                }
+                Poll::Ready(Some(Ok(frame))) if frame.is_empty() => {}
+                Poll::Ready(Some(Ok(frame))) => {
+                    received += frame.len();
+                    self.fresh.push_back(frame);
+                }
+            }
+        }
+        received
+    }
+
+    /// Wakes a reader that waits in another task, if there is anything for it, and says if it did.
+    fn wake_other_task(&mut self, cx: &Context<'_>) -> bool {
+        let has_news = !self.fresh.is_empty() || self.end.is_some();
+        let reader = self.reader.take_if(|_| has_news);
+        let other = reader.filter(|reader| !reader.will_wake(cx.waker()));
+        other.map(Waker::wake).is_some()
+    }
+
+    /// A copy, since a frame keeps the connection's whole buffer alive.
+    fn move_to_backlog(&mut self, transit: &Transit) -> Result<()> {
+        let len = self.fresh.iter().map(Bytes::len).sum();
+        let new_backlog = || transit.unless_stalled(Backlog::default());
+        let backlog = self.backlog.get_or_insert_with(new_backlog);
+        let moved = backlog.touch(|backlog| {
+            let mut buffer = transit.backlog_buffer(len, backlog.len)?;
+            self.fresh.drain(..).for_each(|frame| buffer.append(&frame));
+            backlog.pieces.push_back(buffer.into_bytes());
+            backlog.len += len;
+            Ok(())
+        });
+        moved.unwrap_or_else(|| Err(evicted()))
+    }
+
+    /// The call gets `why` once it has read the backlog.
+    fn shed(&mut self, why: Error) {
+        self.fresh.clear();
+        self.stream = None;
+        self.end = Some(Err(why));
+    }
+
+    fn take(&mut self, max_len: usize) -> Option<Bytes> {
+        let take_waiting = |backlog: &mut Backlog| {
+            let bytes = take_front(&mut backlog.pieces, max_len)?;
+            backlog.len -= bytes.len();
+            Some(bytes)
+        };
+        match self.backlog.as_ref().map(|held| held.touch(take_waiting)) {
+            Some(Some(Some(bytes))) => return Some(bytes),
+            Some(None) => self.shed(evicted()),
+            Some(Some(None)) | None => self.backlog = None,
+        }
+        take_front(&mut self.fresh, max_len)
+    }
+}
+
+impl Inbox {
+    pub(in crate::server) fn new(stream: RecvStream) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            stream: Some(stream),
+            backlog: None,
+            fresh: VecDeque::new(),
+            end: None,
+            reader: None,
+        })))
+    }
+
+    /// Receives the body for as long as `call` runs. Nothing arrives otherwise.
+    pub(in crate::server) async fn receive_during<T>(
+        &self,
+        engine: &Engine,
+        call: impl Future<Output = T>,
+    ) -> T {
+        let mut call = pin!(call);
+        poll_fn(|cx| {
+            let mut state = self.0.lock();
+            let received = state.receive(cx);
+            let is_about_to_be_read = state.wake_other_task(cx);
+            drop(state);
+            engine.metrics.received_bytes.inc_by(received as u64);
+            let outcome = call.as_mut().poll(cx);
+            let mut state = self.0.lock();
+            if outcome.is_pending()
+                && !is_about_to_be_read
+                && !state.fresh.is_empty()
+                && let Err(why) = state.move_to_backlog(&engine.transit)
+            {
+                state.shed(why);
+            }
+            outcome
+        })
+        .await
+    }
+
+    /// The next bytes, at least one and up to `max_len`, or `None` at the body's end.
+    pub(super) async fn read(&self, max_len: usize) -> Result<Option<Bytes>> {
+        poll_fn(|cx| {
+            let mut state = self.0.lock();
+            if let Some(bytes) = state.take(max_len) {
+                if let Some(stream) = &mut state.stream {
+                    // It fails only for more bytes than have come.
+                    drop(stream.flow_control().release_capacity(bytes.len()));
+                }
+                return Poll::Ready(Ok(Some(bytes)));
+            }
+            match &state.end {
+                Some(end) => Poll::Ready(end.clone().map(|()| None)),
+                None => {
+                    state.reader = Some(cx.waker().clone());
+                    Poll::Pending
+                }
+            }
+        })
+        .await
+    }
+}

@@ -1,0 +1,324 @@
+//! Sends a reply, no faster than its caller reads. h2 gets only what flow control lets it write, so
+//! the rest can be freed if the caller stalls.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::future::{BoxFuture, poll_immediate};
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
+use h2::server::SendResponse;
+use h2::{Reason, SendStream};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Response};
+use http_body_util::BodyExt;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tonic::Status;
+
+use super::{Outgoing, Reply};
+use crate::error::{Error, Result};
+use crate::memory::{HoldsMemory, LARGE_MESSAGE_BYTES};
+use crate::server::connection::Peer;
+use crate::server::record::Record;
+use crate::server::status::status;
+use crate::transport::STREAM_WINDOW;
+
+/// The caller has reset the stream, or has stopped reading it.
+struct Gone;
+
+impl From<h2::Error> for Gone {
+    fn from(_: h2::Error) -> Self {
+        Self
+    }
+}
+
+/// The part of a large message that h2 has not taken yet.
+struct Unsent {
+    rest: Bytes,
+    /// Of the whole message, whose buffer `rest` keeps alive.
+    message_len: usize,
+    _tell_sender: DropGuard,
+}
+
+impl HoldsMemory for Unsent {
+    fn held_bytes(&self) -> u64 {
+        self.message_len as u64
+    }
+}
+
+/// A call whose reply has not begun. The call is on record until its reply ends.
+pub(in crate::server) struct Outbox {
+    respond: SendResponse<Bytes>,
+    record: Record,
+    peer: Arc<Peer>,
+}
+
+fn with_grpc_headers(mut response: Response<()>) -> Response<()> {
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert("grpc-accept-encoding", HeaderValue::from_static("gzip"));
+    response
+}
+
+fn trailers(outcome: Result<()>) -> HeaderMap {
+    let mut trailers = HeaderMap::new();
+    let status = outcome.map_or_else(status, |()| Status::ok(""));
+    let added = status.add_header(&mut trailers);
+    added.expect("a status's message and details are encoded for a header");
+    trailers
+}
+
+impl Outbox {
+    pub(in crate::server) fn new(
+        respond: SendResponse<Bytes>,
+        record: Record,
+        peer: Arc<Peer>,
+    ) -> Self {
+        Self {
+            respond,
+            record,
+            peer,
+        }
+    }
+
+    /// Runs a call and sends its reply. The call is dropped if its caller resets the stream.
+    pub(in crate::server) async fn answer(mut self, call: impl Future<Output = Result<Reply>>) {
+        let reply = tokio::select! {
+            biased;
+            _ = poll_fn(|cx| self.respond.poll_reset(cx)) => return,
+            reply = call => reply,
+        };
+        let reply = match reply {
+            Err(error) => return self.refuse(trailers(Err(error))),
+            Ok(Reply::Http { response, .. })
+                if response.headers().contains_key(Status::GRPC_STATUS) =>
+            {
+                return self.refuse(response.into_parts().0.headers);
+            }
+            Ok(reply) => reply,
+        };
+        let head = with_grpc_headers(Response::new(()));
+        let Ok(stream) = self.respond.send_response(head, false) else {
+            return;
+        };
+        let mut body = ReplyBody {
+            stream,
+            record: self.record,
+            peer: self.peer,
+        };
+        match body.send_reply(reply).await {
+            Ok(trailers) => {
+                body.record.note_status(&trailers);
+                drop(body.stream.send_trailers(trailers));
+            }
+            Err(Gone) => body.stream.send_reset(Reason::CANCEL),
+        }
+    }
+
+    /// A reply that has only a status.
+    fn refuse(mut self, status: HeaderMap) {
+        self.record.note_status(&status);
+        let mut head = Response::new(());
+        *head.headers_mut() = status;
+        drop(self.respond.send_response(with_grpc_headers(head), true));
+    }
+}
+
+struct ReplyBody {
+    stream: SendStream<Bytes>,
+    record: Record,
+    peer: Arc<Peer>,
+}
+
+impl ReplyBody {
+    /// Gives the trailers with which to end.
+    async fn send_reply(&mut self, reply: Reply) -> Result<HeaderMap, Gone> {
+        match reply {
+            Reply::One(message) => {
+                let mut never = std::future::pending().boxed();
+                self.send(message, &mut never, || ()).await.map(trailers)
+            }
+            Reply::Stream {
+                messages,
+                interruption,
+            } => self.send_stream(messages, interruption).await.map(trailers),
+            Reply::Http {
+                response,
+                interruption,
+            } => self.send_http(response.into_body(), interruption).await,
+        }
+    }
+
+    async fn send_stream(
+        &mut self,
+        mut messages: BoxStream<'static, Result<Outgoing>>,
+        mut interruption: BoxFuture<'static, Error>,
+    ) -> Result<Result<()>, Gone> {
+        let mut taken_early = None;
+        loop {
+            let next = match taken_early.take() {
+                Some(next) => next,
+                None => tokio::select! {
+                    biased;
+                    _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(Gone),
+                    why = &mut interruption => return Ok(Err(why)),
+                    next = messages.next() => next,
+                },
+            };
+            let message = match next {
+                None => return Ok(Ok(())),
+                Some(Err(error)) => return Ok(Err(error)),
+                Some(Ok(Outgoing::Encoded(first))) if first.len() < LARGE_MESSAGE_BYTES => {
+                    let gathered;
+                    (gathered, taken_early) = self.gather(first, &mut messages).await;
+                    Outgoing::Encoded(gathered)
+                }
+                Some(Ok(message)) => message,
+            };
+            let stop = || messages = futures_util::stream::empty().boxed();
+            if let Err(why) = self.send(message, &mut interruption, stop).await? {
+                return Ok(Err(why));
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// Joins small messages that are ready together, so that they share a frame. Also gives what
+    /// came after them, if that was ready too.
+    ///
+    /// Asking for a message starts its request, which must not then stand still with its memory and
+    /// its names. So the next is asked for only while those before it can be sent at once.
+    async fn gather(
+        &mut self,
+        first: Bytes,
+        messages: &mut BoxStream<'static, Result<Outgoing>>,
+    ) -> (Bytes, Option<Option<Result<Outgoing>>>) {
+        let mut gathered = BytesMut::from(first);
+        loop {
+            self.stream.reserve_capacity(gathered.len());
+            if self.stream.capacity() < gathered.len() {
+                return (gathered.freeze(), None);
+            }
+            match poll_immediate(messages.next()).await {
+                Some(Some(Ok(Outgoing::Encoded(next))))
+                    if gathered.len() + next.len() < LARGE_MESSAGE_BYTES =>
+                {
+                    gathered.extend_from_slice(&next);
+                }
+                other => return (gathered.freeze(), other),
+            }
+        }
+    }
+
+    async fn send_http(
+        &mut self,
+        mut body: tonic::body::Body,
+        mut interruption: BoxFuture<'static, Error>,
+    ) -> Result<HeaderMap, Gone> {
+        loop {
+            let frame = tokio::select! {
+                biased;
+                _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(Gone),
+                frame = body.frame() => frame,
+                why = &mut interruption => return Ok(trailers(Err(why))),
+            };
+            match frame.ok_or(Gone)?.map_err(|_| Gone)?.into_data() {
+                Ok(mut bytes) => self.send_bytes(&mut bytes).await?,
+                Err(frame) => return frame.into_trailers().map_err(|_| Gone),
+            }
+        }
+    }
+
+    /// Sends a whole message, even if it is interrupted. In that case `stop` frees what the call
+    /// holds at once, and the interruption is given at the end.
+    async fn send(
+        &mut self,
+        message: Outgoing,
+        interruption: &mut BoxFuture<'static, Error>,
+        stop: impl FnOnce(),
+    ) -> Result<Result<()>, Gone> {
+        let (mut head, mut chunk) = match message {
+            Outgoing::Encoded(bytes) => {
+                let mut sending = std::pin::pin!(self.send_encoded(bytes));
+                let why = tokio::select! {
+                    biased;
+                    sent = &mut sending => return sent.map(Ok),
+                    why = interruption => why,
+                };
+                stop();
+                return sending.await.map(|()| Err(why));
+            }
+            Outgoing::Lent { head, chunk } => (head, chunk),
+        };
+        let sending = async {
+            self.send_bytes(&mut head).await?;
+            self.send_bytes(&mut chunk).await
+        };
+        let why = tokio::select! {
+            biased;
+            sent = sending => return sent.map(Ok),
+            why = interruption => why,
+        };
+        stop();
+        // The rest of the chunk is copied, so that its tensor can go.
+        let transit = &self.record.engine().transit;
+        let rest = transit.message_buffer(head.len() + chunk.len());
+        let mut rest = rest.map_err(|_| Gone)?;
+        rest.append(&head);
+        rest.append(&chunk);
+        drop(chunk);
+        self.send_encoded(rest.into_bytes()).await?;
+        Ok(Err(why))
+    }
+
+    /// A large message is evicted if its caller stalls while others need the room.
+    async fn send_encoded(&mut self, mut bytes: Bytes) -> Result<(), Gone> {
+        let mut left = bytes.len();
+        if left < LARGE_MESSAGE_BYTES {
+            return self.send_bytes(&mut bytes).await;
+        }
+        let evicted = CancellationToken::new();
+        let unsent = self.record.engine().transit.unless_stalled(Unsent {
+            message_len: left,
+            rest: self.peer.unsent.count(bytes),
+            _tell_sender: evicted.clone().drop_guard(),
+        });
+        while left > 0 {
+            let len = evicted.run_until_cancelled(self.capacity(left)).await;
+            let len = len.ok_or(Gone)??;
+            let piece = unsent.touch(|unsent| unsent.rest.split_to(len));
+            self.send_piece(piece.ok_or(Gone)?)?;
+            left -= len;
+        }
+        Ok(())
+    }
+
+    /// Leaves in `bytes` what has not been sent, if it is cancelled.
+    async fn send_bytes(&mut self, bytes: &mut Bytes) -> Result<(), Gone> {
+        while !bytes.is_empty() {
+            let len = self.capacity(bytes.len()).await?;
+            self.send_piece(bytes.split_to(len))?;
+        }
+        Ok(())
+    }
+
+    fn send_piece(&mut self, piece: Bytes) -> Result<(), Gone> {
+        let metrics = &self.record.engine().metrics;
+        metrics.sent_bytes.inc_by(piece.len() as u64);
+        Ok(self.stream.send_data(piece, false)?)
+    }
+
+    /// Waits until some of `wanted` bytes may be sent, and says how many.
+    async fn capacity(&mut self, wanted: usize) -> Result<usize, Gone> {
+        let stall_timeout = self.record.engine().limits().stall_timeout;
+        let stream = &mut self.stream;
+        stream.reserve_capacity(wanted.min(STREAM_WINDOW as usize));
+        while stream.capacity() == 0 {
+            let granted = timeout(stall_timeout, poll_fn(|cx| stream.poll_capacity(cx))).await;
+            granted.ok().flatten().ok_or(Gone)??;
+        }
+        Ok(stream.capacity().min(wanted))
+    }
+}

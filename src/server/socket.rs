@@ -1,0 +1,154 @@
+//! A connection's socket, which bounds what the connection can hold of the server's memory.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::memory::{Evictable, HoldsMemory, Transit};
+
+/// The size of one connection's large replies that have not been written whole.
+#[derive(Clone, Default)]
+pub(super) struct UnsentBytes(Arc<AtomicU64>);
+
+impl UnsentBytes {
+    /// Counts a message for as long as any slice of it lives.
+    pub(super) fn count(&self, message: Bytes) -> Bytes {
+        self.0.fetch_add(message.len() as u64, Relaxed);
+        let total = self.clone();
+        Bytes::from_owner(CountedMessage { message, total })
+    }
+}
+
+struct CountedMessage {
+    message: Bytes,
+    total: UnsentBytes,
+}
+
+impl AsRef<[u8]> for CountedMessage {
+    fn as_ref(&self) -> &[u8] {
+        &self.message
+    }
+}
+
+impl Drop for CountedMessage {
+    fn drop(&mut self) {
+        self.total.0.fetch_sub(self.message.len() as u64, Relaxed);
+    }
+}
+
+/// Evicting this ends the connection, which frees the replies that wait in h2 to be written.
+struct Writer {
+    is_blocked: bool,
+    unsent: UnsentBytes,
+    _end_connection: DropGuard,
+}
+
+impl HoldsMemory for Writer {
+    fn held_bytes(&self) -> u64 {
+        match self.is_blocked {
+            true => self.unsent.0.load(Relaxed),
+            false => 0,
+        }
+    }
+}
+
+pub(super) struct BoundedSocket<S> {
+    socket: S,
+    /// h2 reads until the socket is empty, before any call can take its frames. So reading yields
+    /// to the calls after this many bytes.
+    max_burst: usize,
+    burst: usize,
+    is_blocked: bool,
+    writer: Evictable<Writer>,
+}
+
+impl<S> BoundedSocket<S> {
+    /// `evicted` is set if the peer stops reading while others need the room of its replies.
+    pub(super) fn new(
+        socket: S,
+        max_burst: usize,
+        transit: &Transit,
+        unsent: UnsentBytes,
+        evicted: CancellationToken,
+    ) -> Self {
+        let writer = transit.unless_stalled(Writer {
+            is_blocked: false,
+            unsent,
+            _end_connection: evicted.drop_guard(),
+        });
+        Self {
+            socket,
+            max_burst,
+            burst: 0,
+            is_blocked: false,
+            writer,
+        }
+    }
+
+    fn note_write<T>(&mut self, outcome: Poll<T>) -> Poll<T> {
+        let is_blocked = outcome.is_pending();
+        if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked {
+            self.writer.touch(|writer| writer.is_blocked = is_blocked);
+        }
+        outcome
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for BoundedSocket<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.burst >= self.max_burst {
+            self.burst = 0;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let before = buffer.filled().len();
+        let outcome = Pin::new(&mut self.socket).poll_read(cx, buffer);
+        self.burst = match outcome {
+            Poll::Ready(_) => self.burst + buffer.filled().len() - before,
+            Poll::Pending => 0,
+        };
+        outcome
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for BoundedSocket<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let outcome = Pin::new(&mut self.socket).poll_write(cx, bytes);
+        self.note_write(outcome)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let outcome = Pin::new(&mut self.socket).poll_write_vectored(cx, slices);
+        self.note_write(outcome)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
