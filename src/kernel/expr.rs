@@ -35,6 +35,30 @@ impl Compute {
             Self::U64 => DType::U64,
         }
     }
+
+    /// The smallest positive normal number of `f32`, or else of `f64`.
+    pub(crate) fn min_normal(self) -> f64 {
+        match self {
+            Self::F32 => f32::MIN_POSITIVE.into(),
+            _ => f64::MIN_POSITIVE,
+        }
+    }
+
+    /// The machine epsilon of `f32`, or else of `f64`.
+    pub(crate) fn epsilon(self) -> f64 {
+        match self {
+            Self::F32 => f32::EPSILON.into(),
+            _ => f64::EPSILON,
+        }
+    }
+
+    /// The largest finite number of `f32`, or else of `f64`.
+    pub(crate) fn max_finite(self) -> f64 {
+        match self {
+            Self::F32 => f32::MAX.into(),
+            _ => f64::MAX,
+        }
+    }
 }
 
 /// A constant, which converts to the compute type as `as` would convert it.
@@ -90,13 +114,17 @@ pub(crate) enum UnaryFn {
 }
 
 /// Functions of two values, with NumPy's results. Tests give 0 or 1. Integers wrap, divide by 0
-/// to give 0, and truncate a negative power. `Divide` is asked of floats only.
+/// to give 0, and truncate a negative power. `Divide` and `DivideByWide` are asked of floats only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum BinaryFn {
     Add,
     Subtract,
     Multiply,
     Divide,
+    /// Divides by a magnitude that may be out of the compute type's range. A normal number stands
+    /// for itself. A larger one is given times `-min_normal`, which puts it below -2, and a smaller
+    /// one over `-min_normal`, which puts it between -1 and 0.
+    DivideByWide,
     FloorDivide,
     Remainder,
     Pow,

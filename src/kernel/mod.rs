@@ -27,6 +27,10 @@ pub(crate) use product::Product;
 pub(crate) use walk::Walk;
 pub(crate) use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 
+/// 2⁻⁶⁴. A sum that has overflowed is taken again with each term multiplied by this, which is exact
+/// and leaves room for any number of terms.
+pub(crate) const SHRINK: f64 = 1.0 / (1u128 << 64) as f64;
+
 /// Evaluates an expression on inputs of the output's shape. May run in place.
 #[derive(Debug)]
 pub(crate) struct Map {
@@ -55,6 +59,8 @@ pub(crate) struct Transfer {
 
 /// Reduces the input's last `axes` axes, which may be none. The output is contiguous and has the
 /// other axes.
+///
+/// A sum, mean, variance or norm of floats overflows or underflows only if its result does.
 #[derive(Debug)]
 pub(crate) struct Reduce {
     pub(crate) kind: ReduceKind,
@@ -69,8 +75,17 @@ pub(crate) enum ReduceKind {
     Sum,
     Prod,
     Mean,
-    Var { correction: f64 },
-    Norm { p: f64 },
+    Var {
+        correction: f64,
+    },
+    Norm {
+        p: f64,
+    },
+    /// `max(norm, eps)` in the input's compute type, as [`BinaryFn::DivideByWide`] takes it.
+    Divisor {
+        p: f64,
+        eps: f64,
+    },
     Max,
     Min,
     ArgMax,
@@ -148,7 +163,7 @@ pub(crate) struct Matmul {
 }
 
 /// Normalises floats along the last axis, then applies the weight and the bias, which are vectors
-/// of any float dtype. May run in place.
+/// of any float dtype. No statistic of a row overflows or underflows. May run in place.
 #[derive(Debug)]
 pub(crate) struct RowNorm {
     pub(crate) kind: RowNormKind,
@@ -167,7 +182,7 @@ pub(crate) enum RowNormKind {
 }
 
 /// Attention on floats, in memory that does not grow with `queries * keys`. A query that sees no
-/// key gives zeros.
+/// key gives zeros. A key or a value that a query does not see has no effect on its result.
 #[derive(Debug)]
 pub(crate) struct Attention {
     /// `[batch.., heads, queries, size]`
@@ -176,7 +191,8 @@ pub(crate) struct Attention {
     pub(crate) key: Operand,
     /// `[batch.., key heads, keys, value size]`
     pub(crate) value: Operand,
-    /// `[batch.., heads, queries, keys]`; bools say what is seen, and floats are added.
+    /// `[batch.., heads, queries, keys]`; bools say what is seen. Floats are added, and -infinity
+    /// hides a key.
     pub(crate) mask: Option<Operand>,
     /// Query `i` sees key `j` only if `j <= i + offset`. It lies in `-queries..=keys`.
     pub(crate) causal_offset: Option<isize>,

@@ -4,7 +4,7 @@ use super::formula::Formula;
 use super::literal::fit;
 use super::{Class, Lowering, same_dtype, size};
 use crate::error::{Reason, Result, bail, error};
-use crate::kernel::{BinaryFn, Graph, Node, NodeId, Operand, Scalar, UnaryFn};
+use crate::kernel::{BinaryFn, Compute, Graph, Node, NodeId, Operand, Scalar, UnaryFn};
 use crate::proto::{self, binary, clip, step::Op, r#where};
 use crate::tensor::DType;
 
@@ -109,7 +109,11 @@ fn rectifier(
     factor: f64,
 ) -> Result<Operand> {
     of_one(cx, name, Class::Float, |f, x| {
-        let curved = curve.map_or(x, |curve| f.unary(curve, x));
+        let mut curved = curve.map_or(x, |curve| f.unary(curve, x));
+        if factor == 0.0 || (f.compute() == Compute::F32 && factor as f32 == 0.0) {
+            // The limit at -infinity is 0, where the product would be NaN.
+            curved = f.with_constant(BinaryFn::Maximum, curved, -1.0);
+        }
         let scaled = f.with_constant(BinaryFn::Multiply, curved, factor);
         let low = f.with_constant(BinaryFn::LessEqual, x, 0.0);
         f.push(Node::Select(low, scaled, x))

@@ -23,6 +23,10 @@ impl Formula {
         }
     }
 
+    pub(super) fn compute(&self) -> Compute {
+        self.compute
+    }
+
     pub(super) fn push(&mut self, node: Node) -> NodeId {
         self.expr.push(node);
         self.expr.len() - 1

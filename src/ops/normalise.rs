@@ -3,7 +3,7 @@
 use super::formula::Formula;
 use super::{Class, Lowering, need_rank, need_vector, reduce};
 use crate::error::{Result, ensure};
-use crate::kernel::{BinaryFn, Compute, Operand, RowNorm, RowNormKind, UnaryFn};
+use crate::kernel::{BinaryFn, Compute, Operand, ReduceKind, RowNorm, RowNormKind, UnaryFn};
 use crate::proto;
 use crate::tensor::{DType, Layout, Shape};
 
@@ -118,11 +118,17 @@ pub(super) fn batch_norm(cx: &mut Lowering, m: &proto::BatchNorm) -> Result<Oper
 pub(super) fn normalize(cx: &mut Lowering, m: &proto::Normalize) -> Result<Operand> {
     let x = cx.typed(&m.input, Class::Float)?;
     let axis = x.shape().axis(m.axis.unwrap_or(-1))?;
-    let compute = Compute::of(x.dtype).dtype();
-    let norms = reduce::reduce(cx, x, &[axis], reduce::norm(m.p)?, compute)?;
+    let compute = Compute::of(x.dtype);
+    let p = reduce::norm_order(m.p)?;
+    let mut eps = epsilon(m.eps, 1e-12)?;
+    if eps > 0.0 {
+        // A smaller one would round to 0 even when scaled, and a vector of zeros would give NaN.
+        eps = eps.max(compute.min_normal() * compute.min_normal());
+    }
+    let kind = ReduceKind::Divisor { p, eps };
+    let divisors = reduce::reduce(cx, x, &[axis], kind, compute.dtype())?;
     let mut f = Formula::new(x.dtype);
-    let (value, norm) = (f.input(x), f.input(&norms.insert_axis(axis)));
-    let divisor = f.with_constant(BinaryFn::Maximum, norm, epsilon(m.eps, 1e-12)?);
-    f.binary(BinaryFn::Divide, value, divisor);
+    let value = f.input(x);
+    f.with_input(BinaryFn::DivideByWide, value, &divisors.insert_axis(axis));
     f.finish(cx, x.dtype)
 }

@@ -27,13 +27,14 @@ pub(super) fn variance(cx: &mut Lowering, m: &proto::Variance) -> Result<Operand
 }
 
 pub(super) fn vector_norm(cx: &mut Lowering, m: &proto::VectorNorm) -> Result<Operand> {
-    over_axes(cx, &m.input, &m.axes, m.keepdims, norm(m.p)?)
+    let p = norm_order(m.p)?;
+    over_axes(cx, &m.input, &m.axes, m.keepdims, ReduceKind::Norm { p })
 }
 
-pub(super) fn norm(p: Option<f64>) -> Result<ReduceKind> {
+pub(super) fn norm_order(p: Option<f64>) -> Result<f64> {
     let p = p.unwrap_or(2.0);
     ensure!(!p.is_nan(), InvalidAttribute, "p must not be NaN");
-    Ok(ReduceKind::Norm { p })
+    Ok(p)
 }
 
 pub(super) fn extreme_index(

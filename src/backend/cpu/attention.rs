@@ -2,17 +2,20 @@
 //!
 //! Queries lie side by side in the vector lanes. Keys and values are then read where they lie, and
 //! the softmax never works across lanes.
+//!
+//! A hidden key has the weight 0, which does not cancel a value that is NaN or infinite. So a tile
+//! whose results are not all finite is done again, with such values kept out of the product.
 
 use std::ops::Range;
 
 use super::flat::Writer;
 use super::isa::vectorized;
-use super::matmul::{Micro, Stack, Sums};
+use super::matmul::{Micro, Rows, Stack, Sums};
 use super::number::with_float;
 use super::real::Real;
 use super::tiling::{piece, pieces};
 use super::transpose::transpose;
-use super::{Context, Cpu};
+use super::{Context, Cpu, lanes};
 use crate::error::Result;
 use crate::kernel::{Attention, Operand};
 use crate::tensor::DType;
@@ -161,8 +164,51 @@ struct Running<T> {
     total: [T; LANES],
 }
 
+/// How values that are not finite reach the results.
+#[derive(Clone, Copy, PartialEq)]
+enum NonFinite {
+    /// Through the product, like any other value.
+    Multiplied,
+    /// One at a time, and only for the queries that see them.
+    Screened,
+}
+
 impl<T: Real> Job<'_, T> {
-    fn attend(&self, head: usize, queries: Range<usize>, spaces: Spaces<'_, T>) -> Result<()> {
+    fn attend(&self, head: usize, queries: Range<usize>, mut spaces: Spaces<'_, T>) -> Result<()> {
+        let value_size = self.plan.value_size;
+        let width = queries.len().next_multiple_of(self.plan.lanes);
+        let hides_keys = self.mask.is_some() || self.attention.causal_offset.is_some();
+        self.fill_results(head, &queries, &mut spaces, NonFinite::Multiplied)?;
+        if hides_keys && !self.are_finite(&spaces.results[..value_size * width]) {
+            self.fill_results(head, &queries, &mut spaces, NonFinite::Screened)?;
+        }
+
+        let rows = &mut spaces.spare[..queries.len() * value_size];
+        transpose(
+            self.cx.isa(),
+            [value_size, queries.len()],
+            spaces.results,
+            width,
+            rows,
+            value_size,
+        );
+        // SAFETY: these queries of this head belong to one tile.
+        unsafe {
+            self.output.store(
+                (head * self.plan.queries + queries.start) * value_size,
+                rows,
+            )
+        };
+        Ok(())
+    }
+
+    fn fill_results(
+        &self,
+        head: usize,
+        queries: &Range<usize>,
+        spaces: &mut Spaces<'_, T>,
+        non_finite: NonFinite,
+    ) -> Result<()> {
         let (
             Plan {
                 size, value_size, ..
@@ -219,7 +265,18 @@ impl<T: Real> Job<'_, T> {
                 }
             }
             self.weigh(scores, width, &mut running, results);
-            let some_values = values.read(block.clone(), 0..value_size, spaces.spare);
+            let some_values = if non_finite == NonFinite::Screened {
+                let staged = &mut spaces.spare[..block.len() * value_size];
+                values.load(block.clone(), 0..value_size, staged, value_size);
+                for (nth, row) in staged.chunks_mut(value_size).enumerate() {
+                    let mask = &spaces.mask[nth * width..][..width];
+                    let seeing = self.lanes_seeing(block.start + nth, queries, mask);
+                    self.screen(row, seeing, &scores[nth * width..][..width], results);
+                }
+                Rows::dense(staged, value_size)
+            } else {
+                values.read(block.clone(), 0..value_size, spaces.spare)
+            };
             let sums = Sums {
                 data: results,
                 rows: value_size,
@@ -240,23 +297,60 @@ impl<T: Real> Job<'_, T> {
             }
         });
         self.rescale(results, &inverses[..width]);
-        let rows = &mut spaces.spare[..queries.len() * value_size];
-        transpose(
-            self.cx.isa(),
-            [value_size, queries.len()],
-            results,
-            width,
-            rows,
-            value_size,
-        );
-        // SAFETY: these queries of this head belong to one tile.
-        unsafe {
-            self.output.store(
-                (head * self.plan.queries + queries.start) * value_size,
-                rows,
-            )
-        };
         Ok(())
+    }
+
+    fn are_finite(&self, values: &[T]) -> bool {
+        // Any other number times 0 is 0.
+        let total = vectorized!(self.cx.isa(), |_| lanes::fold(
+            values,
+            T::ZERO,
+            |x| x * T::ZERO,
+            T::plus
+        ));
+        total == T::ZERO
+    }
+
+    /// The lanes of the queries that see a key. `mask` is that key's row of the mask, if any.
+    fn lanes_seeing(
+        &self,
+        key: usize,
+        queries: &Range<usize>,
+        mask: &[T],
+    ) -> impl Iterator<Item = usize> {
+        let first = self.attention.causal_offset.map_or(0, |offset| {
+            (key as isize - offset - queries.start as isize).max(0) as usize
+        });
+        let hiding = self.attention.mask.as_ref().map(|mask| match mask.dtype {
+            DType::Bool => T::ZERO,
+            _ => T::neg_infinity(),
+        });
+        (first..queries.len()).filter(move |&lane| Some(mask[lane]) != hiding)
+    }
+
+    /// Adds the elements of one value that are not finite to the results of the lanes that see it,
+    /// and leaves zeros in their place.
+    fn screen(
+        &self,
+        value: &mut [T],
+        seeing: impl Iterator<Item = usize>,
+        weights: &[T],
+        results: &mut [T],
+    ) {
+        if self.are_finite(value) {
+            return;
+        }
+        for lane in seeing {
+            let results = results[lane..].iter_mut().step_by(weights.len());
+            for (result, &element) in results.zip(&*value) {
+                if !element.is_finite() {
+                    *result = *result + weights[lane] * element;
+                }
+            }
+        }
+        for element in value.iter_mut().filter(|element| !element.is_finite()) {
+            *element = T::ZERO;
+        }
     }
 
     fn scale_and_mask(&self, scores: &mut [T], mask: &[T]) {
@@ -281,7 +375,9 @@ impl<T: Real> Job<'_, T> {
                 }
                 Some(_) => {
                     for (score, &more) in pairs {
-                        *score = *score * scale + more
+                        // The sum would be NaN for a hidden score of NaN or infinity.
+                        let sum = *score * scale + more;
+                        *score = if more == T::neg_infinity() { more } else { sum };
                     }
                 }
             }

@@ -6,6 +6,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use std::f64::consts as wide;
 
+use num_traits::Float;
 use pulp::Simd;
 
 /// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -122,6 +123,18 @@ pub(super) fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
     (if x < 0.0 { e } else { 1.0 }) / (1.0 + e)
 }
 
+/// `x * gate`, for a gate that falls to 0 faster than `x` falls. So -infinity gives 0, not NaN.
+#[inline(always)]
+pub(super) fn gated<T: Float>(x: T, gate: T) -> T {
+    let lowest = T::min_value();
+    (if lowest > x { lowest } else { x }) * gate
+}
+
+#[inline(always)]
+pub(super) fn silu<S: Simd>(simd: S, x: f32) -> f32 {
+    gated(x, sigmoid(simd, x))
+}
+
 /// erfc x / e^(-x²) for `x` of 0 or more, by a polynomial fitted for relative error.
 #[inline(always)]
 fn scaled_erfc<S: Simd>(simd: S, x: f32) -> f32 {
@@ -151,13 +164,14 @@ pub(super) fn erf<S: Simd>(simd: S, x: f32) -> f32 {
 #[inline(always)]
 pub(super) fn gelu<S: Simd>(simd: S, x: f32) -> f32 {
     let tail = 0.5 * exp(simd, -0.5 * x * x) * scaled_erfc(simd, x.abs() * FRAC_1_SQRT_2);
-    x * if x < 0.0 { tail } else { 1.0 - tail }
+    gated(x, if x < 0.0 { tail } else { 1.0 - tail })
 }
 
 #[inline(always)]
 pub(super) fn gelu_tanh<S: Simd>(simd: S, x: f32) -> f32 {
     let scale = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-    x * sigmoid(simd, scale * x * fma(simd, x * x, 0.044_715, 1.0))
+    let inner = scale * x * fma(simd, x * x, 0.044_715, 1.0);
+    gated(x, sigmoid(simd, inner))
 }
 
 /// Whether [`sin`] and [`cos`] are right for `x`.
@@ -291,7 +305,7 @@ mod tests {
         tanh, 4e-7, |_| true, libm::tanh;
         sigmoid, 3e-7, |_| true, |x: f64| 1.0 / (1.0 + libm::exp(-x));
         erf, 5e-7, |_| true, libm::erf;
-        gelu, 6e-6, |_| true, |x: f64| 0.5 * x * libm::erfc(-x * wide::FRAC_1_SQRT_2);
+        gelu, 6e-6, |_| true, |x: f64| 0.5 * x.max(f64::MIN) * libm::erfc(-x * wide::FRAC_1_SQRT_2);
         sin, 3e-7, is_small_angle, libm::sin;
         cos, 3e-7, is_small_angle, libm::cos;
     }

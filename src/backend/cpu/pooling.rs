@@ -8,7 +8,8 @@ use super::number::{Number, with_wide};
 use super::tiling::{CHUNK, lines_per_tile, piece, pieces};
 use super::{Context, Cpu, cast};
 use crate::error::Result;
-use crate::kernel::{Pool, PoolKind, Window};
+use crate::kernel::{Pool, PoolKind, SHRINK, Window};
+use crate::tensor::DType;
 
 pub(super) fn scratch(cpu: &Cpu, pool: &Pool) -> usize {
     let rows = pool.output.count() / pool.output.size_from_end(0);
@@ -84,6 +85,8 @@ fn run_in<W: Number>(
     let [vertical, horizontal] = &pool.windows;
     let rows = pool.output.count() / out_width;
     let group = lines_per_tile((width + out_width).saturating_mul(vertical.size));
+    // Narrower floats are summed in f64, which has room for any sum of them.
+    let may_overflow = matches!(pool.kind, PoolKind::Mean { .. }) && pool.input.dtype == DType::F64;
     cx.tiles_with(
         rows.div_ceil(group),
         || cx.scratch::<W>(width + CHUNK),
@@ -116,6 +119,16 @@ fn run_in<W: Number>(
                         let total = taps.fold(identity, |total, &value| combine(total, value));
                         *result = finish(total, &down, &along);
                     }
+                    if may_overflow {
+                        let results = chunk.clone().zip(stage.iter_mut());
+                        for (x, result) in results.filter(|(_, mean)| !is_finite(**mean)) {
+                            let along = Taps::new(horizontal, width, x);
+                            let plane = row / out_height;
+                            let sum = shrunken_sum(cx, pool, &input, plane, [&down, &along])?;
+                            let mean = finish(W::from_f64(sum), &down, &along);
+                            *result = mean.times(W::from_f64(SHRINK.recip()));
+                        }
+                    }
                     // SAFETY: each row belongs to one tile.
                     unsafe { output.store(row * out_width + chunk.start, &stage[..chunk.len()]) };
                 }
@@ -123,4 +136,32 @@ fn run_in<W: Number>(
             Ok(())
         },
     )
+}
+
+fn is_finite<W: Number>(value: W) -> bool {
+    value.times(W::ZERO) == W::ZERO
+}
+
+/// The sum of one window, times [`SHRINK`].
+#[cold]
+fn shrunken_sum(
+    cx: &Context<'_>,
+    pool: &Pool,
+    input: &Reader<'_>,
+    plane: usize,
+    [down, along]: [&Taps; 2],
+) -> Result<f64> {
+    let height = pool.input.size_from_end(1);
+    let width = pool.input.size_from_end(0);
+    let [vertical, horizontal] = &pool.windows;
+    let mut sum = 0.0;
+    for y in down.span.clone().step_by(vertical.dilation) {
+        cx.check()?;
+        let first = (plane * height + y) * width;
+        for (nth, x) in along.span.clone().step_by(horizontal.dilation).enumerate() {
+            cx.check_sometimes(nth)?;
+            sum += input.read::<f64>(first + x, &mut [0.0])[0] * SHRINK;
+        }
+    }
+    Ok(sum)
 }

@@ -47,8 +47,8 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
                 let Affine { shifts, scale } = match norm.kind {
                     RowNormKind::Softmax => softmax(cx, values)?,
                     RowNormKind::LogSoftmax => log_softmax(cx, values)?,
-                    RowNormKind::Layer { eps } => layer(cx, values, eps)?,
-                    RowNormKind::Rms { eps } => rms(cx, values, eps)?,
+                    RowNormKind::Layer { eps } => standardise(cx, values, eps, about_mean)?,
+                    RowNormKind::Rms { eps } => standardise(cx, values, eps, about_zero)?,
                 };
                 let (shifts, scale) = (shifts.map(T::from_f64), T::from_f64(scale));
                 for (nth, part) in pieces(0..len, PART).enumerate() {
@@ -146,22 +146,72 @@ fn log_softmax<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Affine> {
     })
 }
 
-fn layer<T: Real>(cx: &Context<'_>, values: &[T], eps: f64) -> Result<Affine> {
+/// A row's centre, in two parts as in [`Affine`], and its mean square about that centre.
+struct Moments {
+    centre: [f64; 2],
+    mean_square: f64,
+}
+
+fn about_mean<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
     let len = values.len() as f64;
     let rough = T::from_f64(sum!(cx, values, |_, x| x) / len);
     let fine = sum!(cx, values, |_, x| x - rough) / len;
     let rest = T::from_f64(fine);
-    let variance = sum!(cx, values, |_, x| (x - rough - rest) * (x - rough - rest)) / len;
-    Ok(Affine {
-        shifts: [rough.widen(), fine],
-        scale: (variance + eps).sqrt().recip(),
+    Ok(Moments {
+        centre: [rough.widen(), fine],
+        mean_square: sum!(cx, values, |_, x| (x - rough - rest) * (x - rough - rest)) / len,
     })
 }
 
-fn rms<T: Real>(cx: &Context<'_>, values: &[T], eps: f64) -> Result<Affine> {
-    let mean_square = sum!(cx, values, |_, x| x * x) / values.len() as f64;
-    Ok(Affine {
-        shifts: [0.0; 2],
-        scale: (mean_square + eps).sqrt().recip(),
+fn about_zero<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
+    Ok(Moments {
+        centre: [0.0; 2],
+        mean_square: sum!(cx, values, |_, x| x * x) / values.len() as f64,
     })
+}
+
+/// A layer norm or an RMS norm. The rare row that is too large or too small to square is rescaled
+/// and measured again.
+fn standardise<T: Real>(
+    cx: &Context<'_>,
+    values: &mut [T],
+    eps: f64,
+    measure: impl Fn(&Context<'_>, &[T]) -> Result<Moments>,
+) -> Result<Affine> {
+    // Below this range, the scale would magnify a subnormal's rounding error into a normal number.
+    let safe = (T::epsilon() * T::epsilon()).widen()..=T::max_value().widen();
+    let mut moments = measure(cx, values)?;
+    let mut padded = moments.mean_square + eps;
+    if !safe.contains(&padded) {
+        let scaled_eps = rescale(cx, values, eps)?;
+        moments = measure(cx, values)?;
+        padded = moments.mean_square + scaled_eps;
+    }
+    Ok(Affine {
+        shifts: moments.centre,
+        scale: padded.sqrt().recip(),
+    })
+}
+
+/// Multiplies a row by the power of two that brings its largest element, or the root of `eps` if
+/// that is larger, near 1. Returns the `eps` that gives the scaled row the same result.
+#[cold]
+fn rescale<T: Real>(cx: &Context<'_>, values: &mut [T], eps: f64) -> Result<f64> {
+    let mut size = eps.sqrt();
+    for (nth, part) in values.chunks(PART).enumerate() {
+        cx.check_sometimes(nth)?;
+        size = size.max(lanes::fold(part, T::ZERO, T::abs, T::or_larger).widen());
+    }
+    let min_normal = T::min_positive_value().widen();
+    let exponent = libm::ilogb(size.clamp(min_normal, min_normal.recip()));
+    let factor = libm::scalbn(1.0, -exponent);
+    for (nth, part) in values.chunks_mut(PART).enumerate() {
+        cx.check_sometimes(nth)?;
+        for value in part {
+            *value = *value * T::from_f64(factor);
+        }
+    }
+    // A constant row gives zeros only while `eps` stays positive.
+    let floor = if eps > 0.0 { min_normal } else { 0.0 };
+    Ok((eps * factor * factor).max(floor))
 }

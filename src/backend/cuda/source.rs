@@ -24,7 +24,7 @@ const ABSENT: usize = CONSTANT + 1;
 pub(super) fn template(template: Template) -> (&'static str, &'static str) {
     match template {
         Template::Map => ("map", kernels!("map")),
-        Template::Fold => ("fold", kernels!("fold")),
+        Template::Fold => ("fold", kernels!("segments", "range_guards", "fold")),
         Template::Scan => ("scan", kernels!("scan")),
         Template::Gather => ("gather", kernels!("indices", "gather")),
         Template::Scatter => ("scatter", kernels!("indices", "scatter")),

@@ -96,6 +96,7 @@ fn binary_name(function: BinaryFn) -> &'static str {
         BinaryFn::Subtract => "subtract",
         BinaryFn::Multiply => "multiply",
         BinaryFn::Divide => "divide",
+        BinaryFn::DivideByWide => "divide_by_wide",
         BinaryFn::FloorDivide => "floor_divide",
         BinaryFn::Remainder => "floor_remainder",
         BinaryFn::Pow => "power",

@@ -25,9 +25,15 @@ pub(super) fn row_norm(norm: &RowNorm) -> Launch {
         false => 2,
     };
     let is_exact = launch.specialised && length == held * group;
+    let compute = Compute::of(norm.input.dtype);
+    // A rescaled constant row gives zeros only while `eps` stays positive.
+    let min_eps = if eps > 0.0 { compute.min_normal() } else { 0.0 };
+    // A row is rescaled if its variance plus `eps` overflows, or is less than this. The factor would
+    // then magnify a subnormal's rounding error into a normal number.
+    let min_variance = compute.epsilon() * compute.epsilon();
     launch
         .define("EXACT", is_exact)
-        .define("T", Compute::of(norm.input.dtype).dtype())
+        .define("T", compute.dtype())
         .define("NORM", name)
         .define("HELD", held)
         .rows("input", &norm.input)
@@ -37,6 +43,8 @@ pub(super) fn row_norm(norm: &RowNorm) -> Launch {
         .size("lines", lines)
         .size("length", length)
         .float("eps", eps)
+        .float("min_eps", min_eps)
+        .float("min_variance", min_variance)
         .setting("group", group)
         .threads(lines * group)
 }

@@ -2,7 +2,7 @@
 
 use super::{Launch, TILE, Template, bits};
 use crate::error::Result;
-use crate::kernel::{Compute, Conv, Filter, Operand, Pool, PoolKind, Resample, Window};
+use crate::kernel::{Compute, Conv, Filter, Operand, Pool, PoolKind, Resample, SHRINK, Window};
 use crate::tensor::DType;
 
 fn on_images(template: Template, input: &Operand, output: &Operand) -> Launch {
@@ -67,6 +67,8 @@ pub(super) fn pool(pool: &Pool, wide: DType) -> Launch {
     let launch = on_elements(Template::Pool, &pool.input, &pool.output);
     with_windows(launch, &pool.windows)
         .define("T", dtype)
+        .float("shrink", SHRINK)
+        .float("large_unit", SHRINK.recip())
         .setting("takes_mean", takes_mean)
         .setting("exclude_padding", exclude_padding)
 }

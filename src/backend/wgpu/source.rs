@@ -40,7 +40,11 @@ pub(super) fn template(template: Template) -> Text {
     const OUTPUT: &[&str] = &["output"];
     let (name, written, files): (_, &[&str], _) = match template {
         Template::Map => ("map", OUTPUT, kernels!("map")),
-        Template::Fold => ("fold", OUTPUT, kernels!("fold")),
+        Template::Fold => (
+            "fold",
+            &["output", "new_units"],
+            kernels!("segments", "range_guards", "fold"),
+        ),
         Template::Scan => ("scan", OUTPUT, kernels!("scan")),
         Template::Gather => ("gather", OUTPUT, kernels!("indices", "gather")),
         Template::Scatter => ("scatter", &["target"], kernels!("indices", "scatter")),

@@ -102,13 +102,15 @@ Translation translate(const std::string& source) {
                 "bits = stand_in::narrow_f16(value);");
     replace_all(text, "static __shared__", "__shared__");
 
-    const std::string opening = R"(extern "C" __global__ void __launch_bounds__(THREADS) )";
+    const std::string opening = R"(extern "C" __global__ void __launch_bounds__(THREADS)";
     const std::string parameter = "(const __grid_constant__ Arguments p)";
     size_t start = text.find(opening);
     size_t end = text.find(parameter, start);
     if (end == text.npos)
-        throw std::runtime_error("stand-in: no entry point `" + opening + "NAME" + parameter + "`");
-    std::string name = text.substr(start + opening.size(), end - start - opening.size());
+        throw std::runtime_error("stand-in: no entry point `" + opening + ") NAME" + parameter + "`");
+    // The bounds may go on to a count of blocks, which means nothing here.
+    size_t name_start = text.find(") ", start) + 2;
+    std::string name = text.substr(name_start, end - name_start);
     text.replace(start, end + parameter.size() - start,
                  "static void " + name + "(const Arguments& p)");
     return {name, text};

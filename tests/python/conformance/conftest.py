@@ -3,6 +3,8 @@ import contextlib
 import numpy as np
 import pytest
 import wire
+from conformance.draw import Draw
+from conformance.dtypes import FLOATS
 from conformance.runner import Servers
 from serving import serve
 
@@ -36,6 +38,14 @@ def servers(device, request):
             by_name[name] = start(2, "--max-instruction-set", name)
             assert by_name[name].call("GetServerInfo").instruction_set == name
         yield Servers(by_name, start(1))
+
+
+@pytest.fixture
+def float_draws(request):
+    """A source of operands for each float dtype that `--dtypes` allows."""
+    only = request.config.getoption("--dtypes")
+    chosen = [dtype for dtype in FLOATS if not only or dtype in only.split(",")]
+    return [Draw(dtype, request.node.name) for dtype in chosen]
 
 
 @pytest.fixture(autouse=True)

@@ -178,6 +178,21 @@ def test_layer_norm_survives_a_large_mean(on, repeats):
     np.testing.assert_allclose(y, [-1.3416, -0.4472, 0.4472, 1.3416] * repeats, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("op", "x", "fields", "wanted"),
+    [
+        ("layer_norm", F32([1, 2, 3, 4]) * 1e20, {}, [-1.3416, -0.4472, 0.4472, 1.3416]),
+        ("layer_norm", F32([1e36] * 768), {}, [0] * 768),
+        ("rms_norm", F32([1, 2, 3, 4]) * 1e20, {}, [0.36515, 0.7303, 1.09545, 1.4606]),
+        ("vector_norm", F32([0.01, 0.02]), dict(p=200), 0.02),
+        ("vector_norm", np.float64([3e200, 4e200]), {}, 5e200),
+        ("normalize", F32([2.4e38, 3.2e38]), {}, [0.6, 0.8]),
+    ],
+)
+def test_a_norm_does_not_overflow_or_underflow_on_the_way(on, op, x, fields, wanted):
+    np.testing.assert_allclose(apply(on, op, x, **fields), wanted, rtol=1e-4)
+
+
 def test_layer_norm_applies_a_weight_that_has_no_bias(on):
     [y] = on.fetch(
         [step("layer_norm", "y", input="x", weight="w")], {"x": F32([0, 2]), "w": F32([2, 3])}

@@ -15,7 +15,7 @@ from gpu import nvrtc, stand_in
 from gpu.sample import SAMPLE
 from serving import ROOT
 
-ENTRY = re.compile(r"__launch_bounds__\(THREADS\) (\w+)\(")
+ENTRY = re.compile(r"__launch_bounds__\(THREADS(?:, \d+)?\) (\w+)\(")
 ARCHITECTURES = ("sm_80", "sm_90")
 
 

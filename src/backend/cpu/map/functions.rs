@@ -2,6 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use num_traits::Float;
+
 use crate::backend::cpu::isa::{Isa, vectorized};
 use crate::backend::cpu::math;
 use crate::backend::cpu::number::Number;
@@ -74,6 +76,7 @@ macro_rules! float_functions {
                 match function {
                     BinaryFn::Subtract => each!(isa, out, a, b => a - b),
                     BinaryFn::Divide => each!(isa, out, a, b => a / b),
+                    BinaryFn::DivideByWide => each!(isa, out, a, b => divide_by_wide(a, b)),
                     BinaryFn::FloorDivide => {
                         each!(isa, out, a, b => floor_divide(a.into(), b.into()) as Self)
                     }
@@ -100,7 +103,7 @@ fn elementary_f32(isa: Isa, function: UnaryFn, x: &[f32], out: &mut [f32]) {
         UnaryFn::Tanh => each!(isa, out, |simd| x => math::tanh(simd, x)),
         UnaryFn::Erf => each!(isa, out, |simd| x => math::erf(simd, x)),
         UnaryFn::Sigmoid => each!(isa, out, |simd| x => math::sigmoid(simd, x)),
-        UnaryFn::Silu => each!(isa, out, |simd| x => x * math::sigmoid(simd, x)),
+        UnaryFn::Silu => each!(isa, out, |simd| x => math::silu(simd, x)),
         UnaryFn::Gelu => each!(isa, out, |simd| x => math::gelu(simd, x)),
         UnaryFn::GeluTanh => each!(isa, out, |simd| x => math::gelu_tanh(simd, x)),
         UnaryFn::Sin => {
@@ -152,11 +155,12 @@ fn elementary_f64(_: Isa, function: UnaryFn, x: &[f64], out: &mut [f64]) {
         UnaryFn::Tanh => libm::tanh,
         UnaryFn::Erf => libm::erf,
         UnaryFn::Sigmoid => sigmoid,
-        UnaryFn::Silu => |x| x * sigmoid(x),
-        UnaryFn::Gelu => |x| 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
-        UnaryFn::GeluTanh => {
-            |x| x * sigmoid(2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (1.0 + 0.044_715 * x * x))
-        }
+        UnaryFn::Silu => |x| math::gated(x, sigmoid(x)),
+        UnaryFn::Gelu => |x| math::gated(0.5 * x, libm::erfc(-x * FRAC_1_SQRT_2)),
+        UnaryFn::GeluTanh => |x| {
+            let inner = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (1.0 + 0.044_715 * x * x);
+            math::gated(x, sigmoid(inner))
+        },
         _ => unreachable!("{function:?} is the same for every float"),
     };
     for (out, &x) in out.iter_mut().zip(x) {
@@ -166,6 +170,18 @@ fn elementary_f64(_: Isa, function: UnaryFn, x: &[f64], out: &mut [f64]) {
 
 fn pow_f64(isa: Isa, a: &[f64], b: &[f64], out: &mut [f64]) {
     each!(isa, out, a, b => libm::pow(a, b));
+}
+
+#[inline(always)]
+fn divide_by_wide<T: Float>(a: T, b: T) -> T {
+    let min_normal = T::min_positive_value();
+    let is_huge = b < -(T::one() + T::one());
+    let scale = if is_huge {
+        min_normal
+    } else {
+        min_normal.recip()
+    };
+    a * (if b < T::zero() { scale } else { T::one() }) / b.abs()
 }
 
 /// Has the sign of `b`.

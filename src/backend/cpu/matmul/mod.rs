@@ -14,8 +14,8 @@ mod micro;
 
 pub(super) use self::blocked::{Blocking, Packs, Sizes};
 pub(super) use self::epilogue::{Epilogue, Outlet};
-pub(super) use self::matrix::Stack;
 use self::matrix::strides;
+pub(super) use self::matrix::{Rows, Stack};
 pub(super) use self::micro::{Micro, Sums};
 use super::flat::Writer;
 use super::map::Evaluator;

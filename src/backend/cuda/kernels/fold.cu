@@ -1,41 +1,42 @@
 // A group of threads folds one segment of one line, and writes that place of the output.
 
-template <class N> INLINE N zero() { return 0; }
-template <class N> INLINE N one() { return 1; }
+// What STORE may be.
+template <class N> INLINE void store_finished(const Arguments& p, i64 line, i64 place, Scaled<N> found) {
+    p.output.put(p.output.row(line), place, found.unit * finish(p, found.total));
+}
 
-// What TERM may be, of the element `x`, its index `j`, and what an earlier fold found for the line, `known`.
-#define as_is x
-#define if_nonzero x != 0
-#define if_zero x == 0
-#define absolute fabs(x)
-#define squared x * x
-#define squared_deviation square(x - known)
-#define raised pow(fabs(x), p.figure)
-#define place_if_known x == known || x != x ? j : highest<T>()
+template <class N> INLINE void store_unfinished(const Arguments& p, i64 line, i64 place, Scaled<N> found) {
+    p.output.put(p.output.row(line), place, found.total);
+    if (p.new_units.present()) p.new_units.put(p.new_units.row(line), place, found.unit);
+}
 
-// What FINISH may be.
-#define unchanged total
-#define divided total / p.figure
-#define if_none T(total == 0)
-#define rooted sqrt(total)
-#define unraised pow(total, 1 / p.figure)
+// max(norm, eps), as `divide_by_wide` takes it.
+template <class N> INLINE void store_divisor(const Arguments& p, i64 line, i64 place, Scaled<N> found) {
+    N root = finish(p, found.total), divisor = maximum(found.unit * root, N(p.eps));
+    if (!(divisor >= p.min_divisor && divisor <= p.max_divisor)) {
+        N scale = divisor > 1 ? p.min_divisor : 1 / p.min_divisor;
+        // An order between -1 and 1 can take the root of a sound total out of range.
+        bool has_lost_root = is_ordinary(found.total) && !(root >= min_normal<N> && is_finite(root));
+        N unit = found.unit * scale;
+        divisor = -maximum(has_lost_root ? N(finish(p, found.total * power_of(p, unit))) : unit * root, N(p.eps * scale));
+    }
+    p.output.put(p.output.row(line), place, divisor);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) fold(const __grid_constant__ Arguments p) {
     const int group = p.group, lane = threadIdx.x % group;
     EACH_TURN(turn, pieces(p.lines * p.segments, THREADS / group)) {
         i64 item = turn * (THREADS / group) + threadIdx.x / group;
-        i64 line = item % p.lines, segment = item / p.lines;
-        T total = START<T>();
-        if (segment < p.segments) {
-            i64 row = p.input.row(line), end = min(p.length, (segment + 1) * p.span);
-            Element known = p.known.present() ? p.known.get<Element>(line) : 0;
-#pragma unroll 4
-            for (i64 j = segment * p.span + lane; j < end; j += group) {
-                Element x = p.input.get<Element>(row, j);
-                total = COMBINE(total, T(TERM));
-            }
+        i64 line = item % p.lines, place = item / p.lines;
+        Segment segment = {p, line, 0, 0, 0, 0, 0};
+        if (place < p.segments) {
+            segment.row = p.input.row(line);
+            segment.start = place * p.span + lane;
+            segment.end = min(p.length, (place + 1) * p.span);
+            segment.origin = ORIGIN<Element>(p, segment.row);
+            if (p.known.present()) segment.known = p.known.get<Element>(line);
         }
-        total = across(group, total, [](T a, T b) { return COMBINE(a, b); });
-        if (segment < p.segments && lane == 0) p.output.put(p.output.row(line), segment, FINISH);
+        Scaled<T> found = GUARD<T>(segment);
+        if (place < p.segments && lane == 0) STORE(p, line, place, found);
     }
 }

@@ -17,6 +17,11 @@ BINARY(both) { return a != 0 && b != 0; }
 BINARY(either) { return a != 0 || b != 0; }
 BINARY(only_one) { return (a != 0) != (b != 0); }
 
+template <class N> constexpr N min_normal = sizeof(N) == 4 ? 0x1p-126 : 0x1p-1022;
+
+// A divisor out of range is negative, and has been scaled down by min_normal if it is below -2, or else up.
+BINARY(divide_by_wide) { return a * (b < -2 ? min_normal<N> : b < 0 ? 1 / min_normal<N> : 1) / fabs(b); }
+
 template <class N> INLINE N choose(N condition, N a, N b) { return condition != 0 ? a : b; }
 
 // Kernels are compiled without contraction, so this is the only place where a product is not rounded.
@@ -42,9 +47,12 @@ UNARY(sigmoid) {
     return (x < 0 ? small : 1) / (1 + small);
 }
 
-UNARY(silu) { return x * sigmoid(x); }
-UNARY(gelu) { return N(0.5) * x * erfc(x * N(-0.70710678118654752440)); }
-UNARY(gelu_tanh) { return x * sigmoid(N(1.59576912160573071176) * x * (1 + N(0.044715) * x * x)); }
+// x * gate, for a gate that falls to 0 faster than x falls. So -infinity gives 0, not NaN.
+template <class N> INLINE N gated(N x, N gate) { return (x == lowest<N>() ? -1 : x) * gate; }
+
+UNARY(silu) { return gated(x, sigmoid(x)); }
+UNARY(gelu) { return gated(N(0.5) * x, erfc(x * N(-0.70710678118654752440))); }
+UNARY(gelu_tanh) { return gated(x, sigmoid(N(1.59576912160573071176) * x * (1 + N(0.044715) * x * x))); }
 
 // Whether truncating division has gone the other way from flooring.
 template <class N> INLINE bool overshoots(N rest, N divisor) { return rest != 0 && below_zero(rest) != below_zero(divisor); }

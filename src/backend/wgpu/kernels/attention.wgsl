@@ -1,5 +1,8 @@
 // A block takes a tile of one head's queries past the keys, a tile at a time, with a running softmax.
 // Values wider than a tile take a block for each part.
+//
+// A hidden key has the share 0, which does not cancel a value that is NaN or infinite. So a block whose sums are
+// not all finite goes past the keys again, and skips each hidden one.
 
 const QUERIES = 0u;
 const KEYS = 1u;
@@ -37,17 +40,38 @@ fn across_rows(own: Four, manner: u32) -> Four {
     return total;
 }
 
-// -infinity for a key that the query does not see.
-fn masked(score: {T}, head: u32, query: u32, key: u32) -> {T} {
+// What the mask adds to a score, which is -infinity for a key that the query does not see.
+fn penalty(head: u32, query: u32, key: u32) -> {T} {
     if (query >= p.queries) | (key >= p.keys) | (i64(key) > i64(query) + p.causal_offset_i64) { return lowest_{T}(); }
-    let scaled_score = times_{T}(score, p.scale_{T});
-    if !mask_is_present { return scaled_score; }
+    if !mask_is_present { return {T}(0); }
     let mask = mask_get_{T}(mask_row(head * p.queries + query), key);
-    if mask_is_whole { return select(lowest_{T}(), scaled_score, is_true_{T}(mask)); }
-    return add_{T}(scaled_score, mask);
+    if mask_is_whole { return select(lowest_{T}(), {T}(0), is_true_{T}(mask)); }
+    return mask;
 }
 
-fn run(block: u32) {
+fn hides(added: {T}) -> bool { return is_equal_{T}(added, lowest_{T}()); }
+
+fn masked(score: {T}, added: {T}) -> {T} {
+    if hides(added) { return added; }
+    let scaled_score = times_{T}(score, p.scale_{T});
+    if !mask_is_present | mask_is_whole { return scaled_score; }
+    return add_{T}(scaled_score, added);
+}
+
+// As `add_step`, where a hidden key has the share -infinity.
+fn add_seen_step(sums: ptr<function, Sums>) {
+    for (var d = 0u; d < STEP; d++) {
+        let shares = lefts[d * PITCH + thread / 16u];
+        let values = rights[d * PITCH + thread % 16u];
+        let is_hidden = vec4(hides(shares.x), hides(shares.y), hides(shares.z), hides(shares.w));
+        for (var j = 0u; j < 4u; j++) {
+            (*sums)[j] = select(four_multiply_adds_{T}(shares, values[j], (*sums)[j]), (*sums)[j], is_hidden);
+        }
+    }
+}
+
+// Delivers the block's results, and gives whether this thread's sums were all finite.
+fn attend(block: u32, skips_hidden: bool) -> bool {
     let down = pieces(p.queries, TILE);
     let along = pieces(p.value_size, TILE);
     let head = block / along / down;
@@ -65,8 +89,14 @@ fn run(block: u32) {
         let keys = source(KEYS, first_key + first, end - first, true);
         var scores = product(queries, keys, p.size, vec2(wanted.x, end - first));
         var best = tops;
+        // A bit for each of the thread's scores.
+        var hidden = 0u;
         for (var j = 0u; j < 4u; j++) {
-            for (var i = 0u; i < 4u; i++) { scores[j][i] = masked(scores[j][i], head, top + own_row(0u) + i, first + own_column(j)); }
+            for (var i = 0u; i < 4u; i++) {
+                let added = penalty(head, top + own_row(0u) + i, first + own_column(j));
+                hidden |= u32(hides(added)) << (4u * j + i);
+                scores[j][i] = masked(scores[j][i], added);
+            }
             best = four_combined(best, scores[j], TOPPING);
         }
         best = across_rows(best, TOPPING);
@@ -78,6 +108,7 @@ fn run(block: u32) {
                 sums[j][i] = times_{T}(sums[j][i], fade);
                 scores[j][i] = share_{T}(subtract_{T}(scores[j][i], base));
                 totals[i] = add_{T}(totals[i], scores[j][i]);
+                if skips_hidden & (((hidden >> (4u * j + i)) & 1u) != 0u) { scores[j][i] = lowest_{T}(); }
             }
         }
         tops = best;
@@ -88,13 +119,29 @@ fn run(block: u32) {
             }
             rights[values.d * PITCH + values.four] = fetched(values, first_key + first + done, first_key + end)[0];
             workgroupBarrier();
-            if (own_row(0u) < wanted.x) & (own_column(0u) < wanted.y) { add_step(&sums); }
+            if (own_row(0u) < wanted.x) & (own_column(0u) < wanted.y) {
+                if skips_hidden { add_seen_step(&sums); } else { add_step(&sums); }
+            }
             workgroupBarrier();
         }
     }
     totals = across_rows(totals, SUMMING);
+    var are_finite = true;
     for (var j = 0u; j < 4u; j++) {
-        for (var i = 0u; i < 4u; i++) { sums[j][i] = select({T}(0), over_{T}(sums[j][i], totals[i]), is_true_{T}(totals[i])); }
+        for (var i = 0u; i < 4u; i++) {
+            are_finite &= is_bounded_{T}(sums[j][i]);
+            sums[j][i] = select({T}(0), over_{T}(sums[j][i], totals[i]), is_true_{T}(totals[i]));
+        }
     }
     deliver_all(sums, corner, wanted);
+    return are_finite;
+}
+
+fn run(block: u32) {
+    open_vote();
+    for (var attempt = 1u; attempt <= 2u; attempt++) {
+        let are_finite = attend(block, attempt == 2u);
+        if attempt == 2u { break; }
+        if !vote(!are_finite) { break; }
+    }
 }

@@ -35,6 +35,11 @@ fn scaled(x: f32, exponent: i32) -> f32 {
     return with_sign_f32(float(size), x);
 }
 
+fn times_two_to_f32(x: f32, exponent: i32) -> f32 {
+    let parts = split(x);
+    return scaled(parts.fraction, parts.exponent + exponent);
+}
+
 fn multiply_f32(a: f32, b: f32) -> f32 {
     if !(is_subnormal(a) | is_subnormal(b)) { return a * b; }
     let left = split(a);
@@ -123,7 +128,7 @@ fn erf_f32(x: f32) -> f32 {
 
 fn gelu_f32(x: f32) -> f32 {
     let below = 0.5 * tail_f32(x * 0.7071067812);
-    return x * select(1.0 - below, below, has_minus_f32(x));
+    return gated_f32(x, select(1.0 - below, below, has_minus_f32(x)));
 }
 
-fn gelu_tanh_f32(x: f32) -> f32 { return x * sigmoid_f32(1.595769122 * x * (1.0 + 0.044715 * x * x)); }
+fn gelu_tanh_f32(x: f32) -> f32 { return gated_f32(x, sigmoid_f32(1.595769122 * x * (1.0 + 0.044715 * x * x))); }

@@ -14,6 +14,11 @@ fn rounded(negative: bool, exponent: i32, mantissa: u64) -> f64 {
 
 fn whole_f64(n: i32) -> f64 { return rounded(n < 0, 0, u64(u32(abs(n)))); }
 
+fn times_two_to_f64(x: f64, exponent: i32) -> f64 {
+    let parts = parts_f64(x);
+    return select(x, rounded(parts.negative, parts.exponent + exponent, parts.mantissa), is_bounded_f64(x));
+}
+
 fn add_f64(a: f64, b: f64) -> f64 {
     let is_swapped = size_f64(a) < size_f64(b);
     let first = select(a, b, is_swapped);

@@ -107,10 +107,10 @@ fn erf_f64(x: f64) -> f64 { return with_sign_f64(error_functions(x).x, x); }
 
 fn gelu_f64(x: f64) -> f64 {
     let found = error_functions(multiply_f64(x, ROOT_HALF));
-    return multiply_f64(multiply_f64(x, HALF), select(add_f64(ONE, found.x), found.y, has_minus_f64(x)));
+    return gated_f64(multiply_f64(x, HALF), select(add_f64(ONE, found.x), found.y, has_minus_f64(x)));
 }
 
 fn gelu_tanh_f64(x: f64) -> f64 {
     let cubic = multiply_add_f64(multiply_f64(x, x), GELU_CUBIC, ONE);
-    return multiply_f64(x, sigmoid_f64(multiply_f64(multiply_f64(x, GELU_LINEAR), cubic)));
+    return gated_f64(x, sigmoid_f64(multiply_f64(multiply_f64(x, GELU_LINEAR), cubic)));
 }

@@ -1,46 +1,47 @@
 // A group of threads folds one segment of one line, and writes that place of the output.
 
-// An element, what an earlier fold found for its line, and its index.
-struct Term { x: {Element}, known: {Element}, j: u32 }
-
-fn as_is(term: Term) -> {T} { return term.x; }
-fn if_nonzero(term: Term) -> {T} { return truth_{T}(is_true_{Element}(term.x)); }
-fn if_zero(term: Term) -> {T} { return truth_{T}(!is_true_{Element}(term.x)); }
-fn absolute(term: Term) -> {T} { return magnitude_{T}(term.x); }
-fn squared(term: Term) -> {T} { return times_{T}(term.x, term.x); }
-fn squared_deviation(term: Term) -> {T} { return squared(Term(subtract_{T}(term.x, term.known), term.known, term.j)); }
-fn raised(term: Term) -> {T} { return power_{T}(absolute(term), p.figure_{T}); }
-
-fn place_if_known(term: Term) -> {T} {
-    return select(highest_i64(), i64(term.j), is_equal_{Element}(term.x, term.known) | is_nan_{Element}(term.x));
+// What STORE may be.
+fn store_finished(line: u32, place: u32, found: Scaled) {
+    var result = {FINISH}(found.total);
+    if !is_equal_{T}(found.unit, one_{T}()) { result = multiply_{T}(found.unit, result); }
+    output_put_{T}(output_row(line), place, result);
 }
 
-fn unchanged(total: {T}) -> {T} { return total; }
-fn divided(total: {T}) -> {T} { return divide_{T}(total, p.figure_{T}); }
-fn if_none(total: {T}) -> {T} { return truth_{T}(total == 0); }
-fn rooted(total: {T}) -> {T} { return sqrt_{T}(total); }
-fn unraised(total: {T}) -> {T} { return power_{T}(total, reciprocal_{T}(p.figure_{T})); }
+fn store_unfinished(line: u32, place: u32, found: Scaled) {
+    output_put_{T}(output_row(line), place, found.total);
+    new_units_put_{T}(new_units_row(line), place, found.unit);
+}
 
-fn combined(a: {T}, b: {T}, manner: u32) -> {T} { return {COMBINE}_{T}(a, b); }
+fn is_normal(x: {T}) -> bool { return is_bounded_{T}(x) & !is_less_{T}(x, p.min_divisor_{T}); }
+
+// max(norm, eps), as `divide_by_wide` takes it.
+fn store_divisor(line: u32, place: u32, found: Scaled) {
+    let root = {FINISH}(found.total);
+    var divisor = maximum_{T}(multiply_{T}(found.unit, root), p.eps_{T});
+    if !is_normal(divisor) {
+        let doublings = min_exponent_{T}() * select(-1, 1, is_less_{T}(one_{T}(), divisor));
+        let unit = times_two_to_{T}(found.unit, doublings);
+        var norm = multiply_{T}(unit, root);
+        // An order between -1 and 1 can take the root of a sound total out of range.
+        if is_ordinary(found.total) & !is_normal(root) { norm = {FINISH}(multiply_{T}(found.total, power_of(unit))); }
+        divisor = negative_{T}(maximum_{T}(norm, {T}_of_f64(times_two_to_f64(p.eps_f64, doublings))));
+    }
+    output_put_{T}(output_row(line), place, divisor);
+}
 
 fn run(block: u32) {
     let lane = thread % p.group;
     let item = block * (THREADS / p.group) + thread / p.group;
-    let line = item % p.lines;
-    let segment = item / p.lines;
-    var total = {START}_{T}();
-    if segment < p.segments {
-        let row = input_row(line);
-        let end = min(p.length, (segment + 1u) * p.span);
-        let known = known_at_{Element}(line);
-        for (var first = segment * p.span + lane; first < end; first += BATCH * p.group) {
-            var part = {START}_{T}();
-            for (var j = first; j < min(end, first + BATCH * p.group); j += p.group) {
-                part = {COMBINE}_{T}(part, {TERM}(Term(input_get_{Element}(row, j), known, j)));
-            }
-            total = {COMBINE}_{T}(total, part);
-        }
+    let place = item / p.lines;
+    var segment: Segment;
+    segment.line = item % p.lines;
+    if place < p.segments {
+        segment.row = input_row(segment.line);
+        segment.start = place * p.span + lane;
+        segment.end = min(p.length, (place + 1u) * p.span);
+        segment.origin = {ORIGIN}(segment.row);
+        segment.known = known_at_{Element}(segment.line);
     }
-    total = across(p.group, total, 0u);
-    if (segment < p.segments) & (lane == 0u) { output_put_{T}(output_row(line), segment, {FINISH}(total)); }
+    let found = {GUARD}(segment);
+    if (place < p.segments) & (lane == 0u) { {STORE}(segment.line, place, found); }
 }

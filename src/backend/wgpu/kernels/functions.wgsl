@@ -59,7 +59,27 @@ fn power_{F}(a: {F}, b: {F}) -> {F} {
 fn reciprocal_{F}(x: {F}) -> {F} { return divide_{F}(one_{F}(), x); }
 fn rsqrt_{F}(x: {F}) -> {F} { return reciprocal_{F}(sqrt_{F}(x)); }
 fn ceil_{F}(x: {F}) -> {F} { return negative_{F}(floor_{F}(negative_{F}(x))); }
-fn silu_{F}(x: {F}) -> {F} { return times_{F}(x, sigmoid_{F}(x)); }
+fn silu_{F}(x: {F}) -> {F} { return gated_{F}(x, sigmoid_{F}(x)); }
+
+// x * gate, for a gate that falls to 0 faster than x falls. So -infinity gives 0, not NaN.
+fn gated_{F}(x: {F}, gate: {F}) -> {F} {
+    return select(times_{F}(x, gate), negative_{F}({F}(0)), is_equal_{F}(x, lowest_{F}()));
+}
+
+// Of the smallest normal number.
+fn min_exponent_f32() -> i32 { return -126; }
+fn min_exponent_f64() -> i32 { return -1022; }
+
+// A divisor out of range is negative, and has been scaled down by the smallest normal number if it is below -2,
+// or else up.
+fn divide_by_wide_{F}(a: {F}, b: {F}) -> {F} {
+    var dividend = a;
+    if has_minus_{F}(b) { dividend = times_two_to_{F}(a, min_exponent_{F}() * select(-1, 1, is_less_{F}(b, whole_{F}(-2)))); }
+    return divide_{F}(dividend, magnitude_{F}(b));
+}
+
+// The power of two at or below a finite x that is not 0.
+fn exponent_of_{F}(x: {F}) -> i32 { return aligned(parts_{F}(x), 63u).exponent + 63; }
 
 fn sigmoid_{F}(x: {F}) -> {F} {
     let small = exp_{F}(negative_{F}(magnitude_{F}(x)));

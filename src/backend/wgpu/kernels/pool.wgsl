@@ -14,9 +14,39 @@ fn taps_from(start: i64, size: i64, dilation: i64, before: i64, length: u32, aft
     return Taps(u32(start - before + skipped * dilation), inside, short_of(end + after, start, size, dilation));
 }
 
-fn averaged_{F}(total: {F}, counts: vec2<i64>) -> {F} { return divide_{F}(total, times_{F}({F}_of_i64(counts.x), {F}_of_i64(counts.y))); }
+// `shrinks` multiplies each element by p.shrink.
+fn window_total(plane: u32, down: Taps, along: Taps, manner: u32, shrinks: bool) -> {T} {
+    let start = select(lowest_{T}(), {T}(0), manner == SUMMING);
+    var total = start;
+    for (var y = 0u; y < down.inside; y++) {
+        let row = input_row(plane * p.height + down.first + y * p.y_dilation);
+        for (var first = 0u; first < along.inside; first += BATCH) {
+            var part = start;
+            for (var x = first; x < min(along.inside, first + BATCH); x++) {
+                var value = input_get_{T}(row, along.first + x * p.x_dilation);
+                if shrinks { value = shrunk_{T}(value); }
+                part = combined(part, value, manner);
+            }
+            total = combined(total, part, manner);
+        }
+    }
+    return total;
+}
+
+fn mean_{F}(sum: {F}, plane: u32, down: Taps, along: Taps) -> {F} {
+    let inside = vec2(i64(down.inside), i64(along.inside));
+    let counts = select(vec2(down.padded, along.padded), inside, p.exclude_padding != 0u);
+    let count = times_{F}({F}_of_i64(counts.x), {F}_of_i64(counts.y));
+    if is_bounded_{F}(sum) { return divide_{F}(sum, count); }
+    // The sum may have overflowed where the mean does not.
+    return times_{F}(divide_{F}(window_total(plane, down, along, SUMMING, true), count), p.large_unit_{F});
+}
+
+fn shrunk_{F}(x: {F}) -> {F} { return times_{F}(x, p.shrink_{F}); }
+
 // Only floats are averaged.
-fn averaged_{I}(total: {I}, counts: vec2<i64>) -> {I} { return total; }
+fn mean_{I}(sum: {I}, plane: u32, down: Taps, along: Taps) -> {I} { return sum; }
+fn shrunk_{I}(x: {I}) -> {I} { return x; }
 
 fn run(block: u32) {
     let i = block * THREADS + thread;
@@ -25,19 +55,7 @@ fn run(block: u32) {
     let down = taps_from(i64(i / p.out_width % p.out_height) * p.y_stride_i64, p.y_size_i64, p.y_dilation_i64, p.y_before_i64, p.height, p.y_after_i64);
     let along = taps_from(i64(i % p.out_width) * p.x_stride_i64, p.x_size_i64, p.x_dilation_i64, p.x_before_i64, p.width, p.x_after_i64);
     let manner = select(TOPPING, SUMMING, p.takes_mean != 0u);
-    let start = select(lowest_{T}(), {T}(0), manner == SUMMING);
-    var total = start;
-    for (var y = 0u; y < down.inside; y++) {
-        let row = input_row(plane * p.height + down.first + y * p.y_dilation);
-        for (var first = 0u; first < along.inside; first += BATCH) {
-            var part = start;
-            for (var x = first; x < min(along.inside, first + BATCH); x++) {
-                part = combined(part, input_get_{T}(row, along.first + x * p.x_dilation), manner);
-            }
-            total = combined(total, part, manner);
-        }
-    }
-    let inside = vec2(i64(down.inside), i64(along.inside));
-    if manner == SUMMING { total = averaged_{T}(total, select(vec2(down.padded, along.padded), inside, p.exclude_padding != 0u)); }
-    if (manner == TOPPING) & any(inside == vec2(0li)) { output_set_f32(i, lowest_f32()); } else { output_set_{T}(i, total); }
+    var total = window_total(plane, down, along, manner, false);
+    if manner == SUMMING { total = mean_{T}(total, plane, down, along); }
+    if (manner == TOPPING) & ((down.inside == 0u) | (along.inside == 0u)) { output_set_f32(i, lowest_f32()); } else { output_set_{T}(i, total); }
 }

@@ -12,6 +12,8 @@ var<private> width: u32;
 var<private> rough: {T};
 var<private> fine: {T};
 var<private> factor: {T};
+// The elements of a rescaled row have been multiplied by 2 to this power.
+var<private> doublings: i32;
 
 const ELEMENTS = 0u;
 const DEVIATIONS = 1u;
@@ -19,12 +21,14 @@ const SQUARES = 2u;
 const SHARES = 3u;
 const TOPS = 4u;
 const LESSER_SHARES = 5u;
+const SIZES = 6u;
 
 fn term(kind: u32, x: {T}) -> {T} {
     let shifted = subtract_{T}(x, rough);
     let deviation = subtract_{T}(shifted, fine);
     switch kind {
         case ELEMENTS: { return x; }
+        case SIZES: { return magnitude_{T}(x); }
         case DEVIATIONS: { return deviation; }
         case SQUARES: { return times_{T}(deviation, deviation); }
         case TOPS: { return truth_{T}(!is_true_{T}(shifted)); }
@@ -34,6 +38,13 @@ fn term(kind: u32, x: {T}) -> {T} {
 
 fn column(nth: u32) -> u32 { return thread % p.group + nth * p.group; }
 fn is_held(nth: u32) -> bool { return select(column(nth), 0u, EXACT) < width; }
+
+// An element that is not held.
+fn reread(row: u32, j: u32) -> {T} {
+    let x = input_get_{T}(row, j);
+    if doublings == 0 { return x; }
+    return times_two_to_{T}(x, doublings);
+}
 
 fn gathered(kind: u32, manner: u32) -> {T} {
     let start = select(lowest_{T}(), {T}(0), manner == SUMMING);
@@ -45,7 +56,7 @@ fn gathered(kind: u32, manner: u32) -> {T} {
     for (var first = column(HELD); !EXACT & (first < width); first += BATCH * p.group) {
         var part = start;
         for (var j = first; j < min(width, first + BATCH * p.group); j += p.group) {
-            part = combined(part, term(kind, input_get_{T}(row, j)), manner);
+            part = combined(part, term(kind, reread(row, j)), manner);
         }
         total = combined(total, part, manner);
     }
@@ -66,7 +77,7 @@ fn write_all(kind: u32) {
     for (var nth = 0u; nth < HELD; nth++) {
         if is_held(nth) { write_one(kind, rows.y, column(nth), held[nth]); }
     }
-    for (var j = column(HELD); !EXACT & (j < width); j += p.group) { write_one(kind, rows.y, j, input_get_{T}(rows.x, j)); }
+    for (var j = column(HELD); !EXACT & (j < width); j += p.group) { write_one(kind, rows.y, j, reread(rows.x, j)); }
 }
 
 fn softmax() {
@@ -83,17 +94,50 @@ fn log_softmax() {
     write_all(DEVIATIONS);
 }
 
-fn layer_norm() {
-    // The mean is in two parts, so that a large one loses nothing of a small spread.
-    rough = mean_of(ELEMENTS);
-    fine = mean_of(DEVIATIONS);
-    rms_norm();
+// Multiplies the row by the power of two that brings its largest element, or the root of eps if that is
+// larger, near 1. Gives the eps with which the scaled row has the same result.
+fn rescale(largest: {T}) -> {T} {
+    doublings = -exponent_of_{T}(largest);
+    if is_true_f64(p.eps_f64) { doublings = min(doublings, -exponent_of_f64(p.eps_f64) / 2); }
+    for (var nth = 0u; nth < HELD; nth++) { held[nth] = times_two_to_{T}(held[nth], doublings); }
+    return maximum_{T}({T}_of_f64(times_two_to_f64(p.eps_f64, 2 * doublings)), p.min_eps_{T});
 }
 
-fn rms_norm() {
-    factor = rsqrt_{T}(add_{T}(mean_of(SQUARES), p.eps_{T}));
+// The mean is in two parts, so that a large one loses nothing of a small spread. Refining moves the fine part
+// into the rough one, which then equals the elements of a constant row. That takes a second turn.
+fn find_mean(turns: u32, refines: bool) {
+    rough = mean_of(ELEMENTS);
+    for (var turn = 0u; turn < turns; turn++) {
+        if refines & (turn > 0u) { rough = add_{T}(rough, fine); }
+        fine = {T}(0);
+        fine = mean_of(DEVIATIONS);
+    }
+}
+
+// The rare row that is too large or too small to square is rescaled and measured again. So is one whose spread
+// is less than the mean's rounding error. The block's other rows then find what they found before.
+fn standardise(is_centred: bool) {
+    var eps = p.eps_{T};
+    var padded: {T};
+    var is_sound = true;
+    open_vote();
+    for (var attempt = 1u; attempt <= 2u; attempt++) {
+        if is_centred { find_mean(attempt, !is_sound); }
+        let mean_square = mean_of(SQUARES);
+        padded = add_{T}(mean_square, eps);
+        if attempt == 2u { break; }
+        let is_in_range = is_bounded_{T}(padded) & !is_less_{T}(padded, p.min_variance_{T});
+        is_sound = is_in_range & !is_less_{T}(mean_square, times_{T}(fine, fine));
+        if !must_join(p.group, !is_sound) { break; }
+        let largest = gathered(SIZES, TOPPING);
+        if !is_sound { eps = rescale(largest); }
+    }
+    factor = rsqrt_{T}(padded);
     write_all(DEVIATIONS);
 }
+
+fn layer_norm() { standardise(true); }
+fn rms_norm() { standardise(false); }
 
 fn run(block: u32) {
     line = block * (THREADS / p.group) + thread / p.group;

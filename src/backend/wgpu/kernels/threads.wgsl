@@ -40,6 +40,27 @@ fn across(group: u32, value: {T}, manner: u32) -> {T} {
     return own;
 }
 
+var<workgroup> votes: atomic<u32>;
+
+// A barrier must come between this and the vote.
+fn open_vote() {
+    if thread == 0u { atomicStore(&votes, 0u); }
+}
+
+// Whether any thread of the block says yes. Every thread must call this, and only once.
+fn vote(yes: bool) -> bool {
+    if yes { atomicStore(&votes, 1u); }
+    workgroupBarrier();
+    return atomicLoad(&votes) != 0u;
+}
+
+// Whether a group must go through code that calls `across`, given whether it wants to. Groups that share a
+// block share its barriers, so they all go if one does. An earlier `across` is the barrier that the vote needs.
+fn must_join(group: u32, wants: bool) -> bool {
+    if (group == 1u) | (group == THREADS) { return wants; }
+    return vote(wants);
+}
+
 const SUMMING = 0u;
 const TOPPING = 1u;
 

@@ -48,8 +48,8 @@ def periodic(function):
 
 
 def gated(x, gate, dtype, scale=None):
-    """x * gate. At -infinity, PyTorch gives NaN and the limit is 0; either will do."""
-    return Close(x * gate, dtype, scale, elementwise=True, unspecified=x == -np.inf)
+    """x * gate. At -infinity it is the limit, 0, where PyTorch gives NaN."""
+    return Close(np.where(x == -np.inf, 0, x * gate), dtype, scale, elementwise=True)
 
 
 def gelu(input, approximate=False):
@@ -61,7 +61,7 @@ def gelu(input, approximate=False):
 
 
 def leaky_relu(x, negative_slope=0.01):
-    return np.where(x > 0, x, x * negative_slope)
+    return np.where(x > 0, x, x * negative_slope) if negative_slope else np.maximum(x, 0)
 
 
 def elu(x, alpha=1.0):

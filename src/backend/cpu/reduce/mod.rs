@@ -3,8 +3,13 @@
 //! A line is the elements that make one result. Long lines are cut into segments, by their shape
 //! alone, so that threads can share them without changing the order of any sum.
 
+mod line;
+mod moments;
+mod norm;
+
 use std::ops::Range;
 
+use self::line::Line;
 use super::context::Scratch;
 use super::flat::{Reader, Writer};
 use super::isa::{Isa, vectorized};
@@ -13,6 +18,7 @@ use super::tiling::{CHUNK, TILE, lines_per_tile, piece, pieces, side_by_side, tu
 use super::{Context, Cpu, lanes};
 use crate::error::Result;
 use crate::kernel::{Reduce, ReduceKind};
+use crate::tensor::DType;
 
 /// Lines are cut into segments only until there are this many tiles.
 const ENOUGH_TILES: usize = 64;
@@ -64,21 +70,17 @@ pub(super) fn run(cx: &Context<'_>, reduce: &Reduce) -> Result<()> {
     let output = Writer::new(cx, &reduce.output);
     let job = Job {
         cx,
+        reduce,
         plan,
         input,
         output,
     };
-    let len = job.plan.len as f64;
-    let sum = |map| Fold::new(0.0, map, f64::plus);
     match reduce.kind {
-        ReduceKind::Mean => job.finish(job.fold(&sum(same), &[])?, |sum| sum / len),
-        ReduceKind::Var { correction } => {
-            let sums = job.fold(&sum(same), &[])?;
-            let square = |x: f64, sum: f64, _| (x - sum / len) * (x - sum / len);
-            let squares = job.fold(&Fold::new(0.0, square, f64::plus), &sums)?;
-            job.finish(squares, |squares| squares / (len - correction).max(0.0))
-        }
-        ReduceKind::Norm { p } => norm(&job, p),
+        ReduceKind::Sum if job.is_of_f64() => moments::sum_over(&job, 1.0),
+        ReduceKind::Mean => moments::sum_over(&job, job.plan.len as f64),
+        ReduceKind::Var { correction } => moments::variance(&job, correction),
+        ReduceKind::Norm { p } => norm::norms(&job, p),
+        ReduceKind::Divisor { p, eps } => norm::divisors(&job, p, eps),
         kind => with_wide!(reduce.input.dtype, |W| of_any_dtype::<W>(&job, kind)),
     }
 }
@@ -112,23 +114,6 @@ fn of_any_dtype<W: Number>(job: &Job<'_>, kind: ReduceKind) -> Result<()> {
     };
     let places = job.fold(&Fold::new(highest, place, W::least), &results)?;
     job.finish(places, |place| place)
-}
-
-fn norm(job: &Job<'_>, p: f64) -> Result<()> {
-    let size = |x: f64, _, _| x.abs();
-    let fold: &dyn Folds<f64> = match p {
-        0.0 => &Fold::new(0.0, |x, _, _| f64::from(x != 0.0), f64::plus),
-        1.0 => &Fold::new(0.0, size, f64::plus),
-        2.0 => &Fold::new(0.0, |x, _, _| x * x, f64::plus),
-        f64::INFINITY => &Fold::new(0.0, size, f64::greatest),
-        f64::NEG_INFINITY => &Fold::new(f64::INFINITY, size, f64::least),
-        _ => &Fold::new(0.0, |x: f64, _, _| libm::pow(x.abs(), p), f64::plus),
-    };
-    job.finish(job.fold(fold, &[])?, |total| match p {
-        0.0 | 1.0 | f64::INFINITY | f64::NEG_INFINITY => total,
-        2.0 => total.sqrt(),
-        _ => libm::pow(total, p.recip()),
-    })
 }
 
 /// `map` takes an element, its line's result from an earlier fold, and its index in the line.
@@ -193,12 +178,18 @@ where
 
 struct Job<'a> {
     cx: &'a Context<'a>,
+    reduce: &'a Reduce,
     plan: Plan,
     input: Reader<'a>,
     output: Writer<'a>,
 }
 
 impl<'a> Job<'a> {
+    /// Sums and squares of narrower floats cannot leave the range of f64, in which they are taken.
+    fn is_of_f64(&self) -> bool {
+        self.reduce.input.dtype == DType::F64
+    }
+
     /// The result starts with a value for each line. `earlier` is such a result, or empty.
     fn fold<W: Number>(&self, fold: &dyn Folds<W>, earlier: &[W]) -> Result<Scratch<'a, W>> {
         let Plan {
@@ -288,6 +279,44 @@ impl<'a> Job<'a> {
                 totals.iter_mut().for_each(|total| *total = last(*total));
                 // SAFETY: tiles do not overlap.
                 unsafe { self.output.store(tile * TILE, totals) };
+                Ok(())
+            },
+        )
+    }
+
+    /// As [`Self::finish`], except that `redo` gives the result of a line whose total is not sound.
+    /// `is_sound` takes the line's index and its total.
+    fn finish_or_redo(
+        &self,
+        mut totals: Scratch<'_, f64>,
+        last: impl Fn(f64) -> f64 + Sync,
+        is_sound: impl Fn(usize, f64) -> bool + Sync,
+        redo: impl Fn(&mut Line<'_>, f64) -> Result<f64> + Sync,
+    ) -> Result<()> {
+        let totals = &mut totals[..self.plan.lines];
+        self.cx.chunks_with(
+            totals,
+            TILE,
+            || Ok(()),
+            |(), tile, totals| {
+                let first = tile * TILE;
+                let lines = first..first + totals.len();
+                // With no early exit, this loop and the next vectorise.
+                let are_sound = (lines.clone().zip(&*totals))
+                    .fold(true, |all, (index, &total)| all & is_sound(index, total));
+                if are_sound {
+                    totals.iter_mut().for_each(|total| *total = last(*total));
+                } else {
+                    let mut line = Line::new(self)?;
+                    for (index, total) in lines.zip(totals.iter_mut()) {
+                        *total = match is_sound(index, *total) {
+                            true => last(*total),
+                            false => redo(line.move_to(index), *total)?,
+                        };
+                    }
+                }
+                // SAFETY: tiles do not overlap.
+                unsafe { self.output.store(first, totals) };
                 Ok(())
             },
         )

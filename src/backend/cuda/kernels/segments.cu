@@ -1,0 +1,66 @@
+// The part of a line that a group of threads folds, and what its elements and its total may become.
+
+template <class N> INLINE N zero() { return 0; }
+template <class N> INLINE N one() { return 1; }
+
+// What TERM and POWER may be, of the element `x`, its index `j`, the line's `origin`, and what an earlier fold
+// found for the line, `known`.
+#define as_is x
+#define if_nonzero x != 0
+#define if_zero x == 0
+#define absolute fabs(x)
+#define squared x * x
+#define deviation x - origin
+#define squared_deviation square(x - origin - known)
+#define raised pow(fabs(x), p.figure)
+#define place_if_known x == known || x != x ? j : highest<T>()
+
+// What FINISH may be.
+#define unchanged total
+#define divided total / p.figure
+#define if_none T(total == 0)
+#define rooted sqrt(total)
+#define unraised pow(total, 1 / p.figure)
+
+INLINE T term_of(const Arguments& p, Element x, Element origin, Element known, i64 j) { return T(TERM); }
+template <class N> INLINE N power_of(const Arguments& p, N x) { return POWER; }
+INLINE auto finish(const Arguments& p, T total) { return FINISH; }
+
+// What ORIGIN may be. A line whose ends nearly agree may be constant. It is measured from its first element, so
+// that the rounding error of its mean does not pass for a spread.
+template <class N> INLINE N no_origin(const Arguments&, i64) { return 0; }
+
+template <class N> INLINE N origin_if_flat(const Arguments& p, i64 row) {
+    if (p.length == 0) return 0;
+    N first = p.input.get<N>(row, 0);
+    return fabs(p.input.get<N>(row, p.length - 1) - first) < fabs(first) * 0x1p-12 ? first : 0;
+}
+
+// One thread's view of it. A group with no segment of its own goes through the motions on an empty one.
+struct Segment {
+    const Arguments& p;
+    i64 line, row, start, end;
+    Element origin, known;
+
+    INLINE Element element(i64 j) const { return p.input.get<Element>(row, j); }
+
+    // Combines `term(j)` over the segment. Every thread of the group must call this.
+    template <class Term, class Combine> INLINE T fold(T total, Term term, Combine combine) const {
+#pragma unroll 4
+        for (i64 j = start; j < end; j += p.group) total = combine(total, term(j));
+        return across(p.group, total, combine);
+    }
+
+    template <class Term> INLINE T total_of(Term term) const {
+        return fold(START<T>(), term, [](T a, T b) { return COMBINE(a, b); });
+    }
+
+    INLINE T total() const {
+        return total_of([&](i64 j) { return term_of(p, element(j), origin, known, j); });
+    }
+
+    // The `size(j)` that has the largest power.
+    template <class Size> INLINE T dominant(Size size) const {
+        return fold(NEUTRAL<T>(), size, [](T a, T b) { return DOMINANT(a, b); });
+    }
+};
