@@ -1,11 +1,21 @@
 """Writes a target's seeds, from what the property tests draw: `seeds.py TARGET FOLDER`."""
 
+import gzip
 import json
 import pathlib
 import random
 import sys
 
-from operating.raw import DATA, END_HEADERS, HEADERS, RST_STREAM, frame, header_block
+from operating.raw import (
+    DATA,
+    END_HEADERS,
+    HEADERS,
+    RST_STREAM,
+    frame,
+    framed,
+    header_block,
+    prefix,
+)
 from properties.damage import damage
 from properties.models import sound_models
 from properties.steps import OPS, add_step
@@ -76,7 +86,25 @@ def connections(rng):
         yield b"".join(frames)
 
 
+def bodies(rng):
+    """Each starts with the frames' length, and how many KiB of zeros are added at its end."""
+    for _ in range(100):
+        body = rng.randbytes(1) + b"\0"
+        for _ in range(rng.randint(1, 3)):
+            size = rng.choice([0, 9, 300, 20_000])
+            message = service_pb2.UploadRequest(chunk=bytes(size)).SerializeToString()
+            packed = gzip.compress(message, mtime=0)
+            if size < 1000 and rng.random() < 0.5:
+                body += prefix(len(message)) + message
+            else:
+                body += b"\1" + prefix(len(packed))[1:] + packed
+        yield body
+        large = framed(service_pb2.UploadRequest(chunk=bytes(20 << 10)))
+        yield body[:1] + bytes([20]) + body[2:] + large[: -20 << 10]
+
+
 SEEDS = {
+    "messages": bodies,
     "frames": connections,
     "program": programs,
     "gguf": lambda rng: models(rng, "gguf"),

@@ -2,10 +2,12 @@
 
 mod files;
 mod frames;
+mod messages;
 mod program;
 
 pub use self::files::load;
 pub use self::frames::filter_frames;
+pub use self::messages::read_messages;
 pub use self::program::run;
 use crate::error::{Reason, Result};
 

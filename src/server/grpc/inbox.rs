@@ -21,6 +21,7 @@ use crate::memory::{Evictable, HoldsMemory, LARGE_MESSAGE_BYTES, Transit};
 #[derive(Clone)]
 pub(in crate::server) struct Inbox(Arc<Mutex<State>>);
 
+#[derive(Default)]
 struct State {
     /// `None` once the call has been shed, which makes h2 drop what else comes.
     stream: Option<RecvStream>,
@@ -131,10 +132,17 @@ impl Inbox {
     pub(in crate::server) fn new(stream: RecvStream) -> Self {
         Self(Arc::new(Mutex::new(State {
             stream: Some(stream),
-            backlog: None,
-            fresh: VecDeque::new(),
-            end: None,
-            reader: None,
+            ..State::default()
+        })))
+    }
+
+    /// A body that has already come, whole.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn of_frames(frames: impl Iterator<Item = Bytes>) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            fresh: frames.collect(),
+            end: Some(Ok(())),
+            ..State::default()
         })))
     }
 

@@ -8,6 +8,8 @@ mod decode;
 mod gzip;
 mod inbox;
 mod outbox;
+#[cfg(any(test, fuzzing))]
+mod replay;
 mod reply;
 mod requests;
 
@@ -15,5 +17,7 @@ mod requests;
 pub(crate) use self::decode::decode_within;
 pub(super) use self::inbox::Inbox;
 pub(super) use self::outbox::Outbox;
+#[cfg(fuzzing)]
+pub(crate) use self::replay::BodyReader;
 pub(super) use self::reply::{Outgoing, Reply};
 pub(super) use self::requests::Requests;
