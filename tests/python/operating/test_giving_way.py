@@ -23,12 +23,13 @@ def echo(caller):
 
 def test_idle_streams_hold_nothing(start):
     caller = start(LIMIT, MONITOR)
+    monitor = Monitor(caller.server)
     x = encode(np.ones(3 * MIB, np.uint8))
     streams = [OpenRunStream(caller) for _ in range(30)]
     for stream in streams:
         assert stream.send(inputs={"x": x}, fetch=["x"]).receive().run.outputs["x"] == x
     echo(caller)
-    eventually(lambda: Monitor(caller.server).metrics()["transit_bytes"] == 0)
+    eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
     eventually(lambda: caller.server.memory("RssAnon") < 32 * MIB)
     for stream in streams:
         assert stream.finish() == []
@@ -36,11 +37,12 @@ def test_idle_streams_hold_nothing(start):
 
 def test_stalled_downloads_hold_nothing(start):
     caller = start(LIMIT, MONITOR)
+    monitor = Monitor(caller.server)
     caller.call("Create", name="shared/x", dtype="DTYPE_U8", shape=[64 * MIB], fill=1)
     downloads = [caller.call("Download", name="shared/x") for _ in range(40)]
     assert all(next(download).header.length == 64 * MIB for download in downloads)
     echo(caller)
-    eventually(lambda: Monitor(caller.server).metrics()["transit_bytes"] == 0)
+    eventually(lambda: monitor.metrics()["transit_bytes"] == 0)
     assert sum(len(message.chunk) for message in downloads[0]) == 64 * MIB
     for download in downloads:
         download.cancel()

@@ -75,10 +75,11 @@ def damaged_messages():
 @pytest.mark.parametrize("damage", damaged_messages())
 def test_damaged_gzip_is_the_callers_fault(start, damage):
     server = start(MONITOR).server
+    monitor = Monitor(server)
     message = damaged_messages()[damage]
     with RawConnection(server.address) as connection:
         body = struct.pack(">BI", 1, len(message)) + message
         connection.call("Run", body, end=True, headers={"grpc-encoding": "gzip"})
         connection.wait_for_status()
     key = 'calls_total{code="INVALID_ARGUMENT",method="Run",reason="INVALID_REQUEST"}'
-    eventually(lambda: Monitor(server).metrics().get(key))
+    eventually(lambda: monitor.metrics().get(key))
