@@ -108,6 +108,7 @@ impl Engine {
         Ok(Call {
             engine: self.clone(),
             scope,
+            stated_revision: None,
         })
     }
 
@@ -153,9 +154,16 @@ fn draining() -> Error {
 pub(crate) struct Call {
     engine: Arc<Engine>,
     scope: Scope,
+    /// The caller's `tenside-min-revision`.
+    stated_revision: Option<u64>,
 }
 
 impl Call {
+    pub(crate) fn with_stated_revision(mut self, revision: Option<u64>) -> Self {
+        self.stated_revision = revision;
+        self
+    }
+
     fn limits(&self) -> &Limits {
         self.engine.limits()
     }

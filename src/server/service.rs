@@ -98,6 +98,7 @@ impl Admitted {
     fn start(&self) -> Result<Call> {
         // A value that is not ASCII is no number and no id either.
         let header = |name| Some(self.headers.get(name)?.to_str().unwrap_or("?"));
+        let mut stated_revision = None;
         if let Some(text) = header(MIN_REVISION_HEADER) {
             let needed: u64 = text.parse().map_err(|_| {
                 error!(
@@ -110,9 +111,12 @@ impl Admitted {
                 RevisionTooNew,
                 "the call needs API revision {needed}, and this server has {API_REVISION}"
             );
+            stated_revision = Some(needed);
         }
-        self.engine
-            .call(self.caller.clone(), header(SESSION_HEADER))
+        let call = self
+            .engine
+            .call(self.caller.clone(), header(SESSION_HEADER))?;
+        Ok(call.with_stated_revision(stated_revision))
     }
 }
 
@@ -158,7 +162,7 @@ async fn download(admitted: Admitted, requests: Requests) -> Result<Reply> {
 async fn load_stream(admitted: Admitted, requests: Requests) -> Result<Reply> {
     let replies = admitted.start()?.load_stream(requests.messages()).await?;
     let engine = admitted.engine;
-    let encode = move |reply: Result<_>| Outgoing::encode(&engine.transit, Answer::from(reply?));
+    let encode = move |reply: Result<_>| Outgoing::encode(&engine.transit, reply?);
     Ok(Reply::Stream {
         messages: replies.map(encode).boxed(),
         interruption: pending().boxed(),

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -21,16 +22,27 @@ use crate::proto::{FileRead, LoadProgress};
 
 /// What systems allow.
 const MAX_PATH_BYTES: usize = 4096;
-/// The caller hears of the progress after each step of this size, and at the end.
-const PROGRESS_STEP_BYTES: u64 = 1 << 20;
+/// The caller hears of the progress in about this many steps, within these sizes, and at the end.
+const PROGRESS_STEPS: u64 = 64;
+const MIN_PROGRESS_STEP_BYTES: u64 = 1 << 20;
+const MAX_PROGRESS_STEP_BYTES: u64 = 8 << 20;
 
 /// What a load wants to know from its caller, and where the answer goes. A question that is dropped
 /// unanswered means that the call has ended.
 pub(super) enum Question {
     LookUp(Bytes, oneshot::Sender<Found>),
     /// The answer has exactly the bytes that were asked for.
-    Read(FileRead, oneshot::Sender<Bytes>),
+    Read(FileRead, Purpose, oneshot::Sender<Bytes>),
     Confirm(oneshot::Sender<()>),
+}
+
+/// What bytes are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// They are kept while the load waits for more.
+    Header,
+    /// They are dropped as soon as they have been copied into their tensors.
+    Tensors,
 }
 
 /// What a load has to say to its caller.
@@ -51,6 +63,8 @@ pub(super) struct CallerFiles {
     thread: FileThread,
     reads: Arc<Mutex<ReadAhead>>,
     progress: Mutex<LoadProgress>,
+    /// What the tensors that have been read or begun take.
+    pub(super) tensor_bytes: Arc<AtomicU64>,
 }
 
 /// The call has its own error by then, so no caller sees this one.
@@ -84,6 +98,7 @@ impl CallerFiles {
             remarks,
             thread,
             progress: Mutex::default(),
+            tensor_bytes: Arc::default(),
         }
     }
 
@@ -161,12 +176,17 @@ impl Origin for CallerFiles {
         self.report(*progress);
     }
 
+    fn begin_tensor(&self, size: u64) {
+        self.tensor_bytes.fetch_add(size, Relaxed);
+    }
+
     fn count_bytes(&self, more: u64) {
         let mut progress = self.progress.lock();
-        let steps_before = progress.done_bytes / PROGRESS_STEP_BYTES;
+        let step = (progress.total_bytes / PROGRESS_STEPS)
+            .clamp(MIN_PROGRESS_STEP_BYTES, MAX_PROGRESS_STEP_BYTES);
+        let steps_before = progress.done_bytes / step;
         progress.done_bytes += more;
-        if progress.done_bytes / PROGRESS_STEP_BYTES > steps_before
-            || progress.done_bytes == progress.total_bytes
+        if progress.done_bytes / step > steps_before || progress.done_bytes == progress.total_bytes
         {
             self.report(*progress);
         }

@@ -6,6 +6,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -18,11 +19,12 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Call;
-use super::caller_files::{CallerFiles, Found, Question, Remark};
+use super::caller_files::{CallerFiles, Found, Purpose, Question, Remark};
 use super::file_thread::FileThread;
+use crate::engine::Answer;
 use crate::error::{Error, Reason, Result, bail, ensure, error};
-use crate::memory::Reservation;
-use crate::proto::load_stream_request::Part as Answer;
+use crate::memory::{Budget, Reservation};
+use crate::proto::load_stream_request::Part as Reply;
 use crate::proto::load_stream_response::Part;
 use crate::proto::{
     FileRead, LoadProgress, LoadResponse, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse,
@@ -30,6 +32,8 @@ use crate::proto::{
 };
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
+/// One for the load to read while the next arrives.
+const MAX_BORROWED_CHUNKS: usize = 2;
 /// Messages that may wait for the caller to read them. Reports of progress take at most half.
 pub(super) const MAX_UNREAD_MESSAGES: usize = 64;
 /// What a string in a list takes beside its bytes, with the allocator's overhead.
@@ -38,11 +42,11 @@ const STRING_BYTES: usize = 64;
 /// Both directions of one stream.
 pub(super) struct Link {
     pub(super) requests: BoxStream<'static, Result<LoadStreamRequest>>,
-    pub(super) responses: mpsc::Sender<Result<LoadStreamResponse>>,
+    pub(super) responses: mpsc::Sender<Result<Answer<LoadStreamResponse>>>,
 }
 
 pub(super) enum Outcome {
-    Finished(Result<LoadResponse>),
+    Finished(Result<Answer<LoadResponse>>),
     /// The stream is of no more use, and another could go on.
     Broken(Error),
 }
@@ -50,28 +54,36 @@ pub(super) enum Outcome {
 pub(super) struct Conversation {
     call: Call,
     header: LoadStreamHeader,
-    load: BoxFuture<'static, Result<LoadResponse>>,
+    load: BoxFuture<'static, Result<Answer<LoadResponse>>>,
     remarks: mpsc::UnboundedReceiver<Remark>,
     /// In the order in which they were asked.
     unanswered: VecDeque<Question>,
     /// For the header, and the paths and folders that were looked up.
     reservations: Vec<Reservation>,
-    thread_ended: CancellationToken,
+    /// Each chunk that is still in its message has a clone.
+    borrowed_chunks: Arc<()>,
+    /// The one that pays for the tensors.
+    pub(super) budget: Arc<Budget>,
+    tensor_bytes: Arc<AtomicU64>,
+    pub(super) thread_ended: CancellationToken,
 }
 
 impl Conversation {
     pub(super) fn start(call: &Call, header: LoadStreamHeader) -> Result<Self> {
         let request = header.load.clone().unwrap_or_default();
-        let budget = &call.engine.arena.budget;
+        let backend = call.backend(call.device(&request.device)?)?;
+        let budget = call.scope.budget_for(&request.prefix).on(backend.budget());
+        let server = &call.engine.arena.budget;
         let strings = request.include.len() + request.if_version.len();
         let header_bytes = header.encoded_len() + strings * STRING_BYTES;
-        let header_copies = budget.reserve(2 * header_bytes as u64)?;
+        let header_copies = server.reserve(2 * header_bytes as u64)?;
 
-        let thread = FileThread::start(budget)?;
+        let thread = FileThread::start(server)?;
         let thread_ended = thread.ended.clone();
         let (sender, remarks) = mpsc::unbounded_channel();
         let chunk_bytes = (call.limits().max_message_bytes / 2).clamp(1, MAX_CHUNK_BYTES);
         let files = Arc::new(CallerFiles::new(sender, thread, chunk_bytes as u64));
+        let tensor_bytes = files.tensor_bytes.clone();
         let loader = call.clone();
         let load = AssertUnwindSafe(async move { loader.load_from(files, request).await })
             .catch_unwind()
@@ -83,8 +95,16 @@ impl Conversation {
             remarks,
             unanswered: VecDeque::new(),
             reservations: vec![header_copies],
+            borrowed_chunks: Arc::default(),
+            budget,
+            tensor_bytes,
             thread_ended,
         })
+    }
+
+    /// What the tensors that have been read or begun take.
+    pub(super) fn tensor_bytes(&self) -> u64 {
+        self.tensor_bytes.load(Relaxed)
     }
 
     /// Whether this is the load that `call` asks for with `header`.
@@ -128,7 +148,7 @@ impl Conversation {
                         Err(error) if may_resume_after(&error) => return Ok(Outcome::Broken(error)),
                         request => request?,
                     };
-                    let is_confirmed = request.part == Some(Answer::Confirmed(true));
+                    let is_confirmed = request.part == Some(Reply::Confirmed(true));
                     self.take_answer(request)?;
                     if is_confirmed {
                         return Ok(Outcome::Finished((&mut self.load).await));
@@ -161,28 +181,28 @@ impl Conversation {
         self.call.renew();
         // A load that has ended no longer waits for its answers, so sending may fail.
         match (self.unanswered.pop_front(), request.part) {
-            (_, Some(Answer::Cancel(_) | Answer::Confirmed(false))) => {
+            (_, Some(Reply::Cancel(_) | Reply::Confirmed(false))) => {
                 bail!(Cancelled, "the caller cancelled the load")
             }
-            (Some(question), Some(Answer::Failure(cause))) => {
+            (Some(question), Some(Reply::Failure(cause))) => {
                 let path = match &question {
-                    Question::LookUp(path, _) | Question::Read(FileRead { path, .. }, _) => path,
+                    Question::LookUp(path, _) | Question::Read(FileRead { path, .. }, ..) => path,
                     Question::Confirm(_) => bail!(FileAccessFailed, "the caller says {cause:?}"),
                 };
                 let path = OsStr::from_bytes(path);
                 bail!(FileAccessFailed, "{path:?}: the caller says {cause:?}")
             }
-            (Some(Question::LookUp(path, answer)), Some(Answer::PathInfo(info))) => {
+            (Some(Question::LookUp(path, answer)), Some(Reply::PathInfo(info))) => {
                 drop(answer.send(self.keep_path_info(&path, &info)?));
             }
-            (Some(Question::Read(read, answer)), Some(Answer::Chunk(chunk))) => {
+            (Some(Question::Read(read, purpose, answer)), Some(Reply::Chunk(chunk))) => {
                 self.check_chunk(&read, &chunk, &request.sha256)
                     .map_err(|error| {
                         error.context(format!("{:?}", OsStr::from_bytes(&read.path)))
                     })?;
-                drop(answer.send(self.keep_chunk(&chunk)?));
+                drop(answer.send(self.keep_chunk(chunk, purpose)?));
             }
-            (Some(Question::Confirm(answer)), Some(Answer::Confirmed(true))) => {
+            (Some(Question::Confirm(answer)), Some(Reply::Confirmed(true))) => {
                 let _ = answer.send(());
             }
             _ => bail!(
@@ -218,14 +238,15 @@ impl Conversation {
         Ok(())
     }
 
-    /// A copy, since the chunk itself would keep the whole of its message alive.
-    fn keep_chunk(&self, chunk: &[u8]) -> Result<Bytes> {
-        let _reservation = self.reserve(chunk.len())?;
-        let bytes = chunk.to_vec();
-        Ok(Bytes::from_owner(ChargedChunk {
-            bytes,
-            _reservation,
-        }))
+    /// A chunk keeps its whole message alive, in the room that all requests share. So one that may
+    /// have to wait for long is copied out of it.
+    fn keep_chunk(&self, chunk: Bytes, purpose: Purpose) -> Result<Bytes> {
+        let borrowed = Arc::strong_count(&self.borrowed_chunks) - 1;
+        if purpose == Purpose::Tensors && borrowed < MAX_BORROWED_CHUNKS {
+            return Ok(holding(chunk, self.borrowed_chunks.clone()));
+        }
+        let reservation = self.reserve(chunk.len())?;
+        Ok(holding(Bytes::copy_from_slice(&chunk), reservation))
     }
 
     fn keep_path_info(&mut self, path: &Bytes, info: &PathInfo) -> Result<Found> {
@@ -260,22 +281,27 @@ fn may_resume_after(error: &Error) -> bool {
     )
 }
 
-struct ChargedChunk {
-    bytes: Vec<u8>,
-    _reservation: Reservation,
-}
-
-impl AsRef<[u8]> for ChargedChunk {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
+/// The same bytes, which keep `held` for as long as any slice of them lives.
+fn holding(bytes: Bytes, held: impl Send + 'static) -> Bytes {
+    struct Holder<T> {
+        bytes: Bytes,
+        _held: T,
     }
+
+    impl<T> AsRef<[u8]> for Holder<T> {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+
+    Bytes::from_owner(Holder { bytes, _held: held })
 }
 
 impl Link {
     fn ask(&self, question: &Question) -> Result<()> {
         self.send(match question {
             Question::LookUp(path, _) => Part::LookUp(path.clone()),
-            Question::Read(read, _) => Part::Read(read.clone()),
+            Question::Read(read, ..) => Part::Read(read.clone()),
             Question::Confirm(_) => Part::Confirm(true),
         })
     }
@@ -292,7 +318,7 @@ impl Link {
     /// Sending to a stream that has closed is no error here, as the exchange watches for that.
     fn send(&self, part: Part) -> Result<()> {
         let message = LoadStreamResponse { part: Some(part) };
-        let outcome = self.responses.try_send(Ok(message));
+        let outcome = self.responses.try_send(Ok(message.into()));
         ensure!(
             !matches!(outcome, Err(mpsc::error::TrySendError::Full(_))),
             InvalidRequest,

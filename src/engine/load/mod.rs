@@ -2,6 +2,7 @@
 
 mod caller_files;
 mod conversation;
+mod detached;
 mod file_thread;
 mod read_ahead;
 mod reader;
@@ -13,17 +14,19 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use prost::Message;
+
 use self::reader::{Chosen, Reader};
 pub(super) use self::resumable::ResumableLoads;
-use super::Call;
 use super::handles::tensor_handle;
 use super::volumes::Volume;
-use crate::arena::{Changes, Value};
+use super::{Answer, Call};
+use crate::arena::{Changes, Role, Value};
 use crate::backend::Cancel;
 use crate::error::{Result, ensure};
 use crate::formats::{Conversion, Entry, Model, Root};
 use crate::kernel::Graph;
-use crate::memory::{Budget, Reservation};
+use crate::memory::{Budget, ReplyRoom, Reservation};
 use crate::program::{Payer, Plan};
 use crate::proto::{LoadRequest, LoadResponse};
 use crate::tensor::{DType, Device, Tensor};
@@ -55,7 +58,10 @@ trait Origin: Root + Send + Sync + 'static {
     /// Is told how many bytes the chosen tensors have, before any of them is read.
     fn expect_bytes(&self, _total: u64) {}
 
-    /// Is told that more of those bytes have been read.
+    /// Is told that a tensor which will take this much memory is about to be read.
+    fn begin_tensor(&self, _size: u64) {}
+
+    /// Is told that more of the tensors' bytes have been read.
     fn count_bytes(&self, _more: u64) {}
 
     /// Has the last word before the commit.
@@ -71,7 +77,7 @@ impl Origin for Volume {
 }
 
 impl Call {
-    pub(crate) async fn load(&self, request: LoadRequest) -> Result<LoadResponse> {
+    pub(crate) async fn load(&self, request: LoadRequest) -> Result<Answer<LoadResponse>> {
         let volume = self.engine.volumes.find(&request.volume)?;
         self.load_from(volume, request).await
     }
@@ -80,7 +86,7 @@ impl Call {
         &self,
         origin: Arc<O>,
         request: LoadRequest,
-    ) -> Result<LoadResponse> {
+    ) -> Result<Answer<LoadResponse>> {
         let device = self.device(&request.device)?;
         let conversion = Conversion::new(
             DType::from_optional_wire(request.dtype)?,
@@ -99,7 +105,7 @@ impl Call {
         let entries = std::mem::take(&mut model.entries);
         let _bookkeeping = self.reserve_bookkeeping(&entries, &request.prefix)?;
         let chosen = self.choose(entries, &request.prefix, &conversion)?;
-        self.check_fits(&chosen, &reader).await?;
+        self.check_fits(&chosen, &reader)?;
         let tensors = self.read_all(&chosen, reader, device).await?;
 
         // The versions are not known yet, so the reply is measured with the longest.
@@ -109,6 +115,7 @@ impl Call {
         });
         let metadata = std::mem::take(&mut model.metadata);
         let mut reply = reply::fitted(handles.collect(), metadata, request.max_reply_bytes);
+        let room = self.reserve_load_reply(&reply)?;
 
         origin.confirm(self).await?;
         let names = chosen.iter().map(|each| each.name.clone());
@@ -124,7 +131,25 @@ impl Call {
                 }
             }
         }
-        Ok(reply)
+        Ok(Answer {
+            message: reply,
+            room,
+        })
+    }
+
+    fn reserve_load_reply(&self, reply: &LoadResponse) -> Result<Option<ReplyRoom>> {
+        // Nobody reads the reply to a preload.
+        if self.scope.caller.role == Role::Server {
+            return Ok(None);
+        }
+        let has_names = reply.tensors.len() as u64 == reply.tensor_count;
+        ensure!(
+            has_names || self.stated_revision != Some(1),
+            LimitExceeded,
+            "the names of {} tensors do not fit in the reply, which a caller of API revision 1 could not tell; upgrade the client, or load fewer at a time with `include`",
+            reply.tensor_count
+        );
+        self.engine.transit.reserve_reply(reply.encoded_len(), 0)
     }
 
     fn reserve_bookkeeping(&self, entries: &[Entry], prefix: &str) -> Result<Reservation> {
@@ -162,18 +187,14 @@ impl Call {
     }
 
     /// A model that cannot fit is refused before any of it is read.
-    async fn check_fits<O: Origin>(&self, chosen: &[Chosen], reader: &Reader<O>) -> Result<()> {
+    fn check_fits<O: Origin>(&self, chosen: &[Chosen], reader: &Reader<O>) -> Result<()> {
         let size = chosen
             .iter()
             .map(|each| reader.bytes_to_keep(each))
             .fold(0, u64::saturating_add);
         let name = chosen.first().map_or("", |each| &each.name);
         let budget = self.scope.budget_for(name).on(reader.backend.budget());
-        if budget.reserve(size).is_err() {
-            self.engine.resumable_loads.give_way().await;
-            budget.reserve(size)?;
-        }
-        Ok(())
+        budget.reserve(size).map(drop)
     }
 
     async fn read_all<O: Origin>(

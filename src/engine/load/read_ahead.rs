@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
-use super::caller_files::{Question, Remark, ask};
+use super::caller_files::{Purpose, Question, Remark, ask};
 use crate::proto::FileRead;
 use crate::proto::file_read::ByteRange;
 
@@ -134,7 +134,7 @@ impl ReadAhead {
         while self.awaited.len() < MAX_CHUNKS_AHEAD
             && let Some(read) = self.next_planned_chunk()
         {
-            self.awaited.push_back(self.ask(read));
+            self.awaited.push_back(self.ask(read, Purpose::Tensors));
         }
         if let Some(next) = self.awaited.pop_front() {
             self.recent.clear();
@@ -202,12 +202,14 @@ impl ReadAhead {
             path: path.clone(),
             ranges: vec![range],
         };
-        let block = self.ask(read).wait()?.pop_front();
+        let block = self.ask(read, Purpose::Header).wait()?.pop_front();
         Ok(block.expect("each range gives a block"))
     }
 
-    fn ask(&self, read: FileRead) -> Awaited {
-        let answer = ask(&self.remarks, |sender| Question::Read(read.clone(), sender));
+    fn ask(&self, read: FileRead, purpose: Purpose) -> Awaited {
+        let answer = ask(&self.remarks, |sender| {
+            Question::Read(read.clone(), purpose, sender)
+        });
         Awaited { read, answer }
     }
 }
@@ -229,7 +231,9 @@ mod tests {
         let (remarks, mut heard) = mpsc::unbounded_channel();
         let caller = std::thread::spawn(move || {
             let mut reads = Vec::new();
-            while let Some(Remark::Question(Question::Read(read, answer))) = heard.blocking_recv() {
+            while let Some(Remark::Question(Question::Read(read, _, answer))) =
+                heard.blocking_recv()
+            {
                 let part = |range: &ByteRange| {
                     assert!(range.offset + range.length <= FILE_LEN);
                     content(&read.path, range.offset..range.offset + range.length)

@@ -55,6 +55,7 @@ impl<O: Origin> Reader<O> {
     pub(super) fn read(&self, chosen: &Chosen, cancel: &Cancel) -> Result<Tensor> {
         let Chosen { entry, name, dtype } = chosen;
         let budget = self.call.scope.budget_for(name);
+        self.origin.begin_tensor(self.bytes_to_keep(chosen));
         // Blocks are encoded on the CPU, wherever they end up.
         let becomes_blocks = *dtype != entry.dtype && dtype.block_len() > 1;
         let storage = match self.place_to_map(entry) {

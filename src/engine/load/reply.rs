@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
+use crate::engine::answer::STOCK_CLIENT_MAX_BYTES;
 use crate::formats::Metadata;
 use crate::proto::{LoadResponse, TensorHandle};
 
-/// What stock clients accept in one message.
-const DEFAULT_REPLY_BYTES: u64 = 4 << 20;
 /// Protobuf's own limit.
 const MAX_REPLY_BYTES: u64 = i32::MAX as u64;
 /// Tags and lengths take at most this for a metadata key and its value. So do the count of omitted
@@ -22,7 +21,7 @@ pub(super) fn fitted(
     max_bytes: u64,
 ) -> LoadResponse {
     let max_bytes = match max_bytes {
-        0 => DEFAULT_REPLY_BYTES,
+        0 => STOCK_CLIENT_MAX_BYTES as u64,
         given => given.min(MAX_REPLY_BYTES),
     };
     let room = (max_bytes as usize).saturating_sub(FRAMING_BYTES);

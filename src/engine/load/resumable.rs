@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Call;
-use super::conversation::Conversation;
+use super::detached::Detached;
 use crate::arena::Identity;
 
-/// Locked by the stream that carries the conversation on.
-type SharedConversation = Arc<tokio::sync::Mutex<Option<Conversation>>>;
+/// Where a load waits between streams. The stream that carries it on holds the lock.
+type Shelf = Arc<tokio::sync::Mutex<Option<Detached>>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
@@ -22,11 +22,9 @@ struct Key {
 
 #[derive(Default)]
 struct Slot {
-    conversation: SharedConversation,
+    shelf: Shelf,
     /// Cancelled, with the slots locked, when the latest stream's turn is over.
     turn_over: CancellationToken,
-    /// Whether that stream has broken.
-    is_detached: bool,
 }
 
 #[derive(Default)]
@@ -39,8 +37,8 @@ pub(super) struct Turn<'a> {
     loads: &'a ResumableLoads,
     /// A load without an id has none, and no slot.
     key: Option<Key>,
-    pub(super) conversation: SharedConversation,
-    /// Set once a newer stream has come, or the load has given way.
+    pub(super) shelf: Shelf,
+    /// Set once a newer stream has come.
     pub(super) over: CancellationToken,
 }
 
@@ -50,7 +48,7 @@ impl ResumableLoads {
         let mut turn = Turn {
             loads: self,
             key: None,
-            conversation: Arc::default(),
+            shelf: Arc::default(),
             over: CancellationToken::new(),
         };
         if load_id.is_empty() {
@@ -65,47 +63,16 @@ impl ResumableLoads {
         let slot = slots.entry(key.clone()).or_default();
         slot.turn_over.cancel();
         slot.turn_over = turn.over.clone();
-        slot.is_detached = false;
-        turn.conversation = slot.conversation.clone();
+        turn.shelf = slot.shelf.clone();
         turn.key = Some(key);
         turn
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.slots.lock().len()
-    }
-
-    /// Ends the loads that have no stream, and returns once their memory is free.
-    pub(super) async fn give_way(&self) {
-        for conversation in self.remove_detached() {
-            conversation.end().await;
-        }
-    }
-
-    fn remove_detached(&self) -> Vec<Conversation> {
-        let mut slots = self.slots.lock();
-        let detached = slots.extract_if(|_, slot| slot.is_detached);
-        detached
-            .filter_map(|(_, slot)| {
-                slot.turn_over.cancel();
-                slot.conversation.try_lock().ok()?.take()
-            })
-            .collect()
     }
 }
 
 impl Turn<'_> {
-    pub(super) fn is_resumable(&self) -> bool {
-        self.key.is_some()
-    }
-
-    /// Says that the stream has broken and has unlocked the conversation, which may now give way.
-    pub(super) fn detach(&self) {
-        let mut slots = self.loads.slots.lock();
-        let slot = self.key.as_ref().and_then(|key| slots.get_mut(key));
-        if let Some(slot) = slot.filter(|_| !self.over.is_cancelled()) {
-            slot.is_detached = true;
-        }
+    /// A load without a stream has a thread but counts as no call, so `max_loads` bounds those.
+    pub(super) fn is_resumable(&self, max_loads: usize) -> bool {
+        self.key.is_some() && self.loads.slots.lock().len() <= max_loads
     }
 }
 

@@ -6,7 +6,9 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::Call;
 use super::conversation::{Conversation, Link, MAX_UNREAD_MESSAGES, Outcome};
+use super::detached::Detached;
 use super::resumable::Turn;
+use crate::engine::Answer;
 use crate::error::{Result, bail, ensure, error};
 use crate::proto::load_stream_request::Part;
 use crate::proto::{
@@ -17,7 +19,7 @@ impl Call {
     pub(crate) async fn load_stream(
         self,
         requests: impl Stream<Item = Result<LoadStreamRequest>> + Send + 'static,
-    ) -> Result<impl Stream<Item = Result<LoadStreamResponse>> + Send + 'static> {
+    ) -> Result<impl Stream<Item = Result<Answer<LoadStreamResponse>>> + Send + 'static> {
         let mut requests = requests.boxed();
         let first = self.wait(requests.try_next()).await?;
         let Some(Part::Header(header)) = first.and_then(|request| request.part) else {
@@ -53,7 +55,6 @@ impl Call {
                 finish(link, outcome).await;
             }
             Outcome::Broken(error) => {
-                turn.detach();
                 let time_to_resume = async {
                     tokio::time::sleep(self.limits().stall_timeout).await;
                     Ok(())
@@ -78,8 +79,9 @@ impl Call {
         header: LoadStreamHeader,
         link: &mut Link,
     ) -> Outcome {
-        let mut slot = turn.conversation.lock().await;
-        let mut conversation = match self.resume_or_start(slot.take(), header).await {
+        let mut shelf = turn.shelf.lock().await;
+        let earlier = shelf.take().and_then(Detached::into_conversation);
+        let mut conversation = match self.resume_or_start(earlier, header).await {
             Ok(conversation) => conversation,
             Err(error) => return Outcome::Finished(Err(error)),
         };
@@ -93,8 +95,8 @@ impl Call {
             ))
         });
         match outcome {
-            Outcome::Broken(error) if turn.is_resumable() => {
-                *slot = Some(conversation);
+            Outcome::Broken(error) if turn.is_resumable(self.limits().max_calls) => {
+                *shelf = Some(Detached::new(conversation));
                 Outcome::Broken(error)
             }
             Outcome::Broken(error) => {
@@ -118,18 +120,14 @@ impl Call {
             Some(other) => other.end().await,
             None => {}
         }
-        // A load without a stream counts as no call, though it has a thread.
-        let loads = &self.engine.resumable_loads;
-        if loads.count() > self.limits().max_calls {
-            loads.give_way().await;
-        }
         Conversation::start(self, header)
     }
 }
 
-async fn finish(link: Link, outcome: Result<LoadResponse>) {
-    let last = outcome.map(|reply| LoadStreamResponse {
+async fn finish(link: Link, outcome: Result<Answer<LoadResponse>>) {
+    let wrap = |reply| LoadStreamResponse {
         part: Some(load_stream_response::Part::Loaded(reply)),
-    });
+    };
+    let last = outcome.map(|answer| answer.map(wrap));
     drop(link.responses.send(last).await);
 }

@@ -4,7 +4,7 @@ import grpc
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from wire import Caller
+from wire import Caller, refused
 
 ONE = np.zeros(1, np.float32)
 
@@ -40,6 +40,15 @@ def test_forty_thousand_tensors_load_and_list_gives_their_handles(
     assert sorted(reply.tensors) == (names if names_fit else [])
     assert reply.metadata == {"format": "pt"}
     assert [handle.name for handle in listed(stock)] == [f"shared/{name}" for name in names]
+
+
+def test_a_caller_of_revision_1_is_never_given_fewer_names_than_were_bound(stock, tmp_path):
+    save_file({f"{nth}.{'w' * 480}": ONE for nth in range(9000)}, tmp_path / "m.safetensors")
+    stock.metadata = [("tenside-min-revision", "1")]
+    with refused("LIMIT_EXCEEDED", naming="include"):
+        load(stock)
+    assert listed(stock) == []
+    assert len(load(stock, include=["1*", "2*", "3*", "4*"]).tensors) == 4444
 
 
 def test_more_metadata_keys_than_fit_are_counted(stock, tmp_path):

@@ -219,10 +219,18 @@ def test_a_broken_load_is_kept_only_for_the_stall_timeout(start):
     eventually(lambda: memory_used(caller) == 0)
 
 
-def test_a_broken_load_gives_way_to_live_work(start):
+@pytest.mark.parametrize(
+    "live_work",
+    [
+        lambda caller: OpenLoad(caller, LARGE, "retry", prefix="shared/").answer_until("loaded"),
+        lambda caller: caller.upload("shared/w", np.ones(10 * MIB, np.float32)),
+    ],
+    ids=["its own retry", "an upload"],
+)
+def test_a_broken_load_gives_way_to_live_work(start, live_work):
     caller = start("--memory-limit=64MiB")
     break_off(caller)
-    OpenLoad(caller, LARGE, load_id="retry", prefix="shared/").answer_until("loaded")
+    live_work(caller)
     assert names(caller) == ["shared/w"]
 
 
