@@ -120,8 +120,9 @@ pub(crate) struct Error {
     pub(crate) reason: Reason,
     pub(crate) message: String,
     pub(crate) figures: BTreeMap<&'static str, u64>,
-    /// Whether the same call may succeed after a wait.
-    pub(crate) is_temporary: bool,
+    /// Set if the same call may succeed after a wait. For a lack of memory, it is by how many bytes
+    /// the calls in flight hold more than is missing.
+    pub(crate) relief: Option<u64>,
 }
 
 impl Error {
@@ -131,10 +132,10 @@ impl Error {
             reason,
             message: message.into(),
             figures: BTreeMap::new(),
-            is_temporary: matches!(
-                reason,
-                Reason::TooManySessions | Reason::Overloaded | Reason::Draining
-            ),
+            relief: match reason {
+                Reason::TooManySessions | Reason::Overloaded | Reason::Draining => Some(u64::MAX),
+                _ => None,
+            },
         }
     }
 
@@ -156,9 +157,18 @@ impl Error {
         self
     }
 
-    /// Says whether waiting may cure it.
-    pub(crate) fn temporary_if(mut self, is_temporary: bool) -> Self {
-        self.is_temporary = is_temporary;
+    /// Whether waiting may cure it.
+    pub(crate) fn is_temporary(&self) -> bool {
+        self.relief.is_some()
+    }
+
+    /// Notes that the failed call itself held `bytes` of what is in flight. A retry would hold them
+    /// too, so if the others' share is too small, this is no overload but a plain lack of memory.
+    pub(crate) fn while_holding(mut self, bytes: u64) -> Self {
+        self.relief = self.relief.and_then(|relief| relief.checked_sub(bytes));
+        if self.relief.is_none() && self.reason == Reason::Overloaded {
+            self.reason = Reason::MemoryLimit;
+        }
         self
     }
 }

@@ -44,25 +44,32 @@ impl Binding {
 
 pub(super) struct Entry {
     pub(super) binding: Binding,
-    pub(super) _bookkeeping: Bookkeeping,
-}
-
-/// Pays for a name and its view, or its program.
-pub(super) struct Bookkeeping {
-    _reservation: Reservation,
+    /// Pays for the name and the view, or the program.
+    _bookkeeping: Reservation,
     _on_heap: HeapUse,
 }
 
-impl Bookkeeping {
-    pub(super) fn new(reservation: Reservation) -> Self {
-        Self {
-            _on_heap: HeapUse::new(reservation.bytes()),
-            _reservation: reservation.lasting(),
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if let Value::Tensor(tensor) = &self.binding.value {
+            tensor.storage.remove_name();
         }
     }
 }
 
 impl Entry {
+    pub(super) fn new(binding: Binding, mut bookkeeping: Reservation) -> Self {
+        if let Value::Tensor(tensor) = &binding.value {
+            tensor.storage.add_name();
+        }
+        bookkeeping.set_lasting(true);
+        Self {
+            binding,
+            _on_heap: HeapUse::new(bookkeeping.bytes()),
+            _bookkeeping: bookkeeping,
+        }
+    }
+
     /// Whether dropping it may take long enough to hold up other calls.
     pub(super) fn is_slow_to_free(&self) -> bool {
         match &self.binding.value {

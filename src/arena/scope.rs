@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-use super::names::{Bookkeeping, Entry, Names, remove_under, under};
+use super::names::{Entry, Names, remove_under, under};
 use super::{Arena, Binding, Caller, NameLocks, Role, Session, Value, is_shared};
 use crate::error::{Result, ensure, error};
 use crate::memory::Budget;
@@ -363,10 +363,7 @@ impl Scope {
             let binding = Binding { version, value };
             bound.push((name.clone(), binding.clone()));
             let names = spaces[usize::from(is_shared(&name))].as_mut();
-            let entry = Entry {
-                binding,
-                _bookkeeping: Bookkeeping::new(reservation),
-            };
+            let entry = Entry::new(binding, reservation);
             if let Some(replaced) = names.and_then(|names| names.insert(name, entry)) {
                 discard(replaced);
             }

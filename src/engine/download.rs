@@ -2,19 +2,22 @@
 //! holds one chunk at most, and none if its tensor's bytes go out as they lie.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::stream::{once, try_unfold};
 use futures_util::{Stream, StreamExt};
 use ring::digest::{Context, SHA256};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::extract::{Form, check_rows};
 use super::handles::tensor_handle;
 use super::{Answer, Call};
-use crate::error::{Result, ensure};
-use crate::memory::ReplyRoom;
+use crate::error::{Error, Result, ensure, error};
+use crate::memory::{Evictable, HoldsMemory, ReplyRoom, STALL_GRACE};
 use crate::proto::{DownloadHeader, DownloadRequest, DownloadResponse};
-use crate::tensor::{Device, Tensor};
+use crate::tensor::{Device, Storage, Tensor};
 
 /// How often a download that has begun asks again for the room for its next chunk.
 const ROOM_RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -27,14 +30,46 @@ struct Download {
     unsent: Range<usize>,
     /// Set until the checksum has been sent, if one was asked for.
     hasher: Option<Context>,
+    claim: Evictable<StorageClaim>,
+}
+
+/// Lets a stalled download be evicted, if it alone keeps a released tensor alive.
+struct StorageClaim {
+    storage: Arc<Storage>,
+    interrupt: Option<DropGuard>,
+}
+
+impl Drop for Download {
+    /// A download that ends by itself is not interrupted.
+    fn drop(&mut self) {
+        self.claim
+            .touch(|claim| claim.interrupt.take().map(DropGuard::disarm));
+    }
+}
+
+impl HoldsMemory for StorageClaim {
+    fn held_bytes(&self) -> u64 {
+        self.storage.nameless_bytes()
+    }
+}
+
+/// One message of a download.
+pub(crate) enum DownloadPart {
+    Made(Box<Answer<DownloadResponse>>),
+    /// A chunk that lies in its tensor's storage, and so takes no memory.
+    Lent(Bytes),
 }
 
 impl Call {
-    /// The stream does not end with its session. Drop it when the call is [`Self::interrupted`].
+    /// Gives the messages, and a future that says when and why they must be dropped, even if nobody
+    /// is asking for the next.
     pub(crate) fn download(
         &self,
         request: DownloadRequest,
-    ) -> Result<impl Stream<Item = Result<Answer<DownloadResponse>>> + use<>> {
+    ) -> Result<(
+        impl Stream<Item = Result<DownloadPart>> + use<>,
+        impl Future<Output = Error> + use<>,
+    )> {
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
         check_rows(tensor.dtype, &tensor.layout)?;
@@ -59,7 +94,13 @@ impl Call {
             offset,
             length,
         };
+        let evicted = CancellationToken::new();
+        let claim = StorageClaim {
+            storage: tensor.storage.clone(),
+            interrupt: Some(evicted.clone().drop_guard()),
+        };
         let download = Download {
+            claim: Evictable::new(claim, &tensor.storage.budget(), STALL_GRACE),
             call: self.clone(),
             tensor,
             form: Form::new(request.as_values),
@@ -76,7 +117,18 @@ impl Call {
             let message = download.next_message().await?;
             Ok(message.map(|message| (message, download)))
         });
-        Ok(once(async { Ok(first.into()) }).chain(rest))
+        let messages = once(async { Ok(DownloadPart::Made(Box::new(first.into()))) }).chain(rest);
+        let call = self.clone();
+        let interruption = async move {
+            let interrupted = evicted.run_until_cancelled(call.interrupted()).await;
+            interrupted.unwrap_or_else(|| {
+                error!(
+                    Overloaded,
+                    "the download stood still, and its tensor was released while others needed the memory"
+                )
+            })
+        };
+        Ok((messages, interruption))
     }
 }
 
@@ -95,12 +147,17 @@ impl Download {
         self.unsent.start..self.unsent.end.min(self.unsent.start + max_len)
     }
 
+    /// Whether the tensor's bytes go out as they lie.
+    fn is_lent(&self) -> bool {
+        self.tensor.storage.device() == Device::Cpu && self.form.first_byte(&self.tensor).is_some()
+    }
+
     /// For a message with `len` bytes of the tensor.
     fn reserve_chunk(&self, len: usize) -> Result<Option<ReplyRoom>> {
-        let Self { tensor, form, .. } = self;
-        if tensor.storage.device() == Device::Cpu && form.first_byte(tensor).is_some() {
+        if self.is_lent() {
             return Ok(None);
         }
+        let Self { tensor, form, .. } = self;
         let dtype = tensor.dtype;
         let count = len.div_ceil(dtype.block_bytes()) * dtype.block_len();
         let size = form.wire_bytes(dtype, count);
@@ -113,7 +170,7 @@ impl Download {
         loop {
             match self.reserve_chunk(len) {
                 Err(error)
-                    if error.is_temporary
+                    if error.is_temporary()
                         && started.elapsed() < self.call.limits().stall_timeout =>
                 {
                     tokio::time::sleep(ROOM_RETRY_INTERVAL).await;
@@ -123,15 +180,16 @@ impl Download {
         }
     }
 
-    async fn next_message(&mut self) -> Result<Option<Answer<DownloadResponse>>> {
+    async fn next_message(&mut self) -> Result<Option<DownloadPart>> {
         self.call.renew();
+        self.claim.touch(|_| ());
         let range = self.next_chunk();
         if range.is_empty() {
             let checksum = self.hasher.take().map(|hasher| DownloadResponse {
                 sha256: hex::encode(hasher.finish()),
                 ..DownloadResponse::default()
             });
-            return Ok(checksum.map(Answer::from));
+            return Ok(checksum.map(|message| DownloadPart::Made(Box::new(message.into()))));
         }
         self.unsent.start = range.end;
         let room = self.wait_for_room(range.len()).await?;
@@ -142,12 +200,15 @@ impl Download {
             (Some(hasher), Form::Bytes) => hasher.update(&part.data),
             (Some(hasher), Form::Values) => hasher.update(&extract(Form::Bytes).await?.data),
         }
+        if self.is_lent() {
+            return Ok(Some(DownloadPart::Lent(part.data)));
+        }
         let message = DownloadResponse {
             chunk: part.data,
             values: part.values,
             int_values: part.int_values,
             ..DownloadResponse::default()
         };
-        Ok(Some(Answer { message, room }))
+        Ok(Some(DownloadPart::Made(Box::new(Answer { message, room }))))
     }
 }

@@ -116,7 +116,7 @@ impl Call {
         self.scope.check_bindable([&request.name])?;
         // Storing copies the steps' `data` out of the request.
         let copies_len = request.steps.iter().map(Message::encoded_len).sum();
-        let copies = self.engine.transit.reserve_decoded(copies_len)?;
+        let copies = self.engine.transit.reserve_working(copies_len)?;
         let program = StoredProgram::new(request.parameters, request.steps, request.results)?;
         drop(copies);
         let private = program.free_names.iter().find(|name| !is_shared(name));

@@ -26,6 +26,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::answer::Answer;
+pub(crate) use self::download::DownloadPart;
 use self::load::ResumableLoads;
 pub(crate) use self::metrics::GaugeHold;
 use self::metrics::Metrics;
@@ -208,7 +209,7 @@ impl Call {
     }
 
     /// Waits until the session ends or the server stops, and gives the error for that.
-    pub(crate) async fn interrupted(self) -> Error {
+    async fn interrupted(self) -> Error {
         let Err(why) = self
             .wait(std::future::pending::<Result<Infallible>>())
             .await;

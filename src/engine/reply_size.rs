@@ -92,9 +92,10 @@ impl Call {
         );
 
         let changes_names = !request.keep.is_empty() || !request.release.is_empty();
-        let has_reader = self.scope.caller.role != Role::Server;
+        // A preload file's replies go nowhere.
+        let is_sent = self.scope.caller.role != Role::Server;
         let max_reply_len = allowed.max(STOCK_CLIENT_MAX_BYTES);
-        if has_reader && (changes_names || request.max_fetch_bytes == 0) {
+        if is_sent && (changes_names || request.max_fetch_bytes == 0) {
             ensure!(
                 reply_len <= max_reply_len,
                 FetchTooLarge,

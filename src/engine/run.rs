@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashSet};
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::timeout;
@@ -17,6 +16,7 @@ use super::{Answer, Call};
 use crate::arena::{Binding, Changes, Conditions, NameLocks, Value};
 use crate::error::{Reason, Result, bail, ensure, error};
 use crate::kernel::Origin;
+use crate::memory::ReplyRoom;
 use crate::program::{BYTES_PER_OPERAND, Outputs, Results, free_names};
 use crate::proto::step::Op;
 use crate::proto::{RunRequest, RunResponse};
@@ -26,6 +26,8 @@ use crate::tensor::Device;
 const COST_PER_OPERAND: f64 = 500.0;
 /// Checking of up to this many nanoseconds is not handed over, since the run will be.
 const INLINE_CHECKING: f64 = 1e6;
+/// How often an update starts again because a plain write came between its read and its commit.
+const MAX_RESTARTS: u32 = 16;
 
 fn supplied(request: &RunRequest) -> impl Iterator<Item = &str> {
     request
@@ -36,7 +38,7 @@ fn supplied(request: &RunRequest) -> impl Iterator<Item = &str> {
 }
 
 /// The names that a run both reads and changes, with the versions that it read.
-type Updated = Conditions;
+type UpdatedNames = Conditions;
 
 impl Call {
     /// Runs that read a name and change it take turns, and each starts from the last one's result.
@@ -51,50 +53,64 @@ impl Call {
         self.check_form(&request)?;
         let request = Arc::new(request);
         let mut locks = NameLocks::default();
-        let mut first_try = None;
+        let mut restarts = 0;
         loop {
             let (resolved, updated) = self.resolve(&request, device)?;
             if updated.is_empty() {
                 return self.run_resolved(&request, resolved, &updated).await;
             }
-            let time_allowed = self.limits().max_run_time;
-            let started = *first_try.get_or_insert_with(Instant::now);
-            let time_left = time_allowed.saturating_sub(started.elapsed());
-            let out_of_time = || {
-                error!(
-                    RunTimeLimit,
-                    "other calls kept changing the names that the run updates; the limit is {time_allowed:?}"
-                )
-            };
-            if time_left.is_zero() {
-                return Err(out_of_time());
-            }
             if !locks.cover(updated.keys()) {
                 drop(locks);
                 let mut locking = pin!(self.scope.lock_names(updated.keys().cloned()));
                 let Some(acquired) = (&mut locking).now_or_never() else {
-                    // The snapshot will be old by the time that it is this run's turn.
-                    drop(resolved);
-                    let waiting = timeout(time_left, locking).map_err(|_| out_of_time());
-                    locks = self.work(waiting).await?;
+                    locks = self.wait_for_locks(locking, resolved).await?;
                     continue;
                 };
                 locks = acquired;
             }
             match self.run_resolved(&request, resolved, &updated).await {
-                // A call that binds or releases without reading takes no turn. If it was the caller's
-                // own `if_version` that failed, resolving the names again says so.
-                Err(error) if error.reason == Reason::VersionMismatch => {}
+                // A plain write, which takes no lock, replaced a name, so the run starts again. If it
+                // was the caller's own `if_version` that failed, resolving the names again says so.
+                Err(error) if error.reason == Reason::VersionMismatch => {
+                    restarts += 1;
+                    if restarts == MAX_RESTARTS {
+                        return Err(error
+                            .context("plain writes kept replacing a name that the run updates"));
+                    }
+                }
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Drops the snapshot, which will be old by then, and pays for the request while it waits.
+    async fn wait_for_locks(
+        &self,
+        locking: impl Future<Output = NameLocks>,
+        resolved: Resolved,
+    ) -> Result<NameLocks> {
+        let [size, _] = resolved.sizes();
+        drop(resolved);
+        let _request = self
+            .scope
+            .budget()
+            .reserve((size * BYTES_PER_OPERAND) as u64)?;
+        let allowed = self.limits().max_run_time;
+        let out_of_time = |_| {
+            error!(
+                RunTimeLimit,
+                "other runs were still updating the same names after the limit of {allowed:?}"
+            )
+        };
+        self.work(timeout(allowed, locking).map_err(out_of_time))
+            .await
     }
 
     async fn run_resolved(
         &self,
         request: &RunRequest,
         resolved: Resolved,
-        updated: &Updated,
+        updated: &UpdatedNames,
     ) -> Result<Answer<RunResponse>> {
         for step in resolved.steps_to_check() {
             // Opening a GPU takes too long for planning, which reports any failure with its step.
@@ -119,7 +135,9 @@ impl Call {
             room,
         } = planned;
         let staged = std::mem::take(&mut outputs.staged);
-        let results = self.execute(plan, &budget, staged, bookkeeping).await?;
+        let held = bookkeeping.bytes() + room.as_ref().map_or(0, ReplyRoom::bytes);
+        let results = self.execute(plan, &budget, staged, bookkeeping).await;
+        let results = results.map_err(|error| error.while_holding(held))?;
         let message = self.deliver(request, updated, results, outputs)?;
         Ok(Answer { message, room })
     }
@@ -151,11 +169,15 @@ impl Call {
     }
 
     /// Looks the request's names up in one snapshot.
-    fn resolve(&self, request: &Arc<RunRequest>, device: Device) -> Result<(Resolved, Updated)> {
+    fn resolve(
+        &self,
+        request: &Arc<RunRequest>,
+        device: Device,
+    ) -> Result<(Resolved, UpdatedNames)> {
         let free = free_names(supplied(request), &request.steps, wanted(request))?;
         let changed = request.keep.values().chain(&request.release);
         let changed: HashSet<&str> = changed.map(String::as_str).collect();
-        let mut updated = Updated::new();
+        let mut updated = UpdatedNames::new();
         let mut note_read = |name: &str, binding: &Binding| {
             if changed.contains(name) && !request.dry_run {
                 updated.insert(name.into(), binding.version);
@@ -204,7 +226,7 @@ impl Call {
     fn deliver(
         &self,
         request: &RunRequest,
-        updated: &Updated,
+        updated: &UpdatedNames,
         mut results: Results,
         Outputs { fetched, kept, .. }: Outputs,
     ) -> Result<RunResponse> {

@@ -224,12 +224,12 @@ impl Call {
                 .scope
                 .budget_for(&header.name)
                 .on(backend.budget())
-                .reserve_buffers(size as u64)?;
+                .reserve_pooled(size as u64)?;
             let gathered_len = match backend.device() {
                 Device::Cpu => 0,
                 _ => size.min(MAX_GATHERED_BYTES),
             };
-            let gathering_room = self.engine.transit.reserve_decoded(gathered_len)?;
+            let gathering_room = self.engine.transit.reserve_working(gathered_len)?;
             let hasher =
                 (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
             let buffer = waiting_for(backend.device(), || backend.queue()?.allocate(size))?;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::eviction::Evictables;
-use super::footprint::{Footprint, Priority};
+use super::footprint::{Footprint, Tier};
 use crate::error::{Error, Result, error};
 
 /// A limit in bytes. What a child reserves also counts against its parent.
@@ -19,18 +19,18 @@ pub(crate) struct Budget {
     used: AtomicU64,
     /// The part of `used` that only a release frees.
     lasting: AtomicU64,
-    above: Above,
+    enclosing: Enclosing,
     /// The same owner's limit on each GPU, and its budgets on those that it has used.
     gpu_limit: u64,
     on_gpus: Mutex<Vec<Arc<Budget>>>,
 }
 
 /// What else a budget's bytes count against.
-enum Above {
+enum Enclosing {
     Parent(Arc<Budget>),
     Host {
         footprint: Arc<Footprint>,
-        priority: Priority,
+        tier: Tier,
         evictables: Arc<Evictables>,
     },
     Gpu(Evictables),
@@ -63,60 +63,60 @@ impl Shortage<'_> {
                 "{wanted} bytes wanted, but the server uses {used} of the {limit} allowed, counting messages in flight and the heap's overhead"
             ),
         };
-        error
+        let relief = self.temporary.checked_sub(self.missing(wanted));
+        Error { relief, ..error }
             .with_figure("wanted_bytes", wanted)
             .with_figure("used_bytes", used)
             .with_figure("allowed_bytes", limit)
-            .temporary_if(self.missing(wanted) <= self.temporary)
     }
 }
 
 impl Budget {
     /// For the tensors, names and programs in the host's memory.
     pub(crate) fn server(limit: u64) -> Arc<Self> {
-        let above = Above::Host {
+        let enclosing = Enclosing::Host {
             footprint: Footprint::new(limit),
-            priority: Priority::Tensors,
+            tier: Tier::Tensors,
             evictables: Arc::default(),
         };
-        Self::new("server", String::new(), [limit, 0], above)
+        Self::new("server", String::new(), [limit, 0], enclosing)
     }
 
     /// For all that the server holds on one GPU.
     pub(crate) fn device(name: impl Display, limit: u64) -> Arc<Self> {
-        let above = Above::Gpu(Evictables::default());
-        Self::new("server", format!(" on {name}"), [limit, 0], above)
+        let enclosing = Enclosing::Gpu(Evictables::default());
+        Self::new("server", format!(" on {name}"), [limit, 0], enclosing)
     }
 
     /// `owner` is what errors call it. The limits are for the host, and for each GPU.
     pub(crate) fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
-        let above = Above::Parent(self.clone());
-        Self::new(owner, self.place.clone(), limits, above)
+        let enclosing = Enclosing::Parent(self.clone());
+        Self::new(owner, self.place.clone(), limits, enclosing)
     }
 
-    /// A budget that shares the host's memory with this one, the server's.
-    pub(super) fn sibling(&self, limit: u64, priority: Priority) -> Arc<Self> {
-        let Above::Host {
+    /// A budget with a limit of its own, whose bytes count against the same footprint as this one's.
+    pub(super) fn sibling(&self, limit: u64, tier: Tier) -> Arc<Self> {
+        let Enclosing::Host {
             footprint,
             evictables,
             ..
-        } = &self.above
+        } = &self.enclosing
         else {
             unreachable!("only the server's budget on the host has siblings")
         };
-        let above = Above::Host {
+        let enclosing = Enclosing::Host {
             footprint: footprint.clone(),
-            priority,
+            tier,
             evictables: evictables.clone(),
         };
-        Self::new("server", String::new(), [limit, 0], above)
+        Self::new("server", String::new(), [limit, 0], enclosing)
     }
 
     fn new(
         owner: &'static str,
         place: String,
         [limit, gpu_limit]: [u64; 2],
-        above: Above,
+        enclosing: Enclosing,
     ) -> Arc<Self> {
         Arc::new(Self {
             owner,
@@ -124,15 +124,15 @@ impl Budget {
             limit,
             used: AtomicU64::new(0),
             lasting: AtomicU64::new(0),
-            above,
+            enclosing,
             gpu_limit,
             on_gpus: Mutex::default(),
         })
     }
 
     fn parent(&self) -> Option<&Arc<Self>> {
-        match &self.above {
-            Above::Parent(parent) => Some(parent),
+        match &self.enclosing {
+            Enclosing::Parent(parent) => Some(parent),
             _ => None,
         }
     }
@@ -144,18 +144,18 @@ impl Budget {
 
     /// `None` on a GPU.
     pub(super) fn footprint(&self) -> Option<&Arc<Footprint>> {
-        match &self.above {
-            Above::Parent(parent) => parent.footprint(),
-            Above::Host { footprint, .. } => Some(footprint),
-            Above::Gpu(_) => None,
+        match &self.enclosing {
+            Enclosing::Parent(parent) => parent.footprint(),
+            Enclosing::Host { footprint, .. } => Some(footprint),
+            Enclosing::Gpu(_) => None,
         }
     }
 
     pub(super) fn evictables(&self) -> &Evictables {
-        match &self.above {
-            Above::Parent(parent) => parent.evictables(),
-            Above::Host { evictables, .. } => evictables,
-            Above::Gpu(evictables) => evictables,
+        match &self.enclosing {
+            Enclosing::Parent(parent) => parent.evictables(),
+            Enclosing::Host { evictables, .. } => evictables,
+            Enclosing::Gpu(evictables) => evictables,
         }
     }
 
@@ -197,20 +197,16 @@ impl Budget {
         footprint.map_or(0, |footprint| footprint.measured_overhead())
     }
 
-    /// Refuses `bytes` of lasting overhead, if the host has no room for tensors of that size.
+    /// Refuses something that will take about `bytes` of the heap for long, with no reservation, if
+    /// the host is too full to take new tensors. It is then measured as overhead.
     pub(crate) fn check_overhead_room(&self, bytes: u64) -> Result<()> {
-        let unlimited = self.sibling(u64::MAX, Priority::Tensors);
+        let unlimited = self.sibling(u64::MAX, Tier::Tensors);
         unlimited.reserve(bytes).map(drop)
-    }
-
-    /// Whether `bytes` would fit once the calls in flight have ended.
-    pub(crate) fn could_hold(&self, bytes: u64) -> bool {
-        self.lasting.load(Relaxed).saturating_add(bytes) <= self.limit
     }
 
     /// Stalled streams and broken uploads are evicted, if that makes the bytes fit.
     pub(crate) fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
-        let reservation = self.reserve_buffers(bytes)?;
+        let reservation = self.reserve_pooled(bytes)?;
         if let Some(footprint) = self.footprint() {
             footprint.shrink_pool();
         }
@@ -219,8 +215,8 @@ impl Budget {
 
     /// As [`Self::reserve`], for bytes that will come from the pool. Its idle buffers stay for now,
     /// since they may be the ones that are wanted.
-    pub(crate) fn reserve_buffers(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
-        while let Err(shortage) = self.take(bytes) {
+    pub(crate) fn reserve_pooled(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
+        if let Err(shortage) = self.take(bytes) {
             let would_help = |holder: &Self| match shortage.budget {
                 Some(full) => holder.lineage().any(|budget| std::ptr::eq(budget, full)),
                 None => true,
@@ -228,6 +224,11 @@ impl Budget {
             if !self.evictables().evict(shortage.missing(bytes), would_help) {
                 return Err(shortage.into_error(bytes));
             }
+            // Some of what was evicted is freed only as its call ends, which a retry will see.
+            self.take(bytes).map_err(|shortage| Error {
+                relief: Some(u64::MAX),
+                ..shortage.into_error(bytes)
+            })?;
         }
         Ok(Reservation {
             budget: self.clone(),
@@ -249,20 +250,18 @@ impl Budget {
                 temporary: used.saturating_sub(self.lasting.load(Relaxed)),
             });
         }
-        let taken = match &self.above {
-            Above::Parent(parent) => parent.take(bytes),
-            Above::Host {
-                footprint,
-                priority,
-                ..
-            } => footprint.take(bytes, *priority).map_err(|used| Shortage {
+        let taken = match &self.enclosing {
+            Enclosing::Parent(parent) => parent.take(bytes),
+            Enclosing::Host {
+                footprint, tier, ..
+            } => footprint.take(bytes, *tier).map_err(|used| Shortage {
                 budget: None,
                 used,
                 limit: footprint.limit,
                 temporary: (footprint.reserved.load(Relaxed))
                     .saturating_sub(footprint.lasting.load(Relaxed)),
             }),
-            Above::Gpu(_) => Ok(()),
+            Enclosing::Gpu(_) => Ok(()),
         };
         if taken.is_err() {
             self.used.fetch_sub(bytes, Relaxed);
@@ -301,14 +300,17 @@ impl Reservation {
         &self.budget
     }
 
-    /// Says that the bytes outlive their call, so that nobody is told to wait for them.
-    pub(crate) fn lasting(mut self) -> Self {
-        if !std::mem::replace(&mut self.is_lasting, true) {
-            for count in self.budget.lasting_counts() {
-                count.fetch_add(self.bytes, Relaxed);
-            }
+    /// Says whether the bytes stay until someone releases them. Nobody is told to wait for those.
+    pub(crate) fn set_lasting(&mut self, is_lasting: bool) {
+        if std::mem::replace(&mut self.is_lasting, is_lasting) == is_lasting {
+            return;
         }
-        self
+        for count in self.budget.lasting_counts() {
+            match is_lasting {
+                true => count.fetch_add(self.bytes, Relaxed),
+                false => count.fetch_sub(self.bytes, Relaxed),
+            };
+        }
     }
 
     /// Moves some of the bytes into a reservation of their own.
@@ -385,23 +387,27 @@ mod tests {
     #[test]
     fn a_refusal_is_temporary_only_if_calls_in_flight_hold_what_is_missing() {
         let server = Budget::server(100);
-        let _weights = server.reserve(60).unwrap().lasting();
+        let mut weights = server.reserve(60).unwrap();
+        weights.set_lasting(true);
         let _running = server.reserve(30).unwrap();
-        let is_temporary = |bytes| server.reserve(bytes).err().unwrap().is_temporary;
+        let is_temporary = |bytes| server.reserve(bytes).err().unwrap().is_temporary();
         assert_eq!([11, 40, 41].map(is_temporary), [true, true, false]);
+        let refusal = server.reserve(20).err().unwrap();
+        assert!(refusal.clone().while_holding(20).is_temporary());
+        assert!(!refusal.while_holding(21).is_temporary());
     }
 
     #[test]
     fn a_full_server_leaves_room_for_messages_and_they_leave_room_for_calls() {
         const MIB: u64 = 1 << 20;
         let server = Budget::server(100 * MIB);
-        let messages = server.sibling(u64::MAX, Priority::LargeMessages);
-        let calls = server.sibling(u64::MAX, Priority::SmallCalls);
+        let messages = server.sibling(u64::MAX, Tier::LargeMessages);
+        let calls = server.sibling(u64::MAX, Tier::ShortCalls);
         let mut tensors = server.reserve(100 * MIB).unwrap();
-        let _in_flight = messages.reserve(24 * MIB).unwrap();
+        let _in_flight = messages.reserve(22 * MIB).unwrap();
         assert!(messages.reserve(1).is_err());
         assert!(calls.reserve(8 * MIB).is_ok());
-        drop(tensors.split_off(12 * MIB));
+        drop(tensors.split_off(10 * MIB));
         assert!(server.reserve(1).is_err());
     }
 }

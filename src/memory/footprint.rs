@@ -12,22 +12,26 @@ use super::{Pool, heap};
 /// sooner than after this much.
 const MIN_BYTES_BETWEEN_MEASUREMENTS: u64 = 2 << 20;
 
-/// Says how far past the memory limit a request may take the footprint. Each kind leaves room for
-/// the next, so a server that is full of tensors still takes the call that releases them. The rest
-/// of the 64 MiB that the manual allows is for code, stacks, and growth between measurements.
+/// Says how far past the memory limit a reservation may take the footprint. Each tier leaves room for
+/// the next, so a server that is full of anything still takes the call that releases it. The rest of
+/// the 64 MiB that the manual allows is for code, stacks, and growth between measurements.
 #[derive(Clone, Copy)]
-pub(super) enum Priority {
+pub(super) enum Tier {
     Tensors,
     LargeMessages,
-    SmallCalls,
+    Connections,
+    ShortCalls,
+    VitalCalls,
 }
 
-impl Priority {
+impl Tier {
     fn allowance(self) -> u64 {
         match self {
             Self::Tensors => 12 << 20,
-            Self::LargeMessages => 24 << 20,
-            Self::SmallCalls => 32 << 20,
+            Self::LargeMessages => 22 << 20,
+            Self::Connections => 27 << 20,
+            Self::ShortCalls => 30 << 20,
+            Self::VitalCalls => 33 << 20,
         }
     }
 }
@@ -57,7 +61,7 @@ impl Footprint {
 
     fn overhead(&self) -> u64 {
         let heap = self.heap_resident.load(Relaxed);
-        heap.saturating_sub(heap::reserved_bytes()) + self.pool_waste.load(Relaxed)
+        heap.saturating_sub(heap::paid_bytes()) + self.pool_waste.load(Relaxed)
     }
 
     /// What is left of the limit. The pool's idle buffers may use it.
@@ -81,13 +85,14 @@ impl Footprint {
     }
 
     /// Reserves `bytes`, or says how much of the limit is in use.
-    pub(super) fn take(&self, bytes: u64, priority: Priority) -> Result<(), u64> {
-        let spent = bytes.min(u32::MAX.into()) as i64;
-        let left = self.bytes_until_measurement.fetch_sub(spent, Relaxed);
-        if left.unsigned_abs() <= bytes || left < 0 {
+    pub(super) fn take(&self, bytes: u64, tier: Tier) -> Result<(), u64> {
+        // The cap keeps the count from overflowing.
+        let asked = bytes.min(1 << 40) as i64;
+        let is_measurement_due = self.bytes_until_measurement.fetch_sub(asked, Relaxed) <= asked;
+        if is_measurement_due {
             self.measure(bytes);
         }
-        self.try_take(bytes, priority).or_else(|used| {
+        self.try_take(bytes, tier).or_else(|used| {
             let would_fit_without_overhead =
                 used.saturating_sub(self.overhead()).saturating_add(bytes) <= self.limit;
             if !would_fit_without_overhead {
@@ -95,20 +100,20 @@ impl Footprint {
             }
             heap::purge();
             self.measure(bytes);
-            self.try_take(bytes, priority)
+            self.try_take(bytes, tier)
         })
     }
 
-    fn try_take(&self, bytes: u64, priority: Priority) -> Result<(), u64> {
+    fn try_take(&self, bytes: u64, tier: Tier) -> Result<(), u64> {
         let overhead = self.overhead();
-        let ceiling = self.limit.saturating_add(priority.allowance());
+        let ceiling = self.limit.saturating_add(tier.allowance());
         let add = |reserved: u64| {
             let sum = reserved.checked_add(bytes)?;
             (sum.checked_add(overhead)? <= ceiling).then_some(sum)
         };
         match self.reserved.fetch_update(Relaxed, Relaxed, add) {
             Ok(_) => Ok(()),
-            Err(reserved) => Err((reserved + overhead).saturating_sub(priority.allowance())),
+            Err(reserved) => Err((reserved + overhead).saturating_sub(tier.allowance())),
         }
     }
 

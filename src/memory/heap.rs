@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::transport::CONNECTION_WINDOW;
 
 static IS_MEASURED: AtomicBool = AtomicBool::new(false);
-static RESERVED_BYTES: AtomicU64 = AtomicU64::new(0);
+static PAID_BYTES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -46,20 +46,20 @@ pub(crate) struct HeapUse(u64);
 
 impl HeapUse {
     pub(crate) fn new(bytes: u64) -> Self {
-        RESERVED_BYTES.fetch_add(bytes, Relaxed);
+        PAID_BYTES.fetch_add(bytes, Relaxed);
         Self(bytes)
     }
 }
 
 impl Drop for HeapUse {
     fn drop(&mut self) {
-        RESERVED_BYTES.fetch_sub(self.0, Relaxed);
+        PAID_BYTES.fetch_sub(self.0, Relaxed);
     }
 }
 
 /// The sum of every [`HeapUse`].
-pub(super) fn reserved_bytes() -> u64 {
-    RESERVED_BYTES.load(Relaxed)
+pub(super) fn paid_bytes() -> u64 {
+    PAID_BYTES.load(Relaxed)
 }
 
 /// Counts the whole heap against the memory limit from now on. This is for a process that has

@@ -15,4 +15,4 @@ pub(crate) use eviction::{Evictable, HoldsMemory};
 pub(crate) use heap::{HeapUse, keep_freed_frames, measure_heap};
 pub(crate) use huge_pages::advise_huge_pages;
 pub(crate) use pool::Pool;
-pub(crate) use transit::{LARGE_MESSAGE_BYTES, ReplyRoom, Transit};
+pub(crate) use transit::{CallKind, LARGE_MESSAGE_BYTES, ReplyRoom, STALL_GRACE, Transit};

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::footprint::Priority;
+use super::footprint::Tier;
 use super::{Budget, Buffer, Evictable, HoldsMemory, Pool, Reservation};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Reason, Result, error};
 
 /// A smaller message is never shed for its size, so small calls get past large ones.
 pub(crate) const LARGE_MESSAGE_BYTES: usize = 16 << 10;
@@ -16,37 +16,59 @@ const CALL_BYTES: u64 = 32 << 10;
 /// Roughly what a small piece of a stream's backlog takes besides its bytes.
 const PIECE_BYTES: u64 = 256;
 /// A message that has not moved for this long gives way to one that needs its room.
-const STALL_GRACE: Duration = Duration::from_secs(2);
+pub(crate) const STALL_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Transit {
     pool: Arc<Pool>,
     /// Large messages as they are on the wire. This has the limit `--max-transit-size`.
     messages: Arc<Budget>,
-    /// What large messages take once they are decoded, or before they are encoded.
-    decoded: Arc<Budget>,
+    /// What a call needs besides, such as its decoded lists and its copies of them.
+    working: Arc<Budget>,
     /// The buffers of connections that may send large frames.
     large_frames: Arc<Budget>,
-    /// Connections, calls and small messages.
+    /// The buffers of other connections.
+    connections: Arc<Budget>,
+    /// Short calls and small messages.
     small: Arc<Budget>,
+    vital: Arc<Budget>,
+}
+
+/// Decides how full the server may be, and still let a call in.
+#[derive(Clone, Copy)]
+pub(crate) enum CallKind {
+    /// It may stay open for as long as its caller likes.
+    Stream,
+    Short,
+    /// It frees memory, or asks whether the server is alive.
+    Vital,
 }
 
 /// Memory for a reply that is yet to be made.
 pub(crate) struct ReplyRoom {
     encoded: Reservation,
-    _unencoded: Reservation,
+    unencoded: Reservation,
+}
+
+impl ReplyRoom {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.encoded.bytes() + self.unencoded.bytes()
+    }
 }
 
 /// A refusal that waiting may cure is overload.
 fn shed(error: Error, what: impl FnOnce() -> String) -> Error {
-    match error.is_temporary {
-        true => error!(Overloaded, "there is no room for {}", what()),
+    match error.is_temporary() {
+        true => Error {
+            reason: Reason::Overloaded,
+            ..error.context(format!("there is no room for {}", what()))
+        },
         false => error,
     }
 }
 
 fn reserve_in_flight(budget: &Arc<Budget>, bytes: usize) -> Result<Reservation> {
     let what = || format!("{bytes} more bytes of requests and replies in flight");
-    let reserved = budget.reserve_buffers(bytes as u64);
+    let reserved = budget.reserve_pooled(bytes as u64);
     reserved.map_err(|error| shed(error, what))
 }
 
@@ -55,10 +77,12 @@ impl Transit {
         let server = pool.budget();
         let large_frames_limit = (server.limit() / 64).max(4 << 20);
         Self {
-            messages: server.sibling(limit, Priority::LargeMessages),
-            decoded: server.sibling(u64::MAX, Priority::LargeMessages),
-            large_frames: server.sibling(large_frames_limit, Priority::LargeMessages),
-            small: server.sibling(u64::MAX, Priority::SmallCalls),
+            messages: server.sibling(limit, Tier::LargeMessages),
+            working: server.sibling(u64::MAX, Tier::LargeMessages),
+            large_frames: server.sibling(large_frames_limit, Tier::Tensors),
+            connections: server.sibling(u64::MAX, Tier::Connections),
+            small: server.sibling(u64::MAX, Tier::ShortCalls),
+            vital: server.sibling(u64::MAX, Tier::VitalCalls),
             pool,
         }
     }
@@ -77,17 +101,20 @@ impl Transit {
     ) -> Option<Reservation> {
         let budget = match has_large_frames {
             true => &self.large_frames,
-            false => &self.small,
+            false => &self.connections,
         };
-        budget.reserve(bytes).ok().map(Reservation::lasting)
+        let mut reservation = budget.reserve(bytes).ok()?;
+        reservation.set_lasting(true);
+        Some(reservation)
     }
 
-    /// Refuses a call for which the heap has no room. What it then takes is measured as overhead. A
-    /// stream may stay open for long, so it leaves room for short calls.
-    pub(crate) fn admit_call(&self, is_stream: bool) -> Result<()> {
-        let budget = match is_stream {
-            true => &self.decoded,
-            false => &self.small,
+    /// Refuses a call, or a stream's next request, for which the heap has no room. What it then takes
+    /// is measured as overhead.
+    pub(crate) fn admit_call(&self, kind: CallKind) -> Result<()> {
+        let budget = match kind {
+            CallKind::Stream => &self.working,
+            CallKind::Short => &self.small,
+            CallKind::Vital => &self.vital,
         };
         match budget.reserve(CALL_BYTES) {
             Ok(_) => Ok(()),
@@ -113,9 +140,9 @@ impl Transit {
         self.buffer(reserve_in_flight(budget, len + PIECE_BYTES as usize)?, len)
     }
 
-    /// For what a large request is about to decode to.
-    pub(crate) fn reserve_decoded(&self, bytes: usize) -> Result<Reservation> {
-        let reservation = reserve_in_flight(&self.decoded, bytes)?;
+    /// For what a call is about to take of the heap, such as the lists that its request decodes to.
+    pub(crate) fn reserve_working(&self, bytes: usize) -> Result<Reservation> {
+        let reservation = reserve_in_flight(&self.working, bytes)?;
         self.pool.yield_room();
         Ok(reservation)
     }
@@ -130,12 +157,14 @@ impl Transit {
         if encoded < LARGE_MESSAGE_BYTES {
             return Ok(None);
         }
+        let encoded = reserve_in_flight(&self.messages, encoded)?;
+        let unencoded = match unencoded {
+            0 => self.working.reserve_pooled(0),
+            _ => self.reserve_working(unencoded),
+        };
         Ok(Some(ReplyRoom {
-            encoded: reserve_in_flight(&self.messages, encoded)?,
-            _unencoded: match unencoded {
-                0 => self.decoded.reserve_buffers(0)?,
-                _ => self.reserve_decoded(unencoded)?,
-            },
+            unencoded: unencoded.map_err(|error| error.while_holding(encoded.bytes()))?,
+            encoded,
         }))
     }
 
@@ -147,7 +176,7 @@ impl Transit {
     ) -> Result<MessageBuffer> {
         let mut reservation = match room {
             Some(room) => room.encoded.split_off(room.encoded.bytes()),
-            None => self.messages.reserve_buffers(0)?,
+            None => self.messages.reserve_pooled(0)?,
         };
         reservation.force_to(len as u64);
         self.buffer(reservation, len)
@@ -162,7 +191,7 @@ impl Transit {
     }
 
     /// Holds large messages that wait for a caller, and lets them be evicted if the caller stalls.
-    pub(crate) fn unless_stalled<T: HoldsMemory>(&self, value: T) -> Evictable<T> {
+    pub(crate) fn evictable<T: HoldsMemory>(&self, value: T) -> Evictable<T> {
         Evictable::new(value, &self.messages, STALL_GRACE)
     }
 }

@@ -54,13 +54,10 @@ impl Plan {
     pub(crate) fn reserve(self, caller: &Arc<Budget>) -> Result<Reserved> {
         let reservations = self.schedule.devices.iter().map(|part| {
             let server = part.backend.budget();
-            let callers_share = caller.on(server).reserve_buffers(part.peaks[1])?;
-            // Waiting frees nothing of the share that this very call has just reserved.
-            let servers_share = server.reserve_buffers(part.server_bytes).map_err(|error| {
-                let whole = part.peaks[1].saturating_add(part.server_bytes);
-                let is_temporary = error.is_temporary && server.could_hold(whole);
-                error.temporary_if(is_temporary)
-            })?;
+            let callers_share = caller.on(server).reserve_pooled(part.peaks[1])?;
+            let servers_share = server.reserve_pooled(part.server_bytes);
+            let servers_share =
+                servers_share.map_err(|error| error.while_holding(part.peaks[1]))?;
             Ok([callers_share, servers_share])
         });
         Ok(Reserved {

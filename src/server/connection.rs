@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +21,7 @@ use super::frames::{FrameFilter, MAX_PENDING_RESETS, ResetBudget};
 use super::listener::{Accept, Listener};
 use super::socket::{BoundedSocket, UnsentBytes};
 use super::stack::Stack;
+use super::windows::{FIRST_STREAM_WINDOW, WindowRequest};
 use crate::arena::Identity;
 use crate::memory::Reservation;
 use crate::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
@@ -43,6 +44,7 @@ const TLS_BUFFER_BYTES: u64 = 64 << 10;
 pub(super) struct Peer {
     pub(super) certified: Identity,
     pub(super) unsent: UnsentBytes,
+    pub(super) large_windows: Arc<WindowRequest>,
 }
 
 pub(super) struct Connections {
@@ -91,7 +93,7 @@ impl Connections {
             let tls = may_use_tls.then(|| self.stack.access.tls()).flatten();
             let tls = tls.map(TlsAcceptor::from);
             let place = self.room.clone().try_acquire_owned().ok();
-            let admitted = place.and_then(|place| Some((place, self.reserve_buffers(&tls)?)));
+            let admitted = place.and_then(|place| Some((place, self.reserve_memory(&tls)?)));
             let Some((place, (frame_bytes, buffers))) = admitted else {
                 metrics.refused_connections.inc();
                 continue;
@@ -104,7 +106,7 @@ impl Connections {
 
     /// Chooses the largest frame that a new connection may send, and reserves what its buffers may
     /// grow to: a frame that is being read, and one that waits for its call.
-    fn reserve_buffers(&self, tls: &Option<TlsAcceptor>) -> Option<(u32, Reservation)> {
+    fn reserve_memory(&self, tls: &Option<TlsAcceptor>) -> Option<(u32, Reservation)> {
         let transit = &self.stack.engine.transit;
         let tls_bytes = tls.as_ref().map_or(0, |_| TLS_BUFFER_BYTES);
         [LARGE_FRAME_BYTES, SMALL_FRAME_BYTES]
@@ -152,7 +154,7 @@ impl Connections {
         let (socket, reset_budget) = FrameFilter::new(socket);
         let error_resets = MAX_ERROR_RESET_ROUNDS * limits.max_streams as usize;
         let handshake = h2::server::Builder::new()
-            .initial_window_size(STREAM_WINDOW)
+            .initial_window_size(FIRST_STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(frame_bytes)
             .max_header_list_size(MAX_HEADER_LIST_BYTES)
@@ -173,7 +175,11 @@ impl Connections {
             () = sleep_until(first_call_due) => return,
         };
         let pings = connection.ping_pong().expect("nothing else has taken it");
-        let peer = Arc::new(Peer { certified, unsent });
+        let peer = Arc::new(Peer {
+            certified,
+            unsent,
+            large_windows: Arc::default(),
+        });
         tokio::select! {
             biased;
             () = self.take_calls(connection, reset_budget, peer, first_call_due) => {}
@@ -193,16 +199,30 @@ impl Connections {
         first_call_due: Instant,
     ) {
         let mut has_called = false;
+        let mut has_large_windows = false;
         let mut is_parting = false;
         let mut silence_ends = first_call_due;
         loop {
             let was_silent = !has_called;
             let accepting = poll_fn(|cx| {
-                while let Some(Ok((request, respond))) = ready!(connection.poll_accept(cx)) {
-                    has_called = true;
-                    tokio::spawn(self.stack.clone().answer(request, respond, peer.clone()));
+                loop {
+                    match connection.poll_accept(cx) {
+                        Poll::Ready(Some(Ok((request, respond)))) => {
+                            has_called = true;
+                            tokio::spawn(self.stack.clone().answer(request, respond, peer.clone()));
+                        }
+                        Poll::Ready(_) => return Poll::Ready(()),
+                        // h2 refuses new settings until the peer has acknowledged the first ones.
+                        Poll::Pending
+                            if !has_large_windows
+                                && peer.large_windows.is_made(cx)
+                                && connection.set_initial_window_size(STREAM_WINDOW).is_ok() =>
+                        {
+                            has_large_windows = true;
+                        }
+                        Poll::Pending => return Poll::Pending,
+                    }
                 }
-                Poll::Ready(())
             });
             let is_closing = {
                 let accepting = pin!(accepting);

@@ -26,6 +26,7 @@ mod socket;
 mod stack;
 mod status;
 mod traces;
+mod windows;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

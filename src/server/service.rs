@@ -15,6 +15,7 @@ use super::status::run_error;
 use crate::arena::Caller;
 use crate::engine::{Answer, Call, Engine, OneStep};
 use crate::error::{Error, Result, ensure, error};
+use crate::memory::CallKind;
 use crate::proto::run_stream_response::Outcome;
 use crate::proto::*;
 
@@ -28,9 +29,12 @@ pub(super) struct Admitted {
     pub(super) credentials: Credentials,
 }
 
-/// Whether a method's call may stay open for as long as its caller likes.
-pub(super) fn is_stream(method: &str) -> bool {
-    matches!(method, "RunStream" | "Upload" | "Download" | "LoadStream")
+pub(super) fn kind_of(method: &str) -> CallKind {
+    match method {
+        "RunStream" | "Upload" | "Download" | "LoadStream" => CallKind::Stream,
+        "Release" | "CloseSession" => CallKind::Vital,
+        _ => CallKind::Short,
+    }
 }
 
 /// Carries out a call of one of the [`METHODS`].
@@ -138,8 +142,9 @@ where
     Response: Message,
     F: Future<Output = Result<Answer<Response>>>,
 {
-    let (request, _decoded) = requests.only().await?;
-    let answer = handle(admitted.start()?, request).await?;
+    let (request, held) = requests.only().await?;
+    let answer = handle(admitted.start()?, request).await;
+    let answer = answer.map_err(|error| held.note_in(error))?;
     Outgoing::encode(&admitted.engine.transit, answer).map(Reply::One)
 }
 
@@ -149,13 +154,13 @@ async fn upload(admitted: Admitted, requests: Requests) -> Result<Reply> {
 }
 
 async fn download(admitted: Admitted, requests: Requests) -> Result<Reply> {
-    let (request, _decoded) = requests.only().await?;
-    let call = admitted.start()?;
+    let (request, _held) = requests.only().await?;
+    let (parts, interruption) = admitted.start()?.download(request)?;
     let engine = admitted.engine;
-    let encode = move |answer: Result<_>| Outgoing::of_download(&engine.transit, answer?);
+    let encode = move |part: Result<_>| Outgoing::of_download(&engine.transit, part?);
     Ok(Reply::Stream {
-        messages: call.download(request)?.map(encode).boxed(),
-        interruption: call.interrupted().boxed(),
+        messages: parts.map(encode).boxed(),
+        interruption: interruption.boxed(),
     })
 }
 
@@ -190,7 +195,7 @@ async fn run_next(
     requests: &mut Requests,
 ) -> Result<Option<Outgoing>> {
     let next = call.next_request(requests.next::<RunStreamRequest>());
-    let Some((request, _decoded)) = next.await? else {
+    let Some((request, held)) = next.await? else {
         return Ok(None);
     };
     ensure!(
@@ -199,8 +204,11 @@ async fn run_next(
         "the token's identity or role has changed; open a new stream"
     );
     // Boxed, so that an idle stream does not keep the room that a run takes.
-    let run = Box::pin(guarded(call.run(request.run.unwrap_or_default())));
-    let outcome = match run.await {
+    let run = Box::pin(guarded(async {
+        admitted.engine.transit.admit_call(CallKind::Short)?;
+        call.run(request.run.unwrap_or_default()).await
+    }));
+    let outcome = match run.await.map_err(|error| held.note_in(error)) {
         Ok(answer) => answer.map(Outcome::Run),
         Err(error) if request.continue_on_error => Outcome::Error(run_error(&error)).into(),
         Err(error) => return Err(error),

@@ -43,13 +43,13 @@ impl Drop for CountedMessage {
 }
 
 /// Evicting this ends the connection, which frees the replies that wait in h2 to be written.
-struct Writer {
+struct QueuedReplies {
     is_blocked: bool,
     unsent: UnsentBytes,
     _end_connection: DropGuard,
 }
 
-impl HoldsMemory for Writer {
+impl HoldsMemory for QueuedReplies {
     fn held_bytes(&self) -> u64 {
         match self.is_blocked {
             true => self.unsent.0.load(Relaxed),
@@ -65,7 +65,7 @@ pub(super) struct BoundedSocket<S> {
     max_burst: usize,
     burst: usize,
     is_blocked: bool,
-    writer: Evictable<Writer>,
+    queued: Evictable<QueuedReplies>,
 }
 
 impl<S> BoundedSocket<S> {
@@ -77,7 +77,7 @@ impl<S> BoundedSocket<S> {
         unsent: UnsentBytes,
         evicted: CancellationToken,
     ) -> Self {
-        let writer = transit.unless_stalled(Writer {
+        let queued = transit.evictable(QueuedReplies {
             is_blocked: false,
             unsent,
             _end_connection: evicted.drop_guard(),
@@ -87,14 +87,14 @@ impl<S> BoundedSocket<S> {
             max_burst,
             burst: 0,
             is_blocked: false,
-            writer,
+            queued,
         }
     }
 
     fn note_write<T>(&mut self, outcome: Poll<T>) -> Poll<T> {
         let is_blocked = outcome.is_pending();
         if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked {
-            self.writer.touch(|writer| writer.is_blocked = is_blocked);
+            self.queued.touch(|queued| queued.is_blocked = is_blocked);
         }
         outcome
     }

@@ -23,10 +23,11 @@ use super::connection::Peer;
 use super::grpc::{Inbox, Outbox, Reply, Requests};
 use super::health::Health;
 use super::record::Record;
-use super::service::{Admitted, SERVICE_NAME, dispatch, guarded, is_stream};
+use super::service::{Admitted, SERVICE_NAME, dispatch, guarded, kind_of};
 use super::traces::Traces;
 use crate::engine::Engine;
 use crate::error::{Result, error};
+use crate::memory::CallKind;
 use crate::proto::{DESCRIPTOR_BYTES, METHODS};
 
 /// The most that health and reflection read, which take calls from anyone.
@@ -100,7 +101,7 @@ impl Stack {
         let deadline =
             time_allowed(&head.headers).and_then(|allowed| Instant::now().checked_add(allowed));
 
-        let inbox = Inbox::new(body);
+        let inbox = Inbox::new(body, peer.large_windows.clone());
         let started = self.start(route, head, inbox.clone(), &peer, &mut record);
         let call = async {
             let call = guarded(started?);
@@ -134,7 +135,7 @@ impl Stack {
             let call = self.others.clone().oneshot(Request::from_parts(head, body));
             // A health watch ends by itself, after its last status.
             let interruption = match route {
-                Route::Health => pending().boxed(),
+                Route::HealthCheck | Route::HealthWatch => pending().boxed(),
                 _ => engine.drained().boxed(),
             };
             let reply = |Ok(response)| {
@@ -164,15 +165,16 @@ impl Stack {
 
     /// Gives the call its place among those that may be in flight.
     fn admit(&self, route: Route) -> Result<OwnedSemaphorePermit> {
-        let (places, kind, is_stream) = match route {
-            Route::Tensors(method) => (&self.calls, "calls", is_stream(method)),
-            Route::Health => (&self.health_checks, "health checks", false),
-            Route::Other => (&self.reflections, "reflection calls", false),
+        let (places, what, kind) = match route {
+            Route::Tensors(method) => (&self.calls, "calls", kind_of(method)),
+            Route::HealthCheck => (&self.health_checks, "health checks", CallKind::Vital),
+            Route::HealthWatch => (&self.health_checks, "health checks", CallKind::Stream),
+            Route::Other => (&self.reflections, "reflection calls", CallKind::Short),
         };
         let place = places.clone().try_acquire_owned();
         let place =
-            place.map_err(|_| error!(Overloaded, "the server has as many {kind} as it may"))?;
-        self.engine.transit.admit_call(is_stream)?;
+            place.map_err(|_| error!(Overloaded, "the server has as many {what} as it may"))?;
+        self.engine.transit.admit_call(kind)?;
         Ok(place)
     }
 }
@@ -181,7 +183,8 @@ impl Stack {
 enum Route {
     /// A method of `TensorService`.
     Tensors(&'static str),
-    Health,
+    HealthCheck,
+    HealthWatch,
     /// Reflection, or nothing that the server has.
     Other,
 }
@@ -194,7 +197,8 @@ impl Route {
                 let known = METHODS.iter().find(|&&known| known == method);
                 known.map_or(Self::Other, |&method| Self::Tensors(method))
             }
-            ("grpc.health.v1.Health", _) => Self::Health,
+            ("grpc.health.v1.Health", "Watch") => Self::HealthWatch,
+            ("grpc.health.v1.Health", _) => Self::HealthCheck,
             _ => Self::Other,
         }
     }
@@ -203,7 +207,7 @@ impl Route {
     fn label(self) -> &'static str {
         match self {
             Self::Tensors(method) => method,
-            Self::Health => "health",
+            Self::HealthCheck | Self::HealthWatch => "health",
             Self::Other => "other",
         }
     }

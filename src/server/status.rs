@@ -70,7 +70,7 @@ pub(super) fn status(error: Error) -> Status {
     tracing::debug!(reason, ?message, "a call failed");
     let mut details =
         ErrorDetails::with_error_info(reason, "tenside", HashMap::from_iter(metadata));
-    if error.is_temporary {
+    if error.is_temporary() {
         details.set_retry_info(Some(RETRY_DELAY));
     }
     let mut trailers = MetadataMap::new();

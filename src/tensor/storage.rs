@@ -8,7 +8,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, bail};
-use crate::memory::{Buffer, Reservation};
+use crate::memory::{Budget, Buffer, Reservation};
 
 /// Where storage lives and ops run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,15 +50,26 @@ pub(crate) struct Storage {
     // Declared first so that it is freed before its reservation is.
     buffer: Buffer,
     device: Device,
-    reservation: Mutex<Reservation>,
+    holding: Mutex<Holding>,
+}
+
+struct Holding {
+    reservation: Reservation,
+    /// How many names refer to the storage.
+    names: usize,
 }
 
 impl Storage {
-    pub(crate) fn new(device: Device, buffer: Buffer, reservation: Reservation) -> Self {
+    pub(crate) fn new(device: Device, buffer: Buffer, mut reservation: Reservation) -> Self {
+        // Its call is about to bind it.
+        reservation.set_lasting(true);
         Self {
             buffer,
             device,
-            reservation: Mutex::new(reservation.lasting()),
+            holding: Mutex::new(Holding {
+                reservation,
+                names: 0,
+            }),
         }
     }
 
@@ -86,6 +97,34 @@ impl Storage {
 
     /// Stops counting against the session that made it.
     pub(crate) fn hand_to_server(&self) {
-        self.reservation.lock().hand_to_server();
+        self.holding.lock().reservation.hand_to_server();
+    }
+
+    /// The budget that pays for it now.
+    pub(crate) fn budget(&self) -> Arc<Budget> {
+        self.holding.lock().reservation.budget().clone()
+    }
+
+    pub(crate) fn add_name(&self) {
+        let mut holding = self.holding.lock();
+        holding.names += 1;
+        holding.reservation.set_lasting(true);
+    }
+
+    /// Once it has no name, only calls in flight keep it alive.
+    pub(crate) fn remove_name(&self) {
+        let mut holding = self.holding.lock();
+        holding.names -= 1;
+        let has_name = holding.names > 0;
+        holding.reservation.set_lasting(has_name);
+    }
+
+    /// What it has reserved if no name refers to it, else 0.
+    pub(crate) fn nameless_bytes(&self) -> u64 {
+        let holding = self.holding.lock();
+        match holding.names {
+            0 => holding.reservation.bytes(),
+            _ => 0,
+        }
     }
 }

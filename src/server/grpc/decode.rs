@@ -9,36 +9,59 @@ use prost::{DecodeError, Name};
 use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
 
 use crate::engine::Engine;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::memory::{LARGE_MESSAGE_BYTES, Reservation};
 use crate::proto::{Step, descriptor};
 
 /// Roughly what an element of a list or a map takes, unless it is a step, a string or a number.
 const ELEMENT_BYTES: usize = 128;
 
-/// A decoded request, and the reservation that pays for its lists and maps. Its `bytes` fields are
-/// slices of the message, which pays for itself.
-pub(in crate::server) type Decoded<Request> = (Request, Option<Reservation>);
+/// The memory that a decoded request holds, until this drops.
+#[derive(Default)]
+pub(in crate::server) struct Held {
+    /// Its `bytes` fields are slices of the message, which pays for itself.
+    message_len: usize,
+    lists: Option<Reservation>,
+}
+
+impl Held {
+    /// For an error of the call that holds this.
+    pub(in crate::server) fn note_in(&self, error: Error) -> Error {
+        let lists = self.lists.as_ref().map_or(0, Reservation::bytes);
+        error.while_holding(self.message_len as u64 + lists)
+    }
+}
+
+pub(in crate::server) type Decoded<Request> = (Request, Held);
 
 pub(super) fn decode<Request: Name + Default>(
     engine: &Engine,
     bytes: Bytes,
 ) -> Result<Decoded<Request>> {
     if bytes.len() < LARGE_MESSAGE_BYTES {
-        return Ok((Request::decode(bytes).map_err(malformed::<Request>)?, None));
+        return Ok((
+            Request::decode(bytes).map_err(malformed::<Request>)?,
+            Held::default(),
+        ));
     }
     let limits = engine.limits();
     let max_weight = 2 * limits.max_message_bytes + 2 * limits.max_steps * size_of::<Step>();
     // A list grows by doubling, and its old and new blocks are both held while it does.
-    let reserve = |weight: usize| engine.transit.reserve_decoded(2 * weight);
-    let (request, mut reservation) = decode_within(bytes, max_weight, reserve)?;
+    let reserve = |weight: usize| engine.transit.reserve_working(2 * weight);
+    let mut held = Held {
+        message_len: bytes.len(),
+        lists: None,
+    };
+    let decoded = decode_within(bytes, max_weight, reserve);
+    let (request, mut reservation) = decoded.map_err(|error| held.note_in(error))?;
     // From here on, what the lists hold is measured as overhead. Half is kept for the copies that a
     // call makes of them.
     drop(reservation.split_off(reservation.bytes() / 2));
-    Ok((request, Some(reservation)))
+    held.lists = Some(reservation);
+    Ok((request, held))
 }
 
-fn malformed<Request: Name>(cause: DecodeError) -> crate::error::Error {
+fn malformed<Request: Name>(cause: DecodeError) -> Error {
     let name = Request::NAME;
     error!(InvalidRequest, "the bytes are not a {name}: {cause}")
 }

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use crate::engine::Engine;
 use crate::error::{Error, Result, error};
 use crate::memory::{Evictable, HoldsMemory, LARGE_MESSAGE_BYTES, Transit};
+use crate::server::windows::WindowRequest;
 
 #[derive(Clone)]
 pub(in crate::server) struct Inbox(Arc<Mutex<State>>);
@@ -32,6 +33,7 @@ struct State {
     /// How the body ends, after the bytes above.
     end: Option<Result<()>>,
     reader: Option<Waker>,
+    large_windows: Arc<WindowRequest>,
 }
 
 #[derive(Default)]
@@ -94,7 +96,7 @@ impl State {
     /// A copy, since a frame keeps the connection's whole buffer alive.
     fn move_to_backlog(&mut self, transit: &Transit) -> Result<()> {
         let len = self.fresh.iter().map(Bytes::len).sum();
-        let new_backlog = || transit.unless_stalled(Backlog::default());
+        let new_backlog = || transit.evictable(Backlog::default());
         let backlog = self.backlog.get_or_insert_with(new_backlog);
         let moved = backlog.touch(|backlog| {
             let mut buffer = transit.backlog_buffer(len, backlog.len)?;
@@ -119,19 +121,22 @@ impl State {
             backlog.len -= bytes.len();
             Some(bytes)
         };
-        match self.backlog.as_ref().map(|held| held.touch(take_waiting)) {
-            Some(Some(Some(bytes))) => return Some(bytes),
-            Some(None) => self.shed(evicted()),
-            Some(Some(None)) | None => self.backlog = None,
+        if let Some(backlog) = &self.backlog {
+            match backlog.touch(take_waiting) {
+                None => self.shed(evicted()),
+                Some(None) => self.backlog = None,
+                Some(bytes) => return bytes,
+            }
         }
         take_front(&mut self.fresh, max_len)
     }
 }
 
 impl Inbox {
-    pub(in crate::server) fn new(stream: RecvStream) -> Self {
+    pub(in crate::server) fn new(stream: RecvStream, large_windows: Arc<WindowRequest>) -> Self {
         Self(Arc::new(Mutex::new(State {
             stream: Some(stream),
+            large_windows,
             ..State::default()
         })))
     }
@@ -144,6 +149,11 @@ impl Inbox {
             end: Some(Ok(())),
             ..State::default()
         })))
+    }
+
+    /// Lets the connection's streams send more at a time.
+    pub(super) fn widen_windows(&self) {
+        self.0.lock().large_windows.make();
     }
 
     /// Receives the body for as long as `call` runs. Nothing arrives otherwise.

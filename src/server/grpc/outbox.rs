@@ -13,6 +13,7 @@ use h2::{Reason, SendStream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body_util::BodyExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Status;
@@ -31,6 +32,22 @@ struct Gone;
 impl From<h2::Error> for Gone {
     fn from(_: h2::Error) -> Self {
         Self
+    }
+}
+
+/// Nothing is reserved for small messages. So a stream makes no more of them while this many frames
+/// of them wait in h2 to be written.
+const MAX_QUEUED_SMALL_FRAMES: usize = 2;
+
+/// Gives its slot back when h2 has written it.
+struct SmallFrame {
+    bytes: Bytes,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for SmallFrame {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -156,24 +173,36 @@ impl ReplyBody {
         mut messages: BoxStream<'static, Result<Outgoing>>,
         mut interruption: BoxFuture<'static, Error>,
     ) -> Result<Result<()>, Gone> {
+        let stall_timeout = self.record.engine().limits().stall_timeout;
+        let frame_slots = Arc::new(Semaphore::new(MAX_QUEUED_SMALL_FRAMES));
         let mut taken_early = None;
         loop {
-            let next = match taken_early.take() {
-                Some(next) => next,
-                None => tokio::select! {
-                    biased;
-                    _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(Gone),
-                    why = &mut interruption => return Ok(Err(why)),
-                    next = messages.next() => next,
-                },
+            let next = async {
+                let slot = timeout(stall_timeout, frame_slots.clone().acquire_owned()).await;
+                let slot = slot.ok().and_then(Result::ok).ok_or(Gone)?;
+                Ok::<_, Gone>(match taken_early.take() {
+                    Some(next) => (slot, next),
+                    None => (slot, messages.next().await),
+                })
+            };
+            let (slot, next) = tokio::select! {
+                biased;
+                _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(Gone),
+                why = &mut interruption => return Ok(Err(why)),
+                next = next => next?,
             };
             let message = match next {
                 None => return Ok(Ok(())),
                 Some(Err(error)) => return Ok(Err(error)),
                 Some(Ok(Outgoing::Encoded(first))) if first.len() < LARGE_MESSAGE_BYTES => {
-                    let gathered;
-                    (gathered, taken_early) = self.gather(first, &mut messages).await;
-                    Outgoing::Encoded(gathered)
+                    let mut gathered = first;
+                    if frame_slots.available_permits() > 0 {
+                        (gathered, taken_early) = self.gather(gathered, &mut messages).await;
+                    }
+                    Outgoing::Encoded(Bytes::from_owner(SmallFrame {
+                        bytes: gathered,
+                        _slot: slot,
+                    }))
                 }
                 Some(Ok(message)) => message,
             };
@@ -189,7 +218,8 @@ impl ReplyBody {
     /// came after them, if that was ready too.
     ///
     /// Asking for a message starts its request, which must not then stand still with its memory and
-    /// its names. So the next is asked for only while those before it can be sent at once.
+    /// its names. So the next is asked for only while those before it can be sent at once, and
+    /// this is called only while another frame has a slot.
     async fn gather(
         &mut self,
         first: Bytes,
@@ -280,7 +310,7 @@ impl ReplyBody {
             return self.send_bytes(&mut bytes).await;
         }
         let evicted = CancellationToken::new();
-        let unsent = self.record.engine().transit.unless_stalled(Unsent {
+        let unsent = self.record.engine().transit.evictable(Unsent {
             message_len: left,
             rest: self.peer.unsent.count(bytes),
             _tell_sender: evicted.clone().drop_guard(),

@@ -5,10 +5,9 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use prost::Message;
 
-use crate::engine::Answer;
+use crate::engine::{Answer, DownloadPart};
 use crate::error::{Error, Result, error};
 use crate::memory::{LARGE_MESSAGE_BYTES, Transit};
-use crate::proto::DownloadResponse;
 use crate::transport::{PREFIX_BYTES, chunk_head};
 
 pub(in crate::server) enum Reply {
@@ -62,16 +61,13 @@ impl Outgoing {
         Ok(Self::Encoded(buffer.into_bytes()))
     }
 
-    /// A chunk that comes with no room was not made for the reply, so it lies in its tensor.
-    pub(in crate::server) fn of_download(
-        transit: &Transit,
-        answer: Answer<DownloadResponse>,
-    ) -> Result<Self> {
-        if answer.room.is_some() || answer.message.chunk.len() < LARGE_MESSAGE_BYTES {
-            return Self::encode(transit, answer);
+    pub(in crate::server) fn of_download(transit: &Transit, part: DownloadPart) -> Result<Self> {
+        match part {
+            DownloadPart::Made(answer) => Self::encode(transit, *answer),
+            DownloadPart::Lent(chunk) => Ok(Self::Lent {
+                head: chunk_head(chunk.len()),
+                chunk,
+            }),
         }
-        let chunk = answer.message.chunk;
-        let head = chunk_head(chunk.len());
-        Ok(Self::Lent { head, chunk })
     }
 }

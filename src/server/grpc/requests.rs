@@ -12,7 +12,7 @@ use http_body_util::StreamBody;
 use prost::Name;
 use tokio::time::{Instant, timeout_at};
 
-use super::decode::{Decoded, decode};
+use super::decode::{Decoded, Held, decode};
 use super::gzip::inflate;
 use super::inbox::{Inbox, evicted};
 use crate::engine::Engine;
@@ -21,6 +21,7 @@ use crate::memory::LARGE_MESSAGE_BYTES;
 use crate::proto::UploadRequest;
 use crate::proto::upload_request::Part;
 use crate::server::status::status;
+use crate::server::windows::FIRST_STREAM_WINDOW;
 use crate::transport::{PREFIX_BYTES, chunk_head_of_message};
 
 pub(in crate::server) struct Requests {
@@ -102,27 +103,29 @@ impl Requests {
         decode(&self.engine, bytes).map(Some)
     }
 
-    /// A stream's messages. What one decodes to stays reserved until the next is asked for.
+    /// The messages of a bulk transfer. What one decodes to stays reserved until the next is asked for.
     pub(in crate::server) fn messages<T: Name + Default + 'static>(
         self,
     ) -> BoxStream<'static, Result<T>> {
+        self.inbox.widen_windows();
         let next = async |(mut requests, held): (Self, _)| {
             drop(held);
             let next = requests.next().await?;
             Ok(next.map(|(message, held)| (message, (requests, held))))
         };
-        try_unfold((self, None), next).boxed()
+        try_unfold((self, Held::default()), next).boxed()
     }
 
     /// An upload's messages. A large chunk comes as a message for each of its frames, so it is copied
     /// only once, into its tensor, and needs no room on the way.
     pub(in crate::server) fn upload_messages(self) -> BoxStream<'static, Result<UploadRequest>> {
+        self.inbox.widen_windows();
         let next = async |(mut requests, mut chunk_left, held): (Self, usize, _)| {
             drop(held);
             let next = requests.next_upload_message(&mut chunk_left).await?;
             Ok(next.map(|(message, held)| (message, (requests, chunk_left, held))))
         };
-        try_unfold((self, 0, None), next).boxed()
+        try_unfold((self, 0, Held::default()), next).boxed()
     }
 
     async fn next_upload_message(
@@ -154,7 +157,7 @@ impl Requests {
             self.deadline = None;
         }
         let part = Some(Part::Chunk(piece));
-        Ok(Some((UploadRequest { part }, None)))
+        Ok(Some((UploadRequest { part }, Held::default())))
     }
 
     /// The whole body, for one of tonic's services.
@@ -194,6 +197,9 @@ impl Requests {
         };
         let len = u32::from_be_bytes(len) as usize;
         check_message_size(&self.engine, len)?;
+        if len > FIRST_STREAM_WINDOW as usize {
+            self.inbox.widen_windows();
+        }
         Ok(Some(Prefix { is_compressed, len }))
     }
 
@@ -222,7 +228,7 @@ impl Requests {
         let mut buffer = self.engine.transit.message_buffer(len)?;
         buffer.append(start);
         let mut missing = buffer.missing();
-        let buffer = self.engine.transit.unless_stalled(buffer);
+        let buffer = self.engine.transit.evictable(buffer);
         while missing > 0 {
             let bytes = self.read_some(missing).await?;
             missing -= bytes.len();

@@ -48,8 +48,14 @@ class RawConnection:
                 yield head[3], head[4]
 
     def wait_for_windows(self):
-        """From then on, the server's larger windows apply."""
+        """From then on, the server's larger window for the connection applies."""
         assert any(kind == WINDOW_UPDATE for kind, _ in self.frames())
+
+    def ask_for_large_windows(self):
+        """An upload, even one that fails, has the server widen the windows of later streams."""
+        self.wait_for_windows()
+        self.call("Upload", b"", end=True)
+        assert any(kind == SETTINGS and not flags & ACK for kind, flags in self.frames())
 
     def ping(self):
         """Returns once the server has read all that was sent before."""

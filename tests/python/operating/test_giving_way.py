@@ -1,16 +1,18 @@
 """An idle stream holds nothing, and one that has stalled or broken gives way to live work."""
 
+import contextlib
 import time
 
 import grpc
 import numpy as np
 import pytest
+from google.rpc import error_details_pb2
 from operating.monitoring import MONITOR, Monitor
 from operating.raw import RawConnection, framed, prefix
 from service.in_flight import OpenRunStream, OpenUpload
-from service.observing import KIB, MIB, PATIENCE, eventually, server_bytes
+from service.observing import KIB, MIB, PATIENCE, detail, eventually, is_idle, server_bytes
 from tenside.v1 import service_pb2
-from wire import encode, reason_of, refused, step
+from wire import Caller, encode, reason_of, refused, step
 
 # This leaves the default room for messages in flight, 128 MiB.
 LIMIT = "--memory-limit=1GiB"
@@ -90,6 +92,40 @@ def test_what_has_stalled_gives_its_room_to_others(start, stall):
             except grpc.RpcError as error:
                 assert reason_of(error) == "OVERLOADED" and time.monotonic() < deadline
                 time.sleep(0.2)
+
+
+def test_small_requests_that_are_pipelined_are_held_back_and_not_shed(start):
+    caller = start("--max-message-size=4MiB", "--max-transit-size=8MiB")
+    x = encode(np.ones(12_000, np.uint8))
+    request = service_pb2.RunStreamRequest(run={"inputs": {"x": x}, "fetch": ["x"]})
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+    options.append(("grpc.enable_http_proxy", 0))
+    with contextlib.ExitStack() as stack:
+        streams = []
+        for _ in range(20):
+            channel = stack.enter_context(grpc.insecure_channel(caller.server.address, options))
+            streams.append(Caller(channel).stub.RunStream(iter([request] * 200)))
+        eventually(lambda: is_idle(caller.server))
+        assert [sum(1 for _ in stream) for stream in streams] == [200] * 20
+
+
+def test_a_stalled_download_of_a_released_tensor_gives_way_to_its_successor(start):
+    caller = start("--memory-limit=100MiB")
+    weights = dict(name="shared/w", dtype="DTYPE_U8", shape=[64 * MIB], fill=1)
+    caller.call("Create", **weights)
+    stalled = caller.call("Download", name="shared/w")
+    assert next(stalled).HasField("header")
+    caller.call("Release", names=["shared/w"])
+
+    def has_room():
+        try:
+            return caller.call("Create", **weights)
+        except grpc.RpcError as error:
+            assert detail(error, error_details_pb2.RetryInfo).retry_delay.seconds > 0
+
+    eventually(has_room)
+    with refused("OVERLOADED", "RESOURCE_EXHAUSTED", naming="released"):
+        list(stalled)
 
 
 def half_sent_upload(caller, name, size):

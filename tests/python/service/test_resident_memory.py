@@ -18,6 +18,7 @@ from service.observing import (
     MIB,
     detail,
     eventually,
+    is_idle,
     server_bytes,
     session_bytes,
 )
@@ -170,7 +171,7 @@ def test_requests_that_wait_behind_a_busy_one_count(limited):
     with contextlib.ExitStack() as connections:
         for _ in range(30):
             connection = connections.enter_context(RawConnection(limited.server.address))
-            connection.wait_for_windows()
+            connection.ask_for_large_windows()
             for _ in range(4):
                 connection.call("RunStream", busy)
                 for _ in range(125):
@@ -189,6 +190,50 @@ def test_idle_streams_and_sessions_leave_a_full_server_able_to_release(limited):
                 connection.call("RunStream", prefix(16_000) + bytes(15_000))
                 connection.ping()
         assert limited.call("Release", prefix="shared/").released_count > 200
+
+
+def test_idle_connections_leave_a_full_server_able_to_release(limited):
+    fill_with_weights(limited, MIB)
+    with contextlib.ExitStack() as connections:
+        with pytest.raises((AssertionError, ConnectionError)):
+            for _ in range(900):
+                connections.enter_context(RawConnection(limited.server.address)).ping()
+        limited.call("GetServerInfo", skip_devices=True)
+        assert limited.call("Release", prefix="shared/").released_count > 200
+
+
+def test_small_replies_that_nobody_reads_are_held_back(limited):
+    limited.call("Create", name="shared/w", dtype="DTYPE_U8", shape=[LIMIT - 32 * MIB], fill=1)
+    limited.call("Create", name="shared/x", dtype="DTYPE_U8", shape=[15_000], fill=1)
+    fetches = framed(service_pb2.RunStreamRequest(run={"fetch": ["shared/x"]})) * 200
+    with RawConnection(limited.server.address) as connection:
+        connection.open_windows()
+        for _ in range(250):
+            connection.call("RunStream", fetches)
+        eventually(lambda: is_idle(limited.server))
+        limited.run(inputs={"x": np.ones(MIB, np.uint8)}, fetch=["x"])
+
+
+def test_updates_that_wait_for_their_turn_count(limited):
+    limited.upload("shared/x", np.zeros(1, np.int64))
+    steps = [step("concat", "grown", inputs=["shared/x", "row"])]
+    row = {"dtype": "DTYPE_I64", "shape": [15_000], "int_values": [1] * 15_000}
+    append = {"steps": steps, "inputs": {"row": row}, "keep": {"grown": "shared/x"}}
+    holding = {"steps": ENDLESS, "fetch": ["y", "shared/x"], "keep": {"y": "shared/x"}}
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(RawConnection(limited.server.address)) for _ in range(4)]
+        for connection in connections:
+            connection.wait_for_windows()
+            for _ in range(250):
+                connection.call("RunStream", b"")
+        connections[0].call("Run", framed(service_pb2.RunRequest(**holding)), end=True)
+        eventually(lambda: server_bytes(limited) > 16 * KIB)
+        fill_with_weights(limited)
+        for connection in connections:
+            for stream in range(1, 500, 2):
+                connection.send(DATA, 0, stream, framed(service_pb2.RunStreamRequest(run=append)))
+            connection.ping()
+        assert limited.call("Release", prefix="shared/w").released_count > 40
 
 
 def retry_delay(error):
@@ -210,6 +255,14 @@ def test_a_refusal_says_to_retry_only_if_waiting_would_cure_it(limited):
         running.cancel()
     eventually(lambda: server_bytes(limited) < LIMIT // 2 + MIB)
     limited.call("Create", name="shared/x", dtype="DTYPE_U8", shape=[LIMIT // 2 - 16 * MIB], fill=1)
+
+
+@pytest.mark.parametrize("fields", [{"keep": {"x": "shared/x"}}, {"fetch": ["x"]}])
+def test_a_call_is_not_told_to_wait_for_its_own_request(limited, fields):
+    limited.call("Create", name="shared/w", dtype="DTYPE_U8", shape=[LIMIT - 90 * MIB], fill=1)
+    with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED") as caught:
+        limited.run(inputs={"x": np.ones(60 * MIB, np.uint8)}, max_fetch_bytes=64 * MIB, **fields)
+    assert retry_delay(caught.value) is None
 
 
 @pytest.mark.ci

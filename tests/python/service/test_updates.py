@@ -95,7 +95,7 @@ def start_slow_update(session, products):
 def test_an_upload_during_an_update_is_not_lost(alone):
     alone.upload("shared/x", np.float32(0))
     with alone.session() as session:
-        run = start_slow_update(session, products=60)
+        run = start_slow_update(session, products=30)
         alone.upload("shared/x", np.float32(100))
         assert not run.done()
         run.result()
@@ -105,11 +105,22 @@ def test_an_upload_during_an_update_is_not_lost(alone):
 def test_a_release_during_an_update_is_not_undone(alone):
     alone.upload("shared/x", np.float32(0))
     with alone.session() as session:
-        run = start_slow_update(session, products=60)
+        run = start_slow_update(session, products=30)
         alone.call("Release", names=["shared/x"])
         with refused("NAME_NOT_FOUND", "NOT_FOUND"):
             run.result()
     assert not alone.call("List").tensors
+
+
+def test_an_update_that_plain_writes_keep_overtaking_is_aborted(alone):
+    alone.upload("shared/x", np.float32(0))
+    with alone.session() as session:
+        run = start_slow_update(session, products=8)
+        while not run.done():
+            alone.upload("shared/x", np.float32(100))
+        with refused("VERSION_MISMATCH", "ABORTED", naming="plain writes"):
+            run.result()
+    assert alone.download("shared/x") == 100
 
 
 def test_only_other_updates_of_the_name_wait_and_a_cancel_passes_the_turn_on(alone):
