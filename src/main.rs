@@ -7,7 +7,8 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// jemalloc's settings, which it reads before `main`:
 ///
-/// - Few arenas, since each keeps spare pages and makes measuring the heap slower.
+/// - One arena, so that any thread can use the space that a release leaves between small tensors.
+///   Each thread's own cache takes most allocations without a lock.
 /// - Spare pages go back to the system within two seconds.
 /// - No huge pages, which would hold more than the statistics say.
 /// - No extra page for each large block.
@@ -15,7 +16,7 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 #[unsafe(export_name = "_rjem_malloc_conf")]
 static ALLOCATOR_SETTINGS: Option<&c_char> = {
     let text =
-        c"narenas:8,max_background_threads:1,dirty_decay_ms:2000,thp:never,cache_oblivious:false";
+        c"narenas:1,max_background_threads:1,dirty_decay_ms:2000,thp:never,cache_oblivious:false";
     // SAFETY: the pointer is to the first byte of a static string.
     unsafe { text.as_ptr().as_ref() }
 };
