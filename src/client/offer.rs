@@ -1,4 +1,4 @@
-//! The local files that an upload lets the server read: what the user named, and nothing else.
+//! The local files that an upload lets the server read: the model that the user named, and no more.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -23,6 +23,8 @@ pub(super) struct Offer {
     /// What the server knows the path by, which is its last part.
     name: String,
     is_folder: bool,
+    /// Whether the named file may be a shard, and an index lies beside it.
+    may_be_indexed: bool,
     /// By the server's paths, each as it was when it was opened.
     files: HashMap<Bytes, (File, Metadata)>,
 }
@@ -37,10 +39,20 @@ impl Offer {
                 .ok()
                 .and_then(|whole| whole.file_name().map(OsStr::to_owned)),
         };
+        let name: String = name.map_or("folder".into(), |name| name.to_string_lossy().into());
+        let has_index = || {
+            let neighbours = folder_of(path).read_dir().into_iter().flatten().flatten();
+            neighbours
+                .map(|entry| entry.file_name().to_string_lossy().to_ascii_lowercase())
+                .any(|name| is_index(&name))
+        };
         Self {
             path: path.into(),
-            name: name.map_or("folder".into(), |name| name.to_string_lossy().into()),
             is_folder: path.is_dir(),
+            may_be_indexed: name.to_ascii_lowercase().ends_with(".safetensors")
+                && name.contains(|character: char| character.is_ascii_digit())
+                && has_index(),
+            name,
             files: HashMap::new(),
         }
     }
@@ -57,34 +69,34 @@ impl Offer {
         let parts = asked.split(|&byte| byte == b'/');
         let parts: Vec<_> = parts.filter(|part| !matches!(part, [] | [b'.'])).collect();
         // Hidden names are never a model's, and `..` is one of them.
-        let below = |folder: &Path, parts: &[&[u8]]| {
-            let is_plain = parts.iter().all(|part| !part.starts_with(b"."));
-            is_plain.then(|| folder.join(OsStr::from_bytes(&parts.join(&b'/'))))
-        };
+        let is_plain = |parts: &[&[u8]]| parts.iter().all(|part| !part.starts_with(b"."));
+        let below =
+            |folder: &Path, parts: &[&[u8]]| folder.join(OsStr::from_bytes(&parts.join(&b'/')));
+        let lowercase = |name: &[u8]| String::from_utf8_lossy(name).to_ascii_lowercase();
         match (&parts[..], self.is_folder) {
             ([only], _) if *only == self.name.as_bytes() => Some(self.path.clone()),
-            ([first, rest @ ..], true) if *first == self.name.as_bytes() => below(&self.path, rest),
-            (_, true) => None,
-            (parts, false) if parts.is_empty() || self.may_belong_to_model(parts) => {
-                below(&Path::new(".").join(self.path.parent()?), parts)
+            ([first, rest @ ..], true) if *first == self.name.as_bytes() && is_plain(rest) => {
+                let name = lowercase(rest.last()?);
+                let is_weights = name.ends_with(".safetensors") || name.ends_with(".gguf");
+                let describes_model = rest.len() == 1 && (name == "config.json" || is_index(&name));
+                (is_weights || describes_model).then(|| below(&self.path, rest))
             }
-            (_, false) => None,
+            ([], false) => Some(folder_of(&self.path)),
+            ([only], false) if is_plain(&parts) && self.may_belong_to_model(&lowercase(only)) => {
+                Some(below(&folder_of(&self.path), &parts))
+            }
+            _ => None,
         }
     }
 
-    /// Whether a file near the named one could be another shard or part of it, or their index.
-    fn may_belong_to_model(&self, parts: &[&[u8]]) -> bool {
+    /// Whether a file beside the named one could be another shard or part of it, or their index.
+    fn may_belong_to_model(&self, other: &str) -> bool {
         let named = self.name.to_ascii_lowercase();
-        let other = String::from_utf8_lossy(parts[parts.len() - 1]).to_ascii_lowercase();
-        let is_beside = parts.len() == 1;
+        let without_digits = |name: &str| name.replace(|each: char| each.is_ascii_digit(), "");
         let is_shard = other.ends_with(".safetensors");
-        let is_index = other.ends_with(".json") && other.split('.').any(|part| part == "index");
-        match named.rsplit_once('.') {
-            Some((_, "json")) => is_shard,
-            Some((_, "safetensors")) => is_beside && (is_shard || is_index),
-            Some((_, "gguf")) => is_beside && other.ends_with(".gguf"),
-            _ => false,
-        }
+        (named.ends_with(".json") && is_shard)
+            || (self.may_be_indexed && (is_shard || is_index(other)))
+            || (named.contains("-of-") && without_digits(&named) == without_digits(other))
     }
 
     pub(super) fn look_up(&mut self, asked: &Bytes) -> io::Result<PathInfo> {
@@ -130,7 +142,9 @@ impl Offer {
         for entry in folder.read_dir()? {
             let name = entry?.file_name();
             let path = Path::new(OsStr::from_bytes(asked)).join(&name);
-            if self.resolve(path.as_os_str().as_bytes()).is_some() {
+            // A named folder's other names tell the server why it holds no model.
+            let is_visible = self.is_folder && !name.as_bytes().starts_with(b".");
+            if is_visible || self.resolve(path.as_os_str().as_bytes()).is_some() {
                 names.push(name.into_vec().into());
             }
         }
@@ -172,6 +186,15 @@ impl Offer {
         }
         Ok(())
     }
+}
+
+fn folder_of(file: &Path) -> PathBuf {
+    Path::new(".").join(file.parent().unwrap_or(file))
+}
+
+/// Whether a name in lower case is like `model.safetensors.index.json`.
+fn is_index(name: &str) -> bool {
+    name.ends_with(".json") && name.split('.').any(|part| part == "index")
 }
 
 #[cfg(test)]

@@ -1,8 +1,13 @@
 //! What a file's name says about the safetensors checkpoint that it belongs to.
 
 const EXTENSION: &str = ".safetensors";
-/// How many digits transformers gives a shard's number.
-const SHARD_DIGITS: usize = 5;
+/// What transformers and diffusers call their checkpoints.
+pub(super) const STANDARD_BASES: [&str; 2] = ["model", "diffusion_pytorch_model"];
+/// Tags that mark another copy of the same weights. Any other tag, as in `model.vision`, may mark a
+/// part of the model, and so stays in the base.
+const VARIANTS: [&str; 12] = [
+    "fp8", "fp16", "fp32", "fp64", "bf16", "f16", "f32", "int8", "4bit", "8bit", "ema", "non_ema",
+];
 
 /// In the order in which transformers prefers them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,7 +17,12 @@ pub(super) enum Role<'a> {
     /// `model.safetensors.index.json`
     Index,
     /// `model-00001-of-00002.safetensors`
-    Shard { set: ShardSet<'a>, number: u32 },
+    Shard {
+        set: ShardSet<'a>,
+        number: u32,
+        /// How many digits spell the number.
+        width: usize,
+    },
 }
 
 /// What the names of a checkpoint's shards have in common.
@@ -24,13 +34,13 @@ pub(super) struct ShardSet<'a> {
 }
 
 impl ShardSet<'_> {
-    pub(super) fn file_name(&self, number: u32) -> String {
+    pub(super) fn file_name(&self, number: u32, width: usize) -> String {
         let Self {
             before_number,
             after_number,
             ..
         } = self;
-        format!("{before_number}-{number:0SHARD_DIGITS$}{after_number}")
+        format!("{before_number}{number:0width$}{after_number}")
     }
 }
 
@@ -51,7 +61,7 @@ impl<'a> CheckpointName<'a> {
             None => as_index(file_name)?,
         };
         let (base, variant) = match late_variant {
-            "" => stem.split_once('.').unwrap_or((stem, "")),
+            "" => split_variant(stem),
             _ => (stem, late_variant),
         };
         Some(Self {
@@ -66,15 +76,43 @@ impl<'a> CheckpointName<'a> {
         self.base == other.base && self.variant == other.variant
     }
 
-    /// Whether the name has a form such as `1-of-8`. Without an index, that makes it a shard only if
-    /// it is spelled as transformers spells it.
-    pub(super) fn may_be_shard(&self) -> bool {
-        let is_digit = |character: char| character.is_ascii_digit();
-        let parts = self.file_name.rsplit_once("-of-");
-        parts.is_some_and(|(before, after)| {
-            before.ends_with(is_digit) && after.starts_with(is_digit)
-        })
+    /// The shard's number and that number's width, if the file is one of this set.
+    pub(super) fn number_in(&self, wanted: ShardSet<'_>) -> Option<(u32, usize)> {
+        match self.role {
+            Role::Shard { set, number, width } if set == wanted => Some((number, width)),
+            _ => None,
+        }
     }
+
+    /// Whether the file may be a shard, since its name ends in a number or has a form such as
+    /// `1-of-8`.
+    pub(super) fn is_numbered(&self) -> bool {
+        match self.role {
+            Role::Whole => self.base.ends_with(is_digit) || self.base.contains("-of-"),
+            Role::Index => false,
+            Role::Shard { .. } => true,
+        }
+    }
+
+    /// Whether the name alone shows the file to be a shard. `step-1-of-9` may be a whole checkpoint.
+    pub(super) fn is_surely_shard(&self) -> bool {
+        let Role::Shard { set, width, .. } = self.role else {
+            return false;
+        };
+        let is_padded = width > 1 && self.file_name[set.before_number.len()..].starts_with('0');
+        is_padded || STANDARD_BASES.contains(&self.base)
+    }
+}
+
+fn is_digit(character: char) -> bool {
+    character.is_ascii_digit()
+}
+
+/// Splits `model.fp16` into `model` and `fp16`.
+fn split_variant(stem: &str) -> (&str, &str) {
+    let is_variant = |tag: &str| VARIANTS.iter().any(|each| each.eq_ignore_ascii_case(tag));
+    let parts = stem.rsplit_once('.').filter(|(_, tag)| is_variant(tag));
+    parts.unwrap_or((stem, ""))
 }
 
 /// Whatever the suffix's case.
@@ -86,12 +124,10 @@ pub(super) fn strip_suffix<'a>(text: &'a str, suffix: &str) -> Option<&'a str> {
 /// `model.fp16-00001-of-00002`, or as older releases of diffusers wrote, `model-00001-of-00002.fp16`.
 fn as_shard<'a>(file_name: &'a str, stem: &'a str) -> Option<(&'a str, &'a str, Role<'a>)> {
     let (start, end) = stem.rsplit_once("-of-")?;
-    let (before_number, number) = start.rsplit_once('-')?;
+    let before_number = start.trim_end_matches(is_digit);
+    let digits = &start[before_number.len()..];
     let (count, variant) = end.split_once('.').unwrap_or((end, ""));
-    let mut digits = number.bytes().chain(count.bytes());
-    // Some writers give the count a digit more.
-    let is_padded = number.len() == SHARD_DIGITS && count.len() >= SHARD_DIGITS;
-    if !is_padded || !digits.all(|byte| byte.is_ascii_digit()) {
+    if !count.chars().all(is_digit) {
         return None;
     }
     let set = ShardSet {
@@ -99,8 +135,16 @@ fn as_shard<'a>(file_name: &'a str, stem: &'a str) -> Option<(&'a str, &'a str, 
         after_number: &file_name[start.len()..],
         count: count.parse().ok()?,
     };
-    let number = number.parse().ok().filter(|&number| number <= set.count)?;
-    Some((before_number, variant, Role::Shard { set, number }))
+    let role = Role::Shard {
+        set,
+        number: digits.parse().ok().filter(|&number| number <= set.count)?,
+        width: digits.len(),
+    };
+    Some((
+        before_number.trim_end_matches(['-', '_', '.']),
+        variant,
+        role,
+    ))
 }
 
 /// `model.safetensors.index.json`, with any variant before or after the `index`.
@@ -145,22 +189,36 @@ mod tests {
     }
 
     #[test]
+    fn a_tag_that_may_mark_a_part_is_no_variant() {
+        for stem in ["model.vision", "model.layers.0", "v1.5-pruned"] {
+            let file_name = format!("{stem}.safetensors");
+            let name = parse(&file_name);
+            assert_eq!((name.base, name.variant), (stem, ""));
+        }
+    }
+
+    #[test]
     fn a_shard_gives_the_names_of_the_others() {
-        let Role::Shard { set, number } = parse("my-model-00002-of-000163.SAFETENSORS").role else {
-            panic!("it is a shard");
-        };
-        assert_eq!((number, set.count), (2, 163));
-        assert_eq!(set.file_name(17), "my-model-00017-of-000163.SAFETENSORS");
+        for (second, other) in [
+            (
+                "m-00002-of-000163.SAFETENSORS",
+                "m-00017-of-000163.SAFETENSORS",
+            ),
+            ("m_002-of-163.safetensors", "m_017-of-163.safetensors"),
+            ("m-2-of-163.safetensors", "m-17-of-163.safetensors"),
+        ] {
+            let name = parse(second);
+            let Role::Shard { set, number, width } = name.role else {
+                panic!("{second} is a shard");
+            };
+            assert_eq!((name.base, number, set.count), ("m", 2, 163));
+            assert_eq!(set.file_name(17, width), other);
+        }
     }
 
     #[test]
     fn other_numbers_make_no_shard() {
-        for stem in [
-            "step-1-of-9",
-            "m-00003-of-00002",
-            "m-+0001-of-00002",
-            "-of-",
-        ] {
+        for stem in ["best-of-9", "m-00003-of-00002", "m-00001-of-+0002", "-of-"] {
             assert_eq!(parse(&format!("{stem}.safetensors")).role, Role::Whole);
         }
     }

@@ -1,12 +1,13 @@
 //! Gathers a model's tensors and metadata from its files, and applies the name filter.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
 use super::quoted::first_few;
-use super::{Charge, Entry, Metadata, Model, Quoted};
+use super::{Charge, Entry, Metadata, Model, Quoted, Source};
 use crate::error::{Result, ensure};
 use crate::memory::Budget;
 
@@ -19,6 +20,10 @@ pub(super) struct Collector<'a> {
     /// While a shard is read, the tensors that its index places in it.
     listed: Option<BTreeSet<String>>,
     entries: Vec<Entry>,
+    /// The files that the entries are in.
+    files: Vec<(PathBuf, Arc<dyn Source>)>,
+    /// Whether the file that is being read is not the first to have tensors.
+    is_later_file: bool,
     pub(super) metadata: Metadata,
     /// For what the model keeps.
     pub(super) kept: Charge,
@@ -41,6 +46,8 @@ impl<'a> Collector<'a> {
             names: BTreeSet::new(),
             listed: None,
             entries: Vec::new(),
+            files: Vec::new(),
+            is_later_file: false,
             metadata: Metadata::new(),
             kept: Charge::new(budget),
             working,
@@ -50,6 +57,23 @@ impl<'a> Collector<'a> {
     /// How many tensors the files have had so far, wanted or not.
     pub(super) fn tensor_count(&self) -> usize {
         self.names.len()
+    }
+
+    /// Adds one file's tensors by calling `read`.
+    pub(super) fn read_from(
+        &mut self,
+        path: &Path,
+        source: Arc<dyn Source>,
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let entries_before = self.entries.len();
+        self.is_later_file = !self.names.is_empty();
+        read(self)?;
+        if self.entries.len() > entries_before {
+            self.kept.add_allocation(path.as_os_str().len())?;
+            self.kept.push(&mut self.files, (path.into(), source))?;
+        }
+        Ok(())
     }
 
     /// `describe` is told whether the tensor is wanted. If not, it checks what it can. It gives no
@@ -83,10 +107,14 @@ impl<'a> Collector<'a> {
     }
 
     fn check_new(&self, name: &str) -> Result<()> {
+        let advice = match self.is_later_file && self.listed.is_none() {
+            true => "; if the files are not one model, load each by a name without `-of-`",
+            false => "",
+        };
         ensure!(
             !self.names.contains(name),
             InvalidFile,
-            "there is more than one tensor {}",
+            "there is more than one tensor {}{advice}",
             Quoted(name)
         );
         Ok(())
@@ -106,8 +134,9 @@ impl<'a> Collector<'a> {
         listed: BTreeSet<String>,
         read: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Option<String>> {
-        listed.iter().try_for_each(|name| self.check_new(name))?;
         self.listed = Some(listed);
+        let mut names = self.listed.iter().flatten();
+        names.try_for_each(|name| self.check_new(name))?;
         read(self)?;
         let mut listed = self.listed.take().into_iter().flatten();
         Ok(listed.find(|name| !self.names.contains(name)))
@@ -124,6 +153,7 @@ impl<'a> Collector<'a> {
         Ok(Model {
             entries: self.entries,
             metadata: self.metadata,
+            files: self.files,
             _charge: self.kept,
         })
     }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::checkpoint_name::{CheckpointName, Role, ShardSet, strip_suffix};
+use super::checkpoint_name::{CheckpointName, Role, STANDARD_BASES, ShardSet, strip_suffix};
 use super::parts::Parts;
 use super::quoted::first_few;
 use super::shard_index::{ShardIndex, path_in_folder};
@@ -13,8 +13,9 @@ use crate::error::{Error, Reason, Result, ensure, error};
 use crate::memory::Budget;
 use crate::proto::json_text;
 
-/// What transformers, diffusers and PEFT call their checkpoints.
-const STANDARD_BASES: [&str; 3] = ["model", "diffusion_pytorch_model", "adapter_model"];
+/// PEFT's checkpoint is the folder's model if PEFT's config is there too.
+const ADAPTER_BASE: &str = "adapter_model";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 const CONFIG: &str = "config.json";
 /// The key with which a config names the model's file or index.
 const WEIGHTS_KEY: &str = "transformers_weights";
@@ -72,7 +73,8 @@ impl<'a> Folder<'a> {
         if let Some(choice) = self.named_by_config()? {
             return Ok(choice);
         }
-        for base in STANDARD_BASES {
+        let adapter = self.has(ADAPTER_CONFIG).then_some(ADAPTER_BASE);
+        for base in STANDARD_BASES.into_iter().chain(adapter) {
             let mut families = checkpoints.chunk_by(|a, b| a.base == b.base);
             if let Some(family) = families.find(|family| family[0].base == base) {
                 return self.choose_variant(family, charge);
@@ -106,7 +108,9 @@ impl<'a> Folder<'a> {
         }
         let mut files = Vec::new();
         match shard.role {
-            Role::Shard { set, .. } => self.add_shards(set, &mut files, charge)?,
+            Role::Shard { set, .. } if shard.is_surely_shard() => {
+                self.add_shards(set, &checkpoints, &mut files, charge)?;
+            }
             _ => add_file(shard.file_name, &mut files, charge)?,
         }
         Ok(Choice::Files(files))
@@ -171,12 +175,25 @@ impl<'a> Folder<'a> {
 
     fn weights_in_config(&self, config: &Path) -> Result<Option<PathBuf>> {
         let mut charge = Charge::new(self.budget);
-        let bytes = json::read_whole(self.root.open(config)?, &mut charge)?;
-        // Python writes `Infinity` and `NaN`, which are not JSON, so most configs are left unparsed.
+        let file = match self.root.open(config) {
+            // A link that cannot be followed is as good as no config.
+            Err(error)
+                if matches!(
+                    error.reason,
+                    Reason::FileNotFound | Reason::PathOutsideVolume
+                ) =>
+            {
+                return Ok(None);
+            }
+            opened => opened?,
+        };
+        let mut bytes = json::read_whole(file, &mut charge)?;
+        // A config that names no weights is not parsed, so that no fault in it can stop the load.
         let mut windows = bytes.windows(WEIGHTS_KEY.len());
         if !windows.any(|window| window == WEIGHTS_KEY.as_bytes()) {
             return Ok(None);
         }
+        json::replace_non_finite_numbers(&mut bytes);
         let mut weights = None;
         json::for_each_member(json_text(&bytes)?, &mut charge, |key, value, charge| {
             if key == WEIGHTS_KEY && value != "null" {
@@ -261,19 +278,26 @@ impl<'a> Folder<'a> {
         if files.is_empty() {
             return Ok(None);
         }
+        // Only an index can tell whether `1.safetensors` and `2.safetensors` are all of a model.
+        let needs_index = files
+            .iter()
+            .any(|file| file.role == Role::Whole && file.is_numbered());
+        let mut unreadable = None;
         for name in self.texts().filter(|name| may_be_index(name)) {
-            match self.read_index(name) {
-                Ok(index) if files.iter().any(|file| index.lists(file.file_name)) => {
+            match ShardIndex::read_if_index(self.root, &self.path.join(name), self.budget) {
+                Ok(Some(index)) if files.iter().any(|file| index.lists(file.file_name)) => {
                     return Ok(Some(index));
                 }
                 Ok(_) => {}
-                // Its name does not tie it to these files, so it may be an index of anything.
-                Err(error)
-                    if matches!(error.reason, Reason::InvalidFile | Reason::LimitExceeded) => {}
+                Err(error) if is_fault_of_file(&error) => {
+                    if needs_index && strip_suffix(name, ".index.json").is_some() {
+                        unreadable.get_or_insert(error);
+                    }
+                }
                 Err(error) => return Err(error),
             }
         }
-        Ok(None)
+        unreadable.map_or(Ok(None), Err)
     }
 
     /// Adds the whole file of a checkpoint that has no index, or else its shards.
@@ -287,34 +311,43 @@ impl<'a> Folder<'a> {
         let Role::Shard { set, .. } = first.role else {
             return add_file(first.file_name, files, charge);
         };
-        let is_of_another_set = |name: &&CheckpointName<'_>| !matches!(name.role, Role::Shard { set: other, .. } if other == set);
-        match checkpoint.iter().find(is_of_another_set) {
+        match checkpoint.iter().find(|name| name.number_in(set).is_none()) {
             Some(other) => Err(self.has_several([first.file_name, other.file_name])),
-            None => self.add_shards(set, files, charge),
+            None => self.add_shards(set, checkpoint, files, charge),
         }
     }
 
+    /// Adds every shard of a set, from among sorted names.
     fn add_shards(
         &self,
         set: ShardSet<'_>,
+        names: &[CheckpointName<'_>],
         files: &mut Vec<OsString>,
         charge: &mut Charge,
     ) -> Result<()> {
-        // A writer that counts from 0 may end its names with the count, or with the last number.
-        let counts_from_zero = self.has(&set.file_name(0));
-        for number in u32::from(!counts_from_zero)..=set.count {
-            let name = set.file_name(number);
-            if self.has(&name) {
-                add_file(name, files, charge)?;
-            } else {
-                ensure!(
-                    counts_from_zero && number == set.count,
-                    FileNotFound,
-                    "the model's shard {:?} is missing",
-                    self.path.join(name)
-                );
+        let shards = || {
+            let all = names.iter();
+            all.filter_map(|name| Some((name, name.number_in(set)?)))
+        };
+        let Some((_, (lowest, width))) = shards().next() else {
+            return Ok(());
+        };
+        let mut expected = u64::from(lowest.min(1));
+        for (name, (number, _)) in shards() {
+            if u64::from(number) > expected {
+                break;
             }
+            add_file(name.file_name, files, charge)?;
+            expected = u64::from(number) + 1;
         }
+        // A writer that counts from 0 may end its names with the count, or with the last number.
+        let last = set.count.saturating_sub(u32::from(lowest == 0));
+        ensure!(
+            expected > u64::from(last),
+            FileNotFound,
+            "the model's shard {:?} is missing",
+            self.path.join(set.file_name(expected as u32, width))
+        );
         Ok(())
     }
 
@@ -347,6 +380,17 @@ fn add_file(
     let name = name.into();
     charge.add_allocation(name.capacity())?;
     charge.push(files, name)
+}
+
+/// Whether the error comes from what the file is, and not from the server's state.
+fn is_fault_of_file(error: &Error) -> bool {
+    matches!(
+        error.reason,
+        Reason::InvalidFile
+            | Reason::LimitExceeded
+            | Reason::FileNotFound
+            | Reason::PathOutsideVolume
+    )
 }
 
 /// Such as `weights.index.json`, but not `pytorch_model.bin.index.json`.

@@ -28,6 +28,28 @@ pub(super) fn read_whole(mut file: Section, charge: &mut Charge) -> Result<Vec<u
     Ok(bytes)
 }
 
+/// Python writes `NaN` and `Infinity`, which JSON lacks. Each becomes a 0 and spaces.
+pub(super) fn replace_non_finite_numbers(json: &mut [u8]) {
+    let mut in_string = false;
+    let mut position = 0;
+    while position < json.len() {
+        let rest = &mut json[position..];
+        match rest[0] {
+            b'"' => in_string = !in_string,
+            b'\\' => position += 1,
+            _ if in_string => {}
+            _ => {
+                let words = [&b"NaN"[..], b"Infinity"];
+                if let Some(word) = words.iter().find(|word| rest.starts_with(word)) {
+                    rest[..word.len()].fill(b' ');
+                    rest[0] = b'0';
+                }
+            }
+        }
+        position += 1;
+    }
+}
+
 fn damaged(cause: serde_json::Error) -> Error {
     error!(InvalidFile, "the JSON is damaged: {cause}")
 }
@@ -139,6 +161,14 @@ mod tests {
             let refusal = members(text).unwrap_err();
             assert_eq!(refusal.reason, Reason::InvalidFile, "{text}");
         }
+    }
+
+    #[test]
+    fn non_finite_numbers_are_replaced_outside_strings() {
+        let mut json = br#"{"a\"NaN": [NaN, -Infinity], "Infinity": Infinity}"#.to_vec();
+        replace_non_finite_numbers(&mut json);
+        let want = r#"{"a\"NaN": [0  , -0       ], "Infinity": 0       }"#;
+        assert_eq!(str::from_utf8(&json).unwrap(), want);
     }
 
     #[test]

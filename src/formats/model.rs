@@ -2,7 +2,7 @@
 //! first bytes, whatever its name.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::checkpoint_name::CheckpointName;
@@ -11,10 +11,10 @@ use super::folder::{Choice, Folder};
 use super::parts::Parts;
 use super::shard_index::ShardIndex;
 use super::{
-    Charge, Entry, Metadata, Quoted, Root, file_error, gguf, has_extension, npy, npz,
+    Charge, Entry, Metadata, Quoted, Root, Source, file_error, gguf, has_extension, npy, npz,
     refuse_lfs_pointer, safetensors, within,
 };
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, ensure};
 use crate::memory::Budget;
 
 /// For the handle of a file, which its entries keep open.
@@ -25,6 +25,8 @@ const OPEN_FILE_BYTES: usize = 256;
 pub(crate) struct Model {
     pub(crate) entries: Vec<Entry>,
     pub(crate) metadata: Metadata,
+    /// The files that the entries are in.
+    pub(super) files: Vec<(PathBuf, Arc<dyn Source>)>,
     pub(super) _charge: Charge,
 }
 
@@ -50,6 +52,19 @@ impl Model {
         }
         found.finish()
     }
+
+    /// Call this after reading: a file that was written to meanwhile may have given parts of two
+    /// versions.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        for (path, file) in &self.files {
+            ensure!(
+                !within(path, file.has_changed().map_err(file_error))?,
+                FileAccessFailed,
+                "{path:?} changed while it was read; load it again when it has been written"
+            );
+        }
+        Ok(())
+    }
 }
 
 /// The files that a path stands for, and the folder that they are in.
@@ -69,7 +84,7 @@ fn choose<'p>(
     let file_name = path.file_name().and_then(|name| name.to_str());
     let shard = file_name
         .and_then(CheckpointName::parse)
-        .filter(CheckpointName::may_be_shard);
+        .filter(CheckpointName::is_numbered);
     if let Some(shard) = shard
         && let Some(folder) = Folder::open(root, parent, budget)?
     {
@@ -111,7 +126,8 @@ fn read_file(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> 
             .read_to_end(&mut start)
             .map_err(file_error)?;
         refuse_lfs_pointer(&start)?;
-        match start[..] {
+        let source = file.source.clone();
+        found.read_from(path, source, |found| match start[..] {
             [b'G', b'G', b'U', b'F', ..] => gguf::read(file, found),
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => npy::read(
                 file,
@@ -131,7 +147,7 @@ fn read_file(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> 
                 start.len()
             ),
             _ => bail!(InvalidFile, "it is not safetensors, GGUF, .npy or .npz"),
-        }
+        })
     };
     within(path, read())
 }

@@ -1,6 +1,6 @@
 //! A reader of a file that has a position of its own, so that many can share the file.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -18,15 +18,30 @@ pub(crate) trait Source: Send + Sync {
     fn local_file(&self) -> Option<&File> {
         None
     }
+
+    /// Whether the file has been written to since it was opened. A caller checks its own files.
+    fn has_changed(&self) -> io::Result<bool> {
+        Ok(false)
+    }
 }
 
-impl Source for File {
+struct LocalFile {
+    file: File,
+    when_opened: Metadata,
+}
+
+impl Source for LocalFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        FileExt::read_at(self, buffer, offset)
+        self.file.read_at(buffer, offset)
     }
 
     fn local_file(&self) -> Option<&File> {
-        Some(self)
+        Some(&self.file)
+    }
+
+    fn has_changed(&self) -> io::Result<bool> {
+        let (before, now) = (&self.when_opened, self.file.metadata()?);
+        Ok(now.len() != before.len() || now.modified()? != before.modified()?)
     }
 }
 
@@ -48,8 +63,9 @@ impl Section {
     }
 
     pub(crate) fn local(file: File) -> io::Result<Self> {
-        let len = file.metadata()?.len();
-        Ok(Self::new(Arc::new(file), len))
+        let when_opened = file.metadata()?;
+        let len = when_opened.len();
+        Ok(Self::new(Arc::new(LocalFile { file, when_opened }), len))
     }
 
     pub(super) fn at(&self, position: u64) -> Self {

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Charge, Quoted, Root, json, within};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure, error};
 use crate::memory::Budget;
 use crate::proto::json_text;
 
@@ -21,12 +21,29 @@ pub(super) struct ShardIndex {
 
 impl ShardIndex {
     pub(super) fn read(root: &dyn Root, path: &Path, budget: &Arc<Budget>) -> Result<Self> {
-        let mut charge = Charge::new(budget);
-        let mut shards = BTreeMap::new();
-        let mut read = || {
+        let index = Self::read_if_index(root, path, budget)?.ok_or_else(|| {
+            error!(
+                InvalidFile,
+                "it is not an index of shards, as it has no \"weight_map\""
+            )
+        });
+        within(path, index)
+    }
+
+    /// Gives `None` for a file that holds something else.
+    pub(super) fn read_if_index(
+        root: &dyn Root,
+        path: &Path,
+        budget: &Arc<Budget>,
+    ) -> Result<Option<Self>> {
+        let read = || {
             let mut working = Charge::new(budget);
             let bytes = json::read_whole(root.open(path)?, &mut working)?;
-            let weight_map = weight_map(json_text(&bytes)?, &mut working)?;
+            let Some(weight_map) = weight_map(json_text(&bytes)?, &mut working)? else {
+                return Ok(None);
+            };
+            let mut charge = Charge::new(budget);
+            let mut shards = BTreeMap::new();
             json::for_each_member(weight_map, &mut working, |tensor, shard, working| {
                 let shard = path_in_folder(&json::string(shard, working)?)?;
                 if !shards.contains_key(&shard) {
@@ -37,14 +54,19 @@ impl ShardIndex {
                 charge.add_tree_entry::<String>(tensors.len())?;
                 tensors.insert(charge.copy(&tensor)?);
                 Ok(())
-            })
+            })?;
+            ensure!(
+                !shards.is_empty(),
+                InvalidFile,
+                "its \"weight_map\" lists no tensor"
+            );
+            Ok(Some(Self {
+                path: path.into(),
+                shards,
+                _charge: charge,
+            }))
         };
-        within(path, read())?;
-        Ok(Self {
-            path: path.into(),
-            shards,
-            _charge: charge,
-        })
+        within(path, read())
     }
 
     pub(super) fn lists(&self, file_name: impl AsRef<Path>) -> bool {
@@ -52,7 +74,10 @@ impl ShardIndex {
     }
 }
 
-fn weight_map<'a>(index: &'a str, charge: &mut Charge) -> Result<&'a str> {
+fn weight_map<'a>(index: &'a str, charge: &mut Charge) -> Result<Option<&'a str>> {
+    if index.trim_ascii_start().starts_with('[') {
+        return Ok(None);
+    }
     let mut found = None;
     json::for_each_member(index, charge, |key, value, _| {
         if key == "weight_map" {
@@ -61,13 +86,7 @@ fn weight_map<'a>(index: &'a str, charge: &mut Charge) -> Result<&'a str> {
         Ok(())
     })
     .map_err(|error| error.context("as an index of shards"))?;
-    match found {
-        Some(weight_map) => Ok(weight_map),
-        None => bail!(
-            InvalidFile,
-            "it is not an index of shards, as it has no \"weight_map\""
-        ),
-    }
+    Ok(found)
 }
 
 /// A path that a model's JSON gives for another of its files. As in transformers, it may not leave

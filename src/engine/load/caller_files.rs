@@ -120,7 +120,7 @@ impl CallerFiles {
             Kind::Missing => Err(file_error(io::ErrorKind::NotFound.into())),
             Kind::Withheld => bail!(
                 PathOutsideVolume,
-                "the caller sends only the folder that was named, or the file and the model's files beside it"
+                "the caller sends only safetensors, GGUF and index files of the folder that was named, or the named file and its shards beside it"
             ),
             Kind::Unspecified => bail!(InvalidRequest, "the answer to `look_up` has no `kind`"),
         }

@@ -107,6 +107,8 @@ impl Call {
         let chosen = self.choose(entries, &request.prefix, &conversion)?;
         self.check_fits(&chosen, &reader)?;
         let tensors = self.read_all(&chosen, reader, device).await?;
+        let check = move |_: &Cancel| model.check_unchanged().map(|()| model);
+        let mut model = origin.run(self, check).await?;
 
         // The versions are not known yet, so the reply is measured with the longest.
         let handles = chosen.iter().zip(&tensors).map(|(each, tensor)| {

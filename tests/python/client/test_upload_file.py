@@ -221,7 +221,8 @@ def test_only_what_was_named_is_on_offer(tmp_path, case):
         for folder in offered:
             for name in found[folder].names:
                 listed = os.path.join(folder.encode(), name)
-                assert offer.look_up(listed).kind != pb.PathInfo.KIND_WITHHELD
+                is_offered = offer.look_up(listed).kind != pb.PathInfo.KIND_WITHHELD
+                assert is_offered or (folder == case["named"] and not name.startswith(b"."))
         for path in set(asked) - set(offered):
             with pytest.raises(PermissionError):
                 offer.read(pb.FileRead(path=path.encode(), ranges=[{"length": 1}]))

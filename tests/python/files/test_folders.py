@@ -65,7 +65,11 @@ CHOICES = {
         [*shards("diffusion_pytorch_model"), "diffusion_pytorch_model.safetensors.index.json"],
         ["other.safetensors"],
     ),
-    "adapter": (["adapter_model.safetensors"], ["optimizer.safetensors"]),
+    "whole over any tag": (WHOLE, ["model.pruned.safetensors"]),
+    "a part with a tag": (["encoder.safetensors", "encoder.head.safetensors"],),
+    "a standard name with a tag": (["model.vision.safetensors", "text.safetensors"],),
+    "numbered parts": (["model.layers.0.safetensors", "model.layers.1.safetensors"],),
+    "adapter and its base": (["consolidated.safetensors", "adapter_model.safetensors"],),
     "lone file": (["v1.5-pruned.safetensors"],),
     "lone file and its variant": (["vae.safetensors"], ["vae.fp16.safetensors"]),
     "files of other names": (["layers.0.safetensors", "layers.1.safetensors"],),
@@ -92,6 +96,48 @@ def test_a_folder_gives_one_checkpoint(way_in, folder, case):
     assert_same_arrays(way_in.arrays(), NEW)
 
 
+def test_an_adapter_with_its_config_is_the_model(way_in, folder):
+    write(folder, NEW, "adapter_model.safetensors")
+    write(folder, OLD, "optimizer.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    way_in.load("")
+    assert_same_arrays(way_in.arrays(), NEW)
+
+
+@pytest.mark.parametrize("target", ["gone.json", "/gone/too.json"])
+@pytest.mark.parametrize("name", ["config.json", "other.index.json"])
+def test_a_broken_link_that_the_model_does_not_need_changes_nothing(way_in, folder, name, target):
+    write(folder, NEW, *SHARDS)
+    (folder / name).symlink_to(target)
+    way_in.load("")
+    assert_same_arrays(way_in.arrays(), NEW)
+
+
+@pytest.mark.parametrize("path", ["", "w-1.safetensors"])
+@pytest.mark.parametrize("index", ['{"weight_map": {"a": "w-1.saf', '{"weight_map": {}}', ""])
+def test_numbered_files_beside_a_damaged_index_are_refused(way_in, folder, index, path):
+    write(folder, NEW, "w-1.safetensors")
+    (folder / "weights.index.json").write_text(index)
+    assert "weights.index.json" in way_in.refusal(path)
+
+
+@pytest.mark.parametrize("index", ['["documents"]', '{"documents": []}'])
+def test_numbered_files_load_beside_an_index_of_something_else(way_in, folder, index):
+    write(folder, NEW, "w-1.safetensors", "w-2.safetensors")
+    (folder / "search.index.json").write_text(index)
+    way_in.load("")
+    assert_same_arrays(way_in.arrays(), NEW)
+
+
+def test_shards_that_repeat_a_name_say_how_to_load_one(way_in, folder):
+    for name in shards("rows"):
+        write(folder, NEW, name)
+    assert "load each by a name without `-of-`" in way_in.refusal(shards("rows")[0])
+    (folder / "rows-1.safetensors").symlink_to(shards("rows")[0])
+    way_in.load("rows-1.safetensors")
+    assert_same_arrays(way_in.arrays(), NEW)
+
+
 @pytest.mark.parametrize("index", ['{"weight_map": {"a": "gone.safetensors"}}', "{"])
 def test_a_stale_index_beside_the_whole_file_is_not_read(way_in, folder, index):
     write(folder, NEW, *WHOLE)
@@ -115,7 +161,8 @@ def test_json_that_is_no_index_of_these_files_changes_nothing(way_in, folder):
 def test_the_config_may_name_the_weights(way_in, folder, names):
     write(folder, OLD, *WHOLE)
     write(folder, NEW, *names)
-    (folder / "config.json").write_text(json.dumps({"transformers_weights": names[-1]}))
+    config = {"limit": [float("nan"), float("-inf")], "transformers_weights": names[-1]}
+    (folder / "config.json").write_text(json.dumps(config))
     way_in.load("")
     assert_same_arrays(way_in.arrays(), NEW)
 
@@ -162,7 +209,11 @@ def test_a_sentence_transformers_folder_gives_its_top_module(way_in, folder):
         shards("model.fp16"),
         shards("model", ".fp16"),
         [f"model-0000{nth}-of-000002.safetensors" for nth in (1, 2)],
+        [f"model-{nth}-of-2.safetensors" for nth in (1, 2)],
+        [f"w-000{nth}-of-0002.safetensors" for nth in (1, 2)],
+        [f"model_0000{nth}-of-00002.safetensors" for nth in (1, 2)],
         ["w-1-of-2.safetensors", "w-2-of-2.safetensors", "other.safetensors.index.json"],
+        ["model-00001.safetensors", "model-00002.safetensors", INDEX],
     ],
     ids=lambda names: names[-1],
 )
@@ -181,6 +232,9 @@ def test_half_a_model_is_refused_naming_the_missing_shard(way_in, folder, names,
         [*SHARDS, INDEX],
         shards("model.fp16"),
         [*shards("model.safetensors"), INDEX],
+        ["model-1-of-2.safetensors", "model-2-of-2.safetensors"],
+        ["model-00001.safetensors", "model-00002.safetensors", INDEX],
+        [SHARDS[0], "extra-1.safetensors", INDEX],
         ["model-1-of-2.safetensors", "model-2-of-2.safetensors", INDEX],
     ],
     ids=" ".join,

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -117,6 +118,30 @@ def test_a_misaligned_or_converted_tensor_is_copied(by_mapping, folder):
     for reply in (by_mapping.load("odd"), by_mapping.load("even", dtype="f16")):
         mapped = {name: handle.mapped for name, handle in reply.tensors.items()}
         assert mapped == {"wide": False, "narrow": True}
+
+
+def test_a_file_that_is_written_to_during_a_load_is_refused(by_server, folder):
+    np.save(folder / "w.npy", np.zeros(1 << 24, np.float32))
+    is_over = threading.Event()
+
+    def keep_writing():
+        with open(folder / "w.npy", "r+b", buffering=0) as file:
+            while not is_over.wait(0.001):
+                os.pwrite(file.fileno(), b"x", 1 << 20)
+
+    writer = threading.Thread(target=keep_writing)
+    writer.start()
+    try:
+        with refused("FILE_ACCESS_FAILED", "FAILED_PRECONDITION") as caught:
+            # A load can fall between two writes.
+            for _ in range(100):
+                by_server.load("w.npy")
+                by_server.session.call("Release", names=["w"])
+    finally:
+        is_over.set()
+        writer.join()
+    assert "changed while it was read" in caught.value.details()
+    assert by_server.names() == []
 
 
 def test_a_load_that_fails_late_leaves_the_old_weights(by_server, folder):

@@ -1,4 +1,4 @@
-"""The local files that `upload_file` lets the server read: what the user named, and nothing else.
+"""The local files that `upload_file` lets the server read: the named model, and no more.
 
 The server's paths start from the folder that holds what was named. Links are the user's own, and
 are followed wherever they lead.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import os
 import pathlib
+import re
 import stat
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ _MAX_READ_BYTES = 1 << 20
 
 
 class Offer:
-    """One file and the model's files beside it, or one folder. Files stay open until `close`."""
+    """One file and its shards, or a folder's model files. Files stay open until `close`."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self._path = path
@@ -28,6 +29,12 @@ class Offer:
         name = path.resolve().name if path.name in ("", "..") else path.name
         # What the server knows the path by.
         self.name = os.fsencode(name).decode(errors="replace") or "folder"
+        # Whether the named file may be a shard, and an index lies beside it.
+        self._may_be_indexed = (
+            self.name.lower().endswith(".safetensors")
+            and _without_digits(self.name) != self.name
+            and any(_is_index(each.name.lower()) for each in path.parent.glob("*"))
+        )
         # By the server's paths, each as it was when it was opened.
         self._files: dict[bytes, tuple[io.FileIO, os.stat_result]] = {}
         self._buffer = memoryview(bytearray(_MAX_READ_BYTES))
@@ -47,8 +54,7 @@ class Offer:
         except (FileNotFoundError, NotADirectoryError):
             return pb.PathInfo(kind=pb.PathInfo.KIND_MISSING)
         if stat.S_ISDIR(mode):
-            folder = os.fsdecode(asked) or "."
-            names = [each.name for each in path.iterdir() if self._resolve(f"{folder}/{each.name}")]
+            names = [each.name for each in path.iterdir() if self._is_listed(each.name)]
             return pb.PathInfo(kind=pb.PathInfo.KIND_FOLDER, names=map(os.fsencode, names))
         # Opening a pipe would wait for ever.
         if not stat.S_ISREG(mode):
@@ -90,23 +96,41 @@ class Offer:
         if starts_with_name and len(parts) == 1:
             return self._path
         if self._is_folder:
-            return _below(self._path, parts[1:]) if starts_with_name else None
-        if not parts or self._may_belong_to_model(parts):
+            is_offered = starts_with_name and _is_model_file(parts[1:])
+            return _below(self._path, parts[1:]) if is_offered else None
+        if not parts or (len(parts) == 1 and self._may_belong_to_model(parts[0].lower())):
             return _below(self._path.parent, parts)
         return None
 
-    def _may_belong_to_model(self, parts: Sequence[str]) -> bool:
-        """Whether a file near the named one could be another shard or part of it, or an index."""
+    def _is_listed(self, name: str) -> bool:
+        # A named folder's other names tell the server why it holds no model.
+        return not name.startswith(".") if self._is_folder else self._resolve(name) is not None
+
+    def _may_belong_to_model(self, other: str) -> bool:
+        """Whether a file beside the named one could be another shard or part of it, or an index."""
         named = self.name.lower()
-        other = parts[-1].lower()
-        is_beside = len(parts) == 1
         is_shard = other.endswith(".safetensors")
-        is_index = other.endswith(".json") and "index" in other.split(".")
-        if named.endswith(".json"):
-            return is_shard
-        if named.endswith(".safetensors"):
-            return is_beside and (is_shard or is_index)
-        return named.endswith(".gguf") and is_beside and other.endswith(".gguf")
+        return (
+            (named.endswith(".json") and is_shard)
+            or (self._may_be_indexed and (is_shard or _is_index(other)))
+            or ("-of-" in named and _without_digits(named) == _without_digits(other))
+        )
+
+
+def _is_model_file(parts: Sequence[str]) -> bool:
+    """Whether a path within the named folder leads to weights, or to a file that names them."""
+    name = parts[-1].lower()
+    describes_model = len(parts) == 1 and (name == "config.json" or _is_index(name))
+    return describes_model or name.endswith((".safetensors", ".gguf"))
+
+
+def _is_index(name: str) -> bool:
+    """Whether a name in lower case is like `model.safetensors.index.json`."""
+    return name.endswith(".json") and "index" in name.split(".")
+
+
+def _without_digits(name: str) -> str:
+    return re.sub("[0-9]", "", name)
 
 
 def _below(folder: pathlib.Path, parts: Sequence[str]) -> pathlib.Path | None:
