@@ -12,7 +12,7 @@ COPY . .
 # Cargo judges by file times, which say nothing across checkouts: the cache keeps only dependencies.
 RUN --mount=type=cache,id=tenside-build,target=/cache,sharing=locked \
     export CARGO_HOME=/cache/home CARGO_TARGET_DIR=/cache/target CARGO_PROFILE_RELEASE_STRIP=symbols \
-    && cargo clean --locked --release --package tenside \
+    && cargo clean --locked --release --workspace \
     && cargo build --locked --release --bin tenside \
     && install -D /cache/target/release/tenside /out/bin/tenside \
     && install -D -m 644 -t /out/share/doc/tenside LICENSE-APACHE LICENSE-MIT

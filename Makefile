@@ -46,7 +46,7 @@ soak: dev-tools
 	TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m soak -s $(ARGS)
 
 lint: dev-tools
-	cargo fmt --check
+	cargo fmt --all --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	$(PROGRAMS)/bin/buf lint
 	$(PROGRAMS)/bin/buf format --diff --exit-code
@@ -67,7 +67,7 @@ lint-examples: $(PROGRAMS)/installed $(LANGUAGES)/installed
 		(cd examples/node && npm ci && npm run lint)
 
 format: dev-tools
-	cargo fmt
+	cargo fmt --all
 	$(PROGRAMS)/bin/buf format --write
 	$(DEV)/bin/ruff check --fix-only
 	$(DEV)/bin/ruff format

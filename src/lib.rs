@@ -2,10 +2,7 @@
 //!
 //! This library has the [`client`], the [`proto`] messages, and a way to embed the [`server`].
 
-#![cfg_attr(
-    not(all(feature = "cuda", feature = "wgpu")),
-    allow(dead_code, unused_imports)
-)]
+#![warn(missing_docs)]
 
 // From the top layer down. A layer imports only from those below it.
 
@@ -27,20 +24,10 @@ mod arena;
 
 mod program;
 
-mod backend;
+mod devices;
 
 mod ops;
-
-mod kernel;
-
-mod formats;
-
-mod tensor;
-
-mod memory;
 
 mod transport;
 
 pub mod proto;
-
-mod error;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{Result, ensure};
+use tenside_core::error::{Result, ensure};
 
 /// `None` where nothing tells callers apart.
 pub(crate) type Identity = Option<Arc<str>>;

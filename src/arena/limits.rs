@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::{Result, ensure};
+use tenside_core::error::{Result, ensure};
 
 #[derive(Clone)]
 pub(crate) struct Limits {

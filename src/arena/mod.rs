@@ -23,8 +23,8 @@ pub(crate) use self::names::{Binding, Value, is_shared};
 pub(crate) use self::scope::{Changes, Conditions, MAX_GENERATED_NAME_BYTES, Scope};
 pub(crate) use self::session::Session;
 use self::sessions::Sessions;
-use crate::error::Result;
-use crate::memory::Budget;
+use tenside_core::error::Result;
+use tenside_core::memory::Budget;
 
 pub(crate) struct Arena {
     pub(crate) limits: Limits,

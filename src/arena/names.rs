@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use crate::error::{Result, bail};
-use crate::memory::{HeapUse, Reservation};
+use tenside_core::error::{Result, bail};
+use tenside_core::memory::{HeapUse, Reservation};
+use tenside_core::tensor::Tensor;
+
 use crate::program::StoredProgram;
-use crate::tensor::Tensor;
 
 pub(crate) fn is_shared(name: &str) -> bool {
     name.starts_with("shared/")

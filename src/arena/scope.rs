@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
+use tenside_core::error::{Result, ensure, error};
+use tenside_core::memory::Budget;
 
 use super::names::{Entry, Names, remove_under, under};
 use super::{Arena, Binding, Caller, NameLocks, Role, Session, Value, is_shared};
-use crate::error::{Result, ensure, error};
-use crate::memory::Budget;
 
 /// Starts the names that the server generates.
 const GENERATED: char = '%';
@@ -226,7 +226,7 @@ impl Scope {
             if is_shared(name) {
                 self.check_may_change_shared()?;
             } else {
-                let binding = |error: crate::error::Error| {
+                let binding = |error: tenside_core::error::Error| {
                     error.context(format!("{name:?} is not under shared/"))
                 };
                 self.need_session().map_err(binding)?;

@@ -4,14 +4,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tenside_core::error::{Error, Result};
+use tenside_core::memory::Budget;
+use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 
 use super::Identity;
 use super::locks::LockTable;
 use super::names::Names;
-use crate::error::{Error, Result};
-use crate::memory::Budget;
-use crate::tensor::Device;
 
 pub(crate) struct Session {
     pub(crate) id: String,

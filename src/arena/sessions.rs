@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::memory::Budget;
+use tenside_core::tensor::Device;
 
 use super::{Identity, Session};
-use crate::error::{Error, Result, ensure, error};
-use crate::memory::Budget;
-use crate::tensor::Device;
 
 const BOOT_BYTES: usize = 4;
 const SECRET_BYTES: usize = 16;

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::Dir;
+use tenside_core::error::{Result, error};
+use tenside_core::memory::Budget;
+use tenside_core::tensor::{DType, Shape};
+use tenside_formats::{Charge, Item, Outline, Replacement, file_error};
 
 use super::Outcome;
 use super::list::list_all;
 use super::output::{print_tensors, printable, progress_bar};
 use super::remote::{Remote, pair};
 use crate::client::Client;
-use crate::error::{Result, error};
-use crate::formats::{Charge, Item, Outline, Replacement, file_error};
-use crate::memory::Budget;
+use crate::proto::WireDType;
 use crate::proto::{DownloadRequest, GetTensorRequest, TensorHandle};
-use crate::tensor::{DType, Shape};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

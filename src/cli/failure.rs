@@ -14,7 +14,7 @@ pub(super) enum Failure {
     #[error("{0}{reason}", reason = .0.reason().map(|reason| format!(" ({reason})")).unwrap_or_default())]
     Call(#[from] client::Error),
     #[error("{0}")]
-    Local(#[from] crate::error::Error),
+    Local(#[from] tenside_core::error::Error),
     #[error("{0}")]
     Server(#[from] server::Error),
     #[error("{0}")]

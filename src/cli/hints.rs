@@ -1,9 +1,9 @@
 //! What to do about a failure, in terms of commands and flags.
 
+use tenside_core::error::Reason::{self, *};
 use tonic::Code;
 
 use crate::client;
-use crate::error::Reason::{self, *};
 
 /// The reasons that are left out have messages that say what to change.
 const BY_REASON: &[(&[Reason], &str)] = &[

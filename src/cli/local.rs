@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
 
-use crate::error::{Result, ensure};
-use crate::formats::{Charge, Model, Root, Section, file_error};
-use crate::memory::Budget;
+use tenside_core::error::{Result, ensure};
+use tenside_core::memory::Budget;
+use tenside_formats::{Charge, Model, Root, Section, file_error};
 
 /// The command line has no memory limit of its own.
 pub(super) fn open_model(path: &Path) -> Result<Model> {

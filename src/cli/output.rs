@@ -4,10 +4,11 @@ use std::io::Write;
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tenside_core::tensor::DType;
 
 use super::Outcome;
+use crate::proto::WireDType;
 use crate::proto::{ListResponse, TensorHandle, to_json};
-use crate::tensor::DType;
 
 /// Escapes the characters that a terminal would act on.
 pub(super) fn printable(text: &str) -> String {

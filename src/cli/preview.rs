@@ -1,12 +1,13 @@
 //! A tensor's first elements, laid out in nested brackets.
 
+use tenside_core::error::error;
+use tenside_core::tensor::DType;
+
 use super::Outcome;
 use super::steps::{step, to_dtype};
 use crate::client::Client;
-use crate::error::error;
 use crate::proto::step::Op;
 use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle};
-use crate::tensor::DType;
 
 /// How many entries are shown on the last axis and on those before it. Any others show one.
 const SHOWN: [i64; 3] = [8, 6, 2];

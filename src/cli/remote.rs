@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use tenside_formats::file_error;
+
 use super::Outcome;
 use crate::client::{Client, Credentials};
-use crate::formats::file_error;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]

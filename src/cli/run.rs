@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use tenside_core::error::{Error, Result, bail, error};
+use tenside_formats::file_error;
+
 use super::Outcome;
 use super::local::open_model;
 use super::output::{print_json, print_names};
 use super::remote::{Remote, pair};
 use super::steps::reverse_axes;
-use crate::error::{Error, Result, bail, error};
-use crate::formats::file_error;
 use crate::program::StoredProgram;
+use crate::proto::WireDType;
 use crate::proto::{
     ListResponse, RegisterProgramRequest, RunRequest, TensorData, from_json, json_text,
 };

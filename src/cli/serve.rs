@@ -2,13 +2,13 @@
 
 use std::io::Write;
 
+use tenside_core::memory::measure_heap;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::Outcome;
-use crate::memory::measure_heap;
 use crate::server::{Config, Flags, Server};
 
 #[derive(clap::Args)]

@@ -1,13 +1,15 @@
 //! `tenside show`
 
+use tenside_core::error::Reason;
+use tenside_core::tensor::DType;
+
 use super::Outcome;
 use super::output::{print_json, print_table, size};
 use super::preview::preview;
 use super::remote::Remote;
 use crate::client::Client;
-use crate::error::Reason;
+use crate::proto::WireDType;
 use crate::proto::{GetProgramRequest, GetProgramResponse, GetTensorRequest, Step, TensorHandle};
-use crate::tensor::DType;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -1,8 +1,10 @@
 //! The steps that commands put in their requests.
 
+use tenside_core::tensor::DType;
+
+use crate::proto::WireDType;
 use crate::proto::step::Op;
 use crate::proto::{Step, ToDtype, Transpose};
-use crate::tensor::DType;
 
 pub(super) fn step(output: &str, op: Op) -> Step {
     Step {

@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
+use tenside_core::error::{Result, ensure};
+use tenside_core::tensor::DType;
+use tenside_formats::file_error;
+
 use super::Outcome;
 use super::output::{print_tensors, printable, progress_bar};
 use super::remote::Remote;
-use crate::error::{Result, ensure};
-use crate::formats::file_error;
 use crate::proto::LoadRequest;
-use crate::tensor::DType;
+use crate::proto::WireDType;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -10,7 +10,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 use super::Error;
-use crate::memory::keep_freed_frames;
+use crate::transport::keep_freed_frames;
 use crate::transport::{
     CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, unix_path, widen_send_buffer,
 };

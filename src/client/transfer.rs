@@ -6,6 +6,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http_body::Frame;
 use http_body_util::StreamBody;
+use tenside_core::memory::advise_huge_pages;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::body::Body;
@@ -15,7 +16,6 @@ use tower::ServiceExt;
 use tower::util::MapRequest;
 
 use super::{Client, Element, Error};
-use crate::memory::advise_huge_pages;
 use crate::proto::tensor_service_client::TensorServiceClient;
 use crate::proto::upload_request::Part;
 use crate::proto::{

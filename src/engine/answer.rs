@@ -1,6 +1,6 @@
 //! What a call gives its caller.
 
-use crate::memory::ReplyRoom;
+use tenside_core::memory::ReplyRoom;
 
 /// The most that stock gRPC clients accept in one message.
 pub(crate) const STOCK_CLIENT_MAX_BYTES: usize = 4 << 20;

@@ -9,15 +9,15 @@ use bytes::Bytes;
 use futures_util::stream::{once, try_unfold};
 use futures_util::{Stream, StreamExt};
 use ring::digest::{Context, SHA256};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::memory::{Evictable, HoldsMemory, ReplyRoom, STALL_GRACE};
+use tenside_core::tensor::{Device, Storage, Tensor};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::extract::{Form, check_rows};
 use super::handles::tensor_handle;
 use super::{Answer, Call};
-use crate::error::{Error, Result, ensure, error};
-use crate::memory::{Evictable, HoldsMemory, ReplyRoom, STALL_GRACE};
 use crate::proto::{DownloadHeader, DownloadRequest, DownloadResponse};
-use crate::tensor::{Device, Storage, Tensor};
 
 /// How often a download that has begun asks again for the room for its next chunk.
 const ROOM_RETRY_INTERVAL: Duration = Duration::from_millis(20);

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use tenside_core::backend::fetch;
+use tenside_core::error::{Result, bail, ensure};
+use tenside_core::kernel::{Graph, Operand};
+use tenside_core::tensor::{DType, Device, Layout, Shape, Tensor};
 
 use super::{Call, waiting_for};
-use crate::backend::fetch;
-use crate::error::{Result, bail, ensure};
-use crate::kernel::{Graph, Operand};
 use crate::program::{Payer, Plan};
 use crate::proto::TensorData;
-use crate::tensor::{DType, Device, Layout, Shape, Tensor};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {

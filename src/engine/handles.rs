@@ -1,8 +1,10 @@
 //! Describes what a name refers to, for a reply.
 
+use tenside_core::tensor::{DType, Device, Layout, Tensor};
+
 use crate::program::StoredProgram;
+use crate::proto::WireDType;
 use crate::proto::{ProgramHandle, TensorHandle};
-use crate::tensor::{DType, Device, Layout, Tensor};
 
 /// Without a version, or anything about the storage.
 pub(super) fn view_handle(

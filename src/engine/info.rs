@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use tenside_core::backend::Listing;
+use tenside_core::error::Result;
+use tenside_core::tensor::{DType, MAX_RANK};
+
 use super::Call;
-use crate::backend::Listing;
-use crate::error::Result;
+use crate::proto::WireDType;
 use crate::proto::step::Op;
 use crate::proto::{self, API_REVISION};
-use crate::tensor::{DType, MAX_RANK};
 
 pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration> {
     duration.try_into().ok()

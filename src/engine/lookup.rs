@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use prost::Message;
+use tenside_core::error::{Result, bail, ensure};
 
 use super::answer::STOCK_CLIENT_MAX_BYTES;
 use super::handles::{program_handle, tensor_handle};
@@ -10,7 +11,6 @@ use super::{Answer, Call};
 use crate::arena::{
     Binding, Changes, Conditions, MAX_GENERATED_NAME_BYTES, Role, Value, is_shared,
 };
-use crate::error::{Result, bail, ensure};
 use crate::program::StoredProgram;
 use crate::proto;
 

@@ -36,11 +36,12 @@ use self::scheduler::{Scheduler, waiting_for};
 pub(crate) use self::volumes::VolumeSpec;
 use self::volumes::Volumes;
 use crate::arena::{Arena, Caller, Limits, Scope};
-use crate::backend::cpu::{Cpu, InstructionSet};
-use crate::backend::{Backend, Devices};
-use crate::error::{Error, Result, error};
-use crate::memory::{Pool, Transit};
-use crate::tensor::Device;
+use crate::devices::Devices;
+use tenside_core::backend::Backend;
+use tenside_core::error::{Error, Result, error};
+use tenside_core::memory::{Pool, Transit};
+use tenside_core::tensor::Device;
+use tenside_cpu::{Cpu, InstructionSet};
 
 pub(crate) struct Settings {
     pub(crate) replica: String,

@@ -1,8 +1,9 @@
 //! The calls that are a program of one step, with a flat request.
 
+use tenside_core::error::{Result, bail};
+
 use super::Call;
 use crate::arena::Conditions;
-use crate::error::{Result, bail};
 use crate::proto::step::Op;
 use crate::proto::view_request::View;
 use crate::proto::{self, RunRequest, Step, TensorHandle, create, create_request};

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tenside_core::error::{Result, error};
+use tenside_core::memory::ReplyRoom;
+use tenside_core::tensor::{Device, Tensor};
+
 use super::Call;
 use super::extract::Form;
 use crate::arena::is_shared;
-use crate::error::{Result, error};
-use crate::memory::ReplyRoom;
 use crate::ops::Literal;
 use crate::program::{
     Checker, Outputs, Payer, Plan, Precedent, Signature, StoredProgram, count_operands,
     operands_for_numbers,
 };
+use crate::proto::WireDType;
 use crate::proto::{RunRequest, Step};
-use crate::tensor::{Device, Tensor};
 
 /// A request, and what its names referred to when it came.
 pub(super) struct Resolved {

@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use tenside_core::error::{Error, Result, ensure};
+use tenside_formats::file_error;
+
 use super::Engine;
 use crate::arena::Caller;
-use crate::error::{Error, Result, ensure};
-use crate::formats::file_error;
 use crate::proto::{Preload, from_json};
 
 /// The newest version of the file format. Every older one must go on working.
@@ -22,7 +23,7 @@ impl Engine {
         }
         // A newer file would otherwise be blamed for its new fields.
         if let Ok(Versioned { format_version }) =
-            serde_json::from_str(crate::proto::json_text(&json)?)
+            serde_json::from_str(tenside_formats::json_text(&json)?)
         {
             check_version(format_version)?;
         }

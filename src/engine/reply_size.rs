@@ -4,17 +4,18 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::Operand;
+use tenside_core::memory::ReplyRoom;
+use tenside_core::tensor::Device;
 
 use super::Call;
 use super::answer::STOCK_CLIENT_MAX_BYTES;
 use super::extract::Form;
 use super::handles::view_handle;
 use crate::arena::{MAX_GENERATED_NAME_BYTES, Role};
-use crate::error::{Result, ensure};
-use crate::kernel::Operand;
-use crate::memory::ReplyRoom;
+use crate::proto::WireDType;
 use crate::proto::{RunRequest, TensorData, TensorHandle};
-use crate::tensor::Device;
 
 /// The most that a field takes besides its contents: a key, and a length of under 4 GiB.
 const MAX_FIELD_HEAD_BYTES: usize = 6;

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prost::Message;
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::memory::Evictable;
 use tokio_util::sync::CancellationToken;
 
 use super::Call;
 use super::upload::Partial;
 use crate::arena::Identity;
-use crate::error::{Error, Result, ensure, error};
-use crate::memory::Evictable;
 use crate::proto::{GetUploadRequest, GetUploadResponse, TensorHandle, UploadHeader};
 
 /// Roughly what remembering an upload takes, besides its header.

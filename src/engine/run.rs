@@ -5,6 +5,10 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::{FutureExt, TryFutureExt};
+use tenside_core::error::{Reason, Result, bail, ensure, error};
+use tenside_core::kernel::Origin;
+use tenside_core::memory::ReplyRoom;
+use tenside_core::tensor::Device;
 use tokio::time::timeout;
 
 use super::extract::Form;
@@ -14,13 +18,9 @@ use super::planning::{Planned, Resolved, wanted};
 use super::reply_size::described;
 use super::{Answer, Call};
 use crate::arena::{Binding, Changes, Conditions, NameLocks, Value};
-use crate::error::{Reason, Result, bail, ensure, error};
-use crate::kernel::Origin;
-use crate::memory::ReplyRoom;
 use crate::program::{BYTES_PER_OPERAND, Outputs, Results, free_names};
 use crate::proto::step::Op;
 use crate::proto::{RunRequest, RunResponse};
-use crate::tensor::Device;
 
 /// Roughly the nanoseconds that checking takes, for each operand and output.
 const COST_PER_OPERAND: f64 = 500.0;

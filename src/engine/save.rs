@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tenside_core::error::{Result, ensure, error};
+use tenside_core::tensor::Tensor;
+use tenside_formats::{Charge, Item, Outline, Quoted, Replacement, file_error, shape_heap_bytes};
 use tokio::sync::mpsc;
 
 use super::Call;
 use super::extract::{Form, check_rows};
-use crate::error::{Result, ensure, error};
-use crate::formats::{Charge, Item, Outline, Quoted, Replacement, file_error, shape_heap_bytes};
 use crate::proto::{SaveRequest, SaveResponse};
-use crate::tensor::Tensor;
 
 const PIECE_BYTES: usize = 1 << 20;
 const QUEUED_PIECES: usize = 2;

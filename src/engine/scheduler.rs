@@ -9,17 +9,17 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use tenside_core::backend::Cancel;
+use tenside_core::error::{Error, Reason, Result, error};
+use tenside_core::kernel::Operand;
+use tenside_core::memory::Budget;
+use tenside_core::tensor::Device;
+use tenside_cpu::linger;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::Call;
-use crate::backend::Cancel;
-use crate::backend::cpu::linger;
-use crate::error::{Error, Reason, Result, error};
-use crate::kernel::Operand;
-use crate::memory::Budget;
 use crate::program::{Plan, Results};
-use crate::tensor::Device;
 
 /// Work of fewer nanoseconds than this takes less time than handing it over would.
 const INLINE_COST: f64 = 30e3;

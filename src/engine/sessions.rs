@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tenside_core::backend::Backend;
+use tenside_core::error::{Result, ensure};
+
 use super::Call;
 use super::info::wire_duration;
 use crate::arena::Session;
-use crate::backend::{Backend, Devices};
-use crate::error::{Result, ensure};
+use crate::devices::Devices;
 use crate::proto;
 
 /// Roughly what an empty session takes of the heap.

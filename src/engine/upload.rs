@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use futures_util::{Stream, TryStreamExt};
 use ring::digest::{Context, SHA256};
+use tenside_core::backend::Backend;
+use tenside_core::error::{Result, bail, ensure, error};
+use tenside_core::memory::{Budget, Buffer, HoldsMemory, Reservation};
+use tenside_core::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
 use super::handles::tensor_handle;
 use super::resumable::Turn;
 use super::{Call, waiting_for};
 use crate::arena::Value;
-use crate::backend::Backend;
-use crate::error::{Result, bail, ensure, error};
-use crate::memory::{Budget, Buffer, HoldsMemory, Reservation};
+use crate::proto::WireDType;
 use crate::proto::upload_request::Part;
 use crate::proto::{TensorHandle, UploadHeader, UploadRequest, UploadResponse};
-use crate::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
 /// A GPU takes each piece with a wait, so small pieces are gathered up to this size.
 const MAX_GATHERED_BYTES: usize = 256 << 10;

@@ -8,9 +8,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use cap_std::fs::Dir;
+use tenside_core::error::{Error, Result, bail, ensure, error};
+use tenside_formats::{Charge, Root, Section, file_error};
 
-use crate::error::{Error, Result, bail, ensure, error};
-use crate::formats::{Charge, Root, Section, file_error};
 use crate::proto::VolumeInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use tenside_core::error::{Reason, Result};
+use tenside_core::memory::Budget;
+use tenside_formats::{Charge, Model, Root, Section, file_error};
 
 use super::expect_no_bug;
-use crate::error::{Reason, Result};
-use crate::formats::{Charge, Model, Root, Section, file_error};
-use crate::memory::Budget;
 
 /// A larger tensor is left unread, as it would be under a memory limit.
 const MAX_TENSOR_BYTES: usize = 1 << 20;

@@ -9,7 +9,7 @@ pub use self::files::load;
 pub use self::frames::filter_frames;
 pub use self::messages::read_messages;
 pub use self::program::run;
-use crate::error::{Reason, Result};
+use tenside_core::error::{Reason, Result};
 
 /// Reads a token file.
 pub fn read_tokens(bytes: &[u8]) {

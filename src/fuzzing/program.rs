@@ -4,15 +4,17 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use tenside_core::backend::{Backend, Cancel};
+use tenside_core::error::Result;
+use tenside_core::memory::{Budget, Pool};
+use tenside_cpu::{Cpu, InstructionSet};
 
 use super::expect_no_bug;
-use crate::backend::cpu::{Cpu, InstructionSet};
-use crate::backend::{Backend, Cancel, Devices};
-use crate::error::Result;
-use crate::memory::{Budget, Pool};
+use crate::devices::Devices;
 use crate::ops::Literal;
 use crate::program::{Checker, Payer, Plan, free_names};
 use crate::proto::RunRequest;
+use crate::proto::WireDType;
 use crate::server::grpc::decode_within;
 
 /// Small, so that some requests are too heavy.

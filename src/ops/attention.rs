@@ -1,10 +1,11 @@
 //! Scaled dot-product attention, with heads split or packed.
 
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{Attention, Graph, Operand};
+use tenside_core::tensor::{DType, Shape};
+
 use super::{Class, Lowering, need_rank, same_dtype};
-use crate::error::{Result, ensure};
-use crate::kernel::{Attention, Graph, Operand};
 use crate::proto;
-use crate::tensor::{DType, Shape};
 
 /// `[.., length, heads * size]` as `[.., heads, length, size]`, which never needs a copy.
 fn split_heads(graph: &mut Graph, x: &Operand, heads: usize) -> Result<Operand> {

@@ -1,12 +1,14 @@
 //! Ops that make a tensor from attributes.
 
+use tenside_core::error::{Reason, Result, bail, ensure};
+use tenside_core::kernel::{BinaryFn, Distribution, Graph, Node, Operand, Random, Scalar};
+use tenside_core::tensor::{DType, Shape};
+
 use super::formula::Formula;
 use super::literal::{Literal, fill, fit};
 use super::{Class, Lowering};
-use crate::error::{Reason, Result, bail, ensure};
-use crate::kernel::{BinaryFn, Distribution, Graph, Node, Operand, Random, Scalar};
+use crate::proto::WireDType;
 use crate::proto::{self, arange, create::Constant};
-use crate::tensor::{DType, Shape};
 
 pub(super) fn create(cx: &mut Lowering, m: &proto::Create) -> Result<Operand> {
     let dtype = match (DType::from_optional_wire(m.dtype)?, cx.optional(&m.like)?) {

@@ -1,12 +1,13 @@
 //! Ops that compute each element from the operands' elements at the same place.
 
+use tenside_core::error::{Reason, Result, bail, error};
+use tenside_core::kernel::{BinaryFn, Compute, Graph, Node, NodeId, Operand, Scalar, UnaryFn};
+use tenside_core::tensor::DType;
+
 use super::formula::Formula;
 use super::literal::fit;
 use super::{Class, Lowering, same_dtype, size};
-use crate::error::{Reason, Result, bail, error};
-use crate::kernel::{BinaryFn, Compute, Graph, Node, NodeId, Operand, Scalar, UnaryFn};
 use crate::proto::{self, binary, clip, step::Op, r#where};
-use crate::tensor::DType;
 
 pub(super) fn lower(cx: &mut Lowering, op: &Op) -> Result<Operand> {
     use {BinaryFn as B, Class::*, UnaryFn as U};

@@ -1,10 +1,11 @@
 //! Builds a map kernel: an expression over operands that broadcast.
 
 use smallvec::SmallVec;
-
-use crate::error::Result;
-use crate::kernel::{BinaryFn, Compute, Expr, Graph, Map, Node, NodeId, Operand, Scalar, UnaryFn};
-use crate::tensor::{DType, Shape};
+use tenside_core::error::Result;
+use tenside_core::kernel::{
+    BinaryFn, Compute, Expr, Graph, Map, Node, NodeId, Operand, Scalar, UnaryFn,
+};
+use tenside_core::tensor::{DType, Shape};
 
 /// The value of a formula is that of the node added last.
 pub(super) struct Formula {

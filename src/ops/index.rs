@@ -1,10 +1,12 @@
 //! Ops that read or write elements by index.
 
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{Gather, Graph, Operand, Scatter};
+use tenside_core::tensor::{DType, Layout, Shape};
+
 use super::{Class, Lowering, choice, same_dtype, view};
-use crate::error::{Result, ensure};
-use crate::kernel::{Gather, Graph, Operand, Scatter};
+use crate::proto::WireDType;
 use crate::proto::{self, ScatterMode};
-use crate::tensor::{DType, Layout, Shape};
 
 pub(super) fn take(cx: &mut Lowering, m: &proto::Take) -> Result<Operand> {
     let (x, indices) = (cx.input(&m.input)?, cx.typed(&m.indices, Class::Integer)?);

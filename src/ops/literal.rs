@@ -1,12 +1,13 @@
 //! Numbers that a request spells out: scalars, fills and whole tensors.
 
 use bytes::Bytes;
+use tenside_core::error::{Error, Reason, Result, bail, ensure};
+use tenside_core::kernel::{Graph, Node, Operand, Scalar};
+use tenside_core::tensor::{DType, Kind, Shape};
 
 use super::formula::Formula;
-use crate::error::{Error, Reason, Result, bail, ensure};
-use crate::kernel::{Graph, Node, Operand, Scalar};
 use crate::proto::TensorData;
-use crate::tensor::{DType, Kind, Shape};
+use crate::proto::WireDType;
 
 /// The scalar as `dtype` takes it. One that an integer dtype cannot hold is refused for `reason`.
 pub(super) fn fit(scalar: Scalar, dtype: DType, reason: Reason) -> Result<Scalar> {

@@ -1,14 +1,14 @@
 //! The matrix product, and the i8 weights that it takes.
 
 use smallvec::smallvec;
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{BinaryFn, Compute, Matmul, Operand, ReduceKind, UnaryFn};
+use tenside_core::tensor::{DType, Dims, Layout, Shape};
 
 use super::formula::Formula;
 use super::view::swap_last_two;
 use super::{Class, Lowering, Results, choice, need_rank, need_vector, reduce, same_dtype};
-use crate::error::{Result, ensure};
-use crate::kernel::{BinaryFn, Compute, Matmul, Operand, ReduceKind, UnaryFn};
 use crate::proto::{self, Precision};
-use crate::tensor::{DType, Dims, Layout, Shape};
 
 pub(super) fn matmul(cx: &mut Lowering, m: &proto::Matmul) -> Result<Operand> {
     let (a, b) = (cx.typed(&m.a, Class::Number)?, cx.input(&m.b)?);

@@ -23,12 +23,14 @@ use std::ops::{Deref, DerefMut};
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::proto::WireDType;
+
 pub(crate) use self::literal::Literal;
 pub(crate) use self::size::size_tensor;
-use crate::error::{Result, bail, ensure, error};
-use crate::kernel::{Graph, Operand, ReduceKind, RowNormKind, Scalar};
 use crate::proto::step::Op;
-use crate::tensor::{DType, Shape};
+use tenside_core::error::{Result, bail, ensure, error};
+use tenside_core::kernel::{Graph, Operand, ReduceKind, RowNormKind, Scalar};
+use tenside_core::tensor::{DType, Shape};
 
 pub(crate) type Results = SmallVec<[Operand; 1]>;
 

@@ -1,13 +1,15 @@
 //! Ops that convert, join, pad or repeat elements.
 
+use tenside_core::error::{Reason, Result, bail, ensure};
+use tenside_core::kernel::{BinaryFn, Graph, Operand, Scalar};
+use tenside_core::tensor::{DType, Layout, Shape};
+
 use super::create::coordinates;
 use super::formula::Formula;
 use super::literal::{fill, fit};
 use super::{Class, Lowering, choice, elementwise, need_rank, same_dtype};
-use crate::error::{Reason, Result, bail, ensure};
-use crate::kernel::{BinaryFn, Graph, Operand, Scalar};
+use crate::proto::WireDType;
 use crate::proto::{self, PadMode, pad::Constant};
-use crate::tensor::{DType, Layout, Shape};
 
 pub(super) fn to_dtype(cx: &mut Lowering, m: &proto::ToDtype) -> Result<Operand> {
     let x = cx.input(&m.input)?;

@@ -1,11 +1,12 @@
 //! Ops that scale elements by a statistic of their row or channel.
 
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{BinaryFn, Compute, Operand, ReduceKind, RowNorm, RowNormKind, UnaryFn};
+use tenside_core::tensor::{DType, Layout, Shape};
+
 use super::formula::Formula;
 use super::{Class, Lowering, need_rank, need_vector, reduce};
-use crate::error::{Result, ensure};
-use crate::kernel::{BinaryFn, Compute, Operand, ReduceKind, RowNorm, RowNormKind, UnaryFn};
 use crate::proto;
-use crate::tensor::{DType, Layout, Shape};
 
 fn epsilon(given: Option<f64>, default: f64) -> Result<f64> {
     let eps = given.unwrap_or(default);

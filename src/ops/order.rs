@@ -1,12 +1,12 @@
 //! Sorting and selection.
 
 use smallvec::smallvec;
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{Operand, Sort};
+use tenside_core::tensor::DType;
 
 use super::{Class, Lowering, Results};
-use crate::error::{Result, ensure};
-use crate::kernel::{Operand, Sort};
 use crate::proto;
-use crate::tensor::DType;
 
 pub(super) fn top_k(cx: &mut Lowering, m: &proto::TopK) -> Result<Results> {
     let x = cx.typed(&m.input, Class::Plain)?;

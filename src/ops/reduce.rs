@@ -1,10 +1,11 @@
 //! Reductions and running sums.
 
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{Graph, Operand, Reduce, ReduceKind, Scan};
+use tenside_core::tensor::{DType, Dims, Kind, Layout, Shape};
+
 use super::{Class, Lowering};
-use crate::error::{Result, ensure};
-use crate::kernel::{Graph, Operand, Reduce, ReduceKind, Scan};
 use crate::proto;
-use crate::tensor::{DType, Dims, Kind, Layout, Shape};
 
 pub(super) fn plain(cx: &mut Lowering, m: &proto::Reduce, kind: ReduceKind) -> Result<Operand> {
     over_axes(cx, &m.input, &m.axes, m.keepdims, kind)

@@ -1,10 +1,11 @@
 //! Resampling of the last two axes.
 
+use tenside_core::error::{Result, bail, ensure};
+use tenside_core::kernel::{Filter, Operand, Resample};
+use tenside_core::tensor::DType;
+
 use super::{Class, Lowering, choice, need_rank};
-use crate::error::{Result, bail, ensure};
-use crate::kernel::{Filter, Operand, Resample};
 use crate::proto::{self, ResizeMode};
-use crate::tensor::DType;
 
 pub(super) fn resize(cx: &mut Lowering, m: &proto::Resize) -> Result<Operand> {
     let (filter, class) = match choice(m.mode, "resize mode")? {

@@ -1,13 +1,13 @@
 //! Rotary position embedding and the LSTM cell, both made of maps.
 
 use smallvec::smallvec;
+use tenside_core::error::{Result, bail, ensure};
+use tenside_core::kernel::{BinaryFn, Compute, Node, Operand, UnaryFn};
+use tenside_core::tensor::{DType, Shape};
 
 use super::formula::Formula;
 use super::{Class, Lowering, Results, choice, need_rank, same_dtype};
-use crate::error::{Result, bail, ensure};
-use crate::kernel::{BinaryFn, Compute, Node, Operand, UnaryFn};
 use crate::proto::{self, RopeLayout, rope::Spectrum};
-use crate::tensor::{DType, Shape};
 
 fn frequencies(cx: &mut Lowering, m: &proto::Rope, size: usize) -> Result<Operand> {
     match &m.spectrum {

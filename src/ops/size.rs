@@ -1,8 +1,8 @@
 //! Sizes: numbers that are known once shapes are, and so can stand where a scalar does.
 
-use crate::error::{Result, error};
-use crate::kernel::{BinaryFn, Graph, Operand, Scalar};
-use crate::tensor::{DType, Shape};
+use tenside_core::error::{Result, error};
+use tenside_core::kernel::{BinaryFn, Graph, Operand, Scalar};
+use tenside_core::tensor::{DType, Shape};
 
 /// A size as a tensor, for the ops that take no scalars.
 pub(crate) fn size_tensor(graph: &mut Graph, size: Scalar) -> Operand {

@@ -1,10 +1,12 @@
 //! Ops that give another look at the same storage.
 
+use tenside_core::error::{Result, ensure, error};
+use tenside_core::kernel::Operand;
+use tenside_core::tensor::{Dims, Shape};
+
 use super::{Lowering, Results, need_rank};
-use crate::error::{Result, ensure, error};
-use crate::kernel::Operand;
+use crate::proto::WireDType;
 use crate::proto::{self, Range};
-use crate::tensor::{Dims, Shape};
 
 fn axes_of(axes: &[i64], rank: usize) -> Result<Dims> {
     Shape::axes_of_rank(axes.iter().copied(), rank)

@@ -1,11 +1,12 @@
 //! Convolution and pooling. The one-axis forms run as two-axis ones with a height of 1.
 
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{Conv, Operand, Pool, PoolKind, Window};
+use tenside_core::tensor::{DType, Dims, Layout, Shape};
+
 use super::matmul::check_weights;
 use super::{Class, Lowering, need_rank, need_vector};
-use crate::error::{Result, ensure};
-use crate::kernel::{Conv, Operand, Pool, PoolKind, Window};
 use crate::proto;
-use crate::tensor::{DType, Dims, Layout, Shape};
 
 /// Keeps every product of two attributes within an `isize`.
 const LARGEST: i64 = i32::MAX as i64;

@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::error::{Error, Result, ensure, error};
-use crate::kernel::{Graph, Operand, Scalar};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::kernel::{Graph, Operand, Scalar};
+use tenside_core::tensor::Device;
+
 use crate::ops::{Lowering, Results, size_tensor};
 use crate::proto::Step;
 use crate::proto::step::Op;
-use crate::tensor::Device;
 
 /// Roughly the memory that the checked form of a step takes, for each operand and output.
 pub(crate) const BYTES_PER_OPERAND: usize = 256;

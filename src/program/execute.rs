@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
+use tenside_core::backend::{self, Buffers, Cancel, Queue, Read};
+use tenside_core::error::Result;
+use tenside_core::kernel::{Kernel, Operand, Origin, Slot, Transfer};
+use tenside_core::memory::{Budget, Buffer, Reservation};
+use tenside_core::tensor::{Device, Storage, Tensor};
 
 use super::plan::Schedule;
 use super::{Payer, Plan};
-use crate::backend::{self, Buffers, Cancel, Queue, Read};
-use crate::error::Result;
-use crate::kernel::{Kernel, Operand, Origin, Slot, Transfer};
-use crate::memory::{Budget, Buffer, Reservation};
-use crate::tensor::{Device, Storage, Tensor};
 
 /// How much of a transfer is moved between looks at whether the call still stands.
 const PIECE_BYTES: usize = 4 << 20;

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use tenside_core::backend::Backend;
+use tenside_core::error::Result;
+use tenside_core::kernel::{Graph, Kernel, Origin, Slot};
+use tenside_core::tensor::Device;
 
-use crate::backend::{Backend, Devices};
-use crate::error::Result;
-use crate::kernel::{Graph, Kernel, Origin, Slot};
-use crate::tensor::Device;
+use crate::devices::Devices;
 
 /// Whose limit a result's storage counts against.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use tenside_core::kernel::{Operand, Origin};
+use tenside_core::tensor::{DType, Device, Layout};
+
 use super::plan::Schedule;
 use super::{Payer, Plan};
-use crate::kernel::{Operand, Origin};
-use crate::tensor::{DType, Device, Layout};
 
 /// All that a run of a stored program brings to its planning.
 #[derive(PartialEq)]

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
+use tenside_core::error::{Result, bail, ensure};
 
 use super::{BYTES_PER_OPERAND, Precedent, Signature, count_operands, free_names};
-use crate::error::{Result, bail, ensure};
 use crate::proto::Step;
 use crate::proto::step::Op;
 

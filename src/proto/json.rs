@@ -2,16 +2,10 @@
 
 use prost::Name;
 use prost_reflect::DynamicMessage;
+use tenside_core::error::{Result, error};
+use tenside_formats::json_text;
 
 use super::descriptor;
-use crate::error::{Result, error};
-
-/// A JSON file's text, without the byte order mark that some editors put first.
-pub(crate) fn json_text(bytes: &[u8]) -> Result<&str> {
-    let text = str::from_utf8(bytes)
-        .map_err(|cause| error!(InvalidFile, "JSON must be saved as UTF-8: {cause}"))?;
-    Ok(text.trim_start_matches('\u{feff}'))
-}
 
 /// Reads protobuf's JSON form, in which a field has either spelling of its name.
 pub(crate) fn from_json<M: Name + Default>(bytes: &[u8]) -> Result<M> {

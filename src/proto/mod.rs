@@ -2,6 +2,7 @@
 //!
 //! Messages gain fields over time, so build one from its `Default` and set the fields you need.
 
+mod dtype;
 mod json;
 
 use std::sync::LazyLock;
@@ -9,7 +10,8 @@ use std::sync::LazyLock;
 use prost::Name;
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
-pub(crate) use self::json::{from_json, json_text, to_json};
+pub(crate) use self::dtype::WireDType;
+pub(crate) use self::json::{from_json, to_json};
 
 pub use generated::*;
 

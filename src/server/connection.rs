@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::{Ping, PingPong};
+use tenside_core::memory::Reservation;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -23,7 +24,6 @@ use super::socket::{BoundedSocket, UnsentBytes};
 use super::stack::Stack;
 use super::windows::{FIRST_STREAM_WINDOW, WindowRequest};
 use crate::arena::Identity;
-use crate::memory::Reservation;
 use crate::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 
 /// How long a connection that has made no call gets to answer a request to leave.

@@ -48,7 +48,7 @@ use self::monitor::Monitor;
 use self::stack::Stack;
 use self::traces::Traces;
 use crate::engine::Engine;
-use crate::memory::keep_freed_frames;
+use crate::transport::keep_freed_frames;
 
 /// How often a replica that is leaving its pool looks whether its sessions have gone.
 const LOOK_AT_SESSIONS: Duration = Duration::from_millis(50);

@@ -14,6 +14,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use tenside_core::error::error;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -27,7 +28,6 @@ use super::health::Health;
 use super::listener::Accept;
 use super::status::status;
 use crate::engine::Engine;
-use crate::error::error;
 
 const MAX_WATCHES: usize = 256;
 /// Only a watch keeps a connection open, so watchers leave at least 256 connections to probes.

@@ -8,14 +8,14 @@ use futures_util::stream::try_unfold;
 use futures_util::{FutureExt, StreamExt};
 use http::HeaderMap;
 use prost::{Message, Name};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::memory::CallKind;
 
 use super::access::Credentials;
 use super::grpc::{Outgoing, Reply, Requests};
 use super::status::run_error;
 use crate::arena::Caller;
 use crate::engine::{Answer, Call, Engine, OneStep};
-use crate::error::{Error, Result, ensure, error};
-use crate::memory::CallKind;
 use crate::proto::run_stream_response::Outcome;
 use crate::proto::*;
 

@@ -7,10 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use tenside_core::memory::{Evictable, HoldsMemory, Transit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, DropGuard};
-
-use crate::memory::{Evictable, HoldsMemory, Transit};
 
 /// The size of one connection's large replies that have not been written whole.
 #[derive(Clone, Default)]

@@ -11,6 +11,8 @@ use h2::server::SendResponse;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderMap, Request};
+use tenside_core::error::{Result, error};
+use tenside_core::memory::CallKind;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tonic::codec::CompressionEncoding;
@@ -26,8 +28,6 @@ use super::record::Record;
 use super::service::{Admitted, SERVICE_NAME, dispatch, guarded, kind_of};
 use super::traces::Traces;
 use crate::engine::Engine;
-use crate::error::{Result, error};
-use crate::memory::CallKind;
 use crate::proto::{DESCRIPTOR_BYTES, METHODS};
 
 /// The most that health and reflection read, which take calls from anyone.
@@ -230,7 +230,7 @@ fn ending_at(deadline: Instant, reply: Reply) -> Reply {
     }
 }
 
-fn too_late() -> crate::error::Error {
+fn too_late() -> tenside_core::error::Error {
     error!(DeadlinePassed, "the call's deadline has passed")
 }
 

@@ -3,17 +3,67 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use tonic::Status;
+use tenside_core::error::{Error, Reason};
 use tonic::metadata::{MetadataMap, MetadataValue};
+use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::error::{Error, Reason};
 use crate::proto::{REASON_TRAILER, RunError};
 
 /// Of a message once it is percent-encoded. With its copy in the details, a status then stays
 /// within the 8 KiB that stock clients allow for headers.
 const MESSAGE_BYTES: usize = 2000;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+fn code(reason: Reason) -> Code {
+    match reason {
+        Reason::InvalidShape
+        | Reason::InvalidDtype
+        | Reason::InvalidAttribute
+        | Reason::InvalidData
+        | Reason::InvalidName
+        | Reason::InvalidProgram
+        | Reason::InvalidRequest
+        | Reason::InvalidDevice
+        | Reason::DeviceMismatch
+        | Reason::InvalidFile
+        | Reason::IndexOutOfRange
+        | Reason::LimitExceeded
+        | Reason::FetchTooLarge
+        | Reason::UploadIncomplete
+        | Reason::SessionRequired
+        | Reason::WrongKind => Code::InvalidArgument,
+        Reason::NameNotFound
+        | Reason::SessionNotFound
+        | Reason::SessionExpired
+        | Reason::SessionClosed
+        | Reason::SessionLost
+        | Reason::SessionOnOtherReplica
+        | Reason::UploadNotFound
+        | Reason::VolumeNotFound
+        | Reason::FileNotFound => Code::NotFound,
+        Reason::MemoryLimit
+        | Reason::TooManyNames
+        | Reason::TooManySessions
+        | Reason::DiskFull
+        | Reason::Overloaded => Code::ResourceExhausted,
+        Reason::Unsupported | Reason::RevisionTooNew => Code::Unimplemented,
+        Reason::VersionMismatch | Reason::OffsetMismatch | Reason::UploadSuperseded => {
+            Code::Aborted
+        }
+        Reason::ChecksumMismatch => Code::DataLoss,
+        Reason::Draining | Reason::DeviceLost => Code::Unavailable,
+        Reason::BadToken => Code::Unauthenticated,
+        Reason::RoleMissing
+        | Reason::SessionNotYours
+        | Reason::PathOutsideVolume
+        | Reason::VolumeReadOnly => Code::PermissionDenied,
+        Reason::FileAccessFailed => Code::FailedPrecondition,
+        Reason::RunTimeLimit | Reason::DeadlinePassed | Reason::Stalled => Code::DeadlineExceeded,
+        Reason::Cancelled => Code::Cancelled,
+        Reason::Internal => Code::Internal,
+    }
+}
 
 /// Drops the middle of a long message, since the place comes first and the cause last.
 fn shorten(message: &str) -> String {
@@ -53,7 +103,7 @@ pub(super) fn run_error(error: &Error) -> RunError {
         .iter()
         .map(|(&key, value)| (key.into(), value.to_string()));
     RunError {
-        code: error.reason.code().into(),
+        code: code(error.reason).into(),
         reason: error.reason.as_str().into(),
         message: shorten(&error.message),
         metadata: figures.collect(),
@@ -78,5 +128,19 @@ pub(super) fn status(error: Error) -> Status {
         REASON_TRAILER,
         MetadataValue::from_static(error.reason.as_str()),
     );
-    Status::with_error_details_and_metadata(error.reason.code(), message, details, trailers)
+    Status::with_error_details_and_metadata(code(error.reason), message, details, trailers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_every_reason() {
+        let manual = std::fs::read_to_string("docs/errors.md").unwrap();
+        for reason in Reason::ALL {
+            let cell = format!("| `{}` |", reason.as_str());
+            assert!(manual.contains(&cell), "{reason:?} is not documented");
+        }
+    }
 }

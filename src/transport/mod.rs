@@ -28,3 +28,12 @@ pub(crate) fn unix_path(address: &str) -> Option<&Path> {
 pub(crate) fn widen_send_buffer(socket: &UnixStream) {
     drop(socket2::SockRef::from(socket).set_send_buffer_size(FRAME_BYTES as usize));
 }
+
+/// For programs that use the library with glibc's allocator. Frames are allocated and freed a
+/// window's worth at a time, and glibc gives each lot back to the kernel, which makes a transfer
+/// several times slower. Once it has seen a block freed, it keeps up to twice that much: see "dynamic
+/// mmap threshold" in mallopt(3). The block is never touched.
+pub(crate) fn keep_freed_frames() {
+    let block = Vec::<u8>::with_capacity(2 * CONNECTION_WINDOW as usize);
+    drop(std::hint::black_box(block));
+}

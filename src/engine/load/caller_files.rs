@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tenside_core::backend::Cancel;
+use tenside_core::error::{Error, Result, bail, ensure, error};
+use tenside_formats::{Charge, Root, Section, Source, file_error};
 use tokio::sync::{mpsc, oneshot};
 
 use super::file_thread::FileThread;
 use super::read_ahead::ReadAhead;
 use super::{Call, Origin};
-use crate::backend::Cancel;
-use crate::error::{Error, Result, bail, ensure, error};
-use crate::formats::{Charge, Root, Section, Source, file_error};
 use crate::proto::path_info::Kind;
 use crate::proto::{FileRead, LoadProgress};
 

@@ -14,6 +14,8 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt};
 use prost::Message;
 use ring::digest::{SHA256, digest};
+use tenside_core::error::{Error, Reason, Result, bail, ensure, error};
+use tenside_core::memory::{Budget, Reservation};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -22,8 +24,6 @@ use super::Call;
 use super::caller_files::{CallerFiles, Found, Purpose, Question, Remark};
 use super::file_thread::FileThread;
 use crate::engine::Answer;
-use crate::error::{Error, Reason, Result, bail, ensure, error};
-use crate::memory::{Budget, Reservation};
 use crate::proto::load_stream_request::Part as Reply;
 use crate::proto::load_stream_response::Part;
 use crate::proto::{

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use tenside_core::memory::{Evictable, HoldsMemory};
 use tokio_util::sync::CancellationToken;
 
 use super::conversation::Conversation;
-use crate::memory::{Evictable, HoldsMemory};
 
 /// The thread has only to wake and unwind. The wait is bounded since it may be the one that evicts.
 const MAX_WAIT_FOR_THREAD: Duration = Duration::from_millis(200);

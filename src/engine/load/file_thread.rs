@@ -6,12 +6,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 
+use tenside_core::backend::Cancel;
+use tenside_core::error::{Error, Result, error};
+use tenside_core::memory::Budget;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-
-use crate::backend::Cancel;
-use crate::error::{Error, Result, error};
-use crate::memory::Budget;
 
 /// The stack that the thread touches, a decompressor's state, and the questions that are open.
 const THREAD_BYTES: u64 = 512 << 10;

@@ -22,14 +22,15 @@ use super::handles::tensor_handle;
 use super::volumes::Volume;
 use super::{Answer, Call};
 use crate::arena::{Changes, Role, Value};
-use crate::backend::Cancel;
-use crate::error::{Result, ensure};
-use crate::formats::{Conversion, Entry, Model, Root};
-use crate::kernel::Graph;
-use crate::memory::{Budget, ReplyRoom, Reservation};
 use crate::program::{Payer, Plan};
+use crate::proto::WireDType;
 use crate::proto::{LoadRequest, LoadResponse};
-use crate::tensor::{DType, Device, Tensor};
+use tenside_core::backend::Cancel;
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::Graph;
+use tenside_core::memory::{Budget, ReplyRoom, Reservation};
+use tenside_core::tensor::{DType, Device, Tensor};
+use tenside_formats::{Conversion, Entry, Model, Root};
 
 /// Handing work to another thread takes longer than reading a small tensor, so those go in batches.
 const MAX_BATCH_BYTES: usize = 1 << 20;

@@ -6,13 +6,13 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tenside_core::backend::{Backend, Cancel};
+use tenside_core::error::{Result, error};
+use tenside_core::memory::{Budget, Buffer, MappedFile};
+use tenside_core::tensor::{DType, Device, Dims, Layout, Storage, Tensor};
+use tenside_formats::{Elements, Entry, file_error};
 
 use super::{Call, Origin};
-use crate::backend::{Backend, Cancel};
-use crate::error::{Result, error};
-use crate::formats::{Elements, Entry, file_error};
-use crate::memory::{Budget, Buffer, MappedFile};
-use crate::tensor::{DType, Device, Dims, Layout, Storage, Tensor};
 
 const PIECE_BYTES: usize = 1 << 20;
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
+use tenside_formats::Metadata;
 
 use crate::engine::answer::STOCK_CLIENT_MAX_BYTES;
-use crate::formats::Metadata;
 use crate::proto::{LoadResponse, TensorHandle};
 
 /// Protobuf's own limit.

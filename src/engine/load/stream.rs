@@ -1,6 +1,7 @@
 //! LoadStream: one stream, from its header to the end of its turn with a load.
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use tenside_core::error::{Result, bail, ensure, error};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -9,7 +10,6 @@ use super::conversation::{Conversation, Link, MAX_UNREAD_MESSAGES, Outcome};
 use super::detached::Detached;
 use super::resumable::Turn;
 use crate::engine::Answer;
-use crate::error::{Result, bail, ensure, error};
 use crate::proto::load_stream_request::Part;
 use crate::proto::{
     LoadResponse, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse, load_stream_response,

@@ -15,8 +15,8 @@ pub(crate) use self::tokens::Tokens;
 use self::watched::Watched;
 use super::Error;
 use crate::arena::{Caller, Identity, Role};
-use crate::error::{Result, error};
 use crate::transport::unix_path;
+use tenside_core::error::{Result, error};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Access")]

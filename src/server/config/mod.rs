@@ -9,14 +9,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sysinfo::System;
+use tenside_core::tensor::Device;
+use tenside_cpu::InstructionSet;
 
 use self::limits::LimitFlags;
 use super::Error;
 use super::access::AccessFlags;
-use crate::backend::cpu::InstructionSet;
 use crate::engine::{Settings, VolumeSpec};
-use crate::tensor::Device;
 
 /// A server's settings.
 #[derive(Debug)]
@@ -76,7 +77,8 @@ pub(crate) struct Flags {
         long,
         env = "TENSIDE_MAX_INSTRUCTION_SET",
         value_name = "SET",
-        default_value = "avx512"
+        default_value = "avx512",
+        value_parser = instruction_set()
     )]
     max_instruction_set: InstructionSet,
 
@@ -152,4 +154,13 @@ impl Flags {
             volumes: self.volume.clone(),
         })
     }
+}
+
+fn instruction_set() -> impl TypedValueParser<Value = InstructionSet> {
+    PossibleValuesParser::new(InstructionSet::ALL.map(InstructionSet::name)).map(|name| {
+        let found = InstructionSet::ALL
+            .into_iter()
+            .find(|set| set.name() == name);
+        found.expect("the parser accepts only these names")
+    })
 }

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost::{DecodeError, Name};
 use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::memory::{LARGE_MESSAGE_BYTES, Reservation};
 
 use crate::engine::Engine;
-use crate::error::{Error, Result, ensure, error};
-use crate::memory::{LARGE_MESSAGE_BYTES, Reservation};
 use crate::proto::{Step, descriptor};
 
 /// Roughly what an element of a list or a map takes, unless it is a step, a string or a number.

@@ -4,10 +4,10 @@ use std::io::Read;
 
 use bytes::Bytes;
 use flate2::bufread::GzDecoder;
+use tenside_core::error::{Result, ensure, error};
 
 use super::requests::check_message_size;
 use crate::engine::Engine;
-use crate::error::{Result, ensure, error};
 
 /// How much is inflated before other calls get a turn.
 const PIECE_BYTES: usize = 256 << 10;

@@ -13,10 +13,10 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use h2::RecvStream;
 use parking_lot::Mutex;
+use tenside_core::error::{Error, Result, error};
+use tenside_core::memory::{Evictable, HoldsMemory, LARGE_MESSAGE_BYTES, Transit};
 
 use crate::engine::Engine;
-use crate::error::{Error, Result, error};
-use crate::memory::{Evictable, HoldsMemory, LARGE_MESSAGE_BYTES, Transit};
 use crate::server::windows::WindowRequest;
 
 #[derive(Clone)]

@@ -13,14 +13,14 @@ use h2::{Reason, SendStream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body_util::BodyExt;
+use tenside_core::error::{Error, Result};
+use tenside_core::memory::{HoldsMemory, LARGE_MESSAGE_BYTES};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Status;
 
 use super::{Outgoing, Reply};
-use crate::error::{Error, Result};
-use crate::memory::{HoldsMemory, LARGE_MESSAGE_BYTES};
 use crate::server::connection::Peer;
 use crate::server::record::Record;
 use crate::server::status::status;

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use http::{HeaderMap, HeaderValue};
+use tenside_core::error::{Reason, Result};
 
 use super::{Inbox, Requests};
 use crate::engine::Engine;
-use crate::error::{Reason, Result};
 use crate::proto::UploadRequest;
 use crate::proto::upload_request::Part;
 use crate::server::Config;

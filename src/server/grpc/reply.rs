@@ -4,10 +4,10 @@ use bytes::{BufMut, Bytes};
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use prost::Message;
+use tenside_core::error::{Error, Result, error};
+use tenside_core::memory::{LARGE_MESSAGE_BYTES, Transit};
 
 use crate::engine::{Answer, DownloadPart};
-use crate::error::{Error, Result, error};
-use crate::memory::{LARGE_MESSAGE_BYTES, Transit};
 use crate::transport::{PREFIX_BYTES, chunk_head};
 
 pub(in crate::server) enum Reply {

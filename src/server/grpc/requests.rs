@@ -10,14 +10,14 @@ use http::HeaderMap;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use prost::Name;
+use tenside_core::error::{Error, Result, bail, ensure, error};
+use tenside_core::memory::LARGE_MESSAGE_BYTES;
 use tokio::time::{Instant, timeout_at};
 
 use super::decode::{Decoded, Held, decode};
 use super::gzip::inflate;
 use super::inbox::{Inbox, evicted};
 use crate::engine::Engine;
-use crate::error::{Error, Result, bail, ensure, error};
-use crate::memory::LARGE_MESSAGE_BYTES;
 use crate::proto::UploadRequest;
 use crate::proto::upload_request::Part;
 use crate::server::status::status;

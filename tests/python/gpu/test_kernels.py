@@ -41,7 +41,7 @@ def run_on_stand_in(*arguments):
 
 
 def every_form():
-    files = (ROOT / "src/backend/cuda/kernels").glob("*.cu")
+    files = (ROOT / "crates/gpu/src/cuda/kernels").glob("*.cu")
     templates = {name for path in files for name in ENTRY.findall(path.read_text())}
     # A merge moves entries, which have no dtype to specialise on.
     return {(name, any_dtype) for name in templates for any_dtype in (False, True)} - {

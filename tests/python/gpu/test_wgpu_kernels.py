@@ -33,7 +33,7 @@ def forms_used_by(tests, folder):
 
 
 def every_form():
-    files = (ROOT / "src/backend/wgpu/kernels").glob("*.wgsl")
+    files = (ROOT / "crates/gpu/src/wgpu/kernels").glob("*.wgsl")
     templates = {path.stem for path in files if re.search(r"^fn run\(", path.read_text(), re.M)}
     # A merge moves entries, which have no dtype to specialise on.
     return {(name, form) for name in templates for form in (False, True)} - {("sort_merge", True)}

@@ -1,0 +1,348 @@
+//! The few kernels that every op lowers to, and that backends run.
+//!
+//! Shapes are settled and operands are broadcast before a kernel is made, so a backend only follows
+//! strides. Unless a kernel says otherwise:
+//!
+//! - Operands are on one device.
+//! - Operands have plain dtypes and any strides, negative and zero ones included.
+//! - An output is not empty and never visits a position twice. An input may be empty.
+//! - Arithmetic is in the input's [`Compute`] type or wider, and rounds once to the output's dtype.
+//! - The result's bits depend on the operands alone, never on the thread count or on timing.
+
+mod expr;
+mod fuse;
+mod graph;
+mod operand;
+mod product;
+mod walk;
+mod window;
+
+use smallvec::SmallVec;
+
+pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
+pub use fuse::{Fused, MOST_NODES};
+pub use graph::{Blame, Graph, Origin};
+pub use operand::{Operand, Slot};
+pub use product::Product;
+pub use walk::Walk;
+pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
+
+/// 2⁻⁶⁴. A sum that has overflowed is taken again with each term multiplied by this, which is exact
+/// and leaves room for any number of terms.
+pub const SHRINK: f64 = 1.0 / (1u128 << 64) as f64;
+
+/// Evaluates an expression on inputs of the output's shape. May run in place.
+#[derive(Debug)]
+pub struct Map {
+    pub expr: Expr,
+    pub compute: Compute,
+    pub inputs: SmallVec<[Operand; 2]>,
+    pub output: Operand,
+}
+
+/// Copies between views of one shape, converting by `to_dtype`'s rules. Within one dtype it moves
+/// bits, except that a bool becomes 0 or 1. Either side may be of any dtype; blocks lie whole along
+/// the last axis, never go to their own dtype, and are written only on the CPU. May run in place.
+#[derive(Debug)]
+pub struct Convert {
+    pub input: Operand,
+    pub output: Operand,
+    pub saturate: bool,
+}
+
+/// Copies the bytes of a contiguous view to a whole slot on another device.
+#[derive(Debug)]
+pub struct Transfer {
+    pub input: Operand,
+    pub output: Operand,
+}
+
+/// Reduces the input's last `axes` axes, which may be none. The output is contiguous and has the
+/// other axes.
+///
+/// A sum, mean, variance or norm of floats overflows or underflows only if its result does.
+#[derive(Debug)]
+pub struct Reduce {
+    pub kind: ReduceKind,
+    pub axes: usize,
+    pub input: Operand,
+    pub output: Operand,
+}
+
+/// The extremes are never asked of an empty run. Indices count the run in row-major order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReduceKind {
+    Sum,
+    Prod,
+    Mean,
+    Var {
+        correction: f64,
+    },
+    Norm {
+        p: f64,
+    },
+    /// `max(norm, eps)` in the input's compute type, as [`BinaryFn::DivideByWide`] takes it.
+    Divisor {
+        p: f64,
+        eps: f64,
+    },
+    Max,
+    Min,
+    ArgMax,
+    ArgMin,
+    Any,
+    All,
+}
+
+/// Running sums along the last axis.
+#[derive(Debug)]
+pub struct Scan {
+    pub input: Operand,
+    pub output: Operand,
+}
+
+/// Each output element is the table's element `index * stride` further on in storage. An index
+/// counts from `length` when negative, and one out of range is an error that names it.
+///
+/// All three have one shape. The output is contiguous, and gets the bits of the table, whose
+/// elements are whole bytes.
+#[derive(Debug)]
+pub struct Gather {
+    pub table: Operand,
+    pub indices: Operand,
+    pub length: usize,
+    pub stride: isize,
+    pub output: Operand,
+}
+
+/// Sets or adds `updates[.., j]` at `target[.., indices[.., j]]`, in the order of `j`. Indices are
+/// as in [`Gather`]. The target keeps its other elements. One that is added to is not f16 or bf16.
+#[derive(Debug)]
+pub struct Scatter {
+    pub updates: Operand,
+    pub indices: Operand,
+    pub add: bool,
+    pub target: Operand,
+}
+
+/// Sorts the last axis stably, NaN as largest, and keeps as many as the outputs' last axis holds.
+/// Elements where the mask is false do not take part; places left over get index -1 and the
+/// dtype's worst value. At least one output is given.
+#[derive(Debug)]
+pub struct Sort {
+    pub input: Operand,
+    pub mask: Option<Operand>,
+    pub descending: bool,
+    pub values: Option<Operand>,
+    pub indices: Option<Operand>,
+}
+
+impl Sort {
+    /// How many of each line.
+    pub fn kept(&self) -> usize {
+        let output = self.values.as_ref().or(self.indices.as_ref());
+        output.unwrap_or(&self.input).size_from_end(0)
+    }
+}
+
+/// `(a @ b) * scales + bias` for `a` of `[batch.., m, k]` and `b` of `[batch.., k, n]`. The scales,
+/// the bias and the contiguous output are `[batch.., m, n]`.
+///
+/// A float `a` takes a `b` of any dtype that holds floats, with blocks whole along `k` or `n`, or
+/// of i8. Otherwise `a` and `b` have one integer dtype, there are no scales, the bias and the
+/// output are integers, and sums wrap.
+#[derive(Debug)]
+pub struct Matmul {
+    pub a: Operand,
+    pub b: Operand,
+    pub scales: Option<Operand>,
+    pub bias: Option<Operand>,
+    /// Whether `a` may be rounded to int8 or bf16.
+    pub fast: bool,
+    pub output: Operand,
+}
+
+/// Normalises floats along the last axis, then applies the weight and the bias, which are vectors
+/// of any float dtype. No statistic of a row overflows or underflows. May run in place.
+#[derive(Debug)]
+pub struct RowNorm {
+    pub kind: RowNormKind,
+    pub input: Operand,
+    pub weight: Option<Operand>,
+    pub bias: Option<Operand>,
+    pub output: Operand,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowNormKind {
+    Softmax,
+    LogSoftmax,
+    Layer { eps: f64 },
+    Rms { eps: f64 },
+}
+
+/// Attention on floats, in memory that does not grow with `queries * keys`. A query that sees no
+/// key gives zeros. A key or a value that a query does not see has no effect on its result.
+#[derive(Debug)]
+pub struct Attention {
+    /// `[batch.., heads, queries, size]`
+    pub query: Operand,
+    /// `[batch.., key heads, keys, size]`; each head serves `heads / key heads` query heads in a row.
+    pub key: Operand,
+    /// `[batch.., key heads, keys, value size]`
+    pub value: Operand,
+    /// `[batch.., heads, queries, keys]`; bools say what is seen. Floats are added, and -infinity
+    /// hides a key.
+    pub mask: Option<Operand>,
+    /// Query `i` sees key `j` only if `j <= i + offset`. It lies in `-queries..=keys`.
+    pub causal_offset: Option<isize>,
+    pub scale: f64,
+    /// `[batch.., heads, queries, value size]`
+    pub output: Operand,
+}
+
+/// Fills a contiguous float output. Element `i` depends on the seed and `i` alone.
+#[derive(Debug)]
+pub struct Random {
+    pub distribution: Distribution,
+    pub seed: u64,
+    pub output: Operand,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Distribution {
+    /// `high` is never reached, even by rounding to the output's dtype.
+    Uniform {
+        low: f64,
+        high: f64,
+    },
+    Normal {
+        mean: f64,
+        std: f64,
+    },
+}
+
+pub type Operands<'a> = SmallVec<[&'a Operand; 4]>;
+
+/// A kernel's field that holds any number of operands.
+trait Field {
+    fn operands(&self) -> &[Operand];
+}
+
+impl Field for Operand {
+    fn operands(&self) -> &[Operand] {
+        std::slice::from_ref(self)
+    }
+}
+
+impl Field for Option<Operand> {
+    fn operands(&self) -> &[Operand] {
+        self.as_slice()
+    }
+}
+
+impl Field for SmallVec<[Operand; 2]> {
+    fn operands(&self) -> &[Operand] {
+        self
+    }
+}
+
+macro_rules! kernels {
+    ($($name:ident($($input:ident),*) -> ($($output:ident),+);)+) => {
+        #[derive(Debug)]
+        pub enum Kernel {
+            $($name(Box<$name>),)+
+        }
+
+        $(impl From<$name> for Kernel {
+            fn from(kernel: $name) -> Self {
+                Self::$name(Box::new(kernel))
+            }
+        })+
+
+        impl Kernel {
+            pub fn inputs(&self) -> Operands<'_> {
+                let mut all = Operands::new();
+                match self {
+                    $(Self::$name(_kernel) => { $(_kernel.$input.operands().iter().for_each(|x| all.push(x));)* })+
+                }
+                all
+            }
+
+            /// Each is in a slot of its own.
+            pub fn outputs(&self) -> Operands<'_> {
+                let mut all = Operands::new();
+                match self {
+                    $(Self::$name(kernel) => { $(kernel.$output.operands().iter().for_each(|x| all.push(x));)+ })+
+                }
+                all
+            }
+        }
+    };
+}
+
+kernels! {
+    Map(inputs) -> (output);
+    Convert(input) -> (output);
+    Transfer(input) -> (output);
+    Reduce(input) -> (output);
+    Scan(input) -> (output);
+    Gather(table, indices) -> (output);
+    Scatter(updates, indices) -> (target);
+    Sort(input, mask) -> (values, indices);
+    Matmul(a, b, scales, bias) -> (output);
+    Fused(inputs) -> (outputs);
+    RowNorm(input, weight, bias) -> (output);
+    Attention(query, key, value, mask) -> (output);
+    Conv(input, weight, scales, bias) -> (output);
+    Pool(input) -> (output);
+    Resample(input) -> (output);
+    Random() -> (output);
+}
+
+impl Kernel {
+    /// Whether the output may share a buffer with an input that has its very positions. Such a
+    /// kernel has read an input element for the last time before it writes that position.
+    pub fn may_run_in_place(&self) -> bool {
+        matches!(self, Self::Map(_) | Self::Convert(_) | Self::RowNorm(_))
+    }
+
+    /// Roughly how many nanoseconds it takes on one CPU core. Only scheduling depends on this.
+    pub fn cost(&self) -> f64 {
+        let count = |operand: &Operand| operand.layout.count() as f64;
+        let last = |operand: &Operand| *operand.shape().last().unwrap_or(&1) as f64;
+        let touched: f64 = self
+            .inputs()
+            .into_iter()
+            .chain(self.outputs())
+            .map(count)
+            .sum();
+        let products = |count: f64| touched / 4.0 + count / 16.0;
+        match self {
+            Self::Matmul(k) => products(count(&k.output) * last(&k.a)),
+            Self::Fused(k) => {
+                let nodes = k.map.as_ref().map_or(0, |map| map.expr.len());
+                let sums = count(&k.matmul.output);
+                products(sums * (last(&k.matmul.a) + 32.0)) + sums * nodes as f64
+            }
+            Self::Attention(k) => {
+                let keys = k.key.shape()[k.key.rank() - 2] as f64;
+                let queries = count(&k.output) / last(&k.output);
+                products(queries * keys * (last(&k.query) + last(&k.output) + 32.0))
+            }
+            Self::Conv(k) => {
+                products(count(&k.output) * count(&k.weight) / k.weight.shape()[0] as f64)
+            }
+            Self::Pool(k) => {
+                // Each row of results takes whole rows of the input, whatever the stride.
+                let [down, along] = k.windows.map(|window| window.size as f64);
+                let rows = count(&k.output) / last(&k.output);
+                touched + rows * last(&k.input) * down + count(&k.output) * along
+            }
+            Self::Convert(k) if !k.output.dtype.is_plain() => touched * 30.0,
+            Self::Sort(_) | Self::Random(_) | Self::Resample(_) => touched * 10.0,
+            Self::Map(k) => count(&k.output) * k.expr.len() as f64,
+            _ => touched,
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Visits a layout's elements in row-major order, as the fewest evenly strided runs.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::tensor::Layout;
+
+/// A layout whose neighbouring axes are merged wherever strides allow.
+#[derive(Clone, Debug)]
+pub struct Walk {
+    offset: usize,
+    /// Sizes and strides, innermost first. There is at least one.
+    axes: SmallVec<[(usize, isize); 4]>,
+}
+
+impl Walk {
+    pub fn new(layout: &Layout) -> Self {
+        Self::over(layout, 0..layout.rank())
+    }
+
+    /// Walks some of the axes, with the others at index 0.
+    pub fn over(layout: &Layout, chosen: Range<usize>) -> Self {
+        let mut axes: SmallVec<[(usize, isize); 4]> = SmallVec::new();
+        for axis in chosen.rev() {
+            let (size, stride) = (layout.shape()[axis], layout.strides()[axis]);
+            match axes.last_mut() {
+                _ if size == 1 => {}
+                Some((len, step)) if step.checked_mul(*len as isize) == Some(stride) => {
+                    *len *= size;
+                }
+                _ => axes.push((size, stride)),
+            }
+        }
+        if axes.is_empty() {
+            axes.push((1, 1));
+        }
+        let offset = layout.offset();
+        Self { offset, axes }
+    }
+
+    /// Sizes and strides, innermost first.
+    pub fn axes(&self) -> &[(usize, isize)] {
+        &self.axes
+    }
+
+    /// The length of a whole run.
+    pub fn run_len(&self) -> usize {
+        self.axes[0].0
+    }
+
+    /// The distance between a run's elements.
+    pub fn step(&self) -> isize {
+        self.axes[0].1
+    }
+
+    /// Where the element with this row-major index lies.
+    #[inline]
+    pub fn position(&self, mut index: usize) -> usize {
+        let mut position = self.offset as isize;
+        for &(size, stride) in &self.axes {
+            if index < size {
+                return (position + index as isize * stride) as usize;
+            }
+            position += (index % size) as isize * stride;
+            index /= size;
+        }
+        position as usize
+    }
+
+    /// Where `len` elements from this index on start, if they lie in one run.
+    #[inline]
+    pub fn single_run(&self, index: usize, len: usize) -> Option<usize> {
+        let within = self.axes.len() == 1 || index % self.run_len() + len <= self.run_len();
+        within.then(|| self.position(index))
+    }
+
+    /// Cuts `len` elements from this index on into runs, and gives `visit` the position of each
+    /// and which of the `len` it holds.
+    #[inline]
+    pub fn runs(&self, index: usize, len: usize, mut visit: impl FnMut(usize, Range<usize>)) {
+        if len == 0 {
+            return;
+        }
+        let [(run_len, step), (rows, row_stride), ..] = self.axes[..] else {
+            return visit(self.position(index), 0..len);
+        };
+        let (mut skipped, mut row) = (index % run_len, index / run_len % rows);
+        let (mut done, mut start) = (0, self.position(index - skipped));
+        while done < len {
+            if row == rows {
+                (row, start) = (0, self.position(index + done));
+            }
+            let end = len.min(done + run_len - skipped);
+            visit(
+                start.wrapping_add_signed(skipped as isize * step),
+                done..end,
+            );
+            (done, skipped, row) = (end, 0, row + 1);
+            start = start.wrapping_add_signed(row_stride);
+        }
+    }
+}

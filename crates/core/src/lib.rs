@@ -1,0 +1,14 @@
+//! What every other part of Tenside builds on: errors, memory, tensors, kernels, and the interface
+//! that a backend implements.
+
+// From the top layer down. A layer imports only from those below it.
+
+pub mod backend;
+
+pub mod kernel;
+
+pub mod tensor;
+
+pub mod memory;
+
+pub mod error;

@@ -1,0 +1,413 @@
+//! Limits on memory, and the reservations held against them.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::eviction::Evictables;
+use super::footprint::{Footprint, Tier};
+use crate::error::{Error, Result, error};
+
+/// A limit in bytes. What a child reserves also counts against its parent.
+pub struct Budget {
+    owner: &'static str,
+    /// For errors, as in " on cuda:0"; empty for the host.
+    place: String,
+    limit: u64,
+    used: AtomicU64,
+    /// The part of `used` that only a release frees.
+    lasting: AtomicU64,
+    enclosing: Enclosing,
+    /// The same owner's limit on each GPU, and its budgets on those that it has used.
+    gpu_limit: u64,
+    on_gpus: Mutex<Vec<Arc<Budget>>>,
+}
+
+/// What else a budget's bytes count against.
+enum Enclosing {
+    Parent(Arc<Budget>),
+    Host {
+        footprint: Arc<Footprint>,
+        tier: Tier,
+        evictables: Arc<Evictables>,
+    },
+    Gpu(Evictables),
+}
+
+/// Why a reservation does not fit.
+struct Shortage<'a> {
+    /// The budget that is full, or `None` for the host's footprint.
+    budget: Option<&'a Budget>,
+    used: u64,
+    limit: u64,
+    /// What calls in flight hold, and will give back as they end.
+    temporary: u64,
+}
+
+impl Shortage<'_> {
+    fn missing(&self, wanted: u64) -> u64 {
+        self.used.saturating_add(wanted) - self.limit
+    }
+
+    fn into_error(self, wanted: u64) -> Error {
+        let Self { used, limit, .. } = self;
+        let error = match self.budget {
+            Some(Budget { owner, place, .. }) => error!(
+                MemoryLimit,
+                "{wanted} bytes wanted{place}, but the {owner} uses {used} of the {limit} allowed"
+            ),
+            None => error!(
+                MemoryLimit,
+                "{wanted} bytes wanted, but the server uses {used} of the {limit} allowed, counting messages in flight and the heap's overhead"
+            ),
+        };
+        let relief = self.temporary.checked_sub(self.missing(wanted));
+        Error { relief, ..error }
+            .with_figure("wanted_bytes", wanted)
+            .with_figure("used_bytes", used)
+            .with_figure("allowed_bytes", limit)
+    }
+}
+
+impl Budget {
+    /// For the tensors, names and programs in the host's memory.
+    pub fn server(limit: u64) -> Arc<Self> {
+        let enclosing = Enclosing::Host {
+            footprint: Footprint::new(limit),
+            tier: Tier::Tensors,
+            evictables: Arc::default(),
+        };
+        Self::new("server", String::new(), [limit, 0], enclosing)
+    }
+
+    /// For all that the server holds on one GPU.
+    pub fn device(name: impl Display, limit: u64) -> Arc<Self> {
+        let enclosing = Enclosing::Gpu(Evictables::default());
+        Self::new("server", format!(" on {name}"), [limit, 0], enclosing)
+    }
+
+    /// `owner` is what errors call it. The limits are for the host, and for each GPU.
+    pub fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
+        let enclosing = Enclosing::Parent(self.clone());
+        Self::new(owner, self.place.clone(), limits, enclosing)
+    }
+
+    /// A budget with a limit of its own, whose bytes count against the same footprint as this one's.
+    pub(super) fn sibling(&self, limit: u64, tier: Tier) -> Arc<Self> {
+        let Enclosing::Host {
+            footprint,
+            evictables,
+            ..
+        } = &self.enclosing
+        else {
+            unreachable!("only the server's budget on the host has siblings")
+        };
+        let enclosing = Enclosing::Host {
+            footprint: footprint.clone(),
+            tier,
+            evictables: evictables.clone(),
+        };
+        Self::new("server", String::new(), [limit, 0], enclosing)
+    }
+
+    fn new(
+        owner: &'static str,
+        place: String,
+        [limit, gpu_limit]: [u64; 2],
+        enclosing: Enclosing,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            owner,
+            place,
+            limit,
+            used: AtomicU64::new(0),
+            lasting: AtomicU64::new(0),
+            enclosing,
+            gpu_limit,
+            on_gpus: Mutex::default(),
+        })
+    }
+
+    fn parent(&self) -> Option<&Arc<Self>> {
+        match &self.enclosing {
+            Enclosing::Parent(parent) => Some(parent),
+            _ => None,
+        }
+    }
+
+    /// This budget, its parent, and so on.
+    fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |budget| budget.parent().map(Arc::as_ref))
+    }
+
+    /// `None` on a GPU.
+    pub(super) fn footprint(&self) -> Option<&Arc<Footprint>> {
+        match &self.enclosing {
+            Enclosing::Parent(parent) => parent.footprint(),
+            Enclosing::Host { footprint, .. } => Some(footprint),
+            Enclosing::Gpu(_) => None,
+        }
+    }
+
+    pub(super) fn evictables(&self) -> &Evictables {
+        match &self.enclosing {
+            Enclosing::Parent(parent) => parent.evictables(),
+            Enclosing::Host { evictables, .. } => evictables,
+            Enclosing::Gpu(evictables) => evictables,
+        }
+    }
+
+    /// The same owner's budget on the device for which `whole` is the server's.
+    pub fn on(self: &Arc<Self>, whole: &Arc<Self>) -> Arc<Self> {
+        let is_there = |budget: &Arc<Self>| {
+            budget
+                .parent()
+                .is_some_and(|parent| Arc::ptr_eq(parent, whole))
+        };
+        if self.parent().is_none() {
+            return whole.clone();
+        } else if is_there(self) {
+            return self.clone();
+        }
+        let mut known = self.on_gpus.lock();
+        known
+            .iter()
+            .find(|budget| is_there(budget))
+            .cloned()
+            .unwrap_or_else(|| {
+                let budget = whole.child(self.owner, [self.gpu_limit.min(whole.limit), 0]);
+                known.push(budget.clone());
+                budget
+            })
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
+    /// What the host's memory holds besides reservations, measured now.
+    pub fn overhead(&self) -> u64 {
+        let footprint = self.footprint();
+        footprint.map_or(0, |footprint| footprint.measured_overhead())
+    }
+
+    /// Refuses something that will take about `bytes` of the heap for long, with no reservation, if
+    /// the host is too full to take new tensors. It is then measured as overhead.
+    pub fn check_overhead_room(&self, bytes: u64) -> Result<()> {
+        let unlimited = self.sibling(u64::MAX, Tier::Tensors);
+        unlimited.reserve(bytes).map(drop)
+    }
+
+    /// Stalled streams and broken uploads are evicted, if that makes the bytes fit.
+    pub fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
+        let reservation = self.reserve_pooled(bytes)?;
+        if let Some(footprint) = self.footprint() {
+            footprint.shrink_pool();
+        }
+        Ok(reservation)
+    }
+
+    /// As [`Self::reserve`], for bytes that will come from the pool. Its idle buffers stay for now,
+    /// since they may be the ones that are wanted.
+    pub fn reserve_pooled(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
+        if let Err(shortage) = self.take(bytes) {
+            let would_help = |holder: &Self| match shortage.budget {
+                Some(full) => holder.lineage().any(|budget| std::ptr::eq(budget, full)),
+                None => true,
+            };
+            if !self.evictables().evict(shortage.missing(bytes), would_help) {
+                return Err(shortage.into_error(bytes));
+            }
+            // Some of what was evicted is freed only as its call ends, which a retry will see.
+            self.take(bytes).map_err(|shortage| Error {
+                relief: Some(u64::MAX),
+                ..shortage.into_error(bytes)
+            })?;
+        }
+        Ok(Reservation {
+            budget: self.clone(),
+            bytes,
+            is_lasting: false,
+        })
+    }
+
+    fn take(&self, bytes: u64) -> Result<(), Shortage<'_>> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let within = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
+        if let Err(used) = self.used.fetch_update(Relaxed, Relaxed, within) {
+            return Err(Shortage {
+                budget: Some(self),
+                used,
+                limit: self.limit,
+                temporary: used.saturating_sub(self.lasting.load(Relaxed)),
+            });
+        }
+        let taken = match &self.enclosing {
+            Enclosing::Parent(parent) => parent.take(bytes),
+            Enclosing::Host {
+                footprint, tier, ..
+            } => footprint.take(bytes, *tier).map_err(|used| Shortage {
+                budget: None,
+                used,
+                limit: footprint.limit,
+                temporary: (footprint.reserved.load(Relaxed))
+                    .saturating_sub(footprint.lasting.load(Relaxed)),
+            }),
+            Enclosing::Gpu(_) => Ok(()),
+        };
+        if taken.is_err() {
+            self.used.fetch_sub(bytes, Relaxed);
+        }
+        taken
+    }
+
+    /// The counts of used bytes, from this budget's up to the footprint's.
+    fn used_counts(&self) -> impl Iterator<Item = &AtomicU64> {
+        let footprint = self.footprint().map(|footprint| &footprint.reserved);
+        self.lineage().map(|budget| &budget.used).chain(footprint)
+    }
+
+    /// The counts of lasting bytes, from this budget's up to the footprint's.
+    fn lasting_counts(&self) -> impl Iterator<Item = &AtomicU64> {
+        let footprint = self.footprint().map(|footprint| &footprint.lasting);
+        self.lineage()
+            .map(|budget| &budget.lasting)
+            .chain(footprint)
+    }
+}
+
+/// Bytes that count against a budget until this drops.
+pub struct Reservation {
+    budget: Arc<Budget>,
+    bytes: u64,
+    is_lasting: bool,
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    /// Says whether the bytes stay until someone releases them. Nobody is told to wait for those.
+    pub fn set_lasting(&mut self, is_lasting: bool) {
+        if std::mem::replace(&mut self.is_lasting, is_lasting) == is_lasting {
+            return;
+        }
+        for count in self.budget.lasting_counts() {
+            match is_lasting {
+                true => count.fetch_add(self.bytes, Relaxed),
+                false => count.fetch_sub(self.bytes, Relaxed),
+            };
+        }
+    }
+
+    /// Moves some of the bytes into a reservation of their own.
+    pub fn split_off(&mut self, bytes: u64) -> Self {
+        debug_assert!(bytes <= self.bytes, "more was used than was reserved");
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self {
+            budget: self.budget.clone(),
+            bytes,
+            is_lasting: self.is_lasting,
+        }
+    }
+
+    /// Makes it `bytes`, whatever the limits. This is for the reply to a call that has taken effect.
+    pub(super) fn force_to(&mut self, bytes: u64) {
+        debug_assert!(!self.is_lasting);
+        for count in self.budget.used_counts() {
+            count.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        }
+        self.bytes = bytes;
+    }
+
+    /// From now on the bytes count against the server alone.
+    pub fn hand_to_server(&mut self) {
+        while let Some(parent) = self.budget.parent().cloned() {
+            self.budget.used.fetch_sub(self.bytes, Relaxed);
+            if self.is_lasting {
+                self.budget.lasting.fetch_sub(self.bytes, Relaxed);
+            }
+            self.budget = parent;
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if self.bytes == 0 {
+            return;
+        }
+        let lasting = self.budget.lasting_counts().filter(|_| self.is_lasting);
+        for count in lasting.chain(self.budget.used_counts()) {
+            count.fetch_sub(self.bytes, Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_by_the_server_leaves_the_session_as_it_was() {
+        let server = Budget::server(100);
+        let session = server.child("session", [100; 2]);
+        let _other = server.reserve(60).unwrap();
+        let refusal = session.reserve(50).err().unwrap();
+        assert_eq!(refusal.figures["used_bytes"], 60);
+        assert_eq!((session.used(), server.used()), (0, 60));
+    }
+
+    #[test]
+    fn bytes_handed_to_the_server_leave_the_session() {
+        let server = Budget::server(100);
+        let session = server.child("session", [50; 2]);
+        let mut whole = session.reserve(40).unwrap();
+        let mut part = whole.split_off(30);
+        part.hand_to_server();
+        assert_eq!((session.used(), server.used()), (10, 40));
+        drop((whole, part));
+        assert_eq!((session.used(), server.used()), (0, 0));
+    }
+
+    #[test]
+    fn a_refusal_is_temporary_only_if_calls_in_flight_hold_what_is_missing() {
+        let server = Budget::server(100);
+        let mut weights = server.reserve(60).unwrap();
+        weights.set_lasting(true);
+        let _running = server.reserve(30).unwrap();
+        let is_temporary = |bytes| server.reserve(bytes).err().unwrap().is_temporary();
+        assert_eq!([11, 40, 41].map(is_temporary), [true, true, false]);
+        let refusal = server.reserve(20).err().unwrap();
+        assert!(refusal.clone().while_holding(20).is_temporary());
+        assert!(!refusal.while_holding(21).is_temporary());
+    }
+
+    #[test]
+    fn a_full_server_leaves_room_for_messages_and_they_leave_room_for_calls() {
+        const MIB: u64 = 1 << 20;
+        let server = Budget::server(100 * MIB);
+        let messages = server.sibling(u64::MAX, Tier::LargeMessages);
+        let calls = server.sibling(u64::MAX, Tier::ShortCalls);
+        let mut tensors = server.reserve(100 * MIB).unwrap();
+        let _in_flight = messages.reserve(22 * MIB).unwrap();
+        assert!(messages.reserve(1).is_err());
+        assert!(calls.reserve(8 * MIB).is_ok());
+        drop(tensors.split_off(10 * MIB));
+        assert!(server.reserve(1).is_err());
+    }
+}

@@ -1,0 +1,160 @@
+//! Gathers a model's tensors and metadata from its files, and applies the name filter.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tenside_core::error::{Result, ensure};
+use tenside_core::memory::Budget;
+use wildmatch::WildMatch;
+
+use super::quoted::first_few;
+use super::{Charge, Entry, Metadata, Model, Quoted, Source};
+
+/// What the formats' readers add to.
+pub(super) struct Collector<'a> {
+    include: &'a [String],
+    patterns: Vec<WildMatch>,
+    /// Of every tensor so far, wanted or not.
+    names: BTreeSet<String>,
+    /// While a shard is read, the tensors that its index places in it.
+    listed: Option<BTreeSet<String>>,
+    entries: Vec<Entry>,
+    /// The files that the entries are in.
+    files: Vec<(PathBuf, Arc<dyn Source>)>,
+    /// Whether the file that is being read is not the first to have tensors.
+    is_later_file: bool,
+    pub(super) metadata: Metadata,
+    /// For what the model keeps.
+    pub(super) kept: Charge,
+    /// For the patterns and `names`.
+    working: Charge,
+}
+
+impl<'a> Collector<'a> {
+    pub(super) fn new(include: &'a [String], budget: &Arc<Budget>) -> Result<Self> {
+        let mut working = Charge::new(budget);
+        let mut patterns = Vec::new();
+        for pattern in include {
+            // A pattern is a vector of characters, which may have doubled as it grew.
+            working.add_allocation(2 * size_of::<char>() * pattern.len())?;
+            working.push(&mut patterns, WildMatch::new(pattern))?;
+        }
+        Ok(Self {
+            include,
+            patterns,
+            names: BTreeSet::new(),
+            listed: None,
+            entries: Vec::new(),
+            files: Vec::new(),
+            is_later_file: false,
+            metadata: Metadata::new(),
+            kept: Charge::new(budget),
+            working,
+        })
+    }
+
+    /// How many tensors the files have had so far, wanted or not.
+    pub(super) fn tensor_count(&self) -> usize {
+        self.names.len()
+    }
+
+    /// Adds one file's tensors by calling `read`.
+    pub(super) fn read_from(
+        &mut self,
+        path: &Path,
+        source: Arc<dyn Source>,
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let entries_before = self.entries.len();
+        self.is_later_file = !self.names.is_empty();
+        read(self)?;
+        if self.entries.len() > entries_before {
+            self.kept.add_allocation(path.as_os_str().len())?;
+            self.kept.push(&mut self.files, (path.into(), source))?;
+        }
+        Ok(())
+    }
+
+    /// `describe` is told whether the tensor is wanted. If not, it checks what it can. It gives no
+    /// entry for a tensor that is not wanted.
+    pub(super) fn add(
+        &mut self,
+        name: &str,
+        describe: impl FnOnce(bool) -> Result<Option<Entry>>,
+    ) -> Result<()> {
+        let is_listed = self
+            .listed
+            .as_ref()
+            .is_none_or(|names| names.contains(name));
+        if is_listed {
+            self.check_new(name)?;
+            self.working.add_tree_entry::<String>(self.names.len())?;
+            self.names.insert(self.working.copy(name)?);
+        }
+        let matches = |pattern: &WildMatch| pattern.matches(name);
+        let wanted = is_listed && (self.patterns.is_empty() || self.patterns.iter().any(matches));
+        if wanted {
+            self.kept.add_allocation(name.len())?;
+        }
+        let entry =
+            describe(wanted).map_err(|error| error.context(format!("tensor {}", Quoted(name))))?;
+        if let Some(entry) = entry {
+            self.kept.add(super::shape_heap_bytes(&entry.shape))?;
+            self.kept.push(&mut self.entries, entry)?;
+        }
+        Ok(())
+    }
+
+    fn check_new(&self, name: &str) -> Result<()> {
+        let advice = match self.is_later_file && self.listed.is_none() {
+            true => "; if the files are not one model, load each by a name without `-of-`",
+            false => "",
+        };
+        ensure!(
+            !self.names.contains(name),
+            InvalidFile,
+            "there is more than one tensor {}{advice}",
+            Quoted(name)
+        );
+        Ok(())
+    }
+
+    /// The key and the value have been charged to `kept`.
+    pub(super) fn add_metadata(&mut self, key: String, value: String) -> Result<()> {
+        self.kept
+            .add_tree_entry::<(String, String)>(self.metadata.len())?;
+        self.metadata.insert(key, value);
+        Ok(())
+    }
+
+    /// Takes only the `listed` tensors from the file that `read` reads. Gives one that it lacks.
+    pub(super) fn take_listed(
+        &mut self,
+        listed: BTreeSet<String>,
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Option<String>> {
+        self.listed = Some(listed);
+        let mut names = self.listed.iter().flatten();
+        names.try_for_each(|name| self.check_new(name))?;
+        read(self)?;
+        let mut listed = self.listed.take().into_iter().flatten();
+        Ok(listed.find(|name| !self.names.contains(name)))
+    }
+
+    pub(super) fn finish(self) -> Result<Model> {
+        ensure!(
+            self.include.is_empty() || !self.entries.is_empty(),
+            InvalidRequest,
+            "no tensor's name matches [{}]; the first names are [{}]",
+            first_few(self.include),
+            first_few(&self.names)
+        );
+        Ok(Model {
+            entries: self.entries,
+            metadata: self.metadata,
+            files: self.files,
+            _charge: self.kept,
+        })
+    }
+}

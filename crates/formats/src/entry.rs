@@ -1,0 +1,195 @@
+//! One tensor in a file, and the way to its bytes.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::thread;
+
+use parking_lot::Mutex;
+use tenside_core::error::{Error, Result, ensure};
+use tenside_core::tensor::{DType, Shape};
+use zip::ZipArchive;
+
+use super::file_error;
+use super::npz::zip_error;
+use super::section::Section;
+
+/// One huge page.
+const PIECE_BYTES: usize = 2 << 20;
+
+pub struct Entry {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Shape,
+    /// Whether the bytes are those of the tensor with its axes reversed, as in Fortran.
+    pub column_major: bool,
+    pub(super) big_endian: bool,
+    pub(super) place: Place,
+}
+
+pub(super) enum Place {
+    /// From the section's position on.
+    Plain(Section),
+    /// In a member of an archive, after a header of this many bytes.
+    Zipped {
+        archive: ZipArchive<Section>,
+        member: usize,
+        header: u64,
+    },
+}
+
+impl Entry {
+    /// A row-major, little-endian tensor from the section's position on.
+    pub(super) fn plain(name: String, dtype: DType, shape: Shape, section: Section) -> Self {
+        Self {
+            name,
+            dtype,
+            shape,
+            column_major: false,
+            big_endian: false,
+            place: Place::Plain(section),
+        }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.dtype.bytes_for(self.shape.count())
+    }
+
+    /// The shape whose row-major order the bytes follow.
+    pub fn stored_shape(&self) -> Result<Shape> {
+        match self.column_major {
+            true => Shape::new(self.shape.iter().rev().copied()),
+            false => Ok(self.shape.clone()),
+        }
+    }
+
+    /// The file and the offset at which the bytes lie, if they are on this machine and need no
+    /// decoding.
+    pub fn verbatim(&self) -> Option<(&File, u64)> {
+        match &self.place {
+            Place::Plain(section) if !self.big_endian => {
+                Some((section.source.local_file()?, section.position))
+            }
+            _ => None,
+        }
+    }
+
+    /// Tells the file that this tensor will be read, so that a distant one can send it ahead.
+    pub fn announce(&self) -> Result<()> {
+        match &self.place {
+            Place::Plain(section) => {
+                let end = section.position + self.size_bytes() as u64;
+                section.source.will_read(section.position..end);
+            }
+            Place::Zipped {
+                archive, member, ..
+            } => {
+                let mut archive = archive.clone();
+                let raw = archive.by_index_raw(*member).map_err(zip_error)?;
+                let start = raw.data_start().unwrap_or(raw.header_start());
+                let end = start.saturating_add(raw.compressed_size());
+                drop(raw);
+                archive.into_inner().source.will_read(start..end);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads all of the tensor's little-endian bytes, asking `check` between pieces whether to go on.
+    /// Faulting the buffer in takes as long as the copy, so plain bytes are shared among threads.
+    pub fn read_into(
+        &self,
+        buffer: &mut [u8],
+        threads: usize,
+        check: impl Fn() -> Result<()> + Sync,
+    ) -> Result<()> {
+        let helpers = threads.min(buffer.len() / PIECE_BYTES).saturating_sub(1);
+        let mut pieces = buffer.chunks_mut(PIECE_BYTES);
+        let Some((file, start)) = self.verbatim() else {
+            return self.read(|elements| {
+                pieces.try_for_each(|piece| check().and_then(|()| elements.fill(piece)))
+            });
+        };
+        let pieces = Mutex::new(pieces.zip((start..).step_by(PIECE_BYTES)));
+        let work = || {
+            std::iter::from_fn(|| pieces.lock().next()).try_for_each(|(piece, offset)| {
+                check()?;
+                file.read_exact_at(piece, offset).map_err(file_error)
+            })
+        };
+        let outcome = thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
+            work()?;
+            let mut outcomes = helpers.into_iter().map(|helper| helper.join());
+            outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
+        });
+        outcome.map_err(|error| self.blame(error))
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        error.context(format!("tensor {:?}", self.name))
+    }
+
+    /// Lends `use_bytes` a way to read the tensor's little-endian bytes, all of them and in order.
+    pub fn read(&self, use_bytes: impl FnOnce(&mut Elements<'_>) -> Result<()>) -> Result<()> {
+        let swapped = Some(self.dtype.block_bytes()).filter(|_| self.big_endian);
+        let outcome = match &self.place {
+            Place::Plain(section) => use_bytes(&mut Elements {
+                reader: &mut section.clone(),
+                swapped,
+            }),
+            Place::Zipped {
+                archive,
+                member,
+                header,
+            } => (|| {
+                let mut archive = archive.clone();
+                let mut member = archive.by_index(*member).map_err(zip_error)?;
+                io::copy(&mut member.by_ref().take(*header), &mut io::sink())
+                    .map_err(file_error)?;
+                use_bytes(&mut Elements {
+                    reader: &mut member,
+                    swapped,
+                })?;
+                // The member's checksum is tested at its end.
+                let more = member.read(&mut [0]).map_err(file_error)?;
+                ensure!(
+                    more == 0,
+                    InvalidFile,
+                    "it has more bytes than its shape calls for"
+                );
+                Ok(())
+            })(),
+        };
+        outcome.map_err(|error| self.blame(error))
+    }
+}
+
+pub struct Elements<'a> {
+    reader: &'a mut dyn Read,
+    /// The size of elements whose bytes are the other way round.
+    swapped: Option<usize>,
+}
+
+impl Elements<'_> {
+    /// Reads the next bytes, which are a multiple of 8 unless they are the last.
+    pub fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
+        self.reader.read_exact(buffer).map_err(file_error)?;
+        if let Some(size) = self.swapped {
+            buffer.chunks_exact_mut(size).for_each(<[u8]>::reverse);
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a tensor whose bytes would pass the end of its file.
+pub(super) fn check_within(start: u64, size: u64, file_len: u64) -> Result<()> {
+    let end = u128::from(start) + u128::from(size);
+    ensure!(
+        end <= file_len.into(),
+        InvalidFile,
+        "it ends at byte {end}, but the file is cut short at {file_len}"
+    );
+    Ok(())
+}

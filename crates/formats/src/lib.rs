@@ -1,0 +1,106 @@
+//! Reads and writes safetensors, GGUF and NumPy files. Knows only dtypes and shapes.
+
+mod archive_source;
+mod charge;
+mod checkpoint_name;
+mod collector;
+mod conversion;
+mod entry;
+mod folder;
+mod ggml_type;
+mod gguf;
+mod gguf_header;
+mod json;
+mod model;
+mod npy;
+mod npy_descr;
+mod npy_header;
+mod npz;
+mod outline;
+mod parts;
+mod quoted;
+mod replacement;
+mod root;
+mod safetensors;
+mod section;
+mod shard_index;
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+pub use self::charge::Charge;
+pub use self::conversion::Conversion;
+pub use self::entry::{Elements, Entry};
+pub use self::model::Model;
+pub use self::outline::{Item, Outline};
+pub use self::quoted::Quoted;
+pub use self::replacement::Replacement;
+pub use self::root::Root;
+pub use self::section::{Section, Source};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::tensor::{Dims, Shape};
+
+pub type Metadata = BTreeMap<String, String>;
+
+/// The most that a file may say about its tensors. It is the safetensors format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// What a failure to read or write a file means to the caller.
+pub fn file_error(cause: io::Error) -> Error {
+    match cause.kind() {
+        ErrorKind::NotFound | ErrorKind::NotADirectory => {
+            error!(FileNotFound, "there is no such file")
+        }
+        ErrorKind::UnexpectedEof => error!(InvalidFile, "the file is cut short"),
+        ErrorKind::InvalidData => error!(InvalidFile, "the file is damaged: {cause}"),
+        // These come from a decoder, not from the system.
+        ErrorKind::InvalidInput | ErrorKind::Unsupported if cause.raw_os_error().is_none() => {
+            error!(InvalidFile, "{cause}")
+        }
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+            error!(DiskFull, "{cause}")
+        }
+        _ => error!(FileAccessFailed, "{cause}"),
+    }
+}
+
+/// A JSON file's text, without the byte order mark that some editors put first.
+pub fn json_text(bytes: &[u8]) -> Result<&str> {
+    let text = str::from_utf8(bytes)
+        .map_err(|cause| error!(InvalidFile, "JSON must be saved as UTF-8: {cause}"))?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+/// Names the file in an error.
+fn within<T>(path: &Path, outcome: Result<T>) -> Result<T> {
+    outcome.map_err(|error| error.context(format!("{path:?}")))
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension()
+        .is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
+    ensure!(
+        !start.starts_with(b"version https://git-lfs"),
+        InvalidFile,
+        "it is a Git LFS pointer; fetch the file with `git lfs pull`"
+    );
+    Ok(())
+}
+
+/// A shape from the unsigned sizes in a file.
+fn shape_from(sizes: impl ExactSizeIterator<Item = u64>) -> Result<Shape> {
+    Shape::check_rank(sizes.len())?;
+    Shape::new(sizes.map(|size| size as usize)).map_err(|error| error!(InvalidFile, "{error}"))
+}
+
+/// The most that a shape's sizes take outside the `Shape` itself, with the allocator's share.
+pub fn shape_heap_bytes(shape: &Shape) -> usize {
+    match shape.rank() {
+        rank if rank <= Dims::new().inline_size() => 0,
+        rank => 3 * rank * size_of::<usize>(),
+    }
+}

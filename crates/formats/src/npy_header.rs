@@ -1,0 +1,115 @@
+//! The Python literal that starts a .npy file:
+//! `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
+
+use tenside_core::error::{Error, Result, bail, error};
+
+pub(super) struct Header<'a> {
+    /// Such as `<f4`.
+    pub(super) descr: &'a str,
+    pub(super) fortran_order: bool,
+    pub(super) shape: Vec<u64>,
+}
+
+impl<'a> Header<'a> {
+    pub(super) fn parse(text: &'a str) -> Result<Self> {
+        let (mut descr, mut fortran_order, mut shape) = (None, None, None);
+        let mut rest = Rest(text);
+        rest.list(["{", "}"], |rest| {
+            let key = rest.string()?;
+            rest.expect(":")?;
+            match key {
+                "descr" if rest.take("[") => bail!(
+                    InvalidFile,
+                    "it is a structured array; save each field as an array of its own"
+                ),
+                "descr" => descr = Some(rest.string()?),
+                "fortran_order" => fortran_order = Some(rest.boolean()?),
+                "shape" => shape = Some(rest.sizes()?),
+                _ => bail!(InvalidFile, "the header has the unknown key {key:?}"),
+            }
+            Ok(())
+        })?;
+        if !rest.0.trim_ascii().is_empty() {
+            return Err(rest.lacks("its end"));
+        }
+        let missing = |key| error!(InvalidFile, "the header has no {key:?}");
+        Ok(Self {
+            descr: descr.ok_or_else(|| missing("descr"))?,
+            fortran_order: fortran_order.ok_or_else(|| missing("fortran_order"))?,
+            shape: shape.ok_or_else(|| missing("shape"))?,
+        })
+    }
+}
+
+/// The text that is still to be read.
+struct Rest<'a>(&'a str);
+
+impl<'a> Rest<'a> {
+    fn lacks(&self, wanted: &str) -> Error {
+        let found: String = self.0.trim_ascii().chars().take(24).collect();
+        error!(
+            InvalidFile,
+            "the header is damaged: it has {found:?} in place of {wanted}"
+        )
+    }
+
+    /// Passes white space, and then the token if it comes next.
+    fn take(&mut self, token: &str) -> bool {
+        let after = self.0.trim_ascii_start().strip_prefix(token);
+        after.map(|after| self.0 = after).is_some()
+    }
+
+    fn expect(&mut self, token: &str) -> Result<()> {
+        match self.take(token) {
+            true => Ok(()),
+            false => Err(self.lacks(&format!("{token:?}"))),
+        }
+    }
+
+    /// Items between brackets, with a comma after each but perhaps the last.
+    fn list(
+        &mut self,
+        [open, close]: [&str; 2],
+        mut item: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.expect(open)?;
+        while !self.take(close) {
+            item(self)?;
+            if !self.take(",") {
+                return self.expect(close);
+            }
+        }
+        Ok(())
+    }
+
+    /// No key or plain dtype needs an escape.
+    fn string(&mut self) -> Result<&'a str> {
+        let quote = ["'", "\""].into_iter().find(|quote| self.take(quote));
+        let parts = quote.and_then(|quote| self.0.split_once(quote));
+        let (string, after) = parts.ok_or_else(|| self.lacks("a string"))?;
+        self.0 = after;
+        Ok(string)
+    }
+
+    fn boolean(&mut self) -> Result<bool> {
+        match self.take("True") {
+            true => Ok(true),
+            false if self.take("False") => Ok(false),
+            false => Err(self.lacks("True or False")),
+        }
+    }
+
+    fn sizes(&mut self) -> Result<Vec<u64>> {
+        let mut sizes = Vec::new();
+        self.list(["(", ")"], |rest| {
+            let text = rest.0.trim_ascii_start();
+            let (digits, after) =
+                text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
+            sizes.push(digits.parse().map_err(|_| rest.lacks("a size"))?);
+            // Python 2 wrote `3L`.
+            rest.0 = after.strip_prefix('L').unwrap_or(after);
+            Ok(())
+        })?;
+        Ok(sizes)
+    }
+}

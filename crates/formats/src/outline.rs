@@ -1,0 +1,115 @@
+//! Lays out a file that is to be written, so that tensors can then be streamed into it.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use tenside_core::error::{Error, Result, bail, ensure, error};
+use tenside_core::tensor::{DType, Kind, Shape};
+
+use super::{Charge, MAX_HEADER_BYTES, Metadata, Quoted, gguf, has_extension, npy, safetensors};
+
+pub struct Item {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Item {
+    pub fn size_bytes(&self) -> u64 {
+        self.dtype.bytes_for(self.shape.count()) as u64
+    }
+}
+
+pub struct Outline {
+    pub header: Vec<u8>,
+    /// What follows the header: the index of each item, and how many zeros come after its bytes.
+    pub parts: Vec<(usize, usize)>,
+    /// Keep this for as long as the other two.
+    pub charge: Charge,
+}
+
+impl Outline {
+    /// The path's extension chooses the format. The items' names differ. The outline's memory is
+    /// added to `charge`.
+    pub fn new(path: &Path, items: &[Item], metadata: &Metadata, charge: Charge) -> Result<Self> {
+        ensure!(
+            items.iter().all(|item| !item.name.is_empty()),
+            InvalidName,
+            "a tensor would have no name in the file"
+        );
+        match ["safetensors", "gguf", "npy"].map(|extension| has_extension(path, extension)) {
+            [true, ..] => safetensors::outline(items, metadata, charge),
+            [_, true, _] => gguf::outline(items, metadata, charge),
+            [.., true] => npy::outline(items, metadata, charge),
+            _ => bail!(
+                InvalidFile,
+                "{path:?} does not end in .safetensors, .gguf or .npy"
+            ),
+        }
+    }
+}
+
+/// What `write` writes, padded to a multiple of `alignment`. It writes twice, the first time to be
+/// measured, so that a header is charged or refused before it exists.
+pub(super) fn padded_header(
+    write: impl Fn(&mut dyn Write) -> io::Result<()>,
+    alignment: usize,
+    padding: u8,
+    charge: &mut Charge,
+) -> Result<Vec<u8>> {
+    let failed = |cause| error!(Internal, "a header could not be laid out: {cause}");
+    let mut counter = ByteCounter(0);
+    write(&mut counter).map_err(failed)?;
+    let len = counter.0.next_multiple_of(alignment);
+    ensure!(
+        len as u64 <= MAX_HEADER_BYTES,
+        LimitExceeded,
+        "a header of {len} bytes would be past the limit of {MAX_HEADER_BYTES}"
+    );
+    let mut header = Vec::new();
+    charge.make_room(&mut header, len)?;
+    write(&mut header).map_err(failed)?;
+    header.resize(len, padding);
+    Ok(header)
+}
+
+struct ByteCounter(usize);
+
+impl Write for ByteCounter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn lacks(format: &str, Item { name, dtype, .. }: &Item) -> Error {
+    let other = if dtype.kind() == Kind::Block {
+        "GGUF"
+    } else {
+        "safetensors"
+    };
+    error!(
+        InvalidDtype,
+        "{} is {dtype}, which {format} lacks; {other} has it",
+        Quoted(name)
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tenside_core::error::Reason;
+    use tenside_core::memory::Budget;
+
+    #[test]
+    fn a_header_that_no_reader_would_take_is_refused_before_it_is_made() {
+        let write = |out: &mut dyn Write| (0..100_001).try_for_each(|_| out.write_all(&[0; 1000]));
+        let mut charge = Charge::new(&Budget::server(0));
+        let refusal = padded_header(write, 8, 0, &mut charge).unwrap_err();
+        assert_eq!(refusal.reason, Reason::LimitExceeded);
+    }
+}

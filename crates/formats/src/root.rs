@@ -1,0 +1,18 @@
+//! Where a model's paths lead: a volume, this machine's files, or a caller's.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use tenside_core::error::Result;
+
+use super::{Charge, Section};
+
+/// Each call may be a round trip to a caller, who shows only files that can be part of a model.
+pub trait Root {
+    /// Opens a regular file, at its start.
+    fn open(&self, path: &Path) -> Result<Section>;
+
+    /// The names in a folder, or `None` if the path is something else. A server's root
+    /// reserves their memory first, by adding it to `charge` or in a way of its own.
+    fn list(&self, path: &Path, charge: &mut Charge) -> Result<Option<Vec<OsString>>>;
+}

@@ -1,0 +1,219 @@
+//! Products through cuBLASLt. Its matrices are column-major, so it is asked for `b.T @ a.T`.
+
+use std::ffi::c_void;
+
+use cudarc::cublaslt::result::{self as lt, CublasError};
+use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
+use cudarc::cublaslt::sys::{
+    self, cublasComputeType_t as ComputeType, cublasStatus_t as Status, cudaDataType,
+};
+use cudarc::driver::sys::{CUdeviceptr, CUstream};
+use tenside_core::error::{Error, Result, error};
+use tenside_core::kernel::{Operand, Slot};
+use tenside_core::tensor::DType;
+
+use super::context::Handle;
+use crate::launches::{Gemm, Matrices};
+
+type Outcome<T = ()> = Result<T, CublasError>;
+
+/// A descriptor, and the functions that set its attributes and destroy it.
+struct Descriptor<T: Copy, A> {
+    raw: T,
+    set: unsafe fn(T, A, *const c_void, usize) -> Outcome,
+    destroy: unsafe fn(T) -> Outcome,
+}
+
+impl<T: Copy, A> Descriptor<T, A> {
+    fn set<V: Copy>(&self, attribute: A, value: V) -> Outcome {
+        // SAFETY: the descriptor lives, and cuBLASLt refuses a value of the wrong size.
+        unsafe {
+            (self.set)(
+                self.raw,
+                attribute,
+                (&raw const value).cast(),
+                size_of::<V>(),
+            )
+        }
+    }
+}
+
+impl<T: Copy, A> Drop for Descriptor<T, A> {
+    fn drop(&mut self) {
+        // SAFETY: a product that has been queued no longer reads its descriptors.
+        let _ = unsafe { (self.destroy)(self.raw) };
+    }
+}
+
+fn data_type(dtype: DType) -> cudaDataType {
+    match dtype {
+        DType::F16 => cudaDataType::CUDA_R_16F,
+        DType::Bf16 => cudaDataType::CUDA_R_16BF,
+        DType::F64 => cudaDataType::CUDA_R_64F,
+        _ => cudaDataType::CUDA_R_32F,
+    }
+}
+
+/// The matrices as they lie in memory. Read by columns, row-major ones are transposed already.
+fn layout(
+    matrices: &Matrices,
+) -> Outcome<Descriptor<sys::cublasLtMatrixLayout_t, sys::cublasLtMatrixLayoutAttribute_t>> {
+    let operand = &matrices.operand;
+    let sizes = if matrices.row_major { [0, 1] } else { [1, 0] };
+    let [rows, columns] = sizes.map(|from_end| operand.size_from_end(from_end) as u64);
+    let layout = Descriptor {
+        raw: lt::create_matrix_layout(
+            data_type(operand.dtype),
+            rows,
+            columns,
+            matrices.lead as i64,
+        )?,
+        set: lt::set_matrix_layout_attribute,
+        destroy: lt::destroy_matrix_layout,
+    };
+    layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, matrices.count as i32)?;
+    layout.set(
+        CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+        matrices.spacing as i64,
+    )?;
+    Ok(layout)
+}
+
+fn explain(CublasError(status): CublasError) -> Error {
+    match status {
+        Status::CUBLAS_STATUS_ALLOC_FAILED => error!(MemoryLimit, "cuBLASLt is out of memory"),
+        Status::CUBLAS_STATUS_NOT_INITIALIZED => error!(InvalidDevice, "cuBLASLt cannot start"),
+        _ => error!(Internal, "cuBLASLt answers {status:?}"),
+    }
+}
+
+/// Is kept until the process ends.
+pub(super) struct Blas(Handle<sys::cublasLtHandle_t>);
+
+impl Blas {
+    /// The context is bound, here and for each product.
+    pub(super) fn new() -> Result<Self> {
+        lt::create_handle()
+            .map(|handle| Self(Handle(handle)))
+            .map_err(explain)
+    }
+
+    /// Queues the product, or says that cuBLASLt has no way to.
+    pub(super) fn multiply(
+        &self,
+        gemm: &Gemm,
+        locate: &dyn Fn(Slot) -> CUdeviceptr,
+        stream: Handle<CUstream>,
+    ) -> Result<bool> {
+        let address = |x: &Operand| locate(x.slot) + x.dtype.bytes_for(x.layout.offset()) as u64;
+        match self.attempt(gemm, address, stream) {
+            Err(CublasError(Status::CUBLAS_STATUS_NOT_SUPPORTED)) => Ok(false),
+            outcome => outcome.map(|()| true).map_err(explain),
+        }
+    }
+
+    fn attempt(
+        &self,
+        gemm: &Gemm,
+        address: impl Fn(&Operand) -> CUdeviceptr,
+        stream: Handle<CUstream>,
+    ) -> Outcome {
+        let (compute, scale, one): (_, _, *const c_void) = match gemm.a.operand.dtype {
+            DType::F64 => (
+                ComputeType::CUBLAS_COMPUTE_64F,
+                DType::F64,
+                std::ptr::from_ref(&1f64).cast(),
+            ),
+            dtype => {
+                let rounds = gemm.fast && dtype == DType::F32;
+                let compute = if rounds {
+                    ComputeType::CUBLAS_COMPUTE_32F_FAST_TF32
+                } else {
+                    ComputeType::CUBLAS_COMPUTE_32F
+                };
+                (compute, DType::F32, std::ptr::from_ref(&1f32).cast())
+            }
+        };
+        let zero = std::ptr::from_ref(&0u64).cast();
+        let product = Descriptor {
+            raw: lt::create_matmul_desc(compute, data_type(scale))?,
+            set: lt::set_matmul_desc_attribute,
+            destroy: lt::destroy_matmul_desc,
+        };
+        // CUBLAS_OP_N is 0, and CUBLAS_OP_T is 1.
+        product.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(!gemm.b.row_major))?;
+        product.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(!gemm.a.row_major))?;
+        if let Some(bias) = &gemm.bias {
+            product.set(
+                CUBLASLT_MATMUL_DESC_EPILOGUE,
+                sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32,
+            )?;
+            product.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(bias))?;
+        }
+
+        let wishes = Descriptor {
+            raw: lt::create_matmul_pref()?,
+            set: lt::set_matmul_pref_attribute,
+            destroy: lt::destroy_matmul_pref,
+        };
+        wishes.set(
+            CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            gemm.workspace.count() as u64,
+        )?;
+        // The other ways to split a sum round its parts to the output's dtype.
+        let in_full = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+        wishes.set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_full as u32)?;
+        for (attribute, matrices) in [
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &gemm.b),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &gemm.a),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &gemm.output),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &gemm.output),
+        ] {
+            let spacing = matrices.operand.dtype.bytes_for(matrices.spacing) as u64;
+            wishes.set(
+                attribute,
+                1u32 << (address(&matrices.operand) | spacing | 256).trailing_zeros(),
+            )?;
+        }
+
+        let (first, second, output) = (layout(&gemm.b)?, layout(&gemm.a)?, layout(&gemm.output)?);
+        let [b, a, result, workspace] = [
+            &gemm.b.operand,
+            &gemm.a.operand,
+            &gemm.output.operand,
+            &gemm.workspace,
+        ]
+        .map(|operand| address(operand) as *mut c_void);
+        let (handle, product, layouts) =
+            (self.0.0, product.raw, [first.raw, second.raw, output.raw]);
+        let [first, second, output] = layouts;
+        // SAFETY: the descriptors live to the end of this function, and describe buffers that last until
+        // the stream has done this. With a factor of zero, the output is not read.
+        unsafe {
+            let found = lt::get_matmul_algo_heuristic(
+                handle, product, first, second, output, output, wishes.raw,
+            )?;
+            let size = gemm.workspace.count();
+            lt::matmul(
+                handle,
+                product,
+                one,
+                zero,
+                b,
+                first,
+                a,
+                second,
+                result,
+                output,
+                result,
+                output,
+                &found.algo,
+                workspace,
+                size,
+                stream.0.cast(),
+            )
+        }
+    }
+}

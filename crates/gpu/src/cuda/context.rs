@@ -1,0 +1,205 @@
+//! Finds NVIDIA's libraries and GPUs, and says what the driver's failures mean.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::tensor::Device;
+use tokio_util::sync::CancellationToken;
+
+use crate::launches::{Loss, card_is_full};
+
+/// One of the driver's or a library's opaque pointers.
+#[derive(Clone, Copy)]
+pub(super) struct Handle<T>(pub(super) T);
+
+// SAFETY: CUDA's contexts, streams, events, modules and pools, and cuBLASLt's handle, may be used
+// from any thread.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+/// The text of a result, without asking a driver that may be too broken to answer.
+fn name_of(result: CUresult) -> String {
+    format!("{result:?}")
+}
+
+fn unusable(result: CUresult) -> Error {
+    if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+        return error!(MemoryLimit, "the card is too full to be opened");
+    }
+    error!(
+        InvalidDevice,
+        "the NVIDIA driver answers {}",
+        name_of(result)
+    )
+}
+
+/// The value that a call writes through its first argument.
+///
+/// # Safety
+/// `call` writes a valid value whenever it reports success.
+unsafe fn answer<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult> {
+    let mut value = MaybeUninit::uninit();
+    match call(value.as_mut_ptr()) {
+        // SAFETY: the caller's promise.
+        CUresult::CUDA_SUCCESS => Ok(unsafe { value.assume_init() }),
+        failure => Err(failure),
+    }
+}
+
+/// What NVIDIA calls each GPU. It makes no context, and so takes no memory on any.
+pub(super) fn names() -> Result<Vec<String>> {
+    static NAMES: OnceLock<Vec<String>> = OnceLock::new();
+    if let Some(names) = NAMES.get() {
+        return Ok(names.clone());
+    }
+    // SAFETY: the library is looked for before it is called, and each call gets room for its answer.
+    unsafe {
+        ensure!(
+            sys::is_culib_present(),
+            InvalidDevice,
+            "there is no NVIDIA driver here: libcuda.so.1 was not found"
+        );
+        sys::cuInit(0)
+            .result()
+            .map_err(|failure| unusable(failure.0))?;
+        let name = |ordinal| {
+            let device = answer(|device| sys::cuDeviceGet(device, ordinal))?;
+            let mut name = [0; 256];
+            let result = sys::cuDeviceGetName(name.as_mut_ptr(), 255, device).result();
+            result.map_err(|failure| failure.0)?;
+            Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
+        };
+        let count = answer(|count| sys::cuDeviceGetCount(count)).map_err(unusable)?;
+        let names = (0..count)
+            .map(name)
+            .collect::<Result<_, _>>()
+            .map_err(unusable)?;
+        Ok(NAMES.get_or_init(|| names).clone())
+    }
+}
+
+/// A GPU's primary context, which is kept until the process ends.
+pub(super) struct Context {
+    pub(super) device: Device,
+    pub(super) raw_device: sys::CUdevice,
+    raw: Handle<sys::CUcontext>,
+    loss: Loss,
+}
+
+impl Context {
+    pub(super) fn open(ordinal: u16, any_lost: CancellationToken) -> Result<Self> {
+        let count = names()?.len();
+        ensure!(
+            usize::from(ordinal) < count,
+            InvalidDevice,
+            "the NVIDIA driver shows {count} GPUs, which count from cuda:0"
+        );
+        // SAFETY: `names` has started the driver, and each call gets room for its answer.
+        unsafe {
+            let libraries = [
+                ("libnvrtc", cudarc::nvrtc::sys::is_culib_present()),
+                ("libcublasLt", cudarc::cublaslt::sys::is_culib_present()),
+            ];
+            for (library, is_present) in libraries {
+                ensure!(
+                    is_present,
+                    InvalidDevice,
+                    "{library}.so.13 or .12 was not found; install it, or add its folder to LD_LIBRARY_PATH"
+                );
+            }
+            let version = answer(|version| sys::cuDriverGetVersion(version)).map_err(unusable)?;
+            ensure!(
+                version >= 12_000,
+                InvalidDevice,
+                "the NVIDIA driver is older than CUDA 12"
+            );
+            // The loader may have found a stale toolkit's first.
+            let mut nvrtc_major = 0;
+            let _ = cudarc::nvrtc::sys::nvrtcVersion(&mut nvrtc_major, &mut 0);
+            let blas_major = (cudarc::cublaslt::sys::cublasLtGetVersion() / 10_000) as i32;
+            for (library, major) in [("libnvrtc", nvrtc_major), ("libcublasLt", blas_major)] {
+                let newest = version / 1000;
+                ensure!(
+                    (12..=newest).contains(&major),
+                    InvalidDevice,
+                    "the {library} that was found is of CUDA {major}, and must be of 12 to {newest}, the driver's; a plain {library}.so is tried first"
+                );
+            }
+            let raw_device =
+                answer(|device| sys::cuDeviceGet(device, ordinal.into())).map_err(unusable)?;
+            let raw = answer(|context| sys::cuDevicePrimaryCtxRetain(context, raw_device));
+            let context = Self {
+                device: Device::Cuda(ordinal),
+                raw_device,
+                raw: Handle(raw.map_err(unusable)?),
+                loss: Loss::new(Device::Cuda(ordinal), any_lost),
+            };
+            ensure!(
+                context
+                    .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?
+                    != 0,
+                InvalidDevice,
+                "it has no stream-ordered memory pools"
+            );
+            context.bind().map(|()| context)
+        }
+    }
+
+    /// Makes this thread's next calls go to this GPU.
+    pub(super) fn bind(&self) -> Result<()> {
+        self.loss.check()?;
+        // SAFETY: the context is never released.
+        self.check(unsafe { sys::cuCtxSetCurrent(self.raw.0) })
+    }
+
+    pub(super) fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
+        // SAFETY: it writes the value.
+        unsafe { self.ask(|value| sys::cuDeviceGetAttribute(value, attribute, self.raw_device)) }
+    }
+
+    pub(super) fn free_bytes(&self) -> Result<u64> {
+        // SAFETY: it writes both figures.
+        unsafe { self.ask(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }.map(|free| free as u64)
+    }
+
+    pub(super) fn new_stream(&self) -> Result<Handle<sys::CUstream>> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: it writes the stream.
+        unsafe { self.ask(|stream| sys::cuStreamCreate(stream, flags)) }.map(Handle)
+    }
+
+    /// # Safety
+    /// As for [`answer`].
+    pub(super) unsafe fn ask<T>(&self, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+        // SAFETY: the caller's promise.
+        unsafe { answer(call) }.map_err(|failure| self.explain(failure))
+    }
+
+    pub(super) fn check(&self, result: CUresult) -> Result<()> {
+        result.result().map_err(|failure| self.explain(failure.0))
+    }
+
+    fn explain(&self, failure: CUresult) -> Error {
+        use CUresult::*;
+        let (device, name) = (self.device, name_of(failure));
+        match failure {
+            CUDA_ERROR_OUT_OF_MEMORY => card_is_full(device),
+            CUDA_ERROR_INVALID_VALUE
+            | CUDA_ERROR_INVALID_HANDLE
+            | CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {
+                tracing::error!(%device, failure = name, "the driver refused a call");
+                error!(Internal, "{device} answers {name}")
+            }
+            CUDA_ERROR_INVALID_IMAGE | CUDA_ERROR_NO_BINARY_FOR_GPU => error!(
+                InvalidDevice,
+                "{device} answers {name}; NVRTC may be of a later CUDA than the driver"
+            ),
+            // After a fault, or a failure of the hardware, a context takes no more work.
+            _ => self.loss.declare(&name),
+        }
+    }
+}

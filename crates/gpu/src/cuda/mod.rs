@@ -1,0 +1,92 @@
+//! The CUDA backend. NVIDIA's libraries are loaded when a GPU is first asked for.
+
+#![allow(unsafe_code)]
+
+mod blas;
+mod compiler;
+mod context;
+mod lane;
+mod memory;
+mod queue;
+mod source;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tenside_core::backend::{Backend, Listing, Queue};
+use tenside_core::error::Result;
+use tenside_core::kernel::Kernel;
+use tenside_core::memory::Budget;
+use tenside_core::tensor::Device;
+use tokio_util::sync::CancellationToken;
+
+use self::blas::Blas;
+use self::compiler::Compiler;
+use self::context::Context;
+use self::lane::Lane;
+use self::memory::Memory;
+use self::queue::CudaQueue;
+use crate::launches::{Abilities, Job};
+
+const ABILITIES: Abilities = Abilities {
+    blas: true,
+    quick_f64: true,
+    wide_tiles: false,
+};
+
+struct Cuda {
+    context: Arc<Context>,
+    budget: Arc<Budget>,
+    memory: Arc<Memory>,
+    compiler: Compiler,
+    blas: Blas,
+    /// There are as many in all as queues have run at once.
+    idle_lanes: Mutex<Vec<Lane>>,
+}
+
+pub fn list() -> impl Iterator<Item = Listing> {
+    let names = context::names().unwrap_or_default();
+    (0..).zip(names).map(|(ordinal, description)| Listing {
+        device: Device::Cuda(ordinal),
+        description,
+        ..Listing::default()
+    })
+}
+
+/// `lost` is set if the GPU ever fails.
+pub fn open(
+    ordinal: u16,
+    memory_limit: Option<u64>,
+    lost: CancellationToken,
+) -> Result<Arc<dyn Backend>> {
+    let context = Arc::new(Context::open(ordinal, lost)?);
+    // The model server has the rest of the card, and may yet want more.
+    let limit = memory_limit.map_or_else(|| context.free_bytes().map(|free| free / 5 * 4), Ok)?;
+    let cuda = Cuda {
+        budget: Budget::device(context.device, limit),
+        memory: Memory::new(context.clone(), limit)?,
+        compiler: Compiler::new(context.clone())?,
+        blas: Blas::new()?,
+        idle_lanes: Mutex::default(),
+        context,
+    };
+    Ok(Arc::new(cuda))
+}
+
+impl Backend for Cuda {
+    fn device(&self) -> Device {
+        self.context.device
+    }
+
+    fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    fn prepare(&self, kernel: &Kernel) -> Result<usize> {
+        Ok(Job::new(kernel, ABILITIES)?.scratch_bytes())
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue + '_>> {
+        Ok(Box::new(CudaQueue::new(self)?))
+    }
+}

@@ -1,0 +1,148 @@
+//! A launch as CUDA C++, and its arguments as the bytes of the struct that the source declares.
+
+use std::fmt::Write;
+
+use cudarc::driver::sys::CUdeviceptr;
+use tenside_core::kernel::Slot;
+use tenside_core::tensor::DType;
+
+use crate::launches::{Argument, Elements, Launch, THREADS, TILE, Template, Value, View};
+
+macro_rules! kernels {
+    ($($file:literal),+) => {
+        concat!($(include_str!(concat!("kernels/", $file, ".cu"))),+)
+    };
+}
+
+const PRELUDE: &str = kernels!("numbers", "blocks", "views", "functions", "threads");
+
+/// What a view has in place of a dtype's number.
+const CONSTANT: usize = DType::ALL.len();
+const ABSENT: usize = CONSTANT + 1;
+
+/// The entry point's name, and the source that follows the arguments' declaration.
+pub(super) fn template(template: Template) -> (&'static str, &'static str) {
+    match template {
+        Template::Map => ("map", kernels!("map")),
+        Template::Fold => ("fold", kernels!("segments", "range_guards", "fold")),
+        Template::Scan => ("scan", kernels!("scan")),
+        Template::Gather => ("gather", kernels!("indices", "gather")),
+        Template::Scatter => ("scatter", kernels!("indices", "scatter")),
+        Template::SortRuns => ("sort_runs", kernels!("entries", "sort_runs")),
+        Template::SortMerge => ("sort_merge", kernels!("entries", "sort_merge")),
+        Template::SortEmit => ("sort_emit", kernels!("entries", "sort_emit")),
+        Template::RowNorm => ("row_norm", kernels!("row_norm")),
+        Template::Product => ("product", kernels!("tiles", "epilogue", "product")),
+        Template::Dots => ("dots", kernels!("epilogue", "dots")),
+        Template::Conv => ("conv", kernels!("tiles", "epilogue", "conv")),
+        Template::Attention => ("attention", kernels!("tiles", "attention")),
+        Template::Pool => ("pool", kernels!("pool")),
+        Template::Resample => ("resample", kernels!("resample")),
+        Template::Draw => ("draw", kernels!("draw")),
+    }
+}
+
+fn label(dtype: DType) -> String {
+    dtype.name().to_uppercase()
+}
+
+fn view_type(view: &View, specialised: bool) -> String {
+    let ranks = format!("{}, {}", view.outer.len(), view.inner.len());
+    let is_dense = specialised && matches!(view.inner[..], [(_, 1)]);
+    match view.elements {
+        Elements::Stored(_, dtype) if dtype.block_len() > 1 => {
+            let (length, bytes) = (dtype.block_len(), dtype.block_bytes());
+            format!(
+                "View<{}, {ranks}, {is_dense}, {length}, {bytes}>",
+                label(dtype)
+            )
+        }
+        _ if !specialised => format!("View<ANY, {ranks}>"),
+        Elements::Stored(_, dtype) => format!("View<{}, {ranks}, {is_dense}>", label(dtype)),
+        Elements::Constant => format!("View<CONSTANT, {ranks}>"),
+        Elements::Absent => format!("View<ABSENT, {ranks}>"),
+    }
+}
+
+/// The definitions that the map template needs.
+fn formula(values: &[Value]) -> String {
+    let (mut body, mut inputs) = (String::new(), Vec::new());
+    for (nth, value) in values.iter().enumerate() {
+        let value = match value {
+            Value::Element => {
+                inputs.push(format!("p.x{nth}.get<T>(i)"));
+                format!("x[{}]", inputs.len() - 1)
+            }
+            Value::Position => "T(position)".into(),
+            Value::Call(function, operands) => format!("{function}({})", Value::names(operands)),
+        };
+        let _ = write!(body, "T v{nth} = {value}; ");
+    }
+    format!(
+        "#define INPUT_COUNT {}\n#define INPUTS {}\n#define BODY {body}return v{};\n",
+        inputs.len().max(1),
+        inputs.join(", "),
+        values.len() - 1
+    )
+}
+
+/// The part of the source that tells one variant from another.
+pub(super) fn variant(launch: &Launch) -> String {
+    let mut text = format!("// {}\n", template(launch.template).0);
+    for (name, value) in &launch.defines {
+        let _ = writeln!(text, "#define {name} {value}");
+    }
+    if !launch.formula.is_empty() {
+        text += &formula(&launch.formula);
+    }
+    text += "struct Arguments {\n";
+    for (name, argument) in &launch.arguments {
+        let _ = match argument {
+            Argument::Setting(value) if launch.specialised => {
+                writeln!(text, "    static constexpr i64 {name} = {value};")
+            }
+            Argument::Setting(_) | Argument::Integer(_) => writeln!(text, "    i64 {name};"),
+            Argument::Float(_) => writeln!(text, "    f64 {name};"),
+            Argument::View(view) => {
+                writeln!(text, "    {} {name};", view_type(view, launch.specialised))
+            }
+        };
+    }
+    if launch.bounds.is_some() {
+        text += "    u64* report;\n    u64 ticket;\n";
+    }
+    text + "};\n"
+}
+
+pub(super) fn whole(launch: &Launch) -> String {
+    let dtypes: Vec<_> = DType::ALL.iter().copied().map(label).collect();
+    format!(
+        "enum {{ {}, CONSTANT, ABSENT, ANY }};\nconstexpr int THREADS = {THREADS}, TILE = {TILE};\n{PRELUDE}{}{}",
+        dtypes.join(", "),
+        variant(launch),
+        template(launch.template).1
+    )
+}
+
+/// Every field has 8 bytes, so there is no padding. The report and the ticket are left to the caller.
+pub(super) fn arguments(launch: &Launch, locate: &dyn Fn(Slot) -> CUdeviceptr) -> Vec<u64> {
+    let mut words = Vec::with_capacity(128);
+    for (_, argument) in &launch.arguments {
+        match argument {
+            Argument::Setting(_) if launch.specialised => {}
+            Argument::Setting(value) | Argument::Integer(value) => words.push(*value as u64),
+            Argument::Float(value) => words.push(value.to_bits()),
+            Argument::View(view) => {
+                let (address, dtype) = match view.elements {
+                    Elements::Stored(slot, dtype) => (locate(slot), dtype as usize),
+                    Elements::Constant => (0, CONSTANT),
+                    Elements::Absent => (0, ABSENT),
+                };
+                words.extend([address, dtype as u64, view.offset as u64]);
+                let axes = view.outer.iter().chain(&view.inner);
+                words.extend(axes.flat_map(|&(size, stride)| [size as u64, stride as u64]));
+            }
+        }
+    }
+    words
+}

@@ -1,0 +1,34 @@
+//! Indices that launches find out of range, which the host hears of only when it waits.
+
+use tenside_core::backend::index_out_of_range;
+use tenside_core::error::Result;
+use tenside_core::kernel::Blame;
+use tenside_core::tensor::DType;
+
+use super::Bounds;
+
+/// The ticket of the first launch that met an index out of range, or 0, and then that index.
+pub(crate) type Report = [u64; 2];
+
+/// One queue's launches that check indices.
+#[derive(Default)]
+pub(crate) struct Guards(Vec<(Bounds, Blame)>);
+
+impl Guards {
+    /// What the next such launch leaves in the report. Tickets count from 1.
+    pub(crate) fn ticket(&mut self, bounds: Bounds, blame: Blame) -> u64 {
+        self.0.push((bounds, blame));
+        self.0.len() as u64
+    }
+
+    pub(crate) fn judge(&self, report: Report) -> Result<()> {
+        let [ticket @ (1..), index] = report else {
+            return Ok(());
+        };
+        let (Bounds { dtype, length }, blame) = self.0[ticket as usize - 1];
+        Err(blame.apply(match dtype {
+            DType::U64 => index_out_of_range(index, length),
+            _ => index_out_of_range(index as i64, length),
+        }))
+    }
+}

@@ -1,0 +1,113 @@
+//! Elementwise expressions, of which a conversion is the simplest.
+
+use smallvec::smallvec;
+use tenside_core::kernel::{BinaryFn, Compute, Map, Node, Operand, Scalar, UnaryFn};
+use tenside_core::tensor::DType;
+
+use super::{Launch, THREADS, Template, Value, bits};
+
+pub(super) fn map(map: &Map) -> Launch {
+    evaluate(map, false)
+}
+
+pub(super) fn convert(input: &Operand, output: &Operand, saturate: bool) -> Launch {
+    let moves_bits = input.dtype == output.dtype && input.dtype != DType::Bool && !saturate;
+    let [input, output] = [input, output].map(|x| if moves_bits { bits(x) } else { x.clone() });
+    let map = Map {
+        expr: smallvec![Node::Input(0)],
+        compute: Compute::of(input.dtype),
+        inputs: smallvec![input],
+        output,
+    };
+    evaluate(&map, saturate)
+}
+
+/// Constants are passed as inputs, so that their values need no variants of their own.
+fn evaluate(map: &Map, saturate: bool) -> Launch {
+    let count = map.output.count();
+    let mut launch = Launch::new(Template::Map, count);
+    for (nth, node) in map.expr.iter().enumerate() {
+        let value = match *node {
+            Node::Input(which) => {
+                launch = launch.flat(format!("x{nth}"), &map.inputs[which]);
+                Value::Element
+            }
+            Node::Constant(value) => {
+                launch = launch.constant(format!("x{nth}"), constant_bits(value, map.compute));
+                Value::Element
+            }
+            Node::Position => Value::Position,
+            Node::Unary(function, x) => Value::Call(unary_name(function), smallvec![x]),
+            Node::Binary(function, a, b) => Value::Call(binary_name(function), smallvec![a, b]),
+            Node::Select(condition, a, b) => Value::Call("choose", smallvec![condition, a, b]),
+        };
+        launch.formula.push(value);
+    }
+    let each = if launch.specialised { 8 } else { 1 };
+    launch
+        .define("T", map.compute.dtype())
+        .define("EACH", each)
+        .flat("output", &map.output)
+        .size("count", count)
+        .setting("saturate", saturate)
+        .blocks(count.div_ceil(each * THREADS))
+}
+
+fn constant_bits(value: Scalar, compute: Compute) -> i64 {
+    match (compute, value) {
+        (Compute::F32, Scalar::Int(value)) => f64::from(value as f32).to_bits() as i64,
+        (Compute::F32 | Compute::F64, _) => value.to_f64().to_bits() as i64,
+        (_, Scalar::Int(value)) => value as i64,
+        (Compute::I64, Scalar::Float(value)) => value as i64,
+        (Compute::U64, Scalar::Float(value)) => value as u64 as i64,
+    }
+}
+
+fn unary_name(function: UnaryFn) -> &'static str {
+    match function {
+        UnaryFn::Negative => "negative",
+        UnaryFn::Abs => "magnitude",
+        UnaryFn::Sign => "sign_of",
+        UnaryFn::IsFinite => "is_finite",
+        UnaryFn::Sqrt => "sqrt",
+        UnaryFn::Rsqrt => "rsqrt",
+        UnaryFn::Reciprocal => "reciprocal",
+        UnaryFn::Exp => "exp",
+        UnaryFn::Expm1 => "expm1",
+        UnaryFn::Log => "log",
+        UnaryFn::Log1p => "log1p",
+        UnaryFn::Sin => "sin",
+        UnaryFn::Cos => "cos",
+        UnaryFn::Tanh => "tanh",
+        UnaryFn::Erf => "erf",
+        UnaryFn::Floor => "floor",
+        UnaryFn::Ceil => "ceil",
+        UnaryFn::Round => "rint",
+        UnaryFn::Sigmoid => "sigmoid",
+        UnaryFn::Silu => "silu",
+        UnaryFn::Gelu => "gelu",
+        UnaryFn::GeluTanh => "gelu_tanh",
+    }
+}
+
+fn binary_name(function: BinaryFn) -> &'static str {
+    match function {
+        BinaryFn::Add => "add",
+        BinaryFn::Subtract => "subtract",
+        BinaryFn::Multiply => "multiply",
+        BinaryFn::Divide => "divide",
+        BinaryFn::DivideByWide => "divide_by_wide",
+        BinaryFn::FloorDivide => "floor_divide",
+        BinaryFn::Remainder => "floor_remainder",
+        BinaryFn::Pow => "power",
+        BinaryFn::Maximum => "maximum",
+        BinaryFn::Minimum => "minimum",
+        BinaryFn::Equal => "equal",
+        BinaryFn::NotEqual => "not_equal",
+        BinaryFn::Less => "less",
+        BinaryFn::LessEqual => "less_equal",
+        BinaryFn::And => "both",
+        BinaryFn::Or => "either",
+        BinaryFn::Xor => "only_one",
+    }
+}

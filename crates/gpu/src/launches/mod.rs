@@ -1,0 +1,169 @@
+//! What every GPU API shares: each kernel as launches of a few templates, with its scratch space, and
+//! the bookkeeping around those launches.
+
+mod attention;
+mod fold;
+mod guards;
+mod idle;
+mod index;
+mod launch;
+mod loss;
+mod map;
+mod matmul;
+mod random;
+mod row_norm;
+mod sort;
+mod variants;
+mod window;
+
+pub(super) use self::guards::{Guards, Report};
+pub(super) use self::idle::Idle;
+pub(super) use self::launch::{
+    Argument, Bounds, Elements, Launch, THREADS, TILE, Template, Value, View,
+};
+pub(super) use self::loss::{Loss, card_is_full};
+pub(super) use self::matmul::{Gemm, Matrices};
+pub(super) use self::variants::Variants;
+use tenside_core::backend::{Buffers, Queue};
+use tenside_core::error::Result;
+use tenside_core::kernel::{Compute, Kernel, Operand, Slot};
+use tenside_core::memory::Buffer;
+use tenside_core::tensor::{DType, Layout, Shape};
+
+/// Where the APIs differ.
+#[derive(Clone, Copy)]
+pub(super) struct Abilities {
+    /// Whether it has a library for [`Step::Gemm`].
+    pub(super) blas: bool,
+    /// Whether f64 is quick enough to hold the totals of narrower floats.
+    pub(super) quick_f64: bool,
+    /// Whether its product template takes a `SIDE` of twice [`TILE`].
+    pub(super) wide_tiles: bool,
+}
+
+pub(super) enum Step {
+    Launch(Launch),
+    /// For the vendor's library, with a launch that does the same where that has no way to.
+    Gemm(Box<Gemm>, Launch),
+}
+
+/// The steps of one kernel, in order.
+pub(super) struct Job {
+    abilities: Abilities,
+    pub(super) steps: Vec<Step>,
+    /// Buffers that last for the job, and their sizes. Their slots count down from the top.
+    pub(super) scratch: Vec<(Slot, usize)>,
+}
+
+impl Job {
+    pub(super) fn new(kernel: &Kernel, abilities: Abilities) -> Result<Self> {
+        let mut job = Self {
+            abilities,
+            steps: Vec::new(),
+            scratch: Vec::new(),
+        };
+        match kernel {
+            Kernel::Map(k) => job.launch(map::map(k)),
+            Kernel::Convert(k) => job.launch(map::convert(&k.input, &k.output, k.saturate)),
+            Kernel::Reduce(k) => fold::reduce(&mut job, k)?,
+            Kernel::Scan(k) => fold::scan(&mut job, &k.input, &k.output)?,
+            Kernel::Gather(k) => job.launch(index::gather(k)),
+            Kernel::Scatter(k) => job.launch(index::scatter(k)),
+            Kernel::Sort(k) => sort::sort(&mut job, k)?,
+            Kernel::Matmul(k) => matmul::matmul(&mut job, k)?,
+            Kernel::RowNorm(k) => job.launch(row_norm::row_norm(k)),
+            Kernel::Attention(k) => job.launch(attention::attention(k)),
+            Kernel::Conv(k) => job.launch(window::conv(k)?),
+            Kernel::Pool(k) => job.launch(window::pool(k, job.wide(k.input.dtype))),
+            Kernel::Resample(k) => job.launch(window::resample(k)),
+            Kernel::Random(k) => job.launch(random::random(k)),
+            Kernel::Fused(_) => unreachable!("only the CPU's kernels are fused"),
+            Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
+        }
+        Ok(job)
+    }
+
+    pub(super) fn scratch_bytes(&self) -> usize {
+        let sizes = self.scratch.iter().map(|&(_, size)| size);
+        sizes.fold(0, usize::saturating_add)
+    }
+
+    /// Makes the scratch space, and gathers it with the kernel's buffers.
+    pub(super) fn place<'a>(
+        &self,
+        queue: &mut dyn Queue,
+        buffers: Buffers<'a>,
+    ) -> Result<Places<'a>> {
+        let make = |&(slot, bytes): &(Slot, usize)| Ok((slot, queue.allocate(bytes)?));
+        let scratch = self.scratch.iter().map(make).collect::<Result<_>>()?;
+        Ok(Places { buffers, scratch })
+    }
+
+    /// The type for totals of a dtype, which holds its every value.
+    fn wide(&self, dtype: DType) -> DType {
+        match Compute::of(dtype) {
+            Compute::F32 if self.abilities.quick_f64 => DType::F64,
+            other => other.dtype(),
+        }
+    }
+
+    fn launch(&mut self, launch: Launch) {
+        self.steps.push(Step::Launch(launch));
+    }
+
+    /// A contiguous tensor with unknown contents.
+    fn temporary(&mut self, dtype: DType, sizes: &[usize]) -> Result<Operand> {
+        let shape = Shape::new(sizes.iter().copied())?;
+        let slot = Slot(usize::MAX - self.scratch.len());
+        self.scratch.push((slot, dtype.size_bytes(&shape)?));
+        Ok(Operand {
+            slot,
+            dtype,
+            layout: Layout::contiguous(shape),
+        })
+    }
+}
+
+/// The buffer behind each slot of a job.
+pub(super) struct Places<'a> {
+    buffers: Buffers<'a>,
+    scratch: Vec<(Slot, Buffer)>,
+}
+
+impl Places<'_> {
+    pub(super) fn find(&self, slot: Slot) -> &Buffer {
+        let Buffers {
+            inputs,
+            outputs,
+            donor,
+        } = &self.buffers;
+        if *donor == Some(slot) {
+            return outputs[0].1;
+        }
+        let mut all = (outputs.iter().map(|(slot, buffer)| (*slot, &**buffer)))
+            .chain(inputs.iter().copied())
+            .chain(self.scratch.iter().map(|(slot, buffer)| (*slot, buffer)));
+        let found = all.find(|(other, _)| *other == slot);
+        found.expect("every operand has a buffer").1
+    }
+}
+
+/// The same elements as integers, which pass through an `i64` unchanged.
+fn bits(operand: &Operand) -> Operand {
+    let dtype = match operand.dtype.block_bytes() {
+        1 => DType::U8,
+        2 => DType::U16,
+        4 => DType::U32,
+        _ => DType::I64,
+    };
+    Operand {
+        dtype,
+        ..operand.clone()
+    }
+}
+
+/// How many lines there are along the last `axes` axes, and how long they are.
+fn lines_of(operand: &Operand, axes: usize) -> (usize, usize) {
+    let (outer, inner) = operand.shape().split_at(operand.rank() - axes);
+    (outer.iter().product(), inner.iter().product())
+}

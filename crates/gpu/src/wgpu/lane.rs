@@ -1,0 +1,261 @@
+//! Commands that wait to be submitted, and the mapped memory through which they exchange bytes with
+//! the host. wgpu has such memory of its own, but takes a want of it for the loss of the GPU.
+
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tenside_core::error::{Error, Result, error};
+use wgpu::{BufferUsages as Usage, MapMode};
+
+use super::context::Context;
+
+/// What one submission can take to the GPU or bring back: a `fetch` of the default size, with a report.
+const STAGE_BYTES: usize = (4 << 20) + 256;
+/// Enough for the arguments of some two thousand launches.
+const ARGUMENT_BYTES: usize = 1 << 20;
+/// The most that an adapter may ask of a uniform binding's offset.
+const ARGUMENT_ALIGNMENT: usize = 256;
+/// Copies are of whole words.
+pub(super) const WORD: usize = 4;
+/// The least that every adapter allows along one side of a grid.
+const GRID_WIDTH: u32 = 65_535;
+
+#[derive(Default)]
+struct Commands {
+    /// Declared first, since it must end before its encoder does.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: Option<wgpu::CommandEncoder>,
+    arguments: Vec<u8>,
+    /// How much of each stage they use.
+    written: usize,
+    read: usize,
+}
+
+/// After an error, a lane must not be used again.
+pub(super) struct Lane {
+    context: Arc<Context>,
+    commands: Commands,
+    /// Mapped between submissions. The arguments follow the bytes that are written.
+    outward: wgpu::Buffer,
+    inward: wgpu::Buffer,
+    arguments: wgpu::Buffer,
+    /// Where launches leave an index that is out of range.
+    pub(super) report: wgpu::Buffer,
+}
+
+impl Lane {
+    pub(super) fn new(context: Arc<Context>) -> Result<Self> {
+        let buffer = |size: usize, usage| context.buffer(size as u64, usage);
+        Ok(Self {
+            commands: Commands::default(),
+            outward: buffer(
+                STAGE_BYTES + ARGUMENT_BYTES,
+                Usage::MAP_WRITE | Usage::COPY_SRC,
+            )?,
+            inward: buffer(STAGE_BYTES, Usage::MAP_READ | Usage::COPY_DST)?,
+            arguments: buffer(ARGUMENT_BYTES, Usage::UNIFORM | Usage::COPY_DST)?,
+            report: buffer(32, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST)?,
+            context,
+        })
+    }
+
+    /// Forgets what has not been submitted.
+    pub(super) fn abandon(&mut self) {
+        self.commands = Commands::default();
+    }
+
+    pub(super) fn clear_report(&mut self) {
+        let report = self.report.clone();
+        self.encoder().clear_buffer(&report, 0, None);
+    }
+
+    /// `offset` is at the start of a word. The rest of the last word becomes unknown.
+    pub(super) fn write(
+        &mut self,
+        to: &wgpu::Buffer,
+        mut offset: usize,
+        mut bytes: &[u8],
+    ) -> Result<()> {
+        while !bytes.is_empty() {
+            if self.commands.written == STAGE_BYTES {
+                self.submit(Vec::new())?;
+            }
+            let (start, piece);
+            start = self.commands.written;
+            (piece, bytes) = bytes.split_at(bytes.len().min(STAGE_BYTES - start));
+            self.commands.written += self.stage(start, piece)?;
+            let (from, size) = (
+                self.outward.clone(),
+                piece.len().next_multiple_of(WORD) as u64,
+            );
+            self.encoder()
+                .copy_buffer_to_buffer(&from, start as u64, to, offset as u64, size);
+            offset += piece.len();
+        }
+        Ok(())
+    }
+
+    /// `buffers` are bound after the arguments, in order.
+    pub(super) fn dispatch(
+        &mut self,
+        pipeline: &super::Pipeline,
+        arguments: &[u8],
+        buffers: &[&wgpu::Buffer],
+        blocks: u32,
+    ) -> Result<()> {
+        if self.commands.arguments.len() + arguments.len() > ARGUMENT_BYTES {
+            self.submit(Vec::new())?;
+        }
+        let all = &mut self.commands.arguments;
+        let own = wgpu::BufferBinding {
+            buffer: &self.arguments,
+            offset: all.len() as u64,
+            size: wgpu::BufferSize::new(arguments.len() as u64),
+        };
+        all.extend(arguments);
+        all.resize(all.len().next_multiple_of(ARGUMENT_ALIGNMENT), 0);
+        let resources = std::iter::once(wgpu::BindingResource::Buffer(own))
+            .chain(buffers.iter().map(|buffer| buffer.as_entire_binding()));
+        let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
+        let group = self
+            .context
+            .raw
+            .create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.layout,
+                entries: &(0..).zip(resources).map(entry).collect::<Vec<_>>(),
+            });
+        let mut pass = self.commands.pass.take().unwrap_or_else(|| {
+            let pass = self.encoder().begin_compute_pass(&Default::default());
+            pass.forget_lifetime()
+        });
+        pass.set_pipeline(&pipeline.raw);
+        pass.set_bind_group(0, &group, &[]);
+        let rows = blocks.div_ceil(GRID_WIDTH).max(1);
+        pass.dispatch_workgroups(blocks.div_ceil(rows), rows, 1);
+        self.commands.pass = Some(pass);
+        Ok(())
+    }
+
+    /// Fills each slice from its buffer and offset, and leaves nothing to do. It waits once for as
+    /// much as the stage holds.
+    pub(super) fn finish<'a>(
+        &mut self,
+        reads: impl Iterator<Item = (&'a wgpu::Buffer, usize, &'a mut [u8])>,
+    ) -> Result<()> {
+        let (mut pieces, stage) = (Vec::new(), self.inward.clone());
+        for (from, mut offset, mut rest) in reads {
+            while !rest.is_empty() {
+                if self.commands.read == STAGE_BYTES {
+                    self.submit(std::mem::take(&mut pieces))?;
+                }
+                let (start, skipped, piece);
+                (start, skipped) = (self.commands.read, offset % WORD);
+                (piece, rest) = rest.split_at_mut(rest.len().min(STAGE_BYTES - start - skipped));
+                let (first, size) = (
+                    offset - skipped,
+                    (skipped + piece.len()).next_multiple_of(WORD),
+                );
+                self.encoder().copy_buffer_to_buffer(
+                    from,
+                    first as u64,
+                    &stage,
+                    start as u64,
+                    size as u64,
+                );
+                self.commands.read += size;
+                offset += piece.len();
+                pieces.push((start + skipped, piece));
+            }
+        }
+        self.submit(pieces)
+    }
+
+    /// Ends the pass, if one is open.
+    fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
+        self.commands.pass = None;
+        let new = || self.context.raw.create_command_encoder(&Default::default());
+        self.commands.encoder.get_or_insert_with(new)
+    }
+
+    /// Gives the room that the bytes take.
+    fn stage(&self, start: usize, bytes: &[u8]) -> Result<usize> {
+        let room = bytes.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
+        let view = self.outward.get_mapped_range_mut(span(start, room));
+        let mut view = view.map_err(|failure| self.unmapped(failure))?;
+        view.slice(..bytes.len()).copy_from_slice(bytes);
+        Ok(room)
+    }
+
+    /// Waits too, and then fills each piece from its place in the inward stage.
+    fn submit(&mut self, pieces: Vec<(usize, &mut [u8])>) -> Result<()> {
+        self.commands.pass = None;
+        let Commands {
+            encoder: Some(encoder),
+            arguments,
+            read,
+            ..
+        } = std::mem::take(&mut self.commands)
+        else {
+            return Ok(());
+        };
+        let context = &self.context;
+        let mut opening = context.raw.create_command_encoder(&Default::default());
+        if !arguments.is_empty() {
+            let size = self.stage(STAGE_BYTES, &arguments)? as u64;
+            opening.copy_buffer_to_buffer(
+                &self.outward,
+                STAGE_BYTES as u64,
+                &self.arguments,
+                0,
+                size,
+            );
+        }
+        context.checked(|| {
+            self.outward.unmap();
+            context.queue.submit([opening.finish(), encoder.finish()])
+        })?;
+
+        let (sender, mapped) = mpsc::channel();
+        let map = |buffer: &wgpu::Buffer, mode, range| {
+            let sender = sender.clone();
+            buffer.map_async(mode, range, move |outcome| drop(sender.send(outcome)));
+        };
+        let read = span(0, read.next_multiple_of(wgpu::MAP_ALIGNMENT as usize));
+        map(&self.outward, MapMode::Write, 0..self.outward.size());
+        if !pieces.is_empty() {
+            map(&self.inward, MapMode::Read, read.clone());
+        }
+        drop(sender);
+        context.wait()?;
+        // Whichever thread sees the work done calls back, so it may not have happened yet.
+        loop {
+            match mapped.recv_timeout(Duration::from_millis(10)) {
+                Ok(outcome) => outcome.map_err(|failure| self.unmapped(failure))?,
+                Err(mpsc::RecvTimeoutError::Timeout) => context.wait()?,
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+            }
+        }
+
+        if !pieces.is_empty() {
+            let view = self.inward.get_mapped_range(read);
+            let view = view.map_err(|failure| self.unmapped(failure))?;
+            for (start, piece) in pieces {
+                piece.copy_from_slice(&view[start..][..piece.len()]);
+            }
+            drop(view);
+            self.inward.unmap();
+        }
+        Ok(())
+    }
+
+    fn unmapped(&self, failure: impl std::fmt::Display) -> Error {
+        let lost = self.context.loss.check().err();
+        lost.unwrap_or_else(|| error!(Internal, "{}: {failure}", self.context.device))
+    }
+}
+
+fn span(start: usize, size: usize) -> Range<u64> {
+    start as u64..(start + size) as u64
+}

@@ -1,0 +1,149 @@
+//! Device memory. Freed buffers are kept for reuse, since wgpu clears each new one.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tenside_core::error::Result;
+use tenside_core::memory::Buffer;
+use wgpu::BufferUsages;
+
+use super::context::Context;
+use crate::launches::Idle;
+
+/// Free buffers by their size.
+#[derive(Default)]
+struct Spare {
+    by_size: BTreeMap<u64, Vec<wgpu::Buffer>>,
+    bytes: u64,
+}
+
+impl Spare {
+    fn put(&mut self, raw: wgpu::Buffer) {
+        self.bytes += raw.size();
+        self.by_size.entry(raw.size()).or_default().push(raw);
+    }
+
+    fn take(&mut self, size: u64) -> Option<wgpu::Buffer> {
+        let (&size, alike) = self.by_size.range_mut(size..=size + size / 16).next()?;
+        let raw = alike.pop();
+        if alike.is_empty() {
+            self.by_size.remove(&size);
+        }
+        self.bytes -= size;
+        raw
+    }
+}
+
+pub(super) struct Memory {
+    context: Arc<Context>,
+    limit: u64,
+    /// The size of all buffers, in use or spare.
+    held: AtomicU64,
+    /// Buffers that no work uses any more.
+    spare: Mutex<Spare>,
+    idle: Idle,
+}
+
+impl Memory {
+    pub(super) fn new(context: Arc<Context>, limit: u64) -> Arc<Self> {
+        Arc::new(Self {
+            context,
+            limit,
+            held: AtomicU64::new(0),
+            spare: Mutex::default(),
+            idle: Idle::new(),
+        })
+    }
+
+    /// Whether a new buffer would take what is held past the limit.
+    pub(super) fn is_short_of(&self, size: u64) -> bool {
+        self.held.load(Relaxed) + size > self.limit
+    }
+
+    pub(super) fn create(&self, size: u64) -> Result<wgpu::Buffer> {
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let raw = self.context.buffer(size, usage)?;
+        self.held.fetch_add(size, Relaxed);
+        Ok(raw)
+    }
+
+    /// Gives every spare buffer back to the driver.
+    pub(super) fn trim(&self) {
+        let spare = std::mem::take(&mut *self.spare.lock());
+        self.held.fetch_sub(spare.bytes, Relaxed);
+    }
+
+    fn release(self: &Arc<Self>, buffers: impl IntoIterator<Item = wgpu::Buffer>) {
+        let mut spare = self.spare.lock();
+        buffers.into_iter().for_each(|raw| spare.put(raw));
+        let memory = self.clone();
+        self.idle.then(move || memory.trim());
+    }
+}
+
+/// One queue's share of the memory. A buffer that it has made and dropped may have work still to
+/// come, so only that queue may reuse it until the work has been submitted.
+pub(super) struct Share {
+    memory: Arc<Memory>,
+    dropped: Mutex<Spare>,
+}
+
+impl Share {
+    pub(super) fn new(memory: Arc<Memory>) -> Arc<Self> {
+        let dropped = Mutex::default();
+        Arc::new(Self { memory, dropped })
+    }
+
+    pub(super) fn reuse(&self, size: u64) -> Option<wgpu::Buffer> {
+        let own = self.dropped.lock().take(size);
+        own.or_else(|| self.memory.spare.lock().take(size))
+    }
+
+    pub(super) fn dropped_bytes(&self) -> u64 {
+        self.dropped.lock().bytes
+    }
+
+    /// The queue has no work left.
+    pub(super) fn settle(&self) {
+        let dropped = std::mem::take(&mut *self.dropped.lock());
+        if dropped.bytes > 0 {
+            self.memory.release(dropped.by_size.into_values().flatten());
+        }
+    }
+
+    pub(super) fn lend(self: &Arc<Self>, raw: wgpu::Buffer, bytes: usize) -> Buffer {
+        let allocation = Allocation {
+            raw,
+            maker: Arc::downgrade(self),
+            memory: self.memory.clone(),
+        };
+        Buffer::on_device(allocation, bytes)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.settle();
+    }
+}
+
+struct Allocation {
+    raw: wgpu::Buffer,
+    maker: Weak<Share>,
+    memory: Arc<Memory>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        match self.maker.upgrade() {
+            Some(maker) => maker.dropped.lock().put(self.raw.clone()),
+            None => self.memory.release([self.raw.clone()]),
+        }
+    }
+}
+
+pub(super) fn raw_of(buffer: &Buffer) -> &wgpu::Buffer {
+    &buffer.device_memory::<Allocation>().raw
+}

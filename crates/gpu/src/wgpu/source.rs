@@ -1,0 +1,193 @@
+//! A variant as WGSL.
+
+use std::fmt::Write;
+use std::sync::LazyLock;
+
+use tenside_core::kernel::Compute;
+use tenside_core::tensor::DType;
+
+use super::library::{Library, Scope, link};
+use super::variant::{Access, Form, Parameter, Stored, Variant, Walk};
+use crate::launches::{THREADS, TILE, Template, Value};
+
+macro_rules! kernels {
+    ($($file:literal),+) => {
+        concat!($(include_str!(concat!("kernels/", $file, ".wgsl"))),+)
+    };
+}
+
+static PRELUDE: LazyLock<Library> = LazyLock::new(|| {
+    Library::parse(concat!(
+        kernels!(
+            "numbers",
+            "order",
+            "functions",
+            "f32",
+            "f64",
+            "f64_functions"
+        ),
+        kernels!("views", "families", "blocks", "threads")
+    ))
+});
+
+pub(super) struct Text {
+    pub(super) name: &'static str,
+    /// The views that it writes.
+    pub(super) written: &'static [&'static str],
+    files: &'static str,
+}
+
+pub(super) fn template(template: Template) -> Text {
+    const OUTPUT: &[&str] = &["output"];
+    let (name, written, files): (_, &[&str], _) = match template {
+        Template::Map => ("map", OUTPUT, kernels!("map")),
+        Template::Fold => (
+            "fold",
+            &["output", "new_units"],
+            kernels!("segments", "range_guards", "fold"),
+        ),
+        Template::Scan => ("scan", OUTPUT, kernels!("scan")),
+        Template::Gather => ("gather", OUTPUT, kernels!("indices", "gather")),
+        Template::Scatter => ("scatter", &["target"], kernels!("indices", "scatter")),
+        Template::SortRuns => ("sort_runs", &["runs"], kernels!("entries", "sort_runs")),
+        Template::SortMerge => ("sort_merge", &["merged"], kernels!("entries", "sort_merge")),
+        Template::SortEmit => (
+            "sort_emit",
+            &["value_bits", "values", "indices"],
+            kernels!("entries", "sort_emit"),
+        ),
+        Template::RowNorm => ("row_norm", OUTPUT, kernels!("row_norm")),
+        Template::Product => ("product", OUTPUT, kernels!("tiles", "epilogue", "product")),
+        Template::Dots => ("dots", OUTPUT, kernels!("epilogue", "dots")),
+        Template::Conv => ("conv", OUTPUT, kernels!("tiles", "epilogue", "conv")),
+        Template::Attention => ("attention", OUTPUT, kernels!("tiles", "attention")),
+        Template::Pool => ("pool", OUTPUT, kernels!("pool")),
+        Template::Resample => ("resample", OUTPUT, kernels!("resample")),
+        Template::Draw => ("draw", OUTPUT, kernels!("draw")),
+    };
+    Text {
+        name,
+        written,
+        files,
+    }
+}
+
+pub(super) fn whole(variant: &Variant) -> String {
+    let own = Library::parse(&(declarations(variant) + template(variant.template).files));
+    let scopes = variant.parameters.iter().map(|(name, at, parameter)| {
+        let mut scope = match *parameter {
+            Parameter::Number => number(name, format!("arguments[{at}].x")),
+            Parameter::Fixed(value) => number(name, format!("{value}u")),
+            Parameter::View(form) => view(name, *at, form, &variant.buffers),
+        };
+        scope.defines.push(("AT", at.to_string()));
+        scope
+    });
+    link(
+        &[&own, &PRELUDE],
+        &variant.defines,
+        &scopes.collect::<Vec<_>>(),
+    )
+}
+
+fn declarations(variant: &Variant) -> String {
+    let mut text = format!(
+        "const THREADS = {THREADS}u;\nconst TILE = {TILE}u;\n\
+         @group(0) @binding(0) var<uniform> arguments: array<vec4<u32>, {}>;\n",
+        variant.argument_count
+    );
+    for (nth, access) in variant.buffers.iter().enumerate() {
+        let (mode, word) = match access {
+            Access::Read => ("read", "u32"),
+            Access::Words => ("read_write", "u32"),
+            Access::Fields => ("read_write", "atomic<u32>"),
+        };
+        let binding = 1 + usize::from(variant.is_guarded) + nth;
+        let _ = writeln!(
+            text,
+            "@group(0) @binding({binding}) var<storage, {mode}> buffer{nth}: array<{word}>;"
+        );
+    }
+    if let Some(last) = variant.formula.len().checked_sub(1) {
+        text += "fn evaluate(i: u32) -> {T} {\n";
+        for (nth, value) in variant.formula.iter().enumerate() {
+            let value = match value {
+                Value::Element => format!("x{nth}_at_{{T}}(i)"),
+                Value::Position => "{T}_of_i64(i64(i))".into(),
+                Value::Call(function, operands) => {
+                    format!("{function}_{{T}}({})", Value::names(operands))
+                }
+            };
+            let _ = writeln!(text, "    let v{nth} = {value};");
+        }
+        let _ = writeln!(text, "    return v{last};\n}}");
+    }
+    text
+}
+
+fn number(name: &str, value: String) -> Scope {
+    Scope {
+        mark: "P",
+        name: format!("p_{name}"),
+        defines: vec![("NUMBER", value)],
+    }
+}
+
+fn view(name: &str, at: usize, form: Form, buffers: &[Access]) -> Scope {
+    let (stored, width, dtype) = match form.stored {
+        Stored::Absent => ("absent", "0".into(), DType::I64),
+        Stored::Constant => ("constant", "0".into(), DType::I64),
+        Stored::Floats => ("floats", "any".into(), DType::F32),
+        Stored::Wholes => ("wholes", "any".into(), DType::I64),
+        Stored::Known(dtype) if dtype.block_len() > 1 => ("blocks", "8".into(), dtype),
+        Stored::Known(dtype) => ("elements", (8 * dtype.block_bytes()).to_string(), dtype),
+    };
+    let access = match buffers.get(form.buffer) {
+        Some(Access::Fields) => "atomic",
+        _ => "plain",
+    };
+    let inner_at = at + 1 + form.outer.room();
+    let defines = vec![
+        ("STORED", stored.into()),
+        ("WIDTH", width),
+        ("DTYPE", dtype.to_string()),
+        ("COMPUTE", Compute::of(dtype).dtype().to_string()),
+        ("BLOCK_LENGTH", dtype.block_len().to_string()),
+        ("BLOCK_BYTES", dtype.block_bytes().to_string()),
+        ("IN_A_WORD", form.in_a_word.to_string()),
+        ("IS_PRESENT", (form.stored != Stored::Absent).to_string()),
+        ("IS_WHOLE", (!dtype.holds_floats()).to_string()),
+        ("IS_SIGNED", (dtype != DType::U64).to_string()),
+        ("BUFFER", format!("buffer{}", form.buffer)),
+        ("ACCESS", access.into()),
+        (
+            "OUTER",
+            walk(form.outer, at + 1, &format!("arguments[{at}].z")),
+        ),
+        (
+            "INNER",
+            walk(form.inner, inner_at, &format!("arguments[{at}].w")),
+        ),
+    ];
+    Scope {
+        mark: "V",
+        name: name.into(),
+        defines,
+    }
+}
+
+/// The position of `index`, along axes that start at the argument `first`.
+fn walk(walk: Walk, first: usize, last_axis: &str) -> String {
+    match walk {
+        Walk::Dense => "index".into(),
+        Walk::Looped(_) => format!("walked({first}u, {first}u + {last_axis}, index)"),
+        Walk::Unrolled(count) => {
+            let (mut sum, mut rest, last) = (String::new(), "index".to_owned(), first + count - 1);
+            for at in first..last {
+                let _ = write!(sum, "{rest} % arguments[{at}].x * arguments[{at}].y + ");
+                let _ = write!(rest, " / arguments[{at}].x");
+            }
+            format!("{sum}{rest} * arguments[{last}].y")
+        }
+    }
+}

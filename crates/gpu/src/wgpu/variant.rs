@@ -1,0 +1,226 @@
+//! Splits a launch into what is compiled in and what is passed.
+
+use std::borrow::Cow;
+
+use tenside_core::memory::Buffer;
+use tenside_core::tensor::{DType, Kind};
+
+use super::source;
+use crate::launches::{Argument, Elements, Launch, Places, Template, Value, View};
+
+/// All that a kernel's source depends on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    pub(super) template: Template,
+    pub(super) defines: Vec<(&'static str, String)>,
+    pub(super) formula: Vec<Value>,
+    /// Each has the place of its first argument.
+    pub(super) parameters: Vec<(Cow<'static, str>, usize, Parameter)>,
+    pub(super) argument_count: usize,
+    /// Whether the report is bound, ahead of the buffers.
+    pub(super) is_guarded: bool,
+    pub(super) buffers: Vec<Access>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Access {
+    Read,
+    Words,
+    /// Threads write parts of words, and so need atomics.
+    Fields,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Parameter {
+    Number,
+    Fixed(i64),
+    View(Form),
+}
+
+/// A view's arguments are its offset, dtype and ranks, and then each outer and each inner axis.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Form {
+    pub(super) stored: Stored,
+    /// Which of the variant's.
+    pub(super) buffer: usize,
+    pub(super) outer: Walk,
+    pub(super) inner: Walk,
+    /// How many neighbours, from the first on, are known to make up each word.
+    pub(super) in_a_word: usize,
+}
+
+/// A small launch leaves it to the arguments which dtype of a family it has.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Stored {
+    Absent,
+    Constant,
+    Known(DType),
+    /// f16, bf16 or f32.
+    Floats,
+    /// bool, or any integer but u64.
+    Wholes,
+}
+
+/// How an index becomes a position, with how many axes there is room for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Walk {
+    Dense,
+    Unrolled(usize),
+    Looped(usize),
+}
+
+impl Walk {
+    fn new(axes: &[(usize, isize)], specialised: bool) -> Self {
+        match axes {
+            [(_, 1)] if specialised => Self::Dense,
+            _ if specialised || axes.len() == 1 => Self::Unrolled(axes.len()),
+            _ => Self::Looped(axes.len()),
+        }
+    }
+
+    pub(super) fn room(self) -> usize {
+        match self {
+            Self::Dense => 1,
+            Self::Unrolled(count) | Self::Looped(count) => count,
+        }
+    }
+}
+
+/// A variant, and what to run it with.
+pub(super) struct Call<'a> {
+    pub(super) variant: Variant,
+    pub(super) arguments: Vec<[u32; 4]>,
+    pub(super) buffers: Vec<&'a Buffer>,
+}
+
+/// As an i64 or an f64, and then as an f32.
+fn number(bits: u64) -> [u32; 4] {
+    let single = f64::from_bits(bits) as f32;
+    [bits as u32, (bits >> 32) as u32, single.to_bits(), 0]
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn new(launch: &Launch, places: &'a Places<'_>, ticket: Option<u64>) -> Self {
+        let mut call = Self {
+            variant: Variant {
+                template: launch.template,
+                defines: launch.defines.clone(),
+                formula: launch.formula.clone(),
+                parameters: Vec::with_capacity(launch.arguments.len() + 2),
+                argument_count: 0,
+                is_guarded: ticket.is_some(),
+                buffers: Vec::new(),
+            },
+            arguments: Vec::with_capacity(64),
+            buffers: Vec::new(),
+        };
+        call.bind_written(launch, places);
+        let own = [
+            ("blocks", launch.blocks as u64),
+            ("ticket", ticket.unwrap_or(0)),
+        ];
+        let own = own.map(|(name, value)| (name.into(), Argument::Integer(value as i64)));
+        for (name, argument) in own.iter().chain(&launch.arguments) {
+            let at = call.arguments.len();
+            let mut pass = |bits| {
+                call.arguments.push(number(bits));
+                Parameter::Number
+            };
+            let parameter = match *argument {
+                Argument::Setting(value) if launch.specialised => Parameter::Fixed(value),
+                Argument::Setting(value) | Argument::Integer(value) => pass(value as u64),
+                Argument::Float(value) => pass(value.to_bits()),
+                Argument::View(ref view) => {
+                    Parameter::View(call.view(view, places, launch.specialised))
+                }
+            };
+            call.variant.parameters.push((name.clone(), at, parameter));
+        }
+        call.variant.argument_count = call.arguments.len();
+        call
+    }
+
+    /// Each is bound once, for all of its views, since a shader may assume that no two overlap.
+    fn bind_written(&mut self, launch: &Launch, places: &'a Places<'_>) {
+        let written = source::template(launch.template).written;
+        for (name, argument) in &launch.arguments {
+            if let Argument::View(view) = argument
+                && let Elements::Stored(slot, dtype) = view.elements
+                && written.contains(&&**name)
+            {
+                let access = match stored(dtype, launch.specialised) {
+                    Stored::Known(dtype) if dtype.block_bytes() >= 4 => Access::Words,
+                    _ => Access::Fields,
+                };
+                let nth = self.bind(places.find(slot));
+                self.variant.buffers[nth] = self.variant.buffers[nth].max(access);
+            }
+        }
+    }
+
+    fn bind(&mut self, buffer: &'a Buffer) -> usize {
+        let mut bound = self.buffers.iter().zip(&self.variant.buffers);
+        let found = bound
+            .position(|(&other, &access)| std::ptr::eq(other, buffer) && access != Access::Read);
+        found.unwrap_or_else(|| {
+            self.buffers.push(buffer);
+            self.variant.buffers.push(Access::Read);
+            self.buffers.len() - 1
+        })
+    }
+
+    fn view(&mut self, view: &View, places: &'a Places<'_>, specialised: bool) -> Form {
+        let mut form = Form {
+            stored: Stored::Absent,
+            buffer: 0,
+            outer: Walk::Dense,
+            inner: Walk::Dense,
+            in_a_word: 1,
+        };
+        let Elements::Stored(slot, dtype) = view.elements else {
+            if let Elements::Constant = view.elements {
+                form.stored = Stored::Constant;
+            }
+            self.arguments.push(number(view.offset as u64));
+            return form;
+        };
+        form.stored = stored(dtype, specialised);
+        form.buffer = self.bind(places.find(slot));
+        [form.outer, form.inner] =
+            [&view.outer, &view.inner].map(|axes| Walk::new(axes, specialised));
+        let in_a_word = (4 / dtype.block_bytes()).max(1);
+        if form.inner == Walk::Dense && view.offset % in_a_word as i64 == 0 {
+            form.in_a_word = in_a_word;
+        }
+        let [outer, inner] = [&view.outer, &view.inner].map(|axes| {
+            let last = axes.iter().rposition(|&(size, _)| size != 1);
+            last.unwrap_or(0) as u32
+        });
+        self.arguments
+            .push([view.offset as u32, code_of(dtype), outer, inner]);
+        let axis = |&(size, stride): &(usize, isize)| [size as u32, stride as u32, 0, 0];
+        self.arguments
+            .extend(view.outer.iter().chain(&view.inner).map(axis));
+        form
+    }
+}
+
+fn stored(dtype: DType, specialised: bool) -> Stored {
+    match dtype {
+        _ if specialised || !dtype.is_plain() => Stored::Known(dtype),
+        DType::F64 | DType::U64 => Stored::Known(dtype),
+        _ if dtype.is_float() => Stored::Floats,
+        _ => Stored::Wholes,
+    }
+}
+
+/// What families.wgsl tells a dtype by: its size in bytes, and flags above that.
+fn code_of(dtype: DType) -> u32 {
+    let flags = match (dtype, dtype.kind()) {
+        (_, Kind::Signed) => 1,
+        (DType::Bool, _) => 2,
+        (DType::Bf16, _) => 4,
+        _ => 0,
+    };
+    dtype.block_bytes() as u32 | flags << 16
+}
