@@ -1,4 +1,4 @@
-//! Compiles the protos, without `protoc`, and derives each op's name and operands from them.
+//! Compiles the protos, without `protoc`, and lists their ops and methods.
 
 use std::error::Error;
 use std::fmt::Write;
@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use heck::ToUpperCamelCase;
 use prost::Message;
-use prost_types::field_descriptor_proto::{Label, Type};
 use prost_types::{DescriptorProto, FileDescriptorSet};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -32,11 +31,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 fn find<'a>(files: &'a FileDescriptorSet, name: &str) -> &'a DescriptorProto {
-    let name = name.trim_start_matches(".tenside.v1.");
     let mut messages = files.file.iter().flat_map(|file| &file.message_type);
     messages
         .find(|message| message.name() == name)
-        .expect("protox has resolved every type")
+        .expect("the protos have this message")
 }
 
 fn method_table(files: &FileDescriptorSet) -> String {
@@ -49,55 +47,19 @@ fn method_table(files: &FileDescriptorSet) -> String {
 }
 
 fn op_table(files: &FileDescriptorSet) -> Result<String, std::fmt::Error> {
-    let (mut all, mut names, mut operands) = (String::new(), String::new(), String::new());
+    let mut all = String::new();
+    let mut arms = String::new();
     let cases = &find(files, "Step").field;
     for case in cases.iter().filter(|field| field.oneof_index.is_some()) {
-        let (name, variant) = (case.name(), case.name().to_upper_camel_case());
-        let pushes = push_operands(files, find(files, case.type_name()));
+        let name = case.name();
         write!(all, "{name:?},")?;
-        writeln!(names, "Self::{variant}(_) => {name:?},")?;
-        writeln!(operands, "Self::{variant}(_m) => {{ {pushes} }}")?;
+        writeln!(arms, "Self::{}(_) => {name:?},", name.to_upper_camel_case())?;
     }
     Ok(format!(
         "impl step::Op {{
             pub(crate) const NAMES: &[&str] = &[{all}];
 
-            pub(crate) fn name(&self) -> &'static str {{ match self {{ {names} }} }}
-
-            /// The field and the tensor's name of each operand that is given.
-            pub(crate) fn operands(&self) -> Operands<'_> {{
-                let mut found = Operands::new();
-                match self {{ {operands} }}
-                found.retain(|(_, name)| !name.is_empty());
-                found
-            }}
+            pub(crate) fn name(&self) -> &'static str {{ match self {{ {arms} }} }}
         }}"
     ))
-}
-
-/// Code that pushes the operands of the message `_m`: its string fields, other than a device.
-fn push_operands(files: &FileDescriptorSet, message: &DescriptorProto) -> String {
-    let mut code = String::new();
-    for field in &message.field {
-        let name = field.name();
-        let push = match field.r#type() {
-            Type::String if name != "device" => format!("found.push(({name:?}, _m.as_str()));"),
-            Type::Message => push_operands(files, find(files, field.type_name())),
-            _ => continue,
-        };
-        code += &match field.oneof_index {
-            _ if push.is_empty() => continue,
-            Some(index) => {
-                let oneof = message.oneof_decl[index as usize].name();
-                let module = heck::AsSnakeCase(message.name());
-                let (kind, case) = (oneof.to_upper_camel_case(), name.to_upper_camel_case());
-                format!("if let Some(r#{module}::{kind}::{case}(_m)) = &_m.{oneof} {{ {push} }}")
-            }
-            None if field.label() == Label::Repeated => {
-                format!("for _m in &_m.{name} {{ {push} }}")
-            }
-            None => format!("{{ let _m = &_m.{name}; {push} }}"),
-        };
-    }
-    code
 }

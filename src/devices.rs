@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use tenside_core::backend::{Backend, Listing};
+use tenside_core::backend::{Backend, Backends, Listing};
 use tenside_core::error::{Result, error};
 use tenside_core::tensor::Device;
 use tenside_cpu::Cpu;
@@ -44,7 +44,19 @@ impl Devices {
         self.gpus.read().values().cloned().collect()
     }
 
-    pub(crate) fn open(&self, device: Device) -> Result<Arc<dyn Backend>> {
+    /// Every device that could be asked for. This starts the GPU drivers, but opens no GPU.
+    pub(crate) fn list(&self) -> Vec<Listing> {
+        let all = std::iter::once(Listing::default());
+        #[cfg(feature = "cuda")]
+        let all = all.chain(tenside_gpu::cuda::list());
+        #[cfg(feature = "wgpu")]
+        let all = all.chain(tenside_gpu::wgpu::list());
+        all.collect()
+    }
+}
+
+impl Backends for Devices {
+    fn open(&self, device: Device) -> Result<Arc<dyn Backend>> {
         if let Some(backend) = self.if_open(device) {
             return Ok(backend);
         }
@@ -66,15 +78,5 @@ impl Devices {
         tracing::info!(%device, memory_limit = backend.budget().limit(), "opened a GPU");
         self.gpus.write().insert(device, backend.clone());
         Ok(backend)
-    }
-
-    /// Each that could be asked for. This starts the GPU drivers, but opens no GPU.
-    pub(crate) fn list(&self) -> Vec<Listing> {
-        let all = std::iter::once(Listing::default());
-        #[cfg(feature = "cuda")]
-        let all = all.chain(tenside_gpu::cuda::list());
-        #[cfg(feature = "wgpu")]
-        let all = all.chain(tenside_gpu::wgpu::list());
-        all.collect()
     }
 }

@@ -22,11 +22,11 @@ mod engine;
 
 mod arena;
 
-mod program;
+mod stored_program;
 
 mod devices;
 
-mod ops;
+mod wire;
 
 mod transport;
 

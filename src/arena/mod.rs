@@ -20,7 +20,7 @@ use self::locks::LockTable;
 pub(crate) use self::locks::NameLocks;
 use self::names::Names;
 pub(crate) use self::names::{Binding, Value, is_shared};
-pub(crate) use self::scope::{Changes, Conditions, MAX_GENERATED_NAME_BYTES, Scope};
+pub(crate) use self::scope::{Changes, Conditions, MAX_GENERATED_NAME_BYTES, Scope, Snapshot};
 pub(crate) use self::session::Session;
 use self::sessions::Sessions;
 use tenside_core::error::Result;

@@ -8,7 +8,7 @@ use tenside_core::error::{Result, bail};
 use tenside_core::memory::{HeapUse, Reservation};
 use tenside_core::tensor::Tensor;
 
-use crate::program::StoredProgram;
+use crate::stored_program::StoredProgram;
 
 pub(crate) fn is_shared(name: &str) -> bool {
     name.starts_with("shared/")

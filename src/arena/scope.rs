@@ -64,7 +64,7 @@ impl<'a> Snapshot<'a> {
         ensure!(!name.is_empty(), InvalidName, "a name is needed");
         self.get(name).ok_or_else(|| match self.space(name) {
             Some(_) => error!(NameNotFound, "{name:?} is not bound"),
-            None => error!(NameNotFound, "{name:?} is not bound; without a tenside-session header only names under shared/ are in sight"),
+            None => error!(NameNotFound, "{name:?} is not bound; without a tenside-session header only names under shared/ are visible"),
         })
     }
 

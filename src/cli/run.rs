@@ -5,18 +5,16 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use tenside_core::error::{Error, Result, bail, error};
-use tenside_formats::file_error;
+use tenside_formats::{file_error, json_text};
 
 use super::Outcome;
 use super::local::open_model;
 use super::output::{print_json, print_names};
 use super::remote::{Remote, pair};
 use super::steps::reverse_axes;
-use crate::program::StoredProgram;
 use crate::proto::WireDType;
-use crate::proto::{
-    ListResponse, RegisterProgramRequest, RunRequest, TensorData, from_json, json_text,
-};
+use crate::proto::{ListResponse, RegisterProgramRequest, RunRequest, TensorData, from_json};
+use crate::stored_program::Definition;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -100,21 +98,18 @@ impl Run {
 }
 
 /// Also gives the program, if the file is one.
-fn request_from(json: &[u8]) -> Result<(RunRequest, Option<StoredProgram>)> {
+fn request_from(json: &[u8]) -> Result<(RunRequest, Option<Definition>)> {
     let fields = serde_json::from_str::<serde_json::Value>(json_text(json)?);
     if !fields.is_ok_and(|fields| fields.get("results").is_some()) {
         return Ok((from_json(json)?, None));
     }
-    let RegisterProgramRequest {
-        parameters,
-        steps,
-        results,
-        ..
-    } = from_json(json)?;
-    let program = StoredProgram::new(parameters, steps.clone(), results.clone())?;
+    let program: RegisterProgramRequest = from_json(json)?;
+    let program = Definition::new(program);
+    program.graph()?;
     let request = RunRequest {
-        steps,
-        fetch: results,
+        steps: program.steps(),
+        parameter_types: program.parameter_types.clone(),
+        fetch: program.results.clone(),
         ..RunRequest::default()
     };
     Ok((request, Some(program)))
@@ -137,7 +132,7 @@ fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> 
     };
     entry.read_into(&mut data, 1, || Ok(()))?;
     if entry.column_major {
-        if !request.program.is_empty() {
+        if !request.program.is_empty() || request.parameter_types.contains_key(&name) {
             bail!(
                 InvalidFile,
                 "{path:?} is in Fortran order; use `tenside upload` and --argument"

@@ -10,6 +10,7 @@ pub(super) fn step(output: &str, op: Op) -> Step {
     Step {
         outputs: vec![output.into()],
         op: Some(op),
+        ..Step::default()
     }
 }
 

@@ -2,9 +2,12 @@
 
 use tenside_core::tensor::{DType, Device, Layout, Tensor};
 
-use crate::program::StoredProgram;
 use crate::proto::WireDType;
 use crate::proto::{ProgramHandle, TensorHandle};
+use crate::stored_program::StoredProgram;
+
+/// The most that a handle takes in a reply besides its contents: a key and a length.
+pub(super) const HANDLE_HEAD_BYTES: usize = 5;
 
 /// Without a version, or anything about the storage.
 pub(super) fn view_handle(
@@ -41,11 +44,13 @@ pub(super) fn tensor_handle(name: String, version: u64, tensor: &Tensor) -> Tens
 }
 
 pub(super) fn program_handle(name: String, version: u64, program: &StoredProgram) -> ProgramHandle {
+    let definition = &program.definition;
     ProgramHandle {
         name,
         version,
-        parameters: program.parameters.clone(),
-        results: program.results.clone(),
-        step_count: program.steps.len() as u64,
+        parameters: definition.parameters.clone(),
+        results: definition.results.clone(),
+        step_count: definition.step_count as u64,
+        parameter_types: definition.parameter_types.clone(),
     }
 }

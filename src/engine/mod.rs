@@ -1,47 +1,43 @@
 //! What each call does: resolve its names, reserve its memory, run, and commit.
 
 mod answer;
-mod download;
-mod extract;
+mod files;
 mod handles;
 mod info;
-mod load;
 mod lookup;
 mod metrics;
-mod one_step;
-mod planning;
+mod phase;
 mod preload;
-mod reply_size;
-mod resumable;
+mod programs;
+mod reply_form;
 mod run;
-mod save;
 mod scheduler;
 mod sessions;
-mod upload;
-mod volumes;
+mod transfer;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Instant;
 
-use tokio_util::sync::CancellationToken;
-
-pub(crate) use self::answer::Answer;
-pub(crate) use self::download::DownloadPart;
-use self::load::ResumableLoads;
-pub(crate) use self::metrics::GaugeHold;
-use self::metrics::Metrics;
-pub(crate) use self::one_step::OneStep;
-use self::resumable::Resumables;
-use self::scheduler::{Scheduler, waiting_for};
-pub(crate) use self::volumes::VolumeSpec;
-use self::volumes::Volumes;
-use crate::arena::{Arena, Caller, Limits, Scope};
-use crate::devices::Devices;
-use tenside_core::backend::Backend;
-use tenside_core::error::{Error, Result, error};
+use tenside_core::backend::{Backend, Backends};
+use tenside_core::error::{Error, Result};
 use tenside_core::memory::{Pool, Transit};
 use tenside_core::tensor::Device;
 use tenside_cpu::{Cpu, InstructionSet};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::answer::Answer;
+pub(crate) use self::files::VolumeSpec;
+use self::files::{ResumableLoads, Volumes};
+pub(crate) use self::metrics::GaugeHold;
+use self::metrics::Metrics;
+use self::phase::{Lifecycle, Phase, shutting_down};
+pub(crate) use self::run::OneStep;
+use self::scheduler::{Scheduler, waiting_for};
+pub(crate) use self::transfer::DownloadPart;
+use self::transfer::Resumables;
+use crate::arena::{Arena, Caller, Limits, Scope};
+use crate::devices::Devices;
 
 pub(crate) struct Settings {
     pub(crate) replica: String,
@@ -65,12 +61,7 @@ pub(crate) struct Engine {
     resumable_loads: ResumableLoads,
     pub(crate) metrics: Metrics,
     pub(crate) transit: Transit,
-    /// Once set, no session opens.
-    leaving: CancellationToken,
-    /// Once set, no call starts.
-    draining: CancellationToken,
-    /// Once set, running calls fail.
-    stopping: CancellationToken,
+    lifecycle: Lifecycle,
 }
 
 impl Engine {
@@ -89,9 +80,7 @@ impl Engine {
             resumable_loads: ResumableLoads::default(),
             metrics: Metrics::new(),
             transit: Transit::new(arena.limits.max_transit_bytes, pool.clone()),
-            leaving: CancellationToken::new(),
-            draining: CancellationToken::new(),
-            stopping: CancellationToken::new(),
+            lifecycle: Lifecycle::new(),
             arena,
             pool,
         }))
@@ -103,14 +92,15 @@ impl Engine {
 
     /// Starts a call, in the session with this id or in none.
     pub(crate) fn call(self: &Arc<Self>, caller: Caller, session_id: Option<&str>) -> Result<Call> {
-        if self.draining.is_cancelled() {
-            return Err(draining());
+        if self.lifecycle.has_reached(Phase::Draining) {
+            return Err(shutting_down());
         }
         let scope = Scope::new(self.arena.clone(), caller, session_id)?;
         Ok(Call {
             engine: self.clone(),
             scope,
             stated_revision: None,
+            run_started: None,
         })
     }
 
@@ -125,39 +115,36 @@ impl Engine {
 
     /// Refuses new sessions, and serves the others.
     pub(crate) fn leave(&self) {
-        self.leaving.cancel();
+        self.lifecycle.advance_to(Phase::Leaving);
     }
 
     /// Refuses new calls and lets the others finish.
     pub(crate) fn drain(&self) {
-        self.draining.cancel();
+        self.lifecycle.advance_to(Phase::Draining);
     }
 
     /// Waits until new calls are refused, and gives the error that they get.
     pub(crate) async fn drained(self: Arc<Self>) -> Error {
-        self.draining.cancelled().await;
-        draining()
+        self.lifecycle.reached(Phase::Draining).await;
+        shutting_down()
     }
 
     /// Fails the calls that are left, and frees what sessions hold.
     pub(crate) fn stop(&self) {
-        self.drain();
-        self.stopping.cancel();
+        self.lifecycle.advance_to(Phase::Stopped);
         self.arena.sessions.close_all();
     }
 }
 
-fn draining() -> Error {
-    error!(Draining, "the server is shutting down")
-}
-
-/// One call's way into the engine. The files beside this one give it a method for each call.
+/// One call's access to the engine. The other modules add a method for each call of the service.
 #[derive(Clone)]
 pub(crate) struct Call {
     engine: Arc<Engine>,
     scope: Scope,
     /// The caller's `tenside-min-revision`.
     stated_revision: Option<u64>,
+    /// Is set for a run with several stages, which share one limit on their time.
+    run_started: Option<Instant>,
 }
 
 impl Call {
@@ -187,10 +174,9 @@ impl Call {
     }
 
     fn renew(&self) {
-        self.scope
-            .session
-            .as_ref()
-            .inspect(|session| session.renew());
+        if let Some(session) = &self.scope.session {
+            session.renew();
+        }
     }
 
     /// Waits, unless the session ends or the server stops first. Waiting renews no lease.
@@ -203,7 +189,7 @@ impl Call {
         };
         tokio::select! {
             biased;
-            () = self.engine.stopping.cancelled() => Err(draining()),
+            () = self.engine.lifecycle.reached(Phase::Stopped) => Err(shutting_down()),
             error = session_ended => Err(error),
             outcome = future => outcome,
         }
@@ -228,13 +214,12 @@ impl Call {
         &self,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let request = self
-            .engine
-            .draining
-            .run_until_cancelled(self.wait(future))
-            .await;
-        request
-            .unwrap_or_else(|| Err(draining()))
-            .inspect(|_| self.renew())
+        let request = tokio::select! {
+            biased;
+            () = self.engine.lifecycle.reached(Phase::Draining) => Err(shutting_down()),
+            request = self.wait(future) => request,
+        }?;
+        self.renew();
+        Ok(request)
     }
 }

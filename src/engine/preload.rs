@@ -42,6 +42,7 @@ impl Engine {
         }
         for (index, program) in preload.programs.into_iter().enumerate() {
             call.register_program(program)
+                .await
                 .map_err(within("programs", index))?;
         }
         Ok(())

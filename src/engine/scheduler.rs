@@ -19,14 +19,15 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::Call;
-use crate::program::{Plan, Results};
+use super::phase::shutting_down;
+use tenside_graph::{Plan, Results};
 
 /// Work of fewer nanoseconds than this takes less time than handing it over would.
 const INLINE_COST: f64 = 30e3;
 const SHORT_COST: f64 = 20e6;
 const MEDIUM_COST: f64 = 1e9;
 /// How many programs may be on the GPUs at once, however few the cores.
-const LEAST_GPU_THREADS: usize = 8;
+const MIN_GPU_THREADS: usize = 8;
 
 pub(super) struct Scheduler {
     short: Lane,
@@ -82,7 +83,7 @@ impl Scheduler {
             short: lane("short", threads),
             medium: lane("medium", threads),
             long: lane("long", threads),
-            gpu: lane("gpu", threads.max(LEAST_GPU_THREADS)),
+            gpu: lane("gpu", threads.max(MIN_GPU_THREADS)),
         }
     }
 
@@ -91,12 +92,12 @@ impl Scheduler {
     }
 }
 
-type Job = Box<dyn FnOnce() + Send>;
+type Task = Box<dyn FnOnce() + Send>;
 
 /// Work that has been handed over.
 struct Ticket {
     cancel: Cancel,
-    unstarted: Mutex<Option<Job>>,
+    unstarted: Mutex<Option<Task>>,
 }
 
 /// Stops running work, and frees what waiting work holds without waiting for its turn.
@@ -138,7 +139,10 @@ impl Call {
         held: impl Send + 'static,
     ) -> Result<Results> {
         let (cost, uses_gpu, reserved) = (plan.cost(), plan.uses_gpu(), plan.reserve(payer)?);
-        let work = move |cancel: &Cancel| reserved.execute(&fetch, cancel).inspect(|_| drop(held));
+        let work = move |cancel: &Cancel| {
+            let _held = held;
+            reserved.execute(&fetch, cancel)
+        };
         if !uses_gpu {
             return self.compute(cost, work).await;
         }
@@ -162,23 +166,27 @@ impl Call {
             .metrics
             .queue_seconds
             .with_label_values(&[lane.name]);
-        let most_time = limits.max_run_time;
+        let max_run_time = limits.max_run_time;
         let work = move |cancel: &Cancel| {
             delays.observe(queued.elapsed().as_secs_f64());
-            let outcome = work(cancel).inspect(|_| drop(place));
+            let outcome = work(cancel);
+            drop(place);
             outcome.map_err(|error| match error.reason {
-                Reason::RunTimeLimit => error!(RunTimeLimit, "{error}; the limit is {most_time:?}"),
+                Reason::RunTimeLimit => {
+                    error!(RunTimeLimit, "{error}; the limit is {max_run_time:?}")
+                }
                 _ => error,
             })
         };
-        let spawn = |job: Job| {
+        let spawn = |task: Task| {
             pool.spawn(|| {
-                job();
+                task();
                 linger();
             });
             Ok(())
         };
-        self.hand_over(queued.checked_add(most_time), spawn, work)
+        let started = self.run_started.unwrap_or(queued);
+        self.hand_over(started.checked_add(max_run_time), spawn, work)
             .await
     }
 
@@ -193,7 +201,7 @@ impl Call {
     async fn hand_over<T: Send + 'static>(
         &self,
         deadline: Option<Instant>,
-        spawn: impl FnOnce(Job) -> Result<()>,
+        spawn: impl FnOnce(Task) -> Result<()>,
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let ticket = Arc::new(Ticket {
@@ -209,17 +217,17 @@ impl Call {
             drop(sender.send(guarded(|| work(&own.cancel))))
         }));
         spawn(Box::new(move || {
-            let job = ticket.unstarted.lock().take();
-            job.into_iter().for_each(|job| job());
+            let task = ticket.unstarted.lock().take();
+            task.into_iter().for_each(|task| task());
         }))?;
-        self.work(async { outcome.await.unwrap_or_else(|_| Err(super::draining())) })
+        self.work(async { outcome.await.unwrap_or_else(|_| Err(shutting_down())) })
             .await
     }
 }
 
 /// tokio panics when it cannot start a thread.
-fn spawn_blocking(job: Job) -> Result<()> {
-    catch_unwind(AssertUnwindSafe(|| drop(tokio::task::spawn_blocking(job))))
+fn spawn_blocking(task: Task) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(|| drop(tokio::task::spawn_blocking(task))))
         .map_err(|_| error!(Overloaded, "cannot start a thread"))
 }
 

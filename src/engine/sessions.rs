@@ -8,6 +8,7 @@ use tenside_core::error::{Result, ensure};
 
 use super::Call;
 use super::info::wire_duration;
+use super::phase::Phase;
 use crate::arena::Session;
 use crate::devices::Devices;
 use crate::proto;
@@ -38,8 +39,8 @@ impl Call {
         &self,
         request: proto::CreateSessionRequest,
     ) -> Result<proto::CreateSessionResponse> {
-        if self.engine.leaving.is_cancelled() {
-            return Err(super::draining());
+        if self.engine.lifecycle.has_reached(Phase::Leaving) {
+            return Err(crate::engine::phase::shutting_down());
         }
         let (arena, limits) = (&self.engine.arena, self.limits());
         let asked = request.ttl.unwrap_or_default();

@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tenside_core::backend::{Backend, Cancel};
-use tenside_core::error::Result;
+use tenside_core::error::{Result, error};
 use tenside_core::memory::{Budget, Pool};
+use tenside_core::tensor::Device;
 use tenside_cpu::{Cpu, InstructionSet};
+use tenside_graph::{
+    Argument, Delivery, Evaluation, Mode, Payer, Program, check_known_nodes, passes,
+};
 
 use super::expect_no_bug;
 use crate::devices::Devices;
-use crate::ops::Literal;
-use crate::program::{Checker, Payer, Plan, free_names};
 use crate::proto::RunRequest;
-use crate::proto::WireDType;
 use crate::server::grpc::decode_within;
+use crate::wire::{GraphBuilder, literal};
 
 /// Small, so that some requests are too heavy.
 const DECODING_ROOM: usize = 16 << 10;
@@ -31,27 +33,53 @@ static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
     Devices::new(Cpu::new(InstructionSet::Avx512, 1, pool), None)
 });
 
-/// Decodes a `RunRequest`, then checks, plans and runs its steps on its inputs.
+/// Decodes a `RunRequest`, then checks, optimises, plans and runs its steps on its inputs.
 pub fn run(bytes: &[u8]) {
     let request = decode_within(Bytes::copy_from_slice(bytes), DECODING_ROOM, Ok);
-    expect_no_bug(request.and_then(|(request, _)| execute(&request)));
+    expect_no_bug(request.and_then(|(request, _)| execute(request)));
     assert_eq!(DEVICES.cpu.budget().used(), 0, "memory is still reserved");
 }
 
-fn execute(request: &RunRequest) -> Result<()> {
-    free_names([], &request.steps, [])?;
-    let mut checker = Checker::default();
-    for (name, input) in &request.inputs {
-        let value = Literal::from_wire(&mut checker.graph, input)?;
-        checker.values.insert(name, value);
+fn execute(request: RunRequest) -> Result<()> {
+    let budget = DEVICES.cpu.budget();
+    let mut builder = GraphBuilder::new(request.inputs.keys().cloned(), &request.parameter_types)?;
+    builder.add_steps(request.steps)?;
+    let graph = builder.finish(request.fetch.into_iter().chain(request.keep.into_keys()));
+    let mut graph = passes::inline_calls(&graph, &mut |name| {
+        Err(error!(NameNotFound, "{name:?} is not bound"))
+    })?;
+    check_known_nodes(&graph)?;
+    // A timed run has no passes, so the flag chooses whether this one has.
+    if !request.time_steps {
+        passes::optimise(&mut graph, &*DEVICES, budget);
     }
-    checker.add_steps(&request.steps)?;
-    let wanted = request.fetch.iter().chain(request.keep.keys());
-    let results = wanted
-        .filter_map(|name| checker.values.get(name.as_str()))
-        .map(|value| (value.slot, Payer::Caller));
-    let plan = Plan::new(&DEVICES, checker.graph, results)?;
-    let deadline = (plan.cost() > SMALL_COST).then(|| Instant::now() + RUN_TIME);
-    let reserved = plan.reserve(DEVICES.cpu.budget())?;
-    reserved.execute(&[], &Cancel::at(deadline)).map(drop)
+    let literals = request.inputs.into_values().map(literal);
+    let mut arguments: Vec<_> = literals
+        .map(|x| x.map(Argument::Literal))
+        .collect::<Result<_>>()?;
+    arguments.resize(graph.inputs.len(), Argument::Unbound);
+    let output_count = graph.outputs.len();
+    let mut evaluation = Evaluation::new(
+        Program::new(graph).into(),
+        arguments,
+        Device::Cpu,
+        Mode::Fast,
+    );
+    for index in 0..output_count {
+        evaluation.want_output(String::new(), index, Delivery::Keep(Payer::Caller));
+    }
+    loop {
+        let planned;
+        (evaluation, planned) = evaluation.begin_stage().plan(&*DEVICES)?;
+        let fetch = planned.views_to_fetch();
+        let deadline = (planned.plan.cost() > SMALL_COST).then(|| Instant::now() + RUN_TIME);
+        let results = planned
+            .plan
+            .reserve(budget)?
+            .execute(&fetch, &Cancel::at(deadline))?;
+        if evaluation.is_at_last_stage() {
+            return Ok(());
+        }
+        evaluation.end_stage(&planned.outputs, &results);
+    }
 }

@@ -18,8 +18,6 @@ pub use generated::*;
 #[allow(missing_docs, clippy::all)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/tenside.v1.rs"));
-
-    pub(crate) type Operands<'a> = smallvec::SmallVec<[(&'static str, &'a str); 5]>;
     include!(concat!(env!("OUT_DIR"), "/op_table.rs"));
 }
 

@@ -78,7 +78,7 @@ pub(super) fn dispatch(
         "Run" => unary!(|call, m| -> RunResponse { call.run(m).await? }),
         "RunStream" => run_stream(admitted, requests).boxed(),
         "RegisterProgram" => {
-            unary!(|call, m| -> RegisterProgramResponse { call.register_program(m)? })
+            unary!(|call, m| -> RegisterProgramResponse { call.register_program(m).await? })
         }
 
         "Upload" => upload(admitted, requests).boxed(),

@@ -9,6 +9,7 @@ use tenside_core::tensor::{Layout, Shape};
 
 use super::access::Source;
 use super::flat::Writer;
+use super::map::Evaluator;
 use super::matmul::{Blocking, Epilogue, Micro, Outlet, Packs, Sizes, Stack};
 use super::number::{Number, with_float};
 use super::{Context, Cpu};
@@ -51,8 +52,13 @@ fn run_in<T: Number>(cx: &Context<'_>, micro: &dyn Micro<T>, conv: &Conv) -> Res
     let scales = conv.scales.as_ref().map(by_channel).transpose()?;
     let bias = conv.bias.as_ref().map(by_channel).transpose()?;
     let extras = [scales.as_ref(), bias.as_ref()];
-    let outlet = Outlet::Store(Writer::new(cx, &conv.output));
-    let epilogue = Epilogue::new(cx, extras, None, outlet, [sizes.rows, sizes.columns]);
+    let map = conv
+        .epilogue
+        .as_ref()
+        .and_then(|epilogue| epilogue.map.as_ref());
+    let outlet = Outlet::Store(Writer::new(cx, map.map_or(&conv.output, |map| &map.output)));
+    let evaluator = map.map(|map| Evaluator::new(cx, map, Some(conv.output.slot)));
+    let epilogue = Epilogue::new(cx, extras, evaluator, outlet, [sizes.rows, sizes.columns]);
     let patches = Patches {
         conv,
         input: &conv.input.layout,

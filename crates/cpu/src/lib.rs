@@ -10,7 +10,6 @@ mod context;
 mod conv;
 mod convert;
 mod flat;
-mod fused;
 mod gather;
 mod isa;
 mod lanes;
@@ -40,9 +39,9 @@ use self::context::Context;
 pub use self::isa::InstructionSet;
 use self::isa::Isa;
 pub use self::workers::linger;
-use tenside_core::backend::{Backend, Buffers, Cancel, Queue, Read};
+use tenside_core::backend::{Backend, Buffers, Cancel, Compiled, CompiledKernel, Queue, Read};
 use tenside_core::error::Result;
-use tenside_core::kernel::{Blame, Kernel};
+use tenside_core::kernel::{Fusion, Kernel};
 use tenside_core::memory::{Budget, Buffer, Pool};
 use tenside_core::tensor::Device;
 
@@ -82,8 +81,15 @@ impl Backend for Cpu {
         Ok(Box::new(self))
     }
 
-    fn prepare(&self, kernel: &Kernel) -> Result<usize> {
-        Ok(match kernel {
+    fn accepts(&self, fusion: Fusion) -> bool {
+        matches!(
+            fusion,
+            Fusion::MapChain | Fusion::MatmulMap | Fusion::MatmulTopK | Fusion::ConvMap
+        )
+    }
+
+    fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
+        Ok(Compiled::with_scratch(match kernel {
             Kernel::Map(k) => map::scratch(self, k),
             Kernel::Convert(k) => convert::scratch(self, k),
             Kernel::Reduce(k) => reduce::scratch(self, k),
@@ -92,7 +98,6 @@ impl Backend for Cpu {
             Kernel::Scatter(k) => scatter::scratch(self, k),
             Kernel::Sort(k) => sort::scratch(self, k),
             Kernel::Matmul(k) => matmul::scratch(self, k),
-            Kernel::Fused(k) => fused::scratch(self, k),
             Kernel::RowNorm(k) => row_norm::scratch(self, k),
             Kernel::Attention(k) => attention::scratch(self, k),
             Kernel::Conv(k) => conv::scratch(self, k),
@@ -100,7 +105,7 @@ impl Backend for Cpu {
             Kernel::Resample(k) => resample::scratch(self, k),
             Kernel::Random(k) => random::scratch(self, k),
             Kernel::Transfer(_) => 0,
-        })
+        }))
     }
 }
 
@@ -129,17 +134,12 @@ impl Queue for &Cpu {
 
     fn run(
         &mut self,
-        kernel: &Kernel,
+        kernel: &CompiledKernel,
         buffers: Buffers<'_>,
         cancel: &Cancel,
-        _: Blame,
     ) -> Result<()> {
-        let declared = if cfg!(debug_assertions) {
-            self.prepare(kernel)?
-        } else {
-            0
-        };
-        Context::enter(self, buffers, cancel, declared, |cx| match kernel {
+        let declared = kernel.compiled.scratch_bytes;
+        Context::enter(self, buffers, cancel, declared, |cx| match &kernel.kernel {
             Kernel::Map(k) => map::run(cx, k),
             Kernel::Convert(k) => convert::run(cx, k),
             Kernel::Reduce(k) => reduce::run(cx, k),
@@ -148,7 +148,6 @@ impl Queue for &Cpu {
             Kernel::Scatter(k) => scatter::run(cx, k),
             Kernel::Sort(k) => sort::run(cx, k),
             Kernel::Matmul(k) => matmul::run(cx, k),
-            Kernel::Fused(k) => fused::run(cx, k),
             Kernel::RowNorm(k) => row_norm::run(cx, k),
             Kernel::Attention(k) => attention::run(cx, k),
             Kernel::Conv(k) => conv::run(cx, k),

@@ -6,7 +6,7 @@ use std::f64::consts::TAU;
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{Distribution, Random, UnaryFn};
-use tenside_core::tensor::{DType, values_within};
+use tenside_core::tensor::values_within;
 
 use super::flat::Writer;
 use super::isa::{Isa, vectorized};

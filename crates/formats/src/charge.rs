@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenside_core::error::Result;
-use tenside_core::memory::{Budget, Reservation};
+use tenside_core::memory::{Budget, HeapUse, Reservation};
 
 /// The most that the allocator adds to a small allocation.
 const ALLOCATION_OVERHEAD: usize = 32;
@@ -16,7 +16,7 @@ const TREE_NODE_SLOTS: usize = 12;
 /// Memory that counts against a budget until this drops. Add to it before each allocation.
 pub struct Charge {
     budget: Arc<Budget>,
-    reservations: Vec<Reservation>,
+    reservations: Vec<(Reservation, HeapUse)>,
     reserved: u64,
     used: u64,
 }
@@ -42,7 +42,8 @@ impl Charge {
             // Steps that grow with the total keep the list of reservations short.
             let min_step = MIN_STEP_BYTES.max(self.reserved / 32);
             let step = min_step.max(used - self.reserved);
-            self.reservations.push(self.budget.reserve(step)?);
+            let reservation = self.budget.reserve(step)?;
+            self.reservations.push((reservation, HeapUse::new(step)));
             self.reserved += step;
         }
         self.used = used;

@@ -56,7 +56,9 @@ def test_ctrl_c_leaves_the_old_model_and_holds_no_memory(tenside, alone, tmp_pat
     with proxy_to(alone.server.address) as proxy:
         proxy.on_request = stop_halfway
         new = write_model(tmp_path / "new.safetensors", 2)
-        with subprocess.Popen(Commands(alone, proxy.address).words("upload", new)) as upload:
+        words = Commands(alone, proxy.address).words("upload", new)
+        # A shell has its background jobs ignore SIGINT, and their children inherit that.
+        with subprocess.Popen(["env", "--default-signal=INT", *words]) as upload:
             assert halfway.wait(30)
             upload.send_signal(signal.SIGINT)
         interrupted.set()

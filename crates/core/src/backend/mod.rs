@@ -2,6 +2,7 @@
 
 mod cancel;
 
+use std::any::Any;
 use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use smallvec::SmallVec;
 
 pub use self::cancel::Cancel;
 use crate::error::{Error, Result, error};
-use crate::kernel::{Blame, Kernel, Slot};
+use crate::kernel::{Fusion, Kernel, Provenance, Slot};
 use crate::memory::{Budget, Buffer};
 use crate::tensor::{Device, Storage};
 
@@ -33,10 +34,61 @@ pub trait Backend: Send + Sync {
     /// The limit on all that the server holds on this device.
     fn budget(&self) -> &Arc<Budget>;
 
-    /// Refuses a kernel that this device lacks, or gives the bytes of scratch space that it needs.
-    fn prepare(&self, kernel: &Kernel) -> Result<usize>;
+    /// Whether it runs kernels that are joined in this way.
+    fn accepts(&self, _fusion: Fusion) -> bool {
+        false
+    }
+
+    /// Decides how to run a kernel, once for any number of runs. Refuses one that this device lacks.
+    fn compile(&self, kernel: &Kernel) -> Result<Compiled>;
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>>;
+}
+
+/// Opens the devices that a program uses.
+pub trait Backends {
+    fn open(&self, device: Device) -> Result<Arc<dyn Backend>>;
+}
+
+/// What a backend has decided about one kernel.
+#[derive(Default)]
+pub struct Compiled {
+    /// What each run of the kernel needs on the device, besides its operands.
+    pub scratch_bytes: usize,
+    /// Roughly what `choices` takes on the heap.
+    pub heap_bytes: usize,
+    choices: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Compiled {
+    pub fn with_scratch(scratch_bytes: usize) -> Self {
+        Self {
+            scratch_bytes,
+            ..Self::default()
+        }
+    }
+
+    /// Keeps something for the backend's queue to use. It owns `more_bytes` of the heap.
+    pub fn with_choices<T: Any + Send + Sync>(self, choices: T, more_bytes: usize) -> Self {
+        Self {
+            heap_bytes: size_of::<T>() + more_bytes,
+            choices: Some(Box::new(choices)),
+            ..self
+        }
+    }
+
+    /// What was given to [`Self::with_choices`]. Panics if that had another type.
+    pub fn choices<T: Any>(&self) -> &T {
+        let choices = self.choices.as_ref().and_then(|any| any.downcast_ref());
+        choices.expect("the kernel was compiled by the backend that runs it")
+    }
+}
+
+/// A kernel that is ready to run.
+pub struct CompiledKernel {
+    pub kernel: Kernel,
+    pub compiled: Compiled,
+    pub provenance: Provenance,
 }
 
 /// Work that is done in order, though perhaps not until [`Queue::finish`]. A buffer that it made may
@@ -48,14 +100,9 @@ pub trait Queue {
     /// A buffer is written from its start to its end: what lies past `bytes` becomes unknown.
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
 
-    /// `blame` is for an error that only [`Queue::finish`] can report.
-    fn run(
-        &mut self,
-        kernel: &Kernel,
-        buffers: Buffers<'_>,
-        cancel: &Cancel,
-        blame: Blame,
-    ) -> Result<()>;
+    /// An error that only [`Queue::finish`] can report says which step the kernel came from.
+    fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, cancel: &Cancel)
+    -> Result<()>;
 
     /// Waits for all that came before, and copies bytes out.
     fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()>;

@@ -10,20 +10,20 @@
 //! - The result's bits depend on the operands alone, never on the thread count or on timing.
 
 mod expr;
-mod fuse;
-mod graph;
+mod fusion;
 mod operand;
 mod product;
+mod provenance;
 mod walk;
 mod window;
 
 use smallvec::SmallVec;
 
 pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
-pub use fuse::{Fused, MOST_NODES};
-pub use graph::{Blame, Graph, Origin};
+pub use fusion::{Epilogue, Fusion, MAX_FUSED_NODES};
 pub use operand::{Operand, Slot};
 pub use product::Product;
+pub use provenance::{CallSite, Provenance};
 pub use walk::Walk;
 pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 
@@ -160,6 +160,7 @@ pub struct Matmul {
     /// Whether `a` may be rounded to int8 or bf16.
     pub fast: bool,
     pub output: Operand,
+    pub epilogue: Option<Box<Epilogue>>,
 }
 
 /// Normalises floats along the last axis, then applies the weight and the bias, which are vectors
@@ -261,7 +262,7 @@ macro_rules! kernels {
         })+
 
         impl Kernel {
-            pub fn inputs(&self) -> Operands<'_> {
+            fn own_inputs(&self) -> Operands<'_> {
                 let mut all = Operands::new();
                 match self {
                     $(Self::$name(_kernel) => { $(_kernel.$input.operands().iter().for_each(|x| all.push(x));)* })+
@@ -269,13 +270,19 @@ macro_rules! kernels {
                 all
             }
 
-            /// Each is in a slot of its own.
-            pub fn outputs(&self) -> Operands<'_> {
+            fn own_outputs(&self) -> Operands<'_> {
                 let mut all = Operands::new();
                 match self {
                     $(Self::$name(kernel) => { $(kernel.$output.operands().iter().for_each(|x| all.push(x));)+ })+
                 }
                 all
+            }
+
+            /// What the kernel takes on the heap, leaving out any epilogue.
+            pub fn own_bytes(&self) -> usize {
+                match self {
+                    $(Self::$name(_) => size_of::<$name>(),)+
+                }
             }
         }
     };
@@ -291,7 +298,6 @@ kernels! {
     Scatter(updates, indices) -> (target);
     Sort(input, mask) -> (values, indices);
     Matmul(a, b, scales, bias) -> (output);
-    Fused(inputs) -> (outputs);
     RowNorm(input, weight, bias) -> (output);
     Attention(query, key, value, mask) -> (output);
     Conv(input, weight, scales, bias) -> (output);
@@ -301,6 +307,31 @@ kernels! {
 }
 
 impl Kernel {
+    pub fn epilogue(&self) -> Option<&Epilogue> {
+        match self {
+            Self::Matmul(matmul) => matmul.epilogue.as_deref(),
+            Self::Conv(conv) => conv.epilogue.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// The views that it reads.
+    pub fn inputs(&self) -> Operands<'_> {
+        let mut inputs = self.own_inputs();
+        if let Some(epilogue) = self.epilogue() {
+            inputs.extend(epilogue.inputs(self.own_outputs()[0].slot));
+        }
+        inputs
+    }
+
+    /// The views that it writes, each in a slot of its own.
+    pub fn outputs(&self) -> Operands<'_> {
+        match self.epilogue() {
+            Some(epilogue) => epilogue.outputs().collect(),
+            None => self.own_outputs(),
+        }
+    }
+
     /// Whether the output may share a buffer with an input that has its very positions. Such a
     /// kernel has read an input element for the last time before it writes that position.
     pub fn may_run_in_place(&self) -> bool {
@@ -318,12 +349,12 @@ impl Kernel {
             .map(count)
             .sum();
         let products = |count: f64| touched / 4.0 + count / 16.0;
+        let for_each_sum = self.epilogue().map_or(0.0, |epilogue| {
+            2.0 + epilogue.map.as_ref().map_or(0, |map| map.expr.len()) as f64
+        });
         match self {
-            Self::Matmul(k) => products(count(&k.output) * last(&k.a)),
-            Self::Fused(k) => {
-                let nodes = k.map.as_ref().map_or(0, |map| map.expr.len());
-                let sums = count(&k.matmul.output);
-                products(sums * (last(&k.matmul.a) + 32.0)) + sums * nodes as f64
+            Self::Matmul(k) => {
+                products(count(&k.output) * last(&k.a)) + count(&k.output) * for_each_sum
             }
             Self::Attention(k) => {
                 let keys = k.key.shape()[k.key.rank() - 2] as f64;
@@ -331,7 +362,8 @@ impl Kernel {
                 products(queries * keys * (last(&k.query) + last(&k.output) + 32.0))
             }
             Self::Conv(k) => {
-                products(count(&k.output) * count(&k.weight) / k.weight.shape()[0] as f64)
+                let depth = count(&k.weight) / k.weight.shape()[0] as f64;
+                products(count(&k.output) * depth) + count(&k.output) * for_each_sum
             }
             Self::Pool(k) => {
                 // Each row of results takes whole rows of the input, whatever the stride.

@@ -1,6 +1,6 @@
 //! Kernels that slide a window over the last two axes. Their outputs are contiguous.
 
-use super::Operand;
+use super::{Epilogue, Operand};
 
 /// How a window moves along one axis. Output index `i` covers the input indices
 /// `i * stride + j * dilation - before` for `j` below `size`. No such sum overflows.
@@ -27,6 +27,8 @@ pub struct Conv {
     pub windows: [Window; 2],
     pub groups: usize,
     pub output: Operand,
+    /// It has no `top_k`.
+    pub epilogue: Option<Box<Epilogue>>,
 }
 
 /// Reduces each window. The last one on an axis may overhang the padding. The input is not empty.

@@ -204,13 +204,26 @@ impl Budget {
         unlimited.reserve(bytes).map(drop)
     }
 
-    /// Stalled streams and broken uploads are evicted, if that makes the bytes fit.
+    /// Cached plans, stalled streams and broken uploads are evicted, if that makes the bytes fit.
     pub fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
         let reservation = self.reserve_pooled(bytes)?;
         if let Some(footprint) = self.footprint() {
             footprint.shrink_pool();
         }
         Ok(reservation)
+    }
+
+    /// As [`Self::reserve`], for a cache, which is not worth evicting anything for.
+    pub fn reserve_if_free(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
+        self.take(bytes).ok()?;
+        if let Some(footprint) = self.footprint() {
+            footprint.shrink_pool();
+        }
+        Some(Reservation {
+            budget: self.clone(),
+            bytes,
+            is_lasting: false,
+        })
     }
 
     /// As [`Self::reserve`], for bytes that will come from the pool. Its idle buffers stay for now,

@@ -57,6 +57,10 @@ impl Buffer {
         .expect("a backend is shown only its own buffers")
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -1,4 +1,4 @@
-//! Memory that gives way to live work: a broken upload's, or that of a stream that has stalled.
+//! Memory that gives way to live work: that of a cached plan, a broken upload or a stalled stream.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -12,7 +12,7 @@ pub type Strides = SmallVec<[isize; 4]>;
 /// Element `[i, j, ...]` lies at `offset + i * strides[0] + j * strides[1] + ...`. All of these
 /// count elements, for block dtypes too. A view never reaches outside the layout that it came
 /// from, and an empty one has offset 0.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     shape: Shape,
     strides: Strides,

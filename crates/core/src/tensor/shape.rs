@@ -17,7 +17,7 @@ const MAX_COUNT: usize = 1 << 59;
 pub type Dims = SmallVec<[usize; 4]>;
 
 /// Sizes, outermost first. The product of those that are not 0 is at most 2⁵⁹.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape(Dims);
 
 impl Shape {

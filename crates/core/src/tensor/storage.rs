@@ -11,7 +11,7 @@ use crate::error::{Error, Result, bail};
 use crate::memory::{Budget, Buffer, Reservation};
 
 /// Where storage lives and ops run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Device {
     #[default]
     Cpu,

@@ -13,7 +13,7 @@ use super::number::with_number;
 use super::tiling::{CHUNK, TILE, piece, pieces};
 use super::{Context, Cpu};
 use tenside_core::error::Result;
-use tenside_core::kernel::{MOST_NODES, Map, Node, Scalar, Slot};
+use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
 
 pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
     let count = map.output.count();
@@ -109,7 +109,10 @@ impl<'a> Evaluator<'a> {
         width: usize,
         output: Option<&Writer<'r>>,
     ) -> &'r [T] {
-        let (mut values, last) = (SmallVec::<[&[T]; MOST_NODES]>::new(), self.expr.len() - 1);
+        let (mut values, last) = (
+            SmallVec::<[&[T]; MAX_FUSED_NODES]>::new(),
+            self.expr.len() - 1,
+        );
         for (&node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
             let output = output.filter(|_| values.len() == last);
             // SAFETY: an input that shares the output's buffer has been copied to its register,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use tenside_core::kernel::{MOST_NODES, Operand};
+use tenside_core::kernel::{MAX_FUSED_NODES, Operand};
 
 use super::micro::{Destination, Route};
 use crate::Context;
@@ -22,7 +22,7 @@ const STAGE: usize = 192;
 /// How many columns are transposed at a time.
 const TURNED: usize = 16;
 
-type Registers = [f32; MOST_NODES * STAGE];
+type Registers = [f32; MAX_FUSED_NODES * STAGE];
 
 /// The most rows that [`Epilogue::finish`] takes.
 pub(super) fn most_rows(transposed: bool) -> usize {
@@ -161,7 +161,7 @@ impl<'a> Epilogue<'a> {
         let mut map = match &self.map {
             None => None,
             Some(map) => {
-                registers = [0.0; MOST_NODES * STAGE];
+                registers = [0.0; MAX_FUSED_NODES * STAGE];
                 map.fill_constants(&mut registers, STAGE);
                 Some((map, &mut registers))
             }

@@ -20,6 +20,7 @@ pub(super) use self::micro::{Micro, Sums};
 use super::flat::Writer;
 use super::map::Evaluator;
 use super::number::Number;
+use super::sift::{self, Sieve};
 use super::{Context, Cpu};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Matmul, Product};
@@ -51,6 +52,14 @@ macro_rules! with_sum_type {
 }
 
 pub(super) fn scratch(cpu: &Cpu, matmul: &Matmul) -> usize {
+    let top_k = matmul
+        .epilogue
+        .as_ref()
+        .and_then(|epilogue| epilogue.top_k.as_ref());
+    product_scratch(cpu, matmul).saturating_add(top_k.map_or(0, sift::scratch))
+}
+
+fn product_scratch(cpu: &Cpu, matmul: &Matmul) -> usize {
     let product = matmul.product();
     let plain = with_sum_type!(matmul, |T| Plan::new::<T>(cpu, &cpu.isa, &product)
         .scratch::<T>(cpu));
@@ -64,16 +73,27 @@ pub(super) fn scratch(cpu: &Cpu, matmul: &Matmul) -> usize {
 }
 
 pub(super) fn run(cx: &Context<'_>, matmul: &Matmul) -> Result<()> {
-    run_into(
-        cx,
-        matmul,
-        None,
-        Outlet::Store(Writer::new(cx, &matmul.output)),
-    )
+    let epilogue = matmul.epilogue.as_deref();
+    let map = epilogue.and_then(|epilogue| epilogue.map.as_ref());
+    let evaluator = || map.map(|map| Evaluator::new(cx, map, Some(matmul.output.slot)));
+    let Some(sort) = epilogue.and_then(|epilogue| epilogue.top_k.as_ref()) else {
+        let output = map.map_or(&matmul.output, |map| &map.output);
+        return run_into(
+            cx,
+            matmul,
+            evaluator(),
+            Outlet::Store(Writer::new(cx, output)),
+        );
+    };
+    let mut space = sift::space(cx, sort)?;
+    let sieve = Sieve::new(cx, sort, &mut space)?;
+    let offer = |index, scores: &[f32]| sieve.offer(index, scores);
+    run_into(cx, matmul, evaluator(), Outlet::Offer(&offer))?;
+    sieve.write(cx)
 }
 
 /// Sends the product through a map, if there is one, to an outlet in place of its output.
-pub(super) fn run_into<'a>(
+fn run_into<'a>(
     cx: &Context<'a>,
     matmul: &Matmul,
     map: Option<Evaluator<'a>>,
@@ -96,14 +116,12 @@ pub(super) fn run_into<'a>(
         .run::<T>(cx, &cpu.isa, a, b, epilogue))
 }
 
-impl Product {
-    fn sizes(&self) -> Sizes {
-        Sizes {
-            batches: self.a.shape()[..self.a.rank() - 2].iter().product(),
-            rows: self.a.size_from_end(1),
-            depth: self.a.size_from_end(0),
-            columns: self.b.size_from_end(0),
-        }
+fn sizes_of(Product { a, b }: &Product) -> Sizes {
+    Sizes {
+        batches: a.shape()[..a.rank() - 2].iter().product(),
+        rows: a.size_from_end(1),
+        depth: a.size_from_end(0),
+        columns: b.size_from_end(0),
     }
 }
 
@@ -127,7 +145,7 @@ struct Plan {
 
 impl Plan {
     fn new<T>(cpu: &Cpu, micro: &dyn Micro<T>, product: &Product) -> Self {
-        let (whole, geometry) = (product.sizes(), micro.geometry());
+        let (whole, geometry) = (sizes_of(product), micro.geometry());
         let ([a_across, a_along], [b_along, b_across]) =
             (strides(&product.a.layout), strides(&product.b.layout));
         let a = Side {

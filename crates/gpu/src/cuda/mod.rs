@@ -13,7 +13,7 @@ mod source;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tenside_core::backend::{Backend, Listing, Queue};
+use tenside_core::backend::{Backend, Compiled, Listing, Queue};
 use tenside_core::error::Result;
 use tenside_core::kernel::Kernel;
 use tenside_core::memory::Budget;
@@ -82,8 +82,8 @@ impl Backend for Cuda {
         &self.budget
     }
 
-    fn prepare(&self, kernel: &Kernel) -> Result<usize> {
-        Ok(Job::new(kernel, ABILITIES)?.scratch_bytes())
+    fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
+        Ok(Job::new(kernel, ABILITIES)?.into_compiled())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>> {

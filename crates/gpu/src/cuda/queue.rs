@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdeviceptr};
-use tenside_core::backend::{Buffers, Cancel, Queue, Read};
+use tenside_core::backend::{Buffers, Cancel, CompiledKernel, Queue, Read};
 use tenside_core::error::Result;
-use tenside_core::kernel::{Blame, Kernel, Slot};
+use tenside_core::kernel::{Provenance, Slot};
 use tenside_core::memory::Buffer;
 
 use super::compiler::Module;
 use super::lane::Lane;
 use super::memory::{InFlight, address_of};
-use super::{ABILITIES, Cuda, source};
+use super::{Cuda, source};
 use crate::launches::{Bounds, Guards, Job, Launch, Report, Step, THREADS};
 
 /// More blocks than this would only add to the cost of starting them.
@@ -53,7 +53,7 @@ impl<'a> CudaQueue<'a> {
     }
 
     /// Where a launch reports a bad index, and the ticket that it leaves there.
-    fn guard(&mut self, bounds: Bounds, blame: Blame) -> Result<[u64; 2]> {
+    fn guard(&mut self, bounds: Bounds, provenance: &Provenance) -> Result<[u64; 2]> {
         let report = match self.report.take() {
             Some(report) => report,
             None => {
@@ -64,7 +64,7 @@ impl<'a> CudaQueue<'a> {
         };
         Ok([
             address_of(self.report.insert(report)),
-            self.guards.ticket(bounds, blame),
+            self.guards.ticket(bounds, provenance),
         ])
     }
 
@@ -72,12 +72,12 @@ impl<'a> CudaQueue<'a> {
         &mut self,
         launch: &Launch,
         locate: &dyn Fn(Slot) -> CUdeviceptr,
-        blame: Blame,
+        provenance: &Provenance,
     ) -> Result<()> {
         let module = self.cuda.compiler.module(launch)?;
         let mut arguments = source::arguments(launch, locate);
         if let Some(bounds) = launch.bounds {
-            arguments.extend(self.guard(bounds, blame)?);
+            arguments.extend(self.guard(bounds, provenance)?);
         }
         let (function, stream) = (module.function.0, self.in_flight.0.0);
         self.modules.push(module);
@@ -118,14 +118,9 @@ impl Queue for CudaQueue<'_> {
         }
     }
 
-    fn run(
-        &mut self,
-        kernel: &Kernel,
-        buffers: Buffers<'_>,
-        _: &Cancel,
-        blame: Blame,
-    ) -> Result<()> {
-        let job = Job::new(kernel, ABILITIES)?;
+    fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, _: &Cancel) -> Result<()> {
+        let job: &Job = kernel.compiled.choices();
+        let provenance = &kernel.provenance;
         self.begin()?;
         let places = job.place(self, buffers)?;
         let locate = |slot| address_of(places.find(slot));
@@ -134,7 +129,7 @@ impl Queue for CudaQueue<'_> {
                 Step::Gemm(gemm, _)
                     if self.cuda.blas.multiply(gemm, &locate, self.in_flight.0)? => {}
                 Step::Gemm(_, launch) | Step::Launch(launch) => {
-                    self.launch(launch, &locate, blame)?
+                    self.launch(launch, &locate, provenance)?
                 }
             }
         }

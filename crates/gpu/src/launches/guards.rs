@@ -2,7 +2,7 @@
 
 use tenside_core::backend::index_out_of_range;
 use tenside_core::error::Result;
-use tenside_core::kernel::Blame;
+use tenside_core::kernel::Provenance;
 use tenside_core::tensor::DType;
 
 use super::Bounds;
@@ -12,12 +12,12 @@ pub(crate) type Report = [u64; 2];
 
 /// One queue's launches that check indices.
 #[derive(Default)]
-pub(crate) struct Guards(Vec<(Bounds, Blame)>);
+pub(crate) struct Guards(Vec<(Bounds, Provenance)>);
 
 impl Guards {
     /// What the next such launch leaves in the report. Tickets count from 1.
-    pub(crate) fn ticket(&mut self, bounds: Bounds, blame: Blame) -> u64 {
-        self.0.push((bounds, blame));
+    pub(crate) fn ticket(&mut self, bounds: Bounds, provenance: &Provenance) -> u64 {
+        self.0.push((bounds, provenance.clone()));
         self.0.len() as u64
     }
 
@@ -25,8 +25,8 @@ impl Guards {
         let [ticket @ (1..), index] = report else {
             return Ok(());
         };
-        let (Bounds { dtype, length }, blame) = self.0[ticket as usize - 1];
-        Err(blame.apply(match dtype {
+        let (Bounds { dtype, length }, provenance) = &self.0[ticket as usize - 1];
+        Err(provenance.locate(match dtype {
             DType::U64 => index_out_of_range(index, length),
             _ => index_out_of_range(index as i64, length),
         }))

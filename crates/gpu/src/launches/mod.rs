@@ -24,11 +24,14 @@ pub(super) use self::launch::{
 pub(super) use self::loss::{Loss, card_is_full};
 pub(super) use self::matmul::{Gemm, Matrices};
 pub(super) use self::variants::Variants;
-use tenside_core::backend::{Buffers, Queue};
+use tenside_core::backend::{Buffers, Compiled, Queue};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Kernel, Operand, Slot};
 use tenside_core::memory::Buffer;
 use tenside_core::tensor::{DType, Layout, Shape};
+
+/// Roughly what a step takes on the heap, with its arguments and views.
+const BYTES_PER_STEP: usize = 3 << 10;
 
 /// Where the APIs differ.
 #[derive(Clone, Copy)]
@@ -77,15 +80,16 @@ impl Job {
             Kernel::Pool(k) => job.launch(window::pool(k, job.wide(k.input.dtype))),
             Kernel::Resample(k) => job.launch(window::resample(k)),
             Kernel::Random(k) => job.launch(random::random(k)),
-            Kernel::Fused(_) => unreachable!("only the CPU's kernels are fused"),
             Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
         }
         Ok(job)
     }
 
-    pub(super) fn scratch_bytes(&self) -> usize {
+    /// The queue gets the job back from [`Compiled::choices`].
+    pub(super) fn into_compiled(self) -> Compiled {
         let sizes = self.scratch.iter().map(|&(_, size)| size);
-        sizes.fold(0, usize::saturating_add)
+        let heap_bytes = self.steps.len() * BYTES_PER_STEP;
+        Compiled::with_scratch(sizes.fold(0, usize::saturating_add)).with_choices(self, heap_bytes)
     }
 
     /// Makes the scratch space, and gathers it with the kernel's buffers.

@@ -24,7 +24,7 @@ use self::memory::Memory;
 use self::queue::WgpuQueue;
 use self::variant::Variant;
 use crate::launches::{Abilities, Job, Variants};
-use tenside_core::backend::{Backend, Queue};
+use tenside_core::backend::{Backend, Compiled, Queue};
 use tenside_core::error::Result;
 use tenside_core::kernel::Kernel;
 use tenside_core::memory::Budget;
@@ -72,7 +72,7 @@ impl Backend for Wgpu {
         &self.budget
     }
 
-    fn prepare(&self, kernel: &Kernel) -> Result<usize> {
+    fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
         let job = Job::new(kernel, ABILITIES)?;
         let outputs = kernel.outputs();
         let sizes = outputs.iter().map(|x| x.dtype.bytes_for(x.count()));
@@ -80,7 +80,7 @@ impl Backend for Wgpu {
         if sizes.max().unwrap_or(0) as u64 <= self.budget.limit() {
             limits::check_job(&self.context, kernel, &job)?;
         }
-        Ok(job.scratch_bytes())
+        Ok(job.into_compiled())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>> {

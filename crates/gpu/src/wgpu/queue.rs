@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use tenside_core::backend::{Buffers, Cancel, Queue, Read};
+use tenside_core::backend::{Buffers, Cancel, CompiledKernel, Queue, Read};
 use tenside_core::error::{Reason, Result};
-use tenside_core::kernel::{Blame, Kernel};
+use tenside_core::kernel::Provenance;
 use tenside_core::memory::Buffer;
 
 use super::lane::{Lane, WORD};
 use super::memory::{Share, raw_of};
 use super::variant::Call;
-use super::{ABILITIES, Wgpu, compiler, limits, source};
+use super::{Wgpu, compiler, limits, source};
 use crate::launches::{Guards, Job, Launch, Places, Report, Step};
 
 /// How much a queue may have dropped, and be keeping from other queues, as it takes more.
@@ -83,10 +83,18 @@ impl<'a> WgpuQueue<'a> {
         }
     }
 
-    fn launch(&mut self, launch: &Launch, places: &Places<'_>, blame: Blame) -> Result<()> {
+    fn launch(
+        &mut self,
+        launch: &Launch,
+        places: &Places<'_>,
+        provenance: &Provenance,
+    ) -> Result<()> {
         let is_first_guard = launch.bounds.is_some() && self.guards.is_none();
-        let ticket =
-            (launch.bounds).map(|bounds| self.guards.get_or_insert_default().ticket(bounds, blame));
+        let ticket = (launch.bounds).map(|bounds| {
+            self.guards
+                .get_or_insert_default()
+                .ticket(bounds, provenance)
+        });
         let (gpu, call) = (self.gpu, Call::new(launch, places, ticket));
         let compile = || {
             let template = source::template(launch.template).name;
@@ -135,17 +143,12 @@ impl Queue for WgpuQueue<'_> {
         })
     }
 
-    fn run(
-        &mut self,
-        kernel: &Kernel,
-        buffers: Buffers<'_>,
-        _: &Cancel,
-        blame: Blame,
-    ) -> Result<()> {
-        let job = Job::new(kernel, ABILITIES)?;
+    fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, _: &Cancel) -> Result<()> {
+        let job: &Job = kernel.compiled.choices();
+        let provenance = &kernel.provenance;
         let places = job.place(self, buffers)?;
         for Step::Launch(launch) | Step::Gemm(_, launch) in &job.steps {
-            self.launch(launch, &places, blame)?;
+            self.launch(launch, &places, provenance)?;
         }
         Ok(())
     }

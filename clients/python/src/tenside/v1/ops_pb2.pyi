@@ -8,6 +8,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Rounding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROUNDING_UNSPECIFIED: _ClassVar[Rounding]
+    ROUNDING_FLOOR: _ClassVar[Rounding]
+    ROUNDING_CEIL: _ClassVar[Rounding]
+    ROUNDING_NEAREST: _ClassVar[Rounding]
+    ROUNDING_TRUNCATE: _ClassVar[Rounding]
+
 class PadMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     PAD_MODE_UNSPECIFIED: _ClassVar[PadMode]
@@ -41,6 +49,11 @@ class ResizeMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RESIZE_MODE_NEAREST_EXACT: _ClassVar[ResizeMode]
     RESIZE_MODE_BILINEAR: _ClassVar[ResizeMode]
     RESIZE_MODE_BICUBIC: _ClassVar[ResizeMode]
+ROUNDING_UNSPECIFIED: Rounding
+ROUNDING_FLOOR: Rounding
+ROUNDING_CEIL: Rounding
+ROUNDING_NEAREST: Rounding
+ROUNDING_TRUNCATE: Rounding
 PAD_MODE_UNSPECIFIED: PadMode
 PAD_MODE_CONSTANT: PadMode
 PAD_MODE_REFLECT: PadMode
@@ -62,7 +75,7 @@ RESIZE_MODE_BILINEAR: ResizeMode
 RESIZE_MODE_BICUBIC: ResizeMode
 
 class Create(_message.Message):
-    __slots__ = ("dtype", "shape", "like", "data", "values", "int_values", "fill", "int_fill")
+    __slots__ = ("dtype", "shape", "like", "data", "values", "int_values", "fill", "int_fill", "dynamic_shape")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     LIKE_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +84,7 @@ class Create(_message.Message):
     INT_VALUES_FIELD_NUMBER: _ClassVar[int]
     FILL_FIELD_NUMBER: _ClassVar[int]
     INT_FILL_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     like: str
@@ -79,7 +93,8 @@ class Create(_message.Message):
     int_values: _containers.RepeatedScalarFieldContainer[int]
     fill: float
     int_fill: int
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ...) -> None: ...
+    dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class AxisOf(_message.Message):
     __slots__ = ("input", "axis")
@@ -89,79 +104,101 @@ class AxisOf(_message.Message):
     axis: int
     def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ...) -> None: ...
 
+class ToSize(_message.Message):
+    __slots__ = ("input", "rounding")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    ROUNDING_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    rounding: Rounding
+    def __init__(self, input: _Optional[str] = ..., rounding: _Optional[_Union[Rounding, str]] = ...) -> None: ...
+
 class Arange(_message.Message):
-    __slots__ = ("dtype", "start", "int_start", "stop", "int_stop", "length", "step", "int_step")
+    __slots__ = ("dtype", "start", "int_start", "dynamic_start", "stop", "int_stop", "length", "dynamic_stop", "step", "int_step")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     INT_START_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     INT_STOP_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_STOP_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     INT_STEP_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     start: float
     int_start: int
+    dynamic_start: str
     stop: float
     int_stop: int
     length: AxisOf
+    dynamic_stop: str
     step: float
     int_step: int
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., start: _Optional[float] = ..., int_start: _Optional[int] = ..., stop: _Optional[float] = ..., int_stop: _Optional[int] = ..., length: _Optional[_Union[AxisOf, _Mapping]] = ..., step: _Optional[float] = ..., int_step: _Optional[int] = ...) -> None: ...
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., start: _Optional[float] = ..., int_start: _Optional[int] = ..., dynamic_start: _Optional[str] = ..., stop: _Optional[float] = ..., int_stop: _Optional[int] = ..., length: _Optional[_Union[AxisOf, _Mapping]] = ..., dynamic_stop: _Optional[str] = ..., step: _Optional[float] = ..., int_step: _Optional[int] = ...) -> None: ...
 
 class Linspace(_message.Message):
-    __slots__ = ("dtype", "start", "stop", "count", "exclude_stop")
+    __slots__ = ("dtype", "start", "stop", "count", "exclude_stop", "dynamic_count")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     EXCLUDE_STOP_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_COUNT_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     start: float
     stop: float
     count: int
     exclude_stop: bool
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., start: _Optional[float] = ..., stop: _Optional[float] = ..., count: _Optional[int] = ..., exclude_stop: bool = ...) -> None: ...
+    dynamic_count: str
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., start: _Optional[float] = ..., stop: _Optional[float] = ..., count: _Optional[int] = ..., exclude_stop: bool = ..., dynamic_count: _Optional[str] = ...) -> None: ...
 
 class Eye(_message.Message):
-    __slots__ = ("dtype", "rows", "columns", "diagonal")
+    __slots__ = ("dtype", "rows", "columns", "diagonal", "dynamic_rows", "dynamic_columns")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     DIAGONAL_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     rows: int
     columns: int
     diagonal: int
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., diagonal: _Optional[int] = ...) -> None: ...
+    dynamic_rows: str
+    dynamic_columns: str
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., diagonal: _Optional[int] = ..., dynamic_rows: _Optional[str] = ..., dynamic_columns: _Optional[str] = ...) -> None: ...
 
 class RandomUniform(_message.Message):
-    __slots__ = ("dtype", "shape", "seed", "low", "high")
+    __slots__ = ("dtype", "shape", "seed", "low", "high", "dynamic_shape")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     LOW_FIELD_NUMBER: _ClassVar[int]
     HIGH_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     seed: int
     low: float
     high: float
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+    dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class RandomNormal(_message.Message):
-    __slots__ = ("dtype", "shape", "seed", "mean", "std")
+    __slots__ = ("dtype", "shape", "seed", "mean", "std", "dynamic_shape")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
     STD_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     seed: int
     mean: float
     std: float
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., mean: _Optional[float] = ..., std: _Optional[float] = ...) -> None: ...
+    dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., mean: _Optional[float] = ..., std: _Optional[float] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class Transpose(_message.Message):
     __slots__ = ("input", "axes")
@@ -172,16 +209,22 @@ class Transpose(_message.Message):
     def __init__(self, input: _Optional[str] = ..., axes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Range(_message.Message):
-    __slots__ = ("axis", "start", "stop", "step")
+    __slots__ = ("axis", "start", "stop", "step", "dynamic_start", "dynamic_stop", "dynamic_step")
     AXIS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_START_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_STOP_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_STEP_FIELD_NUMBER: _ClassVar[int]
     axis: int
     start: int
     stop: int
     step: int
-    def __init__(self, axis: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+    dynamic_start: str
+    dynamic_stop: str
+    dynamic_step: str
+    def __init__(self, axis: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ..., dynamic_start: _Optional[str] = ..., dynamic_stop: _Optional[str] = ..., dynamic_step: _Optional[str] = ...) -> None: ...
 
 class Slice(_message.Message):
     __slots__ = ("input", "ranges")
@@ -192,14 +235,16 @@ class Slice(_message.Message):
     def __init__(self, input: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
 
 class BroadcastTo(_message.Message):
-    __slots__ = ("input", "shape", "like")
+    __slots__ = ("input", "shape", "like", "dynamic_shape")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     LIKE_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
     input: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     like: str
-    def __init__(self, input: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ...) -> None: ...
+    dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class Squeeze(_message.Message):
     __slots__ = ("input", "axes")
@@ -218,26 +263,30 @@ class ExpandDims(_message.Message):
     def __init__(self, input: _Optional[str] = ..., axes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("input", "axis", "sizes")
+    __slots__ = ("input", "axis", "sizes", "dynamic_sizes")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     AXIS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SIZES_FIELD_NUMBER: _ClassVar[int]
     input: str
     axis: int
     sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    dynamic_sizes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., dynamic_sizes: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class AsStrided(_message.Message):
-    __slots__ = ("input", "shape", "strides", "offset")
+    __slots__ = ("input", "shape", "strides", "offset", "dynamic_shape")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     STRIDES_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
     input: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     strides: _containers.RepeatedScalarFieldContainer[int]
     offset: int
-    def __init__(self, input: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
+    dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class Bitcast(_message.Message):
     __slots__ = ("input", "dtype")
@@ -248,14 +297,16 @@ class Bitcast(_message.Message):
     def __init__(self, input: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ...) -> None: ...
 
 class Reshape(_message.Message):
-    __slots__ = ("input", "shape", "like")
+    __slots__ = ("input", "shape", "like", "dynamic_shape")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     LIKE_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
     input: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     like: str
-    def __init__(self, input: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ...) -> None: ...
+    dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class Flatten(_message.Message):
     __slots__ = ("input", "start_axis", "end_axis")
@@ -268,14 +319,16 @@ class Flatten(_message.Message):
     def __init__(self, input: _Optional[str] = ..., start_axis: _Optional[int] = ..., end_axis: _Optional[int] = ...) -> None: ...
 
 class Unflatten(_message.Message):
-    __slots__ = ("input", "axis", "sizes")
+    __slots__ = ("input", "axis", "sizes", "dynamic_sizes")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     AXIS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SIZES_FIELD_NUMBER: _ClassVar[int]
     input: str
     axis: int
     sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    dynamic_sizes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., dynamic_sizes: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class ToDtype(_message.Message):
     __slots__ = ("input", "dtype", "like", "saturate")
@@ -306,14 +359,18 @@ class Join(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[str]] = ..., axis: _Optional[int] = ...) -> None: ...
 
 class Border(_message.Message):
-    __slots__ = ("axis", "before", "after")
+    __slots__ = ("axis", "before", "after", "dynamic_before", "dynamic_after")
     AXIS_FIELD_NUMBER: _ClassVar[int]
     BEFORE_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_AFTER_FIELD_NUMBER: _ClassVar[int]
     axis: int
     before: int
     after: int
-    def __init__(self, axis: _Optional[int] = ..., before: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
+    dynamic_before: str
+    dynamic_after: str
+    def __init__(self, axis: _Optional[int] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., dynamic_before: _Optional[str] = ..., dynamic_after: _Optional[str] = ...) -> None: ...
 
 class Pad(_message.Message):
     __slots__ = ("input", "borders", "mode", "fill", "int_fill")
@@ -330,12 +387,14 @@ class Pad(_message.Message):
     def __init__(self, input: _Optional[str] = ..., borders: _Optional[_Iterable[_Union[Border, _Mapping]]] = ..., mode: _Optional[_Union[PadMode, str]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ...) -> None: ...
 
 class Tile(_message.Message):
-    __slots__ = ("input", "repetitions")
+    __slots__ = ("input", "repetitions", "dynamic_repetitions")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     REPETITIONS_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_REPETITIONS_FIELD_NUMBER: _ClassVar[int]
     input: str
     repetitions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, input: _Optional[str] = ..., repetitions: _Optional[_Iterable[int]] = ...) -> None: ...
+    dynamic_repetitions: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., repetitions: _Optional[_Iterable[int]] = ..., dynamic_repetitions: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
 
 class Triangle(_message.Message):
     __slots__ = ("input", "diagonal")
@@ -526,18 +585,20 @@ class CumulativeSum(_message.Message):
     def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ...) -> None: ...
 
 class TopK(_message.Message):
-    __slots__ = ("input", "k", "axis", "smallest", "mask")
+    __slots__ = ("input", "k", "axis", "smallest", "mask", "dynamic_k")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
     AXIS_FIELD_NUMBER: _ClassVar[int]
     SMALLEST_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_K_FIELD_NUMBER: _ClassVar[int]
     input: str
     k: int
     axis: int
     smallest: bool
     mask: str
-    def __init__(self, input: _Optional[str] = ..., k: _Optional[int] = ..., axis: _Optional[int] = ..., smallest: bool = ..., mask: _Optional[str] = ...) -> None: ...
+    dynamic_k: str
+    def __init__(self, input: _Optional[str] = ..., k: _Optional[int] = ..., axis: _Optional[int] = ..., smallest: bool = ..., mask: _Optional[str] = ..., dynamic_k: _Optional[str] = ...) -> None: ...
 
 class Sort(_message.Message):
     __slots__ = ("input", "axis", "descending")
@@ -734,17 +795,36 @@ class AvgPool(_message.Message):
     def __init__(self, input: _Optional[str] = ..., kernel_size: _Optional[_Iterable[int]] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., dilation: _Optional[_Iterable[int]] = ..., ceil_mode: bool = ..., exclude_padding: bool = ...) -> None: ...
 
 class Resize(_message.Message):
-    __slots__ = ("input", "size", "scale_factor", "mode", "align_corners", "antialias")
+    __slots__ = ("input", "size", "scale_factor", "mode", "align_corners", "antialias", "dynamic_size")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     SCALE_FACTOR_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     ALIGN_CORNERS_FIELD_NUMBER: _ClassVar[int]
     ANTIALIAS_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SIZE_FIELD_NUMBER: _ClassVar[int]
     input: str
     size: _containers.RepeatedScalarFieldContainer[int]
     scale_factor: _containers.RepeatedScalarFieldContainer[float]
     mode: ResizeMode
     align_corners: bool
     antialias: bool
-    def __init__(self, input: _Optional[str] = ..., size: _Optional[_Iterable[int]] = ..., scale_factor: _Optional[_Iterable[float]] = ..., mode: _Optional[_Union[ResizeMode, str]] = ..., align_corners: bool = ..., antialias: bool = ...) -> None: ...
+    dynamic_size: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    def __init__(self, input: _Optional[str] = ..., size: _Optional[_Iterable[int]] = ..., scale_factor: _Optional[_Iterable[float]] = ..., mode: _Optional[_Union[ResizeMode, str]] = ..., align_corners: bool = ..., antialias: bool = ..., dynamic_size: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("program", "arguments", "results")
+    class ArgumentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    program: str
+    arguments: _containers.ScalarMap[str, str]
+    results: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, program: _Optional[str] = ..., arguments: _Optional[_Mapping[str, str]] = ..., results: _Optional[_Iterable[str]] = ...) -> None: ...

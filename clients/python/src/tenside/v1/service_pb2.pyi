@@ -357,7 +357,7 @@ class ToDtypeResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorHandle, _Mapping]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("steps", "program", "inputs", "arguments", "fetch", "keep", "release", "discard", "if_version", "dry_run", "as_values", "device", "max_fetch_bytes", "time_steps")
+    __slots__ = ("steps", "program", "inputs", "arguments", "fetch", "keep", "release", "discard", "if_version", "dry_run", "as_values", "device", "max_fetch_bytes", "time_steps", "parameter_types")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -386,6 +386,13 @@ class RunRequest(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ParameterTypesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.TensorType
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.TensorType, _Mapping]] = ...) -> None: ...
     STEPS_FIELD_NUMBER: _ClassVar[int]
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +407,7 @@ class RunRequest(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MAX_FETCH_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIME_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_TYPES_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[_step_pb2.Step]
     program: str
     inputs: _containers.MessageMap[str, _tensor_pb2.TensorData]
@@ -414,10 +422,11 @@ class RunRequest(_message.Message):
     device: str
     max_fetch_bytes: int
     time_steps: bool
-    def __init__(self, steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., program: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., arguments: _Optional[_Mapping[str, str]] = ..., fetch: _Optional[_Iterable[str]] = ..., keep: _Optional[_Mapping[str, str]] = ..., release: _Optional[_Iterable[str]] = ..., discard: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., dry_run: bool = ..., as_values: bool = ..., device: _Optional[str] = ..., max_fetch_bytes: _Optional[int] = ..., time_steps: bool = ...) -> None: ...
+    parameter_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
+    def __init__(self, steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., program: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., arguments: _Optional[_Mapping[str, str]] = ..., fetch: _Optional[_Iterable[str]] = ..., keep: _Optional[_Mapping[str, str]] = ..., release: _Optional[_Iterable[str]] = ..., discard: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., dry_run: bool = ..., as_values: bool = ..., device: _Optional[str] = ..., max_fetch_bytes: _Optional[int] = ..., time_steps: bool = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "tensors", "peak_bytes", "step_times")
+    __slots__ = ("outputs", "tensors", "peak_bytes", "step_times", "program_version", "unknown_values", "is_partial")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -436,11 +445,17 @@ class RunResponse(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     STEP_TIMES_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_VERSION_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_VALUES_FIELD_NUMBER: _ClassVar[int]
+    IS_PARTIAL_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, _tensor_pb2.TensorData]
     tensors: _containers.MessageMap[str, _tensor_pb2.TensorHandle]
     peak_bytes: int
     step_times: _containers.RepeatedCompositeFieldContainer[_duration_pb2.Duration]
-    def __init__(self, outputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., peak_bytes: _Optional[int] = ..., step_times: _Optional[_Iterable[_Union[_duration_pb2.Duration, _Mapping]]] = ...) -> None: ...
+    program_version: int
+    unknown_values: _containers.RepeatedScalarFieldContainer[str]
+    is_partial: bool
+    def __init__(self, outputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., peak_bytes: _Optional[int] = ..., step_times: _Optional[_Iterable[_Union[_duration_pb2.Duration, _Mapping]]] = ..., program_version: _Optional[int] = ..., unknown_values: _Optional[_Iterable[str]] = ..., is_partial: bool = ...) -> None: ...
 
 class RunStreamRequest(_message.Message):
     __slots__ = ("run", "continue_on_error")
@@ -478,21 +493,30 @@ class RunError(_message.Message):
     def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ProgramHandle(_message.Message):
-    __slots__ = ("name", "version", "parameters", "results", "step_count")
+    __slots__ = ("name", "version", "parameters", "results", "step_count", "parameter_types")
+    class ParameterTypesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.TensorType
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.TensorType, _Mapping]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     STEP_COUNT_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_TYPES_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     parameters: _containers.RepeatedScalarFieldContainer[str]
     results: _containers.RepeatedScalarFieldContainer[str]
     step_count: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[str]] = ..., step_count: _Optional[int] = ...) -> None: ...
+    parameter_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[str]] = ..., step_count: _Optional[int] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ...) -> None: ...
 
 class RegisterProgramRequest(_message.Message):
-    __slots__ = ("name", "parameters", "steps", "results", "if_version")
+    __slots__ = ("name", "parameters", "steps", "results", "if_version", "parameter_types")
     class IfVersionEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -500,17 +524,26 @@ class RegisterProgramRequest(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ParameterTypesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.TensorType
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.TensorType, _Mapping]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_TYPES_FIELD_NUMBER: _ClassVar[int]
     name: str
     parameters: _containers.RepeatedScalarFieldContainer[str]
     steps: _containers.RepeatedCompositeFieldContainer[_step_pb2.Step]
     results: _containers.RepeatedScalarFieldContainer[str]
     if_version: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[str] = ..., parameters: _Optional[_Iterable[str]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., results: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    parameter_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
+    def __init__(self, name: _Optional[str] = ..., parameters: _Optional[_Iterable[str]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., results: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ...) -> None: ...
 
 class RegisterProgramResponse(_message.Message):
     __slots__ = ("program",)

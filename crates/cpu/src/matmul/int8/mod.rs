@@ -90,7 +90,7 @@ impl<'p> Int8Product<'p> {
             && a.dtype != DType::F64
             && matches!(strides(&b.layout), [1, (0..)])
             && a.size_from_end(0) >= 32;
-        let sizes: Sizes = suits.then(|| product.sizes())?;
+        let sizes: Sizes = suits.then(|| crate::matmul::sizes_of(product))?;
         let panels = || panels::Panels::new(cpu.isa, b.dtype, sizes).map(Driver::Panels);
         let few_rows = few_rows::FewRows::new(cpu.isa, b.dtype, sizes).map(Driver::FewRows);
         let driver = few_rows.or_else(panels)?;

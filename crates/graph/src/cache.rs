@@ -1,0 +1,168 @@
+//! A stored program's plans, one for each set of shapes that it has lately run with.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quick_cache::unsync::Cache;
+use tenside_core::kernel::Scalar;
+use tenside_core::memory::{Budget, Evictable, HeapUse, HoldsMemory, Reservation};
+use tenside_core::tensor::{DType, Device, Layout, Shape};
+
+use crate::kernels::Origin;
+use crate::lower::Argument;
+use crate::plan::{Delivery, Executable, PlannedValue};
+use crate::value::Value;
+
+/// How many plans a program keeps besides its first.
+const MAX_PLANS: usize = 64;
+/// What an entry takes besides its key and its plan.
+const ENTRY_BYTES: usize = 512;
+
+/// Something that can be worked out again. It is charged to a budget, and dropped when other work
+/// needs the memory.
+pub struct Retained<T>(Evictable<Charged<T>>);
+
+struct Charged<T> {
+    value: Arc<T>,
+    reservation: Reservation,
+    _on_heap: HeapUse,
+}
+
+impl<T: Send + Sync + 'static> HoldsMemory for Charged<T> {
+    fn held_bytes(&self) -> u64 {
+        self.reservation.bytes()
+    }
+}
+
+impl<T: Send + Sync + 'static> Retained<T> {
+    /// Gives `None` if the budget has no room.
+    pub fn new(value: Arc<T>, bytes: usize, budget: &Arc<Budget>) -> Option<Self> {
+        let mut reservation = budget.reserve_if_free(bytes as u64)?;
+        reservation.set_lasting(true);
+        let charged = Charged {
+            value,
+            _on_heap: HeapUse::new(reservation.bytes()),
+            reservation,
+        };
+        Some(Self(Evictable::new(charged, budget, Duration::ZERO)))
+    }
+
+    /// Gives `None` once it has been dropped.
+    pub fn get(&self) -> Option<Arc<T>> {
+        self.0.touch(|charged| charged.value.clone())
+    }
+}
+
+/// All that a stage's plan depends on. It depends on no tensor's elements.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct PlanKey {
+    pub(crate) stage: usize,
+    pub(crate) device: Device,
+    pub(crate) arguments: Vec<ArgumentType>,
+    /// The values that outlive the stage.
+    pub(crate) outputs: Vec<(Value, Delivery)>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) enum ArgumentType {
+    Tensor(DType, Layout, Device),
+    Literal {
+        dtype: DType,
+        given_as: DType,
+        shape: Shape,
+    },
+    IntSize(i64, Device),
+    /// The bits of an f64.
+    FloatSize(u64, Device),
+    Unbound,
+}
+
+impl ArgumentType {
+    pub(crate) fn of(argument: &Argument) -> Self {
+        match *argument {
+            Argument::Tensor(ref tensor) => {
+                Self::Tensor(tensor.dtype, tensor.layout.clone(), tensor.storage.device())
+            }
+            Argument::Literal(ref literal) => Self::Literal {
+                dtype: literal.dtype,
+                given_as: literal.given_as,
+                shape: literal.shape.clone(),
+            },
+            Argument::Size(Scalar::Int(size), device) => Self::IntSize(size as i64, device),
+            Argument::Size(Scalar::Float(size), device) => Self::FloatSize(size.to_bits(), device),
+            Argument::Unbound => Self::Unbound,
+        }
+    }
+}
+
+/// It keeps no argument alive.
+pub(crate) struct CachedPlan {
+    pub(crate) key: PlanKey,
+    pub(crate) executable: Arc<Executable>,
+    /// The origins of the slots that come after the arguments'.
+    pub(crate) own_origins: Vec<Origin>,
+    pub(crate) outputs: Arc<[PlannedValue]>,
+}
+
+impl CachedPlan {
+    /// Constants are left out, since they share the graph's bytes.
+    fn size_bytes(&self) -> usize {
+        ENTRY_BYTES
+            + size_of_val(&*self.key.arguments)
+            + size_of_val(&*self.key.outputs)
+            + self.executable.size_bytes()
+            + size_of_val(&*self.own_origins)
+            + size_of_val(&*self.outputs)
+    }
+}
+
+pub(crate) struct PlanCache {
+    /// Is paid for with the program, so that a program with steady shapes never takes more.
+    first: OnceLock<Arc<CachedPlan>>,
+    pub(crate) prepaid_bytes: usize,
+    /// By the hashes of their keys, so that a plan that is dropped takes its key with it.
+    others: OnceLock<Mutex<Cache<u64, Retained<CachedPlan>>>>,
+    hasher: foldhash::quality::RandomState,
+    /// Pays for the others.
+    owner: Arc<Budget>,
+}
+
+impl PlanCache {
+    pub(crate) fn new(owner: Arc<Budget>, prepaid_bytes: usize) -> Self {
+        Self {
+            first: OnceLock::new(),
+            prepaid_bytes,
+            others: OnceLock::new(),
+            hasher: Default::default(),
+            owner,
+        }
+    }
+
+    pub(crate) fn get(&self, key: &PlanKey) -> Option<Arc<CachedPlan>> {
+        if let Some(first) = self.first.get().filter(|first| first.key == *key) {
+            return Some(first.clone());
+        }
+        let others = self.others.get()?;
+        let hash = self.hasher.hash_one(key);
+        let found = others.lock().get(&hash)?.get()?;
+        (found.key == *key).then_some(found)
+    }
+
+    /// Keeps the plan if there is room.
+    pub(crate) fn insert(&self, plan: CachedPlan) {
+        let bytes = plan.size_bytes();
+        let plan = Arc::new(plan);
+        if bytes <= self.prepaid_bytes && self.first.get_or_init(|| plan.clone()).key == plan.key {
+            return;
+        }
+        let hash = self.hasher.hash_one(&plan.key);
+        if let Some(retained) = Retained::new(plan, bytes, &self.owner) {
+            let others = self
+                .others
+                .get_or_init(|| Mutex::new(Cache::new(MAX_PLANS)));
+            others.lock().insert(hash, retained);
+        }
+    }
+}

@@ -1,0 +1,384 @@
+//! One run of a program. It plans each stage in turn, and the caller runs the plans.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tenside_core::backend::Backends;
+use tenside_core::error::{Result, error};
+use tenside_core::kernel::{Operand, Scalar};
+use tenside_core::tensor::{DType, Device};
+
+use crate::cache::{ArgumentType, CachedPlan, PlanKey};
+use crate::fusion::fuse;
+use crate::lower::{Argument, Lowerer};
+use crate::ops::{Lowered, Op};
+use crate::plan::{Delivery, Payer, Plan, PlannedValue, Results};
+use crate::program::Program;
+use crate::value::Value;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// Kernels are fused, and a stored program's plans are cached.
+    Fast,
+    /// Each of this many steps runs on its own, and is timed.
+    Timed { steps: usize },
+}
+
+/// A value that the caller wants from the run.
+pub struct Wanted {
+    /// What errors call it.
+    pub name: String,
+    pub delivery: Delivery,
+    value: Value,
+}
+
+pub struct Evaluation {
+    program: Arc<Program>,
+    /// Where new tensors go, unless their operands are elsewhere.
+    device: Device,
+    mode: Mode,
+    /// The arguments, and the results of earlier stages, that are still needed.
+    available: HashMap<Value, Argument>,
+    wanted: Vec<Wanted>,
+    /// Wanted values that the graph has no part in.
+    passed_through: Vec<(Value, Argument)>,
+    next_stage: usize,
+    carried_bytes: u64,
+}
+
+/// A stage with its arguments.
+pub struct Unplanned {
+    evaluation: Evaluation,
+    arguments: Vec<(Value, Argument)>,
+    outputs: Vec<(Value, Delivery)>,
+    cached: Lookup,
+}
+
+enum Lookup {
+    NoCache,
+    Miss(PlanKey),
+    Hit(Arc<CachedPlan>),
+}
+
+/// A stage's plan.
+pub struct Planned {
+    pub plan: Plan,
+    /// For the last stage, these are the wanted values in their order.
+    pub outputs: Arc<[PlannedValue]>,
+}
+
+/// What can be known of a run without running any of it.
+pub struct DryRun {
+    /// Has the nodes whose shapes depend on no tensor's elements.
+    pub plan: Plan,
+    /// Whether there are other nodes.
+    pub is_partial: bool,
+    /// Each wanted value, and where it would be. That is `None` if its shape depends on elements.
+    pub wanted: Vec<(Wanted, Option<Operand>)>,
+}
+
+impl Evaluation {
+    /// There is an argument for each of the graph's inputs.
+    pub fn new(
+        program: Arc<Program>,
+        arguments: impl IntoIterator<Item = Argument>,
+        device: Device,
+        mode: Mode,
+    ) -> Self {
+        let inputs = program.graph().inputs.iter().map(|input| input.value);
+        Self {
+            available: inputs.zip(arguments).collect(),
+            program,
+            device,
+            mode,
+            wanted: Vec::new(),
+            passed_through: Vec::new(),
+            next_stage: 0,
+            carried_bytes: 0,
+        }
+    }
+
+    /// Asks for one of the graph's outputs.
+    pub fn want_output(&mut self, name: String, index: usize, delivery: Delivery) {
+        let value = self.program.graph().outputs[index].value;
+        self.wanted.push(Wanted {
+            name,
+            delivery,
+            value,
+        });
+    }
+
+    /// Asks for something that is not the graph's to be delivered along with its outputs.
+    pub fn want_argument(&mut self, name: String, argument: Argument, delivery: Delivery) {
+        let index = self.program.graph().value_count() + self.passed_through.len();
+        let value = Value(index as u32);
+        self.passed_through.push((value, argument));
+        self.wanted.push(Wanted {
+            name,
+            delivery,
+            value,
+        });
+    }
+
+    pub fn wanted(&self) -> &[Wanted] {
+        &self.wanted
+    }
+
+    pub fn into_wanted(self) -> Vec<Wanted> {
+        self.wanted
+    }
+
+    /// No less than what the results of earlier stages take.
+    pub fn carried_bytes(&self) -> u64 {
+        self.carried_bytes
+    }
+
+    /// Whether the stage that is being planned or run is the last.
+    pub fn is_at_last_stage(&self) -> bool {
+        self.next_stage + 1 == self.program.stages.len()
+    }
+
+    /// Gathers the next stage's arguments, and looks for a cached plan.
+    pub fn begin_stage(mut self) -> Unplanned {
+        let stage = &self.program.stages[self.next_stage];
+        let mut arguments = Vec::with_capacity(stage.inputs.len());
+        for input in &stage.inputs {
+            let argument = match input.is_last_use {
+                true => self.available.remove(&input.value),
+                false => self.available.get(&input.value).cloned(),
+            };
+            arguments.push((input.value, argument.expect("an earlier stage left it")));
+        }
+        let outputs = if self.is_at_last_stage() {
+            arguments.append(&mut self.passed_through);
+            self.wanted_outputs()
+        } else {
+            stage.outputs.clone()
+        };
+        let cached = match (&self.program.plans, self.mode) {
+            (Some(plans), Mode::Fast) => {
+                let key = PlanKey {
+                    stage: self.next_stage,
+                    device: self.device,
+                    arguments: arguments.iter().map(|(_, x)| ArgumentType::of(x)).collect(),
+                    outputs: outputs.clone(),
+                };
+                plans
+                    .get(&key)
+                    .map_or_else(|| Lookup::Miss(key), Lookup::Hit)
+            }
+            _ => Lookup::NoCache,
+        };
+        Unplanned {
+            evaluation: self,
+            arguments,
+            outputs,
+            cached,
+        }
+    }
+
+    fn wanted_outputs(&self) -> Vec<(Value, Delivery)> {
+        let wanted = self.wanted.iter();
+        wanted.map(|each| (each.value, each.delivery)).collect()
+    }
+
+    /// Takes the results of a stage that is not the last.
+    pub fn end_stage(&mut self, outputs: &[PlannedValue], results: &Results) {
+        let stage = &self.program.stages[self.next_stage];
+        let mut fetched = results.fetched.iter();
+        for (&(value, delivery), output) in stage.outputs.iter().zip(outputs) {
+            let tensor = results.tensor(&output.delivered);
+            let device = tensor.storage.device();
+            let argument = match (delivery, output.size) {
+                (Delivery::Fetch(_), _) => {
+                    let bytes = fetched.next().expect("the number was fetched");
+                    Argument::Size(number_from(bytes, tensor.dtype), device)
+                }
+                (_, Some(size)) => Argument::Size(size, device),
+                (_, None) => {
+                    self.carried_bytes += tensor.storage.nameless_bytes();
+                    Argument::Tensor(tensor)
+                }
+            };
+            self.available.insert(value, argument);
+        }
+        self.next_stage += 1;
+    }
+
+    /// Plans as much as can be planned before anything has run.
+    pub fn dry_run(mut self, backends: &dyn Backends) -> Result<DryRun> {
+        let graph = self.program.graph();
+        let take = |value| Some((value, self.available.remove(&value)?));
+        let inputs = graph.inputs.iter().map(|input| input.value);
+        let mut arguments: Vec<_> = inputs.filter_map(take).collect();
+        arguments.append(&mut self.passed_through);
+        let mut lowerer = Lowerer::new(graph, self.device, &arguments)?;
+        let mut numbers = Vec::new();
+        for node in &graph.nodes {
+            lowerer.lower_all([node].into_iter())?;
+            if matches!(node.op, Op::ReadNumber(_)) {
+                numbers.extend(lowerer.forget(node.results[0]));
+            }
+        }
+        let mut outputs = Vec::new();
+        let mut places = Vec::new();
+        for wanted in &self.wanted {
+            check_bound(&lowerer, wanted)?;
+            let lowered = lowerer.get(wanted.value).cloned();
+            places.push(lowered.as_ref().map(|known| known.operand.clone()));
+            if let Some(lowered) = lowered {
+                outputs.push(deliver(
+                    &mut lowerer,
+                    lowered,
+                    wanted.delivery,
+                    &wanted.name,
+                )?);
+            }
+        }
+        for number in numbers {
+            let delivery = Delivery::Keep(Payer::Caller);
+            outputs.push(deliver(&mut lowerer, number, delivery, "")?);
+        }
+        let plan = self.compile(lowerer, &outputs, backends)?;
+        Ok(DryRun {
+            plan,
+            is_partial: self.program.has_several_stages(),
+            wanted: self.wanted.into_iter().zip(places).collect(),
+        })
+    }
+
+    fn compile(
+        &self,
+        lowerer: Lowerer<'_>,
+        outputs: &[PlannedValue],
+        backends: &dyn Backends,
+    ) -> Result<Plan> {
+        let mut kernels = lowerer.kernels;
+        let results = outputs.iter().map(|output| match output.delivery {
+            Delivery::Keep(payer) => (output.delivered.slot, payer),
+            Delivery::Fetch(_) => (output.delivered.slot, Payer::Caller),
+        });
+        let result_slots = results.clone().map(|(slot, _)| slot);
+        if self.mode == Mode::Fast {
+            if self.program.plans.is_some() {
+                kernels.remove_dead_kernels(result_slots.clone());
+            }
+            fuse(&mut kernels, result_slots, backends);
+        }
+        let mut plan = Plan::new(backends, kernels, results)?;
+        if let Mode::Timed { steps } = self.mode {
+            plan.timed_steps = steps;
+        }
+        Ok(plan)
+    }
+}
+
+/// The bytes are those of an i64 or an f64.
+fn number_from(bytes: &[u8], dtype: DType) -> Scalar {
+    match dtype {
+        DType::I64 => Scalar::Int(bytemuck::pod_read_unaligned::<i64>(bytes).into()),
+        _ => Scalar::Float(bytemuck::pod_read_unaligned(bytes)),
+    }
+}
+
+fn check_bound(lowerer: &Lowerer<'_>, Wanted { name, value, .. }: &Wanted) -> Result<()> {
+    match lowerer.is_unbound(*value) {
+        true => Err(error!(
+            NameNotFound,
+            "{name:?} is neither a result nor bound"
+        )),
+        false => Ok(()),
+    }
+}
+
+/// Adds any kernel that it takes to deliver a value.
+fn deliver(
+    lowerer: &mut Lowerer<'_>,
+    Lowered { operand, size }: Lowered,
+    delivery: Delivery,
+    name: &str,
+) -> Result<PlannedValue> {
+    let delivered = match delivery {
+        Delivery::Keep(_) => operand.clone(),
+        Delivery::Fetch(form) => (form.convert(&mut lowerer.kernels, &operand))
+            .map_err(|error| error.context(format!("fetching {name:?}")))?,
+    };
+    Ok(PlannedValue {
+        value: operand,
+        delivery,
+        delivered,
+        size,
+    })
+}
+
+impl Unplanned {
+    /// How many operands and results there are to lower. That is none if a plan is cached.
+    pub fn operands_to_lower(&self) -> usize {
+        match self.cached {
+            Lookup::Hit(_) => 0,
+            _ => self.evaluation.program.stages[self.evaluation.next_stage].operand_count,
+        }
+    }
+
+    pub fn plan(self, backends: &dyn Backends) -> Result<(Evaluation, Planned)> {
+        let origins = self.arguments.iter().filter_map(|(_, x)| x.origin());
+        let planned = match &self.cached {
+            Lookup::Hit(cached) => Planned {
+                plan: Plan {
+                    executable: cached.executable.clone(),
+                    origins: origins
+                        .clone()
+                        .chain(cached.own_origins.iter().cloned())
+                        .collect(),
+                    timed_steps: 0,
+                },
+                outputs: cached.outputs.clone(),
+            },
+            _ => self.plan_afresh(backends)?,
+        };
+        if let (Lookup::Miss(key), Some(plans)) = (self.cached, &self.evaluation.program.plans) {
+            plans.insert(CachedPlan {
+                key,
+                executable: planned.plan.executable.clone(),
+                own_origins: planned.plan.origins[origins.count()..].to_vec(),
+                outputs: planned.outputs.clone(),
+            });
+        }
+        Ok((self.evaluation, planned))
+    }
+
+    fn plan_afresh(&self, backends: &dyn Backends) -> Result<Planned> {
+        let evaluation = &self.evaluation;
+        let graph = evaluation.program.graph();
+        let stage = &evaluation.program.stages[evaluation.next_stage];
+        let mut lowerer = Lowerer::new(graph, evaluation.device, &self.arguments)?;
+        lowerer.lower_all(graph.nodes[stage.nodes.clone()].iter())?;
+        let wanted = match evaluation.is_at_last_stage() {
+            true => &evaluation.wanted[..],
+            false => &[],
+        };
+        wanted
+            .iter()
+            .try_for_each(|each| check_bound(&lowerer, each))?;
+        let plan_output = |(nth, &(value, delivery)): (usize, &(Value, Delivery))| {
+            let lowered = lowerer.get(value).expect("every node was lowered").clone();
+            let name = wanted.get(nth).map_or("", |each| &each.name);
+            deliver(&mut lowerer, lowered, delivery, name)
+        };
+        let outputs = self.outputs.iter().enumerate().map(plan_output);
+        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        Ok(Planned {
+            plan: evaluation.compile(lowerer, &outputs, backends)?,
+            outputs: outputs.into(),
+        })
+    }
+}
+
+impl Planned {
+    /// The views whose elements are copied out after the run, in the order of `outputs`.
+    pub fn views_to_fetch(&self) -> Vec<Operand> {
+        let fetched = self.outputs.iter();
+        let fetched = fetched.filter(|output| matches!(output.delivery, Delivery::Fetch(_)));
+        fetched.map(|output| output.delivered.clone()).collect()
+    }
+}

@@ -1,0 +1,228 @@
+//! A program as typed ops on numbered values. It depends on no shape and no device.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::{Provenance, ReduceKind};
+
+use crate::ops::{self, Op, Predicate, Rounding};
+use crate::value::{Dim, Value};
+
+/// Nodes come after those whose results they read.
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub inputs: Vec<Input>,
+    pub(crate) nodes: Vec<Node>,
+    pub outputs: Vec<Output>,
+    /// The names that errors use for the values, joined. A value may have none.
+    names: String,
+    /// Where each value's name ends.
+    name_ends: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Input {
+    pub value: Value,
+    pub kind: InputKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum InputKind {
+    /// The caller supplies it.
+    Parameter,
+    /// It is the tensor that its name refers to when the program runs.
+    Resident,
+}
+
+#[derive(Clone)]
+pub struct Output {
+    pub name: String,
+    pub value: Value,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub op: Op,
+    pub results: SmallVec<[Value; 4]>,
+    pub provenance: Provenance,
+}
+
+impl Graph {
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// Makes room for this many more nodes.
+    pub fn reserve(&mut self, nodes: usize) {
+        self.nodes.reserve_exact(nodes);
+        self.name_ends.reserve(nodes);
+    }
+
+    pub fn name_of(&self, value: Value) -> &str {
+        let start = value.index().checked_sub(1);
+        &self.names[start.map_or(0, |index| self.name_ends[index])..self.name_ends[value.index()]]
+    }
+
+    /// One more than the highest value. Passes leave gaps below it.
+    pub(crate) fn value_count(&self) -> usize {
+        self.name_ends.len()
+    }
+
+    pub(crate) fn new_value(&mut self, name: &str) -> Value {
+        self.names.push_str(name);
+        self.name_ends.push(self.names.len());
+        Value(u32::try_from(self.value_count() - 1).expect("limits keep a graph smaller"))
+    }
+
+    pub fn add_input(&mut self, name: &str, kind: InputKind) -> Value {
+        let value = self.new_value(name);
+        self.inputs.push(Input { value, kind });
+        value
+    }
+
+    /// Appends a node, with a name for each of its results. Refuses an op that could never run.
+    pub fn add(
+        &mut self,
+        op: impl Into<Op>,
+        names: &[impl AsRef<str>],
+        provenance: &Provenance,
+    ) -> Result<&[Value]> {
+        let op = op.into();
+        op.check()?;
+        ensure!(
+            op.result_count() == names.len(),
+            InvalidProgram,
+            "it has {} results, but the step names {} outputs",
+            op.result_count(),
+            names.len()
+        );
+        let results = names.iter().map(|name| self.new_value(name.as_ref()));
+        let node = Node {
+            op,
+            results: results.collect(),
+            provenance: provenance.clone(),
+        };
+        self.nodes.push(node);
+        Ok(&self.nodes[self.nodes.len() - 1].results)
+    }
+
+    /// Appends a node with one result, which has no name.
+    pub fn add_unnamed(&mut self, op: impl Into<Op>, provenance: &Provenance) -> Result<Value> {
+        Ok(self.add(op, &[""], provenance)?[0])
+    }
+
+    /// A whole size, or a tensor that holds one, as a value that a [`Dim`] can refer to.
+    pub fn whole_size(&mut self, input: Value, provenance: &Provenance) -> Result<Value> {
+        let rounding = Rounding::Exact;
+        self.add_unnamed(ops::ToSize { input, rounding }, provenance)
+    }
+
+    fn count_true(&mut self, mask: Value, provenance: &Provenance) -> Result<Dim> {
+        let sum = ops::Reduce {
+            kind: ReduceKind::Sum,
+            input: mask,
+            axes: Vec::new(),
+            keepdims: false,
+        };
+        let count = self.add_unnamed(sum, provenance)?;
+        self.whole_size(count, provenance).map(Dim::Size)
+    }
+
+    /// Appends the nodes that `nonzero` starts with, and gives the op that ends it.
+    pub fn begin_nonzero(&mut self, input: Value, provenance: &Provenance) -> Result<Op> {
+        let predicate = Predicate::IsNonzero;
+        let mask = self.add_unnamed(ops::Test { predicate, input }, provenance)?;
+        let count = self.count_true(mask, provenance)?;
+        Ok(ops::TrueIndices { mask, count }.into())
+    }
+
+    /// Appends the nodes that `unique` starts with, and gives the op that ends it.
+    pub fn begin_unique(
+        &mut self,
+        input: Value,
+        result_count: usize,
+        provenance: &Provenance,
+    ) -> Result<Op> {
+        ensure!(
+            (1..=4).contains(&result_count),
+            InvalidProgram,
+            "it has 1 to 4 results, but the step names {result_count} outputs"
+        );
+        let runs = self.add(ops::SortRuns { input }, &[""; 3], provenance)?;
+        let [sorted, order, starts] = [runs[0], runs[1], runs[2]];
+        let unique = ops::UniqueOfRuns {
+            like: input,
+            sorted,
+            order,
+            starts,
+            count: self.count_true(starts, provenance)?,
+            result_count,
+        };
+        Ok(unique.into())
+    }
+
+    /// Makes each output the replacement of its value. `replacements` is indexed by value.
+    pub(crate) fn replace_outputs(&mut self, replacements: &[Value]) {
+        for output in &mut self.outputs {
+            output.value = replacements[output.value.index()];
+        }
+    }
+
+    /// How many operands and results the nodes have. Planning takes time and memory in proportion.
+    pub fn operand_count(&self) -> usize {
+        let mut count = 0;
+        for node in &self.nodes {
+            node.op.for_each_operand(|_, _| count += 1);
+            count += node.results.len();
+        }
+        count
+    }
+
+    pub(crate) fn shrink_to_fit(&mut self) {
+        self.inputs.shrink_to_fit();
+        self.nodes.shrink_to_fit();
+        self.outputs.shrink_to_fit();
+        self.names.shrink_to_fit();
+        self.name_ends.shrink_to_fit();
+    }
+
+    /// Roughly the memory that it holds.
+    pub fn size_bytes(&self) -> usize {
+        let of_node = |node: &Node| {
+            let label = node.provenance.label.as_ref();
+            size_of::<Node>()
+                + node.op.heap_bytes()
+                + size_of_val(&*node.results)
+                + label.map_or(0, |label| 2 * size_of::<usize>() + label.len())
+        };
+        let of_output = |output: &Output| size_of::<Output>() + output.name.len();
+        size_of_val(&*self.inputs)
+            + self.nodes.iter().map(of_node).sum::<usize>()
+            + self.outputs.iter().map(of_output).sum::<usize>()
+            + self.names.len()
+            + size_of_val(&*self.name_ends)
+    }
+}
+
+/// A line for each input, node and output.
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for &Input { value, kind } in &self.inputs {
+            let kind = match kind {
+                InputKind::Parameter => "parameter",
+                InputKind::Resident => "resident",
+            };
+            writeln!(f, "{value} = {kind} {:?}", self.name_of(value))?;
+        }
+        for Node { op, results, .. } in &self.nodes {
+            let results: Vec<_> = results.iter().map(Value::to_string).collect();
+            match &results[..] {
+                [] => writeln!(f, "{op}")?,
+                _ => writeln!(f, "{} = {op}", results.join(", "))?,
+            }
+        }
+        let mut outputs = self.outputs.iter();
+        outputs.try_for_each(|Output { name, value }| writeln!(f, "result {name:?} = {value}"))
+    }
+}

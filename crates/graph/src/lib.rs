@@ -1,0 +1,42 @@
+//! The form that a program has between a front end and the kernels.
+//!
+//! A front end builds a [`Graph`] of typed [ops](ops::Op). [`passes`] simplify it, once. A
+//! [`Program`] is that graph cut into stages. An [`Evaluation`] lowers each stage for its
+//! arguments' shapes, fuses the kernels and has the backends compile them, unless the program has a
+//! cached plan for those shapes. The result is a [`Plan`], which reserves its memory and runs.
+
+// From the top layer down. A layer imports only from those below it.
+
+mod evaluation;
+
+mod program;
+
+mod cache;
+
+pub mod passes;
+
+mod plan;
+
+mod fusion;
+
+mod lower;
+
+mod graph;
+
+pub mod ops;
+
+mod kernels;
+
+mod value;
+
+#[cfg(test)]
+mod tests;
+
+pub use self::cache::Retained;
+pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, Unplanned, Wanted};
+pub use self::graph::{Graph, Input, InputKind, Node, Output};
+pub use self::kernels::{KernelGraph, Origin};
+pub use self::lower::{Argument, check_known_nodes};
+pub use self::plan::{Delivery, Form, Payer, Plan, PlannedValue, Reserved, Results, check_rows};
+pub use self::program::Program;
+pub use self::value::{Dim, Value};

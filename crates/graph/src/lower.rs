@@ -1,0 +1,243 @@
+//! Turns a graph's nodes into kernels for given arguments, and says which step is at fault when
+//! that fails.
+
+use foldhash::{HashMapExt, HashSet};
+use smallvec::SmallVec;
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::kernel::Scalar;
+use tenside_core::tensor::{Device, Shape, Tensor};
+
+use crate::graph::{Graph, Node};
+use crate::kernels::{KernelGraph, Origin};
+use crate::ops::{Literal, Lowered, LoweredValues, Lowering, Op};
+use crate::value::Value;
+
+/// How many of a step's operands an error describes.
+const MAX_DESCRIBED_OPERANDS: usize = 6;
+
+/// What a value is at the start of a stage.
+#[derive(Clone)]
+pub enum Argument {
+    Tensor(Tensor),
+    /// Elements that came with the request.
+    Literal(Literal),
+    /// A size from an earlier stage, and the device of the tensor that it stands for.
+    Size(Scalar, Device),
+    /// A name that refers to nothing. The first step that reads it fails.
+    Unbound,
+}
+
+impl Argument {
+    /// The contents of its slot, if it has one that changes from run to run.
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        match self {
+            Self::Tensor(tensor) => Some(Origin::Resident(tensor.storage.clone())),
+            Self::Literal(literal) => Some(Origin::Constant(literal.bytes.clone())),
+            Self::Size(..) | Self::Unbound => None,
+        }
+    }
+}
+
+pub(crate) struct Lowerer<'g> {
+    graph: &'g Graph,
+    pub(crate) kernels: KernelGraph,
+    values: LoweredValues,
+    unbound: HashSet<Value>,
+}
+
+impl<'g> Lowerer<'g> {
+    /// The first slots are those of the arguments that have an [`Argument::origin`], in order. New
+    /// tensors go to `device`, unless their operands are elsewhere.
+    pub(crate) fn new(
+        graph: &'g Graph,
+        device: Device,
+        arguments: &[(Value, Argument)],
+    ) -> Result<Self> {
+        let mut kernels = KernelGraph::new(device);
+        let mut values = LoweredValues::with_capacity(arguments.len());
+        let mut unbound = HashSet::default();
+        for (value, argument) in arguments {
+            let operand = match argument {
+                Argument::Tensor(tensor) => kernels.resident(tensor.clone()),
+                Argument::Literal(literal) => literal.as_given(&mut kernels),
+                Argument::Size(..) | Argument::Unbound => continue,
+            };
+            values.insert(*value, operand.into());
+        }
+        for &(value, ref argument) in arguments {
+            match *argument {
+                Argument::Literal(Literal {
+                    dtype, given_as, ..
+                }) if dtype != given_as => {
+                    let converted = kernels.copy_as(&values[&value].operand, dtype)?;
+                    values.insert(value, converted.into());
+                }
+                Argument::Size(size, device) => {
+                    values.insert(value, kernels.on(device, |on| Lowered::size(on, size)));
+                }
+                Argument::Unbound => drop(unbound.insert(value)),
+                _ => {}
+            }
+        }
+        Ok(Self {
+            graph,
+            kernels,
+            values,
+            unbound,
+        })
+    }
+
+    /// `None` for a value that comes from a node which was left out.
+    pub(crate) fn get(&self, value: Value) -> Option<&Lowered> {
+        self.values.get(&value)
+    }
+
+    /// Leaves out any later node that depends on this value.
+    pub(crate) fn forget(&mut self, value: Value) -> Option<Lowered> {
+        self.values.remove(&value)
+    }
+
+    pub(crate) fn is_unbound(&self, value: Value) -> bool {
+        self.unbound.contains(&value)
+    }
+
+    /// Lowers nodes in order. A node is left out if one that it depends on was.
+    pub(crate) fn lower_all(&mut self, nodes: impl Iterator<Item = &'g Node>) -> Result<()> {
+        self.values.reserve(nodes.size_hint().0);
+        for node in nodes {
+            self.lower(node)
+                .map_err(|error| node.provenance.locate(self.describe_operands(error, node)))?;
+        }
+        Ok(())
+    }
+
+    fn lower(&mut self, node: &Node) -> Result<()> {
+        let operands = operands_of(&node.op);
+        let Some(device) = self.device_for(&operands)? else {
+            return Ok(());
+        };
+        let first_kernel = self.kernels.kernels.len();
+        let values = &mut self.values;
+        let results = self.kernels.on(device, |kernels| {
+            for (_, value) in &operands {
+                // A size follows the tensors that it is used with.
+                if let Some(Lowered {
+                    size: Some(size),
+                    operand,
+                }) = values.get_mut(value)
+                    && kernels.device_of(operand.slot) != device
+                {
+                    *operand = Lowered::size(kernels, *size).operand;
+                }
+            }
+            node.op.lower(&mut Lowering { kernels, values })
+        })?;
+        for (_, provenance) in &mut self.kernels.kernels[first_kernel..] {
+            provenance.clone_from(&node.provenance);
+        }
+        for (&value, result) in node.results.iter().zip(results.0) {
+            Shape::check_rank(result.operand.rank())?;
+            result.operand.block_axis()?;
+            self.values.insert(value, result);
+        }
+        Ok(())
+    }
+
+    /// An op runs where the tensors that it reads are. If it reads none, it runs where its `like`
+    /// is, or else where its sizes are. Gives `None` if an operand has not been lowered.
+    fn device_for(&self, operands: &[(&str, Value)]) -> Result<Option<Device>> {
+        let mut of_read = None;
+        let mut of_like = None;
+        let mut of_size = None;
+        let mut is_known = true;
+        for &(field, value) in operands {
+            let Some(lowered) = self.get(value) else {
+                let name = self.graph.name_of(value);
+                ensure!(
+                    !self.is_unbound(value),
+                    NameNotFound,
+                    "{name:?} is not bound"
+                );
+                is_known = false;
+                continue;
+            };
+            let device = self.kernels.device_of(lowered.operand.slot);
+            if lowered.size.is_some() {
+                of_size.get_or_insert(device);
+            } else if field == "like" {
+                of_like.get_or_insert(device);
+            } else {
+                let (first, first_device) = *of_read.get_or_insert((value, device));
+                if device != first_device {
+                    let [first, name] = [first, value].map(|value| self.graph.name_of(value));
+                    return Err(error!(
+                        DeviceMismatch,
+                        "{first:?} is on {first_device} and {name:?} on {device}; move one with to_device"
+                    ));
+                }
+            }
+        }
+        let device = of_read.map(|(_, device)| device).or(of_like).or(of_size);
+        Ok(is_known.then_some(device.unwrap_or(self.kernels.device)))
+    }
+
+    /// Puts the operands' dtypes and shapes before an error's message.
+    fn describe_operands(&self, error: Error, node: &Node) -> Error {
+        if matches!(node.op, Op::CheckSignature(_)) {
+            return error;
+        }
+        let operands = operands_of(&node.op);
+        let first_few = &operands[..operands.len().min(MAX_DESCRIBED_OPERANDS)];
+        let describe = |&(field, value): &(&str, Value)| {
+            let lowered = self.get(value)?;
+            let name = self.graph.name_of(value);
+            let in_field = first_few.iter().filter(|(other, _)| *other == field);
+            Some(match in_field.count() > 1 && !name.is_empty() {
+                true => format!("{name:?} is {lowered}"),
+                false => format!("{field} is {lowered}"),
+            })
+        };
+        let mut parts: Vec<_> = first_few.iter().filter_map(describe).collect();
+        if operands.len() > first_few.len() {
+            parts.push(format!("{} more follow", operands.len() - first_few.len()));
+        }
+        match &parts[..] {
+            [] => error,
+            [only] => error.context(only),
+            [most @ .., last] => error.context(format!("{} and {last}", most.join(", "))),
+        }
+    }
+}
+
+fn operands_of(op: &Op) -> SmallVec<[(&'static str, Value); 5]> {
+    let mut operands = SmallVec::new();
+    op.for_each_operand(|field, value| operands.push((field, value)));
+    operands
+}
+
+/// Refuses a graph with a node that would fail for any arguments. Only nodes that depend on nothing
+/// but constants, and parameters with exact types, can be checked.
+pub fn check_known_nodes(graph: &Graph) -> Result<()> {
+    let mut lowerer = Lowerer::new(graph, Device::Cpu, &[])?;
+    for node in &graph.nodes {
+        match &node.op {
+            Op::CheckSignature(signature) => {
+                for parameter in &signature.parameters {
+                    if let Some((dtype, shape)) = parameter.exact_type() {
+                        let stand_in = lowerer.kernels.output(dtype, shape)?;
+                        lowerer.values.insert(parameter.value, stand_in.into());
+                    }
+                }
+            }
+            // What these give depends on the run's device, strides, elements or other programs.
+            Op::ToDevice(_) | Op::AsStrided(_) | Op::Call(_) => continue,
+            Op::ToSize(to_size) if lowerer.get(to_size.input).is_some_and(|x| x.size.is_none()) => {
+                continue;
+            }
+            _ => {}
+        }
+        lowerer.lower_all([node].into_iter())?;
+        lowerer.kernels.kernels.clear();
+    }
+    Ok(())
+}

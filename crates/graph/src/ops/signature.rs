@@ -1,0 +1,146 @@
+//! The dtypes and shapes that a program declares for its parameters.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+
+use tenside_core::error::{Error, Reason, Result};
+use tenside_core::kernel::{Operand, Scalar};
+use tenside_core::tensor::{DType, Shape};
+
+use super::fields::{Field, fields};
+use super::lowering::{Lowered, Lowering, Operation};
+use crate::value::Value;
+
+fields! {
+    /// Refuses arguments that do not fit. Its results are the named sizes.
+    pub struct CheckSignature {
+        pub parameters: Vec<TypedParameter>,
+        /// Each is the length of at least one axis.
+        pub size_names: Vec<Arc<str>>,
+    }
+}
+
+fields! {
+    pub struct TypedParameter {
+        pub name: Arc<str>,
+        pub value: Value,
+        /// `None` takes any dtype.
+        pub dtype: Option<DType>,
+        /// `None` takes any rank.
+        pub shape: Option<Vec<AxisType>>,
+    }
+}
+
+/// What a signature says about the length of one axis.
+#[derive(Clone, Copy, Debug)]
+pub enum AxisType {
+    Any,
+    Fixed(usize),
+    /// An index into [`CheckSignature::size_names`].
+    Named(usize),
+}
+
+impl Field for AxisType {
+    fn print(&self, text: &mut String) -> fmt::Result {
+        match self {
+            Self::Any => write!(text, "?"),
+            Self::Fixed(len) => write!(text, "{len}"),
+            Self::Named(index) => write!(text, "#{index}"),
+        }
+    }
+}
+
+impl TypedParameter {
+    /// The one dtype and shape that fit, if there is no choice.
+    pub(crate) fn exact_type(&self) -> Option<(DType, Shape)> {
+        let len = |axis: &AxisType| match *axis {
+            AxisType::Fixed(len) => Some(len),
+            _ => None,
+        };
+        let lens: Vec<_> = self
+            .shape
+            .as_ref()?
+            .iter()
+            .map(len)
+            .collect::<Option<_>>()?;
+        Some((self.dtype?, Shape::new(lens).ok()?))
+    }
+}
+
+/// A named size's value, and the parameter that first gave it.
+type Binding<'a> = Option<(usize, &'a str)>;
+
+impl CheckSignature {
+    /// As in `i64[batch,length]`.
+    fn declared_type(&self, parameter: &TypedParameter) -> String {
+        let axis = |axis: &AxisType| match *axis {
+            AxisType::Any => "?".into(),
+            AxisType::Fixed(len) => len.to_string(),
+            AxisType::Named(index) => self.size_names[index].to_string(),
+        };
+        let dtype = parameter.dtype.map_or("", DType::name);
+        match &parameter.shape {
+            Some(axes) => {
+                let axes: Vec<String> = axes.iter().map(axis).collect();
+                format!("{dtype}[{}]", axes.join(","))
+            }
+            None => dtype.into(),
+        }
+    }
+
+    fn check_argument<'a>(
+        &self,
+        parameter: &'a TypedParameter,
+        argument: &Operand,
+        sizes: &mut [Binding<'a>],
+    ) -> Result<()> {
+        let refuse = |reason, detail: &str| {
+            let declared = self.declared_type(parameter);
+            let name = &parameter.name;
+            let message =
+                format!("the parameter {name:?} takes {declared}, not {argument}{detail}");
+            Err(Error::new(reason, message))
+        };
+        if parameter.dtype.is_some_and(|dtype| dtype != argument.dtype) {
+            return refuse(Reason::InvalidDtype, "");
+        }
+        let Some(axes) = &parameter.shape else {
+            return Ok(());
+        };
+        if axes.len() != argument.rank() {
+            return refuse(Reason::InvalidShape, "");
+        }
+        for (&axis, &len) in axes.iter().zip(argument.shape().iter()) {
+            match axis {
+                AxisType::Fixed(fixed) if fixed != len => return refuse(Reason::InvalidShape, ""),
+                AxisType::Named(index) => {
+                    let (bound, giver) = *sizes[index].get_or_insert((len, &parameter.name));
+                    if bound != len {
+                        let size = &self.size_names[index];
+                        let detail = format!("; {size} is {bound} in {giver:?}");
+                        return refuse(Reason::InvalidShape, &detail);
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Operation for CheckSignature {
+    fn result_count(&self) -> usize {
+        self.size_names.len()
+    }
+
+    fn lower(&self, cx: &mut Lowering) -> Result<Vec<Lowered>> {
+        let mut sizes = vec![None; self.size_names.len()];
+        for parameter in &self.parameters {
+            self.check_argument(parameter, cx.input(parameter.value), &mut sizes)?;
+        }
+        let lens = sizes.into_iter().flatten().map(|(len, _)| len as i128);
+        Ok(lens
+            .map(|len| Lowered::size(cx, Scalar::Int(len)))
+            .collect())
+    }
+}

@@ -1,0 +1,164 @@
+//! Sizes: numbers that are known when a plan is made, so that shapes can depend on them.
+
+use tenside_core::error::{Result, bail, ensure, error};
+use tenside_core::kernel::{BinaryFn, Operand, Scalar};
+use tenside_core::tensor::{DType, Layout, Shape};
+
+use super::fields::{debug_fields, fields};
+use super::lowering::{Class, Lowered, Lowering, Operation};
+use crate::value::Value;
+
+fields! {
+    /// The length of an axis.
+    pub struct SizeOf {
+        pub input: Value,
+        pub axis: i64,
+    }
+}
+
+impl Operation for SizeOf {
+    fn lower(&self, cx: &mut Lowering) -> Result<Lowered> {
+        let shape = cx.input(self.input).shape();
+        let len = shape[shape.axis(self.axis)?];
+        Ok(Lowered::size(cx, Scalar::Int(len as i128)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// A number that is not whole is refused.
+    Exact,
+    Floor,
+    Ceil,
+    /// Ties go to the even number.
+    Nearest,
+    Truncate,
+}
+
+debug_fields!(Rounding);
+
+fields! {
+    /// A whole size from any size, or from a tensor with one element. A tensor is read between two
+    /// stages, so by the time that this op is lowered its input is a size.
+    pub struct ToSize {
+        pub input: Value,
+        pub rounding: Rounding,
+    }
+}
+
+impl Operation for ToSize {
+    fn lower(&self, cx: &mut Lowering) -> Result<Lowered> {
+        let number = match cx.size(self.input) {
+            Some(whole @ Scalar::Int(_)) => return Ok(Lowered::size(cx, whole)),
+            Some(Scalar::Float(number)) => number,
+            None => bail!(Internal, "the tensor was not read in an earlier stage"),
+        };
+        let rounded = match self.rounding {
+            Rounding::Exact => number,
+            Rounding::Floor => number.floor(),
+            Rounding::Ceil => number.ceil(),
+            Rounding::Nearest => number.round_ties_even(),
+            Rounding::Truncate => number.trunc(),
+        };
+        ensure!(
+            (i64::MIN as f64..i64::MAX as f64).contains(&rounded),
+            InvalidAttribute,
+            "a size must be finite and fit in i64"
+        );
+        ensure!(
+            rounded.fract() == 0.0,
+            InvalidAttribute,
+            "a size must be whole; round it with to_size"
+        );
+        Ok(Lowered::size(cx, Scalar::Int(rounded as i128)))
+    }
+}
+
+fields! {
+    /// The one element of a tensor, as an i64 or an f64, which becomes a size in later stages.
+    pub struct ReadNumber {
+        pub input: Value,
+    }
+}
+
+impl Operation for ReadNumber {
+    fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        let x = cx.typed(self.input, Class::Plain)?;
+        ensure!(
+            x.count() == 1,
+            InvalidShape,
+            "a size is one number, not {}",
+            x.count()
+        );
+        // As an i64, a u64 could wrap.
+        let is_real = x.dtype.is_float() || x.dtype == DType::U64;
+        let number = cx.copy_as(x, if is_real { DType::F64 } else { DType::I64 })?;
+        Ok(number.view(Layout::contiguous(Shape::default())))
+    }
+}
+
+/// Arithmetic as Python does it, where an answer that would be wrong is an error.
+pub(super) fn combine(function: BinaryFn, a: Scalar, b: Scalar) -> Result<Scalar> {
+    use BinaryFn::*;
+    let fault = |what| {
+        error!(
+            InvalidAttribute,
+            "this arithmetic on sizes, {a} and {b}, {what}"
+        )
+    };
+    let x = a.to_f64();
+    let y = b.to_f64();
+    let is_inverse = function == Pow && y < 0.0;
+    if (matches!(function, Divide | FloorDivide | Remainder) && y == 0.0)
+        || (is_inverse && x == 0.0)
+    {
+        return Err(fault("divides by zero"));
+    }
+    match (a, b) {
+        (Scalar::Int(a), Scalar::Int(b)) if function != Divide && !is_inverse => {
+            let value = whole(function, a, b).filter(|&value| i64::try_from(value).is_ok());
+            value.map(Scalar::Int).ok_or_else(|| fault("overflows i64"))
+        }
+        _ => match real(function, x, y) {
+            value if function == Pow && !value.is_finite() && (x + y).is_finite() => {
+                Err(fault("has no finite real result"))
+            }
+            value => Ok(Scalar::Float(value)),
+        },
+    }
+}
+
+/// Both fit in an i64.
+fn whole(function: BinaryFn, a: i128, b: i128) -> Option<i128> {
+    let quotient = || (a * b.signum()).div_euclid(b.abs());
+    Some(match function {
+        BinaryFn::Add => a + b,
+        BinaryFn::Subtract => a - b,
+        BinaryFn::Multiply => a * b,
+        BinaryFn::FloorDivide => quotient(),
+        BinaryFn::Remainder => a - quotient() * b,
+        // Past 128 only the parity matters, if the answer fits at all.
+        BinaryFn::Pow => a.checked_pow(b.min(128 + b % 2) as u32)?,
+        BinaryFn::Maximum => a.max(b),
+        _ => a.min(b),
+    })
+}
+
+fn real(function: BinaryFn, a: f64, b: f64) -> f64 {
+    let remainder = || match a % b {
+        rest if rest != 0.0 && (rest < 0.0) != (b < 0.0) => rest + b,
+        rest => rest.abs().copysign(b),
+    };
+    match function {
+        BinaryFn::Add => a + b,
+        BinaryFn::Subtract => a - b,
+        BinaryFn::Multiply => a * b,
+        BinaryFn::Divide => a / b,
+        BinaryFn::FloorDivide => ((a - remainder()) / b).round(),
+        BinaryFn::Remainder => remainder(),
+        BinaryFn::Pow => a.powf(b),
+        _ if a.is_nan() || b.is_nan() => f64::NAN,
+        BinaryFn::Maximum => a.max(b),
+        _ => a.min(b),
+    }
+}

@@ -1,0 +1,184 @@
+//! Replaces each call with the nodes of the program that it calls.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use smallvec::smallvec;
+use tenside_core::error::{Result, bail, ensure, error};
+use tenside_core::kernel::{CallSite, Provenance};
+
+use crate::graph::{Graph, InputKind, Node, Output};
+use crate::ops::{Call, Op};
+use crate::value::Value;
+
+/// How deep calls may be nested.
+const MAX_CALL_DEPTH: usize = 32;
+
+/// Gives a graph with no calls. It has the inputs of `graph`, and then the resident tensors that
+/// only its callees name. `find_callee` is asked for each copy that is made, and may refuse it.
+pub fn inline_calls<'a>(
+    graph: &'a Graph,
+    find_callee: &mut dyn FnMut(&str) -> Result<&'a Graph>,
+) -> Result<Graph> {
+    let mut inliner = Inliner {
+        find_callee,
+        flat: Graph::default(),
+        residents: HashMap::new(),
+        stack: Vec::new(),
+    };
+    let mut values = vec![Value(0); graph.value_count()];
+    for input in &graph.inputs {
+        let name = graph.name_of(input.value);
+        values[input.value.index()] = match input.kind {
+            InputKind::Parameter => inliner.flat.add_input(name, InputKind::Parameter),
+            InputKind::Resident => inliner.resident(name),
+        };
+    }
+    inliner.copy_nodes(graph, &mut values, None)?;
+    let mut flat = inliner.flat;
+    flat.outputs.clone_from(&graph.outputs);
+    flat.replace_outputs(&values);
+    Ok(flat)
+}
+
+struct Inliner<'a, 'c> {
+    find_callee: &'c mut dyn FnMut(&str) -> Result<&'a Graph>,
+    flat: Graph,
+    /// The flat graph's resident inputs, by name.
+    residents: HashMap<&'a str, Value>,
+    /// The programs whose nodes are being copied, outermost first.
+    stack: Vec<&'a str>,
+}
+
+impl<'a> Inliner<'a, '_> {
+    fn resident(&mut self, name: &'a str) -> Value {
+        let add = || self.flat.add_input(name, InputKind::Resident);
+        *self.residents.entry(name).or_insert_with(add)
+    }
+
+    /// `values` has the flat graph's value for each input of `graph`, and gets those of its nodes.
+    fn copy_nodes(
+        &mut self,
+        graph: &'a Graph,
+        values: &mut [Value],
+        site: Option<&Arc<CallSite>>,
+    ) -> Result<()> {
+        for node in &graph.nodes {
+            let provenance = Provenance {
+                call: site.cloned(),
+                ..node.provenance.clone()
+            };
+            let results = match &node.op {
+                Op::Call(call) => self.inline(call, values, provenance)?.into(),
+                // The flat graph is cut into stages afresh.
+                Op::ReadNumber(read) => smallvec![values[read.input.index()]],
+                op => {
+                    let mut op = op.clone();
+                    op.replace_operands(|value| values[value.index()]);
+                    let names = node.results.iter().map(|&value| graph.name_of(value));
+                    let copy = Node {
+                        op,
+                        results: names.map(|name| self.flat.new_value(name)).collect(),
+                        provenance,
+                    };
+                    let results = copy.results.clone();
+                    self.flat.nodes.push(copy);
+                    results
+                }
+            };
+            for (own, flat) in node.results.iter().zip(results) {
+                values[own.index()] = flat;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the call's results, as values of the flat graph.
+    fn inline(
+        &mut self,
+        call: &'a Call,
+        callers_values: &[Value],
+        caller: Provenance,
+    ) -> Result<Vec<Value>> {
+        let mut prepare = || {
+            let callee = self.admit(&call.program)?;
+            let values = self.bind_inputs(callee, call, callers_values)?;
+            Ok((callee, values, taken_results(callee, call)?))
+        };
+        let (callee, mut values, results) = prepare().map_err(|error| caller.locate(error))?;
+        let program = call.program.clone();
+        self.stack.push(&call.program);
+        let site = Arc::new(CallSite { caller, program });
+        self.copy_nodes(callee, &mut values, Some(&site))?;
+        self.stack.pop();
+        Ok(results.iter().map(|value| values[value.index()]).collect())
+    }
+
+    /// Finds a callee, unless calling it would make a cycle or pass a limit.
+    fn admit(&mut self, name: &str) -> Result<&'a Graph> {
+        ensure!(
+            !self.stack.contains(&name),
+            InvalidProgram,
+            "{name:?} would call itself"
+        );
+        ensure!(
+            self.stack.len() < MAX_CALL_DEPTH,
+            LimitExceeded,
+            "calls are nested past the limit of {MAX_CALL_DEPTH}"
+        );
+        (self.find_callee)(name)
+    }
+
+    /// A table from the callee's values to the flat graph's, with its inputs filled in.
+    fn bind_inputs(
+        &mut self,
+        callee: &'a Graph,
+        call: &Call,
+        callers_values: &[Value],
+    ) -> Result<Vec<Value>> {
+        let mut arguments: HashMap<&str, Value> = (call.arguments.iter())
+            .map(|argument| (&*argument.parameter, callers_values[argument.value.index()]))
+            .collect();
+        let program = &call.program;
+        let mut values = vec![Value(0); callee.value_count()];
+        for input in &callee.inputs {
+            let name = callee.name_of(input.value);
+            values[input.value.index()] = match input.kind {
+                InputKind::Resident => self.resident(name),
+                InputKind::Parameter => arguments.remove(name).ok_or_else(|| {
+                    error!(
+                        InvalidProgram,
+                        "the parameter {name:?} of {program:?} is not in `arguments`"
+                    )
+                })?,
+            };
+        }
+        if let Some(name) = arguments.keys().min() {
+            bail!(InvalidProgram, "{program:?} has no parameter {name:?}");
+        }
+        Ok(values)
+    }
+}
+
+/// The callee's values that the call takes.
+fn taken_results(callee: &Graph, call: &Call) -> Result<Vec<Value>> {
+    let program = &call.program;
+    if call.results.is_empty() {
+        ensure!(
+            callee.outputs.len() == call.result_count,
+            InvalidProgram,
+            "{program:?} has {} results, but the step names {} outputs",
+            callee.outputs.len(),
+            call.result_count
+        );
+        return Ok(callee.outputs.iter().map(|output| output.value).collect());
+    }
+    let by_name: HashMap<&str, Value> = (callee.outputs.iter())
+        .map(|Output { name, value }| (name.as_str(), *value))
+        .collect();
+    let find = |name: &Arc<str>| {
+        let found = by_name.get(&**name).copied();
+        found.ok_or_else(|| error!(InvalidProgram, "{program:?} has no result {name:?}"))
+    };
+    call.results.iter().map(find).collect()
+}

@@ -1,0 +1,25 @@
+//! Rewrites of a graph that hold for any shapes, and so are made once. Each is a file.
+
+mod common_subexpressions;
+mod constant_folding;
+mod dead_code;
+mod inlining;
+
+use std::sync::Arc;
+
+use tenside_core::backend::Backends;
+use tenside_core::memory::Budget;
+
+pub use self::common_subexpressions::merge_common_subexpressions;
+pub use self::constant_folding::fold_constants;
+pub use self::dead_code::remove_dead_code;
+pub use self::inlining::inline_calls;
+use crate::graph::Graph;
+
+/// Runs every pass that only saves work. `budget` pays for folding constants while that lasts.
+pub fn optimise(graph: &mut Graph, backends: &dyn Backends, budget: &Arc<Budget>) {
+    remove_dead_code(graph);
+    merge_common_subexpressions(graph);
+    fold_constants(graph, backends, budget);
+    remove_dead_code(graph);
+}

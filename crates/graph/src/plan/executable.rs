@@ -1,0 +1,183 @@
+//! Has the backends compile the kernels, and works out when each buffer is made and freed.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tenside_core::backend::{Backend, Backends, Compiled, CompiledKernel};
+use tenside_core::error::Result;
+use tenside_core::kernel::{Epilogue, Kernel, Map, Operand, Slot};
+use tenside_core::tensor::{Device, Dims};
+
+use super::delivery::Payer;
+use super::ledger::{Held, Ledger, SlotUse};
+use crate::kernels::{KernelGraph, Origin};
+
+/// What it takes to start a kernel, in nanoseconds.
+const KERNEL_COST: f64 = 500.0;
+/// What it takes to copy a byte of a constant, in nanoseconds.
+const CONSTANT_BYTE_COST: f64 = 0.25;
+
+/// The part of a plan that serves any run with the same dtypes, layouts and devices. It holds no
+/// tensor.
+pub(crate) struct Executable {
+    pub(super) devices: SmallVec<[DeviceUse; 1]>,
+    pub(super) kernels: Vec<CompiledKernel>,
+    /// For each kernel, the input whose buffer its output takes over.
+    pub(super) donors: Vec<Option<Slot>>,
+    pub(super) slots: Vec<SlotUse>,
+    pub(super) cost: f64,
+}
+
+/// What a run needs of one device.
+pub(super) struct DeviceUse {
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) peak: Held<u64>,
+    /// The size of the results that the server pays for.
+    pub(super) server_bytes: u64,
+}
+
+impl Executable {
+    pub(super) fn compile(
+        backends: &dyn Backends,
+        graph: KernelGraph,
+        origins: &[Origin],
+        results: impl IntoIterator<Item = (Slot, Payer)>,
+    ) -> Result<Self> {
+        let unused = |&device| SlotUse {
+            device,
+            last_kernel: None,
+            payer: None,
+        };
+        let mut slots: Vec<_> = graph.slot_devices.iter().map(unused).collect();
+        for (slot, payer) in results {
+            slots[slot.0].payer = slots[slot.0].payer.max(Some(payer));
+        }
+        let mut cost = 0.0;
+        for (index, (kernel, _)) in graph.kernels.iter().enumerate() {
+            cost += KERNEL_COST + kernel.cost();
+            for operand in kernel.inputs().into_iter().chain(kernel.outputs()) {
+                slots[operand.slot.0].last_kernel = Some(index);
+            }
+        }
+        let not_yet_compiled = |(kernel, provenance)| CompiledKernel {
+            kernel,
+            compiled: Compiled::default(),
+            provenance,
+        };
+        let mut executable = Self {
+            devices: SmallVec::new(),
+            donors: vec![None; graph.kernels.len()],
+            kernels: graph.kernels.into_iter().map(not_yet_compiled).collect(),
+            slots,
+            cost,
+        };
+        for (index, origin) in origins.iter().enumerate() {
+            let slot = executable.slots[index];
+            if slot.last_kernel.is_none() && slot.payer.is_none() {
+                continue;
+            }
+            if let Origin::Constant(bytes) = origin {
+                executable.cost += bytes.len() as f64 * CONSTANT_BYTE_COST;
+            }
+            if executable.find_device(slot.device).is_none() {
+                let device = executable.compile_for(backends.open(slot.device)?, origins)?;
+                executable.devices.push(device);
+            }
+        }
+        Ok(executable)
+    }
+
+    /// Compiles one device's kernels, and follows its memory through the run.
+    fn compile_for(&mut self, backend: Arc<dyn Backend>, origins: &[Origin]) -> Result<DeviceUse> {
+        let device = backend.device();
+        let slots = &self.slots;
+        let mut ledger = Ledger::new(origins, slots, device);
+        for (index, each) in self.kernels.iter_mut().enumerate() {
+            let inputs = each.kernel.inputs();
+            let outputs = each.kernel.outputs();
+            inputs.iter().for_each(|input| ledger.allocate(input.slot));
+            let mut scratch_bytes = 0;
+            let is_transfer = matches!(each.kernel, Kernel::Transfer(_));
+            if slots[outputs[0].slot.0].device == device && !is_transfer {
+                let compiled = backend.compile(&each.kernel);
+                each.compiled = compiled.map_err(|error| each.provenance.locate(error))?;
+                scratch_bytes = each.compiled.scratch_bytes;
+                self.donors[index] = ledger.donor(&each.kernel, index);
+                if let Some(donor) = self.donors[index] {
+                    ledger.free(donor);
+                }
+            }
+            outputs
+                .iter()
+                .for_each(|output| ledger.allocate(output.slot));
+            ledger.note_peak(scratch_bytes);
+            for operand in inputs.iter().chain(&outputs) {
+                if slots[operand.slot.0].ends_at(index) {
+                    ledger.free(operand.slot);
+                }
+            }
+        }
+        let results = (0..slots.len()).filter(|&index| slots[index].payer.is_some());
+        results.for_each(|index| ledger.allocate(Slot(index)));
+        ledger.note_peak(0);
+        Ok(DeviceUse {
+            backend,
+            peak: ledger.peak(),
+            server_bytes: ledger.server_bytes(),
+        })
+    }
+
+    fn find_device(&self, device: Device) -> Option<usize> {
+        let mut devices = self.devices.iter();
+        devices.position(|each| each.backend.device() == device)
+    }
+
+    /// The index in `devices` of the one that holds a slot which the run uses.
+    pub(super) fn device_index(&self, slot: Slot) -> usize {
+        self.find_device(self.slots[slot.0].device)
+            .expect("the plan has every device in use")
+    }
+
+    /// Roughly the memory that it holds.
+    pub(crate) fn size_bytes(&self) -> usize {
+        let of_layout = |operand: &&Operand| match operand.rank() {
+            rank if rank <= Dims::new().inline_size() => 0,
+            rank => 4 * rank * size_of::<usize>(),
+        };
+        let of_kernel = |CompiledKernel {
+                             kernel, compiled, ..
+                         }: &CompiledKernel| {
+            let inputs = kernel.inputs();
+            // A map keeps more than two inputs, and more than three nodes, on the heap.
+            let of_map = |map: &Map| {
+                usize::from(map.inputs.spilled()) * map.inputs.capacity() * size_of::<Operand>()
+                    + usize::from(map.expr.spilled()) * 2 * size_of_val(&*map.expr)
+            };
+            let of_parts = match (kernel, kernel.epilogue()) {
+                (Kernel::Map(map), _) => of_map(map),
+                (_, Some(epilogue)) => {
+                    size_of::<Epilogue>() + epilogue.map.as_ref().map_or(0, of_map)
+                }
+                _ => 0,
+            };
+            kernel.own_bytes()
+                + of_parts
+                + inputs
+                    .iter()
+                    .chain(&kernel.outputs())
+                    .map(of_layout)
+                    .sum::<usize>()
+                + compiled.heap_bytes
+        };
+        size_of::<Self>()
+            + self.kernels.capacity() * size_of::<CompiledKernel>()
+            + self.kernels.iter().map(of_kernel).sum::<usize>()
+            + size_of_val(&*self.donors)
+            + size_of_val(&*self.slots)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        self.kernels.iter().map(|each| &each.kernel)
+    }
+}

@@ -1,0 +1,265 @@
+//! Runs a plan within the memory that it has reserved.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+use tenside_core::backend::{self, Buffers, Cancel, Queue, Read};
+use tenside_core::error::Result;
+use tenside_core::kernel::{Kernel, Operand, Slot, Transfer};
+use tenside_core::memory::{Budget, Buffer, Reservation};
+use tenside_core::tensor::{Device, Storage, Tensor};
+
+use super::Plan;
+use super::delivery::Payer;
+use super::executable::Executable;
+use crate::kernels::Origin;
+
+/// How much of a transfer is moved between checks for a cancel.
+const TRANSFER_PIECE_BYTES: usize = 4 << 20;
+
+/// A plan with its memory.
+pub struct Reserved {
+    plan: Plan,
+    /// One for each of the plan's devices.
+    shares: SmallVec<[Shares; 1]>,
+}
+
+/// What is reserved on one device, by who pays for it.
+struct Shares {
+    caller: Reservation,
+    server: Reservation,
+}
+
+pub struct Results {
+    /// The storage of each slot that outlives the run.
+    storage: Vec<Option<Arc<Storage>>>,
+    /// In the order in which they were asked for.
+    pub fetched: Vec<Bytes>,
+    pub step_times: Vec<Duration>,
+}
+
+impl Results {
+    /// `value` is a view of a slot that the plan was told to keep.
+    pub fn tensor(&self, value: &Operand) -> Tensor {
+        Tensor {
+            storage: self.storage_of(value).clone(),
+            dtype: value.dtype,
+            layout: value.layout.clone(),
+        }
+    }
+
+    fn storage_of(&self, value: &Operand) -> &Arc<Storage> {
+        self.storage[value.slot.0]
+            .as_ref()
+            .expect("the plan kept this slot")
+    }
+}
+
+impl Plan {
+    pub fn reserve(self, caller: &Arc<Budget>) -> Result<Reserved> {
+        let shares = self.executable.devices.iter().map(|device| {
+            let server = device.backend.budget();
+            let by_caller = device.peak.by_caller;
+            Ok(Shares {
+                caller: caller.on(server).reserve_pooled(by_caller)?,
+                server: (server.reserve_pooled(device.server_bytes))
+                    .map_err(|error| error.while_holding(by_caller))?,
+            })
+        });
+        Ok(Reserved {
+            shares: shares.collect::<Result<_>>()?,
+            plan: self,
+        })
+    }
+}
+
+/// Where a contiguous view lies in its buffer.
+fn bytes_of(value: &Operand) -> Range<usize> {
+    let start = value.dtype.bytes_for(value.layout.offset());
+    start..start + value.dtype.bytes_for(value.count())
+}
+
+/// A run that is under way.
+struct Execution<'p> {
+    executable: &'p Executable,
+    origins: &'p [Origin],
+    /// One for each of the plan's devices.
+    queues: SmallVec<[Box<dyn Queue + 'p>; 1]>,
+    /// Indexed by [`Slot`].
+    buffers: Vec<Option<Buffer>>,
+}
+
+impl Execution<'_> {
+    /// Gives a slot its buffer, unless it has one or needs none.
+    fn allocate(&mut self, slot: Slot) -> Result<()> {
+        let origin = &self.origins[slot.0];
+        if self.buffers[slot.0].is_none() && !matches!(origin, Origin::Resident(_)) {
+            let queue = &mut self.queues[self.executable.device_index(slot)];
+            let buffer = self.buffers[slot.0].insert(queue.allocate(origin.own_bytes())?);
+            if let Origin::Constant(bytes) = origin {
+                queue.write(buffer, 0, bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run_kernel(&mut self, index: usize, cancel: &Cancel) -> Result<()> {
+        let executable = self.executable;
+        let compiled = &executable.kernels[index];
+        let donor = executable.donors[index];
+        let inputs = compiled.kernel.inputs();
+        let outputs = compiled.kernel.outputs();
+        let locate = |error| compiled.provenance.locate(error);
+
+        for input in &inputs {
+            self.allocate(input.slot).map_err(locate)?;
+        }
+        if let Some(donor) = donor {
+            self.buffers.swap(donor.0, outputs[0].slot.0);
+        }
+        let mut written: SmallVec<[(Slot, Buffer); 2]> = SmallVec::new();
+        for slot in outputs.iter().map(|output| output.slot) {
+            self.allocate(slot).map_err(locate)?;
+            written.extend(self.buffers[slot.0].take().map(|buffer| (slot, buffer)));
+        }
+        let read = inputs
+            .iter()
+            .filter_map(|input| match &self.origins[input.slot.0] {
+                Origin::Resident(storage) => Some((input.slot, storage.buffer())),
+                _ => Some((input.slot, self.buffers[input.slot.0].as_ref()?)),
+            });
+        let buffers = Buffers {
+            inputs: read.collect(),
+            outputs: written
+                .iter_mut()
+                .map(|(slot, buffer)| (*slot, buffer))
+                .collect(),
+            donor,
+        };
+        match &compiled.kernel {
+            Kernel::Transfer(moved) => {
+                transfer(executable, &mut self.queues, moved, buffers, cancel)?;
+            }
+            _ => self.queues[executable.device_index(outputs[0].slot)]
+                .run(compiled, buffers, cancel)
+                .map_err(locate)?,
+        }
+
+        for (slot, buffer) in written {
+            self.buffers[slot.0] = Some(buffer);
+        }
+        for Slot(slot) in inputs.iter().chain(&outputs).map(|operand| operand.slot) {
+            if executable.slots[slot].ends_at(index) {
+                self.buffers[slot] = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs every kernel. Gives the time of each step, if there are steps to time.
+    fn run_kernels(&mut self, timed_steps: usize, cancel: &Cancel) -> Result<Vec<Duration>> {
+        let mut step_times = vec![Duration::ZERO; timed_steps];
+        for (index, kernel) in self.executable.kernels.iter().enumerate() {
+            cancel.check()?;
+            let step = kernel.provenance.outermost_step();
+            let Some(time) = step.and_then(|step| step_times.get_mut(step)) else {
+                self.run_kernel(index, cancel)?;
+                continue;
+            };
+            let start = Instant::now();
+            self.run_kernel(index, cancel)?;
+            for queue in &mut self.queues {
+                queue.finish(&mut [])?;
+            }
+            *time += start.elapsed();
+        }
+        Ok(step_times)
+    }
+}
+
+/// From one GPU to another, the bytes pass through the host.
+fn transfer(
+    executable: &Executable,
+    queues: &mut [Box<dyn Queue + '_>],
+    Transfer { input, output }: &Transfer,
+    mut buffers: Buffers<'_>,
+    cancel: &Cancel,
+) -> Result<()> {
+    let buffer = buffers.inputs[0].1;
+    let target = &mut *buffers.outputs[0].1;
+    let range = bytes_of(input);
+    let [from, to] = [input, output].map(|x| executable.device_index(x.slot));
+    let mut on_host = Vec::new();
+    for done in (0..range.len()).step_by(TRANSFER_PIECE_BYTES) {
+        cancel.check()?;
+        let offset = range.start + done;
+        let len = TRANSFER_PIECE_BYTES.min(range.len() - done);
+        let mut read = |into: &mut [u8]| {
+            let piece = Read {
+                buffer,
+                offset,
+                into,
+            };
+            queues[from].finish(&mut [piece])
+        };
+        match [input, output].map(|x| executable.slots[x.slot.0].device) {
+            [Device::Cpu, _] => queues[to].write(target, done, &buffer.bytes()[offset..][..len])?,
+            [_, Device::Cpu] => read(&mut target.bytes_mut()[done..][..len])?,
+            _ => {
+                on_host.resize(len, 0);
+                read(&mut on_host)?;
+                queues[to].write(target, done, &on_host)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Reserved {
+    /// `fetch` has contiguous views of slots that the plan was told to keep.
+    pub fn execute(mut self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
+        let executable = &*self.plan.executable;
+        let origins = &self.plan.origins;
+        let queues = executable.devices.iter().map(|each| each.backend.queue());
+        let mut execution = Execution {
+            executable,
+            origins,
+            queues: queues.collect::<Result<_>>()?,
+            buffers: origins.iter().map(|_| None).collect(),
+        };
+        let mut results = Results {
+            step_times: execution.run_kernels(self.plan.timed_steps, cancel)?,
+            storage: vec![None; origins.len()],
+            fetched: vec![Bytes::new(); fetch.len()],
+        };
+        for (index, slot) in executable.slots.iter().enumerate() {
+            let Some(payer) = slot.payer else { continue };
+            execution.allocate(Slot(index))?;
+            let shares = &mut self.shares[executable.device_index(Slot(index))];
+            let share = match payer {
+                Payer::Caller => &mut shares.caller,
+                Payer::Server => &mut shares.server,
+            };
+            results.storage[index] = match &origins[index] {
+                Origin::Resident(storage) => Some(storage.clone()),
+                _ => execution.buffers[index].take().map(|buffer| {
+                    let reservation = share.split_off(buffer.len() as u64);
+                    Arc::new(Storage::new(slot.device, buffer, reservation))
+                }),
+            };
+        }
+        for (device, queue) in execution.queues.iter_mut().enumerate() {
+            let is_here = |nth: &usize| executable.device_index(fetch[*nth].slot) == device;
+            let here = || (0..fetch.len()).filter(is_here);
+            let parts = here().map(|nth| (results.storage_of(&fetch[nth]), bytes_of(&fetch[nth])));
+            let fetched = backend::fetch(&mut **queue, &parts.collect::<Vec<_>>())?;
+            for (nth, bytes) in here().zip(fetched) {
+                results.fetched[nth] = bytes;
+            }
+        }
+        Ok(results)
+    }
+}

@@ -1,0 +1,9 @@
+//! Reads and writes files: Load, LoadStream and Save.
+
+mod load;
+mod save;
+mod volumes;
+
+pub(super) use self::load::ResumableLoads;
+pub(crate) use self::volumes::VolumeSpec;
+pub(super) use self::volumes::Volumes;

@@ -1,0 +1,93 @@
+//! RegisterProgram and GetProgram.
+
+use std::sync::Arc;
+
+use prost::Message;
+use tenside_core::error::{Result, bail, ensure};
+
+use super::answer::STOCK_CLIENT_MAX_BYTES;
+use super::handles::{HANDLE_HEAD_BYTES, program_handle};
+use super::{Answer, Call};
+use crate::arena::{Conditions, MAX_GENERATED_NAME_BYTES, Role, Value, is_shared};
+use crate::proto;
+use crate::stored_program::{Definition, StoredProgram};
+
+/// Roughly the nanoseconds that checking and optimising take for each step.
+const COST_PER_STEP: f64 = 3000.0;
+/// Roughly the memory that they take for each step, besides copies of its message.
+const WORKING_BYTES_PER_STEP: usize = 768;
+
+impl Call {
+    pub(crate) async fn register_program(
+        &self,
+        mut request: proto::RegisterProgramRequest,
+    ) -> Result<proto::RegisterProgramResponse> {
+        let step_count = request.steps.len();
+        self.limits().check_steps(step_count)?;
+        self.scope.check_bindable([&request.name])?;
+        let name = std::mem::take(&mut request.name);
+        let conditions = std::mem::take(&mut request.if_version);
+        let working_bytes = request.encoded_len() + step_count * WORKING_BYTES_PER_STEP;
+        let working = self.engine.transit.reserve_working(working_bytes)?;
+        let engine = self.engine.clone();
+        let owner = self.scope.budget_for(&name);
+        let store = move |_: &_| {
+            let _working = working;
+            StoredProgram::new(Definition::new(request), &engine.devices, owner)
+        };
+        let program = self
+            .compute(step_count as f64 * COST_PER_STEP, store)
+            .await?;
+        let program = Arc::new(program);
+        self.check_may_store(&name, &program)?;
+        let (name, binding) =
+            self.scope
+                .bind(name, Value::Program(program.clone()), &conditions)?;
+        Ok(proto::RegisterProgramResponse {
+            program: Some(program_handle(name, binding.version, &program)),
+        })
+    }
+
+    fn check_may_store(&self, name: &str, program: &StoredProgram) -> Result<()> {
+        let private = program.free_names().find(|name| !is_shared(name));
+        if let (true, Some(private)) = (is_shared(name), private) {
+            bail!(
+                InvalidProgram,
+                "a program under shared/ may name only its parameters and shared/, not {private:?}"
+            );
+        }
+        let reachable = self.scope.read(&Conditions::new(), |names| {
+            self.find_callees(names, &program.callees)
+        })?;
+        ensure!(
+            !reachable.contains_key(name),
+            InvalidProgram,
+            "{name:?} would call itself"
+        );
+        let largest_handle = program_handle(name.into(), u64::MAX, program);
+        let reply_len = largest_handle.encoded_len() + HANDLE_HEAD_BYTES + MAX_GENERATED_NAME_BYTES;
+        ensure!(
+            reply_len <= STOCK_CLIENT_MAX_BYTES || self.scope.caller.role == Role::Server,
+            LimitExceeded,
+            "the names of the parameters and results take {reply_len} bytes, past the limit of {STOCK_CLIENT_MAX_BYTES}"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn get_program(
+        &self,
+        request: proto::GetProgramRequest,
+    ) -> Result<Answer<proto::GetProgramResponse>> {
+        let binding = self.find(&request.name, &Conditions::new())?;
+        let program = binding.program(&request.name)?;
+        let handle = program_handle(request.name, binding.version, program);
+        let reply_len =
+            HANDLE_HEAD_BYTES + handle.encoded_len() + program.definition.encoded_steps_len();
+        let room = (self.engine.transit).reserve_reply(reply_len, program.unoptimised_bytes)?;
+        let message = proto::GetProgramResponse {
+            program: Some(handle),
+            steps: program.definition.steps(),
+        };
+        Ok(Answer { message, room })
+    }
+}

@@ -1,0 +1,88 @@
+//! Run, which every computation goes through: read the request, look its names up, run each stage,
+//! and commit.
+
+mod link;
+mod one_step;
+mod reply;
+mod reply_size;
+mod request;
+mod resolve;
+mod stages;
+
+use std::pin::pin;
+
+use futures_util::{FutureExt, TryFutureExt};
+use tenside_core::error::{Reason, Result, error};
+use tokio::time::timeout;
+
+pub(crate) use self::one_step::OneStep;
+use self::request::Request;
+use super::{Answer, Call};
+use crate::arena::{Changes, NameLocks};
+use crate::proto::{RunRequest, RunResponse};
+
+/// How often an update starts again because a plain write came between its read and its commit.
+const MAX_RESTARTS: u32 = 16;
+
+impl Call {
+    /// Runs that read a name and change it take turns, and each starts from the last one's result.
+    pub(crate) async fn run(&self, message: RunRequest) -> Result<Answer<RunResponse>> {
+        if !message.discard.is_empty() {
+            self.scope.commit(Changes {
+                release: &message.discard,
+                ..Changes::default()
+            })?;
+        }
+        let request = self.read_request(message).await?;
+        let mut locks = NameLocks::default();
+        let mut restarts = 0;
+        loop {
+            let resolved = self.resolve(&request)?;
+            if resolved.updated.is_empty() {
+                return self.run_resolved(&request, resolved).await;
+            }
+            if !locks.cover(resolved.updated.keys()) {
+                drop(locks);
+                let names: Vec<_> = resolved.updated.keys().cloned().collect();
+                let mut locking = pin!(self.scope.lock_names(names.into_iter()));
+                let Some(acquired) = (&mut locking).now_or_never() else {
+                    // The snapshot will be out of date by the time that the locks are free.
+                    drop(resolved);
+                    locks = self.wait_for_locks(locking, &request).await?;
+                    continue;
+                };
+                locks = acquired;
+            }
+            match self.run_resolved(&request, resolved).await {
+                // A plain write, which takes no lock, replaced a name, so the run starts again. If it
+                // was the caller's own `if_version` that failed, resolving the names again says so.
+                Err(error) if error.reason == Reason::VersionMismatch => {
+                    restarts += 1;
+                    if restarts == MAX_RESTARTS {
+                        return Err(error
+                            .context("plain writes kept replacing a name that the run updates"));
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Pays for the request while it waits.
+    async fn wait_for_locks(
+        &self,
+        locking: impl Future<Output = NameLocks>,
+        request: &Request,
+    ) -> Result<NameLocks> {
+        let _request = self.scope.budget().reserve(request.size_bytes() as u64)?;
+        let allowed = self.limits().max_run_time;
+        let out_of_time = |_| {
+            error!(
+                RunTimeLimit,
+                "other runs were still updating the same names after the limit of {allowed:?}"
+            )
+        };
+        self.work(timeout(allowed, locking).map_err(out_of_time))
+            .await
+    }
+}

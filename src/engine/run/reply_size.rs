@@ -1,0 +1,129 @@
+//! Measures a run's reply before the run starts, so that no call takes effect and then has its reply
+//! refused.
+
+use prost::Message;
+use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::Operand;
+use tenside_core::memory::ReplyRoom;
+use tenside_core::tensor::Device;
+
+use super::request::Request;
+use crate::arena::{MAX_GENERATED_NAME_BYTES, Role};
+use crate::engine::Call;
+use crate::engine::answer::STOCK_CLIENT_MAX_BYTES;
+use crate::engine::handles::view_handle;
+use crate::engine::reply_form::ReplyForm;
+use crate::proto::WireDType;
+use crate::proto::{RunRequest, TensorData, TensorHandle};
+use tenside_graph::{Delivery, Planned, PlannedValue, Wanted};
+
+/// The most that a field takes besides its contents: a key, and a length of under 4 GiB.
+const MAX_FIELD_HEAD_BYTES: usize = 6;
+/// The most that `program_version` takes.
+const MAX_VERSION_BYTES: usize = 11;
+/// The most that one of `step_times` takes.
+const MAX_DURATION_BYTES: usize = 14;
+
+/// A value's dtype and shape, without its elements.
+pub(super) fn described(value: &Operand) -> TensorData {
+    TensorData {
+        dtype: value.dtype.to_wire().into(),
+        shape: value.shape().to_wire(),
+        ..TensorData::default()
+    }
+}
+
+fn field_len(content_len: usize) -> usize {
+    content_len.saturating_add(1 + prost::length_delimiter_len(content_len))
+}
+
+fn map_entry_len(key: &str, value_len: usize) -> usize {
+    field_len(field_len(key.len()).saturating_add(field_len(value_len)))
+}
+
+/// The most that the handle takes, whatever version and storage the commit gives it.
+fn handle_len(name: &str, value: &Operand, device: Device) -> usize {
+    let handle = TensorHandle {
+        version: 1 << 53,
+        storage_bytes: 1 << 48,
+        mapped: true,
+        ..view_handle(String::new(), value.dtype, &value.layout, device)
+    };
+    let name_len = match name {
+        "" => MAX_GENERATED_NAME_BYTES,
+        _ => name.len(),
+    };
+    field_len(name_len) + handle.encoded_len()
+}
+
+impl Call {
+    /// Refuses a reply that is too large, and reserves room for any other. `planned` is the last
+    /// stage's plan.
+    pub(super) fn reserve_reply(
+        &self,
+        request: &Request,
+        wanted: &[Wanted],
+        planned: &Planned,
+        step_count: usize,
+    ) -> Result<Option<ReplyRoom>> {
+        let request = &request.message;
+        let allowed = self.allowed_fetch_bytes(request)?;
+        let mut elements_len: usize = 0;
+        let mut copies_len: usize = 0;
+        // A stream wraps the reply in another message.
+        let mut reply_len = MAX_FIELD_HEAD_BYTES;
+        if !request.program.is_empty() {
+            reply_len += MAX_VERSION_BYTES;
+        }
+        for (Wanted { name, delivery, .. }, PlannedValue { value, .. }) in
+            wanted.iter().zip(&*planned.outputs)
+        {
+            let device = planned.plan.device_of(value.slot);
+            let Delivery::Fetch(form) = *delivery else {
+                let handle_len = handle_len(&request.keep[name], value, device);
+                reply_len = reply_len.saturating_add(map_entry_len(name, handle_len));
+                continue;
+            };
+            let len = form.wire_bytes(value.dtype, value.count());
+            let output_len = field_len(len).saturating_add(described(value).encoded_len());
+            elements_len = elements_len.saturating_add(len);
+            copies_len = copies_len.saturating_add(len.saturating_mul(form.copies(device)));
+            reply_len = reply_len.saturating_add(map_entry_len(name, output_len));
+        }
+        if request.time_steps {
+            reply_len = reply_len.saturating_add(step_count * MAX_DURATION_BYTES);
+        }
+        ensure!(
+            elements_len <= allowed,
+            FetchTooLarge,
+            "`fetch` would return {elements_len} bytes, and {allowed} are allowed; use `keep` and then Download, or raise `max_fetch_bytes`"
+        );
+
+        let changes_names = !request.keep.is_empty() || !request.release.is_empty();
+        // A preload file's replies go nowhere.
+        let is_sent = self.scope.caller.role != Role::Server;
+        let max_reply_len = allowed.max(STOCK_CLIENT_MAX_BYTES);
+        if is_sent && (changes_names || request.max_fetch_bytes == 0) {
+            ensure!(
+                reply_len <= max_reply_len,
+                FetchTooLarge,
+                "with its shapes and handles the reply would have {reply_len} bytes, and {max_reply_len} are allowed; use Download, or raise `max_fetch_bytes` and your client's limit on a message"
+            );
+        }
+        self.engine.transit.reserve_reply(reply_len, copies_len)
+    }
+
+    pub(super) fn allowed_fetch_bytes(&self, request: &RunRequest) -> Result<usize> {
+        let limits = self.limits();
+        ensure!(
+            request.max_fetch_bytes <= limits.max_message_bytes as u64,
+            LimitExceeded,
+            "`max_fetch_bytes` is past the message limit of {}",
+            limits.max_message_bytes
+        );
+        Ok(match request.max_fetch_bytes {
+            0 => limits.default_fetch_bytes,
+            asked => asked as usize,
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! Checks a run's request as far as that needs no name, and turns its steps into a graph.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tenside_core::error::{Result, bail, ensure};
+use tenside_core::tensor::Device;
+use tenside_graph::ops::Literal;
+use tenside_graph::{Delivery, Form, Payer, Program};
+
+use crate::arena::is_shared;
+use crate::engine::Call;
+use crate::engine::reply_form::ReplyForm;
+use crate::proto::step::Op;
+use crate::proto::{RunRequest, Step};
+use crate::wire::{self, GraphBuilder, callees_of};
+
+/// Roughly the memory that planning takes for each operand and result.
+pub(super) const BYTES_PER_OPERAND: usize = 256;
+/// Roughly the nanoseconds that it takes to add a step to a graph, and to check a number.
+const COST_PER_STEP: f64 = 500.0;
+const COST_PER_NUMBER: f64 = 4.0;
+/// Preparing a run for up to this many nanoseconds is not handed to another thread, since running
+/// it will be.
+const MAX_INLINE_COST: f64 = 1e6;
+
+/// The cost to schedule the preparation of a run with.
+pub(super) fn preparation_cost(nanoseconds: f64) -> f64 {
+    if nanoseconds > MAX_INLINE_COST {
+        nanoseconds
+    } else {
+        0.0
+    }
+}
+
+pub(super) struct Request {
+    /// Its steps and inputs have been taken out, and its `fetch` is sorted and has no repeats.
+    pub(super) message: RunRequest,
+    pub(super) device: Device,
+    pub(super) inputs: BTreeMap<String, Literal>,
+    /// `None` if the request names a stored program.
+    pub(super) steps: Option<OwnSteps>,
+    /// How many numbers it spells out as `values` or `int_values`.
+    number_count: usize,
+}
+
+/// The steps that came with a request.
+pub(super) struct OwnSteps {
+    /// Its outputs are the request's [wanted](Request::wanted) values.
+    pub(super) program: Arc<Program>,
+    pub(super) callees: Vec<Arc<str>>,
+    pub(super) count: usize,
+}
+
+impl Request {
+    fn new(mut message: RunRequest, device: Device, number_count: usize) -> Result<Self> {
+        message.fetch.sort_unstable();
+        message.fetch.dedup();
+        let steps = std::mem::take(&mut message.steps);
+        let mut inputs = BTreeMap::new();
+        for (name, tensor) in std::mem::take(&mut message.inputs) {
+            let literal = wire::literal(tensor);
+            let literal = literal.map_err(|error| error.context(format!("input {name:?}")))?;
+            inputs.insert(name, literal);
+        }
+        let mut request = Self {
+            message,
+            device,
+            inputs,
+            steps: None,
+            number_count,
+        };
+        if request.message.program.is_empty() {
+            request.steps = Some(request.read_steps(steps)?);
+        }
+        Ok(request)
+    }
+
+    fn read_steps(&self, steps: Vec<Step>) -> Result<OwnSteps> {
+        let count = steps.len();
+        let parameters = self.supplied().map(String::from);
+        let mut builder = GraphBuilder::new(parameters, &self.message.parameter_types)?;
+        builder.add_steps(steps)?;
+        let graph = builder.finish(self.wanted().map(|(name, _)| name.clone()));
+        Ok(OwnSteps {
+            callees: callees_of(&graph),
+            program: Arc::new(Program::new(graph)),
+            count,
+        })
+    }
+
+    /// The names of its inputs and arguments.
+    pub(super) fn supplied(&self) -> impl Iterator<Item = &str> {
+        let names = self.inputs.keys().chain(self.message.arguments.keys());
+        names.map(String::as_str)
+    }
+
+    pub(super) fn form(&self) -> Form {
+        Form::new(self.message.as_values)
+    }
+
+    /// The values in `fetch`, and then those in `keep`.
+    pub(super) fn wanted(&self) -> impl Iterator<Item = (&String, Delivery)> {
+        let fetched = self.message.fetch.iter();
+        let fetched = fetched.map(|name| (name, Delivery::Fetch(self.form())));
+        let kept = self.message.keep.iter().map(|(value, name)| {
+            let payer = if is_shared(name) {
+                Payer::Server
+            } else {
+                Payer::Caller
+            };
+            (value, Delivery::Keep(payer))
+        });
+        fetched.chain(kept)
+    }
+
+    /// Roughly the memory that it holds, with a plan for its own steps.
+    pub(super) fn size_bytes(&self) -> usize {
+        let of_steps = self
+            .steps
+            .as_ref()
+            .map_or(0, |steps| steps.program.operand_count());
+        let operands = of_steps + self.inputs.len() + self.message.keep.len();
+        let numbers = self.number_count * size_of::<f64>() / BYTES_PER_OPERAND;
+        (operands + numbers) * BYTES_PER_OPERAND
+    }
+}
+
+fn count_numbers(message: &RunRequest) -> usize {
+    let of_steps = message.steps.iter().map(|step| match &step.op {
+        Some(Op::Create(create)) => create.values.len() + create.int_values.len(),
+        _ => 0,
+    });
+    let of_inputs = message.inputs.values();
+    let of_inputs = of_inputs.map(|input| input.values.len() + input.int_values.len());
+    of_steps.chain(of_inputs).sum()
+}
+
+impl Call {
+    pub(super) async fn read_request(&self, message: RunRequest) -> Result<Request> {
+        let device = self.device(&message.device)?;
+        self.check_form(&message)?;
+        let numbers = count_numbers(&message);
+        let cost = message.steps.len() as f64 * COST_PER_STEP + numbers as f64 * COST_PER_NUMBER;
+        let read = move |_: &_| Request::new(message, device, numbers);
+        self.compute(preparation_cost(cost), read).await
+    }
+
+    fn check_form(&self, message: &RunRequest) -> Result<()> {
+        self.limits().check_steps(message.steps.len())?;
+        self.scope.check_bindable(message.keep.values())?;
+        if !message.dry_run {
+            self.scope.check_releasable(&message.release)?;
+        }
+        self.scope
+            .check_room(message.keep.values(), &message.release)?;
+        ensure!(
+            message.program.is_empty() || message.steps.is_empty(),
+            InvalidRequest,
+            "give `steps` or `program`, not both"
+        );
+        ensure!(
+            message.program.is_empty() || message.parameter_types.is_empty(),
+            InvalidRequest,
+            "`parameter_types` is for `steps`; a stored program has its own"
+        );
+        if let Some(name) = message
+            .arguments
+            .keys()
+            .find(|name| message.inputs.contains_key(*name))
+        {
+            bail!(
+                InvalidProgram,
+                "{name:?} is in both `inputs` and `arguments`"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! Looks up all of the names that a run uses, in one snapshot.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use tenside_core::error::{Result, ensure};
+use tenside_graph::{Argument, Delivery, InputKind, Program};
+
+use super::request::Request;
+use crate::arena::{Binding, Conditions, Snapshot, Value};
+use crate::engine::Call;
+use crate::stored_program::StoredProgram;
+
+/// The programs that a run can reach through calls. A name that is not bound has `None`.
+pub(crate) type Callees = BTreeMap<Arc<str>, Option<Binding>>;
+
+/// What a request's names referred to at one time.
+pub(super) struct Resolved {
+    pub(super) program: Arc<Program>,
+    /// Is set if the program is a stored one, and has its version.
+    pub(super) stored: Option<(Arc<StoredProgram>, u64)>,
+    /// One for each of the program's inputs.
+    pub(super) arguments: Vec<Argument>,
+    pub(super) callees: Callees,
+    /// The tensors that the callees name.
+    pub(super) callee_tensors: HashMap<String, Argument>,
+    pub(super) wanted: Vec<(String, Delivery, Source)>,
+    /// The names that the run both reads and changes, with the versions that it read.
+    pub(super) updated: Conditions,
+}
+
+/// Where a wanted value comes from.
+pub(super) enum Source {
+    /// The program's output with this index.
+    Output(usize),
+    /// Something that is fetched or kept along with a stored program's results.
+    Given(Argument),
+}
+
+/// Reads tensors from a snapshot, and notes those that the run will change.
+struct Reader<'a> {
+    request: &'a Request,
+    names: &'a Snapshot<'a>,
+    changed: &'a HashSet<&'a str>,
+    updated: Conditions,
+}
+
+impl Reader<'_> {
+    fn tensor(&mut self, name: &str, binding: &Binding) -> Result<Argument> {
+        if self.changed.contains(name) {
+            self.updated.insert(name.into(), binding.version);
+        }
+        Ok(Argument::Tensor(binding.tensor(name)?.clone()))
+    }
+
+    /// A name that is not bound is reported by the step that needs it.
+    fn resident(&mut self, name: &str) -> Result<Argument> {
+        match self.names.get(name) {
+            Some(binding) => self.tensor(name, binding),
+            None => Ok(Argument::Unbound),
+        }
+    }
+
+    /// What the request supplies under this name, or else the resident tensor.
+    fn supplied(&mut self, name: &str) -> Result<Argument> {
+        if let Some(literal) = self.request.inputs.get(name) {
+            return Ok(Argument::Literal(literal.clone()));
+        }
+        match self.request.message.arguments.get(name) {
+            Some(bound) => self.tensor(bound, self.names.find(bound)?),
+            None => self.resident(name),
+        }
+    }
+
+    fn arguments(&mut self, program: &Program) -> Result<Vec<Argument>> {
+        let graph = program.graph();
+        let mut arguments = Vec::with_capacity(graph.inputs.len());
+        for input in &graph.inputs {
+            let name = graph.name_of(input.value);
+            arguments.push(match input.kind {
+                InputKind::Parameter => self.supplied(name)?,
+                InputKind::Resident => self.resident(name)?,
+            });
+        }
+        Ok(arguments)
+    }
+
+    fn callee_tensors(&mut self, callees: &Callees) -> Result<HashMap<String, Argument>> {
+        let mut tensors = HashMap::new();
+        for binding in callees.values().flatten() {
+            if let Value::Program(callee) = &binding.value {
+                for name in callee.resident_names() {
+                    tensors.insert(name.into(), self.resident(name)?);
+                }
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn wanted(
+        &mut self,
+        stored: Option<&StoredProgram>,
+    ) -> Result<Vec<(String, Delivery, Source)>> {
+        let request = self.request;
+        let mut wanted = Vec::new();
+        for (index, (name, delivery)) in request.wanted().enumerate() {
+            let source = match stored.map(|stored| stored.result_index(name)) {
+                None => Source::Output(index),
+                Some(Some(result)) => Source::Output(result),
+                Some(None) => Source::Given(self.supplied(name)?),
+            };
+            wanted.push((name.clone(), delivery, source));
+        }
+        if let (true, Some(stored)) = (wanted.is_empty(), stored) {
+            let delivery = Delivery::Fetch(request.form());
+            let results = stored.definition.results.iter().enumerate();
+            wanted.extend(
+                results.map(|(index, name)| (name.clone(), delivery, Source::Output(index))),
+            );
+        }
+        Ok(wanted)
+    }
+}
+
+impl Call {
+    pub(super) fn resolve(&self, request: &Request) -> Result<Resolved> {
+        let message = &request.message;
+        let changed = message.keep.values().chain(&message.release);
+        let changed = changed
+            .filter(|_| !message.dry_run)
+            .map(String::as_str)
+            .collect();
+        self.scope.read(&message.if_version, |names| {
+            let (program, direct_callees, stored) = match &request.steps {
+                Some(steps) => (&steps.program, &steps.callees, None),
+                None => {
+                    let binding = names.find(&message.program)?;
+                    let stored = binding.program(&message.program)?;
+                    stored.definition.check_supplied(request.supplied())?;
+                    (
+                        &stored.program,
+                        &stored.callees,
+                        Some((stored.clone(), binding.version)),
+                    )
+                }
+            };
+            let callees = self.find_callees(names, direct_callees)?;
+            let mut reader = Reader {
+                request,
+                names,
+                changed: &changed,
+                updated: Conditions::new(),
+            };
+            Ok(Resolved {
+                program: program.clone(),
+                arguments: reader.arguments(program)?,
+                callee_tensors: reader.callee_tensors(&callees)?,
+                wanted: reader.wanted(stored.as_ref().map(|(stored, _)| &**stored))?,
+                updated: reader.updated,
+                callees,
+                stored,
+            })
+        })
+    }
+
+    /// The programs with these names, those that they call, and so on.
+    pub(in crate::engine) fn find_callees(
+        &self,
+        names: &Snapshot<'_>,
+        direct: &[Arc<str>],
+    ) -> Result<Callees> {
+        let mut callees = Callees::new();
+        let mut unvisited = direct.to_vec();
+        let mut step_count = 0;
+        while let Some(name) = unvisited.pop() {
+            if callees.contains_key(&name) {
+                continue;
+            }
+            let binding = names.get(&name);
+            if let Some(Value::Program(callee)) = binding.map(|binding| &binding.value) {
+                step_count += callee.definition.step_count;
+                self.check_called_steps(step_count)?;
+                unvisited.extend_from_slice(&callee.callees);
+            }
+            callees.insert(name, binding.cloned());
+        }
+        Ok(callees)
+    }
+
+    pub(super) fn check_called_steps(&self, count: usize) -> Result<()> {
+        let max_steps = self.limits().max_steps;
+        ensure!(
+            count <= max_steps,
+            LimitExceeded,
+            "the programs that are called have more than the limit of {max_steps} steps, counting each call"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! Plans, reserves and runs a program's stages in turn. Nothing is committed before the last ends.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tenside_core::error::{Result, ensure};
+use tenside_core::memory::{ReplyRoom, Reservation};
+use tenside_graph::{Evaluation, Mode, Planned, Results};
+
+use super::link::GraphMemory;
+use super::reply::{Finished, dry_run_response};
+use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
+use super::resolve::{Resolved, Source};
+use crate::engine::{Answer, Call};
+use crate::proto::RunResponse;
+
+/// Roughly the nanoseconds that planning takes for each operand and result.
+const COST_PER_OPERAND: f64 = 500.0;
+
+/// Pays for a run's request, graph and plan. Work on another thread holds it until that ends.
+struct Bookkeeping {
+    plan: Reservation,
+    graph: GraphMemory,
+}
+
+impl Bookkeeping {
+    fn bytes(&self) -> u64 {
+        self.plan.bytes() + self.graph.iter().map(Reservation::bytes).sum::<u64>()
+    }
+}
+
+impl Call {
+    pub(super) async fn run_resolved(
+        &self,
+        request: &Request,
+        resolved: Resolved,
+    ) -> Result<Answer<RunResponse>> {
+        let message = &request.message;
+        let (mut resolved, graph_memory) = self.link(resolved, message.time_steps).await?;
+        let program = resolved.program.clone();
+        for &device in program.target_devices() {
+            // Opening a GPU takes too long for planning, which reports any failure.
+            if self.backend(device).is_err() {
+                break;
+            }
+        }
+        let own_operands = request
+            .steps
+            .as_ref()
+            .map_or(0, |steps| steps.program.operand_count());
+        let other_operands = program.operand_count().saturating_sub(own_operands);
+        let plan_bytes = request.size_bytes() + other_operands * BYTES_PER_OPERAND;
+        let bookkeeping = Arc::new(Bookkeeping {
+            plan: self.scope.budget().reserve(plan_bytes as u64)?,
+            graph: graph_memory,
+        });
+        let updated = std::mem::take(&mut resolved.updated);
+        let program_version = resolved.stored.as_ref().map_or(0, |&(_, version)| version);
+        let step_count = resolved.step_count(request);
+        let evaluation = resolved.into_evaluation(request, step_count);
+
+        let mut answer = if message.dry_run {
+            self.allowed_fetch_bytes(message)?;
+            let cost = preparation_cost(program.operand_count() as f64 * COST_PER_OPERAND);
+            let engine = self.engine.clone();
+            let plan = move |_: &_| {
+                let _bookkeeping = bookkeeping;
+                evaluation.dry_run(&engine.devices)
+            };
+            dry_run_response(message, self.compute(cost, plan).await?).into()
+        } else {
+            let (finished, room) = if program.has_several_stages() {
+                let mut call = self.clone();
+                call.run_started = Some(Instant::now());
+                // The session's lease must not lapse between two stages.
+                let stages = call.run_stages(request, evaluation, step_count, bookkeeping);
+                self.work(Box::pin(stages)).await?
+            } else {
+                self.run_stages(request, evaluation, step_count, bookkeeping)
+                    .await?
+            };
+            let message = self.commit_and_reply(request, &updated, finished)?;
+            Answer { message, room }
+        };
+        answer.message.program_version = program_version;
+        Ok(answer)
+    }
+
+    async fn run_stages(
+        &self,
+        request: &Request,
+        mut evaluation: Evaluation,
+        step_count: usize,
+        bookkeeping: Arc<Bookkeeping>,
+    ) -> Result<(Finished, Option<ReplyRoom>)> {
+        let budget = self.scope.budget();
+        let mut step_times = Vec::new();
+        loop {
+            let planned;
+            (evaluation, planned) = self.plan_stage(evaluation, bookkeeping.clone()).await?;
+            let is_last = evaluation.is_at_last_stage();
+            let room = match is_last {
+                true => self.reserve_reply(request, evaluation.wanted(), &planned, step_count)?,
+                false => None,
+            };
+            let held = bookkeeping.bytes()
+                + room.as_ref().map_or(0, ReplyRoom::bytes)
+                + evaluation.carried_bytes();
+            let fetch = planned.views_to_fetch();
+            let Planned { plan, outputs } = planned;
+            let results = self
+                .execute(plan, &budget, fetch, bookkeeping.clone())
+                .await;
+            let mut results = results.map_err(|error| error.while_holding(held))?;
+            add_times(&mut step_times, &mut results);
+            if is_last {
+                let finished = Finished {
+                    wanted: evaluation.into_wanted(),
+                    outputs,
+                    results,
+                    step_times,
+                };
+                return Ok((finished, room));
+            }
+            evaluation.end_stage(&outputs, &results);
+            drop(results);
+            // Small stages run on this thread, where nothing else checks the time or takes turns.
+            self.check_run_time()?;
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    async fn plan_stage(
+        &self,
+        evaluation: Evaluation,
+        bookkeeping: Arc<Bookkeeping>,
+    ) -> Result<(Evaluation, Planned)> {
+        let stage = evaluation.begin_stage();
+        let cost = preparation_cost(stage.operands_to_lower() as f64 * COST_PER_OPERAND);
+        let engine = self.engine.clone();
+        let plan = move |_: &_| {
+            let _bookkeeping = bookkeeping;
+            stage.plan(&engine.devices)
+        };
+        self.compute(cost, plan).await
+    }
+
+    fn check_run_time(&self) -> Result<()> {
+        let limit = self.limits().max_run_time;
+        ensure!(
+            self.run_started
+                .is_none_or(|started| started.elapsed() < limit),
+            RunTimeLimit,
+            "the program ran out of time; the limit is {limit:?}"
+        );
+        Ok(())
+    }
+}
+
+/// Adds a stage's time for each step to the totals.
+fn add_times(totals: &mut Vec<Duration>, results: &mut Results) {
+    totals.resize(results.step_times.len(), Duration::ZERO);
+    for (total, time) in totals.iter_mut().zip(results.step_times.drain(..)) {
+        *total += time;
+    }
+}
+
+impl Resolved {
+    /// As the program was written.
+    fn step_count(&self, request: &Request) -> usize {
+        let of_stored = self
+            .stored
+            .as_ref()
+            .map(|(stored, _)| stored.definition.step_count);
+        let of_request = request.steps.as_ref().map(|steps| steps.count);
+        of_stored.or(of_request).unwrap_or(0)
+    }
+
+    fn into_evaluation(self, request: &Request, steps: usize) -> Evaluation {
+        let mode = match request.message.time_steps {
+            true => Mode::Timed { steps },
+            false => Mode::Fast,
+        };
+        let mut evaluation = Evaluation::new(self.program, self.arguments, request.device, mode);
+        for (name, delivery, source) in self.wanted {
+            match source {
+                Source::Output(index) => evaluation.want_output(name, index, delivery),
+                Source::Given(argument) => evaluation.want_argument(name, argument, delivery),
+            }
+        }
+        evaluation
+    }
+}

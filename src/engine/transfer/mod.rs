@@ -1,0 +1,9 @@
+//! Moves tensors' elements in and out in streams of chunks: Upload and Download.
+
+mod download;
+mod extract;
+mod resumable;
+mod upload;
+
+pub(crate) use self::download::DownloadPart;
+pub(super) use self::resumable::Resumables;
