@@ -115,7 +115,7 @@ def test_the_command_lines_variables_turn_tls_on(authority, server, monkeypatch)
         ts.connect(server.address)
     with serve(*authority.issue().server_flags(), f"--tls-client-ca={authority.cert}") as secure:
         monkeypatch.setenv("TENSIDE_CLIENT_CERT", str(own.cert))
-        with refused(ts.InvalidArgument, "INVALID_REQUEST", "go together"):
+        with refused(ts.InvalidArgument, "INVALID_REQUEST", "must be set together"):
             ts.connect(secure.address)
         monkeypatch.setenv("TENSIDE_CLIENT_KEY", str(own.key))
         with ts.connect(secure.address) as client:

@@ -10,7 +10,7 @@ import tenside as ts
 from client.checks import normal, refused
 from client.proxy import Shed, proxy_to
 from serving import serve
-from tenside import _transfer
+from tenside import _retry
 
 MIB = 1 << 20
 ARRAY = normal(2 * MIB)
@@ -67,7 +67,7 @@ def test_a_transfer_waits_as_long_as_it_is_asked_and_more_often_than_after_break
 
 
 def test_progress_renews_the_patience_and_none_ends_it(proxy, s, monkeypatch):
-    monkeypatch.setattr(_transfer, "_WAIT_SECONDS", 0.15)
+    monkeypatch.setattr(_retry, "_MAX_WAIT_SECONDS", 0.15)
     x = s.upload(ARRAY)
     proxy.on_answer = shedding = Shedding(50, Download=range(3, 1000, 3))
     assert np.array_equal(x.numpy(), ARRAY) and len(shedding.shed_at) >= 7

@@ -144,7 +144,7 @@ def test_only_shared_tensors_cross_sessions(client, s):
 
 @pytest.mark.usefixtures("without_cycle_collection")
 def test_a_dropped_tensor_goes_with_the_next_call(client, runs, monkeypatch):
-    monkeypatch.setattr(_lease, "_IDLE_SECONDS", 1000)
+    monkeypatch.setattr(_lease, "_RELEASE_INTERVAL_SECONDS", 1000)
     with client.session(ttl=3600) as s:
         x = s.upload(normal(2))
         y = x[0] + 1

@@ -1,4 +1,4 @@
-"""The channel to a server, and calls over it with Tenside's headers and errors."""
+"""The gRPC channel to a server. Calls on it send Tenside's headers and raise its exceptions."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import grpc
 
-from tenside import _fork
 from tenside._errors import Cancelled, FailedPrecondition, InvalidArgument, from_status
+from tenside._fork import keep_alive_in_children
 from tenside.v1 import service_pb2_grpc
 
 # The newest API revision whose fields this client sends.
@@ -20,29 +20,29 @@ REVISION = 2
 _SERVICE = "/tenside.v1.TensorService"
 
 _OPTIONS: dict[str, int | str] = {
-    # The server holds the limits, and its refusals say more than gRPC's.
+    # Leave size limits to the server, whose error messages are more helpful than gRPC's.
     "grpc.max_receive_message_length": -1,
     "grpc.max_send_message_length": -1,
     # gRPC would send even loopback calls to $http_proxy.
     "grpc.enable_http_proxy": 0,
     "grpc.use_local_subchannel_pool": 1,
-    # gRPC's own back-off grows to two minutes, which can outlast a lease.
+    # gRPC's default back-off grows to two minutes, long enough for a session to expire.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 2000,
-    # Reads a download on the caller's thread, sparing each chunk a hand-over.
+    # Read downloads on the calling thread, which saves a thread switch for each chunk.
     "SingleThreadedUnaryStream": 1,
 }
 
 
 class Channel:
-    """A gRPC channel and its methods. The three streams carry messages as bytes."""
+    """A gRPC channel and its stub. `upload`, `download` and `load_stream` use serialized bytes."""
 
     def __init__(
         self, address: str, token: str, credentials: grpc.ChannelCredentials | None
     ) -> None:
         # A token that was read from a file ends in a newline.
         token = token.strip()
-        # gRPC would refuse these too, in a message that quotes the token.
+        # gRPC would reject such a token too, but its error message would reveal the token.
         if not (token.isascii() and token.isprintable()):
             raise InvalidArgument("a token must be printable ASCII", "INVALID_REQUEST")
         self.headers = [("authorization", f"Bearer {token}")] if token else []
@@ -63,14 +63,14 @@ class Channel:
         self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
         self.load_stream: Any = self.grpc.stream_stream(f"{_SERVICE}/LoadStream")
         self._process_id = os.getpid()
-        _fork.keep_alive_in_children(self)
+        keep_alive_in_children(self)
 
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the one that connected."""
         return os.getpid() != self._process_id
 
     def check_not_inherited(self) -> None:
-        """Comes before any call or lock, since both are the parent's in a forked child."""
+        """Raises in a forked child. Call it before using the connection or taking a lock."""
         if self.is_inherited():
             raise FailedPrecondition(
                 f"this client, session, tensor or program belongs to process {self._process_id}, "
@@ -82,12 +82,12 @@ class Channel:
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a client, session, tensor or program holds a connection, and cannot be pickled or "
-            "deep-copied: pass on a tensor's numpy(), or a shared/ name for another client to use"
+            "deep-copied: pass the result of numpy() instead, or share the tensor under shared/"
         )
 
 
 def _target(address: str) -> str:
-    """gRPC's form of an address. It would guess at a port that is missing or out of range."""
+    """Converts an address to a gRPC target. Rejects a bad port, which gRPC would guess at."""
     if address.startswith("unix:"):
         return address
     target = address.removeprefix("https://").removeprefix("http://")
@@ -100,11 +100,11 @@ def _target(address: str) -> str:
 
 
 def _default_credentials(address: str) -> grpc.ChannelCredentials | None:
-    """TLS where the command line would use it, so that one environment serves both."""
+    """Builds TLS credentials by the command line's rules, or returns None for plain text."""
     paths = [os.environ.get(f"TENSIDE_{name}") for name in ("CA_CERT", "CLIENT_KEY", "CLIENT_CERT")]
     if bool(paths[1]) != bool(paths[2]):
         raise InvalidArgument(
-            "TENSIDE_CLIENT_CERT and TENSIDE_CLIENT_KEY go together", "INVALID_REQUEST"
+            "TENSIDE_CLIENT_CERT and TENSIDE_CLIENT_KEY must be set together", "INVALID_REQUEST"
         )
     if not (any(paths) or address.startswith("https://")):
         return None
@@ -114,19 +114,19 @@ def _default_credentials(address: str) -> grpc.ChannelCredentials | None:
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    """Makes calls for one session, or for none."""
+    """Makes calls on a channel with a fixed timeout, in a session if `session_id` is set."""
 
     channel: Channel
     timeout: float | None
     session_id: str = ""
 
     def call(self, method: str, request: object, **options: Any) -> Any:
-        """Makes a unary call. `options` are gRPC's."""
-        with translated:
+        """Makes a unary call. `options` are passed to gRPC."""
+        with translate_errors:
             return getattr(self.channel.stub, method)(request, **(self.options() | options))
 
     def options(self) -> dict[str, Any]:
-        """The headers and deadline of every call."""
+        """The gRPC options that every call needs: its headers and its timeout."""
         self.channel.check_not_inherited()
         headers = [("tenside-min-revision", str(REVISION)), *self.channel.headers]
         if self.session_id:
@@ -134,8 +134,11 @@ class Caller:
         return {"metadata": headers, "timeout": self.timeout}
 
 
-class _Translation:
-    """Raises gRPC's errors as Tenside's. A generator would cost each call microseconds more."""
+class _ErrorTranslator:
+    """A context manager that converts gRPC's exceptions to Tenside's.
+
+    It is a class because `contextlib.contextmanager` would add microseconds to each call.
+    """
 
     def __enter__(self) -> None:
         pass
@@ -143,9 +146,9 @@ class _Translation:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, grpc.RpcError):
             raise from_status(error) from None
-        # gRPC has no type of its own for a call on a closed channel.
+        # gRPC raises a plain ValueError for a call on a closed channel.
         if isinstance(error, ValueError) and str(error).startswith("Cannot invoke RPC"):
             raise Cancelled("the client is closed") from None
 
 
-translated = _Translation()
+translate_errors = _ErrorTranslator()

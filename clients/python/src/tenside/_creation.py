@@ -10,8 +10,8 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from tenside._arrays import as_array
 from tenside._dtypes import DtypeLike
-from tenside._elements import as_array
 from tenside._errors import InvalidArgument, TraceError
 from tenside._graph import current, one_call
 from tenside._manipulation import astype, broadcast_to, concat, tile, to_device

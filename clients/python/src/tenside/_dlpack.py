@@ -1,7 +1,7 @@
-"""DLPack capsules, to and from NumPy arrays, for the dtypes that NumPy's own functions refuse too.
+"""Converts between DLPack capsules and NumPy arrays, even for dtypes that NumPy's DLPack rejects.
 
-The structures are those of dlpack.h, version 1. A capsule that nobody has consumed calls its
-tensor's deleter when it is dropped. A consumer renames the capsule, and makes that call itself.
+The structures mirror dlpack.h, version 1. An unconsumed capsule calls its tensor's deleter when it
+is garbage-collected. A consumer renames the capsule, and must then call the deleter itself.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ import numpy.typing as npt
 from tenside._dtypes import Dtype, to_numpy
 from tenside._errors import InvalidArgument
 
-# A device type and its index.
-CPU = (1, 0)
-# The CPU's, and what CUDA and ROCm have pinned there.
-_HOST_MEMORY = (1, 3, 11)
+# DLPack's device type and device index for the CPU.
+CPU_DEVICE = (1, 0)
+# The device types whose memory the CPU can read: kDLCPU, kDLCUDAHost and kDLROCMHost.
+_HOST_DEVICE_TYPES = (1, 3, 11)
 _VERSION = (1, 0)
-_IS_COPIED = 1 << 1
+_FLAG_IS_COPIED = 1 << 1
 
-# A dtype's code and bits.
-_TYPES = {
+# DLPack's type code and bit width for each dtype.
+_DLPACK_TYPES = {
     **{Dtype[f"i{bits}"]: (0, bits) for bits in (8, 16, 32, 64)},
     **{Dtype[f"u{bits}"]: (1, bits) for bits in (8, 16, 32, 64)},
     **{Dtype[f"f{bits}"]: (2, bits) for bits in (16, 32, 64)},
@@ -32,13 +32,13 @@ _TYPES = {
     Dtype.f8e4m3fn: (10, 8),
     Dtype.f8e5m2: (12, 8),
 }
-_DTYPES = {kind: dtype for dtype, kind in _TYPES.items()}
+_DTYPES = {dlpack_type: dtype for dtype, dlpack_type in _DLPACK_TYPES.items()}
 
-# It is called with the interpreter's lock held, as NumPy and PyTorch call it.
+# PYFUNCTYPE holds the GIL while it calls the deleter, as NumPy and PyTorch do.
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -53,38 +53,40 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Plain(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("context", ctypes.c_void_p), ("deleter", _Deleter))
+class _DLManagedTensor(ctypes.Structure):
+    _fields_ = (("tensor", _DLTensor), ("context", ctypes.c_void_p), ("deleter", _Deleter))
     # A capsule keeps a pointer to its name, so these must stay alive.
     name, used_name = b"dltensor", b"used_dltensor"
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("context", ctypes.c_void_p),
         ("deleter", _Deleter),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
     name, used_name = b"dltensor_versioned", b"used_dltensor_versioned"
 
 
 def _capsule_function(name: str, result: Any) -> Any:
-    """A binding of our own, since the whole process shares those of `ctypes.pythonapi`."""
+    """Binds a C API function privately, since the process shares `ctypes.pythonapi`'s bindings."""
     return ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)((name, ctypes.pythonapi))
 
 
-_is_named = _capsule_function("PyCapsule_IsValid", ctypes.c_int)
-_pointer = _capsule_function("PyCapsule_GetPointer", ctypes.c_void_p)
-_rename = _capsule_function("PyCapsule_SetName", ctypes.c_int)
+_capsule_is_valid = _capsule_function("PyCapsule_IsValid", ctypes.c_int)
+_capsule_get_pointer = _capsule_function("PyCapsule_GetPointer", ctypes.c_void_p)
+_capsule_set_name = _capsule_function("PyCapsule_SetName", ctypes.c_int)
 
 
-class _Loan:
-    """A producer's memory, as the base of the arrays over it. It goes back when they have gone."""
+class _BorrowedMemory:
+    """The `base` of arrays that view a producer's memory. Calls the deleter after the last one."""
 
-    def __init__(self, managed: _Plain | _Versioned, interface: dict[str, Any]) -> None:
+    def __init__(
+        self, managed: _DLManagedTensor | _DLManagedTensorVersioned, interface: dict[str, Any]
+    ) -> None:
         self._deleter, self._address = managed.deleter, ctypes.addressof(managed)
         self.__array_interface__ = interface
 
@@ -93,15 +95,15 @@ class _Loan:
             self._deleter(self._address)
 
 
-def borrow(producer: Any) -> npt.NDArray[Any]:
-    """A read-only array over the memory of an object with `__dlpack__`."""
+def borrow_array(producer: Any) -> npt.NDArray[Any]:
+    """Returns a read-only view of the memory of an object that has `__dlpack__`."""
     if hasattr(producer, "resolve_neg"):
-        # PyTorch leaves a pending negation out of its capsule.
+        # PyTorch can negate a tensor lazily, and its capsule would have the values unnegated.
         producer = producer.resolve_neg()
-    capsule = _capsule_of(producer, _VERSION)
-    managed = _contents(capsule)
+    capsule = _request_capsule(producer, _VERSION)
+    managed = _managed_tensor(capsule)
     tensor = managed.tensor
-    if tensor.device_type not in _HOST_MEMORY:
+    if tensor.device_type not in _HOST_DEVICE_TYPES:
         raise InvalidArgument(
             f"the array is on a device of DLPack type {tensor.device_type}: move it to the CPU",
             "INVALID_DEVICE",
@@ -113,58 +115,66 @@ def borrow(producer: Any) -> npt.NDArray[Any]:
             f"{tensor.lanes} lanes: convert the array, or upload its raw bytes",
             "INVALID_DTYPE",
         )
-    kind, axes = to_numpy(dtype), range(tensor.ndim)
+    numpy_dtype = to_numpy(dtype)
+    itemsize = numpy_dtype.itemsize
+    axes = range(tensor.ndim)
     shape = tuple(tensor.shape[axis] for axis in axes)
     if 0 in shape:
-        return np.empty(shape, kind)
+        return np.empty(shape, numpy_dtype)
     if not tensor.data:
-        raise InvalidArgument("the array has no memory behind it", "INVALID_DATA")
-    strides = tuple(tensor.strides[a] * kind.itemsize for a in axes) if tensor.strides else None
+        raise InvalidArgument("the array's DLPack data pointer is null", "INVALID_DATA")
+    strides = tuple(tensor.strides[a] * itemsize for a in axes) if tensor.strides else None
     interface = {
         "version": 3,
         "data": (tensor.data + tensor.byte_offset, True),
-        "typestr": np.dtype(f"u{kind.itemsize}").str,
+        "typestr": np.dtype(f"u{itemsize}").str,
         "shape": shape,
         "strides": strides,
     }
-    _rename(capsule, managed.used_name)
-    return np.asarray(_Loan(managed, interface)).view(kind)
+    _capsule_set_name(capsule, managed.used_name)
+    return np.asarray(_BorrowedMemory(managed, interface)).view(numpy_dtype)
 
 
-def require_type(dtype: Dtype) -> None:
-    """Raises, as the protocol asks, for a dtype that a capsule cannot describe."""
-    if dtype not in _TYPES:
-        raise BufferError(f"{dtype} does not go through DLPack: use astype, or tobytes")
+def check_exportable(dtype: Dtype) -> None:
+    """Raises `BufferError`, as the protocol requires, if DLPack cannot describe `dtype`."""
+    if dtype not in _DLPACK_TYPES:
+        raise BufferError(f"{dtype} cannot be exported with DLPack: use astype or tobytes")
 
 
-def export(array: npt.NDArray[Any], dtype: Dtype, max_version: tuple[int, int] | None) -> Any:
-    """A capsule that takes over a fresh copy.
+def to_capsule(array: npt.NDArray[Any], dtype: Dtype, max_version: tuple[int, int] | None) -> Any:
+    """Returns a capsule that takes ownership of `array`, which nothing else may use.
 
-    NumPy makes it for unsigned integers of the same width, and it is relabelled here. So the
-    deleter is NumPy's, in C, and is safe on any thread and during an exception.
+    NumPy exports the array as unsigned integers of the same width, and this function then corrects
+    the capsule's type. That keeps NumPy's deleter, which is written in C and so is safe to call on
+    any thread and while an exception is being raised.
     """
-    capsule = _capsule_of(array.view(f"u{array.itemsize}"), max_version)
-    managed = _contents(capsule)
-    managed.tensor.code, managed.tensor.bits = _TYPES[dtype]
-    if isinstance(managed, _Versioned):
-        managed.flags |= _IS_COPIED
+    capsule = _request_capsule(array.view(f"u{array.itemsize}"), max_version)
+    managed = _managed_tensor(capsule)
+    managed.tensor.code, managed.tensor.bits = _DLPACK_TYPES[dtype]
+    if isinstance(managed, _DLManagedTensorVersioned):
+        managed.flags |= _FLAG_IS_COPIED
     return capsule
 
 
-def _capsule_of(producer: Any, max_version: tuple[int, int] | None) -> Any:
+def _request_capsule(producer: Any, max_version: tuple[int, int] | None) -> Any:
     try:
         return producer.__dlpack__(max_version=max_version)
     except TypeError:
-        # It is older than versioned capsules, as NumPy is before 2.1.
+        # The producer does not support versioned capsules. NumPy before 2.1 is one example.
         return producer.__dlpack__()
 
 
-def _contents(capsule: object) -> _Plain | _Versioned:
-    if _is_named(capsule, _Plain.name):
-        return _Plain.from_address(_pointer(capsule, _Plain.name))
-    if not _is_named(capsule, _Versioned.name):
-        raise InvalidArgument("__dlpack__ did not give an unused DLPack capsule", "INVALID_DATA")
-    managed = _Versioned.from_address(_pointer(capsule, _Versioned.name))
+def _managed_tensor(capsule: object) -> _DLManagedTensor | _DLManagedTensorVersioned:
+    if _capsule_is_valid(capsule, _DLManagedTensor.name):
+        return _DLManagedTensor.from_address(_capsule_get_pointer(capsule, _DLManagedTensor.name))
+    if not _capsule_is_valid(capsule, _DLManagedTensorVersioned.name):
+        raise InvalidArgument("__dlpack__ did not return an unused DLPack capsule", "INVALID_DATA")
+    managed = _DLManagedTensorVersioned.from_address(
+        _capsule_get_pointer(capsule, _DLManagedTensorVersioned.name)
+    )
     if managed.major != _VERSION[0]:
-        raise InvalidArgument(f"the capsule is of DLPack {managed.major}, not 1", "INVALID_DATA")
+        raise InvalidArgument(
+            f"the capsule has DLPack version {managed.major}, but only 1 is supported",
+            "INVALID_DATA",
+        )
     return managed

@@ -14,7 +14,7 @@ from tenside.v1 import tensor_pb2
 
 
 class Dtype(str, enum.Enum):
-    """An element type. It equals its name, such as "f32", and its NumPy type."""
+    """An element type. It compares equal to its name, such as "f32", and to its NumPy type."""
 
     bool = "bool"
     u8 = "u8"
@@ -64,7 +64,7 @@ class Dtype(str, enum.Enum):
 
 DtypeLike: TypeAlias = "Dtype | str | np.dtype[Any] | type"
 
-_NUMPY: dict[str, np.dtype[Any]] = {
+_NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype(np.bool_),
     **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -75,27 +75,32 @@ _NUMPY: dict[str, np.dtype[Any]] = {
     "f4e2m1fn": np.dtype(ml_dtypes.float4_e2m1fn),
 }
 
-# Strings never reach NumPy's parser, to which "i8" is 64 bits wide and "f16" 128.
-_BY_NAME = {**Dtype.__members__, **{kind.name: Dtype[name] for name, kind in _NUMPY.items()}}
-_BY_TYPE = {kind: Dtype[name] for name, kind in _NUMPY.items()}
-_KINDS = {
-    dtype: kind if np.little_endian else kind.newbyteorder("<") for kind, dtype in _BY_TYPE.items()
+# Strings are looked up here and never passed to NumPy, which reads "i8" as 64 bits, "f16" as 128.
+_BY_NAME = {
+    **Dtype.__members__,
+    **{numpy_dtype.name: Dtype[name] for name, numpy_dtype in _NUMPY_DTYPES.items()},
 }
-_WIRE = {dtype: f"DTYPE_{dtype.name.upper()}" for dtype in Dtype}
-_BY_NUMBER = {tensor_pb2.Dtype.Value(name): dtype for dtype, name in _WIRE.items()}
+_BY_NUMPY_DTYPE = {numpy_dtype: Dtype[name] for name, numpy_dtype in _NUMPY_DTYPES.items()}
+_LITTLE_ENDIAN_DTYPES = {
+    dtype: numpy_dtype if np.little_endian else numpy_dtype.newbyteorder("<")
+    for numpy_dtype, dtype in _BY_NUMPY_DTYPE.items()
+}
+_WIRE_NAMES = {dtype: f"DTYPE_{dtype.name.upper()}" for dtype in Dtype}
+_BY_WIRE_NUMBER = {tensor_pb2.Dtype.Value(name): dtype for dtype, name in _WIRE_NAMES.items()}
 
 
 def _lookup(dtype: DtypeLike) -> Dtype | None:
     if isinstance(dtype, str):
         return dtype if isinstance(dtype, Dtype) else _BY_NAME.get(dtype)
     try:
-        kind = np.dtype(dtype)
+        numpy_dtype = np.dtype(dtype)
     except TypeError:
-        # A traced dtype says here why it is refused, and older releases of NumPy hide that.
+        # Reading `.dtype` of a traced dtype raises a TraceError that explains the problem. Older
+        # releases of NumPy replace that error with their own, so trigger it again.
         getattr(dtype, "dtype", None)
         raise
-    # A NumPy type's name is slow to get, so that is left for other byte orders.
-    return _BY_TYPE.get(kind) or _BY_NAME.get(kind.name)
+    # Reading a NumPy dtype's name is slow, so it is only the fallback, for non-native byte orders.
+    return _BY_NUMPY_DTYPE.get(numpy_dtype) or _BY_NAME.get(numpy_dtype.name)
 
 
 def as_dtype(dtype: DtypeLike) -> Dtype:
@@ -103,27 +108,29 @@ def as_dtype(dtype: DtypeLike) -> Dtype:
     found = _lookup(dtype)
     if found is None:
         names = ", ".join(Dtype.__members__)
-        raise InvalidArgument(f"there is no dtype {dtype!r}; there are {names}", "INVALID_DTYPE")
+        raise InvalidArgument(
+            f"there is no dtype {dtype!r}; the dtypes are {names}", "INVALID_DTYPE"
+        )
     return found
 
 
 def to_numpy(dtype: Dtype) -> np.dtype[Any]:
     """The little-endian NumPy type of a dtype other than a block type."""
-    if dtype not in _KINDS:
+    if dtype not in _LITTLE_ENDIAN_DTYPES:
         raise InvalidArgument(
-            f"NumPy has no type for {dtype} blocks: convert with astype, or move the raw bytes",
+            f"NumPy has no type for {dtype} blocks: convert with astype, or transfer raw bytes",
             "INVALID_DTYPE",
         )
-    return _KINDS[dtype]
+    return _LITTLE_ENDIAN_DTYPES[dtype]
 
 
 def to_wire(dtype: DtypeLike) -> str:
     """The name of the dtype's value in the protobuf enum."""
-    return _WIRE[as_dtype(dtype)]
+    return _WIRE_NAMES[as_dtype(dtype)]
 
 
 def from_wire(number: int) -> Dtype:
     """The dtype that a value of the protobuf enum stands for."""
-    if number not in _BY_NUMBER:
+    if number not in _BY_WIRE_NUMBER:
         raise InvalidArgument(f"dtype {number} is newer than this client", "INVALID_DTYPE")
-    return _BY_NUMBER[number]
+    return _BY_WIRE_NUMBER[number]

@@ -10,7 +10,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 
 class Error(Exception):
-    """A refused or failed call.
+    """The base class of the errors from a rejected or failed call.
 
     `code` is the canonical gRPC code. `reason` is the stable name to match on; it is empty when
     the failure did not come from Tenside, as when the connection broke. `metadata` has the figures
@@ -45,13 +45,13 @@ class ResourceExhausted(Error):
 
 
 class Unimplemented(Error, NotImplementedError):
-    """A valid request that the device, the server or this client has no form for."""
+    """The request is valid, but the device, the server or this client does not support it."""
 
     code = grpc.StatusCode.UNIMPLEMENTED
 
 
 class Aborted(Error):
-    """A version did not match."""
+    """A name did not have the expected version, so nothing was changed."""
 
     code = grpc.StatusCode.ABORTED
 
@@ -69,25 +69,25 @@ class Unavailable(Error):
 
 
 class Unauthenticated(Error):
-    """The server does not know the caller."""
+    """The caller's credentials are missing, or the server does not recognise them."""
 
     code = grpc.StatusCode.UNAUTHENTICATED
 
 
 class PermissionDenied(Error):
-    """The caller may not do this."""
+    """The caller lacks the permission that the call needs."""
 
     code = grpc.StatusCode.PERMISSION_DENIED
 
 
 class FailedPrecondition(Error):
-    """The server's operating system refused a file, or a forked child used its parent's objects."""
+    """A file operation failed on the server, or a forked child used its parent's objects."""
 
     code = grpc.StatusCode.FAILED_PRECONDITION
 
 
 class DeadlineExceeded(Error):
-    """The call ran out of time. It may have committed."""
+    """The call timed out. Its changes may still have been committed."""
 
     code = grpc.StatusCode.DEADLINE_EXCEEDED
 
@@ -99,7 +99,7 @@ class Cancelled(Error):
 
 
 class Internal(Error):
-    """A bug, in Tenside or on the way to it."""
+    """An unexpected failure: a bug in Tenside, or in the transport between client and server."""
 
     code = grpc.StatusCode.INTERNAL
 
@@ -121,31 +121,32 @@ class IndexOutOfRange(InvalidArgument, IndexError):
         super().__init__(message, reason)
 
 
-# Tracebacks and pickles then have the public names.
+# Make tracebacks and pickles use the public names, such as `tenside.NotFound`.
 for _kind in (Error, *_BY_CODE.values(), TraceError, IndexOutOfRange):
     _kind.__module__ = "tenside"
 
 
-def unsupported(form: str) -> Unimplemented:
-    """The error for a form of the array API or of PyTorch that Tenside lacks."""
-    return Unimplemented(f"Tenside does not support {form}", "UNSUPPORTED")
+def unsupported(feature: str) -> Unimplemented:
+    """Returns the error for a feature of the array API or of PyTorch that Tenside lacks."""
+    return Unimplemented(f"Tenside does not support {feature}", "UNSUPPORTED")
 
 
-def refuse_if_set(**arguments: object) -> None:
-    """Raises for an argument that Tenside accepts only when it is False, None or 0."""
+def reject_if_set(**arguments: object) -> None:
+    """Raises `Unimplemented` unless each of these unsupported arguments is False, None or 0."""
     for name, value in arguments.items():
         if value:
             raise unsupported(f"{name}={value!r}")
 
 
 def from_status(call: Any) -> Error:
-    """The exception for a failed call, given as the `grpc.RpcError` that it raised."""
+    """Converts the `grpc.RpcError` of a failed call to one of the exceptions above."""
     trailers = dict(call.trailing_metadata() or ())
     reason = trailers.get("tenside-reason", "")
     kind = IndexOutOfRange if reason == "INDEX_OUT_OF_RANGE" else _BY_CODE.get(call.code(), Error)
     error = kind(call.details() or call.code().name, reason)
     error.code = call.code()
-    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+    info = error_details_pb2.ErrorInfo()
+    retry = error_details_pb2.RetryInfo()
     status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
     for detail in status.details:
         if detail.Unpack(info):

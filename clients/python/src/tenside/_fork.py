@@ -1,4 +1,4 @@
-"""What happens around `os.fork`: background calls pause, and the child leaves connections alone."""
+"""Makes `os.fork` safe: pauses background calls, and stops the child from closing connections."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-# A fork waits no longer than this for a background call to a server that is silent.
+# The longest that a fork waits for background calls to finish, in case a server is unresponsive.
 _MAX_PAUSE_SECONDS = 1.0
 
 
-class _Background:
-    """Counts the calls that Tenside's own threads are making, and the forks that are under way."""
+class _ForkState:
+    """Counts the background calls and the forks that are in progress."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -22,49 +22,56 @@ class _Background:
         self.forks = 0
 
 
-_background = _Background()
+_state = _ForkState()
 _connections: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def between_forks() -> Iterator[None]:
-    """For calls that the user cannot see. gRPC can prepare for a fork only while none runs."""
-    with _background.changed:
-        _background.changed.wait_for(lambda: not _background.forks)
-        _background.calls += 1
+def background_call() -> Iterator[None]:
+    """Wraps a call from one of the client's own threads, so that it does not overlap a fork.
+
+    gRPC can prepare for a fork only while no call is running, and users cannot pause these threads.
+    """
+    with _state.changed:
+        _state.changed.wait_for(lambda: not _state.forks)
+        _state.calls += 1
     try:
         yield
     finally:
-        with _background.changed:
-            _background.calls -= 1
-            _background.changed.notify_all()
+        with _state.changed:
+            _state.calls -= 1
+            _state.changed.notify_all()
 
 
 def keep_alive_in_children(connection: object) -> None:
-    """A child never frees this. Closing the parent's channel can hang in gRPC."""
+    """Stops forked children from freeing `connection`: closing it there can hang in gRPC."""
     _connections.add(connection)
 
 
-def _pause() -> None:
-    with _background.changed:
-        _background.forks += 1
-        _background.changed.wait_for(lambda: not _background.calls, _MAX_PAUSE_SECONDS)
+def _pause_background_calls() -> None:
+    with _state.changed:
+        _state.forks += 1
+        _state.changed.wait_for(lambda: not _state.calls, _MAX_PAUSE_SECONDS)
 
 
-def _resume() -> None:
-    with _background.changed:
-        _background.forks -= 1
-        _background.changed.notify_all()
+def _resume_background_calls() -> None:
+    with _state.changed:
+        _state.forks -= 1
+        _state.changed.notify_all()
 
 
-def _start_afresh() -> None:
-    global _background
-    _background = _Background()
-    # A reference that nothing owns outlasts even the interpreter's shutdown.
+def _reset_in_child() -> None:
+    global _state
+    _state = _ForkState()
+    # Leak a reference to each connection, so that not even interpreter shutdown frees it.
     for connection in list(_connections):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
     _connections.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_start_afresh)
+    os.register_at_fork(
+        before=_pause_background_calls,
+        after_in_parent=_resume_background_calls,
+        after_in_child=_reset_in_child,
+    )

@@ -12,10 +12,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
+from tenside._arrays import HostTensor, as_array, encode_array
 from tenside._context import entered, recording
-from tenside._elements import Elements, as_array, from_array
 from tenside._errors import InvalidArgument, TraceError
-from tenside._explanations import explained
+from tenside._step_errors import clarify_step_error
 from tenside._tensor import Tensor
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.step_pb2 import Step
@@ -56,7 +56,7 @@ class Graph:
         self.device: str | None = None
         self._nodes: list[_Node] = []
         self._inputs: dict[Tensor, str] = {}
-        self._sent: dict[Tensor, Elements] = {}
+        self._sent: dict[Tensor, HostTensor] = {}
         self._embedded: dict[tuple[Any, ...], Tensor] = {}
         self._labels: dict[Tensor, str] = {}
 
@@ -83,12 +83,12 @@ class Graph:
             if value._graph not in (None, self):
                 raise TraceError("a traced tensor was used outside the program that made it")
             return value
-        elements = from_array(as_array(value))
+        elements = encode_array(as_array(value))
         if not self.tracing:
             sent = self.input(f"input{len(self._inputs)}")
             self._sent[sent] = elements
             return sent
-        fields = elements.fields()
+        fields = elements.proto_fields()
         key = tuple(fields.values())
         if key not in self._embedded:
             self._embedded[key] = self.add("create", fields, 1)[0]
@@ -146,7 +146,7 @@ class Graph:
         try:
             response = session._run_beside(written.stored, request, inputs)
         except InvalidArgument as error:
-            raise explained(error, lambda: written.steps) from None
+            raise clarify_step_error(error, lambda: written.steps) from None
         return [Tensor._generated(session, response.tensors[name]) for name in named]
 
 

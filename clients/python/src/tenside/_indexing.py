@@ -9,9 +9,9 @@ import numpy as np
 
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument, unsupported
-from tenside._explanations import SUBSCRIPT
 from tenside._graph import current, one_call
 from tenside._manipulation import of_rank
+from tenside._step_errors import SUBSCRIPT_LABEL
 from tenside._steps import apply, apply_many
 from tenside._tensor import Operand, Tensor
 
@@ -31,7 +31,7 @@ def index(x: Tensor, key: object) -> Tensor:
         # Unlike a slice, a split refuses an index out of range, and tells the axis's size.
         sizes = [_clamped(at), 1, -1] if at >= 0 else [-1, 1, _clamped(-1 - at)]
         before, x, _ = apply_many("split", 3, input=x, axis=axis, sizes=sizes)
-        current().label(before, SUBSCRIPT)
+        current().label(before, SUBSCRIPT_LABEL)
     if dropped:
         x = apply("squeeze", input=x, axes=list(dropped))
 

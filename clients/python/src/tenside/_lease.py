@@ -1,4 +1,4 @@
-"""Keeps a session alive, and releases the generated names that Python has dropped."""
+"""Keeps a session alive, and releases the generated names that Python no longer refers to."""
 
 from __future__ import annotations
 
@@ -8,97 +8,112 @@ import time
 import weakref
 from typing import Any
 
-from tenside import _fork
 from tenside._connection import Caller
 from tenside._errors import Error, NotFound
+from tenside._fork import background_call
 from tenside.v1 import service_pb2 as pb
 
-# The longest that garbage waits for a call to carry it.
-_IDLE_SECONDS = 0.25
-# So that a silent server cannot hold the background thread, and the lock with it, for good.
-_BACKGROUND_TIMEOUT = 10.0
+# How often the background thread releases the dropped names that no other call has released.
+_RELEASE_INTERVAL_SECONDS = 0.25
+# Without a deadline, an unresponsive server would block the background thread forever, while that
+# thread holds the release lock.
+_BACKGROUND_TIMEOUT_SECONDS = 10.0
 
 
-class Claim:
-    """Ownership of a generated name, which becomes garbage when the last reference goes."""
+class OwnedName:
+    """Owns a generated name, and queues it for release when this object is garbage-collected."""
 
-    __slots__ = ("_garbage", "_name")
+    __slots__ = ("_dropped_names", "_name")
 
-    def __init__(self, garbage: collections.deque[str], name: str) -> None:
-        self._garbage = garbage
+    def __init__(self, dropped_names: collections.deque[str], name: str) -> None:
+        self._dropped_names = dropped_names
         self._name = name
 
     def __del__(self) -> None:
-        # This can run on any thread, between any two lines, so it takes no lock.
-        self._garbage.append(self._name)
+        # A finalizer can run on any thread at any point, so taking a lock here could deadlock.
+        self._dropped_names.append(self._name)
 
 
 class Lease:
-    """A session's background work. It stops with `stop`, or when nothing refers to `holder`."""
+    """Renews a session's lease and releases its dropped names, on a background thread.
 
-    def __init__(self, holder: object, caller: Caller, ttl: float, batch: int) -> None:
+    The thread ends when `stop` is called or when `owner` is garbage-collected.
+    """
+
+    def __init__(self, owner: object, caller: Caller, ttl: float, max_names_per_call: int) -> None:
         self._caller = caller
-        self._batch = batch
-        self._garbage: collections.deque[str] = collections.deque()
-        # Held while garbage is on its way, so that no call overtakes it and finds the memory taken.
-        self._releasing = threading.RLock()
+        self._max_names_per_call = max_names_per_call
+        self._dropped_names: collections.deque[str] = collections.deque()
+        # Held during a Release call. Otherwise another thread's call could reach the server first,
+        # and fail for lack of the memory that is about to be freed.
+        self._release_lock = threading.RLock()
         self._stopped = threading.Event()
         threading.Thread(
-            target=self._tend, args=(weakref.ref(holder), ttl), name="tenside-lease", daemon=True
+            target=self._renew_and_release,
+            args=(weakref.ref(owner), ttl),
+            name="tenside-lease",
+            daemon=True,
         ).start()
 
-    def claim(self, name: str) -> Claim:
+    def own(self, name: str) -> OwnedName:
         """Takes ownership of a generated name."""
-        return Claim(self._garbage, name)
+        return OwnedName(self._dropped_names, name)
 
     def run(self, request: pb.RunRequest) -> pb.RunResponse:
-        """Sends `request` with the garbage, and takes that back if the call fails."""
+        """Sends `request` with the dropped names in its `discard`. Requeues them if it fails."""
         self._caller.channel.check_not_inherited()
         names: list[str] = []
-        with self._releasing:
-            if self._garbage:
-                self.sweep(leave=self._batch)
-                names = self._take()
+        with self._release_lock:
+            if self._dropped_names:
+                self.release_dropped(leave=self._max_names_per_call)
+                names = self._pop_batch()
                 request.discard.extend(names)
         try:
             response: pb.RunResponse = self._caller.call("Run", request)
             return response
         except BaseException:
-            self._garbage.extend(names)
+            self._dropped_names.extend(names)
             raise
 
-    def sweep(self, leave: int = 0, **options: Any) -> None:
-        """Releases the garbage now, ahead of a call that has no `discard`."""
+    def release_dropped(self, leave: int = 0, **options: Any) -> None:
+        """Releases dropped names until at most `leave` remain. `options` are passed to gRPC.
+
+        Only Run has a `discard` field, so other calls use this first to free the memory.
+        """
         self._caller.channel.check_not_inherited()
-        with self._releasing:
-            while len(self._garbage) > leave:
-                names = self._take()
+        with self._release_lock:
+            while len(self._dropped_names) > leave:
+                names = self._pop_batch()
                 try:
                     self._caller.call("Release", pb.ReleaseRequest(names=names), **options)
                 except BaseException:
-                    self._garbage.extend(names)
+                    self._dropped_names.extend(names)
                     raise
 
     def stop(self) -> None:
-        """Lets the lease run out."""
+        """Stops the background thread, so that the lease is no longer renewed."""
         self._stopped.set()
 
-    def _take(self) -> list[str]:
-        return [self._garbage.popleft() for _ in range(min(len(self._garbage), self._batch))]
+    def _pop_batch(self) -> list[str]:
+        count = min(len(self._dropped_names), self._max_names_per_call)
+        return [self._dropped_names.popleft() for _ in range(count)]
 
-    def _tend(self, holder: weakref.ref[object], ttl: float) -> None:
-        renewed = time.monotonic()
-        while not self._stopped.wait(min(_IDLE_SECONDS, ttl / 6)) and holder() is not None:
+    def _renew_and_release(self, owner: weakref.ref[object], ttl: float) -> None:
+        interval = min(_RELEASE_INTERVAL_SECONDS, ttl / 6)
+        renewed_at = time.monotonic()
+        while not self._stopped.wait(interval) and owner() is not None:
             try:
-                with _fork.between_forks():
-                    self.sweep(timeout=_BACKGROUND_TIMEOUT)
-                    if (now := time.monotonic()) - renewed >= ttl / 4:
+                with background_call():
+                    self.release_dropped(timeout=_BACKGROUND_TIMEOUT_SECONDS)
+                    if (now := time.monotonic()) - renewed_at >= ttl / 4:
+                        # Any call in the session renews its lease.
+                        request = pb.GetSessionRequest()
                         self._caller.call(
-                            "GetSession", pb.GetSessionRequest(), timeout=_BACKGROUND_TIMEOUT
+                            "GetSession", request, timeout=_BACKGROUND_TIMEOUT_SECONDS
                         )
-                        renewed = now
+                        renewed_at = now
             except NotFound:
-                # The session is gone. The holder's next call says why.
+                # The session has ended. The user's next call raises an error with the reason.
                 return
             except Error:
                 continue

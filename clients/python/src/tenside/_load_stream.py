@@ -1,6 +1,8 @@
-"""Has the server load local files: answers its questions, and goes on after a break or an overload.
+"""Uploads local files with LoadStream, resuming after a broken connection or an overload.
 
-The server alone knows the file formats. It binds nothing until this side has confirmed.
+Only the server knows the file formats, so it drives the stream by sending questions: look up a
+path, read byte ranges, and finally confirm that the files have not changed. It binds no name until
+the client has confirmed.
 """
 
 from __future__ import annotations
@@ -17,14 +19,15 @@ from typing import Any
 
 import grpc
 
-from tenside._connection import Caller, translated
+from tenside._connection import Caller, translate_errors
 from tenside._errors import DataLoss, DeadlineExceeded, Error
 from tenside._offer import Offer
-from tenside._transfer import Patience, Progress, chunk_prefix, may_pass
+from tenside._retry import RetryPolicy, is_transient
+from tenside._transfer import Progress, chunk_prefix
 from tenside.v1 import service_pb2 as pb
 
-# How long to wait for the server to free a load that has been given up.
-_CANCEL_SECONDS = 10.0
+# How long to wait for the server to free a load that the client has cancelled.
+_CANCEL_TIMEOUT_SECONDS = 10.0
 
 
 def upload_file(
@@ -34,11 +37,11 @@ def upload_file(
     checksum: bool,
     progress: Progress | None,
 ) -> pb.LoadResponse:
-    """Loads `path` as `request` says. A file that cannot be read raises the system's error."""
+    """Uploads `path` with the options in `request`. Raises `OSError` if a file cannot be read."""
     with contextlib.closing(Offer(path)) as offer:
         request.path = offer.name
         header = pb.LoadStreamHeader(load=request, load_id=secrets.token_hex(16), checksum=checksum)
-        patience = Patience(caller)
+        retries = RetryPolicy(caller)
         furthest = 0
         while True:
             attempt = _Attempt(caller, offer, header)
@@ -52,39 +55,41 @@ def upload_file(
                 if error.reason == "FILE_NOT_FOUND":
                     raise FileNotFoundError(errno.ENOENT, f"in {path.parent}: {error}") from None
                 # A whole model may take longer than the deadline of one call.
-                ran_out_of_time = isinstance(error, DeadlineExceeded) and attempt.done > furthest
-                if attempt.is_confirmed or not (may_pass(error) or ran_out_of_time):
+                timed_out_with_progress = (
+                    isinstance(error, DeadlineExceeded) and attempt.done_bytes > furthest
+                )
+                if attempt.is_confirmed or not (is_transient(error) or timed_out_with_progress):
                     raise
-                furthest = max(furthest, attempt.done)
-                patience.wait(furthest, error)
+                furthest = max(furthest, attempt.done_bytes)
+                retries.wait(furthest, error)
 
 
 class _Attempt:
-    """One stream. The calling thread hears the questions, and gRPC's own thread answers them."""
+    """One LoadStream call. The calling thread receives questions; a gRPC thread answers them."""
 
     def __init__(self, caller: Caller, offer: Offer, header: pb.LoadStreamHeader) -> None:
         self._caller = caller
         self._offer = offer
         self._header = header
-        # None says that no more will come.
+        # None marks the end of the questions.
         self._questions: queue.SimpleQueue[pb.LoadStreamResponse | None] = queue.SimpleQueue()
-        # Held while a file is in use, so that none is once the attempt is over.
-        self._answering = threading.Lock()
-        self._is_over = False
-        # The bytes of tensors that the server has.
-        self.done = 0
-        # Whether the names may have been bound.
+        # Held while answering a question, so that `run` cannot return while a file is being read.
+        self._file_lock = threading.Lock()
+        self._is_finished = False
+        # How many bytes of tensor data the server has received.
+        self.done_bytes = 0
+        # Whether the client has confirmed, after which the server may have bound the names.
         self.is_confirmed = False
-        # Whether this side gave up, as on Ctrl-C or when `progress` raised.
+        # Whether the client cancelled the load, as it does on Ctrl-C or when `progress` raises.
         self.is_cancelled = False
-        # Why a question went unanswered.
+        # The exception that was raised while answering a question, if any.
         self.failure: Exception | None = None
 
     def run(self, progress: Progress | None) -> pb.LoadResponse:
-        with translated:
+        with translate_errors:
             stream = self._caller.channel.load_stream(self._requests(), **self._caller.options())
             try:
-                return self._listen(stream, progress)
+                return self._read_responses(stream, progress)
             except grpc.RpcError:
                 raise
             except BaseException:
@@ -93,10 +98,10 @@ class _Attempt:
             finally:
                 self._questions.put(None)
                 stream.cancel()
-                with self._answering:
-                    self._is_over = True
+                with self._file_lock:
+                    self._is_finished = True
 
-    def _listen(self, stream: Any, progress: Progress | None) -> pb.LoadResponse:
+    def _read_responses(self, stream: Any, progress: Progress | None) -> pb.LoadResponse:
         for message in stream:
             response = pb.LoadStreamResponse.FromString(message)
             if response.HasField("loaded"):
@@ -104,16 +109,16 @@ class _Attempt:
             if not response.HasField("progress"):
                 self._questions.put(response)
                 continue
-            self.done = response.progress.done_bytes
-            if progress is not None and self.done:
-                progress(self.done, response.progress.total_bytes)
-        raise DataLoss("the load ended without its answer")
+            self.done_bytes = response.progress.done_bytes
+            if progress is not None and self.done_bytes:
+                progress(self.done_bytes, response.progress.total_bytes)
+        raise DataLoss("the server ended the stream without reporting the result of the load")
 
     def _cancel(self, stream: Any) -> None:
-        """Tells the server to keep nothing for a resume, and waits until its memory is free."""
+        """Tells the server to discard the partial load, and waits until it has freed the memory."""
         self.is_cancelled = True
         self._questions.put(None)
-        timer = threading.Timer(_CANCEL_SECONDS, stream.cancel)
+        timer = threading.Timer(_CANCEL_TIMEOUT_SECONDS, stream.cancel)
         timer.start()
         try:
             with contextlib.suppress(grpc.RpcError):
@@ -125,8 +130,8 @@ class _Attempt:
     def _requests(self) -> Iterator[bytes]:
         yield pb.LoadStreamRequest(header=self._header).SerializeToString()
         while (question := self._questions.get()) is not None and not self.is_cancelled:
-            with self._answering:
-                if self._is_over:
+            with self._file_lock:
+                if self._is_finished:
                     return
                 try:
                     answer = self._answer(question)
@@ -144,13 +149,13 @@ class _Attempt:
             found = self._offer.look_up(question.look_up)
             return pb.LoadStreamRequest(path_info=found).SerializeToString()
         if not question.HasField("confirm"):
-            raise DataLoss("the server asked a question that this client does not know")
+            raise DataLoss("the server sent a LoadStream message that this client does not know")
         self._offer.check_unchanged()
         self.is_confirmed = True
         return pb.LoadStreamRequest(confirmed=True).SerializeToString()
 
     def _chunk_message(self, chunk: memoryview) -> bytes:
-        """Joined by hand, since protobuf would copy the bytes twice more."""
+        """Encodes a chunk message by hand, because protobuf would copy the bytes two more times."""
         sha256 = hashlib.sha256(chunk).hexdigest() if self._header.checksum else None
         last_field = pb.LoadStreamRequest(sha256=sha256).SerializeToString()
         return b"".join([chunk_prefix(len(chunk)), chunk, last_field])

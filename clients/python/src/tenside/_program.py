@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from google.protobuf import json_format
 
+from tenside._arrays import HostTensor, as_array, decode_array, encode_array
 from tenside._context import is_tracing
 from tenside._dtypes import from_wire
-from tenside._elements import Elements, as_array, from_array, to_array
 from tenside._errors import Aborted, Error, InvalidArgument, TraceError, Unimplemented
-from tenside._explanations import explained
 from tenside._graph import Graph
+from tenside._step_errors import clarify_step_error
 from tenside._tensor import Operand, Tensor
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.step_pb2 import Step
@@ -116,7 +116,7 @@ class Program:
     def _run(
         self,
         interface: _Interface,
-        inputs: Mapping[str, Tensor | Elements],
+        inputs: Mapping[str, Tensor | HostTensor],
         keep: Keep,
         if_version: Mapping[str, int],
     ) -> Any:
@@ -145,7 +145,7 @@ class Program:
             else:
                 output = response.outputs[result]
                 data = np.frombuffer(bytearray(output.data), np.uint8)
-                values[result] = to_array(from_wire(output.dtype), output.shape, data)
+                values[result] = decode_array(from_wire(output.dtype), output.shape, data)
         return interface.pack([values[result] for result in results])
 
     def dry_run(self, /, *args: Operand, **kwargs: Operand) -> pb.RunResponse:
@@ -182,7 +182,10 @@ class Program:
             self._interface = _Interface.of(handle)
 
     def _send(
-        self, interface: _Interface, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]
+        self,
+        interface: _Interface,
+        request: pb.RunRequest,
+        inputs: Mapping[str, Tensor | HostTensor],
     ) -> pb.RunResponse:
         def steps() -> Sequence[Step]:
             with contextlib.suppress(Error):
@@ -195,7 +198,7 @@ class Program:
         try:
             return self._session._run_beside(tensors, request, inputs)
         except InvalidArgument as error:
-            raise explained(error, steps) from None
+            raise clarify_step_error(error, steps) from None
 
     def to_json(self, *, name: str | None = None) -> str:
         """The program as `tenside run` takes it, and as a preload file's `programs` hold it.
@@ -253,7 +256,7 @@ def trace(
         if name:
             # A named program outlives this object, so the session holds what it reads.
             session._captured[name] = written.stored
-    holds = None if name else (session._lease.claim(handle.name), written.stored)
+    holds = None if name else (session._lease.own(handle.name), written.stored)
     return Program(session, _Interface(handle, [*positional, *by_keyword], pack), holds)
 
 
@@ -303,7 +306,7 @@ def _only(values: list[Any]) -> Any:
 
 def _inputs(
     interface: _Interface, args: Sequence[Operand], kwargs: Mapping[str, Operand]
-) -> dict[str, Tensor | Elements]:
+) -> dict[str, Tensor | HostTensor]:
     keywords = interface.keywords
     if len(args) > len(keywords) or set(kwargs) != set(keywords[len(args) :]):
         raise InvalidArgument(
@@ -313,7 +316,7 @@ def _inputs(
         )
     values = [*args, *(kwargs[keyword] for keyword in keywords[len(args) :])]
     return {
-        parameter: value if isinstance(value, Tensor) else from_array(as_array(value))
+        parameter: value if isinstance(value, Tensor) else encode_array(as_array(value))
         for parameter, value in zip(interface.parameters, values, strict=True)
     }
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tenside import _load_stream, _program, _transfer
+from tenside._arrays import HostTensor, as_array, encode_array, encode_upload
 from tenside._connection import Caller
 from tenside._context import entered, is_tracing
 from tenside._dtypes import DtypeLike, to_wire
-from tenside._elements import Elements, as_array, from_array, from_data
 from tenside._errors import Aborted, InvalidArgument, NotFound, Unavailable
 from tenside._lease import Lease
 from tenside._program import Program
@@ -107,7 +107,7 @@ class Session:
         the upload stops, binds nothing and raises the same.
         """
         header = pb.UploadHeader(name=name, device=device, checksum=checksum, if_version=if_version)
-        return self._upload(from_data(data, dtype, shape), header, progress)
+        return self._upload(encode_upload(data, dtype, shape), header, progress)
 
     def __getitem__(self, name: str) -> Tensor:
         """The tensor that follows `name`. In a trace, the name need not be bound until a run."""
@@ -252,7 +252,7 @@ class Session:
         and .npz. `checksum` and `progress` are as for `upload`, and cover all of the tensors.
         """
         request = _load_request(prefix, include, dtype, fallback_dtype, device, if_version)
-        self._lease.sweep()
+        self._lease.release_dropped()
         local = pathlib.Path(path)
         loaded = _load_stream.upload_file(self._caller, local, request, checksum, progress)
         return self._weights(prefix, loaded)
@@ -292,7 +292,7 @@ class Session:
         return self._capturing
 
     def _call(self, method: str, request: object) -> Any:
-        self._lease.sweep()
+        self._lease.release_dropped()
         return self._caller.call(method, request)
 
     def _weights(self, prefix: str, loaded: pb.LoadResponse) -> Weights:
@@ -309,7 +309,7 @@ class Session:
             raise InvalidArgument("a name is empty", "INVALID_NAME")
         keep = {f"value{at}": name for at, name in enumerate(tensors)}
         inputs = {
-            value: x if isinstance(x, Tensor) else from_array(as_array(x))
+            value: x if isinstance(x, Tensor) else encode_array(as_array(x))
             for value, x in zip(keep, tensors.values(), strict=True)
         }
         request = pb.RunRequest(
@@ -332,10 +332,10 @@ class Session:
         return versions
 
     def _upload(
-        self, elements: Elements, header: pb.UploadHeader, progress: Progress | None = None
+        self, elements: HostTensor, header: pb.UploadHeader, progress: Progress | None = None
     ) -> Tensor:
         header.MergeFrom(pb.UploadHeader(dtype=to_wire(elements.dtype), shape=elements.shape))
-        self._lease.sweep()
+        self._lease.release_dropped()
         chunk_bytes = min(_CHUNK_BYTES, self._limits.max_message_bytes // 2)
         handle = _transfer.upload(self._caller, header, elements.data, chunk_bytes, progress)
         return Tensor._bound(self, header.name, handle)
@@ -344,7 +344,7 @@ class Session:
         self,
         tensors: Sequence[Tensor],
         request: pb.RunRequest,
-        inputs: Mapping[str, Tensor | Elements],
+        inputs: Mapping[str, Tensor | HostTensor],
     ) -> pb.RunResponse:
         """`_run`, on the device of `tensors` unless the request has one.
 
@@ -365,7 +365,7 @@ class Session:
         return self._run(retry, inputs)
 
     def _run(
-        self, request: pb.RunRequest, inputs: Mapping[str, Tensor | Elements]
+        self, request: pb.RunRequest, inputs: Mapping[str, Tensor | HostTensor]
     ) -> pb.RunResponse:
         """Completes and sends `request`. Arrays that would not fit in it are uploaded first."""
         # The channel takes a reply of any size, and handles count towards it too.
@@ -377,7 +377,7 @@ class Session:
                 if isinstance(value, Tensor):
                     request.arguments[name] = self._name_of(value)
                 elif value.data.size <= room:
-                    request.inputs[name].MergeFrom(TensorData(**value.fields()))
+                    request.inputs[name].MergeFrom(TensorData(**value.proto_fields()))
                     room -= value.data.size
                 else:
                     uploaded.append(self._upload(value, pb.UploadHeader(device=request.device)))

@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 import tenside as ts
-from tenside import _dlpack, _preview, _transfer
+from tenside import _dlpack, _repr, _transfer
+from tenside._arrays import Array, Bytes, byte_view, decode_array
 from tenside._context import is_tracing
 from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
-from tenside._elements import Array, Bytes, bytes_of, to_array
 from tenside._errors import InvalidArgument, TraceError
 from tenside._traced import Size, TracedDtype, TracedShape
 from tenside._transfer import Progress
@@ -22,7 +22,7 @@ from tenside.v1.tensor_pb2 import TensorHandle
 
 if TYPE_CHECKING:
     from tenside._graph import Graph
-    from tenside._lease import Claim
+    from tenside._lease import OwnedName
     from tenside._session import Session
 
 
@@ -54,7 +54,7 @@ class Tensor:
     """
 
     __slots__ = ("__weakref__", "_claim", "_fixed", "_graph", "_last_device", "_name", "_session")
-    _claim: Claim | None
+    _claim: OwnedName | None
     _fixed: TensorHandle | None
     _graph: Graph | None
     _last_device: str  # Where it was last seen, or empty.
@@ -77,7 +77,7 @@ class Tensor:
     @classmethod
     def _generated(cls, session: Session, handle: TensorHandle) -> Tensor:
         self = cls._named(session, handle.name)
-        self._claim = session._lease.claim(handle.name)
+        self._claim = session._lease.own(handle.name)
         # A part of a message keeps the whole alive, with whatever else the call fetched.
         self._fixed = TensorHandle()
         self._fixed.CopyFrom(handle)
@@ -200,10 +200,10 @@ class Tensor:
                     f"out must be a writable C-contiguous {kind} array of shape {shape}",
                     "INVALID_REQUEST",
                 )
-            return _buffer(handle) if out is None or dtype is Dtype.f4e2m1fn else bytes_of(out)
+            return _buffer(handle) if out is None or dtype is Dtype.f4e2m1fn else byte_view(out)
 
         handle, data = self._download(allocate, checksum, progress)
-        array = to_array(from_wire(handle.dtype), handle.shape, data)
+        array = decode_array(from_wire(handle.dtype), handle.shape, data)
         if out is None:
             return array
         if from_wire(handle.dtype) is Dtype.f4e2m1fn:
@@ -225,7 +225,7 @@ class Tensor:
             return _buffer(handle)
 
         handle, data = self._download(allocate)
-        return to_array(from_wire(handle.dtype), (), data).item()
+        return decode_array(from_wire(handle.dtype), (), data).item()
 
     def _download(
         self,
@@ -247,20 +247,20 @@ class Tensor:
         """Downloads the elements into a DLPack capsule, for another library's `from_dlpack`."""
         if copy is False:
             raise BufferError("a tensor is on the server, so an export is a copy: drop copy=False")
-        if stream is not None or dl_device not in (None, _dlpack.CPU):
+        if stream is not None or dl_device not in (None, _dlpack.CPU_DEVICE):
             raise BufferError("an export goes to the CPU's memory: move it to a device from there")
 
         def allocate(handle: TensorHandle) -> Bytes:
-            _dlpack.require_type(from_wire(handle.dtype))
+            _dlpack.check_exportable(from_wire(handle.dtype))
             return _buffer(handle)
 
         handle, data = self._download(allocate)
         dtype = from_wire(handle.dtype)
-        return _dlpack.export(to_array(dtype, handle.shape, data), dtype, max_version)
+        return _dlpack.to_capsule(decode_array(dtype, handle.shape, data), dtype, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The CPU, where an export arrives from any of the server's devices."""
-        return _dlpack.CPU
+        return _dlpack.CPU_DEVICE
 
     def __getitem__(self, key: object) -> Tensor:
         """Indexes with integers, slices, None, `...` and at most one array of integers."""
@@ -291,7 +291,7 @@ class Tensor:
         """The values as NumPy prints them. Only those that are shown are fetched."""
         if self._graph is not None:
             return "<tenside.Tensor, traced>"
-        return _preview.describe(self._session._caller, self._name, self._fixed)
+        return _repr.format_tensor(self._session._caller, self._name, self._fixed)
 
     def __neg__(self) -> Tensor:
         return ts.negative(self)

@@ -1,32 +1,29 @@
-"""Streams a tensor's bytes up and down, and goes on after a broken connection or an overload.
+"""Uploads and downloads a tensor's bytes, resuming after a broken connection or an overload.
 
-Chunks bypass protobuf, which would copy each of them twice more. In both directions a chunk
-message is field 2 alone: a tag, a length and the bytes.
+Chunk messages are encoded and decoded by hand, because protobuf would copy each chunk two more
+times. In both directions a chunk message has only field 2: a tag, a length and the bytes.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import random
 import secrets
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from tenside._connection import Caller, translated
-from tenside._elements import Bytes
-from tenside._errors import DataLoss, DeadlineExceeded, Error, Unavailable
+from tenside._arrays import Bytes
+from tenside._connection import Caller, translate_errors
+from tenside._errors import DataLoss, Error
+from tenside._retry import RetryPolicy, is_transient
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle
 
-# Takes the bytes that have been moved, and the bytes in all.
+# A callback that takes the number of bytes transferred so far, and the total.
 Progress: TypeAlias = Callable[[int, int], object]
 
-# How long to wait for a server that is out of reach or overloaded.
-_WAIT_SECONDS = 10.0
-# How many breaks in a row may bring no progress.
-_FRUITLESS_ATTEMPTS = 5
+# How long to wait for the server to free an upload that the client has abandoned.
+_ABANDON_TIMEOUT_SECONDS = 10.0
 
 
 def upload(
@@ -36,66 +33,77 @@ def upload(
     chunk_bytes: int,
     progress: Progress | None,
 ) -> TensorHandle:
-    """Sends `data` as the tensor that `header` declares."""
-    # One chunk has nothing to resume, and is not worth the record that the server keeps of an id.
+    """Uploads `data` as the tensor that `header` describes."""
+    # An id makes an upload resumable, but the server must keep a record for it. An upload of one
+    # chunk has no partial progress to resume from, so it gets no id.
     if data.size > chunk_bytes:
         header.upload_id = secrets.token_hex(16)
-    patience = Patience(caller)
-    watcher = _Watcher(progress) if progress is not None else None
+    retries = RetryPolicy(caller)
+    reporter = _ProgressReporter(progress) if progress is not None else None
     while True:
-        opening = pb.UploadRequest(header=header)
+        first_request = pb.UploadRequest(header=header)
         try:
-            with translated:
-                messages = _upload_messages(opening, data.data, chunk_bytes, watcher)
-                answer = caller.channel.upload(messages, **caller.options())
-            return pb.UploadResponse.FromString(answer).tensor
+            with translate_errors:
+                messages = _upload_messages(first_request, data.data, chunk_bytes, reporter)
+                response = caller.channel.upload(messages, **caller.options())
+            return pb.UploadResponse.FromString(response).tensor
         except Error as error:
-            if watcher and watcher.raised:
+            if reporter and reporter.errors:
                 _abandon(caller, header)
-                raise watcher.raised.pop() from None
-            # The broken stream's last chunks can reach the server after it has given its offset.
-            if not header.upload_id or not (may_pass(error) or error.reason == "OFFSET_MISMATCH"):
+                raise reporter.errors.pop() from None
+            # OFFSET_MISMATCH is retried because the last chunks of a broken stream can reach the
+            # server after it has reported the offset to resume from.
+            can_retry = is_transient(error) or error.reason == "OFFSET_MISMATCH"
+            if not (header.upload_id and can_retry):
                 raise
-            state = _upload_state(caller, header, patience, error)
+            state = _query_upload(caller, header, retries, error)
             if state.HasField("tensor"):
                 return state.tensor
             header.offset = state.offset
 
 
 def _abandon(caller: Caller, header: pb.UploadHeader) -> None:
-    """Frees what the server holds for a resume, by starting the id afresh for one unsent byte."""
+    """Makes the server free a partial upload.
+
+    This restarts the upload's id as a tensor of one byte, and never sends that byte.
+    """
     if header.upload_id:
-        tiny = pb.UploadHeader(upload_id=header.upload_id, dtype="DTYPE_U8", shape=[1])
+        restart = pb.UploadHeader(upload_id=header.upload_id, dtype="DTYPE_U8", shape=[1])
         with contextlib.suppress(Error):
-            caller.call("Upload", iter([pb.UploadRequest(header=tiny)]), timeout=_WAIT_SECONDS)
+            requests = iter([pb.UploadRequest(header=restart)])
+            caller.call("Upload", requests, timeout=_ABANDON_TIMEOUT_SECONDS)
 
 
-class _Watcher:
-    """Reports from the thread on which gRPC sends, where an exception would be logged and lost."""
+class _ProgressReporter:
+    """Calls the user's progress callback on gRPC's sending thread, and saves what it raises.
+
+    gRPC would only log an exception raised on that thread, so `upload` raises it again.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self.raised: list[BaseException] = []
+        self.errors: list[BaseException] = []
 
-    def allows(self, done: int, total: int) -> bool:
+    def report(self, done: int, total: int) -> bool:
+        """Returns False if the callback raised, in which case the upload must stop."""
         try:
             self._progress(done, total)
         except BaseException as error:
-            self.raised.append(error)
+            self.errors.append(error)
             return False
         return True
 
 
 def _upload_messages(
-    opening: pb.UploadRequest, data: memoryview, size: int, watcher: _Watcher | None
+    first_request: pb.UploadRequest, data: memoryview, size: int, reporter: _ProgressReporter | None
 ) -> Iterator[bytes]:
-    header = opening.header
-    yield opening.SerializeToString()
+    header = first_request.header
+    yield first_request.SerializeToString()
     digest = hashlib.sha256(data[: header.offset]) if header.checksum else None
     for start in range(header.offset, len(data), size):
         chunk = data[start : start + size]
-        # Before the chunk goes, so that a callback that raises always leaves the name unbound.
-        if watcher and not watcher.allows(start + len(chunk), len(data)):
+        # Report before sending, so that the name stays unbound even if the last callback raises.
+        if reporter and not reporter.report(start + len(chunk), len(data)):
             return
         if digest:
             digest.update(chunk)
@@ -104,11 +112,12 @@ def _upload_messages(
         yield pb.UploadRequest(sha256=digest.hexdigest()).SerializeToString()
 
 
-def _upload_state(
-    caller: Caller, header: pb.UploadHeader, patience: Patience, cause: Error
+def _query_upload(
+    caller: Caller, header: pb.UploadHeader, retries: RetryPolicy, cause: Error
 ) -> pb.GetUploadResponse:
+    """Waits for the server, then asks how much of an interrupted upload it has received."""
     while True:
-        patience.wait(header.offset, cause)
+        retries.wait(header.offset, cause)
         try:
             request = pb.GetUploadRequest(upload_id=header.upload_id)
             state: pb.GetUploadResponse = caller.call("GetUpload", request)
@@ -116,7 +125,7 @@ def _upload_state(
         except Error as error:
             if error.reason == "UPLOAD_NOT_FOUND":
                 return pb.GetUploadResponse()
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
             cause = error
 
@@ -128,44 +137,48 @@ def download(
     checksum: bool,
     progress: Progress | None,
 ) -> tuple[TensorHandle, Bytes]:
-    """Receives one version of a tensor into the memory that `allocate` gives for it."""
+    """Downloads a tensor into the buffer that `allocate` returns for its handle.
+
+    A resumed download fails if the name has been rebound, so it never mixes two versions.
+    """
     receiver = _Receiver(allocate)
     request = pb.DownloadRequest(name=name, checksum=checksum)
-    patience = Patience(caller)
+    retries = RetryPolicy(caller)
     while True:
         stream = None
         try:
-            with translated:
+            with translate_errors:
                 stream = caller.channel.download(request.SerializeToString(), **caller.options())
                 for message in stream:
-                    receiver.take(message)
+                    receiver.receive(message)
                     if progress is not None and receiver.target:
                         progress(receiver.position, receiver.target[1].size)
             return receiver.finish(checksum)
         except Error as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
-            # The server's checksum covers one stream, so only a whole one vouches for every byte.
+            # The server's checksum covers only one stream, so a checked download starts over.
             request.offset = 0 if checksum else receiver.position
             if receiver.target:
                 request.if_version[name] = receiver.target[0].version
-            patience.wait(request.offset, error)
+            retries.wait(request.offset, error)
         finally:
             if stream is not None:
                 stream.cancel()
 
 
 class _Receiver:
-    """Lays the messages of a download, over any number of streams, into one buffer."""
+    """Copies the chunks of a download into one buffer, across any number of resumed streams."""
 
     def __init__(self, allocate: Callable[[TensorHandle], Bytes]) -> None:
         self._allocate = allocate
         self._sha256 = ""
+        # The tensor's handle and the buffer to fill, once the first header has arrived.
         self.target: tuple[TensorHandle, Bytes] | None = None
         self.position = 0
 
-    def take(self, message: bytes) -> None:
-        chunk = _bare_chunk(message)
+    def receive(self, message: bytes) -> None:
+        chunk = _parse_chunk(message)
         if chunk is None:
             parsed = pb.DownloadResponse.FromString(message)
             if parsed.HasField("header"):
@@ -182,59 +195,14 @@ class _Receiver:
         if not self.target or self.position != self.target[1].size:
             raise DataLoss(f"the download ended early, after {self.position} bytes")
         if checksum and hashlib.sha256(self.target[1].data).hexdigest() != self._sha256:
-            raise DataLoss("the bytes that arrived lack the server's SHA-256", "CHECKSUM_MISMATCH")
+            raise DataLoss(
+                "the downloaded bytes do not match the server's SHA-256", "CHECKSUM_MISMATCH"
+            )
         return self.target
 
 
-class Patience:
-    """Decides whether a failed transfer gets another attempt."""
-
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
-        self._seconds = min(caller.timeout or _WAIT_SECONDS, _WAIT_SECONDS)
-        self._furthest = 0
-        self._fruitless = 0
-        self._slept = 0.0
-
-    def wait(self, position: int, cause: Error) -> None:
-        """Returns when it is time for another attempt, or raises `cause`."""
-        if position > self._furthest:
-            self._furthest, self._fruitless, self._slept = position, 0, 0.0
-        if cause.reason == "OVERLOADED":
-            self._back_off(cause)
-        else:
-            self._reconnect(cause)
-
-    def _back_off(self, cause: Error) -> None:
-        asked, left = cause.retry_after, self._seconds - self._slept
-        if not asked or asked > left:
-            raise cause
-        # The pause grows, and varies so that callers who were shed together come back apart.
-        pause = min(left, asked + random.uniform(0, asked + self._slept / 4))
-        time.sleep(pause)
-        self._slept += pause
-
-    def _reconnect(self, cause: Error) -> None:
-        self._fruitless += 1
-        if self._fruitless > _FRUITLESS_ATTEMPTS:
-            raise cause
-        try:
-            request = pb.GetSessionRequest()
-            self._caller.call("GetSession", request, wait_for_ready=True, timeout=self._seconds)
-        except DeadlineExceeded:
-            raise cause from None
-        except Error as error:
-            if not may_pass(error):
-                raise
-
-
-def may_pass(error: Error) -> bool:
-    """Whether the connection broke or the server shed the call."""
-    return error.reason == "OVERLOADED" or (isinstance(error, Unavailable) and not error.reason)
-
-
 def chunk_prefix(length: int) -> bytes:
-    """What goes before the bytes of a chunk, as field 2 of a message."""
+    """The protobuf tag and varint length that precede `length` bytes in field 2 of a message."""
     prefix = bytearray(b"\x12")
     while length >= 0x80:
         prefix.append(length & 0x7F | 0x80)
@@ -243,8 +211,8 @@ def chunk_prefix(length: int) -> bytes:
     return bytes(prefix)
 
 
-def _bare_chunk(message: bytes) -> memoryview | None:
-    """The bytes of a message that holds a chunk and nothing else."""
+def _parse_chunk(message: bytes) -> memoryview | None:
+    """A view of the chunk in `message`, or None unless the chunk is its only field."""
     for size in range(2, min(len(message), 7)):
         if message[:size] == chunk_prefix(len(message) - size):
             return memoryview(message)[size:]

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Sequence
 from typing import Literal
 
+from tenside._arrays import as_array
 from tenside._dtypes import DtypeLike
-from tenside._elements import as_array
-from tenside._errors import InvalidArgument, refuse_if_set, unsupported
+from tenside._errors import InvalidArgument, reject_if_set, unsupported
 from tenside._graph import one_call
 from tenside._manipulation import astype, expand_dims, squeeze, unflatten
 from tenside._matmul import Precision, matmul
@@ -20,19 +20,19 @@ from tenside._traced import Size, TracedShape
 
 def relu(input: Operand, inplace: bool = False) -> Tensor:
     """`max(input, 0)`."""
-    refuse_if_set(inplace=inplace)
+    reject_if_set(inplace=inplace)
     return apply("relu", input=input)
 
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else `input * negative_slope`."""
-    refuse_if_set(inplace=inplace)
+    reject_if_set(inplace=inplace)
     return apply("leaky_relu", input=input, negative_slope=negative_slope)
 
 
 def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else `alpha * expm1(input)`."""
-    refuse_if_set(inplace=inplace)
+    reject_if_set(inplace=inplace)
     return apply("elu", input=input, alpha=alpha)
 
 
@@ -43,7 +43,7 @@ def sigmoid(input: Operand) -> Tensor:
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
-    refuse_if_set(inplace=inplace)
+    reject_if_set(inplace=inplace)
     return apply("silu", input=input)
 
 
@@ -118,7 +118,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` is for training alone."""
-    refuse_if_set(training=training)
+    reject_if_set(training=training)
     statistics = {"mean": running_mean, "variance": running_var}
     return apply("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
 
@@ -177,7 +177,7 @@ def scaled_dot_product_attention(
 
     Keys and values may have fewer heads than the query even without `enable_gqa`.
     """
-    refuse_if_set(dropout_p=dropout_p)
+    reject_if_set(dropout_p=dropout_p)
     offset = 0 if is_causal else None
     query, key, value = (_with_leading_axis(x) for x in (query, key, value))
     attended = attention(

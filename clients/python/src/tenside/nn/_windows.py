@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tenside._elements import as_array
-from tenside._errors import InvalidArgument, refuse_if_set, unsupported
+from tenside._arrays import as_array
+from tenside._errors import InvalidArgument, reject_if_set, unsupported
 from tenside._graph import one_call
 from tenside._manipulation import of_rank
 from tenside._steps import apply
@@ -99,7 +99,7 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Tensor:
     """The largest element of each window over the last axis."""
-    refuse_if_set(return_indices=return_indices)
+    reject_if_set(return_indices=return_indices)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     return apply("max_pool1d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
 
@@ -114,7 +114,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Tensor:
     """The largest element of each window over the last two axes."""
-    refuse_if_set(return_indices=return_indices)
+    reject_if_set(return_indices=return_indices)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     return apply("max_pool2d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
 
@@ -143,7 +143,7 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window over the last two axes."""
-    refuse_if_set(divisor_override=divisor_override)
+    reject_if_set(divisor_override=divisor_override)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     exclude = not count_include_pad
     return apply("avg_pool2d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
@@ -179,9 +179,9 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """Resamples the last two axes to `size`, or by `scale_factor`."""
-    refuse_if_set(recompute_scale_factor=recompute_scale_factor)
+    reject_if_set(recompute_scale_factor=recompute_scale_factor)
     if mode in _NEAREST:
-        refuse_if_set(align_corners=align_corners, antialias=antialias)
+        reject_if_set(align_corners=align_corners, antialias=antialias)
         if np.size(scale_factor if size is None else size) == 1:  # type: ignore[arg-type]
             # For any other rank, PyTorch would take one number to mean one axis, or three.
             input = of_rank(input, 4)

@@ -1,7 +1,8 @@
-"""Restates a step's failure in terms of the Python that wrote the step.
+"""Rewrites the server's error about a step in terms of the Python code that produced the step.
 
-Where the op does not tell what a step is for, a label starts its first output's name. So this
-works for a program that another process traced.
+For example, `x[5]` is sent as a `split` step, but its failure should read as an index error. Where
+the op alone does not show a step's purpose, the name of its first output starts with a label. The
+label is stored with the program, so this also works for a program that another process traced.
 """
 
 from __future__ import annotations
@@ -12,21 +13,24 @@ from collections.abc import Callable, Sequence
 from tenside._errors import Error, IndexOutOfRange, InvalidArgument
 from tenside.v1.step_pb2 import Step
 
-SUBSCRIPT = "subscript"
+SUBSCRIPT_LABEL = "subscript"
 
 
-def explained(error: Error, steps: Callable[[], Sequence[Step]]) -> Error:
-    """A clearer error than `error`, or else itself. `steps` gives those that were run, or none."""
+def clarify_step_error(error: Error, steps: Callable[[], Sequence[Step]]) -> Error:
+    """Returns a clearer version of `error` if there is one, and otherwise `error` itself.
+
+    `steps` returns the steps that were run, or an empty list if they are no longer available.
+    """
     message = str(error)
     found = re.search(r"step (\d+) \((slice|split|take|matmul)\): ", message)
     if not (found and isinstance(error, InvalidArgument)):
         return error
-    at = int(found[1])
-    clearer = next((_restated(step, message) for step in steps()[at : at + 1]), None)
+    index = int(found[1])
+    clearer = next((_clearer_error(step, message) for step in steps()[index : index + 1]), None)
     return clearer or error
 
 
-def _restated(step: Step, message: str) -> Error | None:
+def _clearer_error(step: Step, message: str) -> Error | None:
     label = next(iter(step.outputs), "").partition(":")[0]
     described = re.findall(r"(\w+) is (\w+)\[([\d,]*)\]", message)
     dtypes = {field: dtype for field, dtype, _ in described}
@@ -36,23 +40,24 @@ def _restated(step: Step, message: str) -> Error | None:
     if step.HasField("slice") and shape is not None and len(step.slice.ranges) > len(shape):
         count = len(step.slice.ranges)
         return IndexOutOfRange(f"too many indices: {count} for a tensor of rank {len(shape)}")
-    if step.HasField("split") and label == SUBSCRIPT and shape:
+    if step.HasField("split") and label == SUBSCRIPT_LABEL and shape:
         before, _, after = step.split.sizes
-        index, axis = before if after == -1 else -1 - after, step.split.axis % len(shape)
+        index = before if after == -1 else -1 - after
+        axis = step.split.axis % len(shape)
         if not -shape[axis] <= index < shape[axis]:
             return IndexOutOfRange(
                 f"index {index} is out of range for axis {axis}, of size {shape[axis]}"
             )
     if step.HasField("take") and dtypes.get("indices") == "bool":
         return InvalidArgument(
-            "a bool mask cannot index, as the result's shape would depend on its values: use "
-            "where(mask, x, fill), top_k(x, k, mask=mask) or an array of integers",
+            "a bool mask cannot be an index, because the result's shape would depend on its "
+            "values: use where(mask, x, fill), top_k(x, k, mask=mask) or an array of integers",
             "INVALID_DTYPE",
         )
     if step.matmul.transpose_b and len(shapes.get("b", ())) == 1:
         return InvalidArgument(
-            "a vector has no transpose: for such a weight write input @ weight, in place of "
-            "transpose_b or a traced linear",
+            "the weight is a vector, which cannot be transposed: write input @ weight instead of "
+            "using transpose_b, or linear in a traced function",
             "INVALID_SHAPE",
         )
     return None
