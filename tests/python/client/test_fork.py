@@ -123,7 +123,7 @@ def test_each_use_of_an_inherited_object_says_what_to_do_though_locks_were_held(
             held, forked = threading.Event(), threading.Event()
 
             def hold_every_lock():
-                with client._lock, s._capturing, s._lease._release_lock:
+                with client._lock, s._core._captured_lock, s._core.lease._release_lock:
                     held.set()
                     forked.wait()
 

@@ -172,7 +172,7 @@ def test_an_upload_resumes_after_each_break(relay, relayed, checksum):
 
 
 def test_an_upload_whose_answer_is_lost_is_not_sent_twice(relay, relayed, monkeypatch):
-    channel = relayed._caller.channel
+    channel = relayed._core.caller.channel
     upload = channel.upload
 
     def losing_the_answer(messages, **options):

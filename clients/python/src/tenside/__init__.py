@@ -4,9 +4,6 @@ Array ops take the names and arguments of the Python array API, and `tenside.nn`
 `torch.nn.functional`. `tenside.v1` has the generated protobuf messages and the gRPC stub.
 """
 
-from tenside import _indexing as _indexing
-from tenside import _operators as _operators
-from tenside import _steps as _steps
 from tenside import nn
 from tenside._client import Client, connect
 from tenside._creation import (

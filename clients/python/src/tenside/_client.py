@@ -12,6 +12,7 @@ import grpc
 
 from tenside._connection import Caller, Channel
 from tenside._session import Session
+from tenside._session_core import SessionCore
 from tenside.v1 import service_pb2 as pb
 
 
@@ -25,13 +26,13 @@ def connect(
 ) -> Client:
     """Connects to "host:port", "unix:///path" or, with TLS, "https://host:port".
 
-    The default is $TENSIDE_SERVER, or else 127.0.0.1:50051. `token`, by default $TENSIDE_TOKEN,
-    goes with every call; "" sends none. `credentials`, such as `grpc.ssl_channel_credentials`
-    gives, turn TLS on with your own certificates. By default those are the files that
-    $TENSIDE_CA_CERT, $TENSIDE_CLIENT_CERT and $TENSIDE_CLIENT_KEY name.
+    `address` defaults to $TENSIDE_SERVER, or else 127.0.0.1:50051. `token` is sent with every call.
+    It defaults to $TENSIDE_TOKEN, and "" sends none. `credentials`, for example from
+    `grpc.ssl_channel_credentials`, turn TLS on with your own certificates. They default to the
+    files named by $TENSIDE_CA_CERT, $TENSIDE_CLIENT_CERT and $TENSIDE_CLIENT_KEY.
 
     `timeout` is each call's deadline in seconds. `wait` is how many seconds to wait for a server
-    that is still starting; without it, one that is not there raises `Unavailable` at once.
+    that is still starting. Without it, an unreachable server raises `Unavailable` immediately.
     """
     address = address or os.environ.get("TENSIDE_SERVER") or "127.0.0.1:50051"
     token = os.environ.get("TENSIDE_TOKEN", "") if token is None else token
@@ -51,7 +52,8 @@ class Client:
     def __init__(self, caller: Caller, limits: pb.Limits) -> None:
         self._caller = caller
         self._limits = limits
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        # Tracks the cores, because a tensor keeps its session open after the `Session` is dropped.
+        self._sessions: weakref.WeakSet[SessionCore] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def info(self) -> pb.GetServerInfoResponse:
@@ -68,19 +70,20 @@ class Client:
         ttl: float | datetime.timedelta | None = None,
         memory_limit: int | None = None,
     ) -> Session:
-        """Opens a session. What is not given is the server's default.
+        """Opens a session. Arguments that are None take the server's defaults.
 
-        `ttl`, in seconds, is how long it would outlast this process. `memory_limit` is in bytes.
+        `ttl` is how long, in seconds, the server keeps the session once this process stops renewing
+        it. `memory_limit` is in bytes.
         """
         request = pb.CreateSessionRequest(device=device, memory_limit_bytes=memory_limit)
         if ttl is not None:
             lease = ttl if isinstance(ttl, datetime.timedelta) else datetime.timedelta(seconds=ttl)
             request.ttl.FromTimedelta(lease)
         opened = self._caller.call("CreateSession", request).session
-        session = Session(self._caller, opened, self._limits)
+        core = SessionCore(self._caller, opened, self._limits)
         with self._lock:
-            self._sessions.add(session)
-        return session
+            self._sessions.add(core)
+        return Session(core)
 
     def close(self) -> None:
         """Closes its sessions, then the connection. In a forked child it does nothing."""

@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from tenside._arrays import as_array
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument, TraceError
-from tenside._graph import current, one_call
-from tenside._manipulation import astype, broadcast_to, concat, tile, to_device
-from tenside._steps import apply, as_number
-from tenside._tensor import Operand, SupportsDLPack, Tensor
-from tenside._traced import Size, TracedDtype, terms_of
-
-if TYPE_CHECKING:
-    from tenside._session import Session
+from tenside._manipulation import astype, concat, tile, to_device
+from tenside._placeholders import TracedDtype, TracedSize, linear_terms
+from tenside._session import Session
+from tenside._steps import as_number
+from tenside._tensor import (
+    Operand,
+    SupportsDLPack,
+    Tensor,
+    apply_op,
+    current_graph,
+    single_rpc,
+)
 
 Shape: TypeAlias = "int | Sequence[int]"
 
 
-@one_call
+@single_rpc
 def asarray(
     obj: Operand,
     /,
@@ -40,7 +44,7 @@ def asarray(
         x = x if device is None else to_device(x, device)
     else:
         array = as_array(obj, "f64" if isinstance(dtype, TracedDtype) else dtype)
-        x = _placed(current().operand(array), device, session)
+        x = _placed(current_graph().as_value(array), device, session)
     return x if dtype is None else astype(x, dtype)
 
 
@@ -134,7 +138,7 @@ def arange(
     """
     if stop is None:
         start, stop = 0, start
-    if isinstance(start, Size) or isinstance(stop, Size):
+    if isinstance(start, TracedSize) or isinstance(stop, TracedSize):
         values = _placed(_traced_arange(start, stop, operator.index(step)), device, session)
         return values if dtype is None else _fitted(values, dtype, start, step)
     if dtype is None and any(isinstance(as_number(x), float) for x in (start, stop, step)):
@@ -142,16 +146,16 @@ def arange(
     return _create("arange", dtype, device, session, start=start, stop=stop, step=step)
 
 
-def _fitted(values: Tensor, dtype: DtypeLike, start: Size | float, step: float) -> Tensor:
+def _fitted(values: Tensor, dtype: DtypeLike, start: TracedSize | float, step: float) -> Tensor:
     """An `arange` as `dtype`. Clipping changes nothing, but refuses bounds that it cannot hold."""
-    turns = apply("maximum", a=size_of(values, 0) - 1, b=0)
-    ends = [start, apply("add", a=turns * step, b=start)]
+    turns = apply_op("maximum", a=size_of(values, 0) - 1, b=0)
+    ends = [start, apply_op("add", a=turns * step, b=start)]
     low, high = ends if step > 0 else ends[::-1]
-    return apply("clip", input=astype(values, dtype), min=low, max=high)
+    return apply_op("clip", input=astype(values, dtype), min=low, max=high)
 
 
-def _traced_arange(start: Size | float, stop: Size | float, step: int) -> Tensor:
-    terms = terms_of(stop - start if step > 0 else start - stop) or {}
+def _traced_arange(start: TracedSize | float, stop: TracedSize | float, step: int) -> Tensor:
+    terms = linear_terms(stop - start if step > 0 else start - stop) or {}
     axes = [(axis, count) for axis, count in terms.items() if axis and count]
     if not terms or any(count < 0 for _, count in axes):
         raise TraceError(
@@ -159,21 +163,23 @@ def _traced_arange(start: Size | float, stop: Size | float, step: int) -> Tensor
             "whole number, since the server takes a length from an axis alone"
         )
     extra = terms.get(None, 0)
-    runs = [apply("arange", length={"input": axis.tensor, "axis": axis.index}) for axis, _ in axes]
+    runs = [
+        apply_op("arange", length={"input": axis.tensor, "axis": axis.index}) for axis, _ in axes
+    ]
     if [count for _, count in axes] == [1] and extra == 0:
         offsets = runs[0]
     else:
         # Builds some vector of the right length, to have an axis to take the length from.
         pieces = [tile(run, [count]) for run, (_, count) in zip(runs, axes, strict=True)]
-        anchor = next(x.value for x in (stop, start) if isinstance(x, Size))
-        pieces.append(broadcast_to(anchor, [max(extra, 0)]))
+        anchor = next(x.value for x in (stop, start) if isinstance(x, TracedSize))
+        pieces.append(apply_op("broadcast_to", input=anchor, shape=[max(extra, 0)]))
         ruler = concat(pieces)[: extra if extra < 0 else None]
-        offsets = apply("arange", length={"input": ruler, "axis": 0})
+        offsets = apply_op("arange", length={"input": ruler, "axis": 0})
     if abs(step) != 1:
         offsets = offsets[:: abs(step)]
     if step < 0:
-        return apply("subtract", a=start, b=offsets)
-    return offsets if as_number(start) == 0 else apply("add", a=offsets, b=start)
+        return apply_op("subtract", a=start, b=offsets)
+    return offsets if as_number(start) == 0 else apply_op("add", a=offsets, b=start)
 
 
 def linspace(
@@ -238,10 +244,10 @@ def random_normal(
 
 def size_of(x: Operand, /, axis: int) -> Tensor:
     """The length of an axis, as an i64 tensor of rank 0."""
-    return apply("size_of", input=x, axis=operator.index(axis))
+    return apply_op("size_of", input=x, axis=operator.index(axis))
 
 
-@one_call
+@single_rpc
 def _create(
     op: str, dtype: DtypeLike | None, device: str | None, session: Session | None, **fields: object
 ) -> Tensor:
@@ -254,17 +260,20 @@ def _create(
         if op == "arange":
             return _fitted(values, dtype, fields["start"], fields["step"])
         if op == "create" and (fill := fields["fill"]) not in (0, 1):
-            return apply("clip", input=astype(values, dtype), min=fill, max=fill)
+            return apply_op("clip", input=astype(values, dtype), min=fill, max=fill)
         return astype(values, dtype)
-    return _placed(apply(op, dtype=dtype, **fields), device, session)
+    return _placed(apply_op(op, dtype=dtype, **fields), device, session)
 
 
 def _placed(x: Tensor, device: str | None, session: Session | None) -> Tensor:
-    graph = current()
+    graph = current_graph()
     if graph.tracing:
-        if session not in (None, graph.session):
-            raise InvalidArgument("session is not the one that is tracing", "INVALID_REQUEST")
+        if session is not None and session._core is not graph.session:
+            raise InvalidArgument(
+                "inside a trace, session= must be the session that is tracing", "INVALID_REQUEST"
+            )
     else:
-        graph.session, graph.device = session or graph.session, device or graph.device
+        graph.session = graph.session if session is None else session._core
+        graph.device = device or graph.device
     # The call's device does not decide for a step with an operand, such as `like`.
     return x if device is None else to_device(x, device)

@@ -4,211 +4,215 @@ from __future__ import annotations
 
 import numpy as np
 
-from tenside._graph import current, one_call
-from tenside._steps import apply
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_op,
+    current_graph,
+    single_rpc,
+)
 
 
 def negative(x: Operand, /) -> Tensor:
     """`-x`."""
-    return apply("negative", input=x)
+    return apply_op("negative", input=x)
 
 
 def abs(x: Operand, /) -> Tensor:
     """The magnitude."""
-    return apply("abs", input=x)
+    return apply_op("abs", input=x)
 
 
 def sign(x: Operand, /) -> Tensor:
     """-1, 0 or 1. NaN stays NaN."""
-    return apply("sign", input=x)
+    return apply_op("sign", input=x)
 
 
 def sqrt(x: Operand, /) -> Tensor:
     """The square root."""
-    return apply("sqrt", input=x)
+    return apply_op("sqrt", input=x)
 
 
 def rsqrt(x: Operand, /) -> Tensor:
     """`1 / sqrt(x)`."""
-    return apply("rsqrt", input=x)
+    return apply_op("rsqrt", input=x)
 
 
 def reciprocal(x: Operand, /) -> Tensor:
     """`1 / x`."""
-    return apply("reciprocal", input=x)
+    return apply_op("reciprocal", input=x)
 
 
 def exp(x: Operand, /) -> Tensor:
     """e to the power `x`."""
-    return apply("exp", input=x)
+    return apply_op("exp", input=x)
 
 
 def expm1(x: Operand, /) -> Tensor:
     """`exp(x) - 1`, accurate near 0."""
-    return apply("expm1", input=x)
+    return apply_op("expm1", input=x)
 
 
 def log(x: Operand, /) -> Tensor:
     """The natural logarithm."""
-    return apply("log", input=x)
+    return apply_op("log", input=x)
 
 
 def log1p(x: Operand, /) -> Tensor:
     """`log(1 + x)`, accurate near 0."""
-    return apply("log1p", input=x)
+    return apply_op("log1p", input=x)
 
 
 def sin(x: Operand, /) -> Tensor:
     """The sine."""
-    return apply("sin", input=x)
+    return apply_op("sin", input=x)
 
 
 def cos(x: Operand, /) -> Tensor:
     """The cosine."""
-    return apply("cos", input=x)
+    return apply_op("cos", input=x)
 
 
 def tanh(x: Operand, /) -> Tensor:
     """The hyperbolic tangent."""
-    return apply("tanh", input=x)
+    return apply_op("tanh", input=x)
 
 
 def erf(x: Operand, /) -> Tensor:
     """The error function."""
-    return apply("erf", input=x)
+    return apply_op("erf", input=x)
 
 
 def floor(x: Operand, /) -> Tensor:
     """Rounds down."""
-    return apply("floor", input=x)
+    return apply_op("floor", input=x)
 
 
 def ceil(x: Operand, /) -> Tensor:
     """Rounds up."""
-    return apply("ceil", input=x)
+    return apply_op("ceil", input=x)
 
 
 def round(x: Operand, /) -> Tensor:
     """Rounds to the nearest whole number, ties to even."""
-    return apply("round", input=x)
+    return apply_op("round", input=x)
 
 
 def isnan(x: Operand, /) -> Tensor:
     """Whether `x` is NaN."""
-    return apply("isnan", input=x)
+    return apply_op("isnan", input=x)
 
 
 def isfinite(x: Operand, /) -> Tensor:
     """Whether `x` is neither NaN nor infinite."""
-    return apply("isfinite", input=x)
+    return apply_op("isfinite", input=x)
 
 
 def logical_not(x: Operand, /) -> Tensor:
     """Whether `x` is zero."""
-    return apply("logical_not", input=x)
+    return apply_op("logical_not", input=x)
 
 
 def add(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 + x2`."""
-    return apply("add", a=x1, b=x2)
+    return apply_op("add", a=x1, b=x2)
 
 
 def subtract(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 - x2`."""
-    return apply("subtract", a=x1, b=x2)
+    return apply_op("subtract", a=x1, b=x2)
 
 
 def multiply(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 * x2`."""
-    return apply("multiply", a=x1, b=x2)
+    return apply_op("multiply", a=x1, b=x2)
 
 
 def divide(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 / x2`, for floats."""
-    return apply("divide", a=x1, b=x2)
+    return apply_op("divide", a=x1, b=x2)
 
 
 def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 / x2`, rounded down."""
-    return apply("floor_divide", a=x1, b=x2)
+    return apply_op("floor_divide", a=x1, b=x2)
 
 
 def remainder(x1: Operand, x2: Operand, /) -> Tensor:
     """What `floor_divide` leaves, with the sign of `x2`."""
-    return apply("remainder", a=x1, b=x2)
+    return apply_op("remainder", a=x1, b=x2)
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` to the power `x2`."""
-    return apply("pow", a=x1, b=x2)
+    return apply_op("pow", a=x1, b=x2)
 
 
 def maximum(x1: Operand, x2: Operand, /) -> Tensor:
     """The larger. NaN wins."""
-    return apply("maximum", a=x1, b=x2)
+    return apply_op("maximum", a=x1, b=x2)
 
 
 def minimum(x1: Operand, x2: Operand, /) -> Tensor:
     """The smaller. NaN wins."""
-    return apply("minimum", a=x1, b=x2)
+    return apply_op("minimum", a=x1, b=x2)
 
 
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 == x2`."""
-    return apply("equal", a=x1, b=x2)
+    return apply_op("equal", a=x1, b=x2)
 
 
 def not_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 != x2`."""
-    return apply("not_equal", a=x1, b=x2)
+    return apply_op("not_equal", a=x1, b=x2)
 
 
 def less(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 < x2`."""
-    return apply("less", a=x1, b=x2)
+    return apply_op("less", a=x1, b=x2)
 
 
 def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 <= x2`."""
-    return apply("less_equal", a=x1, b=x2)
+    return apply_op("less_equal", a=x1, b=x2)
 
 
 def greater(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 > x2`."""
-    return apply("greater", a=x1, b=x2)
+    return apply_op("greater", a=x1, b=x2)
 
 
 def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 >= x2`."""
-    return apply("greater_equal", a=x1, b=x2)
+    return apply_op("greater_equal", a=x1, b=x2)
 
 
 def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether both are non-zero."""
-    return apply("logical_and", a=x1, b=x2)
+    return apply_op("logical_and", a=x1, b=x2)
 
 
 def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether either is non-zero."""
-    return apply("logical_or", a=x1, b=x2)
+    return apply_op("logical_or", a=x1, b=x2)
 
 
 def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether exactly one is non-zero."""
-    return apply("logical_xor", a=x1, b=x2)
+    return apply_op("logical_xor", a=x1, b=x2)
 
 
-@one_call
+@single_rpc
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the bool `condition` holds, else `x2`."""
     if isinstance(x1, bool | np.bool_) and isinstance(x2, bool | np.bool_):
         # The server takes two scalars for numbers, so a bool tensor stands in for the first.
-        condition = current().operand(condition)
+        condition = current_graph().as_value(condition)
         x1 = condition if x1 else logical_not(condition)
-    return apply("where", condition=condition, a=x1, b=x2)
+    return apply_op("where", condition=condition, a=x1, b=x2)
 
 
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`minimum(maximum(x, min), max)`, leaving out a bound that is None."""
-    return apply("clip", input=x, min=min, max=max)
+    return apply_op("clip", input=x, min=min, max=max)

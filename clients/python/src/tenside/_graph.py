@@ -1,229 +1,214 @@
-"""Records ops, and writes them out as steps.
+"""`Graph`: records ops, and serializes them as protobuf steps.
 
-`Session.program` records a whole function and stores it. Outside it, each op records its few steps
-in a graph of its own, which runs at once. So an op is written once, and is one call.
+Every op records its steps in the active graph. `Session.program` records a whole function in one
+graph and stores it. Outside a trace, each op gets a graph of its own, which is run immediately. So
+one implementation of an op serves both eager calls and tracing.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, cast
 
 from tenside._arrays import HostTensor, as_array, encode_array
-from tenside._context import entered, recording
-from tenside._errors import InvalidArgument, TraceError
-from tenside._step_errors import clarify_step_error
-from tenside._tensor import Tensor
-from tenside.v1 import service_pb2 as pb
+from tenside._errors import TraceError
+from tenside._session_core import SessionCore
+from tenside._value import V, Value
 from tenside.v1.step_pb2 import Step
-
-if TYPE_CHECKING:
-    from tenside._session import Session
-
-P = ParamSpec("P")
-R = TypeVar("R", bound="Tensor | tuple[Tensor, ...]")
 
 
 @dataclasses.dataclass
 class _Node:
+    """One recorded step. `fields` holds values where the protobuf message will hold their names."""
+
     op: str
     fields: dict[str, Any]
-    outputs: list[Tensor]
+    outputs: Sequence[Value]
 
-    def step(self, name_of: Callable[[Tensor], str]) -> Step:
-        op: dict[str, Any] = {self.op: _named(self.fields, name_of)}
+    def to_step(self, name_of: Callable[[Value], str]) -> Step:
+        op: dict[str, Any] = {self.op: _with_names(self.fields, name_of)}
         return Step(outputs=[name_of(output) for output in self.outputs], **op)
 
 
 @dataclasses.dataclass
-class Written:
-    """A graph's steps, the names that its inputs got, and the stored tensors that it reads."""
+class SerializedGraph:
+    """A graph in the form that a Run or RegisterProgram request needs."""
 
     steps: list[Step]
-    inputs: dict[Tensor, str]
-    stored: list[Tensor]
+    # The names of the graph's inputs, in the order in which they were added.
+    input_names: list[str]
+    # The arrays to send with an eager call, by input name.
+    input_data: dict[str, HostTensor]
+    # The tensors on the server that the steps read.
+    stored_tensors: list[Value]
 
 
-class Graph:
-    """Ops in the order of their calls. Values get their names only when it is written out."""
+class Graph(Generic[V]):
+    """A list of ops in the order of their calls. Values are named only when it is serialized.
 
-    def __init__(self, session: Session | None = None, *, tracing: bool = False) -> None:
+    `value_type` is the class of the symbolic values that the graph creates. `session` and `device`
+    say where an eager graph runs; if they are None, its operands decide.
+    """
+
+    def __init__(
+        self, value_type: type[V], session: SessionCore | None = None, *, tracing: bool = False
+    ) -> None:
+        self.value_type = value_type
         self.session = session
         self.tracing = tracing
         self.device: str | None = None
+        self._clear()
+
+    def _clear(self) -> None:
         self._nodes: list[_Node] = []
-        self._inputs: dict[Tensor, str] = {}
-        self._sent: dict[Tensor, HostTensor] = {}
-        self._embedded: dict[tuple[Any, ...], Tensor] = {}
-        self._labels: dict[Tensor, str] = {}
+        self._input_names: dict[Value, str] = {}
+        self._input_data: dict[Value, HostTensor] = {}
+        self._constants: dict[tuple[Any, ...], V] = {}
+        self._labels: dict[Value, str] = {}
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Records this thread's ops. Afterwards the graph holds no tensor back from release."""
-        token = recording.set(self)
+    def activate(self) -> Iterator[None]:
+        """Makes this the graph in which this thread's ops are recorded.
+
+        On exit the graph is emptied, so that it does not keep any tensor from being released.
+        """
+        token = active_graph.set(self)
         try:
             yield
         finally:
-            recording.reset(token)
-            self._nodes, self._inputs, self._sent, self._embedded = [], {}, {}, {}
-            self._labels = {}
+            active_graph.reset(token)
+            self._clear()
 
-    def input(self, name: str) -> Tensor:
-        """A value that comes with the call, named `name` unless that would hide a tensor."""
-        value = Tensor._traced(self)
-        self._inputs[value] = name
+    def add_input(self, name: str) -> V:
+        """Adds an input. It is called `name`, unless that would shadow a tensor that is read."""
+        value = self.value_type._symbolic(self)
+        self._input_names[value] = name
         return value
 
-    def operand(self, value: object) -> Tensor:
-        """A tensor as it is, and an array as a value of this graph."""
-        if isinstance(value, Tensor):
-            if value._graph not in (None, self):
+    def as_value(self, operand: object) -> V:
+        """Returns a tensor unchanged, and adds an array, a list or a number to the graph.
+
+        That becomes an input of an eager graph, and an embedded constant of a traced one.
+        """
+        if isinstance(operand, Value):
+            if operand._graph not in (None, self):
                 raise TraceError("a traced tensor was used outside the program that made it")
-            return value
-        elements = encode_array(as_array(value))
+            return cast(V, operand)
+        data = encode_array(as_array(operand))
         if not self.tracing:
-            sent = self.input(f"input{len(self._inputs)}")
-            self._sent[sent] = elements
-            return sent
-        fields = elements.proto_fields()
+            value = self.add_input(f"input{len(self._input_names)}")
+            self._input_data[value] = data
+            return value
+        fields = data.proto_fields()
         key = tuple(fields.values())
-        if key not in self._embedded:
-            self._embedded[key] = self.add("create", fields, 1)[0]
-        return self._embedded[key]
+        if key not in self._constants:
+            self._constants[key] = self.add_node("create", fields, 1)[0]
+        return self._constants[key]
 
-    def add(self, op: str, fields: dict[str, Any], count: int) -> list[Tensor]:
-        """Records a step with `count` outputs. `fields` has tensors where the step has names."""
-        node = _Node(op, fields, [Tensor._traced(self) for _ in range(count)])
+    def add_node(self, op: str, fields: dict[str, Any], output_count: int) -> list[V]:
+        """Records a step and returns its outputs. `fields` has values where the step has names."""
+        outputs = [self.value_type._symbolic(self) for _ in range(output_count)]
+        node = _Node(op, fields, outputs)
         if self.tracing:
-            node.step(lambda _: "")  # An attribute of the wrong type fails at its own line.
+            # Build the step once now, so that a bad attribute raises at the line that passed it.
+            node.to_step(lambda _: "")
         self._nodes.append(node)
-        return node.outputs
+        return outputs
 
-    def label(self, value: Tensor, label: str) -> None:
-        """Starts the name of a value that is no result, to say what its step is for."""
+    def label(self, value: Value, label: str) -> None:
+        """Makes an intermediate value's name start with `label`, for use in error messages."""
         self._labels[value] = label
 
-    def write(self, results: Mapping[str, Tensor]) -> Written:
-        """The steps that `results` need, with names that hide no tensor that they read."""
+    def serialize(self, results: Mapping[str, Value]) -> SerializedGraph:
+        """Returns the steps that `results` depend on. No name in them shadows a tensor in use."""
         needed = dict.fromkeys(results.values())
         nodes = []
         for node in reversed(self._nodes):
             if any(output in needed for output in node.outputs):
                 nodes.append(node)
-                needed.update(dict.fromkeys(_tensors(node.fields)))
+                needed.update(dict.fromkeys(_values_in(node.fields)))
         nodes.reverse()
 
-        stored = [value for value in needed if value._graph is None]
-        names = _Names(stored, self._labels)
-        inputs = {value: names.give(value, name) for value, name in self._inputs.items()}
-        # A result that has a name already, or whose name is in use, is named by a view at the end.
-        # The first view of each pair reads its value before any of the second ones can hide it.
-        reads, renames = [], []
+        stored_tensors = [value for value in needed if value._graph is None]
+        names = _NameTable(stored_tensors, self._labels)
+        input_names = [names.assign_unique(x, name) for x, name in self._input_names.items()]
+        # A result cannot take its name directly if its value is already named or the name is taken.
+        # It then goes through two views (slices without ranges) at the end: to a temporary, and to
+        # its name. All temporaries come first, so no value is shadowed before it has been read.
+        to_temporaries = []
+        to_results = []
         for name, value in results.items():
-            if names.is_free(value, name):
-                names.give(value, name)
+            if names.can_assign(value, name):
+                names.assign(value, name)
             else:
-                held, result = Tensor._traced(self), Tensor._traced(self)
-                names.impose(result, name)
-                reads.append(_Node("slice", {"input": value}, [held]))
-                renames.append(_Node("slice", {"input": held}, [result]))
-        return Written([node.step(names.of) for node in nodes + reads + renames], inputs, stored)
-
-    def run(self, results: list[Tensor]) -> list[Tensor]:
-        """Runs the graph in one call, and keeps `results` under generated names."""
-        named = {f"result{index}": value for index, value in enumerate(results)}
-        written = self.write(named)
-        session = self.session or _session_of(written.stored)
-        for tensor in written.stored:
-            session._name_of(tensor)
-        request = pb.RunRequest(
-            steps=written.steps, keep=dict.fromkeys(named, ""), device=self.device
-        )
-        inputs = {written.inputs[value]: elements for value, elements in self._sent.items()}
-        try:
-            response = session._run_beside(written.stored, request, inputs)
-        except InvalidArgument as error:
-            raise clarify_step_error(error, lambda: written.steps) from None
-        return [Tensor._generated(session, response.tensors[name]) for name in named]
+                temporary = Value._symbolic(self)
+                result = Value._symbolic(self)
+                names.assign(result, name)
+                to_temporaries.append(_Node("slice", {"input": value}, [temporary]))
+                to_results.append(_Node("slice", {"input": temporary}, [result]))
+        steps = [node.to_step(names.name_of) for node in nodes + to_temporaries + to_results]
+        input_data = {names.name_of(value): data for value, data in self._input_data.items()}
+        return SerializedGraph(steps, input_names, input_data, stored_tensors)
 
 
-def one_call(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes all the steps of an op one call, or part of the graph that is being recorded."""
-
-    @functools.wraps(function)
-    def op(*args: P.args, **kwargs: P.kwargs) -> R:
-        if recording.get() is not None:
-            return function(*args, **kwargs)
-        graph = Graph()
-        with graph.active():
-            result: Tensor | tuple[Tensor, ...] = function(*args, **kwargs)
-            if isinstance(result, Tensor):
-                return cast(R, graph.run([result])[0])
-            return cast(R, tuple(graph.run(list(result))))
-
-    return op
+# The graph in which this thread's ops are being recorded, if any.
+active_graph: ContextVar[Graph[Any] | None] = ContextVar("tenside.active_graph", default=None)
 
 
-def current() -> Graph:
-    """The graph that `one_call` or a trace is recording."""
-    return cast(Graph, recording.get())
+def is_tracing() -> bool:
+    """Whether this thread is inside `Session.program`."""
+    graph = active_graph.get()
+    return graph is not None and graph.tracing
 
 
-def _session_of(stored: list[Tensor]) -> Session:
-    """Where an op runs. Any session can read a shared tensor, so those have the last say."""
-    if stored:
-        return min(stored, key=lambda tensor: tensor._name.startswith("shared/"))._session
-    if entered.get():
-        return entered.get()[-1]
-    raise InvalidArgument(
-        "this op has no tensor to say which session it is for: call it inside "
-        "`with client.session()` on this thread, or pass a tensor or `session=`",
-        "SESSION_REQUIRED",
-    )
+class _NameTable:
+    """Assigns a name to each value of a graph."""
 
-
-class _Names:
-    """Gives each value of a graph a name of its own."""
-
-    def __init__(self, stored: list[Tensor], labels: Mapping[Tensor, str]) -> None:
+    def __init__(self, stored_tensors: list[Value], labels: Mapping[Value, str]) -> None:
         self._labels = labels
-        self._given = {tensor: tensor._name for tensor in stored}
-        self._taken = set(self._given.values())
+        self._names = {tensor: tensor._name for tensor in stored_tensors}
+        self._taken = set(self._names.values())
 
-    def is_free(self, value: Tensor, name: str) -> bool:
-        return value not in self._given and name not in self._taken
+    def can_assign(self, value: Value, name: str) -> bool:
+        """Whether `value` has no name yet and no other value has `name`."""
+        return value not in self._names and name not in self._taken
 
-    def impose(self, value: Tensor, name: str) -> None:
-        self._given[value] = name
+    def assign(self, value: Value, name: str) -> None:
+        """Gives `value` exactly this name, even if that shadows another value."""
+        self._names[value] = name
         self._taken.add(name)
 
-    def give(self, value: Tensor, name: str) -> str:
+    def assign_unique(self, value: Value, name: str) -> str:
+        """Gives `value` this name, with underscores appended until it is unique."""
         while name in self._taken:
             name += "_"
-        self.impose(value, name)
+        self.assign(value, name)
         return name
 
-    def of(self, value: Tensor) -> str:
-        start = f"{self._labels[value]}:" if value in self._labels else "t"
-        return self._given.get(value) or self.give(value, f"{start}{len(self._given)}")
+    def name_of(self, value: Value) -> str:
+        """Returns the name of `value`, and makes one up if it has none yet."""
+        prefix = f"{self._labels[value]}:" if value in self._labels else "t"
+        return self._names.get(value) or self.assign_unique(value, f"{prefix}{len(self._names)}")
 
 
-def _tensors(field: object) -> Iterator[Tensor]:
-    if isinstance(field, Tensor):
+def _values_in(field: object) -> Iterator[Value]:
+    """Yields every value in a node's field, at any depth."""
+    if isinstance(field, Value):
         yield field
     elif isinstance(field, dict | list):
         for item in field.values() if isinstance(field, dict) else field:
-            yield from _tensors(item)
+            yield from _values_in(item)
 
 
-def _named(field: object, name_of: Callable[[Tensor], str]) -> object:
-    if isinstance(field, Tensor):
+def _with_names(field: object, name_of: Callable[[Value], str]) -> object:
+    """Returns a copy of a node's field in which every value is replaced by its name."""
+    if isinstance(field, Value):
         return name_of(field)
     if isinstance(field, dict):
-        return {key: _named(item, name_of) for key, item in field.items()}
+        return {key: _with_names(item, name_of) for key, item in field.items()}
     if isinstance(field, list):
-        return [_named(item, name_of) for item in field]
+        return [_with_names(item, name_of) for item in field]
     return field

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument, unsupported
-from tenside._graph import one_call
-from tenside._steps import apply, apply_many
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_multi_output_op,
+    apply_op,
+    single_rpc,
+)
 
 
 def is_empty(axes: object) -> bool:
@@ -24,27 +28,31 @@ def of_rank(x: Operand, rank: int) -> Tensor:
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:
     """A view whose axis i is axis `axes[i]` of `x`."""
     axes = tuple(axes)
-    return apply("transpose", input=x, axes=axes) if axes else broadcast_to(x, ())
+    return apply_op("transpose", input=x, axes=axes) if axes else broadcast_to(x, ())
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:
     """A view with the last two axes swapped."""
-    return apply("transpose", input=x)
+    return apply_op("transpose", input=x)
 
 
 def broadcast_to(x: Operand, /, shape: Sequence[int]) -> Tensor:
     """A view that repeats axes of size 1."""
-    return apply("broadcast_to", input=x, shape=shape)
+    return apply_op("broadcast_to", input=x, shape=shape)
 
 
 def squeeze(x: Operand, /, axis: int | Sequence[int] | None = None) -> Tensor:
     """A view without these axes of size 1, or without all of them."""
-    return apply("slice", input=x) if is_empty(axis) else apply("squeeze", input=x, axes=axis)
+    return apply_op("slice", input=x) if is_empty(axis) else apply_op("squeeze", input=x, axes=axis)
 
 
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
     """A view with new axes of size 1, at these places in the result."""
-    return apply("slice", input=x) if is_empty(axis) else apply("expand_dims", input=x, axes=axis)
+    return (
+        apply_op("slice", input=x)
+        if is_empty(axis)
+        else apply_op("expand_dims", input=x, axes=axis)
+    )
 
 
 def split(
@@ -57,50 +65,50 @@ def split(
     count = parts if sizes is None else len(sizes)
     if count is None or count < 1 or (parts is not None and sizes is not None):
         raise InvalidArgument("split takes either parts or sizes, 1 or more", "INVALID_ATTRIBUTE")
-    return apply_many("split", count, input=x, axis=axis, sizes=sizes)
+    return apply_multi_output_op("split", count, input=x, axis=axis, sizes=sizes)
 
 
 def as_strided(
     x: Operand, /, shape: Sequence[int], strides: Sequence[int], offset: int = 0
 ) -> Tensor:
     """A view inside the span of `x`. `strides` and `offset` count elements, not bytes."""
-    return apply("as_strided", input=x, shape=shape, strides=strides, offset=offset)
+    return apply_op("as_strided", input=x, shape=shape, strides=strides, offset=offset)
 
 
 def bitcast(x: Operand, dtype: DtypeLike, /) -> Tensor:
     """A view of the same bytes as `dtype`. The last axis changes size to fit."""
-    return apply("bitcast", input=x, dtype=dtype)
+    return apply_op("bitcast", input=x, dtype=dtype)
 
 
-@one_call
+@single_rpc
 def reshape(x: Operand, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
     """The same elements in `shape`, in which one size may be -1. A view where strides allow."""
     if copy is False:
         raise unsupported("reshape with copy=False")
-    return apply("reshape", input=apply("copy", input=x) if copy else x, shape=shape)
+    return apply_op("reshape", input=apply_op("copy", input=x) if copy else x, shape=shape)
 
 
 def flatten(x: Operand, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
     """Merges the axes from `start_axis` to `end_axis`, both included."""
-    return apply("flatten", input=x, start_axis=start_axis, end_axis=end_axis)
+    return apply_op("flatten", input=x, start_axis=start_axis, end_axis=end_axis)
 
 
 def unflatten(x: Operand, /, axis: int, sizes: Sequence[int]) -> Tensor:
     """Splits an axis into axes of these `sizes`, of which one may be -1."""
-    return apply("unflatten", input=x, axis=axis, sizes=sizes)
+    return apply_op("unflatten", input=x, axis=axis, sizes=sizes)
 
 
 def contiguous(x: Operand, /) -> Tensor:
     """`x` if its elements lie in row-major order with no gaps, else a copy in which they do."""
-    return apply("contiguous", input=x)
+    return apply_op("contiguous", input=x)
 
 
 def copy(x: Operand, /) -> Tensor:
     """A contiguous copy, which does not keep the storage of `x` alive."""
-    return apply("copy", input=x)
+    return apply_op("copy", input=x)
 
 
-@one_call
+@single_rpc
 def astype(
     x: Operand,
     dtype: DtypeLike,
@@ -114,38 +122,38 @@ def astype(
 
     Tensors are immutable, so the result is independent of `x` whichever `copy` is.
     """
-    result = apply("to_dtype", input=x, dtype=dtype, saturate=saturate)
+    result = apply_op("to_dtype", input=x, dtype=dtype, saturate=saturate)
     return result if device is None else to_device(result, device)
 
 
 def to_device(x: Operand, device: str, /) -> Tensor:
     """The same elements on `device`."""
-    return apply("to_device", input=x, device=device)
+    return apply_op("to_device", input=x, device=device)
 
 
-@one_call
+@single_rpc
 def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
     """Joins tensors along an axis that they have; with None, after flattening them."""
     if axis is None:
         arrays = [reshape(x, -1) for x in arrays]
-    return apply("concat", inputs=arrays, axis=axis)
+    return apply_op("concat", inputs=arrays, axis=axis)
 
 
 def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
-    return apply("stack", inputs=arrays, axis=axis)
+    return apply_op("stack", inputs=arrays, axis=axis)
 
 
 def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:
     """Repeats `x` so often along each of the last axes."""
-    return apply("tile", input=x, repetitions=repetitions)
+    return apply_op("tile", input=x, repetitions=repetitions)
 
 
 def tril(x: Operand, /, *, k: int = 0) -> Tensor:
     """Zeroes what lies above diagonal `k` of the last two axes."""
-    return apply("tril", input=x, diagonal=k)
+    return apply_op("tril", input=x, diagonal=k)
 
 
 def triu(x: Operand, /, *, k: int = 0) -> Tensor:
     """Zeroes what lies below diagonal `k` of the last two axes."""
-    return apply("triu", input=x, diagonal=k)
+    return apply_op("triu", input=x, diagonal=k)

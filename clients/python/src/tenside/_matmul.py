@@ -5,8 +5,12 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypeAlias
 
 from tenside._dtypes import DtypeLike
-from tenside._steps import apply, apply_many
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_multi_output_op,
+    apply_op,
+)
 
 Precision: TypeAlias = Literal["full", "fast"]
 
@@ -28,7 +32,7 @@ def matmul(
     `x2` may be of any float, small-float or block dtype, or of i8 with `b_scales`, one for each
     column of the result. `precision="fast"` lets the server round `x1` where that is faster.
     """
-    return apply(
+    return apply_op(
         "matmul",
         a=x1,
         b=x2,
@@ -50,4 +54,4 @@ class QuantizedRows(NamedTuple):
 
 def quantize_rows(x: Operand, /) -> QuantizedRows:
     """Rounds weights to i8, with an f32 scale for each index of the first axis."""
-    return QuantizedRows(*apply_many("quantize_rows", 2, input=x))
+    return QuantizedRows(*apply_multi_output_op("quantize_rows", 2, input=x))

@@ -8,23 +8,27 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument
-from tenside._graph import one_call
 from tenside._manipulation import astype, expand_dims, is_empty, of_rank
-from tenside._steps import apply, apply_many
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_multi_output_op,
+    apply_op,
+    single_rpc,
+)
 
 Axes: TypeAlias = "int | Sequence[int] | None"
 
 
-@one_call
+@single_rpc
 def _reduce(
     op: str, x: Operand, axis: Axes, keepdims: bool, dtype: DtypeLike | None = None, **rest: float
 ) -> Tensor:
     if is_empty(axis):
         x, axis, keepdims = expand_dims(x, -1), -1, False
     if dtype is None:
-        return apply(op, input=x, axes=axis, keepdims=keepdims, **rest)
-    return astype(apply(op, input=astype(x, dtype), axes=axis, keepdims=keepdims, **rest), dtype)
+        return apply_op(op, input=x, axes=axis, keepdims=keepdims, **rest)
+    return astype(apply_op(op, input=astype(x, dtype), axes=axis, keepdims=keepdims, **rest), dtype)
 
 
 def sum(
@@ -82,15 +86,15 @@ def vector_norm(
 
 def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first largest element, or of the first NaN."""
-    return apply("argmax", input=x, axis=axis, keepdims=keepdims)
+    return apply_op("argmax", input=x, axis=axis, keepdims=keepdims)
 
 
 def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first smallest element, or of the first NaN."""
-    return apply("argmin", input=x, axis=axis, keepdims=keepdims)
+    return apply_op("argmin", input=x, axis=axis, keepdims=keepdims)
 
 
-@one_call
+@single_rpc
 def cumulative_sum(
     x: Operand,
     /,
@@ -102,9 +106,9 @@ def cumulative_sum(
     """Running sums, from 0 with `include_initial`. Only a vector needs no `axis`."""
     if axis is None:
         x, axis = of_rank(x, 1), 0
-    sums = apply("cumulative_sum", input=x if dtype is None else astype(x, dtype), axis=axis)
+    sums = apply_op("cumulative_sum", input=x if dtype is None else astype(x, dtype), axis=axis)
     if include_initial:
-        sums = apply("pad", input=sums, borders=[{"axis": axis, "before": 1}])
+        sums = apply_op("pad", input=sums, borders=[{"axis": axis, "before": 1}])
     return sums if dtype is None else astype(sums, dtype)
 
 
@@ -131,16 +135,18 @@ def top_k(
     if mode not in ("largest", "smallest"):
         raise InvalidArgument(f"mode is {mode!r}, not largest or smallest", "INVALID_ATTRIBUTE")
     axis, smallest = operator.index(axis), mode == "smallest"
-    return TopK(*apply_many("top_k", 2, input=x, k=k, axis=axis, smallest=smallest, mask=mask))
+    return TopK(
+        *apply_multi_output_op("top_k", 2, input=x, k=k, axis=axis, smallest=smallest, mask=mask)
+    )
 
 
 def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The elements in order, with NaN as the largest. It is stable even if it need not be."""
-    return apply("sort", input=x, axis=operator.index(axis), descending=descending)
+    return apply_op("sort", input=x, axis=operator.index(axis), descending=descending)
 
 
 def argsort(
     x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """The indices that `sort` would take the elements from."""
-    return apply("argsort", input=x, axis=operator.index(axis), descending=descending)
+    return apply_op("argsort", input=x, axis=operator.index(axis), descending=descending)

@@ -1,4 +1,4 @@
-"""Turns an op's Python arguments into the fields of its step, as the proto's own types direct."""
+"""Converts an op's Python arguments to the fields of its step, using the protobuf descriptors."""
 
 from __future__ import annotations
 
@@ -10,26 +10,31 @@ import numpy as np
 
 from tenside._dtypes import to_wire
 from tenside._errors import InvalidArgument, TraceError, unsupported
-from tenside._graph import current, one_call
-from tenside._tensor import Tensor
-from tenside._traced import Size, TracedDtype, TracedShape
+from tenside._graph import Graph
+from tenside._placeholders import TracedDtype, TracedShape, TracedSize
+from tenside._value import V
 from tenside.v1.step_pb2 import Step
 
 
-def apply(op: str, /, **arguments: object) -> Tensor:
-    """Runs or records the op that `Step` calls `op`. An argument that is None is left unset."""
-    return apply_many(op, 1, **arguments)[0]
+def record_op(graph: Graph[V], op: str, /, **arguments: object) -> V:
+    """Adds a step to `graph` and returns its output.
+
+    `op` is the name of a field of `Step`, and `arguments` fill that field's message. An argument
+    that is None is left unset.
+    """
+    return record_multi_output_op(graph, op, 1, **arguments)[0]
 
 
-@one_call
-def apply_many(op: str, count: int, /, **arguments: object) -> tuple[Tensor, ...]:
-    """`apply`, for an op with `count` outputs."""
+def record_multi_output_op(
+    graph: Graph[V], op: str, output_count: int, /, **arguments: object
+) -> list[V]:
+    """Like `record_op`, for an op with `output_count` outputs."""
     message = Step.DESCRIPTOR.fields_by_name[op].message_type
-    return tuple(current().add(op, _fields(message, arguments), count))
+    return graph.add_node(op, _convert_message(graph, message, arguments), output_count)
 
 
 def as_number(value: object) -> int | float | None:
-    """A Python or NumPy scalar as a Python number, and None for anything else."""
+    """Converts a Python or NumPy scalar to a Python number. Returns None for anything else."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, int):
@@ -37,73 +42,84 @@ def as_number(value: object) -> int | float | None:
     return value if isinstance(value, float) else None
 
 
-def _fields(message: Any, arguments: Mapping[str, object]) -> dict[str, Any]:
-    known = message.fields_by_name
+def _convert_message(
+    graph: Graph[V], message: Any, arguments: Mapping[str, object]
+) -> dict[str, Any]:
+    """Converts `arguments` to the fields of the message that the descriptor `message` describes.
+
+    Some arguments have several fields, and the Python type chooses among them:
+
+    - An operand `a` may be a tensor (`a`), a float (`a_value`) or an integer (`a_int_value`).
+    - A number `fill` may be a float (`fill`) or an integer (`int_fill`).
+    - A traced shape or dtype is passed as the tensor that it came from (`like`).
+    """
+    descriptors = message.fields_by_name
     fields: dict[str, Any] = {}
     for name, value in arguments.items():
         if value is None:
             continue
-        takes_scalar = f"{name}_value" in known
-        if (isinstance(value, TracedShape) and "like" in known) or (
+        takes_scalar = f"{name}_value" in descriptors
+        if (isinstance(value, TracedShape) and "like" in descriptors) or (
             isinstance(value, TracedDtype) and message.name == "ToDtype"
         ):
-            fields["like"] = current().operand(value.tensor)
-        elif takes_scalar and isinstance(value, Size):
-            fields[name] = current().operand(value.value)
+            fields["like"] = graph.as_value(value.tensor)
+        elif takes_scalar and isinstance(value, TracedSize):
+            fields[name] = graph.as_value(value.value)
         elif takes_scalar and (number := as_number(value)) is not None:
             if _needs_u64(number):
-                fields[name] = current().operand(np.array(number, np.uint64))
+                fields[name] = graph.as_value(np.array(number, np.uint64))
             else:
                 fields[f"{name}_int_value" if _is_i64(number) else f"{name}_value"] = number
-        elif f"int_{name}" in known:
-            number = _attribute(name, value)
+        elif f"int_{name}" in descriptors:
+            number = _require_number(name, value)
             if _needs_u64(number):
                 raise unsupported(f"{name}={number}, which neither an i64 nor a double can hold")
             fields[f"int_{name}" if _is_i64(number) else name] = number
-        elif _is_repeated(known[name]):
+        elif _is_repeated(descriptors[name]):
             items: Any = [value] if as_number(value) is not None else value
-            fields[name] = [_field(known[name], item) for item in items]
+            fields[name] = [_convert_field(graph, descriptors[name], item) for item in items]
         else:
-            fields[name] = _field(known[name], value)
+            fields[name] = _convert_field(graph, descriptors[name], value)
     return fields
 
 
 def _is_repeated(field: Any) -> bool:
-    # `label` and `is_repeated` are each missing from some of the protobuf releases in use.
+    # Some supported releases of protobuf lack `field.label`, and others lack `field.is_repeated`.
     return isinstance(field.default_value, list)
 
 
-def _field(field: Any, value: Any) -> object:
+def _convert_field(graph: Graph[V], field: Any, value: Any) -> object:
     if field.message_type:
-        return _fields(field.message_type, value)
+        return _convert_message(graph, field.message_type, value)
     if field.enum_type:
-        return to_wire(value) if field.enum_type.name == "Dtype" else _choice(field, value)
+        return to_wire(value) if field.enum_type.name == "Dtype" else _enum_number(field, value)
     if field.type == field.TYPE_STRING:
-        return value if field.name == "device" else current().operand(value)
+        # Every string field of an op, except `device`, is the name of a tensor.
+        return value if field.name == "device" else graph.as_value(value)
     if field.type == field.TYPE_BOOL:
         return bool(value)
     if field.type == field.TYPE_DOUBLE:
-        return _attribute(field.name, value)
+        return _require_number(field.name, value)
     return operator.index(value)
 
 
-def _attribute(name: str, value: object) -> int | float:
-    if isinstance(value, Size):
-        raise TraceError(f"{name} is fixed when a program is traced, and a traced size is not")
+def _require_number(name: str, value: object) -> int | float:
+    if isinstance(value, TracedSize):
+        raise TraceError(f"{name} must be a constant, but a traced size is known only at run time")
     number = as_number(value)
     if number is None:
-        raise TypeError(f"{name} is a number, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return number
 
 
-def _choice(field: Any, word: str) -> int:
-    """The enum value that Python spells without its prefix: "fast" for PRECISION_FAST."""
+def _enum_number(field: Any, word: str) -> int:
+    """Finds an enum value by its lower-case name without the prefix: "fast" for PRECISION_FAST."""
     unspecified, *values = field.enum_type.values
     prefix = unspecified.name.removesuffix("UNSPECIFIED")
     choices = {value.name.removeprefix(prefix).lower(): value.number for value in values}
     if word not in choices:
         raise InvalidArgument(
-            f"{field.name} is {word!r}, not one of {', '.join(choices)}", "INVALID_ATTRIBUTE"
+            f"{field.name} must be one of {', '.join(choices)}, not {word!r}", "INVALID_ATTRIBUTE"
         )
     return int(choices[word])
 
@@ -113,4 +129,5 @@ def _is_i64(number: float) -> bool:
 
 
 def _needs_u64(number: float) -> bool:
+    """Whether `number` fits exactly in a u64, but in neither an i64 nor a double."""
     return isinstance(number, int) and 2**63 <= number < 2**64 and float(number) != number

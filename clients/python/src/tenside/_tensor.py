@@ -1,29 +1,32 @@
-"""`Tensor`: a reference to a tensor on the server, or to a value of a program being traced."""
+"""`Tensor`, and `apply_op`, through which its operators and the op functions produce tensors."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, cast
+from typing import Any, NoReturn, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
 
-import tenside as ts
-from tenside import _dlpack, _repr, _transfer
 from tenside._arrays import Array, Bytes, byte_view, decode_array
-from tenside._context import is_tracing
+from tenside._bool_operators import record_and, record_not, record_or, record_xor
+from tenside._dlpack import CPU_DEVICE, check_exportable, to_capsule
 from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
+from tenside._eager import run_graph
 from tenside._errors import InvalidArgument, TraceError
-from tenside._traced import Size, TracedDtype, TracedShape
-from tenside._transfer import Progress
-from tenside.v1 import service_pb2 as pb
+from tenside._graph import Graph, active_graph, is_tracing
+from tenside._placeholders import TracedDtype, TracedShape, TracedSize
+from tenside._repr import format_tensor
+from tenside._steps import record_multi_output_op
+from tenside._subscripts import record_subscript
+from tenside._transfer import Progress, download
+from tenside._value import Value
 from tenside.v1.tensor_pb2 import TensorHandle
 
-if TYPE_CHECKING:
-    from tenside._graph import Graph
-    from tenside._lease import OwnedName
-    from tenside._session import Session
+P = ParamSpec("P")
+R = TypeVar("R", bound="Tensor | tuple[Tensor, ...]")
 
 
 class SupportsDLPack(Protocol):
@@ -35,172 +38,197 @@ class SupportsDLPack(Protocol):
 Operand: TypeAlias = "Tensor | npt.ArrayLike | SupportsDLPack"
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+def single_rpc(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorates an op so that all the steps that it records are sent in one call.
+
+    Inside a trace or another such op, the steps are added to the graph that is already active.
+    """
+
+    @functools.wraps(function)
+    def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        if active_graph.get() is not None:
+            return function(*args, **kwargs)
+        graph = Graph(Tensor)
+        with graph.activate():
+            result: Tensor | tuple[Tensor, ...] = function(*args, **kwargs)
+            if isinstance(result, Tensor):
+                return cast(R, run_graph(graph, [result])[0])
+            return cast(R, tuple(run_graph(graph, result)))
+
+    return op
+
+
+def current_graph() -> Graph[Tensor]:
+    """The active graph. Call this only inside a `single_rpc` function or a trace."""
+    return cast("Graph[Tensor]", active_graph.get())
+
+
+def apply_op(op: str, /, **arguments: object) -> Tensor:
+    """Runs an op, or records it if a graph is active. The arguments are as for `record_op`."""
+    return apply_multi_output_op(op, 1, **arguments)[0]
+
+
+@single_rpc
+def apply_multi_output_op(op: str, output_count: int, /, **arguments: object) -> tuple[Tensor, ...]:
+    """Like `apply_op`, for an op with `output_count` outputs."""
+    return tuple(record_multi_output_op(current_graph(), op, output_count, **arguments))
+
+
+@single_rpc
+def _apply_steps(record: Callable[..., Tensor], /, *operands: object) -> Tensor:
+    """Like `apply_op`, for the several steps that `record(graph, *operands)` adds to a graph."""
+    return record(current_graph(), *operands)
+
+
+def _is_operand(value: object) -> bool:
+    types = (Tensor, TracedSize, int, float, list, tuple, np.generic)
+    return isinstance(value, types) or hasattr(value, "__dlpack__")
+
+
+def _binary_operator(
+    op: str, *, reflected: bool = False, **attributes: object
+) -> Callable[[Tensor, Operand], Tensor]:
+    """Builds a method such as `__add__`, or with `reflected` one such as `__radd__`."""
+
     def method(self: Tensor, other: Operand) -> Tensor:
-        kinds = (Tensor, Size, int, float, list, tuple, np.generic)
-        if not (isinstance(other, kinds) or hasattr(other, "__dlpack__")):
+        if not _is_operand(other):
             return cast(Tensor, NotImplemented)
-        function: Callable[..., Tensor] = getattr(ts, op, None) or getattr(ts._operators, op)
-        return function(other, self) if reflected else function(self, other)
+        a, b = (other, self) if reflected else (self, other)
+        return apply_op(op, a=a, b=b, **attributes)
 
     return method
 
 
-class Tensor:
-    """An immutable tensor on the server. Sessions and ops make these.
+def _bool_operator(record: Callable[..., Tensor]) -> Callable[[Tensor, Operand], Tensor]:
+    """Builds a method such as `__and__`. These ops commute, so it serves as `__rand__` too."""
 
-    One with a generated name is released when Python drops it. One with a chosen name follows that
-    name: each use, and each look at an attribute, sees what the name is bound to then.
+    def method(self: Tensor, other: Operand) -> Tensor:
+        if not _is_operand(other):
+            return cast(Tensor, NotImplemented)
+        return _apply_steps(record, self, other)
+
+    return method
+
+
+class Tensor(Value):
+    """A reference to an immutable tensor on the server. Sessions and ops create these.
+
+    A tensor with a generated name is released when Python drops it. A tensor with a chosen name
+    follows that name: each op and each attribute access sees what the name is bound to at the time.
+    Inside `Session.program`, a tensor may instead stand for a value of the program being traced.
     """
 
-    __slots__ = ("__weakref__", "_claim", "_fixed", "_graph", "_last_device", "_name", "_session")
-    _claim: OwnedName | None
-    _fixed: TensorHandle | None
-    _graph: Graph | None
-    _last_device: str  # Where it was last seen, or empty.
-    _name: str
-    _session: Session
+    __slots__ = ()
 
-    # NumPy then hands `array + tensor` to the tensor, and refuses `np.exp(tensor)`.
+    # Makes NumPy defer `array + tensor` to `Tensor.__radd__`, and reject `np.exp(tensor)`.
     __array_ufunc__ = None
 
     def __init__(self) -> None:
-        raise TypeError("tensors come from Session.upload, Session[name] and the ops")
-
-    @classmethod
-    def _named(cls, session: Session, name: str) -> Tensor:
-        self = cls.__new__(cls)
-        self._session, self._name, self._last_device = session, name, ""
-        self._claim = self._fixed = self._graph = None
-        return self
-
-    @classmethod
-    def _generated(cls, session: Session, handle: TensorHandle) -> Tensor:
-        self = cls._named(session, handle.name)
-        self._claim = session._lease.own(handle.name)
-        # A part of a message keeps the whole alive, with whatever else the call fetched.
-        self._fixed = TensorHandle()
-        self._fixed.CopyFrom(handle)
-        self._last_device = handle.device
-        return self
-
-    @classmethod
-    def _bound(cls, session: Session, asked: str | None, handle: TensorHandle) -> Tensor:
-        self = cls._named(session, asked) if asked else cls._generated(session, handle)
-        self._last_device = handle.device
-        return self
-
-    @classmethod
-    def _traced(cls, graph: Graph) -> Tensor:
-        self = cls.__new__(cls)
-        self._graph, self._name, self._last_device = graph, "", ""
-        self._claim = self._fixed = None
-        return self
+        raise TypeError(
+            "a Tensor cannot be constructed directly: use Session.upload, Session[name] or an op"
+        )
 
     def _is_traced(self) -> bool:
-        """Whether only a run can tell what this is. A chosen name may be rebound before then."""
-        return self._graph is not None or (self._fixed is None and is_tracing())
+        """Whether the shape, dtype and contents are unknown until a program runs.
 
-    def _require_known(self, what: str) -> None:
+        In a trace that includes a tensor with a chosen name, which may be rebound before the run.
+        """
+        return self._graph is not None or (self._cached_handle is None and is_tracing())
+
+    def _require_not_traced(self, what: str) -> None:
         if self._is_traced():
             raise TraceError(f"{what} of a traced tensor is known only when the program runs")
 
-    def _describe(self, what: str) -> TensorHandle:
-        self._require_known(what)
-        return self._fixed or self._look_up()
-
-    def _look_up(self) -> TensorHandle:
-        response = self._session._caller.call("GetTensor", pb.GetTensorRequest(name=self._name))
-        self._last_device = response.tensor.device
-        return cast(TensorHandle, response.tensor)
-
-    @property
-    def name(self) -> str:
-        """What the server calls it."""
-        if self._graph is not None:
-            raise TraceError("a traced tensor has no name on the server")
-        return self._name
+    def _handle_for(self, what: str) -> TensorHandle:
+        """Returns the handle. `what` names the wanted attribute, for the error in a trace."""
+        self._require_not_traced(what)
+        return self._current_handle()
 
     @property
     def handle(self) -> TensorHandle:
-        """All that the server says of it, from one moment: version, offset, bytes and the rest."""
+        """A snapshot of all its metadata on the server: shape, version, size in bytes and so on."""
         handle = TensorHandle()
-        handle.CopyFrom(self._describe("the handle"))
+        handle.CopyFrom(self._handle_for("the handle"))
         return handle
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The axes' lengths. Traced, `shape[i]` works in `arange` and in arithmetic."""
+        """The length of each axis. In a trace, `shape[i]` works in arithmetic and in `arange`."""
         if self._is_traced():
-            return cast("tuple[int, ...]", TracedShape(self))
-        return tuple(self._describe("the shape").shape)
+            return cast("tuple[int, ...]", TracedShape(self, apply_op))
+        return tuple(self._handle_for("the shape").shape)
 
     @property
     def dtype(self) -> Dtype:
-        """The element type. Traced, it works in `astype` and in the functions that create."""
+        """The element type. In a trace, it can be passed to `astype` and to creation functions."""
         if self._is_traced():
             return cast(Dtype, TracedDtype(self))
-        return from_wire(self._describe("the dtype").dtype)
+        return from_wire(self._handle_for("the dtype").dtype)
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The distance between neighbours on each axis, in elements."""
-        return tuple(self._describe("the layout").strides)
+        return tuple(self._handle_for("the layout").strides)
 
     @property
     def device(self) -> str:
-        """Where it lives, such as "cpu"."""
-        return self._describe("the device").device
+        """The device that holds it, such as "cpu"."""
+        return self._handle_for("the device").device
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self._describe("the rank").shape)
+        return len(self._handle_for("the rank").shape)
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self._describe("the size").shape)
+        return math.prod(self._handle_for("the size").shape)
 
     @property
     def T(self) -> Tensor:
-        """The transpose of a matrix. Other ranks are refused."""
-        return ts.permute_dims(self, (1, 0))
+        """The transpose of a matrix. Raises if the rank is not 2."""
+        return apply_op("transpose", input=self, axes=(1, 0))
 
     @property
     def mT(self) -> Tensor:
         """A view with the last two axes swapped."""
-        return ts.matrix_transpose(self)
+        return apply_op("transpose", input=self)
 
     def astype(self, dtype: DtypeLike, *, saturate: bool = False) -> Tensor:
         """Converts the elements, as `tenside.astype` does."""
-        return ts.astype(self, dtype, saturate=saturate)
+        return apply_op("to_dtype", input=self, dtype=dtype, saturate=saturate)
 
     def to_device(self, device: str, /) -> Tensor:
         """The same elements on `device`."""
-        return ts.to_device(self, device)
+        return apply_op("to_device", input=self, device=device)
 
     def numpy(
         self, *, out: Array | None = None, checksum: bool = False, progress: Progress | None = None
     ) -> Array:
-        """Downloads the elements, into `out` if given: a C-contiguous array of this shape and type.
+        """Downloads the elements as a NumPy array.
 
-        With `checksum`, raises `DataLoss` unless they have the SHA-256 that the server gives.
-        `progress(done, total)` is told of the bytes as they come.
+        `out`, if given, is the array to fill. It must be C-contiguous, with this shape and dtype.
+        With `checksum`, raises `DataLoss` unless the bytes match the server's SHA-256.
+        `progress(done, total)` is called with byte counts as the data arrives.
         """
 
         def allocate(handle: TensorHandle) -> Bytes:
-            dtype, shape = from_wire(handle.dtype), tuple(handle.shape)
-            kind = to_numpy(dtype)
+            dtype = from_wire(handle.dtype)
+            shape = tuple(handle.shape)
+            numpy_dtype = to_numpy(dtype)
             if out is not None and not (
-                (out.dtype, out.shape) == (kind, shape) and out.flags.c_contiguous
+                (out.dtype, out.shape) == (numpy_dtype, shape) and out.flags.c_contiguous
                 and out.flags.writeable
             ):  # fmt: skip
                 raise InvalidArgument(
-                    f"out must be a writable C-contiguous {kind} array of shape {shape}",
+                    f"out must be a writable C-contiguous {numpy_dtype} array of shape {shape}",
                     "INVALID_REQUEST",
                 )
-            return _buffer(handle) if out is None or dtype is Dtype.f4e2m1fn else byte_view(out)
+            # 4-bit floats arrive two to a byte, so they cannot be received directly into `out`.
+            if out is None or dtype is Dtype.f4e2m1fn:
+                return _allocate_buffer(handle)
+            return byte_view(out)
 
         handle, data = self._download(allocate, checksum, progress)
         array = decode_array(from_wire(handle.dtype), handle.shape, data)
@@ -212,7 +240,7 @@ class Tensor:
 
     def tobytes(self, *, checksum: bool = False, progress: Progress | None = None) -> bytes:
         """Downloads the elements as little-endian bytes in row-major order, for any dtype."""
-        return self._download(_buffer, checksum, progress)[1].tobytes()
+        return self._download(_allocate_buffer, checksum, progress)[1].tobytes()
 
     def item(self) -> Any:
         """Downloads the only element, as a Python number."""
@@ -220,9 +248,10 @@ class Tensor:
         def allocate(handle: TensorHandle) -> Bytes:
             if math.prod(handle.shape) != 1:
                 raise InvalidArgument(
-                    f"a tensor of shape {tuple(handle.shape)} is not one number", "INVALID_SHAPE"
+                    f"expected a tensor with one element, but its shape is {tuple(handle.shape)}",
+                    "INVALID_SHAPE",
                 )
-            return _buffer(handle)
+            return _allocate_buffer(handle)
 
         handle, data = self._download(allocate)
         return decode_array(from_wire(handle.dtype), (), data).item()
@@ -233,8 +262,8 @@ class Tensor:
         checksum: bool = False,
         progress: Progress | None = None,
     ) -> tuple[TensorHandle, Bytes]:
-        self._require_known("the value")
-        return _transfer.download(self._session._caller, self._name, allocate, checksum, progress)
+        self._require_not_traced("the value")
+        return download(self._session.caller, self._name, allocate, checksum, progress)
 
     def __dlpack__(
         self,
@@ -246,28 +275,30 @@ class Tensor:
     ) -> Any:
         """Downloads the elements into a DLPack capsule, for another library's `from_dlpack`."""
         if copy is False:
-            raise BufferError("a tensor is on the server, so an export is a copy: drop copy=False")
-        if stream is not None or dl_device not in (None, _dlpack.CPU_DEVICE):
-            raise BufferError("an export goes to the CPU's memory: move it to a device from there")
+            raise BufferError(
+                "the tensor is on the server, so an export is a copy: remove copy=False"
+            )
+        if stream is not None or dl_device not in (None, CPU_DEVICE):
+            raise BufferError("a tensor can only be exported to the CPU, without a stream")
 
         def allocate(handle: TensorHandle) -> Bytes:
-            _dlpack.check_exportable(from_wire(handle.dtype))
-            return _buffer(handle)
+            check_exportable(from_wire(handle.dtype))
+            return _allocate_buffer(handle)
 
         handle, data = self._download(allocate)
         dtype = from_wire(handle.dtype)
-        return _dlpack.to_capsule(decode_array(dtype, handle.shape, data), dtype, max_version)
+        return to_capsule(decode_array(dtype, handle.shape, data), dtype, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        """The CPU, where an export arrives from any of the server's devices."""
-        return _dlpack.CPU_DEVICE
+        """Always the CPU, since an export is a download, whichever device holds the tensor."""
+        return CPU_DEVICE
 
     def __getitem__(self, key: object) -> Tensor:
         """Indexes with integers, slices, None, `...` and at most one array of integers."""
-        return ts._indexing.index(self, key)
+        return _apply_steps(record_subscript, self, key)
 
     def __len__(self) -> int:
-        shape = self._describe("the length").shape
+        shape = self._handle_for("the length").shape
         if not shape:
             raise TypeError("a tensor of rank 0 has no length")
         return shape[0]
@@ -285,43 +316,53 @@ class Tensor:
         return float(self.item())
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("NumPy does not download a tensor unasked: call its numpy()")
+        raise TypeError("a Tensor is not converted to a NumPy array implicitly: call its numpy()")
 
     def __repr__(self) -> str:
         """The values as NumPy prints them. Only those that are shown are fetched."""
         if self._graph is not None:
             return "<tenside.Tensor, traced>"
-        return _repr.format_tensor(self._session._caller, self._name, self._fixed)
+        return format_tensor(self._session.caller, self._name, self._cached_handle)
 
     def __neg__(self) -> Tensor:
-        return ts.negative(self)
+        return apply_op("negative", input=self)
 
     def __pos__(self) -> Tensor:
         return self[...]
 
     def __abs__(self) -> Tensor:
-        return ts.abs(self)
+        return apply_op("abs", input=self)
 
     def __invert__(self) -> Tensor:
-        return ts._operators.bool_not(self)
+        return _apply_steps(record_not, self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__ = __rand__ = _operator("bool_and")
-    __or__ = __ror__ = _operator("bool_or")
-    __xor__ = __rxor__ = _operator("bool_xor")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__ = _operator("equal")  # type: ignore[assignment]
-    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __add__ = _binary_operator("add")
+    __radd__ = _binary_operator("add", reflected=True)
+    __sub__ = _binary_operator("subtract")
+    __rsub__ = _binary_operator("subtract", reflected=True)
+    __mul__ = _binary_operator("multiply")
+    __rmul__ = _binary_operator("multiply", reflected=True)
+    __truediv__ = _binary_operator("divide")
+    __rtruediv__ = _binary_operator("divide", reflected=True)
+    __floordiv__ = _binary_operator("floor_divide")
+    __rfloordiv__ = _binary_operator("floor_divide", reflected=True)
+    __mod__ = _binary_operator("remainder")
+    __rmod__ = _binary_operator("remainder", reflected=True)
+    __pow__ = _binary_operator("pow")
+    __rpow__ = _binary_operator("pow", reflected=True)
+    __matmul__ = _binary_operator("matmul", precision="full")
+    __rmatmul__ = _binary_operator("matmul", reflected=True, precision="full")
+    __and__ = __rand__ = _bool_operator(record_and)
+    __or__ = __ror__ = _bool_operator(record_or)
+    __xor__ = __rxor__ = _bool_operator(record_xor)
+    __lt__ = _binary_operator("less")
+    __le__ = _binary_operator("less_equal")
+    __gt__ = _binary_operator("greater")
+    __ge__ = _binary_operator("greater_equal")
+    __eq__ = _binary_operator("equal")  # type: ignore[assignment]
+    __ne__ = _binary_operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
 
-def _buffer(handle: TensorHandle) -> Bytes:
+def _allocate_buffer(handle: TensorHandle) -> Bytes:
     return np.empty(handle.size_bytes, np.uint8)

@@ -10,65 +10,69 @@ from typing import Literal
 from tenside._arrays import as_array
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument, reject_if_set, unsupported
-from tenside._graph import one_call
 from tenside._manipulation import astype, expand_dims, squeeze, unflatten
 from tenside._matmul import Precision, matmul
-from tenside._steps import apply, apply_many
-from tenside._tensor import Operand, Tensor
-from tenside._traced import Size, TracedShape
+from tenside._placeholders import TracedShape, TracedSize
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_multi_output_op,
+    apply_op,
+    single_rpc,
+)
 
 
 def relu(input: Operand, inplace: bool = False) -> Tensor:
     """`max(input, 0)`."""
     reject_if_set(inplace=inplace)
-    return apply("relu", input=input)
+    return apply_op("relu", input=input)
 
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else `input * negative_slope`."""
     reject_if_set(inplace=inplace)
-    return apply("leaky_relu", input=input, negative_slope=negative_slope)
+    return apply_op("leaky_relu", input=input, negative_slope=negative_slope)
 
 
 def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else `alpha * expm1(input)`."""
     reject_if_set(inplace=inplace)
-    return apply("elu", input=input, alpha=alpha)
+    return apply_op("elu", input=input, alpha=alpha)
 
 
 def sigmoid(input: Operand) -> Tensor:
     """`1 / (1 + exp(-input))`."""
-    return apply("sigmoid", input=input)
+    return apply_op("sigmoid", input=input)
 
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
     reject_if_set(inplace=inplace)
-    return apply("silu", input=input)
+    return apply_op("silu", input=input)
 
 
 def gelu(input: Operand, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """The Gaussian error linear unit, in its erf or its tanh form."""
     if approximate not in ("none", "tanh"):
         raise unsupported(f"gelu with approximate={approximate!r}")
-    return apply("gelu", input=input, approximate=approximate == "tanh")
+    return apply_op("gelu", input=input, approximate=approximate == "tanh")
 
 
-@one_call
+@single_rpc
 def softmax(input: Operand, dim: int, *, dtype: DtypeLike | None = None) -> Tensor:
     """`exp(input) / sum(exp(input))` along `dim`, after converting to `dtype` if given."""
     input = input if dtype is None else astype(input, dtype)
-    return apply("softmax", input=input, axis=operator.index(dim))
+    return apply_op("softmax", input=input, axis=operator.index(dim))
 
 
-@one_call
+@single_rpc
 def log_softmax(input: Operand, dim: int, *, dtype: DtypeLike | None = None) -> Tensor:
     """The logarithm of `softmax`."""
     input = input if dtype is None else astype(input, dtype)
-    return apply("log_softmax", input=input, axis=operator.index(dim))
+    return apply_op("log_softmax", input=input, axis=operator.index(dim))
 
 
-@one_call
+@single_rpc
 def layer_norm(
     input: Operand,
     normalized_shape: Sequence[int],
@@ -78,10 +82,10 @@ def layer_norm(
 ) -> Tensor:
     """Normalises the last axes, which have `normalized_shape`, to mean 0 and variance 1."""
     input, axis = _ending_in(input, normalized_shape)
-    return apply("layer_norm", input=input, weight=weight, bias=bias, axis=axis, eps=eps)
+    return apply_op("layer_norm", input=input, weight=weight, bias=bias, axis=axis, eps=eps)
 
 
-@one_call
+@single_rpc
 def rms_norm(
     input: Operand,
     normalized_shape: Sequence[int],
@@ -90,19 +94,21 @@ def rms_norm(
 ) -> Tensor:
     """Normalises the last axes, which have `normalized_shape`, to a mean square of 1."""
     input, axis = _ending_in(input, normalized_shape)
-    return apply("rms_norm", input=input, weight=weight, axis=axis, eps=eps)
+    return apply_op("rms_norm", input=input, weight=weight, axis=axis, eps=eps)
 
 
-def _ending_in(input: Operand, shape: Sequence[int | Size] | TracedShape) -> tuple[Operand, int]:
+def _ending_in(
+    input: Operand, shape: Sequence[int | TracedSize] | TracedShape
+) -> tuple[Operand, int]:
     """A view of `input` that the server refuses unless it ends in `shape`, and the first axis."""
     if isinstance(shape, TracedShape) and shape.tensor._graph is None:
         # A named weight's present shape. Were it to change, the views would fail the run.
-        shape = tuple(shape.tensor._look_up().shape)
+        shape = tuple(shape.tensor._current_handle().shape)
     sizes = list(shape)
-    if not sizes or any(not isinstance(size, Size) and size < 0 for size in sizes):
+    if not sizes or any(not isinstance(size, TracedSize) and size < 0 for size in sizes):
         raise InvalidArgument("normalized_shape needs sizes, none negative", "INVALID_SHAPE")
     for axis, size in enumerate(sizes, -len(sizes)):
-        if not isinstance(size, Size):
+        if not isinstance(size, TracedSize):
             input = unflatten(input, axis, [size])
     return input, -len(sizes)
 
@@ -120,12 +126,12 @@ def batch_norm(
     """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` is for training alone."""
     reject_if_set(training=training)
     statistics = {"mean": running_mean, "variance": running_var}
-    return apply("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
+    return apply_op("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
 
 
 def normalize(input: Operand, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """`input / max(norm(input), eps)` along `dim`."""
-    return apply("normalize", input=input, p=p, axis=operator.index(dim), eps=eps)
+    return apply_op("normalize", input=input, p=p, axis=operator.index(dim), eps=eps)
 
 
 def linear(
@@ -145,7 +151,7 @@ def linear(
     )
     if not isinstance(weight, Tensor):
         return product(transpose_b=as_array(weight).ndim != 1)
-    if weight._fixed is not None:
+    if weight._cached_handle is not None:
         return product(transpose_b=weight.ndim != 1)
     try:
         return product(transpose_b=True)
@@ -158,10 +164,10 @@ def linear(
 
 def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None) -> Tensor:
     """The rows of `weight` that `input` indexes, as `take` gives them."""
-    return apply("take", input=weight, indices=input, axis=0, dtype=dtype)
+    return apply_op("take", input=weight, indices=input, axis=0, dtype=dtype)
 
 
-@one_call
+@single_rpc
 def scaled_dot_product_attention(
     query: Operand,
     key: Operand,
@@ -188,7 +194,7 @@ def scaled_dot_product_attention(
 
 def _with_leading_axis(x: Operand) -> Tensor:
     """Gives a matrix one head, and a stack an axis that broadcasts. Lower ranks are refused."""
-    return expand_dims(apply("slice", input=x, ranges=[{"axis": -2}]), 0)
+    return expand_dims(apply_op("slice", input=x, ranges=[{"axis": -2}]), 0)
 
 
 def attention(
@@ -208,7 +214,7 @@ def attention(
     query's number. With `causal`, query i sees the keys up to `i + causal_offset`. By default that
     lines the last query up with the last key, as decoding from a cache needs.
     """
-    return apply(
+    return apply_op(
         "attention",
         query=query,
         key=key,
@@ -235,12 +241,12 @@ def rope(
     """
     if (base is None) == (frequencies is None):
         raise InvalidArgument("rope takes either base or frequencies", "INVALID_ATTRIBUTE")
-    return apply(
+    return apply_op(
         "rope", input=input, positions=positions, layout=layout, base=base, frequencies=frequencies
     )
 
 
 def lstm_cell(gates: Operand, cell: Operand) -> tuple[Tensor, Tensor]:
     """The next hidden and cell states, from pre-activation gates in the order i, f, g, o."""
-    hidden, next_cell = apply_many("lstm_cell", 2, gates=gates, cell=cell)
+    hidden, next_cell = apply_multi_output_op("lstm_cell", 2, gates=gates, cell=cell)
     return hidden, next_cell

@@ -10,10 +10,13 @@ import numpy as np
 
 from tenside._arrays import as_array
 from tenside._errors import InvalidArgument, reject_if_set, unsupported
-from tenside._graph import one_call
 from tenside._manipulation import of_rank
-from tenside._steps import apply
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_op,
+    single_rpc,
+)
 
 Ints: TypeAlias = "int | Sequence[int]"
 Padding: TypeAlias = "Ints | Literal['valid', 'same']"
@@ -67,7 +70,7 @@ def _conv(
         if padding not in ("valid", "same"):
             raise unsupported(f"padding={padding!r}")
         padding = 0 if padding == "valid" else _same_padding(rank, weight, stride, dilation)
-    return apply(
+    return apply_op(
         f"conv{rank}d",
         input=input,
         weight=weight,
@@ -101,7 +104,7 @@ def max_pool1d(
     """The largest element of each window over the last axis."""
     reject_if_set(return_indices=return_indices)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
-    return apply("max_pool1d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
+    return apply_op("max_pool1d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
 
 
 def max_pool2d(
@@ -116,7 +119,7 @@ def max_pool2d(
     """The largest element of each window over the last two axes."""
     reject_if_set(return_indices=return_indices)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
-    return apply("max_pool2d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
+    return apply_op("max_pool2d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
 
 
 def avg_pool1d(
@@ -130,7 +133,9 @@ def avg_pool1d(
     """The mean of each window over the last axis."""
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     exclude = not count_include_pad
-    return apply("avg_pool1d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
+    return apply_op(
+        "avg_pool1d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window
+    )
 
 
 def avg_pool2d(
@@ -146,7 +151,9 @@ def avg_pool2d(
     reject_if_set(divisor_override=divisor_override)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     exclude = not count_include_pad
-    return apply("avg_pool2d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
+    return apply_op(
+        "avg_pool2d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window
+    )
 
 
 def pad(
@@ -165,10 +172,10 @@ def pad(
         for at in range(len(pad) // 2)
     ]
     fill = value if mode == "constant" else None
-    return apply("pad", input=input, borders=borders, mode=_PAD_MODES[mode], fill=fill)
+    return apply_op("pad", input=input, borders=borders, mode=_PAD_MODES[mode], fill=fill)
 
 
-@one_call
+@single_rpc
 def interpolate(
     input: Operand,
     size: Ints | None = None,
@@ -187,7 +194,7 @@ def interpolate(
             input = of_rank(input, 4)
     elif mode not in ("bilinear", "bicubic"):
         raise unsupported(f"interpolate with mode={mode!r}")
-    return apply(
+    return apply_op(
         "resize",
         input=input,
         size=size,

@@ -1,0 +1,46 @@
+"""Runs the graph of an op that was called outside a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tenside._errors import InvalidArgument
+from tenside._graph import Graph
+from tenside._run import run_on_device_of
+from tenside._session_core import SessionCore, entered_sessions
+from tenside._step_errors import clarify_step_error
+from tenside._value import V, Value
+from tenside.v1 import service_pb2 as pb
+
+
+def run_graph(graph: Graph[V], results: Sequence[V]) -> list[V]:
+    """Runs `graph` in one call, and keeps `results` on the server under generated names."""
+    named_results = {f"result{index}": value for index, value in enumerate(results)}
+    serialized = graph.serialize(named_results)
+    operands = serialized.stored_tensors
+    session = graph.session or _choose_session(operands)
+    for tensor in operands:
+        tensor._name_in(session)  # Raises if the tensor belongs to another session.
+    request = pb.RunRequest(
+        steps=serialized.steps, keep=dict.fromkeys(named_results, ""), device=graph.device
+    )
+    try:
+        response = run_on_device_of(operands, session, request, serialized.input_data)
+    except InvalidArgument as error:
+        raise clarify_step_error(error, lambda: serialized.steps) from None
+    handles = response.tensors
+    return [graph.value_type._from_handle(session, handles[name]) for name in named_results]
+
+
+def _choose_session(operands: list[Value]) -> SessionCore:
+    """The session of the op's tensors or, if it has none, of the innermost `with` block."""
+    if operands:
+        # Any session can read a shared tensor, so prefer the session of one that is not shared.
+        return min(operands, key=lambda tensor: tensor._name.startswith("shared/"))._session
+    if entered_sessions.get():
+        return entered_sessions.get()[-1]
+    raise InvalidArgument(
+        "this op has no tensor operand, so its session is unknown: call it inside "
+        "`with client.session()` on this thread, or pass a tensor or `session=`",
+        "SESSION_REQUIRED",
+    )

@@ -1,0 +1,102 @@
+"""`Value`: the part of a tensor that says what it refers to, without any of its operations."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from tenside._errors import InvalidArgument, TraceError
+from tenside._lease import OwnedName
+from tenside._session_core import SessionCore
+from tenside.v1 import service_pb2 as pb
+from tenside.v1.tensor_pb2 import TensorHandle
+
+V = TypeVar("V", bound="Value")
+
+
+class Value:
+    """The base class of `Tensor`. The modules that record and run ops use only this part.
+
+    A value is one of three kinds:
+
+    - A tensor with a generated name. The name is never rebound, so its handle is cached, and it is
+      released when Python drops the value.
+    - A tensor with a name that the user chose. The name can be rebound at any time, so its handle
+      is looked up each time that it is needed.
+    - A symbolic value: an input or an op's output in a graph. It has no name and no session.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_cached_handle",
+        "_graph",
+        "_last_device",
+        "_name",
+        "_owned_name",
+        "_session",
+    )
+    _cached_handle: TensorHandle | None
+    # The graph that a symbolic value belongs to, and otherwise None. Only its identity is used.
+    _graph: object
+    # The device that the server last reported for this tensor, or "" if it has reported none.
+    _last_device: str
+    _name: str
+    _owned_name: OwnedName | None
+    _session: SessionCore
+
+    @classmethod
+    def _from_name(cls: type[V], session: SessionCore, name: str) -> V:
+        """A tensor that follows a chosen name."""
+        self = cls.__new__(cls)
+        self._session = session
+        self._name = name
+        self._last_device = ""
+        self._owned_name = self._cached_handle = self._graph = None
+        return self
+
+    @classmethod
+    def _from_handle(
+        cls: type[V], session: SessionCore, handle: TensorHandle, chosen_name: str | None = None
+    ) -> V:
+        """A tensor that a call has just bound, to `chosen_name` or else to a generated name."""
+        self = cls._from_name(session, chosen_name or handle.name)
+        self._last_device = handle.device
+        if not chosen_name:
+            self._owned_name = session.lease.own(handle.name)
+            # Copy the handle, because a submessage keeps its whole response alive, including any
+            # tensor data in it.
+            self._cached_handle = TensorHandle()
+            self._cached_handle.CopyFrom(handle)
+        return self
+
+    @classmethod
+    def _symbolic(cls: type[V], graph: object) -> V:
+        """A new symbolic value of `graph`."""
+        self = cls.__new__(cls)
+        self._graph = graph
+        self._name = self._last_device = ""
+        self._owned_name = self._cached_handle = None
+        return self
+
+    @property
+    def name(self) -> str:
+        """The tensor's name on the server."""
+        if self._graph is not None:
+            raise TraceError("a traced tensor has no name on the server")
+        return self._name
+
+    def _name_in(self, session: SessionCore) -> str:
+        """Returns the tensor's name, after checking that `session` can read it by that name."""
+        name = self.name
+        same_server = self._session.caller.channel.address == session.caller.channel.address
+        if self._session is not session and not (same_server and name.startswith("shared/")):
+            raise InvalidArgument(f"{name!r} belongs to another session", "INVALID_NAME")
+        return name
+
+    def _current_handle(self) -> TensorHandle:
+        """Returns the cached handle, or else asks the server what the name is bound to now."""
+        if self._cached_handle is not None:
+            return self._cached_handle
+        request = pb.GetTensorRequest(name=self._name)
+        handle: TensorHandle = self._session.caller.call("GetTensor", request).tensor
+        self._last_device = handle.device
+        return handle
