@@ -1,7 +1,7 @@
-"""The ops that make tensors.
+"""The ops that create tensors.
 
-Having no operand to say which session they are for, they take `session`. It defaults to the
-program being traced, or else to the innermost `with client.session()` of this thread.
+Most have no tensor operand from which to infer a session, so they take `session`. It defaults to
+the session that is tracing, or else to the innermost `with client.session()` on this thread.
 """
 
 from __future__ import annotations
@@ -38,13 +38,13 @@ def asarray(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """An array, a number or nested lists as a tensor. Python's floats become f32."""
+    """Converts an array, a number or nested lists to a tensor. Python floats become f32."""
     if isinstance(obj, Tensor):
-        x = _placed(obj, None, session)
+        x = _place(obj, None, session)
         x = x if device is None else to_device(x, device)
     else:
         array = as_array(obj, "f64" if isinstance(dtype, TracedDtype) else dtype)
-        x = _placed(current_graph().as_value(array), device, session)
+        x = _place(current_graph().as_value(array), device, session)
     return x if dtype is None else astype(x, dtype)
 
 
@@ -56,11 +56,11 @@ def from_dlpack(
     copy: bool | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Another library's array as a tensor. It goes to the server, so `copy=False` raises."""
+    """Copies another library's array to the server. `copy=False` raises `BufferError`."""
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"{type(x).__name__} has no __dlpack__: use asarray")
     if copy is False:
-        raise BufferError("a tensor is on the server, so an import is a copy: drop copy=False")
+        raise BufferError("tensors are on the server, so an import is a copy: remove copy=False")
     return asarray(x, device=device, session=session)
 
 
@@ -72,7 +72,7 @@ def full(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """One value throughout. By default it is a bool, an i64 or an f32, as `fill_value` is."""
+    """A tensor filled with `fill_value`, whose type sets the default dtype: bool, i64 or f32."""
     if dtype is None:
         dtype = as_array(fill_value).dtype
     return _create("create", dtype, device, session, shape=shape, fill=fill_value)
@@ -85,7 +85,7 @@ def zeros(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Zeros, by default f32."""
+    """A tensor of zeros. The default dtype is f32."""
     return full(shape, 0.0, dtype=dtype, device=device, session=session)
 
 
@@ -96,28 +96,28 @@ def ones(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Ones, by default f32."""
+    """A tensor of ones. The default dtype is f32."""
     return full(shape, 1.0, dtype=dtype, device=device, session=session)
 
 
 def full_like(
     x: Operand, /, fill_value: float, *, dtype: DtypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """One value in the shape of `x`, and by default in its dtype."""
+    """A tensor filled with `fill_value`, with the shape of `x` and by default its dtype."""
     return _create("create", dtype, device, None, like=x, fill=fill_value)
 
 
 def zeros_like(
     x: Operand, /, *, dtype: DtypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """Zeros in the shape of `x`, and by default in its dtype."""
+    """A tensor of zeros, with the shape of `x` and by default its dtype."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 def ones_like(
     x: Operand, /, *, dtype: DtypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """Ones in the shape of `x`, and by default in its dtype."""
+    """A tensor of ones, with the shape of `x` and by default its dtype."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
@@ -131,50 +131,60 @@ def arange(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """`start`, `start + step`, ... short of `stop`: i64, or f32 if any of them is a float.
+    """The values `start`, `start + step`, ... up to but excluding `stop`.
 
-    The bounds may be traced sizes, if the distance between them is a sum of axes' lengths and a
-    whole number: `arange(cache.shape[1], cache.shape[1] + new.shape[1])`.
+    The default dtype is i64, or f32 if any of the three is a float.
+
+    The bounds may be traced sizes, if the distance between them is a sum of axis lengths plus an
+    integer, as in `arange(cache.shape[1], cache.shape[1] + new.shape[1])`.
     """
     if stop is None:
         start, stop = 0, start
     if isinstance(start, TracedSize) or isinstance(stop, TracedSize):
-        values = _placed(_traced_arange(start, stop, operator.index(step)), device, session)
-        return values if dtype is None else _fitted(values, dtype, start, step)
+        values = _place(_traced_arange(start, stop, operator.index(step)), device, session)
+        return values if dtype is None else _cast_range_checked(values, dtype, start, step)
     if dtype is None and any(isinstance(as_number(x), float) for x in (start, stop, step)):
         dtype = "f32"
     return _create("arange", dtype, device, session, start=start, stop=stop, step=step)
 
 
-def _fitted(values: Tensor, dtype: DtypeLike, start: TracedSize | float, step: float) -> Tensor:
-    """An `arange` as `dtype`. Clipping changes nothing, but refuses bounds that it cannot hold."""
-    turns = apply_op("maximum", a=size_of(values, 0) - 1, b=0)
-    ends = [start, apply_op("add", a=turns * step, b=start)]
+def _cast_range_checked(
+    values: Tensor, dtype: DtypeLike, start: TracedSize | float, step: float
+) -> Tensor:
+    """Converts the result of an `arange` to `dtype`, failing the run if its values do not fit.
+
+    Clipping to the first and last value changes no element. It is there because the server rejects
+    a bound of `clip` that the dtype cannot hold.
+    """
+    last_index = apply_op("maximum", a=size_of(values, 0) - 1, b=0)
+    ends = [start, apply_op("add", a=last_index * step, b=start)]
     low, high = ends if step > 0 else ends[::-1]
     return apply_op("clip", input=astype(values, dtype), min=low, max=high)
 
 
 def _traced_arange(start: TracedSize | float, stop: TracedSize | float, step: int) -> Tensor:
+    """Records an `arange` in which at least one bound is a traced size."""
     terms = linear_terms(stop - start if step > 0 else start - stop) or {}
     axes = [(axis, count) for axis, count in terms.items() if axis and count]
     if not terms or any(count < 0 for _, count in axes):
         raise TraceError(
-            "the distance between arange's traced bounds must be a sum of axes' lengths and a "
-            "whole number, since the server takes a length from an axis alone"
+            "the distance between arange's traced bounds must be a sum of axis lengths plus an "
+            "integer, because the server can take a result's length only from an axis"
         )
-    extra = terms.get(None, 0)
-    runs = [
+    constant = terms.get(None, 0)
+    ranges = [
         apply_op("arange", length={"input": axis.tensor, "axis": axis.index}) for axis, _ in axes
     ]
-    if [count for _, count in axes] == [1] and extra == 0:
-        offsets = runs[0]
+    if [count for _, count in axes] == [1] and constant == 0:
+        offsets = ranges[0]
     else:
-        # Builds some vector of the right length, to have an axis to take the length from.
-        pieces = [tile(run, [count]) for run, (_, count) in zip(runs, axes, strict=True)]
-        anchor = next(x.value for x in (stop, start) if isinstance(x, TracedSize))
-        pieces.append(apply_op("broadcast_to", input=anchor, shape=[max(extra, 0)]))
-        ruler = concat(pieces)[: extra if extra < 0 else None]
-        offsets = apply_op("arange", length={"input": ruler, "axis": 0})
+        # The length must come from an axis, so build a vector of that length. Its values are
+        # never read.
+        pieces = [tile(indices, [count]) for indices, (_, count) in zip(ranges, axes, strict=True)]
+        scalar = next(x.value for x in (stop, start) if isinstance(x, TracedSize))
+        pieces.append(apply_op("broadcast_to", input=scalar, shape=[max(constant, 0)]))
+        vector = concat(pieces)[: constant if constant < 0 else None]
+        offsets = apply_op("arange", length={"input": vector, "axis": 0})
     if abs(step) != 1:
         offsets = offsets[:: abs(step)]
     if step < 0:
@@ -193,7 +203,7 @@ def linspace(
     endpoint: bool = True,
     session: Session | None = None,
 ) -> Tensor:
-    """`num` evenly spaced floats, by default f32."""
+    """`num` evenly spaced floats from `start` to `stop`. The default dtype is f32."""
     fields = {"start": start, "stop": stop, "count": num, "exclude_stop": not endpoint}
     return _create("linspace", dtype, device, session, **fields)
 
@@ -208,7 +218,7 @@ def eye(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Ones on diagonal `k` and zeros elsewhere, by default f32."""
+    """A matrix with ones on diagonal `k` and zeros elsewhere. The default dtype is f32."""
     return _create("eye", dtype, device, session, rows=n_rows, columns=n_cols, diagonal=k)
 
 
@@ -222,7 +232,7 @@ def random_uniform(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Uniform floats from `low` up to `high`, by default f32. A seed always gives the same ones."""
+    """Uniform random floats in `[low, high)`, by default f32. `seed` determines the values."""
     fields = {"shape": shape, "seed": seed, "low": low, "high": high}
     return _create("random_uniform", dtype, device, session, **fields)
 
@@ -237,7 +247,7 @@ def random_normal(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Normal floats, by default f32. A seed always gives the same ones."""
+    """Normally distributed random floats, by default f32. `seed` determines the values."""
     fields = {"shape": shape, "seed": seed, "mean": mean, "std": std}
     return _create("random_normal", dtype, device, session, **fields)
 
@@ -251,21 +261,25 @@ def size_of(x: Operand, /, axis: int) -> Tensor:
 def _create(
     op: str, dtype: DtypeLike | None, device: str | None, session: Session | None, **fields: object
 ) -> Tensor:
-    # Rounding could carry a uniform value up to its excluded bound, so that op takes no such dtype.
+    """Applies a creation op. For a traced dtype, it creates i64 or f64 values and converts them."""
+    # `random_uniform` does not accept a traced dtype, because the conversion could round a value up
+    # to `high`, which is excluded.
     if isinstance(dtype, TracedDtype) and op != "random_uniform":
         numbers = [as_number(value) for value in fields.values()]
-        whole = op in ("create", "arange") and not any(isinstance(x, float) for x in numbers)
-        wide = "i64" if whole else "f64"
-        values = _create(op, wide, device, session, **fields)
+        is_integral = op in ("create", "arange") and not any(isinstance(x, float) for x in numbers)
+        wide_dtype = "i64" if is_integral else "f64"
+        values = _create(op, wide_dtype, device, session, **fields)
         if op == "arange":
-            return _fitted(values, dtype, fields["start"], fields["step"])
+            return _cast_range_checked(values, dtype, fields["start"], fields["step"])
         if op == "create" and (fill := fields["fill"]) not in (0, 1):
+            # The clip changes no element, but fails the run if the dtype cannot hold `fill`.
             return apply_op("clip", input=astype(values, dtype), min=fill, max=fill)
         return astype(values, dtype)
-    return _placed(apply_op(op, dtype=dtype, **fields), device, session)
+    return _place(apply_op(op, dtype=dtype, **fields), device, session)
 
 
-def _placed(x: Tensor, device: str | None, session: Session | None) -> Tensor:
+def _place(x: Tensor, device: str | None, session: Session | None) -> Tensor:
+    """Applies a creation op's `device` and `session` arguments to its result and to the graph."""
     graph = current_graph()
     if graph.tracing:
         if session is not None and session._core is not graph.session:
@@ -275,5 +289,6 @@ def _placed(x: Tensor, device: str | None, session: Session | None) -> Tensor:
     else:
         graph.session = graph.session if session is None else session._core
         graph.device = device or graph.device
-    # The call's device does not decide for a step with an operand, such as `like`.
+    # A step with an operand, such as `like`, runs on that operand's device rather than on the
+    # request's, so the result has to be moved explicitly.
     return x if device is None else to_device(x, device)

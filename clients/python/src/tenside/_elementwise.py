@@ -1,4 +1,4 @@
-"""The elementwise ops. Operands broadcast, and a scalar leaves the tensor's dtype as it is."""
+"""The elementwise ops. Operands broadcast, and a scalar operand takes the tensor's dtype."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ def negative(x: Operand, /) -> Tensor:
 
 
 def abs(x: Operand, /) -> Tensor:
-    """The magnitude."""
+    """The absolute value."""
     return apply_op("abs", input=x)
 
 
 def sign(x: Operand, /) -> Tensor:
-    """-1, 0 or 1. NaN stays NaN."""
+    """The sign of `x`: -1, 0 or 1. NaN stays NaN."""
     return apply_op("sign", input=x)
 
 
@@ -139,7 +139,7 @@ def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
 
 
 def remainder(x1: Operand, x2: Operand, /) -> Tensor:
-    """What `floor_divide` leaves, with the sign of `x2`."""
+    """The remainder of `floor_divide`. It has the sign of `x2`."""
     return apply_op("remainder", a=x1, b=x2)
 
 
@@ -149,12 +149,12 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
 
 
 def maximum(x1: Operand, x2: Operand, /) -> Tensor:
-    """The larger. NaN wins."""
+    """The larger of `x1` and `x2`, or NaN if either is NaN."""
     return apply_op("maximum", a=x1, b=x2)
 
 
 def minimum(x1: Operand, x2: Operand, /) -> Tensor:
-    """The smaller. NaN wins."""
+    """The smaller of `x1` and `x2`, or NaN if either is NaN."""
     return apply_op("minimum", a=x1, b=x2)
 
 
@@ -205,9 +205,10 @@ def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
 
 @single_rpc
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1` where the bool `condition` holds, else `x2`."""
+    """`x1` where the bool `condition` is true, and `x2` elsewhere."""
     if isinstance(x1, bool | np.bool_) and isinstance(x2, bool | np.bool_):
-        # The server takes two scalars for numbers, so a bool tensor stands in for the first.
+        # With two scalars the server would return numbers. To get bool, replace the first scalar
+        # with a bool tensor that equals it wherever the condition is true.
         condition = current_graph().as_value(condition)
         x1 = condition if x1 else logical_not(condition)
     return apply_op("where", condition=condition, a=x1, b=x2)

@@ -6,7 +6,7 @@ import operator
 from typing import Literal
 
 from tenside._dtypes import DtypeLike
-from tenside._manipulation import of_rank
+from tenside._manipulation import require_rank
 from tenside._subscripts import as_indices, slice_update_ranges
 from tenside._tensor import (
     Operand,
@@ -20,12 +20,13 @@ from tenside._tensor import (
 def take(
     x: Operand, indices: Operand, /, *, axis: int | None = None, dtype: DtypeLike | None = None
 ) -> Tensor:
-    """Replaces `axis` by the shape of `indices`. Only a vector needs no `axis`.
+    """Gathers the entries at `indices` along `axis`, which may be omitted only for a vector.
 
-    `dtype` is the result's: by default that of `x`, or f32 for small floats and blocks.
+    In the result's shape, the shape of `indices` replaces `axis`. The result has `dtype`, which
+    defaults to the dtype of `x`, or to f32 for small floats and block types.
     """
     if axis is None:
-        x = of_rank(x, 1)
+        x = require_rank(x, 1)
     return apply_op("take", input=x, indices=as_indices(indices), axis=axis, dtype=dtype)
 
 

@@ -15,13 +15,13 @@ from tenside._tensor import (
 )
 
 
-def is_empty(axes: object) -> bool:
-    """Whether `axes` is `()`, which to Python means no axis and to the server means a default."""
+def is_empty_axes(axes: object) -> bool:
+    """Whether `axes` is `()`. To users that means no axes, but to the server the op's default."""
     return isinstance(axes, Sequence) and not axes
 
 
-def of_rank(x: Operand, rank: int) -> Tensor:
-    """A view of `x` that the server refuses unless `x` has this rank."""
+def require_rank(x: Operand, rank: int) -> Tensor:
+    """Returns an identical view of `x`, whose step fails unless `x` has this rank."""
     return permute_dims(x, range(rank))
 
 
@@ -37,20 +37,24 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 
 
 def broadcast_to(x: Operand, /, shape: Sequence[int]) -> Tensor:
-    """A view that repeats axes of size 1."""
+    """A view of `x` with `shape`, in which axes of size 1 are repeated."""
     return apply_op("broadcast_to", input=x, shape=shape)
 
 
 def squeeze(x: Operand, /, axis: int | Sequence[int] | None = None) -> Tensor:
-    """A view without these axes of size 1, or without all of them."""
-    return apply_op("slice", input=x) if is_empty(axis) else apply_op("squeeze", input=x, axes=axis)
+    """A view without the given axes, which must have size 1. By default, drops all such axes."""
+    return (
+        apply_op("slice", input=x)
+        if is_empty_axes(axis)
+        else apply_op("squeeze", input=x, axes=axis)
+    )
 
 
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
     """A view with new axes of size 1, at these places in the result."""
     return (
         apply_op("slice", input=x)
-        if is_empty(axis)
+        if is_empty_axes(axis)
         else apply_op("expand_dims", input=x, axes=axis)
     )
 
@@ -58,20 +62,23 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
 def split(
     x: Operand, parts: int | None = None, /, *, sizes: Sequence[int] | None = None, axis: int = 0
 ) -> tuple[Tensor, ...]:
-    """Views of so many equal `parts` of an axis, or of parts of these `sizes`; one may be -1."""
+    """Splits an axis into `parts` equal views, or into views of `sizes`, of which one may be -1."""
     if isinstance(parts, Sequence):
-        # NumPy would read the list as places to cut, and PyTorch as sizes.
+        # NumPy would read the list as split points, and PyTorch as sizes.
         raise unsupported("a list as the parts of split: pass sizes=")
     count = parts if sizes is None else len(sizes)
     if count is None or count < 1 or (parts is not None and sizes is not None):
-        raise InvalidArgument("split takes either parts or sizes, 1 or more", "INVALID_ATTRIBUTE")
+        raise InvalidArgument(
+            "split needs either parts (at least 1) or a non-empty sizes, but not both",
+            "INVALID_ATTRIBUTE",
+        )
     return apply_multi_output_op("split", count, input=x, axis=axis, sizes=sizes)
 
 
 def as_strided(
     x: Operand, /, shape: Sequence[int], strides: Sequence[int], offset: int = 0
 ) -> Tensor:
-    """A view inside the span of `x`. `strides` and `offset` count elements, not bytes."""
+    """A view within the memory that `x` spans. `strides` and `offset` count elements, not bytes."""
     return apply_op("as_strided", input=x, shape=shape, strides=strides, offset=offset)
 
 
@@ -82,7 +89,7 @@ def bitcast(x: Operand, dtype: DtypeLike, /) -> Tensor:
 
 @single_rpc
 def reshape(x: Operand, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
-    """The same elements in `shape`, in which one size may be -1. A view where strides allow."""
+    """The same elements in `shape`, in which one size may be -1. It is a view if possible."""
     if copy is False:
         raise unsupported("reshape with copy=False")
     return apply_op("reshape", input=apply_op("copy", input=x) if copy else x, shape=shape)
@@ -99,7 +106,7 @@ def unflatten(x: Operand, /, axis: int, sizes: Sequence[int]) -> Tensor:
 
 
 def contiguous(x: Operand, /) -> Tensor:
-    """`x` if its elements lie in row-major order with no gaps, else a copy in which they do."""
+    """Returns `x` if it is row-major with no gaps, and otherwise a copy that is."""
     return apply_op("contiguous", input=x)
 
 
@@ -120,7 +127,7 @@ def astype(
 ) -> Tensor:
     """Converts the elements. With `saturate`, an 8-bit float result stays finite.
 
-    Tensors are immutable, so the result is independent of `x` whichever `copy` is.
+    `copy` has no effect: tensors are immutable, so a view and a copy behave the same.
     """
     result = apply_op("to_dtype", input=x, dtype=dtype, saturate=saturate)
     return result if device is None else to_device(result, device)
@@ -133,7 +140,7 @@ def to_device(x: Operand, device: str, /) -> Tensor:
 
 @single_rpc
 def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
-    """Joins tensors along an axis that they have; with None, after flattening them."""
+    """Joins tensors along an existing axis. With `axis=None`, flattens them first."""
     if axis is None:
         arrays = [reshape(x, -1) for x in arrays]
     return apply_op("concat", inputs=arrays, axis=axis)
@@ -145,15 +152,15 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
 
 
 def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:
-    """Repeats `x` so often along each of the last axes."""
+    """Repeats `x` along its last axes. `repetitions` has the count for each of them."""
     return apply_op("tile", input=x, repetitions=repetitions)
 
 
 def tril(x: Operand, /, *, k: int = 0) -> Tensor:
-    """Zeroes what lies above diagonal `k` of the last two axes."""
+    """Zeroes the elements above diagonal `k` of the last two axes."""
     return apply_op("tril", input=x, diagonal=k)
 
 
 def triu(x: Operand, /, *, k: int = 0) -> Tensor:
-    """Zeroes what lies below diagonal `k` of the last two axes."""
+    """Zeroes the elements below diagonal `k` of the last two axes."""
     return apply_op("triu", input=x, diagonal=k)

@@ -1,4 +1,4 @@
-"""The matrix product, and the weights that it takes."""
+"""Matrix multiplication, and i8 quantization of its weights."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def matmul(
     dtype: DtypeLike | None = None,
     precision: Precision = "full",
 ) -> Tensor:
-    """`x1 @ x2 + bias`, as `dtype` or else as `x1`.
+    """`x1 @ x2 + bias`. The result has `dtype`, which defaults to the dtype of `x1`.
 
     `x2` may be of any float, small-float or block dtype, or of i8 with `b_scales`, one for each
     column of the result. `precision="fast"` lets the server round `x1` where that is faster.
@@ -46,7 +46,7 @@ def matmul(
 
 
 class QuantizedRows(NamedTuple):
-    """What `quantize_rows` gives."""
+    """The result of `quantize_rows`."""
 
     weights: Tensor
     scales: Tensor

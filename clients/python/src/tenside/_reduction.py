@@ -1,4 +1,4 @@
-"""The ops that reduce or order along axes. Unless one says otherwise, no `axis` means all."""
+"""Reductions and sorting. Unless an op says otherwise, `axis=None` means all axes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument
-from tenside._manipulation import astype, expand_dims, is_empty, of_rank
+from tenside._manipulation import astype, expand_dims, is_empty_axes, require_rank
 from tenside._tensor import (
     Operand,
     Tensor,
@@ -24,8 +24,11 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 def _reduce(
     op: str, x: Operand, axis: Axes, keepdims: bool, dtype: DtypeLike | None = None, **rest: float
 ) -> Tensor:
-    if is_empty(axis):
-        x, axis, keepdims = expand_dims(x, -1), -1, False
+    if is_empty_axes(axis):
+        # The server cannot reduce over no axes, so reduce over a new axis of size 1 instead.
+        x = expand_dims(x, -1)
+        axis = -1
+        keepdims = False
     if dtype is None:
         return apply_op(op, input=x, axes=axis, keepdims=keepdims, **rest)
     return astype(apply_op(op, input=astype(x, dtype), axes=axis, keepdims=keepdims, **rest), dtype)
@@ -34,14 +37,14 @@ def _reduce(
 def sum(
     x: Operand, /, *, axis: Axes = None, dtype: DtypeLike | None = None, keepdims: bool = False
 ) -> Tensor:
-    """The sum, of the elements as `dtype` if given. Otherwise bool and integers give 64 bits."""
+    """The sum, after converting to `dtype` if given. Otherwise bools and integers give 64 bits."""
     return _reduce("sum", x, axis, keepdims, dtype)
 
 
 def prod(
     x: Operand, /, *, axis: Axes = None, dtype: DtypeLike | None = None, keepdims: bool = False
 ) -> Tensor:
-    """The product, with the dtypes of `sum`."""
+    """The product. Its dtype follows the same rules as for `sum`."""
     return _reduce("prod", x, axis, keepdims, dtype)
 
 
@@ -53,17 +56,17 @@ def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def var(
     x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    """The sum of squared deviations from the mean, over the count less `correction`."""
+    """The variance: the sum of squared deviations from the mean, divided by `n - correction`."""
     return _reduce("var", x, axis, keepdims, correction=correction)
 
 
 def max(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest element. NaN wins."""
+    """The largest element, or NaN if any element is NaN."""
     return _reduce("max", x, axis, keepdims)
 
 
 def min(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest element. NaN wins."""
+    """The smallest element, or NaN if any element is NaN."""
     return _reduce("min", x, axis, keepdims)
 
 
@@ -103,9 +106,10 @@ def cumulative_sum(
     dtype: DtypeLike | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    """Running sums, from 0 with `include_initial`. Only a vector needs no `axis`."""
+    """Running sums, which start with 0 if `include_initial`. Only a vector may omit `axis`."""
     if axis is None:
-        x, axis = of_rank(x, 1), 0
+        x = require_rank(x, 1)
+        axis = 0
     sums = apply_op("cumulative_sum", input=x if dtype is None else astype(x, dtype), axis=axis)
     if include_initial:
         sums = apply_op("pad", input=sums, borders=[{"axis": axis, "before": 1}])
@@ -113,7 +117,7 @@ def cumulative_sum(
 
 
 class TopK(NamedTuple):
-    """What `top_k` gives."""
+    """The result of `top_k`."""
 
     values: Tensor
     indices: Tensor
@@ -128,25 +132,29 @@ def top_k(
     mode: Literal["largest", "smallest"] = "largest",
     mask: Operand | None = None,
 ) -> TopK:
-    """The best `k` along `axis`, best first, or all if there are fewer.
+    """The `k` largest or smallest elements along `axis`, most extreme first, and their indices.
 
-    Only elements where the bool `mask` holds take part. Where too few do, the index is -1.
+    If the axis has fewer than `k` elements, all are returned. Only elements where the bool `mask`
+    is true are considered. If there are too few of those, the remaining indices are -1.
     """
     if mode not in ("largest", "smallest"):
-        raise InvalidArgument(f"mode is {mode!r}, not largest or smallest", "INVALID_ATTRIBUTE")
-    axis, smallest = operator.index(axis), mode == "smallest"
+        raise InvalidArgument(
+            f"mode must be largest or smallest, not {mode!r}", "INVALID_ATTRIBUTE"
+        )
+    axis = operator.index(axis)
+    smallest = mode == "smallest"
     return TopK(
         *apply_multi_output_op("top_k", 2, input=x, k=k, axis=axis, smallest=smallest, mask=mask)
     )
 
 
 def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """The elements in order, with NaN as the largest. It is stable even if it need not be."""
+    """Sorts along `axis`, with NaN as the largest value. It is stable even with `stable=False`."""
     return apply_op("sort", input=x, axis=operator.index(axis), descending=descending)
 
 
 def argsort(
     x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The indices that `sort` would take the elements from."""
+    """The indices that would sort `x` along `axis`, in the same order as `sort`."""
     return apply_op("argsort", input=x, axis=operator.index(axis), descending=descending)

@@ -24,7 +24,7 @@ from tenside.nn._layers import (
     silu,
     softmax,
 )
-from tenside.nn._windows import (
+from tenside.nn._spatial import (
     avg_pool1d,
     avg_pool2d,
     conv1d,

@@ -81,7 +81,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises the last axes, which have `normalized_shape`, to mean 0 and variance 1."""
-    input, axis = _ending_in(input, normalized_shape)
+    input, axis = _require_trailing_shape(input, normalized_shape)
     return apply_op("layer_norm", input=input, weight=weight, bias=bias, axis=axis, eps=eps)
 
 
@@ -93,20 +93,26 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """Normalises the last axes, which have `normalized_shape`, to a mean square of 1."""
-    input, axis = _ending_in(input, normalized_shape)
+    input, axis = _require_trailing_shape(input, normalized_shape)
     return apply_op("rms_norm", input=input, weight=weight, axis=axis, eps=eps)
 
 
-def _ending_in(
+def _require_trailing_shape(
     input: Operand, shape: Sequence[int | TracedSize] | TracedShape
 ) -> tuple[Operand, int]:
-    """A view of `input` that the server refuses unless it ends in `shape`, and the first axis."""
+    """Records a check that the shape of `input` ends in `shape`.
+
+    Returns a view of `input`, whose steps fail if it does not, and the first of the checked axes.
+    """
     if isinstance(shape, TracedShape) and shape.tensor._graph is None:
-        # A named weight's present shape. Were it to change, the views would fail the run.
+        # This is the shape of a weight with a chosen name, so use its current shape. If the name is
+        # later bound to another shape, the run fails.
         shape = tuple(shape.tensor._current_handle().shape)
     sizes = list(shape)
     if not sizes or any(not isinstance(size, TracedSize) and size < 0 for size in sizes):
-        raise InvalidArgument("normalized_shape needs sizes, none negative", "INVALID_SHAPE")
+        raise InvalidArgument(
+            "normalized_shape must have at least one size, and no negative size", "INVALID_SHAPE"
+        )
     for axis, size in enumerate(sizes, -len(sizes)):
         if not isinstance(size, TracedSize):
             input = unflatten(input, axis, [size])
@@ -123,7 +129,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` is for training alone."""
+    """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` only affects training."""
     reject_if_set(training=training)
     statistics = {"mean": running_mean, "variance": running_var}
     return apply_op("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
@@ -144,7 +150,8 @@ def linear(
 ) -> Tensor:
     """`input @ weight.T + bias`, for any weights that `matmul` takes.
 
-    A vector gives `input @ weight + bias`. In a trace, its rank must be known by then.
+    If `weight` is a vector, the result is `input @ weight + bias`. In a trace, a weight whose rank
+    is not known yet is assumed not to be a vector.
     """
     product = functools.partial(
         matmul, input, weight, bias=bias, b_scales=weight_scales, precision=precision
@@ -156,14 +163,15 @@ def linear(
     try:
         return product(transpose_b=True)
     except InvalidArgument:
-        # The rank behind a chosen name costs a call, which a matrix is spared.
+        # Looking up the rank of a chosen name costs a call, so a matrix is assumed at first. Retry
+        # only if the weight turns out to be a vector.
         if weight._is_traced() or weight.ndim != 1:
             raise
     return product()
 
 
 def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None) -> Tensor:
-    """The rows of `weight` that `input` indexes, as `take` gives them."""
+    """The rows of `weight` at the indices in `input`. `dtype` is as for `take`."""
     return apply_op("take", input=weight, indices=input, axis=0, dtype=dtype)
 
 
@@ -179,7 +187,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`attention` as PyTorch has it: `is_causal` lines the first query up with the first key.
+    """PyTorch's form of `attention`: `is_causal` aligns the first query with the first key.
 
     Keys and values may have fewer heads than the query even without `enable_gqa`.
     """
@@ -193,7 +201,10 @@ def scaled_dot_product_attention(
 
 
 def _with_leading_axis(x: Operand) -> Tensor:
-    """Gives a matrix one head, and a stack an axis that broadcasts. Lower ranks are refused."""
+    """Adds a leading axis of size 1: the head axis of a matrix, or an extra batch axis otherwise.
+
+    The slice changes nothing, but fails if `x` has fewer than two axes.
+    """
     return expand_dims(apply_op("slice", input=x, ranges=[{"axis": -2}]), 0)
 
 
@@ -208,11 +219,12 @@ def attention(
     causal_offset: int | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + mask) @ value`. A bool `mask` is true where a key is seen.
+    """`softmax(query @ key.mT * scale + mask) @ value`. In a bool `mask`, true means attend.
 
-    Operands are `[..., heads, length, size]`, or `[..., length, heads * size]` if `heads` gives the
-    query's number. With `causal`, query i sees the keys up to `i + causal_offset`. By default that
-    lines the last query up with the last key, as decoding from a cache needs.
+    Operands are `[..., heads, length, size]`. If `heads`, the number of query heads, is given, they
+    are `[..., length, heads * size]` instead. With `causal`, query i attends to the keys up to
+    `i + causal_offset`. The default offset aligns the last query with the last key, as decoding
+    with a cache needs.
     """
     return apply_op(
         "attention",
@@ -240,7 +252,7 @@ def rope(
     Frequency i is `base ** (-2 * i / size)`, or `frequencies[i]`.
     """
     if (base is None) == (frequencies is None):
-        raise InvalidArgument("rope takes either base or frequencies", "INVALID_ATTRIBUTE")
+        raise InvalidArgument("rope needs exactly one of base and frequencies", "INVALID_ATTRIBUTE")
     return apply_op(
         "rope", input=input, positions=positions, layout=layout, base=base, frequencies=frequencies
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenside._arrays import as_array
 from tenside._errors import InvalidArgument, reject_if_set, unsupported
-from tenside._manipulation import of_rank
+from tenside._manipulation import require_rank
 from tenside._tensor import (
     Operand,
     Tensor,
@@ -22,7 +22,7 @@ Ints: TypeAlias = "int | Sequence[int]"
 Padding: TypeAlias = "Ints | Literal['valid', 'same']"
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-_NEAREST = {"nearest": "nearest", "nearest-exact": "nearest_exact"}
+_NEAREST_MODES = {"nearest": "nearest", "nearest-exact": "nearest_exact"}
 
 
 def conv1d(
@@ -36,7 +36,7 @@ def conv1d(
     *,
     weight_scales: Operand | None = None,
 ) -> Tensor:
-    """Cross-correlation over the last axis. i8 weights come with `weight_scales`."""
+    """Cross-correlation over the last axis. Weights of dtype i8 need `weight_scales`."""
     return _conv(1, input, weight, bias, stride, padding, dilation, groups, weight_scales)
 
 
@@ -51,7 +51,7 @@ def conv2d(
     *,
     weight_scales: Operand | None = None,
 ) -> Tensor:
-    """Cross-correlation over the last two axes. i8 weights come with `weight_scales`."""
+    """Cross-correlation over the last two axes. Weights of dtype i8 need `weight_scales`."""
     return _conv(2, input, weight, bias, stride, padding, dilation, groups, weight_scales)
 
 
@@ -84,7 +84,7 @@ def _conv(
 
 
 def _same_padding(rank: int, weight: Operand, stride: Ints, dilation: Ints) -> list[int]:
-    """The starts, then the ends, which get the odd element."""
+    """The padding before each axis, then after each. An odd total puts the extra element after."""
     if np.any(np.not_equal(stride, 1)):
         raise unsupported("padding='same' with a stride")
     shape = (weight if isinstance(weight, Tensor) else as_array(weight)).shape
@@ -162,7 +162,7 @@ def pad(
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
     value: float | None = None,
 ) -> Tensor:
-    """Adds a border. `pad` has what goes before and after each axis, from the last backwards."""
+    """Pads `input`. `pad` has the sizes before and after each axis, starting from the last axis."""
     if mode not in _PAD_MODES or (value and mode != "constant"):
         raise unsupported(f"pad with mode={mode!r} and value={value!r}")
     if len(pad) % 2:
@@ -187,11 +187,12 @@ def interpolate(
 ) -> Tensor:
     """Resamples the last two axes to `size`, or by `scale_factor`."""
     reject_if_set(recompute_scale_factor=recompute_scale_factor)
-    if mode in _NEAREST:
+    if mode in _NEAREST_MODES:
         reject_if_set(align_corners=align_corners, antialias=antialias)
         if np.size(scale_factor if size is None else size) == 1:  # type: ignore[arg-type]
-            # For any other rank, PyTorch would take one number to mean one axis, or three.
-            input = of_rank(input, 4)
+            # With one number, PyTorch resizes one axis at rank 3 and three axes at rank 5. Tenside
+            # always resizes two, so only rank 4 gives the same result.
+            input = require_rank(input, 4)
     elif mode not in ("bilinear", "bicubic"):
         raise unsupported(f"interpolate with mode={mode!r}")
     return apply_op(
@@ -199,7 +200,7 @@ def interpolate(
         input=input,
         size=size,
         scale_factor=scale_factor,
-        mode=_NEAREST.get(mode, mode),
+        mode=_NEAREST_MODES.get(mode, mode),
         align_corners=align_corners,
         antialias=antialias,
     )
