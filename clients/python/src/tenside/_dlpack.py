@@ -82,12 +82,13 @@ _capsule_set_name = _capsule_function("PyCapsule_SetName", ctypes.c_int)
 
 
 class _BorrowedMemory:
-    """The `base` of arrays that view a producer's memory. Calls the deleter after the last one."""
+    """The `base` of arrays that view a producer's memory. Calls the deleter once they are gone."""
 
     def __init__(
         self, managed: _DLManagedTensor | _DLManagedTensorVersioned, interface: dict[str, Any]
     ) -> None:
-        self._deleter, self._address = managed.deleter, ctypes.addressof(managed)
+        self._deleter = managed.deleter
+        self._address = ctypes.addressof(managed)
         self.__array_interface__ = interface
 
     def __del__(self) -> None:

@@ -35,7 +35,7 @@ def pack_single_result(values: list[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class StepTime:
-    """How long one step of a program duration on the server."""
+    """How long one step of a program took on the server."""
 
     op: str
     outputs: tuple[str, ...]
@@ -179,9 +179,8 @@ class Program:
             if_version={self.name: stored.program.version},
             time_steps=True,
         )
-        response = self._send(
-            self._signature, request, _bind_arguments(self._signature, args, kwargs)
-        )
+        inputs = _bind_arguments(self._signature, args, kwargs)
+        response = self._send(self._signature, request, inputs)
         self._session.release([handle.name for handle in response.tensors.values()])
         if len(response.step_times) != len(stored.steps):
             raise Unimplemented("this server does not time steps", "UNSUPPORTED")

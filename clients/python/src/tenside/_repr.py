@@ -20,6 +20,7 @@ from tenside.v1.tensor_pb2 import TensorHandle
 _PREFIX = "Tensor("
 # A debugger must not hang on a busy server.
 _TIMEOUT_SECONDS = 5.0
+# If NumPy's print options would show more elements than this, none are fetched.
 _MAX_ELEMENTS = 100_000
 # A multiple of the block length of every quantized dtype.
 _BLOCK_ALIGNMENT = 256

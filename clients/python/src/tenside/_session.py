@@ -147,10 +147,9 @@ class Session:
         bindings = {prefix + key: value for key, value in tensors.items()}
         before = self._versions(prefix, bindings)
         while True:
+            obsolete = before.keys() - bindings.keys()
             try:
-                self._commit(
-                    bindings, before.keys() - bindings.keys(), {**before, **(if_version or {})}
-                )
+                self._commit(bindings, obsolete, {**before, **(if_version or {})})
                 return {key: Tensor._from_name(self._core, prefix + key) for key in tensors}
             except Aborted:
                 # Nothing was committed. Retry if another writer has changed the versions. If none

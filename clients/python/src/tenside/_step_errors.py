@@ -32,15 +32,17 @@ def clarify_step_error(error: Error, steps: Callable[[], Sequence[Step]]) -> Err
 
 def _clearer_error(step: Step, message: str) -> Error | None:
     label = next(iter(step.outputs), "").partition(":")[0]
-    described = re.findall(r"(\w+) is (\w+)\[([\d,]*)\]", message)
-    dtypes = {field: dtype for field, dtype, _ in described}
-    shapes = {field: [int(n) for n in sizes.split(",") if n] for field, _, sizes in described}
+    # The server's message describes each operand in the form "input is f32[2,3]".
+    operands = re.findall(r"(\w+) is (\w+)\[([\d,]*)\]", message)
+    dtypes = {field: dtype for field, dtype, _ in operands}
+    shapes = {field: [int(n) for n in sizes.split(",") if n] for field, _, sizes in operands}
     shape = shapes.get("input")
 
     if step.HasField("slice") and shape is not None and len(step.slice.ranges) > len(shape):
         count = len(step.slice.ranges)
         return IndexOutOfRange(f"too many indices: {count} for a tensor of rank {len(shape)}")
     if step.HasField("split") and label == SUBSCRIPT_LABEL and shape:
+        # The sizes are [index, 1, -1], or [-1, 1, -1 - index] for a negative index.
         before, _, after = step.split.sizes
         index = before if after == -1 else -1 - after
         axis = step.split.axis % len(shape)

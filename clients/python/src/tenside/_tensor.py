@@ -131,7 +131,7 @@ class Tensor(Value):
     def _is_traced(self) -> bool:
         """Whether the shape, dtype and contents are unknown until a program runs.
 
-        In a trace that includes a tensor with a chosen name, which may be rebound before the run.
+        During a trace this is also true for a chosen name, since it may be rebound before the run.
         """
         return self._graph is not None or (self._cached_handle is None and is_tracing())
 
