@@ -1,12 +1,16 @@
-"""The matrix product, and the weights that it takes."""
+"""Matrix multiplication, and i8 quantization of its weights."""
 
 from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias
 
 from tenside._dtypes import DtypeLike
-from tenside._steps import apply, apply_many
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_multi_output_op,
+    apply_op,
+)
 
 Precision: TypeAlias = Literal["full", "fast"]
 
@@ -23,12 +27,12 @@ def matmul(
     dtype: DtypeLike | None = None,
     precision: Precision = "full",
 ) -> Tensor:
-    """`x1 @ x2 + bias`, as `dtype` or else as `x1`.
+    """`x1 @ x2 + bias`. The result has `dtype`, which defaults to the dtype of `x1`.
 
     `x2` may be of any float, small-float or block dtype, or of i8 with `b_scales`, one for each
     column of the result. `precision="fast"` lets the server round `x1` where that is faster.
     """
-    return apply(
+    return apply_op(
         "matmul",
         a=x1,
         b=x2,
@@ -42,7 +46,7 @@ def matmul(
 
 
 class QuantizedRows(NamedTuple):
-    """What `quantize_rows` gives."""
+    """The result of `quantize_rows`."""
 
     weights: Tensor
     scales: Tensor
@@ -50,4 +54,4 @@ class QuantizedRows(NamedTuple):
 
 def quantize_rows(x: Operand, /) -> QuantizedRows:
     """Rounds weights to i8, with an f32 scale for each index of the first axis."""
-    return QuantizedRows(*apply_many("quantize_rows", 2, input=x))
+    return QuantizedRows(*apply_multi_output_op("quantize_rows", 2, input=x))

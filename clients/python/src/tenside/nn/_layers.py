@@ -7,68 +7,72 @@ import operator
 from collections.abc import Sequence
 from typing import Literal
 
+from tenside._arrays import as_array
 from tenside._dtypes import DtypeLike
-from tenside._elements import as_array
-from tenside._errors import InvalidArgument, refuse_if_set, unsupported
-from tenside._graph import one_call
+from tenside._errors import InvalidArgument, reject_if_set, unsupported
 from tenside._manipulation import astype, expand_dims, squeeze, unflatten
 from tenside._matmul import Precision, matmul
-from tenside._steps import apply, apply_many
-from tenside._tensor import Operand, Tensor
-from tenside._traced import Size, TracedShape
+from tenside._placeholders import TracedShape, TracedSize
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_multi_output_op,
+    apply_op,
+    single_rpc,
+)
 
 
 def relu(input: Operand, inplace: bool = False) -> Tensor:
     """`max(input, 0)`."""
-    refuse_if_set(inplace=inplace)
-    return apply("relu", input=input)
+    reject_if_set(inplace=inplace)
+    return apply_op("relu", input=input)
 
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else `input * negative_slope`."""
-    refuse_if_set(inplace=inplace)
-    return apply("leaky_relu", input=input, negative_slope=negative_slope)
+    reject_if_set(inplace=inplace)
+    return apply_op("leaky_relu", input=input, negative_slope=negative_slope)
 
 
 def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else `alpha * expm1(input)`."""
-    refuse_if_set(inplace=inplace)
-    return apply("elu", input=input, alpha=alpha)
+    reject_if_set(inplace=inplace)
+    return apply_op("elu", input=input, alpha=alpha)
 
 
 def sigmoid(input: Operand) -> Tensor:
     """`1 / (1 + exp(-input))`."""
-    return apply("sigmoid", input=input)
+    return apply_op("sigmoid", input=input)
 
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
-    refuse_if_set(inplace=inplace)
-    return apply("silu", input=input)
+    reject_if_set(inplace=inplace)
+    return apply_op("silu", input=input)
 
 
 def gelu(input: Operand, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """The Gaussian error linear unit, in its erf or its tanh form."""
     if approximate not in ("none", "tanh"):
         raise unsupported(f"gelu with approximate={approximate!r}")
-    return apply("gelu", input=input, approximate=approximate == "tanh")
+    return apply_op("gelu", input=input, approximate=approximate == "tanh")
 
 
-@one_call
+@single_rpc
 def softmax(input: Operand, dim: int, *, dtype: DtypeLike | None = None) -> Tensor:
     """`exp(input) / sum(exp(input))` along `dim`, after converting to `dtype` if given."""
     input = input if dtype is None else astype(input, dtype)
-    return apply("softmax", input=input, axis=operator.index(dim))
+    return apply_op("softmax", input=input, axis=operator.index(dim))
 
 
-@one_call
+@single_rpc
 def log_softmax(input: Operand, dim: int, *, dtype: DtypeLike | None = None) -> Tensor:
     """The logarithm of `softmax`."""
     input = input if dtype is None else astype(input, dtype)
-    return apply("log_softmax", input=input, axis=operator.index(dim))
+    return apply_op("log_softmax", input=input, axis=operator.index(dim))
 
 
-@one_call
+@single_rpc
 def layer_norm(
     input: Operand,
     normalized_shape: Sequence[int],
@@ -77,11 +81,11 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises the last axes, which have `normalized_shape`, to mean 0 and variance 1."""
-    input, axis = _ending_in(input, normalized_shape)
-    return apply("layer_norm", input=input, weight=weight, bias=bias, axis=axis, eps=eps)
+    input, axis = _require_trailing_shape(input, normalized_shape)
+    return apply_op("layer_norm", input=input, weight=weight, bias=bias, axis=axis, eps=eps)
 
 
-@one_call
+@single_rpc
 def rms_norm(
     input: Operand,
     normalized_shape: Sequence[int],
@@ -89,20 +93,28 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """Normalises the last axes, which have `normalized_shape`, to a mean square of 1."""
-    input, axis = _ending_in(input, normalized_shape)
-    return apply("rms_norm", input=input, weight=weight, axis=axis, eps=eps)
+    input, axis = _require_trailing_shape(input, normalized_shape)
+    return apply_op("rms_norm", input=input, weight=weight, axis=axis, eps=eps)
 
 
-def _ending_in(input: Operand, shape: Sequence[int | Size] | TracedShape) -> tuple[Operand, int]:
-    """A view of `input` that the server refuses unless it ends in `shape`, and the first axis."""
+def _require_trailing_shape(
+    input: Operand, shape: Sequence[int | TracedSize] | TracedShape
+) -> tuple[Operand, int]:
+    """Records a check that the shape of `input` ends in `shape`.
+
+    Returns a view of `input`, whose steps fail if it does not, and the first of the checked axes.
+    """
     if isinstance(shape, TracedShape) and shape.tensor._graph is None:
-        # A named weight's present shape. Were it to change, the views would fail the run.
-        shape = tuple(shape.tensor._look_up().shape)
+        # This is the shape of a weight with a chosen name, so use its current shape. If the name is
+        # later bound to another shape, the run fails.
+        shape = tuple(shape.tensor._current_handle().shape)
     sizes = list(shape)
-    if not sizes or any(not isinstance(size, Size) and size < 0 for size in sizes):
-        raise InvalidArgument("normalized_shape needs sizes, none negative", "INVALID_SHAPE")
+    if not sizes or any(not isinstance(size, TracedSize) and size < 0 for size in sizes):
+        raise InvalidArgument(
+            "normalized_shape must have at least one size, and no negative size", "INVALID_SHAPE"
+        )
     for axis, size in enumerate(sizes, -len(sizes)):
-        if not isinstance(size, Size):
+        if not isinstance(size, TracedSize):
             input = unflatten(input, axis, [size])
     return input, -len(sizes)
 
@@ -117,15 +129,15 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` is for training alone."""
-    refuse_if_set(training=training)
+    """Normalises axis 1 with stored statistics. As in PyTorch, `momentum` only affects training."""
+    reject_if_set(training=training)
     statistics = {"mean": running_mean, "variance": running_var}
-    return apply("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
+    return apply_op("batch_norm", input=input, weight=weight, bias=bias, eps=eps, **statistics)
 
 
 def normalize(input: Operand, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """`input / max(norm(input), eps)` along `dim`."""
-    return apply("normalize", input=input, p=p, axis=operator.index(dim), eps=eps)
+    return apply_op("normalize", input=input, p=p, axis=operator.index(dim), eps=eps)
 
 
 def linear(
@@ -138,30 +150,32 @@ def linear(
 ) -> Tensor:
     """`input @ weight.T + bias`, for any weights that `matmul` takes.
 
-    A vector gives `input @ weight + bias`. In a trace, its rank must be known by then.
+    If `weight` is a vector, the result is `input @ weight + bias`. In a trace, a weight whose rank
+    is not known yet is assumed not to be a vector.
     """
     product = functools.partial(
         matmul, input, weight, bias=bias, b_scales=weight_scales, precision=precision
     )
     if not isinstance(weight, Tensor):
         return product(transpose_b=as_array(weight).ndim != 1)
-    if weight._fixed is not None:
+    if weight._cached_handle is not None:
         return product(transpose_b=weight.ndim != 1)
     try:
         return product(transpose_b=True)
     except InvalidArgument:
-        # The rank behind a chosen name costs a call, which a matrix is spared.
+        # Looking up the rank of a chosen name costs a call, so a matrix is assumed at first. Retry
+        # only if the weight turns out to be a vector.
         if weight._is_traced() or weight.ndim != 1:
             raise
     return product()
 
 
 def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None) -> Tensor:
-    """The rows of `weight` that `input` indexes, as `take` gives them."""
-    return apply("take", input=weight, indices=input, axis=0, dtype=dtype)
+    """The rows of `weight` at the indices in `input`. `dtype` is as for `take`."""
+    return apply_op("take", input=weight, indices=input, axis=0, dtype=dtype)
 
 
-@one_call
+@single_rpc
 def scaled_dot_product_attention(
     query: Operand,
     key: Operand,
@@ -173,11 +187,11 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`attention` as PyTorch has it: `is_causal` lines the first query up with the first key.
+    """PyTorch's form of `attention`: `is_causal` aligns the first query with the first key.
 
     Keys and values may have fewer heads than the query even without `enable_gqa`.
     """
-    refuse_if_set(dropout_p=dropout_p)
+    reject_if_set(dropout_p=dropout_p)
     offset = 0 if is_causal else None
     query, key, value = (_with_leading_axis(x) for x in (query, key, value))
     attended = attention(
@@ -187,8 +201,11 @@ def scaled_dot_product_attention(
 
 
 def _with_leading_axis(x: Operand) -> Tensor:
-    """Gives a matrix one head, and a stack an axis that broadcasts. Lower ranks are refused."""
-    return expand_dims(apply("slice", input=x, ranges=[{"axis": -2}]), 0)
+    """Adds a leading axis of size 1: the head axis of a matrix, or an extra batch axis otherwise.
+
+    The slice changes nothing, but fails if `x` has fewer than two axes.
+    """
+    return expand_dims(apply_op("slice", input=x, ranges=[{"axis": -2}]), 0)
 
 
 def attention(
@@ -202,13 +219,14 @@ def attention(
     causal_offset: int | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + mask) @ value`. A bool `mask` is true where a key is seen.
+    """`softmax(query @ key.mT * scale + mask) @ value`. In a bool `mask`, true means attend.
 
-    Operands are `[..., heads, length, size]`, or `[..., length, heads * size]` if `heads` gives the
-    query's number. With `causal`, query i sees the keys up to `i + causal_offset`. By default that
-    lines the last query up with the last key, as decoding from a cache needs.
+    Operands are `[..., heads, length, size]`. If `heads`, the number of query heads, is given, they
+    are `[..., length, heads * size]` instead. With `causal`, query i attends to the keys up to
+    `i + causal_offset`. The default offset aligns the last query with the last key, as decoding
+    with a cache needs.
     """
-    return apply(
+    return apply_op(
         "attention",
         query=query,
         key=key,
@@ -234,13 +252,13 @@ def rope(
     Frequency i is `base ** (-2 * i / size)`, or `frequencies[i]`.
     """
     if (base is None) == (frequencies is None):
-        raise InvalidArgument("rope takes either base or frequencies", "INVALID_ATTRIBUTE")
-    return apply(
+        raise InvalidArgument("rope needs exactly one of base and frequencies", "INVALID_ATTRIBUTE")
+    return apply_op(
         "rope", input=input, positions=positions, layout=layout, base=base, frequencies=frequencies
     )
 
 
 def lstm_cell(gates: Operand, cell: Operand) -> tuple[Tensor, Tensor]:
     """The next hidden and cell states, from pre-activation gates in the order i, f, g, o."""
-    hidden, next_cell = apply_many("lstm_cell", 2, gates=gates, cell=cell)
+    hidden, next_cell = apply_multi_output_op("lstm_cell", 2, gates=gates, cell=cell)
     return hidden, next_cell

@@ -8,18 +8,21 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tenside._elements import as_array
-from tenside._errors import InvalidArgument, refuse_if_set, unsupported
-from tenside._graph import one_call
-from tenside._manipulation import of_rank
-from tenside._steps import apply
-from tenside._tensor import Operand, Tensor
+from tenside._arrays import as_array
+from tenside._errors import InvalidArgument, reject_if_set, unsupported
+from tenside._manipulation import require_rank
+from tenside._tensor import (
+    Operand,
+    Tensor,
+    apply_op,
+    single_rpc,
+)
 
 Ints: TypeAlias = "int | Sequence[int]"
 Padding: TypeAlias = "Ints | Literal['valid', 'same']"
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-_NEAREST = {"nearest": "nearest", "nearest-exact": "nearest_exact"}
+_NEAREST_MODES = {"nearest": "nearest", "nearest-exact": "nearest_exact"}
 
 
 def conv1d(
@@ -33,7 +36,7 @@ def conv1d(
     *,
     weight_scales: Operand | None = None,
 ) -> Tensor:
-    """Cross-correlation over the last axis. i8 weights come with `weight_scales`."""
+    """Cross-correlation over the last axis. Weights of dtype i8 need `weight_scales`."""
     return _conv(1, input, weight, bias, stride, padding, dilation, groups, weight_scales)
 
 
@@ -48,7 +51,7 @@ def conv2d(
     *,
     weight_scales: Operand | None = None,
 ) -> Tensor:
-    """Cross-correlation over the last two axes. i8 weights come with `weight_scales`."""
+    """Cross-correlation over the last two axes. Weights of dtype i8 need `weight_scales`."""
     return _conv(2, input, weight, bias, stride, padding, dilation, groups, weight_scales)
 
 
@@ -67,7 +70,7 @@ def _conv(
         if padding not in ("valid", "same"):
             raise unsupported(f"padding={padding!r}")
         padding = 0 if padding == "valid" else _same_padding(rank, weight, stride, dilation)
-    return apply(
+    return apply_op(
         f"conv{rank}d",
         input=input,
         weight=weight,
@@ -81,7 +84,7 @@ def _conv(
 
 
 def _same_padding(rank: int, weight: Operand, stride: Ints, dilation: Ints) -> list[int]:
-    """The starts, then the ends, which get the odd element."""
+    """The padding before each axis, then after each. An odd total puts the extra element after."""
     if np.any(np.not_equal(stride, 1)):
         raise unsupported("padding='same' with a stride")
     shape = (weight if isinstance(weight, Tensor) else as_array(weight)).shape
@@ -99,9 +102,9 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Tensor:
     """The largest element of each window over the last axis."""
-    refuse_if_set(return_indices=return_indices)
+    reject_if_set(return_indices=return_indices)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
-    return apply("max_pool1d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
+    return apply_op("max_pool1d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
 
 
 def max_pool2d(
@@ -114,9 +117,9 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Tensor:
     """The largest element of each window over the last two axes."""
-    refuse_if_set(return_indices=return_indices)
+    reject_if_set(return_indices=return_indices)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
-    return apply("max_pool2d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
+    return apply_op("max_pool2d", input=input, dilation=dilation, ceil_mode=ceil_mode, **window)
 
 
 def avg_pool1d(
@@ -130,7 +133,9 @@ def avg_pool1d(
     """The mean of each window over the last axis."""
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     exclude = not count_include_pad
-    return apply("avg_pool1d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
+    return apply_op(
+        "avg_pool1d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window
+    )
 
 
 def avg_pool2d(
@@ -143,10 +148,12 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window over the last two axes."""
-    refuse_if_set(divisor_override=divisor_override)
+    reject_if_set(divisor_override=divisor_override)
     window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
     exclude = not count_include_pad
-    return apply("avg_pool2d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window)
+    return apply_op(
+        "avg_pool2d", input=input, ceil_mode=ceil_mode, exclude_padding=exclude, **window
+    )
 
 
 def pad(
@@ -155,7 +162,7 @@ def pad(
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
     value: float | None = None,
 ) -> Tensor:
-    """Adds a border. `pad` has what goes before and after each axis, from the last backwards."""
+    """Pads `input`. `pad` has the sizes before and after each axis, starting from the last axis."""
     if mode not in _PAD_MODES or (value and mode != "constant"):
         raise unsupported(f"pad with mode={mode!r} and value={value!r}")
     if len(pad) % 2:
@@ -165,10 +172,10 @@ def pad(
         for at in range(len(pad) // 2)
     ]
     fill = value if mode == "constant" else None
-    return apply("pad", input=input, borders=borders, mode=_PAD_MODES[mode], fill=fill)
+    return apply_op("pad", input=input, borders=borders, mode=_PAD_MODES[mode], fill=fill)
 
 
-@one_call
+@single_rpc
 def interpolate(
     input: Operand,
     size: Ints | None = None,
@@ -179,20 +186,21 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """Resamples the last two axes to `size`, or by `scale_factor`."""
-    refuse_if_set(recompute_scale_factor=recompute_scale_factor)
-    if mode in _NEAREST:
-        refuse_if_set(align_corners=align_corners, antialias=antialias)
+    reject_if_set(recompute_scale_factor=recompute_scale_factor)
+    if mode in _NEAREST_MODES:
+        reject_if_set(align_corners=align_corners, antialias=antialias)
         if np.size(scale_factor if size is None else size) == 1:  # type: ignore[arg-type]
-            # For any other rank, PyTorch would take one number to mean one axis, or three.
-            input = of_rank(input, 4)
+            # With one number, PyTorch resizes one axis at rank 3 and three axes at rank 5. Tenside
+            # always resizes two, so only rank 4 gives the same result.
+            input = require_rank(input, 4)
     elif mode not in ("bilinear", "bicubic"):
         raise unsupported(f"interpolate with mode={mode!r}")
-    return apply(
+    return apply_op(
         "resize",
         input=input,
         size=size,
         scale_factor=scale_factor,
-        mode=_NEAREST.get(mode, mode),
+        mode=_NEAREST_MODES.get(mode, mode),
         align_corners=align_corners,
         antialias=antialias,
     )
