@@ -1,4 +1,4 @@
-//! The one integration binary: the Rust client against an embedded server, and the crate's layers.
+//! The one integration binary: the Rust client against an embedded server, and the rule on imports.
 
 mod client;
-mod layers;
+mod imports;
