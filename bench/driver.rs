@@ -30,9 +30,9 @@ struct Order {
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Work {
-    /// An encoded request, in hex.
+    /// Encoded requests in hex, with commas between. They are sent in turn, and timed together.
     Run(String),
-    /// The same, from many callers at once.
+    /// One such request, from many callers at once.
     Crowd(String),
     /// The server's address, whose health as many callers check.
     Health(String),
@@ -88,14 +88,17 @@ fn read_array(path: &str) -> &'static [f32] {
 
 async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Vec<f64>> {
     match work {
-        Work::Run(hex) => {
-            let request = RunRequest::decode(&hex::decode(hex)?[..])?;
-            repeat(
-                seconds,
-                async || client.run(request.clone()).await,
-                |_| true,
-            )
-            .await
+        Work::Run(list) => {
+            let decode = |hex| Ok(RunRequest::decode(&hex::decode(hex)?[..])?);
+            let requests: Vec<_> = list.split(',').map(decode).collect::<Result<_>>()?;
+            let run_all = async || {
+                let mut last = None;
+                for request in &requests {
+                    last = Some(client.run(request.clone()).await?);
+                }
+                Ok(last)
+            };
+            repeat(seconds, run_all, |_| true).await
         }
         Work::Crowd(hex) => {
             let (client, request) = (client.clone(), RunRequest::decode(&hex::decode(hex)?[..])?);

@@ -25,6 +25,14 @@ tensors, over {STEPS}. Every other op is a matmul or a softmax. The server is re
 process has answered a first call. It is then left alone for {IDLE_SECONDS} s.
 """
 
+SHAPES = 8
+
+SHAPES_METHOD = f"""
+Calls from Rust to a stored program of small ops, whose input has from 1 to {SHAPES} rows. The first
+figure is the mean over those shapes when each is repeated, and the second when they take turns. The
+target for the ratio is 1.1 at most.
+"""
+
 GROWTH_METHOD = """
 A call from Rust, at two sizes. The first two rows bind one name, on a server that holds that many
 names or sessions, so their ratio should be 1. In the others the work grows, so it may be 10.
@@ -121,7 +129,33 @@ def growth_rows(settings: Settings) -> Iterator[list[str]]:
         yield [f"{size:,} {name}", *times, f"{large / small:.1f}"]
 
 
+def shapes_row(subject: Subject, steps: int, rounds: int) -> list[str]:
+    def layers(x: ts.Tensor, w: ts.Tensor) -> ts.Tensor:
+        for _ in range(steps // 4):
+            x = ts.nn.softmax((x @ w + x) * 2, dim=-1)
+        return x
+
+    program = subject.session.program(layers, name="shared/layers")
+    w = inline(np.eye(4, dtype=np.float32))
+    inputs = [{"x": inline(np.ones((1 + nth, 4), np.float32)), "w": w} for nth in range(SHAPES)]
+    requests = [pb.RunRequest(program=program.name, inputs=each) for each in inputs]
+    turns = {str(nth): subject.prepare(*[each] * SHAPES) for nth, each in enumerate(requests)}
+    times = compare(turns | {"in turn": subject.prepare(*requests)}, rounds)
+    in_turn = times.pop("in turn")
+    steady = statistics.mean(times.values())
+    cells = (f"{seconds / SHAPES * 1e6:.0f}" for seconds in (steady, in_turn))
+    return [str(steps), *cells, f"{in_turn / steady:.2f}"]
+
+
+def shapes_rows(settings: Settings) -> Iterator[list[str]]:
+    with start_subject(settings) as subject:
+        for steps in (40, STEPS):
+            yield shapes_row(subject, steps, settings.rounds)
+
+
 def run(settings: Settings) -> None:
     print_section("Overheads", METHOD, ["", "Tenside", "target"], fixed_rows(settings))
+    head = ["steps", "one shape", "shapes in turn", "ratio"]
+    print_section("Changing shapes, \N{MICRO SIGN}s", SHAPES_METHOD, head, shapes_rows(settings))
     head = ["", "at that size", "at ten times", "ratio"]
     print_section("Growth, \N{MICRO SIGN}s", GROWTH_METHOD, head, growth_rows(settings))

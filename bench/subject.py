@@ -34,9 +34,12 @@ class Subject:
         wait_until_asleep(self.server.pid)
         return statistics.median(times)
 
-    def prepare(self, request: service_pb2.RunRequest) -> Turn:
-        """Runs it a few times first, so that an answer checked next is from the path timed."""
-        encoded = request.SerializeToString().hex()
+    def prepare(self, *requests: service_pb2.RunRequest) -> Turn:
+        """Times the requests together, sent one after another.
+
+        Runs them a few times first, so that an answer checked next is from the path timed.
+        """
+        encoded = ",".join(request.SerializeToString().hex() for request in requests)
         self.turn("run", encoded)
         return lambda: self.turn("run", encoded)
 

@@ -166,3 +166,82 @@ impl PlanCache {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::backend::Backend;
+    use tenside_core::kernel::UnaryFn;
+
+    use super::*;
+    use crate::testing::{Machine, sample};
+    use crate::{Graph, Program};
+
+    fn stored(owner: &Arc<Budget>) -> Arc<Program> {
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let grown = graph.unary(UnaryFn::Exp, x);
+        Arc::new(Program::with_plan_cache(
+            graph.returning(&[grown]),
+            owner.clone(),
+        ))
+    }
+
+    fn executable(machine: &Machine, program: &Arc<Program>, len: usize) -> Arc<Executable> {
+        machine
+            .plan(program, &[sample(&[len])])
+            .unwrap()
+            .plan
+            .executable
+    }
+
+    #[test]
+    fn shapes_in_turn_are_each_planned_once() {
+        let machine = Machine::new();
+        let program = stored(machine.budget());
+        let plan_all = || {
+            (1..=16)
+                .map(|len| executable(&machine, &program, len))
+                .collect::<Vec<_>>()
+        };
+        let first = plan_all();
+        assert!(!Arc::ptr_eq(&first[0], &first[1]));
+        assert!(
+            first
+                .iter()
+                .zip(plan_all())
+                .all(|(a, b)| Arc::ptr_eq(a, &b))
+        );
+    }
+
+    #[test]
+    fn the_first_plan_is_prepaid_and_the_others_are_charged_up_to_a_bound() {
+        let machine = Machine::new();
+        let owner = machine.budget();
+        let program = stored(owner);
+        executable(&machine, &program, 1);
+        assert_eq!(owner.used(), 0);
+        executable(&machine, &program, 2);
+        let one_plan = owner.used();
+        assert!(one_plan > 0);
+        for len in 3..1000 {
+            executable(&machine, &program, len);
+        }
+        assert!(owner.used() <= MAX_PLANS as u64 * one_plan);
+        drop(program);
+        assert_eq!(owner.used(), 0);
+    }
+
+    #[test]
+    fn cached_plans_give_way_to_other_work_and_a_full_owner_still_plans() {
+        let machine = Machine::new();
+        let owner = machine.budget().child("session", [1 << 20, 0]);
+        let program = stored(&owner);
+        for len in 1..10 {
+            executable(&machine, &program, len);
+        }
+        assert!(owner.used() > 0);
+        let _everything = owner.reserve(1 << 20).unwrap();
+        let [once, again] = [(); 2].map(|()| executable(&machine, &program, 5));
+        assert!(!Arc::ptr_eq(&once, &again));
+    }
+}

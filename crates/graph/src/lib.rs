@@ -30,7 +30,7 @@ mod kernels;
 mod value;
 
 #[cfg(test)]
-mod tests;
+mod testing;
 
 pub use self::cache::Retained;
 pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, Unplanned, Wanted};

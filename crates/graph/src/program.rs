@@ -242,3 +242,58 @@ fn connect_stages(graph: &Graph, stage_ends: &[usize]) -> Vec<Stage> {
     }
     stages
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::kernel::{BinaryFn, UnaryFn};
+
+    use super::*;
+    use crate::ops::{Rounding, SizeOf, ToSize};
+
+    fn to_size(graph: &mut Graph, input: Value) -> Value {
+        graph.step(ToSize {
+            input,
+            rounding: Rounding::Floor,
+        })
+    }
+
+    #[test]
+    fn arithmetic_on_sizes_needs_no_stage() {
+        let mut graph = Graph::default();
+        let input = graph.parameter("x");
+        let len = graph.step(SizeOf { input, axis: 0 });
+        let half = graph.binary(BinaryFn::Divide, len, 2.0);
+        let whole = to_size(&mut graph, half);
+        assert!(!Program::new(graph.returning(&[whole])).has_several_stages());
+    }
+
+    #[test]
+    fn a_stage_reads_every_number_that_exists_and_passes_on_only_what_is_needed() {
+        let mut graph = Graph::default();
+        let [a, b] = ["a", "b"].map(|name| graph.parameter(name));
+        let passing = graph.unary(UnaryFn::Exp, a);
+        let kept = graph.unary(UnaryFn::Sin, passing);
+        let sizes = [a, b].map(|input| to_size(&mut graph, input));
+        let later = graph.binary(BinaryFn::Add, kept, sizes[1]);
+        let last = to_size(&mut graph, later);
+        let program = Program::new(graph.returning(&[last, sizes[0]]));
+        insta::assert_snapshot!(program.graph(), @r#"
+    %0 = parameter "a"
+    %1 = parameter "b"
+    %2 = Unary(function=Exp, input=%0)
+    %3 = Unary(function=Sin, input=%2)
+    %8 = ReadNumber(input=%0)
+    %9 = ReadNumber(input=%1)
+    %4 = ToSize(input=%8, rounding=Floor)
+    %5 = ToSize(input=%9, rounding=Floor)
+    %6 = Arithmetic(function=Add, a=%3, b=%5)
+    %10 = ReadNumber(input=%6)
+    %7 = ToSize(input=%10, rounding=Floor)
+    result "y0" = %7
+    result "y1" = %4
+    "#);
+        let passed_on = |stage: &Stage| stage.outputs.iter().map(|(value, _)| value.0).collect();
+        let passed_on: Vec<Vec<_>> = program.stages.iter().map(passed_on).collect();
+        assert_eq!(passed_on, [&[8, 9, 3][..], &[10, 4], &[]]);
+    }
+}

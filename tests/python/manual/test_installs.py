@@ -16,6 +16,7 @@ pytestmark = pytest.mark.verify
 
 TOOLS = ROOT / ".tools"
 UV = TOOLS / "uv/bin/uv"
+CRATES = ["tenside", *(f"tenside-{folder.name}" for folder in (ROOT / "crates").iterdir())]
 
 
 def run(*command, **options):
@@ -57,8 +58,8 @@ def build_flags(tmp_path_factory):
     profile = folder.replace("debug", "dev")
     lend_build(target, folder, "tenside*", "libtenside*", "examples")
     # What is under test is the packaging, so Tenside's own code is left unoptimised.
-    unoptimised = f"--config=profile.{profile}.package.tenside.opt-level=0"
-    yield [f"--target-dir={target}", f"--profile={profile}", unoptimised]
+    unoptimised = [f"--config=profile.{profile}.package.{name}.opt-level=0" for name in CRATES]
+    yield [f"--target-dir={target}", f"--profile={profile}", *unoptimised]
     shutil.rmtree(target)
 
 
@@ -67,13 +68,18 @@ def binary(request, repository, build_flags, tmp_path_factory):
     place = tmp_path_factory.mktemp("server")
     if request.param == "crate":
         run("cargo", "package", "--locked", "--no-verify", f"--target-dir={place}", cwd=repository)
-        [crate] = place.glob("package/*.crate")
-        with tarfile.open(crate) as archive:
-            archive.extractall(place, filter="data")
-        source = ["--path", place / crate.stem]
+        unpacked = {}
+        for crate in place.glob("package/*.crate"):
+            with tarfile.open(crate) as archive:
+                archive.extractall(place, filter="data")
+            unpacked[crate.stem.rpartition("-")[0]] = place / crate.stem
+        assert sorted(unpacked) == sorted(CRATES)
+        source = ["--path", unpacked.pop("tenside")]
+        # These stand in for the registry, so the lock file's entries for them cannot hold.
+        source += [f'--config=patch.crates-io.{name}.path="{at}"' for name, at in unpacked.items()]
     else:
-        source = ["--git", repository.as_uri(), "tenside"]
-    run("cargo", "install", "--locked", f"--root={place}", *build_flags, *source, cwd=place)
+        source = ["--locked", "--git", repository.as_uri(), "tenside"]
+    run("cargo", "install", f"--root={place}", *build_flags, *source, cwd=place)
     return place / "bin/tenside"
 
 

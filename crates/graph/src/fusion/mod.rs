@@ -117,3 +117,146 @@ fn are_independent(first: &Kernel, second: &Kernel) -> bool {
     };
     avoids_writes_of(first, second) && avoids_writes_of(second, first)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tenside_core::kernel::{BinaryFn, UnaryFn};
+    use tenside_core::tensor::DType;
+
+    use super::*;
+    use crate::testing::{Machine, sample};
+    use crate::{Argument, Graph, Mode, Program, ops};
+
+    /// The kernels that a graph runs as. Their results must have the bits that they have unfused.
+    fn kernels(machine: &Machine, graph: Graph, shapes: &[&[usize]]) -> Vec<String> {
+        let program = Arc::new(Program::new(graph));
+        let arguments: Vec<Argument> = shapes.iter().map(|shape| sample(shape)).collect();
+        let [fused, apart] = [Mode::Fast, Mode::Timed { steps: 0 }]
+            .map(|mode| machine.run(&program, &arguments, mode).unwrap());
+        assert_eq!(fused, apart);
+        let describe = |kernel: &Kernel| {
+            let text = format!("{kernel:?}");
+            let mut name = text[..text.find('(').unwrap()].to_owned();
+            if let Some(epilogue) = kernel.epilogue() {
+                name += if epilogue.map.is_some() { "+map" } else { "" };
+                name += if epilogue.top_k.is_some() {
+                    "+top_k"
+                } else {
+                    ""
+                };
+            }
+            name
+        };
+        let plan = machine.plan(&program, &arguments).unwrap().plan;
+        plan.executable.kernels().map(describe).collect()
+    }
+
+    /// A product, two maps and a `top_k`.
+    fn search(k: i64) -> Graph {
+        let mut graph = Graph::default();
+        let [query, table] = ["query", "table"].map(|name| graph.parameter(name));
+        let scores = graph.matmul(query, table);
+        let scaled = graph.binary(BinaryFn::Multiply, scores, 0.5);
+        let squashed = graph.unary(UnaryFn::Tanh, scaled);
+        let best = graph.top_k(squashed, k);
+        graph.returning(&best)
+    }
+
+    const SEARCH_SHAPES: [&[usize]; 2] = [&[3, 8], &[8, 200]];
+
+    #[test]
+    fn a_backend_gets_only_the_fusions_that_it_accepts() {
+        use Fusion::*;
+        for (accepted, want) in [
+            (&[][..], &["Matmul", "Map", "Map", "Sort"][..]),
+            (&[MapChain], &["Matmul", "Map", "Sort"]),
+            (&[MatmulMap], &["Matmul+map", "Sort"]),
+            (&[MatmulMap, MatmulTopK], &["Matmul+map+top_k"]),
+        ] {
+            assert_eq!(
+                kernels(&Machine::accepting(accepted), search(2), &SEARCH_SHAPES),
+                want
+            );
+        }
+    }
+
+    #[test]
+    fn a_top_k_that_keeps_much_stays_apart() {
+        assert_eq!(
+            kernels(&Machine::new(), search(50), &SEARCH_SHAPES),
+            ["Matmul+map", "Sort"]
+        );
+    }
+
+    #[test]
+    fn a_value_that_is_also_a_result_is_stored() {
+        let graph = search(2);
+        let results = [graph.nodes[0].results[0], graph.outputs[0].value];
+        assert_eq!(
+            kernels(&Machine::new(), graph.returning(&results), &SEARCH_SHAPES),
+            ["Matmul", "Map", "Sort"]
+        );
+    }
+
+    #[test]
+    fn a_product_moves_past_a_kernel_that_does_not_need_it() {
+        let mut graph = Graph::default();
+        let [a, b, input] = ["a", "b", "c"].map(|name| graph.parameter(name));
+        let product = graph.matmul(a, b);
+        let weights = graph.step(ops::Softmax {
+            input,
+            axis: -1,
+            log: false,
+        });
+        let weighted = graph.binary(BinaryFn::Multiply, product, weights);
+        let shapes: [&[usize]; 3] = [&[3, 8], &[8, 5], &[5]];
+        assert_eq!(
+            kernels(&Machine::new(), graph.returning(&[weighted]), &shapes),
+            ["RowNorm", "Matmul+map"]
+        );
+    }
+
+    #[test]
+    fn a_convolution_takes_a_residual_and_an_activation() {
+        let mut graph = Graph::default();
+        let [input, weight, bias] = ["x", "w", "b"].map(|name| graph.parameter(name));
+        let features = graph.step(ops::Conv {
+            rank: 2,
+            input,
+            weight,
+            bias: Some(bias),
+            weight_scales: None,
+            stride: Vec::new(),
+            padding: vec![1],
+            dilation: Vec::new(),
+            groups: 2,
+        });
+        let input = graph.binary(BinaryFn::Add, features, input);
+        let active = graph.step(ops::Relu { input });
+        let shapes: [&[usize]; 3] = [&[2, 6, 9, 31], &[6, 3, 3, 3], &[6]];
+        assert_eq!(
+            kernels(&Machine::new(), graph.returning(&[active]), &shapes),
+            ["Conv+map"]
+        );
+    }
+
+    #[test]
+    fn maps_stay_apart_where_storing_would_round() {
+        let mut graph = Graph::default();
+        let input = graph.parameter("x");
+        let half = graph.step(ops::ToDtype {
+            input,
+            dtype: Some(DType::F16),
+            like: None,
+            saturate: false,
+        });
+        let grown = graph.unary(UnaryFn::Exp, half);
+        let wave = graph.unary(UnaryFn::Sin, grown);
+        assert_eq!(
+            kernels(&Machine::new(), graph.returning(&[wave]), &[&[7]]),
+            ["Convert", "Map", "Map"]
+        );
+    }
+}

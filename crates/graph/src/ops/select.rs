@@ -208,3 +208,29 @@ fn run_lengths(kernels: &mut KernelGraph, firsts: &Operand, total: usize) -> Res
     f.write(kernels, &output.narrow(0, last, 1))?;
     Ok(output)
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::Graph;
+    use crate::testing::{Machine, floats};
+
+    #[test]
+    fn unique_gives_values_first_indices_places_and_counts() {
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let unique = graph.begin_unique(x, 4, &graph.next_step()).unwrap();
+        let results = graph.step_with_results(unique);
+        let elements = floats(&[2, 3], [3.0, f32::NAN, -0.0, 3.0, 0.0, f32::NAN]);
+        let got = Machine::new()
+            .run_once(graph.returning(&results), &[elements])
+            .unwrap();
+        assert_eq!(
+            format!("{:?}", got[0].elements::<f32>()),
+            "[-0.0, 3.0, NaN]"
+        );
+        assert_eq!(got[1].elements::<i64>(), [2, 0, 1]);
+        assert_eq!(got[2].elements::<i64>(), [1, 2, 0, 1, 0, 2]);
+        assert_eq!(got[2].shape, [2, 3]);
+        assert_eq!(got[3].elements::<i64>(), [2, 2, 2]);
+    }
+}

@@ -144,3 +144,49 @@ impl Operation for CheckSignature {
             .collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Graph;
+    use crate::testing::{Machine, sample};
+
+    /// Takes `ids: f32[batch,?]` and `mask: [batch,2]`, and gives `batch`.
+    fn run(ids: &[usize], mask: &[usize]) -> Result<Vec<i64>> {
+        let mut graph = Graph::default();
+        let mut typed = |name: &str, dtype, last_axis| TypedParameter {
+            name: name.into(),
+            value: graph.parameter(name),
+            dtype,
+            shape: Some(vec![AxisType::Named(0), last_axis]),
+        };
+        let parameters = vec![
+            typed("ids", Some(DType::F32), AxisType::Any),
+            typed("mask", None, AxisType::Fixed(2)),
+        ];
+        let batch = graph.step(CheckSignature {
+            parameters,
+            size_names: vec!["batch".into()],
+        });
+        let results =
+            Machine::new().run_once(graph.returning(&[batch]), &[sample(ids), sample(mask)])?;
+        Ok(results[0].elements())
+    }
+
+    #[test]
+    fn a_named_size_is_bound_by_the_arguments() {
+        assert_eq!(run(&[3, 9], &[3, 2]).unwrap(), [3]);
+    }
+
+    #[test]
+    fn a_refusal_names_the_parameter_and_the_size_that_differs() {
+        for (ids, mask, want) in [
+            (&[3][..], &[3, 2], r#""ids" takes f32[batch,?], not f32[3]"#),
+            (&[3, 9], &[3, 5], r#""mask" takes [batch,2], not f32[3,5]"#),
+            (&[3, 9], &[4, 2], r#"not f32[4,2]; batch is 3 in "ids""#),
+        ] {
+            let refusal = run(ids, mask).unwrap_err();
+            assert!(refusal.message.ends_with(want), "{refusal}");
+        }
+    }
+}

@@ -162,3 +162,39 @@ fn real(function: BinaryFn, a: f64, b: f64) -> f64 {
         _ => a.min(b),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_sizes_divide_as_in_python() {
+        for (a, b, quotient, remainder) in [
+            (7, 2, 3, 1),
+            (-7, 2, -4, 1),
+            (7, -2, -4, -1),
+            (-7, -2, 3, -1),
+        ] {
+            let of = |function| combine(function, Scalar::Int(a), Scalar::Int(b)).unwrap();
+            assert_eq!(of(BinaryFn::FloorDivide), Scalar::Int(quotient));
+            assert_eq!(of(BinaryFn::Remainder), Scalar::Int(remainder));
+            assert_eq!(of(BinaryFn::Divide), Scalar::Float(a as f64 / b as f64));
+        }
+    }
+
+    #[test]
+    fn an_answer_that_would_be_wrong_is_an_error() {
+        let large = i64::MAX.into();
+        for (function, a, b) in [
+            (BinaryFn::Add, large, 1),
+            (BinaryFn::Pow, 2, large),
+            (BinaryFn::Remainder, 1, 0),
+            (BinaryFn::Pow, 0, -1),
+        ] {
+            assert!(
+                combine(function, Scalar::Int(a), Scalar::Int(b)).is_err(),
+                "{function:?}"
+            );
+        }
+    }
+}

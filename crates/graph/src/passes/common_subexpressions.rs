@@ -45,3 +45,60 @@ fn may_merge(op: &Op) -> bool {
         _ => true,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::kernel::{BinaryFn, UnaryFn};
+    use tenside_core::tensor::DType;
+
+    use super::*;
+    use crate::ops::Elements;
+    use crate::testing::fixed;
+
+    #[test]
+    fn equal_chains_become_one() {
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let [first, second] = [(); 2].map(|()| {
+            let grown = graph.unary(UnaryFn::Exp, x);
+            graph.binary(BinaryFn::Add, grown, 1.0)
+        });
+        let product = graph.binary(BinaryFn::Multiply, first, second);
+        let mut graph = graph.returning(&[product, second]);
+        merge_common_subexpressions(&mut graph);
+        insta::assert_snapshot!(graph, @r#"
+    %0 = parameter "x"
+    %1 = Unary(function=Exp, input=%0)
+    %2 = Arithmetic(function=Add, a=%1, b=1.0)
+    %5 = Arithmetic(function=Multiply, a=%2, b=%2)
+    result "y0" = %5
+    result "y1" = %2
+    "#);
+    }
+
+    #[test]
+    fn ops_that_differ_in_any_bit_stay_apart_and_so_do_copies() {
+        let mut graph = Graph::default();
+        let input = graph.parameter("x");
+        for number in [0.0, -0.0, f64::NAN, -f64::NAN] {
+            graph.binary(BinaryFn::Multiply, input, number);
+        }
+        for (len, last) in [(2, 0), (2, 1), (1000, 0), (1000, 1)] {
+            let mut bytes = vec![0; len];
+            bytes[len - 1] = last;
+            graph.step(Create {
+                dtype: Some(DType::U8),
+                shape: fixed(&[len as i64]),
+                like: None,
+                elements: Some(Elements::from_bytes(bytes.into())),
+                fill: None,
+            });
+            graph.step(Copy {
+                input,
+                unless_contiguous: false,
+            });
+        }
+        merge_common_subexpressions(&mut graph);
+        assert_eq!(graph.nodes.len(), 12);
+    }
+}

@@ -116,3 +116,87 @@ fn literal_of(tensor: &Tensor) -> Op {
     };
     literal.into()
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::backend::Backend;
+    use tenside_core::kernel::BinaryFn;
+
+    use super::*;
+    use crate::ops::{ExpandDims, Take};
+    use crate::passes::remove_dead_code;
+    use crate::testing::Machine;
+
+    fn folded(mut graph: Graph) -> Graph {
+        let machine = Machine::new();
+        fold_constants(&mut graph, &machine, machine.budget());
+        assert_eq!(machine.budget().used(), 0);
+        remove_dead_code(&mut graph);
+        graph
+    }
+
+    #[test]
+    fn a_constant_chain_becomes_its_elements_and_a_view_of_it_stays_a_view() {
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let counted = graph.arange(2);
+        let input = graph.binary(BinaryFn::Add, counted, 1.0);
+        let column = graph.step(ExpandDims {
+            input,
+            axes: vec![1],
+        });
+        let scaled = graph.binary(BinaryFn::Multiply, x, column);
+        insta::assert_snapshot!(folded(graph.returning(&[scaled])), @r#"
+    %0 = parameter "x"
+    %2 = Create(dtype=f32, shape=[2], elements=0x0000803f00000040)
+    %3 = ExpandDims(input=%2, axes=[1])
+    %4 = Arithmetic(function=Multiply, a=%0, b=%3)
+    result "y0" = %4
+    "#);
+    }
+
+    #[test]
+    fn a_large_constant_is_left_to_each_run() {
+        let mut graph = Graph::default();
+        let large = graph.arange(1 << 20);
+        assert!(matches!(
+            folded(graph.returning(&[large])).nodes[0].op,
+            Op::Arange(_)
+        ));
+    }
+
+    #[test]
+    fn folding_adds_a_bounded_size_to_a_graph() {
+        let mut graph = Graph::default();
+        let all: Vec<_> = (0..200).map(|nth| graph.arange(8000 + nth)).collect();
+        let size = folded(graph.returning(&all)).size_bytes() as u64;
+        assert!(
+            (MAX_TOTAL_BYTES / 2..MAX_TOTAL_BYTES * 5 / 4).contains(&size),
+            "{size}"
+        );
+    }
+
+    #[test]
+    fn a_node_that_fails_is_left_to_fail_when_it_runs() {
+        let mut graph = Graph::default();
+        let input = graph.arange(2);
+        let indices = graph.step(Create {
+            dtype: Some(tenside_core::tensor::DType::I64),
+            shape: Vec::new(),
+            like: None,
+            elements: Some(Elements::from_integers(vec![5])),
+            fill: None,
+        });
+        let picked = graph.step(Take {
+            input,
+            indices,
+            axis: 0,
+            dtype: None,
+        });
+        let refusal = Machine::new().run_once(folded(graph.returning(&[picked])), &[]);
+        assert_eq!(
+            refusal.unwrap_err().message,
+            "step 2 (op): index 5 is out of range for an axis of 2"
+        );
+    }
+}

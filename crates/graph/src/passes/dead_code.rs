@@ -19,3 +19,26 @@ pub fn remove_dead_code(graph: &mut Graph) {
     });
     graph.nodes.reverse();
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::kernel::UnaryFn;
+
+    use super::*;
+
+    #[test]
+    fn a_chain_that_reaches_no_output_goes_and_a_node_with_one_live_result_stays() {
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let unused = graph.unary(UnaryFn::Exp, x);
+        graph.unary(UnaryFn::Sin, unused);
+        let indices = graph.top_k(x, 2)[1];
+        let mut graph = graph.returning(&[indices]);
+        remove_dead_code(&mut graph);
+        insta::assert_snapshot!(graph, @r#"
+    %0 = parameter "x"
+    %3, %4 = TopK(input=%0, k=2, axis=-1)
+    result "y0" = %4
+    "#);
+    }
+}

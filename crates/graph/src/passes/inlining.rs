@@ -182,3 +182,92 @@ fn taken_results(callee: &Graph, call: &Call) -> Result<Vec<Value>> {
     };
     call.results.iter().map(find).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::error::Reason;
+    use tenside_core::kernel::BinaryFn;
+
+    use super::*;
+    use crate::ops::CallArgument;
+
+    fn call(graph: &mut Graph, program: &str, parameter: &str, value: Value) -> Value {
+        graph.step(Call {
+            program: program.into(),
+            arguments: vec![CallArgument {
+                parameter: parameter.into(),
+                value,
+            }],
+            results: Vec::new(),
+            result_count: 1,
+        })
+    }
+
+    /// Has the parameter `x`, and calls another program on it.
+    fn caller_of(program: &str, parameter: &str) -> Graph {
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let result = call(&mut graph, program, parameter, x);
+        graph.returning(&[result])
+    }
+
+    /// Multiplies its parameter `v` by the resident tensor `x`.
+    fn scale() -> Graph {
+        let mut graph = Graph::default();
+        let v = graph.parameter("v");
+        let x = graph.add_input("x", InputKind::Resident);
+        let scaled = graph.binary(BinaryFn::Multiply, v, x);
+        graph.returning(&[scaled])
+    }
+
+    #[test]
+    fn a_callees_resident_tensor_is_one_input_and_no_parameter_hides_it() {
+        let mut graph = caller_of("scale", "v");
+        let once = graph.outputs[0].value;
+        let twice = call(&mut graph, "scale", "v", once);
+        let graph = graph.returning(&[twice]);
+        let callee = scale();
+        let flat = inline_calls(&graph, &mut |_| Ok(&callee)).unwrap();
+        insta::assert_snapshot!(flat, @r#"
+    %0 = parameter "x"
+    %1 = resident "x"
+    %2 = Arithmetic(function=Multiply, a=%0, b=%1)
+    %3 = Arithmetic(function=Multiply, a=%2, b=%1)
+    result "y0" = %3
+    "#);
+        assert_eq!(flat.nodes[1].provenance.outermost_step(), Some(1));
+    }
+
+    #[test]
+    fn a_cycle_is_refused_with_its_path() {
+        let [calls_a, calls_b] = ["a", "b"].map(|name| caller_of(name, "x"));
+        let mut find = |name: &str| Ok(if name == "a" { &calls_b } else { &calls_a });
+        let refusal = inline_calls(&calls_a, &mut find).err().unwrap();
+        assert_eq!(
+            refusal.message,
+            r#"step 0 (op): in "a": step 0 (op): in "b": step 0 (op): "a" would call itself"#
+        );
+    }
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        let chain: Vec<_> = (1..100)
+            .map(|next| caller_of(&next.to_string(), "x"))
+            .collect();
+        let mut find = |name: &str| Ok(&chain[name.parse::<usize>().unwrap()]);
+        let refusal = inline_calls(&chain[0], &mut find).err().unwrap();
+        assert_eq!(refusal.reason, Reason::LimitExceeded);
+    }
+
+    #[test]
+    fn a_missing_argument_is_named() {
+        let callee = scale();
+        let refusal = inline_calls(&caller_of("scale", "w"), &mut |_| Ok(&callee))
+            .err()
+            .unwrap();
+        assert!(
+            refusal.message.contains(r#"the parameter "v" of "scale""#),
+            "{refusal}"
+        );
+    }
+}

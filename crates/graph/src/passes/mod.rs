@@ -4,6 +4,8 @@ mod common_subexpressions;
 mod constant_folding;
 mod dead_code;
 mod inlining;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
