@@ -12,3 +12,6 @@ pub mod tensor;
 pub mod memory;
 
 pub mod error;
+
+#[cfg(test)]
+mod testing;

@@ -91,8 +91,10 @@ pub struct CompiledKernel {
     pub provenance: Provenance,
 }
 
-/// Work that is done in order, though perhaps not until [`Queue::finish`]. A buffer that it made may
-/// drop at any time; any other that it has been shown must outlive it. Dropping it waits too.
+/// Runs work in order, though perhaps not until [`Queue::finish`].
+///
+/// Any buffer may be dropped at any time, because a queue keeps the memory that its pending work
+/// uses. Dropping a queue waits for its pending work, or discards it.
 pub trait Queue {
     /// A buffer with unknown contents, for bytes that the caller has reserved.
     fn allocate(&mut self, bytes: usize) -> Result<Buffer>;

@@ -66,7 +66,8 @@ impl Operand {
 
     /// The axis along which its blocks lie, if its dtype has any. Refuses a view that cuts them.
     pub fn block_axis(&self) -> Result<Option<usize>> {
-        let (dtype, len) = (self.dtype, self.dtype.block_len());
+        let dtype = self.dtype;
+        let len = self.dtype.block_len();
         if len == 1 {
             return Ok(None);
         }

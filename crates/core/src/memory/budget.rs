@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::eviction::Evictables;
+use super::eviction::Candidates;
 use super::footprint::{Footprint, Tier};
 use crate::error::{Error, Result, error};
 
@@ -14,7 +14,7 @@ use crate::error::{Error, Result, error};
 pub struct Budget {
     owner: &'static str,
     /// For errors, as in " on cuda:0"; empty for the host.
-    place: String,
+    device_suffix: String,
     limit: u64,
     used: AtomicU64,
     /// The part of `used` that only a release frees.
@@ -31,9 +31,9 @@ enum Enclosing {
     Host {
         footprint: Arc<Footprint>,
         tier: Tier,
-        evictables: Arc<Evictables>,
+        evictables: Arc<Candidates<Budget>>,
     },
-    Gpu(Evictables),
+    Gpu(Candidates<Budget>),
 }
 
 /// Why a reservation does not fit.
@@ -54,9 +54,13 @@ impl Shortage<'_> {
     fn into_error(self, wanted: u64) -> Error {
         let Self { used, limit, .. } = self;
         let error = match self.budget {
-            Some(Budget { owner, place, .. }) => error!(
+            Some(Budget {
+                owner,
+                device_suffix,
+                ..
+            }) => error!(
                 MemoryLimit,
-                "{wanted} bytes wanted{place}, but the {owner} uses {used} of the {limit} allowed"
+                "{wanted} bytes wanted{device_suffix}, but the {owner} uses {used} of the {limit} allowed"
             ),
             None => error!(
                 MemoryLimit,
@@ -84,14 +88,14 @@ impl Budget {
 
     /// For all that the server holds on one GPU.
     pub fn device(name: impl Display, limit: u64) -> Arc<Self> {
-        let enclosing = Enclosing::Gpu(Evictables::default());
+        let enclosing = Enclosing::Gpu(Candidates::default());
         Self::new("server", format!(" on {name}"), [limit, 0], enclosing)
     }
 
     /// `owner` is what errors call it. The limits are for the host, and for each GPU.
     pub fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
         let enclosing = Enclosing::Parent(self.clone());
-        Self::new(owner, self.place.clone(), limits, enclosing)
+        Self::new(owner, self.device_suffix.clone(), limits, enclosing)
     }
 
     /// A budget with a limit of its own, whose bytes count against the same footprint as this one's.
@@ -114,13 +118,13 @@ impl Budget {
 
     fn new(
         owner: &'static str,
-        place: String,
+        device_suffix: String,
         [limit, gpu_limit]: [u64; 2],
         enclosing: Enclosing,
     ) -> Arc<Self> {
         Arc::new(Self {
             owner,
-            place,
+            device_suffix,
             limit,
             used: AtomicU64::new(0),
             lasting: AtomicU64::new(0),
@@ -138,7 +142,7 @@ impl Budget {
     }
 
     /// This budget, its parent, and so on.
-    fn lineage(&self) -> impl Iterator<Item = &Self> {
+    fn ancestors(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |budget| budget.parent().map(Arc::as_ref))
     }
 
@@ -151,7 +155,7 @@ impl Budget {
         }
     }
 
-    pub(super) fn evictables(&self) -> &Evictables {
+    pub(super) fn evictables(&self) -> &Candidates<Budget> {
         match &self.enclosing {
             Enclosing::Parent(parent) => parent.evictables(),
             Enclosing::Host { evictables, .. } => evictables,
@@ -159,28 +163,26 @@ impl Budget {
         }
     }
 
-    /// The same owner's budget on the device for which `whole` is the server's.
-    pub fn on(self: &Arc<Self>, whole: &Arc<Self>) -> Arc<Self> {
-        let is_there = |budget: &Arc<Self>| {
+    /// The same owner's budget on the device for which `device_budget` is the server's.
+    pub fn on(self: &Arc<Self>, device_budget: &Arc<Self>) -> Arc<Self> {
+        let is_on_device = |budget: &Arc<Self>| {
             budget
                 .parent()
-                .is_some_and(|parent| Arc::ptr_eq(parent, whole))
+                .is_some_and(|parent| Arc::ptr_eq(parent, device_budget))
         };
         if self.parent().is_none() {
-            return whole.clone();
-        } else if is_there(self) {
+            return device_budget.clone();
+        } else if is_on_device(self) {
             return self.clone();
         }
         let mut known = self.on_gpus.lock();
-        known
-            .iter()
-            .find(|budget| is_there(budget))
-            .cloned()
-            .unwrap_or_else(|| {
-                let budget = whole.child(self.owner, [self.gpu_limit.min(whole.limit), 0]);
-                known.push(budget.clone());
-                budget
-            })
+        if let Some(budget) = known.iter().find(|budget| is_on_device(budget)) {
+            return budget.clone();
+        }
+        let limit = self.gpu_limit.min(device_budget.limit);
+        let budget = device_budget.child(self.owner, [limit, 0]);
+        known.push(budget.clone());
+        budget
     }
 
     pub fn limit(&self) -> u64 {
@@ -231,7 +233,7 @@ impl Budget {
     pub fn reserve_pooled(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
         if let Err(shortage) = self.take(bytes) {
             let would_help = |holder: &Self| match shortage.budget {
-                Some(full) => holder.lineage().any(|budget| std::ptr::eq(budget, full)),
+                Some(full) => holder.ancestors().any(|budget| std::ptr::eq(budget, full)),
                 None => true,
             };
             if !self.evictables().evict(shortage.missing(bytes), would_help) {
@@ -285,13 +287,13 @@ impl Budget {
     /// The counts of used bytes, from this budget's up to the footprint's.
     fn used_counts(&self) -> impl Iterator<Item = &AtomicU64> {
         let footprint = self.footprint().map(|footprint| &footprint.reserved);
-        self.lineage().map(|budget| &budget.used).chain(footprint)
+        self.ancestors().map(|budget| &budget.used).chain(footprint)
     }
 
     /// The counts of lasting bytes, from this budget's up to the footprint's.
     fn lasting_counts(&self) -> impl Iterator<Item = &AtomicU64> {
         let footprint = self.footprint().map(|footprint| &footprint.lasting);
-        self.lineage()
+        self.ancestors()
             .map(|budget| &budget.lasting)
             .chain(footprint)
     }
@@ -373,7 +375,10 @@ impl Drop for Reservation {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::seeded;
 
     #[test]
     fn a_refusal_by_the_server_leaves_the_session_as_it_was() {
@@ -422,5 +427,57 @@ mod tests {
         assert!(calls.reserve(8 * MIB).is_ok());
         drop(tensors.split_off(10 * MIB));
         assert!(server.reserve(1).is_err());
+    }
+
+    #[test]
+    fn a_session_has_one_budget_on_a_gpu_within_both_limits() {
+        let session = Budget::server(100).child("session", [100, 70]);
+        let gpu = Budget::device("cuda:0", 50);
+        let on_gpu = session.on(&gpu);
+        assert!(Arc::ptr_eq(&on_gpu, &session.on(&gpu)));
+        assert_eq!(on_gpu.limit(), 50);
+        let _held = on_gpu.reserve(40).unwrap();
+        assert_eq!([session.used(), gpu.used()], [0, 40]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_counts_always_equal_what_is_held(
+            actions in proptest::collection::vec((0..7u8, 0..100usize, 0..50u64), 0..60),
+        ) {
+            let server = Budget::server(100);
+            let sessions = [(); 2].map(|()| server.child("session", [60; 2]));
+            let mut held: Vec<Reservation> = Vec::new();
+            for (action, choice, bytes) in actions {
+                if action < 3 || held.is_empty() {
+                    let session = &sessions[choice % 2];
+                    let fits = session.used() + bytes <= 60 && server.used() + bytes <= 100;
+                    let reservation = session.reserve(bytes);
+                    prop_assert_eq!(reservation.is_ok(), fits);
+                    held.extend(reservation);
+                } else {
+                    let mut chosen = held.swap_remove(choice % held.len());
+                    match action {
+                        3 => held.push(chosen.split_off(bytes.min(chosen.bytes()))),
+                        4 => chosen.set_lasting(bytes % 2 == 0),
+                        5 => chosen.hand_to_server(),
+                        _ => continue,
+                    }
+                    held.push(chosen);
+                }
+                for budget in sessions.iter().chain([&server]) {
+                    let is_server = Arc::ptr_eq(budget, &server);
+                    let own = || held.iter().filter(|r| is_server || Arc::ptr_eq(&r.budget, budget));
+                    let lasting = own().filter(|r| r.is_lasting).map(Reservation::bytes);
+                    prop_assert_eq!(budget.used(), own().map(Reservation::bytes).sum::<u64>());
+                    prop_assert_eq!(budget.lasting.load(Relaxed), lasting.sum::<u64>());
+                }
+            }
+            drop(held);
+            let mut counts = server.used_counts().chain(server.lasting_counts());
+            prop_assert!(counts.all(|count| count.load(Relaxed) == 0));
+        }
     }
 }

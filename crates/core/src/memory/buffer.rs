@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memmap2::Mmap;
 
+use super::free_list::Lease;
 use super::heap::HeapBuffer;
-use super::pool::Lease;
 
 /// Unless it is mapped, a buffer starts on a cache line. A new one may hold another tensor's old
 /// bytes, so its owner overwrites all of it before anyone reads it.
@@ -101,11 +101,11 @@ pub struct MappedFile {
 }
 
 impl MappedFile {
-    /// Only for files on a volume that the operator has marked `mmap`.
+    /// # Safety
+    /// The file must not be changed or cut short while the result lives.
     #[allow(unsafe_code)]
-    pub(super) fn new(file: &File, gauge: Arc<AtomicU64>) -> std::io::Result<Self> {
-        // SAFETY: marking a volume `mmap` is the operator's promise that its files are never
-        // changed or cut short in place, and the server never writes to such a volume.
+    pub(super) unsafe fn new(file: &File, gauge: Arc<AtomicU64>) -> std::io::Result<Self> {
+        // SAFETY: the caller guarantees it.
         let map = unsafe { Mmap::map(file) }?;
         gauge.fetch_add(map.len() as u64, Relaxed);
         Ok(Self { map, gauge })

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::{Pool, heap};
+use super::heap;
 
 /// The heap is measured again once an eighth of the room that was left has been asked for, but no
 /// sooner than after this much.
@@ -36,6 +36,12 @@ impl Tier {
     }
 }
 
+/// Memory that is kept for reuse without a reservation, and so must make way for reservations.
+pub(super) trait Reclaim: Send + Sync {
+    /// Frees what no longer fits in [`Footprint::room`].
+    fn reclaim(&self);
+}
+
 #[derive(Default)]
 pub(super) struct Footprint {
     pub(super) limit: u64,
@@ -48,7 +54,7 @@ pub(super) struct Footprint {
     /// At the last measurement. What has been freed since then shows as overhead.
     heap_resident: AtomicU64,
     bytes_until_measurement: AtomicI64,
-    pub(super) pool: OnceLock<Weak<Pool>>,
+    idle_memory: OnceLock<Weak<dyn Reclaim>>,
 }
 
 impl Footprint {
@@ -117,10 +123,15 @@ impl Footprint {
         }
     }
 
-    /// Frees the pool's idle buffers, as far as they lie in room that is now spoken for.
+    /// Registers the host's pool. Only the first call has an effect.
+    pub(super) fn set_idle_memory(&self, memory: Weak<dyn Reclaim>) {
+        self.idle_memory.get_or_init(|| memory);
+    }
+
+    /// Frees the pool's idle buffers that no longer fit beside what is reserved.
     pub(super) fn shrink_pool(&self) {
-        if let Some(pool) = self.pool.get().and_then(Weak::upgrade) {
-            pool.yield_room();
+        if let Some(memory) = self.idle_memory.get().and_then(Weak::upgrade) {
+            memory.reclaim();
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Asks for huge pages in memory that the pool does not own.
 
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+
 /// Makes first touches of a large, fresh allocation several times cheaper. It is only advice.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 pub fn advise_huge_pages(bytes: &mut [u8]) {
     use rustix::mm::{Advice, madvise};
-
-    use super::pool::HUGE_PAGE;
 
     let start = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
     let len = (bytes.len() - start) / HUGE_PAGE * HUGE_PAGE;

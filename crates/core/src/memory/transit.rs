@@ -56,7 +56,7 @@ impl ReplyRoom {
 }
 
 /// A refusal that waiting may cure is overload.
-fn shed(error: Error, what: impl FnOnce() -> String) -> Error {
+fn as_overload(error: Error, what: impl FnOnce() -> String) -> Error {
     match error.is_temporary() {
         true => Error {
             reason: Reason::Overloaded,
@@ -69,7 +69,7 @@ fn shed(error: Error, what: impl FnOnce() -> String) -> Error {
 fn reserve_in_flight(budget: &Arc<Budget>, bytes: usize) -> Result<Reservation> {
     let what = || format!("{bytes} more bytes of requests and replies in flight");
     let reserved = budget.reserve_pooled(bytes as u64);
-    reserved.map_err(|error| shed(error, what))
+    reserved.map_err(|error| as_overload(error, what))
 }
 
 impl Transit {
@@ -139,7 +139,7 @@ impl Transit {
     /// For what a call is about to take of the heap, such as the lists that its request decodes to.
     pub fn reserve_working(&self, bytes: usize) -> Result<Reservation> {
         let reservation = reserve_in_flight(&self.working, bytes)?;
-        self.pool.yield_room();
+        self.pool.reclaim();
         Ok(reservation)
     }
 

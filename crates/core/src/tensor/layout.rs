@@ -102,7 +102,8 @@ impl Layout {
 
     /// `count` indices of an axis, `step` apart from `start`. They all lie within the axis.
     pub fn stride_through(&self, axis: usize, start: usize, count: usize, step: isize) -> Self {
-        let (mut sizes, mut strides) = (Dims::from_slice(&self.shape), self.strides.clone());
+        let mut sizes = Dims::from_slice(&self.shape);
+        let mut strides = self.strides.clone();
         sizes[axis] = count;
         if self.count() == 0 || count == 0 {
             return Self::new(Shape::no_larger(sizes), strides, 0);
@@ -121,7 +122,8 @@ impl Layout {
 
     /// Inserts an axis of size 1.
     pub fn insert_axis(&self, axis: usize) -> Self {
-        let (mut sizes, mut strides) = (Dims::from_slice(&self.shape), self.strides.clone());
+        let mut sizes = Dims::from_slice(&self.shape);
+        let mut strides = self.strides.clone();
         let next = self.axes().nth(axis);
         strides.insert(
             axis,
@@ -159,7 +161,8 @@ impl Layout {
             // From the innermost out, each new axis takes a factor of the current evenly strided
             // run of old axes. `left` is what remains of the run and `step` its next stride.
             let mut old = self.axes().rev().filter(|&(size, _)| size != 1);
-            let (mut left, mut step) = (1, 1isize);
+            let mut left = 1;
+            let mut step = 1isize;
             for (&size, stride) in shape.iter().zip(&mut strides).rev() {
                 if size != 1 && left == 1 {
                     (left, step) = old.next()?;
@@ -276,7 +279,10 @@ fn span(first: i128, axes: impl Iterator<Item = (usize, isize)>) -> RangeInclusi
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{seeded, shape, views};
 
     fn layout(sizes: &[usize]) -> Layout {
         Layout::contiguous(Shape::new(sizes.iter().copied()).unwrap())
@@ -318,7 +324,8 @@ mod tests {
             .iter()
             .flat_map(|view| shapes.map(|sizes| (view, sizes)))
         {
-            let (wanted, target) = (positions(view), layout(sizes));
+            let wanted = positions(view);
+            let target = layout(sizes);
             // The only strides that could work are the steps from the first element.
             let step = |&by: &isize| wanted.get(by as usize).map_or(0, |at| at - wanted[0]);
             let strides = target.strides.iter().map(step).collect();
@@ -340,5 +347,51 @@ mod tests {
         assert_eq!(weights.narrow(1, 32, 32).block_axis(32), Some(1));
         assert_eq!(weights.narrow(1, 16, 32).block_axis(32), None);
         assert_eq!(weights.stride_through(1, 0, 32, 2).block_axis(32), None);
+    }
+
+    fn unsigned_positions(layout: &Layout) -> Vec<usize> {
+        positions(layout)
+            .into_iter()
+            .map(|at| at as usize)
+            .collect()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn views_agree_with_naive_index_arithmetic(view in views()) {
+            prop_assert_eq!(&view.layout.shape()[..], &view.sizes[..]);
+            prop_assert_eq!(&unsigned_positions(&view.layout), &view.positions);
+            let is_consecutive = view.positions.windows(2).all(|pair| pair[1] == pair[0] + 1);
+            prop_assert_eq!(view.layout.is_contiguous(), is_consecutive);
+        }
+
+        #[test]
+        fn a_reshape_keeps_the_order_of_elements(view in views()) {
+            let reversed: Vec<_> = view.sizes.iter().rev().copied().collect();
+            for sizes in [&[view.positions.len()][..], &reversed] {
+                if let Some(reshaped) = view.layout.reshape(&shape(sizes)) {
+                    prop_assert_eq!(&unsigned_positions(&reshaped), &view.positions);
+                }
+            }
+            prop_assert!(view.layout.reshape(view.layout.shape()).is_some());
+        }
+
+        #[test]
+        fn as_strided_accepts_exactly_the_views_within_the_span(
+            view in views(),
+            size in 1..5i64,
+            stride in -6..6i64,
+            offset in -6..12i64,
+        ) {
+            let first = view.layout.offset() as i64 + offset;
+            let wanted: Vec<_> = (0..size).map(|i| (first + i * stride) as isize).collect();
+            let own = positions(&view.layout);
+            let is_covered = |at| own.iter().any(|x| x <= at) && own.iter().any(|x| x >= at);
+            let expected = wanted.iter().all(is_covered).then(|| wanted.clone());
+            let result = view.layout.as_strided(shape(&[size as usize]), &[stride], offset);
+            prop_assert_eq!(result.ok().map(|layout| positions(&layout)), expected);
+        }
     }
 }

@@ -93,7 +93,8 @@ impl Shape {
 
     /// This shape with `sizes` in place of the axes in `range`.
     pub fn splice(&self, range: std::ops::Range<usize>, sizes: &[usize]) -> Result<Self> {
-        let (before, after) = (&self[..range.start], &self[range.end..]);
+        let before = &self[..range.start];
+        let after = &self[range.end..];
         Self::new(before.iter().chain(sizes).chain(after).copied())
     }
 
