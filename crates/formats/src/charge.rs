@@ -32,7 +32,7 @@ impl Charge {
     }
 
     /// A charge on the same budget, for memory that is freed at another time.
-    pub(super) fn another(&self) -> Self {
+    pub(crate) fn sibling(&self) -> Self {
         Self::new(&self.budget)
     }
 
@@ -51,7 +51,7 @@ impl Charge {
     }
 
     /// Lets later additions use bytes that have been freed.
-    pub(super) fn subtract(&mut self, bytes: usize) {
+    pub(crate) fn subtract(&mut self, bytes: usize) {
         self.used -= bytes as u64;
     }
 
@@ -68,13 +68,13 @@ impl Charge {
         self.add(slots * size_of::<T>() + ALLOCATION_OVERHEAD)
     }
 
-    pub(super) fn copy(&mut self, text: &str) -> Result<String> {
+    pub(crate) fn copy(&mut self, text: &str) -> Result<String> {
         self.add_allocation(text.len())?;
         Ok(text.into())
     }
 
     /// Makes room for `count` more items, in a vector that has only ever grown in this way.
-    pub(super) fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
+    pub(crate) fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
         let wanted = items.len().saturating_add(count);
         let old_capacity = items.capacity();
         if wanted > old_capacity {
@@ -93,13 +93,13 @@ impl Charge {
         Ok(())
     }
 
-    pub(super) fn zeros(&mut self, len: usize) -> Result<Vec<u8>> {
+    pub(crate) fn zeros(&mut self, len: usize) -> Result<Vec<u8>> {
         self.add_allocation(len)?;
         Ok(vec![0; len])
     }
 
     /// Frees a buffer that this was charged for.
-    pub(super) fn free(&mut self, buffer: Vec<u8>) {
+    pub(crate) fn free(&mut self, buffer: Vec<u8>) {
         self.subtract(allocation_bytes(buffer.capacity()));
     }
 }

@@ -8,11 +8,21 @@ use tenside_core::error::{Result, ensure};
 use tenside_core::memory::Budget;
 use wildmatch::WildMatch;
 
-use super::quoted::first_few;
-use super::{Charge, Entry, Metadata, Model, Quoted, Source};
+use crate::quoted::first_few;
+use crate::{Charge, Entry, Metadata, Quoted, Source};
+
+/// What a [`Collector`] has gathered.
+pub(crate) struct Collected {
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) metadata: Metadata,
+    /// The files that the entries are in.
+    pub(crate) files: Vec<(PathBuf, Arc<dyn Source>)>,
+    /// Pays for the other fields.
+    pub(crate) charge: Charge,
+}
 
 /// What the formats' readers add to.
-pub(super) struct Collector<'a> {
+pub(crate) struct Collector<'a> {
     include: &'a [String],
     patterns: Vec<WildMatch>,
     /// Of every tensor so far, wanted or not.
@@ -24,21 +34,21 @@ pub(super) struct Collector<'a> {
     files: Vec<(PathBuf, Arc<dyn Source>)>,
     /// Whether the file that is being read is not the first to have tensors.
     is_later_file: bool,
-    pub(super) metadata: Metadata,
+    pub(crate) metadata: Metadata,
     /// For what the model keeps.
-    pub(super) kept: Charge,
+    pub(crate) model_charge: Charge,
     /// For the patterns and `names`.
-    working: Charge,
+    working_charge: Charge,
 }
 
 impl<'a> Collector<'a> {
-    pub(super) fn new(include: &'a [String], budget: &Arc<Budget>) -> Result<Self> {
-        let mut working = Charge::new(budget);
+    pub(crate) fn new(include: &'a [String], budget: &Arc<Budget>) -> Result<Self> {
+        let mut working_charge = Charge::new(budget);
         let mut patterns = Vec::new();
         for pattern in include {
             // A pattern is a vector of characters, which may have doubled as it grew.
-            working.add_allocation(2 * size_of::<char>() * pattern.len())?;
-            working.push(&mut patterns, WildMatch::new(pattern))?;
+            working_charge.add_allocation(2 * size_of::<char>() * pattern.len())?;
+            working_charge.push(&mut patterns, WildMatch::new(pattern))?;
         }
         Ok(Self {
             include,
@@ -49,18 +59,18 @@ impl<'a> Collector<'a> {
             files: Vec::new(),
             is_later_file: false,
             metadata: Metadata::new(),
-            kept: Charge::new(budget),
-            working,
+            model_charge: Charge::new(budget),
+            working_charge,
         })
     }
 
     /// How many tensors the files have had so far, wanted or not.
-    pub(super) fn tensor_count(&self) -> usize {
+    pub(crate) fn tensor_count(&self) -> usize {
         self.names.len()
     }
 
     /// Adds one file's tensors by calling `read`.
-    pub(super) fn read_from(
+    pub(crate) fn read_from(
         &mut self,
         path: &Path,
         source: Arc<dyn Source>,
@@ -70,15 +80,16 @@ impl<'a> Collector<'a> {
         self.is_later_file = !self.names.is_empty();
         read(self)?;
         if self.entries.len() > entries_before {
-            self.kept.add_allocation(path.as_os_str().len())?;
-            self.kept.push(&mut self.files, (path.into(), source))?;
+            self.model_charge.add_allocation(path.as_os_str().len())?;
+            self.model_charge
+                .push(&mut self.files, (path.into(), source))?;
         }
         Ok(())
     }
 
     /// `describe` is told whether the tensor is wanted. If not, it checks what it can. It gives no
     /// entry for a tensor that is not wanted.
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         name: &str,
         describe: impl FnOnce(bool) -> Result<Option<Entry>>,
@@ -89,19 +100,21 @@ impl<'a> Collector<'a> {
             .is_none_or(|names| names.contains(name));
         if is_listed {
             self.check_new(name)?;
-            self.working.add_tree_entry::<String>(self.names.len())?;
-            self.names.insert(self.working.copy(name)?);
+            self.working_charge
+                .add_tree_entry::<String>(self.names.len())?;
+            self.names.insert(self.working_charge.copy(name)?);
         }
         let matches = |pattern: &WildMatch| pattern.matches(name);
         let wanted = is_listed && (self.patterns.is_empty() || self.patterns.iter().any(matches));
         if wanted {
-            self.kept.add_allocation(name.len())?;
+            self.model_charge.add_allocation(name.len())?;
         }
         let entry =
             describe(wanted).map_err(|error| error.context(format!("tensor {}", Quoted(name))))?;
         if let Some(entry) = entry {
-            self.kept.add(super::shape_heap_bytes(&entry.shape))?;
-            self.kept.push(&mut self.entries, entry)?;
+            self.model_charge
+                .add(crate::shape_heap_bytes(&entry.shape))?;
+            self.model_charge.push(&mut self.entries, entry)?;
         }
         Ok(())
     }
@@ -120,16 +133,16 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    /// The key and the value have been charged to `kept`.
-    pub(super) fn add_metadata(&mut self, key: String, value: String) -> Result<()> {
-        self.kept
+    /// The key and the value have been charged to `model_charge`.
+    pub(crate) fn add_metadata(&mut self, key: String, value: String) -> Result<()> {
+        self.model_charge
             .add_tree_entry::<(String, String)>(self.metadata.len())?;
         self.metadata.insert(key, value);
         Ok(())
     }
 
     /// Takes only the `listed` tensors from the file that `read` reads. Gives one that it lacks.
-    pub(super) fn take_listed(
+    pub(crate) fn take_listed(
         &mut self,
         listed: BTreeSet<String>,
         read: impl FnOnce(&mut Self) -> Result<()>,
@@ -142,7 +155,7 @@ impl<'a> Collector<'a> {
         Ok(listed.find(|name| !self.names.contains(name)))
     }
 
-    pub(super) fn finish(self) -> Result<Model> {
+    pub(crate) fn finish(self) -> Result<Collected> {
         ensure!(
             self.include.is_empty() || !self.entries.is_empty(),
             InvalidRequest,
@@ -150,11 +163,11 @@ impl<'a> Collector<'a> {
             first_few(self.include),
             first_few(&self.names)
         );
-        Ok(Model {
+        Ok(Collected {
             entries: self.entries,
             metadata: self.metadata,
             files: self.files,
-            _charge: self.kept,
+            charge: self.model_charge,
         })
     }
 }

@@ -3,7 +3,7 @@
 use tenside_core::error::{Result, bail, ensure};
 use tenside_core::tensor::DType;
 
-use super::Entry;
+use crate::Entry;
 
 pub struct Conversion {
     dtype: Option<DType>,

@@ -10,9 +10,8 @@ use tenside_core::error::{Error, Result, ensure};
 use tenside_core::tensor::{DType, Shape};
 use zip::ZipArchive;
 
-use super::file_error;
-use super::npz::zip_error;
-use super::section::Section;
+use crate::files::Section;
+use crate::{file_error, zip_error};
 
 /// One huge page.
 const PIECE_BYTES: usize = 2 << 20;
@@ -23,11 +22,11 @@ pub struct Entry {
     pub shape: Shape,
     /// Whether the bytes are those of the tensor with its axes reversed, as in Fortran.
     pub column_major: bool,
-    pub(super) big_endian: bool,
-    pub(super) place: Place,
+    pub(crate) big_endian: bool,
+    pub(crate) location: Location,
 }
 
-pub(super) enum Place {
+pub(crate) enum Location {
     /// From the section's position on.
     Plain(Section),
     /// In a member of an archive, after a header of this many bytes.
@@ -40,14 +39,14 @@ pub(super) enum Place {
 
 impl Entry {
     /// A row-major, little-endian tensor from the section's position on.
-    pub(super) fn plain(name: String, dtype: DType, shape: Shape, section: Section) -> Self {
+    pub(crate) fn plain(name: String, dtype: DType, shape: Shape, section: Section) -> Self {
         Self {
             name,
             dtype,
             shape,
             column_major: false,
             big_endian: false,
-            place: Place::Plain(section),
+            location: Location::Plain(section),
         }
     }
 
@@ -66,8 +65,8 @@ impl Entry {
     /// The file and the offset at which the bytes lie, if they are on this machine and need no
     /// decoding.
     pub fn verbatim(&self) -> Option<(&File, u64)> {
-        match &self.place {
-            Place::Plain(section) if !self.big_endian => {
+        match &self.location {
+            Location::Plain(section) if !self.big_endian => {
                 Some((section.source.local_file()?, section.position))
             }
             _ => None,
@@ -76,12 +75,12 @@ impl Entry {
 
     /// Tells the file that this tensor will be read, so that a distant one can send it ahead.
     pub fn announce(&self) -> Result<()> {
-        match &self.place {
-            Place::Plain(section) => {
+        match &self.location {
+            Location::Plain(section) => {
                 let end = section.position + self.size_bytes() as u64;
                 section.source.will_read(section.position..end);
             }
-            Place::Zipped {
+            Location::Zipped {
                 archive, member, ..
             } => {
                 let mut archive = archive.clone();
@@ -124,22 +123,22 @@ impl Entry {
             let mut outcomes = helpers.into_iter().map(|helper| helper.join());
             outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
         });
-        outcome.map_err(|error| self.blame(error))
+        outcome.map_err(|error| self.name_in_error(error))
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn name_in_error(&self, error: Error) -> Error {
         error.context(format!("tensor {:?}", self.name))
     }
 
     /// Lends `use_bytes` a way to read the tensor's little-endian bytes, all of them and in order.
     pub fn read(&self, use_bytes: impl FnOnce(&mut Elements<'_>) -> Result<()>) -> Result<()> {
         let swapped = Some(self.dtype.block_bytes()).filter(|_| self.big_endian);
-        let outcome = match &self.place {
-            Place::Plain(section) => use_bytes(&mut Elements {
+        let outcome = match &self.location {
+            Location::Plain(section) => use_bytes(&mut Elements {
                 reader: &mut section.clone(),
                 swapped,
             }),
-            Place::Zipped {
+            Location::Zipped {
                 archive,
                 member,
                 header,
@@ -162,7 +161,7 @@ impl Entry {
                 Ok(())
             })(),
         };
-        outcome.map_err(|error| self.blame(error))
+        outcome.map_err(|error| self.name_in_error(error))
     }
 }
 
@@ -184,7 +183,7 @@ impl Elements<'_> {
 }
 
 /// Refuses a tensor whose bytes would pass the end of its file.
-pub(super) fn check_within(start: u64, size: u64, file_len: u64) -> Result<()> {
+pub(crate) fn check_within(start: u64, size: u64, file_len: u64) -> Result<()> {
     let end = u128::from(start) + u128::from(size);
     ensure!(
         end <= file_len.into(),

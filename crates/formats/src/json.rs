@@ -8,14 +8,14 @@ use serde::Deserializer;
 use serde::de::{self, MapAccess, Visitor};
 use tenside_core::error::{Error, Result, ensure, error};
 
-use super::section::Section;
-use super::{Charge, MAX_HEADER_BYTES, Quoted, file_error, refuse_lfs_pointer};
+use crate::files::Section;
+use crate::{Charge, MAX_HEADER_BYTES, Quoted, file_error, refuse_lfs_pointer};
 
 /// A growing vector holds its old allocation beside one of twice the size.
 const GROWTH_FACTOR: usize = 3;
 
 /// The bytes of a file that is all JSON.
-pub(super) fn read_whole(mut file: Section, charge: &mut Charge) -> Result<Vec<u8>> {
+pub(crate) fn read_whole(mut file: Section, charge: &mut Charge) -> Result<Vec<u8>> {
     ensure!(
         file.len <= MAX_HEADER_BYTES,
         LimitExceeded,
@@ -29,7 +29,7 @@ pub(super) fn read_whole(mut file: Section, charge: &mut Charge) -> Result<Vec<u
 }
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks. Each becomes a 0 and spaces.
-pub(super) fn replace_non_finite_numbers(json: &mut [u8]) {
+pub(crate) fn replace_non_finite_numbers(json: &mut [u8]) {
     let mut in_string = false;
     let mut position = 0;
     while position < json.len() {
@@ -55,7 +55,7 @@ fn damaged(cause: serde_json::Error) -> Error {
 }
 
 /// Gives `visit` each key of an object, with the JSON of its value. A repeated key comes each time.
-pub(super) fn for_each_member<'a>(
+pub(crate) fn for_each_member<'a>(
     object: &'a str,
     charge: &mut Charge,
     mut visit: impl FnMut(Cow<'a, str>, &'a str, &mut Charge) -> Result<()>,
@@ -69,7 +69,7 @@ pub(super) fn for_each_member<'a>(
     );
     // To pass over a value, serde_json keeps a byte for each bracket that is open.
     let brackets = object.bytes().filter(|byte| matches!(byte, b'[' | b'{'));
-    let mut stack = charge.another();
+    let mut stack = charge.sibling();
     stack.add(GROWTH_FACTOR * brackets.count())?;
 
     let mut failure = None;
@@ -84,7 +84,7 @@ pub(super) fn for_each_member<'a>(
 }
 
 /// The text of a value from [`for_each_member`]. Only a string with escapes is copied and charged.
-pub(super) fn string<'a>(value: &'a str, charge: &mut Charge) -> Result<Cow<'a, str>> {
+pub(crate) fn string<'a>(value: &'a str, charge: &mut Charge) -> Result<Cow<'a, str>> {
     let text = value
         .strip_prefix('"')
         .and_then(|rest| rest.strip_suffix('"'))
@@ -98,7 +98,7 @@ pub(super) fn string<'a>(value: &'a str, charge: &mut Charge) -> Result<Cow<'a, 
     if !text.contains('\\') {
         return Ok(text.into());
     }
-    let mut scratch = charge.another();
+    let mut scratch = charge.sibling();
     scratch.add(GROWTH_FACTOR * text.len())?;
     charge.add_allocation(text.len())?;
     serde_json::from_str(value).map(Cow::Owned).map_err(damaged)

@@ -1,13 +1,13 @@
-//! Lays out a file that is to be written, so that tensors can then be streamed into it.
+//! What the formats' writers share.
 
 use std::io::{self, Write};
-use std::path::Path;
 
-use tenside_core::error::{Error, Result, bail, ensure, error};
+use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::tensor::{DType, Kind, Shape};
 
-use super::{Charge, MAX_HEADER_BYTES, Metadata, Quoted, gguf, has_extension, npy, safetensors};
+use crate::{Charge, MAX_HEADER_BYTES, Quoted};
 
+/// A tensor that is to be written.
 pub struct Item {
     pub name: String,
     pub dtype: DType,
@@ -20,38 +20,15 @@ impl Item {
     }
 }
 
-pub struct Outline {
-    pub header: Vec<u8>,
-    /// What follows the header: the index of each item, and how many zeros come after its bytes.
-    pub parts: Vec<(usize, usize)>,
-    /// Keep this for as long as the other two.
-    pub charge: Charge,
-}
-
-impl Outline {
-    /// The path's extension chooses the format. The items' names differ. The outline's memory is
-    /// added to `charge`.
-    pub fn new(path: &Path, items: &[Item], metadata: &Metadata, charge: Charge) -> Result<Self> {
-        ensure!(
-            items.iter().all(|item| !item.name.is_empty()),
-            InvalidName,
-            "a tensor would have no name in the file"
-        );
-        match ["safetensors", "gguf", "npy"].map(|extension| has_extension(path, extension)) {
-            [true, ..] => safetensors::outline(items, metadata, charge),
-            [_, true, _] => gguf::outline(items, metadata, charge),
-            [.., true] => npy::outline(items, metadata, charge),
-            _ => bail!(
-                InvalidFile,
-                "{path:?} does not end in .safetensors, .gguf or .npy"
-            ),
-        }
-    }
+/// The header and the order of tensors that a format's writer has chosen. See [`crate::Outline`].
+pub(crate) struct FileLayout {
+    pub(crate) header: Vec<u8>,
+    pub(crate) parts: Vec<(usize, usize)>,
 }
 
 /// What `write` writes, padded to a multiple of `alignment`. It writes twice, the first time to be
 /// measured, so that a header is charged or refused before it exists.
-pub(super) fn padded_header(
+pub(crate) fn padded_header(
     write: impl Fn(&mut dyn Write) -> io::Result<()>,
     alignment: usize,
     padding: u8,
@@ -86,7 +63,7 @@ impl Write for ByteCounter {
     }
 }
 
-pub(super) fn lacks(format: &str, Item { name, dtype, .. }: &Item) -> Error {
+pub(crate) fn unsupported_dtype(format: &str, Item { name, dtype, .. }: &Item) -> Error {
     let other = if dtype.kind() == Kind::Block {
         "GGUF"
     } else {

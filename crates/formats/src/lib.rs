@@ -1,29 +1,26 @@
 //! Reads and writes safetensors, GGUF and NumPy files. Knows only dtypes and shapes.
 
-mod archive_source;
-mod charge;
-mod checkpoint_name;
-mod collector;
+// From the top layer down. A layer imports only from those below it.
 mod conversion;
-mod entry;
-mod folder;
-mod ggml_type;
-mod gguf;
-mod gguf_header;
-mod json;
 mod model;
-mod npy;
-mod npy_descr;
-mod npy_header;
-mod npz;
 mod outline;
-mod parts;
-mod quoted;
-mod replacement;
-mod root;
+
+mod gguf;
+mod numpy;
 mod safetensors;
-mod section;
-mod shard_index;
+
+mod collector;
+mod entry;
+mod json;
+mod layout;
+
+mod files;
+
+mod charge;
+mod quoted;
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -32,12 +29,11 @@ use std::path::Path;
 pub use self::charge::Charge;
 pub use self::conversion::Conversion;
 pub use self::entry::{Elements, Entry};
+pub use self::files::{Replacement, Root, Section, Source};
+pub use self::layout::Item;
 pub use self::model::Model;
-pub use self::outline::{Item, Outline};
+pub use self::outline::Outline;
 pub use self::quoted::Quoted;
-pub use self::replacement::Replacement;
-pub use self::root::Root;
-pub use self::section::{Section, Source};
 use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::tensor::{Dims, Shape};
 
@@ -65,6 +61,13 @@ pub fn file_error(cause: io::Error) -> Error {
     }
 }
 
+fn zip_error(cause: zip::result::ZipError) -> Error {
+    error!(
+        InvalidFile,
+        "the zip archive is damaged, cut short or of a kind that NumPy does not write: {cause}"
+    )
+}
+
 /// A JSON file's text, without the byte order mark that some editors put first.
 pub fn json_text(bytes: &[u8]) -> Result<&str> {
     let text = str::from_utf8(bytes)
@@ -73,7 +76,7 @@ pub fn json_text(bytes: &[u8]) -> Result<&str> {
 }
 
 /// Names the file in an error.
-fn within<T>(path: &Path, outcome: Result<T>) -> Result<T> {
+fn in_file<T>(path: &Path, outcome: Result<T>) -> Result<T> {
     outcome.map_err(|error| error.context(format!("{path:?}")))
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tenside_core::error::Result;
 
-use super::{Charge, Section};
+use crate::{Charge, Section};
 
 /// Each call may be a round trip to a caller, who shows only files that can be part of a model.
 pub trait Root {

@@ -40,17 +40,18 @@ impl Source for LocalFile {
     }
 
     fn has_changed(&self) -> io::Result<bool> {
-        let (before, now) = (&self.when_opened, self.file.metadata()?);
+        let before = &self.when_opened;
+        let now = self.file.metadata()?;
         Ok(now.len() != before.len() || now.modified()? != before.modified()?)
     }
 }
 
 #[derive(Clone)]
 pub struct Section {
-    pub(super) source: Arc<dyn Source>,
+    pub(crate) source: Arc<dyn Source>,
     /// Of the whole file, when it was opened.
-    pub(super) len: u64,
-    pub(super) position: u64,
+    pub(crate) len: u64,
+    pub(crate) position: u64,
 }
 
 impl Section {
@@ -68,7 +69,7 @@ impl Section {
         Ok(Self::new(Arc::new(LocalFile { file, when_opened }), len))
     }
 
-    pub(super) fn at(&self, position: u64) -> Self {
+    pub(crate) fn at(&self, position: u64) -> Self {
         Self {
             position,
             ..self.clone()

@@ -6,9 +6,9 @@ use bytemuck::Pod;
 use tenside_core::error::{Result, bail, ensure, error};
 use tenside_core::tensor::Shape;
 
-use super::entry::check_within;
-use super::section::Section;
-use super::{Charge, MAX_HEADER_BYTES, file_error, shape_from};
+use crate::entry::check_within;
+use crate::files::Section;
+use crate::{Charge, MAX_HEADER_BYTES, file_error, shape_from};
 
 pub(super) const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -100,7 +100,7 @@ impl HeaderReader {
         if kind == STRING {
             return self.string(charge);
         }
-        let mut working = charge.another();
+        let mut working = charge.sibling();
         let mut json = Vec::new();
         self.append_json(kind, 0, &mut json, &mut working)?;
         let json = str::from_utf8(&json).map_err(|_| error!(Internal, "JSON is not UTF-8"))?;

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use tenside_core::error::{Result, ensure};
 
-use super::Metadata;
+use crate::Metadata;
 
 const COUNT_KEY: &str = "split.count";
 const TENSOR_COUNT_KEY: &str = "split.tensors.count";
-pub(super) const SPLIT_KEYS: [&str; 3] = [COUNT_KEY, "split.no", TENSOR_COUNT_KEY];
+pub(crate) const SPLIT_KEYS: [&str; 3] = [COUNT_KEY, "split.no", TENSOR_COUNT_KEY];
 
 #[derive(PartialEq)]
-pub(super) enum Parts {
+pub(crate) enum Parts {
     Whole(PathBuf),
     /// The path up to the numbers, how many parts there are, and the extension as it is spelled.
     Split(String, u32, String),
@@ -19,7 +19,7 @@ pub(super) enum Parts {
 
 impl Parts {
     /// Of the model that a file belongs to, going by its name.
-    pub(super) fn of(path: &Path) -> Self {
+    pub(crate) fn of(path: &Path) -> Self {
         let number = |digits: &str| {
             let is_number = digits.len() == 5 && digits.bytes().all(|byte| byte.is_ascii_digit());
             digits.parse::<u32>().ok().filter(|_| is_number)
@@ -28,7 +28,8 @@ impl Parts {
             let (rest, extension) = path.to_str()?.rsplit_once('.')?;
             let (rest, count) = rest.rsplit_once("-of-")?;
             let (start, nth) = rest.rsplit_once('-')?;
-            let (nth, count) = (number(nth)?, number(count)?);
+            let nth = number(nth)?;
+            let count = number(count)?;
             (extension.eq_ignore_ascii_case("gguf") && (1..=count).contains(&nth))
                 .then(|| Self::Split(start.into(), count, extension.into()))
         };
@@ -42,7 +43,7 @@ impl Parts {
         }
     }
 
-    pub(super) fn paths(&self) -> impl Iterator<Item = PathBuf> {
+    pub(crate) fn paths(&self) -> impl Iterator<Item = PathBuf> {
         (1..=self.count()).map(move |nth| match self {
             Self::Whole(path) => path.clone(),
             Self::Split(start, count, extension) => {
@@ -52,7 +53,7 @@ impl Parts {
     }
 
     /// Checks the files' notes on how many parts and tensors there are, and drops them.
-    pub(super) fn finish(&self, tensor_count: usize, metadata: &mut Metadata) -> Result<()> {
+    pub(crate) fn finish(&self, tensor_count: usize, metadata: &mut Metadata) -> Result<()> {
         let Some(count) = metadata
             .get(COUNT_KEY)
             .and_then(|count| count.parse::<u32>().ok())
@@ -66,7 +67,8 @@ impl Parts {
             "the file is one of {count} parts; keep them together, named as in NAME-00001-of-{count:05}.gguf"
         );
         let noted = metadata.get(TENSOR_COUNT_KEY);
-        if let (Self::Split(..), Some(Ok(noted))) = (self, noted.map(|text| text.parse::<usize>()))
+        if let Self::Split(..) = self
+            && let Some(Ok(noted)) = noted.map(|text| text.parse::<usize>())
         {
             ensure!(
                 noted == tensor_count,

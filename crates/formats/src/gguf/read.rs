@@ -1,31 +1,20 @@
-//! GGUF, versions 2 and 3: typed metadata, a table of tensors, then their aligned bytes.
+//! Reads a GGUF file's metadata and table of tensors, and checks them against the file.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 
 use tenside_core::error::{Result, bail, ensure, error};
 use tenside_core::tensor::Shape;
 
-use super::collector::Collector;
-use super::entry::check_within;
 use super::ggml_type::GgmlType;
-use super::gguf_header::{HeaderReader, STRING};
-use super::outline::{lacks, padded_header};
-use super::parts::SPLIT_KEYS;
-use super::section::Section;
-use super::{Charge, Entry, Item, Metadata, Outline, Quoted, shape_heap_bytes};
+use super::header::HeaderReader;
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT};
+use crate::collector::Collector;
+use crate::entry::check_within;
+use crate::{Charge, Entry, Quoted, Section, shape_heap_bytes};
 
-const ALIGNMENT_KEY: &str = "general.alignment";
-const DEFAULT_ALIGNMENT: u64 = 32;
 /// What a metadata pair and a row of the table take with an empty name.
 const MIN_VALUE_BYTES: u64 = 13;
 const MIN_TENSOR_BYTES: u64 = 24;
-/// ggml's limits. They bind only the writer, as a file that exceeds them can still be read whole.
-const MAX_RANK: usize = 4;
-const MAX_NAME_BYTES: usize = 63;
-/// The `gguf` package keeps the header's own numbers under these keys, and refuses a file with one.
-const RESERVED_KEYS: [&str; 3] = ["GGUF.version", "GGUF.tensor_count", "GGUF.kv_count"];
-
 /// A row of the table of tensors.
 struct TensorInfo {
     name: String,
@@ -35,19 +24,19 @@ struct TensorInfo {
     offset: u64,
 }
 
-pub(super) fn read(file: Section, found: &mut Collector) -> Result<()> {
-    let mut charge = found.kept.another();
+pub(crate) fn read(file: Section, collector: &mut Collector) -> Result<()> {
+    let mut charge = collector.model_charge.sibling();
     let mut header = HeaderReader::new(file.at(4), &mut charge)?;
     check_version(header.number()?)?;
     let tensor_count = header.number::<u64>()?;
     let value_count = header.number::<u64>()?;
-    let alignment = read_metadata(&mut header, value_count, found)?;
+    let alignment = read_metadata(&mut header, value_count, collector)?;
     let table = read_table(&mut header, tensor_count, &mut charge)?;
 
     let data_start = header.position.next_multiple_of(alignment);
     let mut layout = DataLayout::new(alignment);
     for info in &table {
-        found.add(&info.name, |wanted| {
+        collector.add(&info.name, |wanted| {
             let size = info.size_bytes()?;
             let start = data_start.saturating_add(info.offset);
             check_within(start, size.unwrap_or(0), file.len)?;
@@ -84,14 +73,14 @@ fn check_version(version: u32) -> Result<()> {
 }
 
 /// Gives the alignment of the file's tensors.
-fn read_metadata(header: &mut HeaderReader, count: u64, found: &mut Collector) -> Result<u64> {
+fn read_metadata(header: &mut HeaderReader, count: u64, collector: &mut Collector) -> Result<u64> {
     header.check_room(count.saturating_mul(MIN_VALUE_BYTES))?;
     let mut alignment = DEFAULT_ALIGNMENT;
     // The parts of a split model repeat one another's keys, so each file has a set of its own.
     let mut keys = BTreeSet::new();
-    let mut charge = found.kept.another();
+    let mut charge = collector.model_charge.sibling();
     for _ in 0..count {
-        let key = header.string(&mut found.kept)?;
+        let key = header.string(&mut collector.model_charge)?;
         charge.add_tree_entry::<String>(keys.len())?;
         ensure!(
             keys.insert(charge.copy(&key)?),
@@ -100,7 +89,7 @@ fn read_metadata(header: &mut HeaderReader, count: u64, found: &mut Collector) -
             Quoted(&key)
         );
         let value = header
-            .value(&mut found.kept)
+            .value(&mut collector.model_charge)
             .map_err(|error| error.context(format!("metadata {}", Quoted(&key))))?;
         if key == ALIGNMENT_KEY {
             alignment = match value.parse::<u32>() {
@@ -112,7 +101,7 @@ fn read_metadata(header: &mut HeaderReader, count: u64, found: &mut Collector) -
                 ),
             };
         }
-        found.add_metadata(key, value)?;
+        collector.add_metadata(key, value)?;
     }
     Ok(alignment)
 }
@@ -200,106 +189,6 @@ impl DataLayout {
         self.follows_unknown_size = size.is_none();
         Ok(())
     }
-}
-
-pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -> Result<Outline> {
-    // These keys describe the layout, which is the writer's to choose, and readers want numbers.
-    let values = || {
-        let is_layout = |key: &str| key == ALIGNMENT_KEY || SPLIT_KEYS.contains(&key);
-        metadata.iter().filter(move |(key, _)| !is_layout(key))
-    };
-    values().try_for_each(|(key, _)| check_key(key))?;
-    let mut kinds = Vec::new();
-    let mut parts = Vec::new();
-    for (index, item) in items.iter().enumerate() {
-        charge.push(&mut kinds, check_item(item)?)?;
-        let padding = padded_size(item) - item.size_bytes();
-        charge.push(&mut parts, (index, padding as usize))?;
-    }
-
-    let write = |out: &mut dyn Write| {
-        out.write_all(b"GGUF")?;
-        out.write_all(&3u32.to_le_bytes())?;
-        write_size(out, items.len())?;
-        write_size(out, values().count())?;
-        for (key, value) in values() {
-            write_string(out, key)?;
-            out.write_all(&STRING.to_le_bytes())?;
-            write_string(out, value)?;
-        }
-        let mut offset = 0u64;
-        for (item, kind) in items.iter().zip(&kinds) {
-            write_string(out, &item.name)?;
-            out.write_all(&(item.shape.rank() as u32).to_le_bytes())?;
-            for &size in item.shape.iter().rev() {
-                write_size(out, size)?;
-            }
-            out.write_all(&kind.0.to_le_bytes())?;
-            out.write_all(&offset.to_le_bytes())?;
-            offset = offset.saturating_add(padded_size(item));
-        }
-        Ok(())
-    };
-    let header = padded_header(write, DEFAULT_ALIGNMENT as usize, 0, &mut charge)?;
-    Ok(Outline {
-        header,
-        parts,
-        charge,
-    })
-}
-
-fn padded_size(item: &Item) -> u64 {
-    item.size_bytes().next_multiple_of(DEFAULT_ALIGNMENT)
-}
-
-/// ggml takes a key to end at a NUL, and aborts on an empty one.
-fn check_key(key: &str) -> Result<()> {
-    ensure!(
-        !key.is_empty() && !key.contains('\0') && !RESERVED_KEYS.contains(&key),
-        InvalidRequest,
-        "GGUF's readers cannot take the metadata key {}; safetensors has no such limit",
-        Quoted(key)
-    );
-    Ok(())
-}
-
-/// Refuses a tensor that ggml could not read.
-fn check_item(item: &Item) -> Result<GgmlType> {
-    let name = Quoted(&item.name);
-    let len = item.name.len();
-    ensure!(
-        len <= MAX_NAME_BYTES,
-        InvalidName,
-        "the name {name} has {len} bytes, and GGUF allows {MAX_NAME_BYTES}; safetensors has no such limit"
-    );
-    ensure!(
-        !item.name.contains('\0'),
-        InvalidName,
-        "the name {name} has a NUL, at which ggml would end it; safetensors has no such limit"
-    );
-    let rank = item.shape.rank();
-    ensure!(
-        rank <= MAX_RANK,
-        InvalidShape,
-        "{name} has rank {rank}, and GGUF allows {MAX_RANK}; safetensors has no such limit"
-    );
-    // ggml's reader divides by each size but the last.
-    ensure!(
-        !item.shape[..rank.saturating_sub(1)].contains(&0),
-        InvalidShape,
-        "{name} has the shape {}, and ggml crashes on a 0 before the last axis; safetensors has no such limit",
-        item.shape
-    );
-    GgmlType::of(item.dtype).ok_or_else(|| lacks("GGUF", item))
-}
-
-fn write_size(out: &mut dyn Write, size: usize) -> io::Result<()> {
-    out.write_all(&(size as u64).to_le_bytes())
-}
-
-fn write_string(out: &mut dyn Write, text: &str) -> io::Result<()> {
-    write_size(out, text.len())?;
-    out.write_all(text.as_bytes())
 }
 
 #[cfg(test)]

@@ -8,11 +8,10 @@ use tenside_core::error::{Error, Reason, Result, ensure, error};
 use tenside_core::memory::Budget;
 
 use super::checkpoint_name::{CheckpointName, Role, STANDARD_BASES, ShardSet, strip_suffix};
-use super::parts::Parts;
-use super::quoted::first_few;
 use super::shard_index::{ShardIndex, path_in_folder};
-use super::{Charge, Root, json, within};
-use crate::json_text;
+use crate::gguf::Parts;
+use crate::quoted::first_few;
+use crate::{Charge, Root, in_file, json, json_text};
 
 /// PEFT's checkpoint is the folder's model if PEFT's config is there too.
 const ADAPTER_BASE: &str = "adapter_model";
@@ -49,7 +48,7 @@ impl<'a> Folder<'a> {
         budget: &'a Arc<Budget>,
     ) -> Result<Option<Self>> {
         let mut charge = Charge::new(budget);
-        let Some(mut names) = within(path, root.list(path, &mut charge))? else {
+        let Some(mut names) = in_file(path, root.list(path, &mut charge))? else {
             return Ok(None);
         };
         // macOS leaves a hidden twin beside each file that it copies.
@@ -83,13 +82,13 @@ impl<'a> Folder<'a> {
         }
         let choice = self.choose_among_other_names(&checkpoints, charge)?;
         match choice {
-            Choice::Files(files) if files.is_empty() => Err(self.has_no_model()),
+            Choice::Files(files) if files.is_empty() => Err(self.no_model_error()),
             _ => Ok(choice),
         }
     }
 
     /// The model that a file of the folder is a shard of, or else that file alone.
-    pub(super) fn choose_around(
+    pub(super) fn choose_for_shard(
         &self,
         shard: CheckpointName<'_>,
         charge: &mut Charge,
@@ -118,7 +117,7 @@ impl<'a> Folder<'a> {
     }
 
     /// The names that are UTF-8.
-    fn texts(&self) -> impl Iterator<Item = &str> {
+    fn utf8_names(&self) -> impl Iterator<Item = &str> {
         self.names.iter().filter_map(|name| name.to_str())
     }
 
@@ -139,7 +138,7 @@ impl<'a> Folder<'a> {
     /// each checkpoint starts with the file to prefer.
     fn checkpoints(&self, charge: &mut Charge) -> Result<Vec<CheckpointName<'_>>> {
         let mut checkpoints = Vec::new();
-        for name in self.texts().filter_map(CheckpointName::parse) {
+        for name in self.utf8_names().filter_map(CheckpointName::parse) {
             charge.push(&mut checkpoints, name)?;
         }
         checkpoints.sort_unstable();
@@ -164,11 +163,11 @@ impl<'a> Folder<'a> {
             return Ok(None);
         }
         let config = self.path.join(CONFIG);
-        let Some(name) = within(&config, self.weights_in_config(&config))? else {
+        let Some(name) = in_file(&config, self.weights_in_config(&config))? else {
             return Ok(None);
         };
         let path = self.path.join(name);
-        Ok(Some(match super::has_extension(&path, "json") {
+        Ok(Some(match crate::has_extension(&path, "json") {
             true => Choice::Index(ShardIndex::read(self.root, &path, self.budget)?),
             false => Choice::Parts(Parts::Whole(path)),
         }))
@@ -210,7 +209,7 @@ impl<'a> Folder<'a> {
         let variants = || family.chunk_by(CheckpointName::is_same_checkpoint);
         let first = family[0];
         if !first.variant.is_empty() && variants().count() > 1 {
-            return Err(self.has_several(variants().map(|files| files[0].file_name)));
+            return Err(self.several_checkpoints_error(variants().map(|files| files[0].file_name)));
         }
         let checkpoint = variants().next().unwrap_or(family);
         let index = match first.role {
@@ -245,7 +244,7 @@ impl<'a> Folder<'a> {
             preferred.filter(|name| name.role == Role::Index)
         };
         if indexes().count() > 1 {
-            return Err(self.has_several(indexes().map(|name| name.file_name)));
+            return Err(self.several_checkpoints_error(indexes().map(|name| name.file_name)));
         }
         if let Some(name) = indexes().next() {
             return self.read_index(name.file_name).map(Choice::Index);
@@ -284,7 +283,7 @@ impl<'a> Folder<'a> {
             .iter()
             .any(|file| file.role == Role::Whole && file.is_numbered());
         let mut unreadable = None;
-        for name in self.texts().filter(|name| may_be_index(name)) {
+        for name in self.utf8_names().filter(|name| may_be_index(name)) {
             match ShardIndex::read_if_index(self.root, &self.path.join(name), self.budget) {
                 Ok(Some(index)) if files.iter().any(|file| index.lists(file.file_name)) => {
                     return Ok(Some(index));
@@ -313,7 +312,7 @@ impl<'a> Folder<'a> {
             return add_file(first.file_name, files, charge);
         };
         match checkpoint.iter().find(|name| name.number_in(set).is_none()) {
-            Some(other) => Err(self.has_several([first.file_name, other.file_name])),
+            Some(other) => Err(self.several_checkpoints_error([first.file_name, other.file_name])),
             None => self.add_shards(set, checkpoint, files, charge),
         }
     }
@@ -352,7 +351,7 @@ impl<'a> Folder<'a> {
         Ok(())
     }
 
-    fn has_several<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Error {
+    fn several_checkpoints_error<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Error {
         error!(
             InvalidFile,
             "the folder {:?} has several checkpoints; name one of {}",
@@ -361,7 +360,7 @@ impl<'a> Folder<'a> {
         )
     }
 
-    fn has_no_model(&self) -> Error {
+    fn no_model_error(&self) -> Error {
         let problem = if self.ending_in(".bin").next().is_some() {
             "has only .bin files, which are pickles and are never read; convert them to safetensors"
         } else if LISTS_OF_SUBFOLDERS.iter().any(|name| self.has(name)) {

@@ -1,6 +1,10 @@
 //! Finds the tensors in a file, a set of shards or a model folder. A file's kind is told from its
 //! first bytes, whatever its name.
 
+mod checkpoint_name;
+mod folder;
+mod shard_index;
+
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,14 +12,15 @@ use std::sync::Arc;
 use tenside_core::error::{Result, bail, ensure};
 use tenside_core::memory::Budget;
 
-use super::checkpoint_name::CheckpointName;
-use super::collector::Collector;
-use super::folder::{Choice, Folder};
-use super::parts::Parts;
-use super::shard_index::ShardIndex;
-use super::{
-    Charge, Entry, Metadata, Quoted, Root, Source, file_error, gguf, has_extension, npy, npz,
-    refuse_lfs_pointer, safetensors, within,
+use self::checkpoint_name::CheckpointName;
+use self::folder::{Choice, Folder};
+use self::shard_index::ShardIndex;
+use crate::collector::Collector;
+use crate::gguf::Parts;
+use crate::numpy::{npy, npz};
+use crate::{
+    Charge, Entry, Metadata, Quoted, Root, Source, file_error, gguf, has_extension, in_file,
+    refuse_lfs_pointer, safetensors,
 };
 
 /// For the handle of a file, which its entries keep open.
@@ -27,8 +32,8 @@ pub struct Model {
     pub entries: Vec<Entry>,
     pub metadata: Metadata,
     /// The files that the entries are in.
-    pub(super) files: Vec<(PathBuf, Arc<dyn Source>)>,
-    pub(super) _charge: Charge,
+    files: Vec<(PathBuf, Arc<dyn Source>)>,
+    _charge: Charge,
 }
 
 impl Model {
@@ -39,19 +44,25 @@ impl Model {
         include: &[String],
         budget: &Arc<Budget>,
     ) -> Result<Self> {
-        let mut found = Collector::new(include, budget)?;
+        let mut collector = Collector::new(include, budget)?;
         let mut charge = Charge::new(budget);
         let (folder, choice) = choose(root, path, budget, &mut charge)?;
         match choice {
-            Choice::Parts(parts) => read_parts(root, &parts, &mut found)?,
-            Choice::Index(index) => read_shards(root, index, &mut found)?,
+            Choice::Parts(parts) => read_parts(root, &parts, &mut collector)?,
+            Choice::Index(index) => read_shards(root, index, &mut collector)?,
             Choice::Files(names) => {
                 for name in names {
-                    read_file(root, &folder.join(name), &mut found)?;
+                    read_file(root, &folder.join(name), &mut collector)?;
                 }
             }
         }
-        found.finish()
+        let collected = collector.finish()?;
+        Ok(Self {
+            entries: collected.entries,
+            metadata: collected.metadata,
+            files: collected.files,
+            _charge: collected.charge,
+        })
     }
 
     /// Call this after reading: a file that was written to meanwhile may have given parts of two
@@ -59,7 +70,7 @@ impl Model {
     pub fn check_unchanged(&self) -> Result<()> {
         for (path, file) in &self.files {
             ensure!(
-                !within(path, file.has_changed().map_err(file_error))?,
+                !in_file(path, file.has_changed().map_err(file_error))?,
                 FileAccessFailed,
                 "{path:?} changed while it was read; load it again when it has been written"
             );
@@ -89,23 +100,25 @@ fn choose<'p>(
     if let Some(shard) = shard
         && let Some(folder) = Folder::open(root, parent, budget)?
     {
-        return Ok((parent, folder.choose_around(shard, charge)?));
+        return Ok((parent, folder.choose_for_shard(shard, charge)?));
     }
     Ok((parent, Choice::Parts(Parts::of(path))))
 }
 
-fn read_parts(root: &dyn Root, parts: &Parts, found: &mut Collector) -> Result<()> {
+fn read_parts(root: &dyn Root, parts: &Parts, collector: &mut Collector) -> Result<()> {
     for path in parts.paths() {
-        read_file(root, &path, found)?;
+        read_file(root, &path, collector)?;
     }
-    parts.finish(found.tensor_count(), &mut found.metadata)
+    parts.finish(collector.tensor_count(), &mut collector.metadata)
 }
 
 /// Takes each tensor from the shard that the index names, and nothing else from the shards.
-fn read_shards(root: &dyn Root, index: ShardIndex, found: &mut Collector) -> Result<()> {
+fn read_shards(root: &dyn Root, index: ShardIndex, collector: &mut Collector) -> Result<()> {
     for (shard, tensors) in index.shards {
         let path = index.path.with_file_name(&shard);
-        if let Some(absent) = found.take_listed(tensors, |found| read_file(root, &path, found))? {
+        if let Some(absent) =
+            collector.take_listed(tensors, |collector| read_file(root, &path, collector))?
+        {
             bail!(
                 InvalidFile,
                 "{:?} puts the tensor {} in {shard:?}, which lacks it",
@@ -117,9 +130,11 @@ fn read_shards(root: &dyn Root, index: ShardIndex, found: &mut Collector) -> Res
     Ok(())
 }
 
-fn read_file(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> {
+fn read_file(root: &dyn Root, path: &Path, collector: &mut Collector) -> Result<()> {
     let mut read = || {
-        found.kept.add(OPEN_FILE_BYTES + path.as_os_str().len())?;
+        collector
+            .model_charge
+            .add(OPEN_FILE_BYTES + path.as_os_str().len())?;
         let file = root.open(path)?;
         let mut start = Vec::new();
         file.clone()
@@ -128,16 +143,16 @@ fn read_file(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> 
             .map_err(file_error)?;
         refuse_lfs_pointer(&start)?;
         let source = file.source.clone();
-        found.read_from(path, source, |found| match start[..] {
-            [b'G', b'G', b'U', b'F', ..] => gguf::read(file, found),
+        collector.read_from(path, source, |collector| match start[..] {
+            [b'G', b'G', b'U', b'F', ..] => gguf::read(file, collector),
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => npy::read(
                 file,
                 &path.file_stem().unwrap_or_default().to_string_lossy(),
-                found,
+                collector,
             ),
             // A header's length can begin as a zip archive or a pickle does.
-            [_, _, _, _, 0, 0, 0, 0, b'{' | b' ', ..] => safetensors::read(file, found),
-            [b'P', b'K', ..] => npz::read(file, found),
+            [_, _, _, _, 0, 0, 0, 0, b'{' | b' ', ..] => safetensors::read(file, collector),
+            [b'P', b'K', ..] => npz::read(file, collector),
             [0x80, 2..=5, ..] => bail!(
                 InvalidFile,
                 "it is a pickle, which could run code and is never read; convert it to safetensors"
@@ -150,5 +165,5 @@ fn read_file(root: &dyn Root, path: &Path, found: &mut Collector) -> Result<()> 
             _ => bail!(InvalidFile, "it is not safetensors, GGUF, .npy or .npz"),
         })
     };
-    within(path, read())
+    in_file(path, read())
 }

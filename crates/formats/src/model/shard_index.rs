@@ -7,8 +7,7 @@ use std::sync::Arc;
 use tenside_core::error::{Result, ensure, error};
 use tenside_core::memory::Budget;
 
-use super::{Charge, Quoted, Root, json, within};
-use crate::json_text;
+use crate::{Charge, Quoted, Root, in_file, json, json_text};
 
 /// What file systems allow.
 const MAX_FILE_NAME_BYTES: usize = 255;
@@ -28,7 +27,7 @@ impl ShardIndex {
                 "it is not an index of shards, as it has no \"weight_map\""
             )
         });
-        within(path, index)
+        in_file(path, index)
     }
 
     /// Gives `None` for a file that holds something else.
@@ -67,7 +66,7 @@ impl ShardIndex {
                 _charge: charge,
             }))
         };
-        within(path, read())
+        in_file(path, read())
     }
 
     pub(super) fn lists(&self, file_name: impl AsRef<Path>) -> bool {

@@ -7,8 +7,8 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use tenside_core::error::{Error, Result, ensure};
 
-use super::section::{Section, Source};
-use super::{Charge, MAX_HEADER_BYTES};
+use crate::files::{Section, Source};
+use crate::{Charge, MAX_HEADER_BYTES};
 
 /// The most memory that the crate takes for a byte of the list of members. A member's 46 bytes become
 /// about 200, in a table that doubles, and an extra field's 5 bytes become about 80.

@@ -12,25 +12,27 @@ pub(super) struct Header<'a> {
 
 impl<'a> Header<'a> {
     pub(super) fn parse(text: &'a str) -> Result<Self> {
-        let (mut descr, mut fortran_order, mut shape) = (None, None, None);
-        let mut rest = Rest(text);
-        rest.list(["{", "}"], |rest| {
-            let key = rest.string()?;
-            rest.expect(":")?;
+        let mut descr = None;
+        let mut fortran_order = None;
+        let mut shape = None;
+        let mut parser = Parser(text);
+        parser.list(["{", "}"], |parser| {
+            let key = parser.string()?;
+            parser.expect(":")?;
             match key {
-                "descr" if rest.take("[") => bail!(
+                "descr" if parser.take("[") => bail!(
                     InvalidFile,
                     "it is a structured array; save each field as an array of its own"
                 ),
-                "descr" => descr = Some(rest.string()?),
-                "fortran_order" => fortran_order = Some(rest.boolean()?),
-                "shape" => shape = Some(rest.sizes()?),
+                "descr" => descr = Some(parser.string()?),
+                "fortran_order" => fortran_order = Some(parser.boolean()?),
+                "shape" => shape = Some(parser.sizes()?),
                 _ => bail!(InvalidFile, "the header has the unknown key {key:?}"),
             }
             Ok(())
         })?;
-        if !rest.0.trim_ascii().is_empty() {
-            return Err(rest.lacks("its end"));
+        if !parser.0.trim_ascii().is_empty() {
+            return Err(parser.expected("its end"));
         }
         let missing = |key| error!(InvalidFile, "the header has no {key:?}");
         Ok(Self {
@@ -42,10 +44,10 @@ impl<'a> Header<'a> {
 }
 
 /// The text that is still to be read.
-struct Rest<'a>(&'a str);
+struct Parser<'a>(&'a str);
 
-impl<'a> Rest<'a> {
-    fn lacks(&self, wanted: &str) -> Error {
+impl<'a> Parser<'a> {
+    fn expected(&self, wanted: &str) -> Error {
         let found: String = self.0.trim_ascii().chars().take(24).collect();
         error!(
             InvalidFile,
@@ -56,13 +58,14 @@ impl<'a> Rest<'a> {
     /// Passes white space, and then the token if it comes next.
     fn take(&mut self, token: &str) -> bool {
         let after = self.0.trim_ascii_start().strip_prefix(token);
-        after.map(|after| self.0 = after).is_some()
+        self.0 = after.unwrap_or(self.0);
+        after.is_some()
     }
 
     fn expect(&mut self, token: &str) -> Result<()> {
         match self.take(token) {
             true => Ok(()),
-            false => Err(self.lacks(&format!("{token:?}"))),
+            false => Err(self.expected(&format!("{token:?}"))),
         }
     }
 
@@ -86,7 +89,7 @@ impl<'a> Rest<'a> {
     fn string(&mut self) -> Result<&'a str> {
         let quote = ["'", "\""].into_iter().find(|quote| self.take(quote));
         let parts = quote.and_then(|quote| self.0.split_once(quote));
-        let (string, after) = parts.ok_or_else(|| self.lacks("a string"))?;
+        let (string, after) = parts.ok_or_else(|| self.expected("a string"))?;
         self.0 = after;
         Ok(string)
     }
@@ -95,19 +98,19 @@ impl<'a> Rest<'a> {
         match self.take("True") {
             true => Ok(true),
             false if self.take("False") => Ok(false),
-            false => Err(self.lacks("True or False")),
+            false => Err(self.expected("True or False")),
         }
     }
 
     fn sizes(&mut self) -> Result<Vec<u64>> {
         let mut sizes = Vec::new();
-        self.list(["(", ")"], |rest| {
-            let text = rest.0.trim_ascii_start();
+        self.list(["(", ")"], |parser| {
+            let text = parser.0.trim_ascii_start();
             let (digits, after) =
                 text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-            sizes.push(digits.parse().map_err(|_| rest.lacks("a size"))?);
+            sizes.push(digits.parse().map_err(|_| parser.expected("a size"))?);
             // Python 2 wrote `3L`.
-            rest.0 = after.strip_prefix('L').unwrap_or(after);
+            parser.0 = after.strip_prefix('L').unwrap_or(after);
             Ok(())
         })?;
         Ok(sizes)

@@ -4,13 +4,13 @@ use std::io::Read;
 
 use tenside_core::error::{Result, bail, ensure};
 
-use super::collector::Collector;
-use super::entry::{Place, check_within};
-use super::npy_descr::{Descr, descr_of};
-use super::npy_header::Header;
-use super::outline::lacks;
-use super::section::Section;
-use super::{Charge, Entry, Item, Metadata, Outline, file_error, shape_from};
+use super::descr::{Descr, descr_of};
+use super::header::Header;
+use crate::collector::Collector;
+use crate::entry::{Location, check_within};
+use crate::files::Section;
+use crate::layout::{FileLayout, unsupported_dtype};
+use crate::{Charge, Entry, Item, Metadata, file_error, shape_from};
 
 /// NumPy's own limit when it reads.
 const MAX_HEADER_BYTES: u32 = 10_000;
@@ -43,13 +43,13 @@ fn read_header(reader: &mut dyn Read) -> Result<(String, u64)> {
     Ok((String::from_utf8_lossy(&text).into(), end as u64))
 }
 
-/// Describes the array in a file or an archive's member of `len` bytes. `place` is given the
+/// Describes the array in a file or an archive's member of `len` bytes. `location` is given the
 /// header's length.
-pub(super) fn entry(
+pub(crate) fn entry(
     name: &str,
     reader: &mut dyn Read,
     len: u64,
-    place: impl FnOnce(u64) -> Place,
+    location: impl FnOnce(u64) -> Location,
 ) -> Result<Entry> {
     let (text, header_len) = read_header(reader)?;
     let Header {
@@ -66,19 +66,23 @@ pub(super) fn entry(
         column_major: fortran_order && shape.rank() > 1,
         shape,
         big_endian,
-        place: place(header_len),
+        location: location(header_len),
     })
 }
 
-pub(super) fn read(file: Section, name: &str, found: &mut Collector) -> Result<()> {
-    let place = |header| Place::Plain(file.at(header));
-    found.add(name, |wanted| {
-        let entry = entry(name, &mut file.clone(), file.len, place)?;
+pub(crate) fn read(file: Section, name: &str, collector: &mut Collector) -> Result<()> {
+    let location = |header| Location::Plain(file.at(header));
+    collector.add(name, |wanted| {
+        let entry = entry(name, &mut file.clone(), file.len, location)?;
         Ok(wanted.then_some(entry))
     })
 }
 
-pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -> Result<Outline> {
+pub(crate) fn lay_out(
+    items: &[Item],
+    metadata: &Metadata,
+    charge: &mut Charge,
+) -> Result<FileLayout> {
     let [item] = items else {
         bail!(
             InvalidRequest,
@@ -91,7 +95,7 @@ pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -
         InvalidRequest,
         "a .npy file has no place for metadata; safetensors and GGUF have"
     );
-    let descr = descr_of(item.dtype).ok_or_else(|| lacks(".npy", item))?;
+    let descr = descr_of(item.dtype).ok_or_else(|| unsupported_dtype(".npy", item))?;
     let sizes: String = item.shape.iter().map(|size| format!("{size},")).collect();
     let text = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({sizes})}}");
     let len = (10 + text.len() + 1).next_multiple_of(64) - 10;
@@ -103,9 +107,8 @@ pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -
         text.as_bytes(),
     ]
     .concat();
-    Ok(Outline {
+    Ok(FileLayout {
         header,
         parts: vec![(0, 0)],
-        charge,
     })
 }

@@ -4,16 +4,16 @@ use std::io::Read;
 use std::sync::Arc;
 
 use bytemuck::pod_read_unaligned;
-use tenside_core::error::{Error, Reason, Result, ensure, error};
+use tenside_core::error::{Error, Reason, Result, ensure};
 use zip::ZipArchive;
 use zip::read::{ArchiveOffset, Config};
-use zip::result::ZipError;
 
 use super::archive_source::{ArchiveSource, MEMORY_PER_LIST_BYTE, check_list_size};
-use super::collector::Collector;
-use super::entry::Place;
-use super::section::Section;
-use super::{Charge, file_error, npy};
+use super::npy;
+use crate::collector::Collector;
+use crate::entry::Location;
+use crate::files::Section;
+use crate::{Charge, file_error, zip_error};
 
 /// A member's record in the list of members, without its name, extra fields and comment.
 const RECORD_BYTES: usize = 46;
@@ -24,15 +24,8 @@ const FIRST_MEMBER_MAGIC: &[u8] = b"PK\x03\x04";
 /// For the tables and buffers with which one member at a time is inflated.
 const INFLATE_BYTES: usize = 128 << 10;
 
-pub(super) fn zip_error(cause: ZipError) -> Error {
-    error!(
-        InvalidFile,
-        "the zip archive is damaged, cut short or of a kind that NumPy does not write: {cause}"
-    )
-}
-
-pub(super) fn read(file: Section, found: &mut Collector) -> Result<()> {
-    let archive = open(file, found.kept.another())?;
+pub(crate) fn read(file: Section, collector: &mut Collector) -> Result<()> {
+    let archive = open(file, collector.model_charge.sibling())?;
     ensure!(
         !archive.file_names_raw().any(|name| name.ends_with(b".pkl")),
         InvalidFile,
@@ -48,17 +41,17 @@ pub(super) fn read(file: Section, found: &mut Collector) -> Result<()> {
         }
         // As in NumPy, a member is an array if it starts as one does, whatever its name.
         let name = file_name.strip_suffix(".npy").unwrap_or(&file_name);
-        found.add(name, |wanted| {
+        collector.add(name, |wanted| {
             if !wanted {
                 return Ok(None);
             }
             let mut reader = opened.by_index(member).map_err(zip_error)?;
-            let place = |header| Place::Zipped {
+            let location = |header| Location::Zipped {
                 archive: archive.clone(),
                 member,
                 header,
             };
-            let entry = npy::entry(name, &mut reader, size, place).map_err(suggest_filter)?;
+            let entry = npy::entry(name, &mut reader, size, location).map_err(suggest_filter)?;
             Ok(Some(entry))
         })?;
     }
@@ -77,9 +70,9 @@ fn open(file: Section, mut charge: Charge) -> Result<ZipArchive<Section>> {
     // The crate makes room for all that a footer claims before it reads any of it, and a refusal of
     // that much memory would end the process. The room stays untouched until charged reads fill it,
     // so here it is enough that the budget has it.
-    let claimed_bytes = claimed_list_size(&file, &mut charge.another())?;
+    let claimed_bytes = claimed_list_size(&file, &mut charge.sibling())?;
     charge
-        .another()
+        .sibling()
         .add(MEMORY_PER_LIST_BYTE * claimed_bytes as usize)?;
 
     let source = Arc::new(ArchiveSource::new(file.clone(), charge));
@@ -106,18 +99,18 @@ fn claimed_list_size(file: &Section, charge: &mut Charge) -> Result<u64> {
     let locators = tail
         .windows(16)
         .filter(|bytes| bytes.starts_with(b"PK\x06\x07"));
-    let mut most = 0;
+    let mut largest = 0;
     for locator in locators {
         let mut footer = [0; 40];
         let is_there = file.at(number(locator, 8)).read_exact(&mut footer).is_ok();
         if is_there && footer.starts_with(b"PK\x06\x06") {
             let footer_bytes = number(&footer, 4);
             let record_bytes = number(&footer, 32).saturating_mul(RECORD_BYTES as u64);
-            most = most.max(record_bytes.saturating_add(footer_bytes));
+            largest = largest.max(record_bytes.saturating_add(footer_bytes));
         }
     }
-    check_list_size(most)?;
-    Ok(most)
+    check_list_size(largest)?;
+    Ok(largest)
 }
 
 /// The crate keeps one member of each name, and stops at the count that the footer gives.

@@ -1,52 +1,17 @@
-//! safetensors: the length of a JSON header, the header, then the tensors' bytes.
+//! Reads a safetensors header, and checks it against the file.
 
 use std::borrow::Cow;
-use std::cmp::Reverse;
-use std::io::{Read, Write};
+use std::io::Read;
 
-use serde::{Deserialize, Serialize, Serializer};
 use tenside_core::error::{Result, bail, ensure, error};
-use tenside_core::tensor::DType;
 
-use super::collector::Collector;
-use super::entry::check_within;
-use super::outline::{lacks, padded_header};
-use super::section::Section;
-use super::{
-    Charge, Entry, Item, MAX_HEADER_BYTES, Metadata, Outline, Quoted, file_error, json, shape_from,
-};
+use super::{DTYPES, Description, LENGTH_BYTES, METADATA_KEY};
+use crate::collector::Collector;
+use crate::entry::check_within;
+use crate::{Charge, Entry, MAX_HEADER_BYTES, Quoted, Section, file_error, json, shape_from};
 
-/// The header's length comes first, in this many bytes.
-const LENGTH_BYTES: usize = 8;
 /// One of the highest rank takes about 400 bytes. Parsing takes several times its size.
 const MAX_DESCRIPTION_BYTES: usize = 4 << 10;
-const METADATA_KEY: &str = "__metadata__";
-
-const DTYPES: [(DType, &str); 16] = [
-    (DType::Bool, "BOOL"),
-    (DType::U8, "U8"),
-    (DType::U16, "U16"),
-    (DType::U32, "U32"),
-    (DType::U64, "U64"),
-    (DType::I8, "I8"),
-    (DType::I16, "I16"),
-    (DType::I32, "I32"),
-    (DType::I64, "I64"),
-    (DType::F16, "F16"),
-    (DType::Bf16, "BF16"),
-    (DType::F32, "F32"),
-    (DType::F64, "F64"),
-    (DType::F8E4M3, "F8_E4M3"),
-    (DType::F8E5M2, "F8_E5M2"),
-    (DType::F4E2M1, "F4"),
-];
-
-#[derive(Deserialize, Serialize)]
-struct Description {
-    dtype: String,
-    shape: Vec<u64>,
-    data_offsets: [u64; 2],
-}
 
 /// A key of the header, with the JSON of its value.
 type Member<'a> = (Cow<'a, str>, &'a str);
@@ -59,18 +24,18 @@ struct Extent<'a> {
     name: &'a str,
 }
 
-pub(super) fn read(mut file: Section, found: &mut Collector) -> Result<()> {
-    let mut charge = found.kept.another();
+pub(crate) fn read(mut file: Section, collector: &mut Collector) -> Result<()> {
+    let mut charge = collector.model_charge.sibling();
     let header = read_header(&mut file, &mut charge)?;
     let members = members_by_name(&header, &mut charge)?;
     let mut extents = Vec::new();
     charge.make_room(&mut extents, members.len())?;
     for (name, value) in &members {
         if name == METADATA_KEY {
-            read_metadata(value, found).map_err(|error| error.context("the metadata"))?;
+            read_metadata(value, collector).map_err(|error| error.context("the metadata"))?;
             continue;
         }
-        found.add(name, |wanted| {
+        collector.add(name, |wanted| {
             let description = Description::parse(value)?;
             let [start, end] = description.data_offsets;
             extents.push(Extent { start, end, name });
@@ -113,15 +78,19 @@ fn members_by_name<'a>(header: &'a str, charge: &mut Charge) -> Result<Vec<Membe
     Ok(members)
 }
 
-fn read_metadata(object: &str, found: &mut Collector) -> Result<()> {
+fn read_metadata(object: &str, collector: &mut Collector) -> Result<()> {
     if object == "null" {
         return Ok(());
     }
-    json::for_each_member(object, &mut found.kept.another(), |key, value, charge| {
-        let key = found.kept.copy(&key)?;
-        let value = found.kept.copy(&json::string(value, charge)?)?;
-        found.add_metadata(key, value)
-    })
+    json::for_each_member(
+        object,
+        &mut collector.model_charge.sibling(),
+        |key, value, charge| {
+            let key = collector.model_charge.copy(&key)?;
+            let value = collector.model_charge.copy(&json::string(value, charge)?)?;
+            collector.add_metadata(key, value)
+        },
+    )
 }
 
 impl Description {
@@ -198,56 +167,6 @@ fn check_layout(extents: &mut [Extent<'_>], data_len: u64) -> Result<()> {
         data_len - covered
     );
     Ok(())
-}
-
-/// The widest dtypes go first, which leaves every tensor aligned with no padding.
-pub(super) fn outline(items: &[Item], metadata: &Metadata, mut charge: Charge) -> Result<Outline> {
-    let mut parts = Vec::new();
-    for (index, item) in items.iter().enumerate() {
-        ensure!(
-            item.name != METADATA_KEY,
-            InvalidName,
-            "safetensors keeps the name {METADATA_KEY} for itself"
-        );
-        dtype_name(item.dtype).ok_or_else(|| lacks("safetensors", item))?;
-        charge.push(&mut parts, (index, 0))?;
-    }
-    parts.sort_unstable_by_key(|&(index, _)| (Reverse(items[index].dtype.alignment()), index));
-
-    let write = |out: &mut dyn Write| {
-        use serde::ser::SerializeMap;
-        out.write_all(&[0; LENGTH_BYTES])?;
-        let mut serializer = serde_json::Serializer::new(out);
-        let mut object = serializer.serialize_map(None)?;
-        if !metadata.is_empty() {
-            object.serialize_entry(METADATA_KEY, metadata)?;
-        }
-        let mut start = 0u64;
-        for item in parts.iter().map(|&(index, _)| &items[index]) {
-            let end = start.saturating_add(item.size_bytes());
-            let description = Description {
-                dtype: dtype_name(item.dtype).unwrap_or_default().into(),
-                shape: item.shape.iter().map(|&size| size as u64).collect(),
-                data_offsets: [start, end],
-            };
-            object.serialize_entry(&item.name, &description)?;
-            start = end;
-        }
-        Ok(object.end()?)
-    };
-    let mut header = padded_header(write, size_of::<u64>(), b' ', &mut charge)?;
-    let (length, json) = header.split_at_mut(LENGTH_BYTES);
-    length.copy_from_slice(&(json.len() as u64).to_le_bytes());
-    Ok(Outline {
-        header,
-        parts,
-        charge,
-    })
-}
-
-fn dtype_name(dtype: DType) -> Option<&'static str> {
-    let found = DTYPES.iter().find(|(known, _)| *known == dtype);
-    found.map(|&(_, name)| name)
 }
 
 #[cfg(test)]
