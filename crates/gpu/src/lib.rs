@@ -8,7 +8,7 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
 mod launches;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;

@@ -9,25 +9,35 @@ use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{
     self, cublasComputeType_t as ComputeType, cublasStatus_t as Status, cudaDataType,
 };
-use cudarc::driver::sys::{CUdeviceptr, CUstream};
+use cudarc::driver::sys::CUdeviceptr;
 use tenside_core::error::{Error, Result, error};
 use tenside_core::kernel::{Operand, Slot};
 use tenside_core::tensor::DType;
 
-use super::context::Handle;
+use super::context::{Handle, Stream};
 use crate::launches::{Gemm, Matrices};
 
-type Outcome<T = ()> = Result<T, CublasError>;
+type BlasResult<T = ()> = Result<T, CublasError>;
 
 /// A descriptor, and the functions that set its attributes and destroy it.
 struct Descriptor<T: Copy, A> {
     raw: T,
-    set: unsafe fn(T, A, *const c_void, usize) -> Outcome,
-    destroy: unsafe fn(T) -> Outcome,
+    set: unsafe fn(T, A, *const c_void, usize) -> BlasResult,
+    destroy: unsafe fn(T) -> BlasResult,
 }
 
 impl<T: Copy, A> Descriptor<T, A> {
-    fn set<V: Copy>(&self, attribute: A, value: V) -> Outcome {
+    /// # Safety
+    /// `raw` is a live descriptor that nothing else destroys, and both functions are for its type.
+    unsafe fn new(
+        raw: T,
+        set: unsafe fn(T, A, *const c_void, usize) -> BlasResult,
+        destroy: unsafe fn(T) -> BlasResult,
+    ) -> Self {
+        Self { raw, set, destroy }
+    }
+
+    fn set<V: Copy>(&self, attribute: A, value: V) -> BlasResult {
         // SAFETY: the descriptor lives, and cuBLASLt refuses a value of the wrong size.
         unsafe {
             (self.set)(
@@ -59,19 +69,23 @@ fn data_type(dtype: DType) -> cudaDataType {
 /// The matrices as they lie in memory. Read by columns, row-major ones are transposed already.
 fn layout(
     matrices: &Matrices,
-) -> Outcome<Descriptor<sys::cublasLtMatrixLayout_t, sys::cublasLtMatrixLayoutAttribute_t>> {
+) -> BlasResult<Descriptor<sys::cublasLtMatrixLayout_t, sys::cublasLtMatrixLayoutAttribute_t>> {
     let operand = &matrices.operand;
     let sizes = if matrices.row_major { [0, 1] } else { [1, 0] };
     let [rows, columns] = sizes.map(|from_end| operand.size_from_end(from_end) as u64);
-    let layout = Descriptor {
-        raw: lt::create_matrix_layout(
-            data_type(operand.dtype),
-            rows,
-            columns,
-            matrices.lead as i64,
-        )?,
-        set: lt::set_matrix_layout_attribute,
-        destroy: lt::destroy_matrix_layout,
+    let raw = lt::create_matrix_layout(
+        data_type(operand.dtype),
+        rows,
+        columns,
+        matrices.lead as i64,
+    )?;
+    // SAFETY: the descriptor is new, and both functions are for its type.
+    let layout = unsafe {
+        Descriptor::new(
+            raw,
+            lt::set_matrix_layout_attribute,
+            lt::destroy_matrix_layout,
+        )
     };
     layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, matrices.count as i32)?;
     layout.set(
@@ -81,7 +95,7 @@ fn layout(
     Ok(layout)
 }
 
-fn explain(CublasError(status): CublasError) -> Error {
+fn to_error(CublasError(status): CublasError) -> Error {
     match status {
         Status::CUBLAS_STATUS_ALLOC_FAILED => error!(MemoryLimit, "cuBLASLt is out of memory"),
         Status::CUBLAS_STATUS_NOT_INITIALIZED => error!(InvalidDevice, "cuBLASLt cannot start"),
@@ -97,29 +111,35 @@ impl Blas {
     pub(super) fn new() -> Result<Self> {
         lt::create_handle()
             .map(|handle| Self(Handle(handle)))
-            .map_err(explain)
+            .map_err(to_error)
     }
 
-    /// Queues the product, or says that cuBLASLt has no way to.
-    pub(super) fn multiply(
+    /// Queues the product. Returns `false` if cuBLASLt has no algorithm for it.
+    ///
+    /// # Safety
+    /// `locate` gives memory that holds the operands, and lasts until the stream has run the product.
+    pub(super) unsafe fn multiply(
         &self,
         gemm: &Gemm,
         locate: &dyn Fn(Slot) -> CUdeviceptr,
-        stream: Handle<CUstream>,
+        stream: Stream,
     ) -> Result<bool> {
         let address = |x: &Operand| locate(x.slot) + x.dtype.bytes_for(x.layout.offset()) as u64;
-        match self.attempt(gemm, address, stream) {
+        // SAFETY: the caller guarantees the memory.
+        match unsafe { self.attempt(gemm, address, stream) } {
             Err(CublasError(Status::CUBLAS_STATUS_NOT_SUPPORTED)) => Ok(false),
-            outcome => outcome.map(|()| true).map_err(explain),
+            outcome => outcome.map(|()| true).map_err(to_error),
         }
     }
 
-    fn attempt(
+    /// # Safety
+    /// As for [`Self::multiply`].
+    unsafe fn attempt(
         &self,
         gemm: &Gemm,
         address: impl Fn(&Operand) -> CUdeviceptr,
-        stream: Handle<CUstream>,
-    ) -> Outcome {
+        stream: Stream,
+    ) -> BlasResult {
         let (compute, scale, one): (_, _, *const c_void) = match gemm.a.operand.dtype {
             DType::F64 => (
                 ComputeType::CUBLAS_COMPUTE_64F,
@@ -137,11 +157,10 @@ impl Blas {
             }
         };
         let zero = std::ptr::from_ref(&0u64).cast();
-        let product = Descriptor {
-            raw: lt::create_matmul_desc(compute, data_type(scale))?,
-            set: lt::set_matmul_desc_attribute,
-            destroy: lt::destroy_matmul_desc,
-        };
+        let raw = lt::create_matmul_desc(compute, data_type(scale))?;
+        // SAFETY: the descriptor is new, and both functions are for its type.
+        let product =
+            unsafe { Descriptor::new(raw, lt::set_matmul_desc_attribute, lt::destroy_matmul_desc) };
         // CUBLAS_OP_N is 0, and CUBLAS_OP_T is 1.
         product.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(!gemm.b.row_major))?;
         product.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(!gemm.a.row_major))?;
@@ -153,18 +172,21 @@ impl Blas {
             product.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(bias))?;
         }
 
-        let wishes = Descriptor {
-            raw: lt::create_matmul_pref()?,
-            set: lt::set_matmul_pref_attribute,
-            destroy: lt::destroy_matmul_pref,
-        };
-        wishes.set(
+        let raw = lt::create_matmul_pref()?;
+        // SAFETY: the descriptor is new, and both functions are for its type.
+        let preferences =
+            unsafe { Descriptor::new(raw, lt::set_matmul_pref_attribute, lt::destroy_matmul_pref) };
+        preferences.set(
             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
             gemm.workspace.count() as u64,
         )?;
         // The other ways to split a sum round its parts to the output's dtype.
-        let in_full = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-        wishes.set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_full as u32)?;
+        let in_compute_type =
+            sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+        preferences.set(
+            CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+            in_compute_type as u32,
+        )?;
         for (attribute, matrices) in [
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &gemm.b),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &gemm.a),
@@ -172,13 +194,13 @@ impl Blas {
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &gemm.output),
         ] {
             let spacing = matrices.operand.dtype.bytes_for(matrices.spacing) as u64;
-            wishes.set(
+            preferences.set(
                 attribute,
                 1u32 << (address(&matrices.operand) | spacing | 256).trailing_zeros(),
             )?;
         }
 
-        let (first, second, output) = (layout(&gemm.b)?, layout(&gemm.a)?, layout(&gemm.output)?);
+        let layouts = [layout(&gemm.b)?, layout(&gemm.a)?, layout(&gemm.output)?];
         let [b, a, result, workspace] = [
             &gemm.b.operand,
             &gemm.a.operand,
@@ -186,14 +208,20 @@ impl Blas {
             &gemm.workspace,
         ]
         .map(|operand| address(operand) as *mut c_void);
-        let (handle, product, layouts) =
-            (self.0.0, product.raw, [first.raw, second.raw, output.raw]);
-        let [first, second, output] = layouts;
+        let handle = self.0.0;
+        let product = product.raw;
+        let [first, second, output] = layouts.each_ref().map(|layout| layout.raw);
         // SAFETY: the descriptors live to the end of this function, and describe buffers that last until
         // the stream has done this. With a factor of zero, the output is not read.
         unsafe {
             let found = lt::get_matmul_algo_heuristic(
-                handle, product, first, second, output, output, wishes.raw,
+                handle,
+                product,
+                first,
+                second,
+                output,
+                output,
+                preferences.raw,
             )?;
             let size = gemm.workspace.count();
             lt::matmul(
@@ -212,7 +240,7 @@ impl Blas {
                 &found.algo,
                 workspace,
                 size,
-                stream.0.cast(),
+                stream.raw().cast(),
             )
         }
     }

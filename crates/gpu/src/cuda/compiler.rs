@@ -10,7 +10,7 @@ use tenside_core::error::{Error, Result, error};
 
 use super::context::{Context, Handle};
 use super::source;
-use crate::launches::{Launch, Variants};
+use crate::launches::{Launch, VariantCache};
 
 pub(super) struct Module {
     context: Arc<Context>,
@@ -34,7 +34,7 @@ pub(super) struct Compiler {
     context: Arc<Context>,
     /// Such as "sm_90".
     architecture: String,
-    variants: Variants<String, Module>,
+    variants: VariantCache<String, Module>,
 }
 
 impl Compiler {
@@ -52,7 +52,7 @@ impl Compiler {
         Ok(Self {
             context,
             architecture: format!("sm_{major}{minor}"),
-            variants: Variants::new(),
+            variants: VariantCache::new(),
         })
     }
 
@@ -64,16 +64,15 @@ impl Compiler {
 
     fn load(&self, launch: &Launch) -> Result<Module> {
         let c_string = |text: String| CString::new(text).expect("the templates have no NUL");
-        let image = self.compile(&c_string(source::whole(launch)))?;
-        let (context, name) = (
-            &self.context,
-            c_string(source::template(launch.template).0.into()),
-        );
+        let image = self.compile(&c_string(source::full_source(launch)))?;
+        let context = &self.context;
+        let name = c_string(source::template(launch.template).0.into());
         // SAFETY: the image is NVRTC's, and each call writes its handle.
         unsafe {
-            let raw = context.ask(|module| sys::cuModuleLoadData(module, image.as_ptr().cast()))?;
+            let raw =
+                context.query(|module| sys::cuModuleLoadData(module, image.as_ptr().cast()))?;
             let function =
-                context.ask(|function| sys::cuModuleGetFunction(function, raw, name.as_ptr()))?;
+                context.query(|function| sys::cuModuleGetFunction(function, raw, name.as_ptr()))?;
             Ok(Module {
                 context: context.clone(),
                 raw: Handle(raw),
@@ -103,7 +102,7 @@ impl Compiler {
                     .result()
                     .map(|()| image)
             });
-            let image = image.map_err(|failure| self.explain(program, failure));
+            let image = image.map_err(|failure| self.to_error(program, failure));
             let _ = nvrtc::destroy_program(program);
             image
         }
@@ -111,12 +110,13 @@ impl Compiler {
 
     /// # Safety
     /// The program has not been destroyed.
-    unsafe fn explain(&self, program: nvrtcProgram, NvrtcError(failure): NvrtcError) -> Error {
+    unsafe fn to_error(&self, program: nvrtcProgram, NvrtcError(failure): NvrtcError) -> Error {
         // SAFETY: the caller's promise.
         let log = unsafe { nvrtc::get_program_log(program) }.unwrap_or_default();
         let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
         tracing::error!(?failure, ?log, "a kernel did not compile");
-        let (device, architecture) = (self.context.device, &self.architecture);
+        let device = self.context.device;
+        let architecture = &self.architecture;
         match failure {
             nvrtcResult::NVRTC_ERROR_INVALID_OPTION => {
                 error!(

@@ -9,7 +9,7 @@ use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 
-use crate::launches::{Loss, card_is_full};
+use crate::launches::{DeviceLoss, out_of_device_memory};
 
 /// One of the driver's or a library's opaque pointers.
 #[derive(Clone, Copy)]
@@ -20,6 +20,16 @@ pub(super) struct Handle<T>(pub(super) T);
 unsafe impl<T> Send for Handle<*mut T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<*mut T> {}
+
+/// A stream that is never destroyed. Only [`Context::new_stream`] makes one, so it is always valid.
+#[derive(Clone, Copy)]
+pub(super) struct Stream(Handle<sys::CUstream>);
+
+impl Stream {
+    pub(super) fn raw(self) -> sys::CUstream {
+        self.0.0
+    }
+}
 
 /// The text of a result, without asking a driver that may be too broken to answer.
 fn name_of(result: CUresult) -> String {
@@ -41,7 +51,7 @@ fn unusable(result: CUresult) -> Error {
 ///
 /// # Safety
 /// `call` writes a valid value whenever it reports success.
-unsafe fn answer<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult> {
+unsafe fn read_out_parameter<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult> {
     let mut value = MaybeUninit::uninit();
     match call(value.as_mut_ptr()) {
         // SAFETY: the caller's promise.
@@ -67,13 +77,13 @@ pub(super) fn names() -> Result<Vec<String>> {
             .result()
             .map_err(|failure| unusable(failure.0))?;
         let name = |ordinal| {
-            let device = answer(|device| sys::cuDeviceGet(device, ordinal))?;
+            let device = read_out_parameter(|device| sys::cuDeviceGet(device, ordinal))?;
             let mut name = [0; 256];
             let result = sys::cuDeviceGetName(name.as_mut_ptr(), 255, device).result();
             result.map_err(|failure| failure.0)?;
             Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
         };
-        let count = answer(|count| sys::cuDeviceGetCount(count)).map_err(unusable)?;
+        let count = read_out_parameter(|count| sys::cuDeviceGetCount(count)).map_err(unusable)?;
         let names = (0..count)
             .map(name)
             .collect::<Result<_, _>>()
@@ -87,7 +97,7 @@ pub(super) struct Context {
     pub(super) device: Device,
     pub(super) raw_device: sys::CUdevice,
     raw: Handle<sys::CUcontext>,
-    loss: Loss,
+    loss: DeviceLoss,
 }
 
 impl Context {
@@ -111,7 +121,8 @@ impl Context {
                     "{library}.so.13 or .12 was not found; install it, or add its folder to LD_LIBRARY_PATH"
                 );
             }
-            let version = answer(|version| sys::cuDriverGetVersion(version)).map_err(unusable)?;
+            let version =
+                read_out_parameter(|version| sys::cuDriverGetVersion(version)).map_err(unusable)?;
             ensure!(
                 version >= 12_000,
                 InvalidDevice,
@@ -129,14 +140,15 @@ impl Context {
                     "the {library} that was found is of CUDA {major}, and must be of 12 to {newest}, the driver's; a plain {library}.so is tried first"
                 );
             }
-            let raw_device =
-                answer(|device| sys::cuDeviceGet(device, ordinal.into())).map_err(unusable)?;
-            let raw = answer(|context| sys::cuDevicePrimaryCtxRetain(context, raw_device));
+            let raw_device = read_out_parameter(|device| sys::cuDeviceGet(device, ordinal.into()))
+                .map_err(unusable)?;
+            let raw =
+                read_out_parameter(|context| sys::cuDevicePrimaryCtxRetain(context, raw_device));
             let context = Self {
                 device: Device::Cuda(ordinal),
                 raw_device,
                 raw: Handle(raw.map_err(unusable)?),
-                loss: Loss::new(Device::Cuda(ordinal), any_lost),
+                loss: DeviceLoss::new(Device::Cuda(ordinal), any_lost),
             };
             ensure!(
                 context
@@ -158,36 +170,44 @@ impl Context {
 
     pub(super) fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
         // SAFETY: it writes the value.
-        unsafe { self.ask(|value| sys::cuDeviceGetAttribute(value, attribute, self.raw_device)) }
+        unsafe { self.query(|value| sys::cuDeviceGetAttribute(value, attribute, self.raw_device)) }
     }
 
     pub(super) fn free_bytes(&self) -> Result<u64> {
         // SAFETY: it writes both figures.
-        unsafe { self.ask(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }.map(|free| free as u64)
+        unsafe { self.query(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }.map(|free| free as u64)
     }
 
-    pub(super) fn new_stream(&self) -> Result<Handle<sys::CUstream>> {
+    pub(super) fn new_stream(&self) -> Result<Stream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: it writes the stream.
-        unsafe { self.ask(|stream| sys::cuStreamCreate(stream, flags)) }.map(Handle)
+        let raw = unsafe { self.query(|stream| sys::cuStreamCreate(stream, flags)) }?;
+        Ok(Stream(Handle(raw)))
+    }
+
+    /// Waits for all the work that is queued on a stream.
+    pub(super) fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: a `Stream` is always valid.
+        self.check(unsafe { sys::cuStreamSynchronize(stream.raw()) })
     }
 
     /// # Safety
-    /// As for [`answer`].
-    pub(super) unsafe fn ask<T>(&self, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+    /// As for [`read_out_parameter`].
+    pub(super) unsafe fn query<T>(&self, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
         // SAFETY: the caller's promise.
-        unsafe { answer(call) }.map_err(|failure| self.explain(failure))
+        unsafe { read_out_parameter(call) }.map_err(|failure| self.to_error(failure))
     }
 
     pub(super) fn check(&self, result: CUresult) -> Result<()> {
-        result.result().map_err(|failure| self.explain(failure.0))
+        result.result().map_err(|failure| self.to_error(failure.0))
     }
 
-    fn explain(&self, failure: CUresult) -> Error {
+    fn to_error(&self, failure: CUresult) -> Error {
         use CUresult::*;
-        let (device, name) = (self.device, name_of(failure));
+        let device = self.device;
+        let name = name_of(failure);
         match failure {
-            CUDA_ERROR_OUT_OF_MEMORY => card_is_full(device),
+            CUDA_ERROR_OUT_OF_MEMORY => out_of_device_memory(device),
             CUDA_ERROR_INVALID_VALUE
             | CUDA_ERROR_INVALID_HANDLE
             | CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {

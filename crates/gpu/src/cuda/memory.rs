@@ -4,25 +4,26 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
 use tenside_core::error::Result;
-use tenside_core::memory::Buffer;
+use tenside_core::memory::{Buffer, IdleTrimmer};
 
-use super::context::{Context, Handle};
-use crate::launches::Idle;
+use super::context::{Context, Handle, Stream};
 
 pub(super) struct Memory {
     context: Arc<Context>,
     pool: Handle<sys::CUmemoryPool>,
     /// For buffers that no work uses any more. Nothing else is queued on it, so they are free at once.
-    releases: Handle<sys::CUstream>,
-    idle: Idle,
+    release_stream: Stream,
+    trimmer: IdleTrimmer,
 }
 
 /// A stream that may have work in flight. Whoever holds this waits for that work before dropping it.
-pub(super) struct InFlight(pub(super) Handle<sys::CUstream>);
+pub(super) struct QueueStream(pub(super) Stream);
 
-struct Allocation {
+/// The memory behind a buffer. It is shared with the queues that have pending work on it, other than
+/// its maker, and is freed when the last of them lets go.
+pub(super) struct Allocation {
     address: CUdeviceptr,
-    maker: Weak<InFlight>,
+    maker: Weak<QueueStream>,
     memory: Arc<Memory>,
 }
 
@@ -34,7 +35,7 @@ impl Memory {
         // SAFETY: the first call writes the pool, and the threshold is a u64.
         let pool = unsafe {
             let pool =
-                context.ask(|pool| sys::cuDeviceGetDefaultMemPool(pool, context.raw_device))?;
+                context.query(|pool| sys::cuDeviceGetDefaultMemPool(pool, context.raw_device))?;
             context.check(sys::cuMemPoolSetAttribute(
                 pool,
                 threshold,
@@ -44,8 +45,8 @@ impl Memory {
         };
         Ok(Arc::new(Self {
             pool,
-            releases: context.new_stream()?,
-            idle: Idle::new(),
+            release_stream: context.new_stream()?,
+            trimmer: IdleTrimmer::default(),
             context,
         }))
     }
@@ -54,30 +55,48 @@ impl Memory {
     pub(super) fn allocate(
         self: &Arc<Self>,
         bytes: usize,
-        maker: &Arc<InFlight>,
+        maker: &Arc<QueueStream>,
     ) -> Result<Buffer> {
         // SAFETY: it writes the address. The driver refuses a size of 0.
         let address = unsafe {
             self.context
-                .ask(|address| sys::cuMemAllocAsync(address, bytes.max(1), maker.0.0))
+                .query(|address| sys::cuMemAllocAsync(address, bytes.max(1), maker.0.raw()))
         };
         let allocation = Allocation {
             address: address.map_err(|error| error.with_figure("wanted_bytes", bytes as u64))?,
             maker: Arc::downgrade(maker),
             memory: self.clone(),
         };
-        Ok(Buffer::on_device(allocation, bytes))
+        Ok(Buffer::on_device(Arc::new(allocation), bytes))
     }
 
     fn trim(&self) -> Result<()> {
         self.context.bind()?;
-        // SAFETY: both handles last as long as the context. The pool lets go only of memory whose
-        // release the host has seen done.
-        unsafe {
-            self.context
-                .check(sys::cuStreamSynchronize(self.releases.0))?;
-            self.context.check(sys::cuMemPoolTrimTo(self.pool.0, 0))
+        // The pool gives back only memory that the host has seen freed.
+        self.context.synchronize(self.release_stream)?;
+        // SAFETY: the device's default pool is never destroyed.
+        self.context
+            .check(unsafe { sys::cuMemPoolTrimTo(self.pool.0, 0) })
+    }
+
+    /// Prepares a buffer for work on the stream `user`. Returns what the user must keep until that
+    /// work is done. Its own buffers need no keeping, as they are freed in order on its stream.
+    ///
+    /// Panics if the buffer is on another device.
+    pub(super) fn retain(
+        &self,
+        buffer: &Buffer,
+        user: &Arc<QueueStream>,
+    ) -> Result<Option<Arc<Allocation>>> {
+        let allocation: &Arc<Allocation> = buffer.device_memory();
+        assert_eq!(allocation.memory.context.device, self.context.device);
+        match allocation.maker.upgrade() {
+            Some(maker) if Arc::ptr_eq(&maker, user) => return Ok(None),
+            // The memory does not exist until the maker's stream has reached the allocation.
+            Some(maker) => self.context.synchronize(maker.0)?,
+            None => {}
         }
+        Ok(Some(allocation.clone()))
     }
 }
 
@@ -87,21 +106,19 @@ impl Drop for Allocation {
         let stream = self
             .maker
             .upgrade()
-            .map_or(memory.releases, |maker| maker.0);
+            .map_or(memory.release_stream, |maker| maker.0);
         // A GPU that has been lost has nothing to give back.
         if memory.context.bind().is_ok() {
-            // SAFETY: work that uses it is either ahead of this on the stream, or done.
-            drop(
-                memory
-                    .context
-                    .check(unsafe { sys::cuMemFreeAsync(self.address, stream.0) }),
-            );
+            // SAFETY: the maker's work on it is ahead of this on the stream, or done. Any other
+            // queue keeps the allocation alive until its own work is done.
+            let freed = unsafe { sys::cuMemFreeAsync(self.address, stream.raw()) };
+            drop(memory.context.check(freed));
             let later = memory.clone();
-            memory.idle.then(move || drop(later.trim()));
+            memory.trimmer.trim_when_idle(move || drop(later.trim()));
         }
     }
 }
 
 pub(super) fn address_of(buffer: &Buffer) -> CUdeviceptr {
-    buffer.device_memory::<Allocation>().address
+    buffer.device_memory::<Arc<Allocation>>().address
 }

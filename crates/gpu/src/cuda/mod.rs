@@ -5,10 +5,10 @@
 mod blas;
 mod compiler;
 mod context;
-mod lane;
 mod memory;
 mod queue;
 mod source;
+mod staged_stream;
 
 use std::sync::Arc;
 
@@ -23,14 +23,14 @@ use tokio_util::sync::CancellationToken;
 use self::blas::Blas;
 use self::compiler::Compiler;
 use self::context::Context;
-use self::lane::Lane;
 use self::memory::Memory;
 use self::queue::CudaQueue;
-use crate::launches::{Abilities, Job};
+use self::staged_stream::StagedStream;
+use crate::launches::{Capabilities, KernelLaunches};
 
-const ABILITIES: Abilities = Abilities {
+const CAPABILITIES: Capabilities = Capabilities {
     blas: true,
-    quick_f64: true,
+    fast_f64: true,
     wide_tiles: false,
 };
 
@@ -41,7 +41,7 @@ struct Cuda {
     compiler: Compiler,
     blas: Blas,
     /// There are as many in all as queues have run at once.
-    idle_lanes: Mutex<Vec<Lane>>,
+    idle_streams: Mutex<Vec<StagedStream>>,
 }
 
 pub fn list() -> impl Iterator<Item = Listing> {
@@ -67,7 +67,7 @@ pub fn open(
         memory: Memory::new(context.clone(), limit)?,
         compiler: Compiler::new(context.clone())?,
         blas: Blas::new()?,
-        idle_lanes: Mutex::default(),
+        idle_streams: Mutex::default(),
         context,
     };
     Ok(Arc::new(cuda))
@@ -83,7 +83,7 @@ impl Backend for Cuda {
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        Ok(Job::new(kernel, ABILITIES)?.into_compiled())
+        Ok(KernelLaunches::new(kernel, CAPABILITIES)?.into_compiled())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>> {

@@ -9,66 +9,87 @@ use tenside_core::kernel::{Provenance, Slot};
 use tenside_core::memory::Buffer;
 
 use super::compiler::Module;
-use super::lane::Lane;
-use super::memory::{InFlight, address_of};
+use super::memory::{Allocation, QueueStream, address_of};
+use super::staged_stream::StagedStream;
 use super::{Cuda, source};
-use crate::launches::{Bounds, Guards, Job, Launch, Report, Step, THREADS};
+use crate::launches::{
+    Bounds, IndexChecks, IndexReport, KernelLaunches, Launch, Step, THREADS, assert_within,
+};
 
 /// More blocks than this would only add to the cost of starting them.
-const MOST_BLOCKS: usize = 1 << 20;
+const MAX_BLOCKS: usize = 1 << 20;
 
 pub(super) struct CudaQueue<'a> {
     cuda: &'a Cuda,
     /// Taken only as the queue drops.
-    lane: Option<Lane>,
-    in_flight: Arc<InFlight>,
+    staged_stream: Option<StagedStream>,
+    stream: Arc<QueueStream>,
     is_idle: bool,
     /// Those of the launches in flight, which must stay loaded.
     modules: Vec<Arc<Module>>,
+    /// Memory from other queues that the work in flight uses.
+    retained: Vec<Arc<Allocation>>,
     report: Option<Buffer>,
-    guards: Guards,
+    index_checks: IndexChecks,
 }
 
 impl<'a> CudaQueue<'a> {
     pub(super) fn new(cuda: &'a Cuda) -> Result<Self> {
         cuda.context.bind()?;
-        let idle = cuda.idle_lanes.lock().pop();
-        let lane = idle.map_or_else(|| Lane::new(cuda.context.clone()), Ok)?;
+        let idle = cuda.idle_streams.lock().pop();
+        let staged_stream = idle.map_or_else(|| StagedStream::new(cuda.context.clone()), Ok)?;
         Ok(Self {
             cuda,
-            in_flight: Arc::new(InFlight(lane.stream)),
-            lane: Some(lane),
+            stream: Arc::new(QueueStream(staged_stream.stream)),
+            staged_stream: Some(staged_stream),
             is_idle: true,
             modules: Vec::new(),
+            retained: Vec::new(),
             report: None,
-            guards: Guards::default(),
+            index_checks: IndexChecks::default(),
         })
     }
 
     /// Comes before anything is queued.
-    fn begin(&mut self) -> Result<&mut Lane> {
+    fn begin(&mut self) -> Result<&mut StagedStream> {
         self.is_idle = false;
         self.cuda.context.bind()?;
-        Ok(self.lane.as_mut().expect("the queue has not dropped"))
+        Ok(self
+            .staged_stream
+            .as_mut()
+            .expect("the queue has not dropped"))
+    }
+
+    /// Keeps a buffer's memory alive until the work that is about to be queued on it is done.
+    fn retain(&mut self, buffer: &Buffer) -> Result<()> {
+        let allocation = self.cuda.memory.retain(buffer, &self.stream)?;
+        self.retained.extend(allocation);
+        Ok(())
     }
 
     /// Where a launch reports a bad index, and the ticket that it leaves there.
-    fn guard(&mut self, bounds: Bounds, provenance: &Provenance) -> Result<[u64; 2]> {
+    fn index_check_arguments(
+        &mut self,
+        bounds: Bounds,
+        provenance: &Provenance,
+    ) -> Result<[u64; 2]> {
         let report = match self.report.take() {
             Some(report) => report,
             None => {
-                let mut report = self.allocate(size_of::<Report>())?;
-                self.write(&mut report, 0, &[0; size_of::<Report>()])?;
+                let mut report = self.allocate(size_of::<IndexReport>())?;
+                self.write(&mut report, 0, &[0; size_of::<IndexReport>()])?;
                 report
             }
         };
         Ok([
             address_of(self.report.insert(report)),
-            self.guards.ticket(bounds, provenance),
+            self.index_checks.ticket(bounds, provenance),
         ])
     }
 
-    fn launch(
+    /// # Safety
+    /// `locate` gives memory that holds the launch's views, and lasts until the stream has run it.
+    unsafe fn launch(
         &mut self,
         launch: &Launch,
         locate: &dyn Fn(Slot) -> CUdeviceptr,
@@ -77,14 +98,17 @@ impl<'a> CudaQueue<'a> {
         let module = self.cuda.compiler.module(launch)?;
         let mut arguments = source::arguments(launch, locate);
         if let Some(bounds) = launch.bounds {
-            arguments.extend(self.guard(bounds, provenance)?);
+            arguments.extend(self.index_check_arguments(bounds, provenance)?);
         }
-        let (function, stream) = (module.function.0, self.in_flight.0.0);
+        let function = module.function.0;
+        let stream = self.stream.0.raw();
         self.modules.push(module);
-        let (blocks, threads) = (launch.blocks.clamp(1, MOST_BLOCKS) as u32, THREADS as u32);
-        let (mut parameters, none) = ([arguments.as_mut_ptr().cast()], std::ptr::null_mut());
-        // SAFETY: the arguments are laid out as the module's source declares them, and their views
-        // lie within buffers that last until the stream has done this.
+        let blocks = launch.blocks.clamp(1, MAX_BLOCKS) as u32;
+        let threads = THREADS as u32;
+        let mut parameters = [arguments.as_mut_ptr().cast()];
+        let none = std::ptr::null_mut();
+        // SAFETY: the arguments are laid out as the module's source declares them, and the caller
+        // guarantees their memory.
         self.cuda.context.check(unsafe {
             sys::cuLaunchKernel(
                 function,
@@ -106,12 +130,14 @@ impl<'a> CudaQueue<'a> {
 impl Queue for CudaQueue<'_> {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
         self.begin()?;
-        self.cuda.memory.allocate(bytes, &self.in_flight)
+        self.cuda.memory.allocate(bytes, &self.stream)
     }
 
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        assert!(offset + bytes.len() <= buffer.len());
-        // SAFETY: the bytes fit.
+        assert_within(buffer, offset, bytes.len());
+        self.begin()?;
+        self.retain(buffer)?;
+        // SAFETY: the bytes fit, and the buffer's memory is retained.
         unsafe {
             self.begin()?
                 .write(address_of(buffer) + offset as u64, bytes)
@@ -119,17 +145,25 @@ impl Queue for CudaQueue<'_> {
     }
 
     fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, _: &Cancel) -> Result<()> {
-        let job: &Job = kernel.compiled.choices();
+        let launches: &KernelLaunches = kernel.compiled.choices();
         let provenance = &kernel.provenance;
         self.begin()?;
-        let places = job.place(self, buffers)?;
-        let locate = |slot| address_of(places.find(slot));
-        for step in &job.steps {
-            match step {
-                Step::Gemm(gemm, _)
-                    if self.cuda.blas.multiply(gemm, &locate, self.in_flight.0)? => {}
-                Step::Gemm(_, launch) | Step::Launch(launch) => {
-                    self.launch(launch, &locate, provenance)?
+        let slot_buffers = launches.gather_buffers(self, buffers)?;
+        slot_buffers
+            .operands()
+            .try_for_each(|buffer| self.retain(buffer))?;
+        let locate = |slot| address_of(slot_buffers.find(slot));
+        for step in &launches.steps {
+            // SAFETY: each operand has been checked to lie within its buffer, and the steps view
+            // only operands and scratch space. All of that is retained, or freed on this stream.
+            unsafe {
+                match step {
+                    Step::Launch(launch) => self.launch(launch, &locate, provenance)?,
+                    Step::Gemm(gemm, fallback) => {
+                        if !self.cuda.blas.multiply(gemm, &locate, self.stream.0)? {
+                            self.launch(fallback, &locate, provenance)?;
+                        }
+                    }
                 }
             }
         }
@@ -140,23 +174,27 @@ impl Queue for CudaQueue<'_> {
         if self.is_idle && reads.is_empty() {
             return Ok(());
         }
-        let (mut report, address) = (Report::default(), self.report.as_ref().map(address_of));
-        let reads = reads.iter_mut().map(
-            |Read {
-                 buffer,
-                 offset,
-                 into,
-             }| {
-                assert!(*offset + into.len() <= buffer.len());
-                (address_of(buffer) + *offset as u64, &mut **into)
-            },
-        );
+        self.begin()?;
+        for read in reads.iter() {
+            assert_within(read.buffer, read.offset, read.into.len());
+            // After an error, a copy may still be in flight when this returns.
+            self.retain(read.buffer)?;
+        }
+        let mut report = IndexReport::default();
+        let address = self.report.as_ref().map(address_of);
+        let reads = reads.iter_mut().map(|read| {
+            (
+                address_of(read.buffer) + read.offset as u64,
+                &mut *read.into,
+            )
+        });
         let of_report = address.map(|address| (address, bytemuck::bytes_of_mut(&mut report)));
         // SAFETY: each read lies within its buffer.
         unsafe { self.begin()?.finish(reads.chain(of_report)) }?;
         self.is_idle = true;
         self.modules.clear();
-        self.guards.judge(report)
+        self.retained.clear();
+        self.index_checks.check_report(report)
     }
 }
 
@@ -164,8 +202,16 @@ impl Drop for CudaQueue<'_> {
     fn drop(&mut self) {
         // The call has failed already, if anything is left.
         drop(self.finish(&mut []));
+        if !self.is_idle {
+            // The wait failed, so the GPU may still be using these.
+            std::mem::forget(std::mem::take(&mut self.retained));
+            std::mem::forget(std::mem::take(&mut self.modules));
+        }
         // From here on the stream may be another queue's, so buffers must not be freed on it.
-        self.in_flight = Arc::new(InFlight(self.in_flight.0));
-        self.cuda.idle_lanes.lock().extend(self.lane.take());
+        self.stream = Arc::new(QueueStream(self.stream.0));
+        self.cuda
+            .idle_streams
+            .lock()
+            .extend(self.staged_stream.take());
     }
 }

@@ -51,7 +51,8 @@ fn view_type(view: &View, specialised: bool) -> String {
     let is_dense = specialised && matches!(view.inner[..], [(_, 1)]);
     match view.elements {
         Elements::Stored(_, dtype) if dtype.block_len() > 1 => {
-            let (length, bytes) = (dtype.block_len(), dtype.block_bytes());
+            let length = dtype.block_len();
+            let bytes = dtype.block_bytes();
             format!(
                 "View<{}, {ranks}, {is_dense}, {length}, {bytes}>",
                 label(dtype)
@@ -66,7 +67,8 @@ fn view_type(view: &View, specialised: bool) -> String {
 
 /// The definitions that the map template needs.
 fn formula(values: &[Value]) -> String {
-    let (mut body, mut inputs) = (String::new(), Vec::new());
+    let mut body = String::new();
+    let mut inputs = Vec::new();
     for (nth, value) in values.iter().enumerate() {
         let value = match value {
             Value::Element => {
@@ -114,7 +116,7 @@ pub(super) fn variant(launch: &Launch) -> String {
     text + "};\n"
 }
 
-pub(super) fn whole(launch: &Launch) -> String {
+pub(super) fn full_source(launch: &Launch) -> String {
     let dtypes: Vec<_> = DType::ALL.iter().copied().map(label).collect();
     format!(
         "enum {{ {}, CONSTANT, ABSENT, ANY }};\nconstexpr int THREADS = {THREADS}, TILE = {TILE};\n{PRELUDE}{}{}",

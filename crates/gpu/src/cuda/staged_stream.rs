@@ -5,16 +5,16 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdeviceptr, CUevent_flags};
 use tenside_core::error::Result;
 
-use super::context::{Context, Handle};
+use super::context::{Context, Handle, Stream};
 
 /// The host fills one half of the pinned memory while the GPU empties the other. Together they hold
 /// a `fetch` of the default size, with a report.
-const HALF: usize = (2 << 20) + 64;
+const HALF_BYTES: usize = (2 << 20) + 64;
 
 /// Its parts are never destroyed. Callers bind the context first.
-pub(super) struct Lane {
+pub(super) struct StagedStream {
     context: Arc<Context>,
-    pub(super) stream: Handle<sys::CUstream>,
+    pub(super) stream: Stream,
     pinned: Handle<*mut u8>,
     /// For each half, what comes after the copies out of it.
     emptied: [Handle<sys::CUevent>; 2],
@@ -22,15 +22,17 @@ pub(super) struct Lane {
     filled: usize,
 }
 
-impl Lane {
+impl StagedStream {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
         // Waiting sleeps rather than spins, since the model server wants the cores.
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: it writes the event.
-        let event = || unsafe { context.ask(|event| sys::cuEventCreate(event, flags)) }.map(Handle);
+        let event =
+            || unsafe { context.query(|event| sys::cuEventCreate(event, flags)) }.map(Handle);
         // SAFETY: it writes the address.
-        let pinned = unsafe { context.ask(|address| sys::cuMemHostAlloc(address, 2 * HALF, 0)) }?;
+        let pinned =
+            unsafe { context.query(|address| sys::cuMemHostAlloc(address, 2 * HALF_BYTES, 0)) }?;
         Ok(Self {
             stream: context.new_stream()?,
             pinned: Handle(pinned.cast()),
@@ -47,18 +49,19 @@ impl Lane {
     /// `to` has room for them until the stream has done it.
     pub(super) unsafe fn write(&mut self, mut to: CUdeviceptr, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            if self.filled == HALF {
+            if self.filled == HALF_BYTES {
                 self.record()?;
-                (self.half, self.filled) = (1 - self.half, 0);
+                self.half = 1 - self.half;
+                self.filled = 0;
                 self.wait_for_record()?;
             }
             let piece;
-            (piece, bytes) = bytes.split_at(bytes.len().min(HALF - self.filled));
+            (piece, bytes) = bytes.split_at(bytes.len().min(HALF_BYTES - self.filled));
             // SAFETY: the piece fits in the rest of this half, which no queued copy reads.
             self.context.check(unsafe {
-                let stage = self.pinned.0.add(self.half * HALF + self.filled);
+                let stage = self.pinned.0.add(self.half * HALF_BYTES + self.filled);
                 stage.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-                sys::cuMemcpyHtoDAsync_v2(to, stage.cast(), piece.len(), self.stream.0)
+                sys::cuMemcpyHtoDAsync_v2(to, stage.cast(), piece.len(), self.stream.raw())
             })?;
             self.filled += piece.len();
             to += piece.len() as u64;
@@ -75,22 +78,23 @@ impl Lane {
         &mut self,
         reads: impl Iterator<Item = (CUdeviceptr, &'a mut [u8])>,
     ) -> Result<()> {
-        let (mut pieces, mut used) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut used = 0;
         for (mut from, mut rest) in reads {
             while !rest.is_empty() {
-                if used == 2 * HALF {
+                if used == 2 * HALF_BYTES {
                     self.collect(&mut pieces)?;
                     used = 0;
                 }
                 let piece;
-                (piece, rest) = rest.split_at_mut(rest.len().min(2 * HALF - used));
+                (piece, rest) = rest.split_at_mut(rest.len().min(2 * HALF_BYTES - used));
                 // SAFETY: the piece fits, and copies out of the pinned memory are ahead of this one.
                 self.context.check(unsafe {
                     sys::cuMemcpyDtoHAsync_v2(
                         self.pinned.0.add(used).cast(),
                         from,
                         piece.len(),
-                        self.stream.0,
+                        self.stream.raw(),
                     )
                 })?;
                 from += piece.len() as u64;
@@ -120,7 +124,7 @@ impl Lane {
     fn record(&self) -> Result<()> {
         // SAFETY: both handles are this lane's.
         self.context
-            .check(unsafe { sys::cuEventRecord(self.emptied[self.half].0, self.stream.0) })
+            .check(unsafe { sys::cuEventRecord(self.emptied[self.half].0, self.stream.raw()) })
     }
 
     /// An event that was never recorded has nothing to wait for.

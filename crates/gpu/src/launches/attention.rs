@@ -5,8 +5,10 @@ use tenside_core::kernel::{Attention, Compute};
 use super::{Argument, Launch, TILE, Template, lines_of};
 
 pub(super) fn attention(k: &Attention) -> Launch {
-    let (queries, keys) = (k.query.size_from_end(1), k.key.size_from_end(1));
-    let (heads, value_size) = (lines_of(&k.output, 2).0, k.output.size_from_end(0));
+    let queries = k.query.size_from_end(1);
+    let keys = k.key.size_from_end(1);
+    let heads = lines_of(&k.output, 2).0;
+    let value_size = k.output.size_from_end(0);
     let offset = k.causal_offset.unwrap_or(keys as isize);
     Launch::new(
         Template::Attention,

@@ -10,16 +10,16 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Operand, Reduce, ReduceKind, SHRINK, Walk};
 use tenside_core::tensor::DType;
 
-use super::{Job, Launch, THREADS, Template, lines_of};
+use super::{KernelLaunches, Launch, THREADS, Template, lines_of};
 
 /// About what a large GPU runs at once.
-const ENOUGH_THREADS: usize = 1 << 18;
+const TARGET_THREADS: usize = 1 << 18;
 /// A segment gives each of its threads at least this many elements.
-const LEAST_EACH: usize = 64;
+const MIN_ELEMENTS_PER_THREAD: usize = 64;
 
 /// How threads share the lines along an operand's last axes.
 #[derive(Clone, Copy)]
-struct Cut {
+struct Partition {
     lines: usize,
     length: usize,
     /// Threads on one segment.
@@ -28,20 +28,23 @@ struct Cut {
     span: usize,
 }
 
-impl Cut {
+impl Partition {
     fn new(input: &Operand, axes: usize, largest_group: usize) -> Self {
-        let ((lines, length), split) = (lines_of(input, axes), input.rank() - axes);
+        let (lines, length) = lines_of(input, axes);
+        let split = input.rank() - axes;
         let [across, along] =
             [0..split, split..input.rank()].map(|some| Walk::over(&input.layout, some));
-        let side_by_side = across.run_len() >= 32 && across.step().abs() < along.step().abs();
+        let lines_are_adjacent = across.run_len() >= 32 && across.step().abs() < along.step().abs();
         let group = match length {
-            _ if side_by_side => 1,
+            _ if lines_are_adjacent => 1,
             ..16 => 1,
             16..2048 => 32,
             _ => largest_group,
         };
-        let wanted = ENOUGH_THREADS / lines.saturating_mul(group);
-        let span = length.div_ceil(wanted.max(1)).max(group * LEAST_EACH);
+        let wanted = TARGET_THREADS / lines.saturating_mul(group);
+        let span = length
+            .div_ceil(wanted.max(1))
+            .max(group * MIN_ELEMENTS_PER_THREAD);
         Self {
             lines,
             length,
@@ -160,7 +163,14 @@ impl Fold<'_> {
     }
 
     /// The output is `[lines.., segments]`.
-    fn launch(self, job: &mut Job, cut: Cut, input: &Operand, axes: usize, output: &Operand) {
+    fn launch(
+        self,
+        launches: &mut KernelLaunches,
+        partition: Partition,
+        input: &Operand,
+        axes: usize,
+        output: &Operand,
+    ) {
         let factor = match self.guard {
             Guard::Shrinking { factor } => factor,
             _ => 1.0,
@@ -169,10 +179,10 @@ impl Fold<'_> {
         let min_total = Compute::of(self.dtype).min_normal().sqrt();
         let max_total = min_total.recip();
         let of_divisors = Compute::of(output.dtype);
-        let launch = cut
+        let launch = partition
             .launch(Template::Fold)
             .define("T", self.dtype)
-            .define("Element", job.wide(input.dtype))
+            .define("Element", launches.wide(input.dtype))
             .define("START", self.monoid.0)
             .define("COMBINE", self.monoid.1)
             .define("TERM", self.term)
@@ -196,20 +206,20 @@ impl Fold<'_> {
             .float("eps", self.eps)
             .float("min_divisor", of_divisors.min_normal())
             .float("max_divisor", of_divisors.max_finite());
-        job.launch(launch);
+        launches.launch(launch);
     }
 
     /// Writes each segment's total as it is, and its unit if it has one.
     fn launch_unfinished(
         self,
-        job: &mut Job,
-        cut: Cut,
+        launches: &mut KernelLaunches,
+        partition: Partition,
         input: &Operand,
         axes: usize,
     ) -> Result<(Operand, Option<Operand>)> {
-        let sizes = [cut.lines, cut.segments];
-        let totals = job.temporary(self.dtype, &sizes)?;
-        let units = (self.guard != Guard::None).then(|| job.temporary(self.dtype, &sizes));
+        let sizes = [partition.lines, partition.segments];
+        let totals = launches.temporary(self.dtype, &sizes)?;
+        let units = (self.guard != Guard::None).then(|| launches.temporary(self.dtype, &sizes));
         let units = units.transpose()?;
         let unfinished = Fold {
             finish: "unchanged",
@@ -217,17 +227,29 @@ impl Fold<'_> {
             new_units: units.as_ref(),
             ..self
         };
-        unfinished.launch(job, cut, input, axes, &totals);
+        unfinished.launch(launches, partition, input, axes, &totals);
         Ok((totals, units))
     }
 
-    fn run(self, job: &mut Job, input: &Operand, axes: usize, output: &Operand) -> Result<()> {
-        let cut = Cut::new(input, axes, THREADS);
-        if cut.segments == 1 {
-            self.launch(job, cut, input, axes, &output.insert_axis(output.rank()));
+    fn run(
+        self,
+        launches: &mut KernelLaunches,
+        input: &Operand,
+        axes: usize,
+        output: &Operand,
+    ) -> Result<()> {
+        let partition = Partition::new(input, axes, THREADS);
+        if partition.segments == 1 {
+            self.launch(
+                launches,
+                partition,
+                input,
+                axes,
+                &output.insert_axis(output.rank()),
+            );
             return Ok(());
         }
-        let (totals, units) = self.launch_unfinished(job, cut, input, axes)?;
+        let (totals, units) = self.launch_unfinished(launches, partition, input, axes)?;
         let rest = Fold {
             term: "as_is",
             known: None,
@@ -236,11 +258,11 @@ impl Fold<'_> {
             units: units.as_ref(),
             ..self
         };
-        rest.run(job, &totals, 1, output)
+        rest.run(launches, &totals, 1, output)
     }
 }
 
-pub(super) fn reduce(job: &mut Job, reduce: &Reduce) -> Result<()> {
+pub(super) fn reduce(launches: &mut KernelLaunches, reduce: &Reduce) -> Result<()> {
     let Reduce {
         kind,
         axes,
@@ -248,12 +270,12 @@ pub(super) fn reduce(job: &mut Job, reduce: &Reduce) -> Result<()> {
         output,
     } = reduce;
     let (lines, length) = lines_of(input, *axes);
-    let dtype = job.wide(input.dtype);
+    let dtype = launches.wide(input.dtype);
     // Totals in a wider type than the elements have room for any sum of them or of their squares.
-    let is_tight = input.dtype.is_float() && dtype == Compute::of(input.dtype).dtype();
+    let may_overflow = input.dtype.is_float() && dtype == Compute::of(input.dtype).dtype();
     let of = |monoid| Fold::new(dtype, monoid);
     let sum = |factor| Fold {
-        guard: match is_tight {
+        guard: match may_overflow {
             true => Guard::Shrinking { factor },
             false => Guard::None,
         },
@@ -283,26 +305,26 @@ pub(super) fn reduce(job: &mut Job, reduce: &Reduce) -> Result<()> {
             let variance = deviations("squared_deviation", SHRINK.sqrt(), divisor);
             (Some(mean), variance)
         }
-        ReduceKind::Norm { p } => (None, norm(dtype, p, is_tight)),
+        ReduceKind::Norm { p } => (None, norm(dtype, p, may_overflow)),
         ReduceKind::Divisor { p, eps } => {
             let divisor = Fold {
                 store: "store_divisor",
                 eps,
-                ..norm(dtype, p, is_tight)
+                ..norm(dtype, p, may_overflow)
             };
             (None, divisor)
         }
     };
     let known = first.map(|first| {
-        let known = job.temporary(dtype, &[lines])?;
-        first.run(job, input, *axes, &known).map(|()| known)
+        let known = launches.temporary(dtype, &[lines])?;
+        first.run(launches, input, *axes, &known).map(|()| known)
     });
     let known = known.transpose()?;
     let known = known.as_ref();
-    Fold { known, ..fold }.run(job, input, *axes, output)
+    Fold { known, ..fold }.run(launches, input, *axes, output)
 }
 
-fn norm(dtype: DType, p: f64, is_tight: bool) -> Fold<'static> {
+fn norm(dtype: DType, p: f64, may_overflow: bool) -> Fold<'static> {
     let powers = |term, finish, is_guarded| Fold {
         guard: match is_guarded {
             true => Guard::Rescaling,
@@ -314,24 +336,26 @@ fn norm(dtype: DType, p: f64, is_tight: bool) -> Fold<'static> {
     };
     match p {
         0.0 => Fold::new(dtype, SUM).term("if_nonzero"),
-        1.0 => powers("absolute", "unchanged", is_tight),
-        2.0 => powers("squared", "rooted", is_tight),
+        1.0 => powers("absolute", "unchanged", may_overflow),
+        2.0 => powers("squared", "rooted", may_overflow),
         f64::INFINITY => Fold::new(dtype, LARGEST_MAGNITUDE).term("absolute"),
         f64::NEG_INFINITY => Fold::new(dtype, SMALLEST).term("absolute"),
         _ => powers("raised", "unraised", true),
     }
 }
 
-pub(super) fn scan(job: &mut Job, input: &Operand, output: &Operand) -> Result<()> {
-    let (cut, dtype) = (Cut::new(input, 1, 32), job.wide(input.dtype));
+pub(super) fn scan(launches: &mut KernelLaunches, input: &Operand, output: &Operand) -> Result<()> {
+    let partition = Partition::new(input, 1, 32);
+    let dtype = launches.wide(input.dtype);
     let mut carries = None;
-    if cut.segments > 1 {
-        let totals = carries.insert(job.temporary(dtype, &[cut.lines, cut.segments])?);
-        Fold::new(dtype, SUM).launch(job, cut, input, 1, totals);
-        scan(job, totals, totals)?;
+    if partition.segments > 1 {
+        let totals =
+            carries.insert(launches.temporary(dtype, &[partition.lines, partition.segments])?);
+        Fold::new(dtype, SUM).launch(launches, partition, input, 1, totals);
+        scan(launches, totals, totals)?;
     }
-    let launch = cut.launch(Template::Scan).define("T", dtype);
+    let launch = partition.launch(Template::Scan).define("T", dtype);
     let launch = launch.rows("input", input).rows("output", output);
-    job.launch(launch.rows("carries", &carries));
+    launches.launch(launch.rows("carries", &carries));
     Ok(())
 }

@@ -4,7 +4,7 @@ use tenside_core::kernel::{Compute, Gather, Operand, Scatter};
 
 use super::{Argument, Bounds, Launch, THREADS, Template, bits, lines_of};
 
-fn guarded(template: Template, indices: &Operand, length: usize) -> Launch {
+fn with_index_check(template: Template, indices: &Operand, length: usize) -> Launch {
     let mut launch = Launch::new(template, indices.count()).size("length", length);
     let dtype = indices.dtype;
     launch.bounds = Some(Bounds { dtype, length });
@@ -13,7 +13,7 @@ fn guarded(template: Template, indices: &Operand, length: usize) -> Launch {
 
 pub(super) fn gather(gather: &Gather) -> Launch {
     let count = gather.output.count();
-    guarded(Template::Gather, &gather.indices, gather.length)
+    with_index_check(Template::Gather, &gather.indices, gather.length)
         .flat("table", &bits(&gather.table))
         .flat("indices", &gather.indices)
         .flat("output", &bits(&gather.output))
@@ -32,7 +32,7 @@ pub(super) fn scatter(scatter: &Scatter) -> Launch {
     } else {
         1
     };
-    guarded(Template::Scatter, &scatter.indices, target.size_from_end(0))
+    with_index_check(Template::Scatter, &scatter.indices, target.size_from_end(0))
         .define("T", Compute::of(target.dtype).dtype())
         .rows("updates", &updates)
         .rows("indices", &scatter.indices)

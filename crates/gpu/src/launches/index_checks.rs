@@ -8,20 +8,20 @@ use tenside_core::tensor::DType;
 use super::Bounds;
 
 /// The ticket of the first launch that met an index out of range, or 0, and then that index.
-pub(crate) type Report = [u64; 2];
+pub(crate) type IndexReport = [u64; 2];
 
 /// One queue's launches that check indices.
 #[derive(Default)]
-pub(crate) struct Guards(Vec<(Bounds, Provenance)>);
+pub(crate) struct IndexChecks(Vec<(Bounds, Provenance)>);
 
-impl Guards {
+impl IndexChecks {
     /// What the next such launch leaves in the report. Tickets count from 1.
     pub(crate) fn ticket(&mut self, bounds: Bounds, provenance: &Provenance) -> u64 {
         self.0.push((bounds, provenance.clone()));
         self.0.len() as u64
     }
 
-    pub(crate) fn judge(&self, report: Report) -> Result<()> {
+    pub(crate) fn check_report(&self, report: IndexReport) -> Result<()> {
         let [ticket @ (1..), index] = report else {
             return Ok(());
         };

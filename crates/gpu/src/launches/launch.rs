@@ -11,9 +11,9 @@ pub(crate) const THREADS: usize = 256;
 /// The side of a block's part of a product.
 pub(crate) const TILE: usize = 64;
 /// With less work than this the launch is most of the cost, and one variant serves every dtype.
-const WORTH_SPECIALISING: usize = 1 << 16;
+const MIN_SPECIALISED_WORK: usize = 1 << 16;
 /// How many axes a walk is padded to in such a variant.
-const USUAL_RANK: usize = 4;
+const PADDED_RANK: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Template {
@@ -35,8 +35,22 @@ pub(crate) enum Template {
     Draw,
 }
 
+impl Template {
+    /// The names of the views that the template writes.
+    pub(crate) fn written_views(self) -> &'static [&'static str] {
+        match self {
+            Self::Fold => &["output", "new_units"],
+            Self::Scatter => &["target"],
+            Self::SortRuns => &["runs"],
+            Self::SortMerge => &["merged"],
+            Self::SortEmit => &["value_bits", "values", "indices"],
+            _ => &["output"],
+        }
+    }
+}
+
 /// Sizes and strides, innermost first. There is at least one.
-type Axes = SmallVec<[(usize, isize); USUAL_RANK]>;
+type Axes = SmallVec<[(usize, isize); PADDED_RANK]>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Elements {
@@ -105,7 +119,7 @@ impl Launch {
     pub(super) fn new(template: Template, work: usize) -> Self {
         Self {
             template,
-            specialised: work >= WORTH_SPECIALISING,
+            specialised: work >= MIN_SPECIALISED_WORK,
             defines: Vec::new(),
             formula: Vec::new(),
             arguments: Vec::new(),
@@ -150,7 +164,7 @@ impl Launch {
         name: impl Into<Cow<'static, str>>,
         operand: impl Into<Option<&'a Operand>>,
     ) -> Self {
-        self.view(name.into(), operand.into(), None, USUAL_RANK)
+        self.view(name.into(), operand.into(), None, PADDED_RANK)
     }
 
     /// An operand as rows along its last axis.
@@ -169,14 +183,15 @@ impl Launch {
         operand: impl Into<Option<&'a Operand>>,
         axes: usize,
     ) -> Self {
-        self.view(name.into(), operand.into(), Some(axes), USUAL_RANK)
+        self.view(name.into(), operand.into(), Some(axes), PADDED_RANK)
     }
 
     /// One row of one value.
     pub(super) fn constant(self, name: String, bits: i64) -> Self {
         let mut launch = self.flat(name, None);
         if let Some((_, Argument::View(view))) = launch.arguments.last_mut() {
-            (view.elements, view.offset) = (Elements::Constant, bits);
+            view.elements = Elements::Constant;
+            view.offset = bits;
         }
         launch
     }
@@ -208,7 +223,7 @@ impl Launch {
         }
         if !self.specialised {
             let pad = |axes: &mut Axes, rank: usize| axes.resize(axes.len().max(rank), (1, 0));
-            pad(&mut view.outer, inner_axes.map_or(1, |_| USUAL_RANK));
+            pad(&mut view.outer, inner_axes.map_or(1, |_| PADDED_RANK));
             pad(&mut view.inner, usual_inner);
         }
         self.with(name, Argument::View(Box::new(view)))

@@ -6,7 +6,7 @@ use tenside_core::error::{Error, Result, error};
 use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) fn card_is_full(device: Device) -> Error {
+pub(crate) fn out_of_device_memory(device: Device) -> Error {
     error!(
         MemoryLimit,
         "{device} is out of memory, though the server is within its limit there"
@@ -14,13 +14,13 @@ pub(crate) fn card_is_full(device: Device) -> Error {
 }
 
 /// Why a GPU can no longer be used, if it cannot.
-pub(crate) struct Loss {
+pub(crate) struct DeviceLoss {
     device: Device,
     cause: OnceLock<Error>,
     any_lost: CancellationToken,
 }
 
-impl Loss {
+impl DeviceLoss {
     pub(crate) fn new(device: Device, any_lost: CancellationToken) -> Self {
         Self {
             device,

@@ -5,14 +5,14 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, Compute, Expr, Map, Matmul, Node, Operand, Product, Walk};
 use tenside_core::tensor::{DType, Layout};
 
-use super::{Abilities, Job, Launch, Step, TILE, Template, lines_of, map};
+use super::{Capabilities, KernelLaunches, Launch, Step, TILE, Template, lines_of, map};
 
 /// Up to this many rows meet each weight as it streams past.
-const FEW_ROWS: usize = 8;
+const MAX_DOTS_ROWS: usize = 8;
 /// With fewer blocks than this, wider tiles would leave much of a GPU idle.
-const ENOUGH_WIDE_TILES: usize = 64;
+const MIN_WIDE_TILES: usize = 64;
 /// The most that a library is trusted with for a size or a leading dimension.
-const LARGEST: usize = i32::MAX as usize;
+const MAX_BLAS_SIZE: usize = i32::MAX as usize;
 /// What NVIDIA advises for its fastest kernels, which only large products use.
 const LARGE_WORKSPACE: usize = 32 << 20;
 const SMALL_WORKSPACE: usize = 256 << 10;
@@ -29,7 +29,8 @@ pub(crate) struct Matrices {
 
 impl Matrices {
     fn new(operand: &Operand) -> Option<Self> {
-        let (rank, layout) = (operand.rank(), &operand.layout);
+        let rank = operand.rank();
+        let layout = &operand.layout;
         let [rows, columns] =
             [2, 1].map(|back| (layout.shape()[rank - back], layout.strides()[rank - back]));
         let lead_of = |(lines, lead): (usize, isize), (length, step): (usize, isize)| {
@@ -38,11 +39,12 @@ impl Matrices {
             } else {
                 usize::try_from(lead).ok()?
             };
-            let fits = (length == 1 || step == 1) && lead >= length && lead.max(lines) <= LARGEST;
+            let fits =
+                (length == 1 || step == 1) && lead >= length && lead.max(lines) <= MAX_BLAS_SIZE;
             fits.then_some(lead)
         };
         let row_major = lead_of(rows, columns);
-        let &[(count @ ..=LARGEST, spacing)] = Walk::over(layout, 0..rank - 2).axes() else {
+        let &[(count @ ..=MAX_BLAS_SIZE, spacing)] = Walk::over(layout, 0..rank - 2).axes() else {
             return None;
         };
         Some(Self {
@@ -66,23 +68,23 @@ pub(crate) struct Gemm {
     pub(crate) fast: bool,
 }
 
-pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
+pub(super) fn matmul(launches: &mut KernelLaunches, matmul: &Matmul) -> Result<()> {
     let Product { a, b } = matmul.product();
     // A copy of a broadcast could be far larger than what it repeats.
-    let suits = |x: &Operand| {
+    let suits_blas = |x: &Operand| {
         let repeats = x
             .layout
             .axes()
             .any(|(size, stride)| size > 1 && stride == 0);
-        Matrices::new(x).is_some() || (!repeats && x.count() <= LARGEST)
+        Matrices::new(x).is_some() || (!repeats && x.count() <= MAX_BLAS_SIZE)
     };
     let shape = a.shape().with(a.rank() - 1, b.size_from_end(0))?;
     let output = matmul.output.view(Layout::contiguous(shape));
     let is_for_library =
-        job.abilities.blas && a.dtype == b.dtype && a.dtype.is_float() && a.count() > 0;
-    if !(is_for_library && [&a, &b, &output].into_iter().all(suits)) {
-        job.launch(by_template(
-            job.abilities,
+        launches.capabilities.blas && a.dtype == b.dtype && a.dtype.is_float() && a.count() > 0;
+    if !(is_for_library && [&a, &b, &output].into_iter().all(suits_blas)) {
+        launches.launch(by_template(
+            launches.capabilities,
             &a,
             &b,
             [&matmul.scales, &matmul.bias],
@@ -98,19 +100,21 @@ pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
             && axes.all(|(size, stride)| size == 1 || stride == 0);
         is_vector && bias.layout.offset() == 0 && bias.dtype == a.dtype && a.dtype != DType::F64
     };
-    let is_whole = output.dtype == a.dtype && matmul.bias.iter().all(fuses);
-    let sums = match is_whole || output.dtype == compute.dtype() {
+    let blas_does_all = output.dtype == a.dtype && matmul.bias.iter().all(fuses);
+    let sums = match blas_does_all || output.dtype == compute.dtype() {
         true => output,
-        false => job.temporary(compute.dtype(), output.shape())?,
+        false => launches.temporary(compute.dtype(), output.shape())?,
     };
     let mut arrange = |x: &Operand| match Matrices::new(x) {
         Some(matrices) => Ok(matrices),
-        None => job.temporary(x.dtype, x.shape()).map(|copy| {
-            job.launch(map::convert(x, &copy, false));
+        None => launches.temporary(x.dtype, x.shape()).map(|copy| {
+            launches.launch(map::convert(x, &copy, false));
             Matrices::new(&copy).expect("a contiguous tensor of this size suits")
         }),
     };
-    let (left, right, output) = (arrange(&a)?, arrange(&b)?, arrange(&sums)?);
+    let left = arrange(&a)?;
+    let right = arrange(&b)?;
+    let output = arrange(&sums)?;
     let is_large = sums.count().saturating_mul(a.size_from_end(0)) >= 1 << 30;
     let workspace = if is_large {
         LARGE_WORKSPACE
@@ -121,20 +125,20 @@ pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
         a: left,
         b: right,
         output,
-        bias: matmul.bias.clone().filter(|_| is_whole),
-        workspace: job.temporary(DType::U8, &[workspace])?,
+        bias: matmul.bias.clone().filter(|_| blas_does_all),
+        workspace: launches.temporary(DType::U8, &[workspace])?,
         fast: matmul.fast,
     };
-    let otherwise = by_template(job.abilities, &a, &b, [&None, &gemm.bias], &sums);
-    job.steps.push(Step::Gemm(Box::new(gemm), otherwise));
+    let fallback = by_template(launches.capabilities, &a, &b, [&None, &gemm.bias], &sums);
+    launches.steps.push(Step::Gemm(Box::new(gemm), fallback));
 
-    let is_finished = is_whole || (matmul.bias.is_none() && sums.slot == matmul.output.slot);
+    let is_finished = blas_does_all || (matmul.bias.is_none() && sums.slot == matmul.output.slot);
     if !is_finished {
         let mut expr = Expr::from_slice(&[Node::Input(0)]);
         if matmul.bias.is_some() {
             expr.extend([Node::Input(1), Node::Binary(BinaryFn::Add, 0, 1)]);
         }
-        job.launch(map::map(&Map {
+        launches.launch(map::map(&Map {
             expr,
             compute,
             inputs: [sums].into_iter().chain(matmul.bias.clone()).collect(),
@@ -145,14 +149,16 @@ pub(super) fn matmul(job: &mut Job, matmul: &Matmul) -> Result<()> {
 }
 
 fn by_template(
-    abilities: Abilities,
+    capabilities: Capabilities,
     a: &Operand,
     b: &Operand,
     [scales, bias]: [&Option<Operand>; 2],
     output: &Operand,
 ) -> Launch {
     let b = b.view(b.layout.swap(b.rank() - 2, b.rank() - 1));
-    let (batches, rows, columns) = (lines_of(a, 2).0, a.size_from_end(1), b.size_from_end(1));
+    let batches = lines_of(a, 2).0;
+    let rows = a.size_from_end(1);
+    let columns = b.size_from_end(1);
     let is_along = |x: &Operand| x.layout.strides()[x.rank() - 1].abs() == 1;
     let work = a.count().saturating_add(b.count());
     let compute = if a.dtype.is_float() {
@@ -160,20 +166,20 @@ fn by_template(
     } else {
         Compute::I64
     };
-    let launch = if rows <= FEW_ROWS && is_along(&b) && a.size_from_end(0) >= 32 {
+    let launch = if rows <= MAX_DOTS_ROWS && is_along(&b) && a.size_from_end(0) >= 32 {
         let launch = Launch::new(Template::Dots, work);
         let held = if launch.specialised {
             rows.next_power_of_two()
         } else {
-            FEW_ROWS
+            MAX_DOTS_ROWS
         };
         launch.define("ROWS", held).threads(batches * columns * 32)
     } else {
         let tiles = |side: usize| batches * rows.div_ceil(side) * columns.div_ceil(side);
-        let is_wide = abilities.wide_tiles
+        let is_wide = capabilities.wide_tiles
             && compute == Compute::F32
             && rows.min(columns) > TILE
-            && tiles(2 * TILE) >= ENOUGH_WIDE_TILES;
+            && tiles(2 * TILE) >= MIN_WIDE_TILES;
         let side = if is_wide { 2 * TILE } else { TILE };
         Launch::new(Template::Product, work)
             .define("SIDE", side)

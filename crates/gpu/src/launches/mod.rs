@@ -2,9 +2,10 @@
 //! the bookkeeping around those launches.
 
 mod attention;
+mod extents;
 mod fold;
-mod guards;
-mod idle;
+mod index_checks;
+
 mod index;
 mod launch;
 mod loss;
@@ -16,16 +17,17 @@ mod sort;
 mod variants;
 mod window;
 
-pub(super) use self::guards::{Guards, Report};
-pub(super) use self::idle::Idle;
+pub(super) use self::extents::assert_within;
+pub(super) use self::index_checks::{IndexChecks, IndexReport};
+
 pub(super) use self::launch::{
     Argument, Bounds, Elements, Launch, THREADS, TILE, Template, Value, View,
 };
-pub(super) use self::loss::{Loss, card_is_full};
+pub(super) use self::loss::{DeviceLoss, out_of_device_memory};
 pub(super) use self::matmul::{Gemm, Matrices};
-pub(super) use self::variants::Variants;
+pub(super) use self::variants::VariantCache;
 use tenside_core::backend::{Buffers, Compiled, Queue};
-use tenside_core::error::Result;
+use tenside_core::error::{Error, Result, ensure};
 use tenside_core::kernel::{Compute, Kernel, Operand, Slot};
 use tenside_core::memory::Buffer;
 use tenside_core::tensor::{DType, Layout, Shape};
@@ -35,11 +37,11 @@ const BYTES_PER_STEP: usize = 3 << 10;
 
 /// Where the APIs differ.
 #[derive(Clone, Copy)]
-pub(super) struct Abilities {
+pub(super) struct Capabilities {
     /// Whether it has a library for [`Step::Gemm`].
     pub(super) blas: bool,
     /// Whether f64 is quick enough to hold the totals of narrower floats.
-    pub(super) quick_f64: bool,
+    pub(super) fast_f64: bool,
     /// Whether its product template takes a `SIDE` of twice [`TILE`].
     pub(super) wide_tiles: bool,
 }
@@ -51,38 +53,43 @@ pub(super) enum Step {
 }
 
 /// The steps of one kernel, in order.
-pub(super) struct Job {
-    abilities: Abilities,
+pub(super) struct KernelLaunches {
+    capabilities: Capabilities,
     pub(super) steps: Vec<Step>,
     /// Buffers that last for the job, and their sizes. Their slots count down from the top.
     pub(super) scratch: Vec<(Slot, usize)>,
+    min_buffer_sizes: Vec<(Slot, u128)>,
+    /// The error that every run gives, if the launches are unfit to run.
+    pub(super) refusal: Option<Error>,
 }
 
-impl Job {
-    pub(super) fn new(kernel: &Kernel, abilities: Abilities) -> Result<Self> {
-        let mut job = Self {
-            abilities,
+impl KernelLaunches {
+    pub(super) fn new(kernel: &Kernel, capabilities: Capabilities) -> Result<Self> {
+        let mut launches = Self {
+            capabilities,
             steps: Vec::new(),
             scratch: Vec::new(),
+            min_buffer_sizes: extents::min_buffer_sizes(kernel),
+            refusal: None,
         };
         match kernel {
-            Kernel::Map(k) => job.launch(map::map(k)),
-            Kernel::Convert(k) => job.launch(map::convert(&k.input, &k.output, k.saturate)),
-            Kernel::Reduce(k) => fold::reduce(&mut job, k)?,
-            Kernel::Scan(k) => fold::scan(&mut job, &k.input, &k.output)?,
-            Kernel::Gather(k) => job.launch(index::gather(k)),
-            Kernel::Scatter(k) => job.launch(index::scatter(k)),
-            Kernel::Sort(k) => sort::sort(&mut job, k)?,
-            Kernel::Matmul(k) => matmul::matmul(&mut job, k)?,
-            Kernel::RowNorm(k) => job.launch(row_norm::row_norm(k)),
-            Kernel::Attention(k) => job.launch(attention::attention(k)),
-            Kernel::Conv(k) => job.launch(window::conv(k)?),
-            Kernel::Pool(k) => job.launch(window::pool(k, job.wide(k.input.dtype))),
-            Kernel::Resample(k) => job.launch(window::resample(k)),
-            Kernel::Random(k) => job.launch(random::random(k)),
+            Kernel::Map(k) => launches.launch(map::map(k)),
+            Kernel::Convert(k) => launches.launch(map::convert(&k.input, &k.output, k.saturate)),
+            Kernel::Reduce(k) => fold::reduce(&mut launches, k)?,
+            Kernel::Scan(k) => fold::scan(&mut launches, &k.input, &k.output)?,
+            Kernel::Gather(k) => launches.launch(index::gather(k)),
+            Kernel::Scatter(k) => launches.launch(index::scatter(k)),
+            Kernel::Sort(k) => sort::sort(&mut launches, k)?,
+            Kernel::Matmul(k) => matmul::matmul(&mut launches, k)?,
+            Kernel::RowNorm(k) => launches.launch(row_norm::row_norm(k)),
+            Kernel::Attention(k) => launches.launch(attention::attention(k)),
+            Kernel::Conv(k) => launches.launch(window::conv(k)?),
+            Kernel::Pool(k) => launches.launch(window::pool(k, launches.wide(k.input.dtype))),
+            Kernel::Resample(k) => launches.launch(window::resample(k)),
+            Kernel::Random(k) => launches.launch(random::random(k)),
             Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
         }
-        Ok(job)
+        Ok(launches)
     }
 
     /// The queue gets the job back from [`Compiled::choices`].
@@ -92,21 +99,33 @@ impl Job {
         Compiled::with_scratch(sizes.fold(0, usize::saturating_add)).with_choices(self, heap_bytes)
     }
 
-    /// Makes the scratch space, and gathers it with the kernel's buffers.
-    pub(super) fn place<'a>(
+    /// Allocates the scratch space, and adds it to the kernel's buffers. Refuses a buffer that is too
+    /// short for its operand.
+    pub(super) fn gather_buffers<'a>(
         &self,
         queue: &mut dyn Queue,
         buffers: Buffers<'a>,
-    ) -> Result<Places<'a>> {
+    ) -> Result<SlotBuffers<'a>> {
+        if let Some(refusal) = &self.refusal {
+            return Err(refusal.clone());
+        }
         let make = |&(slot, bytes): &(Slot, usize)| Ok((slot, queue.allocate(bytes)?));
         let scratch = self.scratch.iter().map(make).collect::<Result<_>>()?;
-        Ok(Places { buffers, scratch })
+        let slot_buffers = SlotBuffers { buffers, scratch };
+        for &(slot, min_size) in &self.min_buffer_sizes {
+            ensure!(
+                slot_buffers.find(slot).len() as u128 >= min_size,
+                Internal,
+                "an operand reaches outside its buffer"
+            );
+        }
+        Ok(slot_buffers)
     }
 
     /// The type for totals of a dtype, which holds its every value.
     fn wide(&self, dtype: DType) -> DType {
         match Compute::of(dtype) {
-            Compute::F32 if self.abilities.quick_f64 => DType::F64,
+            Compute::F32 if self.capabilities.fast_f64 => DType::F64,
             other => other.dtype(),
         }
     }
@@ -129,12 +148,18 @@ impl Job {
 }
 
 /// The buffer behind each slot of a job.
-pub(super) struct Places<'a> {
+pub(super) struct SlotBuffers<'a> {
     buffers: Buffers<'a>,
     scratch: Vec<(Slot, Buffer)>,
 }
 
-impl Places<'_> {
+impl SlotBuffers<'_> {
+    /// The buffers of the kernel's operands, without the scratch space.
+    pub(super) fn operands(&self) -> impl Iterator<Item = &Buffer> {
+        let inputs = self.buffers.inputs.iter().map(|(_, buffer)| &**buffer);
+        inputs.chain(self.buffers.outputs.iter().map(|(_, buffer)| &**buffer))
+    }
+
     pub(super) fn find(&self, slot: Slot) -> &Buffer {
         let Buffers {
             inputs,

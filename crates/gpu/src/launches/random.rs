@@ -6,7 +6,8 @@ use tenside_core::tensor::values_within;
 use super::{Argument, Launch, Template};
 
 pub(super) fn random(random: &Random) -> Launch {
-    let (dtype, count) = (random.output.dtype, random.output.count());
+    let dtype = random.output.dtype;
+    let count = random.output.count();
     let launch = Launch::new(Template::Draw, count)
         .define("T", Compute::of(dtype).dtype())
         .flat("output", &random.output)

@@ -5,7 +5,7 @@ use tenside_core::kernel::{Compute, RowNorm, RowNormKind};
 use super::{Launch, THREADS, Template, lines_of};
 
 /// Elements that one thread keeps in registers.
-const MOST_HELD: usize = 32;
+const MAX_HELD: usize = 32;
 
 pub(super) fn row_norm(norm: &RowNorm) -> Launch {
     let (lines, length) = lines_of(&norm.input, 1);
@@ -22,7 +22,7 @@ pub(super) fn row_norm(norm: &RowNorm) -> Launch {
     };
     let launch = Launch::new(Template::RowNorm, norm.input.count());
     let held = match launch.specialised {
-        true => length.div_ceil(group).next_power_of_two().min(MOST_HELD),
+        true => length.div_ceil(group).next_power_of_two().min(MAX_HELD),
         false => 2,
     };
     let is_exact = launch.specialised && length == held * group;

@@ -4,19 +4,20 @@ use tenside_core::error::Result;
 use tenside_core::kernel::Sort;
 use tenside_core::tensor::DType;
 
-use super::{Job, Launch, Template, bits, lines_of};
+use super::{KernelLaunches, Launch, Template, bits, lines_of};
 
 /// Entries in a block's shared memory. One that keeps up to half as many can take any number.
 const CAPACITY: usize = 2048;
-const ENOUGH_BLOCKS: usize = 512;
+const TARGET_BLOCKS: usize = 512;
 
-pub(super) fn sort(job: &mut Job, sort: &Sort) -> Result<()> {
-    let (input, (lines, length)) = (&sort.input, lines_of(&sort.input, 1));
+pub(super) fn sort(launches: &mut KernelLaunches, sort: &Sort) -> Result<()> {
+    let input = &sort.input;
+    let (lines, length) = lines_of(input, 1);
     let outputs = sort.values.iter().chain(&sort.indices);
     let wanted = outputs.map(|x| x.size_from_end(0)).max().unwrap_or(0);
     let span = match wanted <= CAPACITY / 2 {
         true => length
-            .div_ceil(ENOUGH_BLOCKS.div_ceil(lines))
+            .div_ceil(TARGET_BLOCKS.div_ceil(lines))
             .max(4 * CAPACITY),
         false => CAPACITY,
     };
@@ -30,13 +31,13 @@ pub(super) fn sort(job: &mut Job, sort: &Sort) -> Result<()> {
     let mut buffer = |first: usize| {
         let sizes = rounds.iter().skip(first).step_by(2);
         let entries = sizes.map(|(count, kept)| count * kept).max().unwrap_or(0);
-        job.temporary(DType::U64, &[lines, entries, 2])
+        launches.temporary(DType::U64, &[lines, entries, 2])
     };
     let mut buffers = [buffer(0)?, buffer(1)?];
 
     let (segments, kept) = rounds[0];
     let runs = Launch::new(Template::SortRuns, input.count())
-        .define("T", job.wide(input.dtype))
+        .define("T", launches.wide(input.dtype))
         .define("CAPACITY", CAPACITY)
         .rows("input", input)
         .rows("mask", &sort.mask)
@@ -47,7 +48,7 @@ pub(super) fn sort(job: &mut Job, sort: &Sort) -> Result<()> {
         .size("span", span)
         .size("kept", kept)
         .setting("descending", sort.descending);
-    job.launch(runs.blocks(lines * segments));
+    launches.launch(runs.blocks(lines * segments));
 
     for (&(count, length), &(pairs, kept)) in rounds.iter().zip(&rounds[1..]) {
         let merge = Launch::new(Template::SortMerge, 0)
@@ -57,7 +58,7 @@ pub(super) fn sort(job: &mut Job, sort: &Sort) -> Result<()> {
             .size("count", count)
             .size("length", length)
             .size("kept", kept);
-        job.launch(merge.threads(lines * pairs * 2 * length));
+        launches.launch(merge.threads(lines * pairs * 2 * length));
         buffers.reverse();
     }
 
@@ -75,6 +76,6 @@ pub(super) fn sort(job: &mut Job, sort: &Sort) -> Result<()> {
         .size("lines", lines)
         .size("kept", wanted)
         .float("worst", worst);
-    job.launch(emit.threads(lines * wanted));
+    launches.launch(emit.threads(lines * wanted));
     Ok(())
 }

@@ -1,41 +1,98 @@
-//! Keeps each variant of a template from when it is first compiled.
+//! A bounded cache of compiled variants of the templates.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 use tenside_core::error::Result;
 
-/// Ranks and dtypes make more variants than memory could hold, so at this many the cache starts afresh.
-const MOST_VARIANTS: usize = 4096;
+/// Ranks and dtypes combine into more variants than memory could hold.
+const MAX_VARIANTS: usize = 4096;
 
-/// Has a lock of its own, so that a variant is compiled once and holds up no other.
-type Entry<Compiled> = Arc<Mutex<Option<Arc<Compiled>>>>;
+/// When it is full, it evicts the variants that are used least.
+pub(crate) struct VariantCache<Key, Compiled>(Cache<Key, Arc<Compiled>>);
 
-pub(crate) struct Variants<Key, Compiled>(Mutex<HashMap<Key, Entry<Compiled>>>);
-
-impl<Key: Clone + Eq + Hash, Compiled> Variants<Key, Compiled> {
+impl<Key: Clone + Eq + Hash, Compiled> VariantCache<Key, Compiled> {
     pub(crate) fn new() -> Self {
-        Self(Mutex::default())
+        Self(Cache::new(MAX_VARIANTS))
     }
 
+    /// Returns the variant, and compiles it first if it is missing. Callers that want the same
+    /// variant wait for one compilation, and other callers do not wait. A failure is not cached.
     pub(crate) fn get(
         &self,
         key: &Key,
         compile: impl FnOnce() -> Result<Compiled>,
     ) -> Result<Arc<Compiled>> {
-        let mut variants = self.0.lock();
-        let entry = variants.get(key).cloned().unwrap_or_else(|| {
-            if variants.len() >= MOST_VARIANTS {
-                variants.clear();
+        self.0.get_or_insert_with(key, || compile().map(Arc::new))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::sync::{Barrier, mpsc};
+    use std::thread;
+    use std::time::Duration;
+
+    use tenside_core::error::error;
+
+    use super::*;
+
+    #[test]
+    fn callers_that_race_for_a_variant_share_one_compilation() {
+        let cache = VariantCache::new();
+        let compilations = AtomicUsize::new(0);
+        let barrier = Barrier::new(4);
+        let compile = || {
+            thread::sleep(Duration::from_millis(20));
+            Ok(compilations.fetch_add(1, Relaxed))
+        };
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    barrier.wait();
+                    assert_eq!(*cache.get(&1, compile).unwrap(), 0);
+                });
             }
-            variants.entry(key.clone()).or_default().clone()
         });
-        drop(variants);
-        match &mut *entry.lock() {
-            Some(compiled) => Ok(compiled.clone()),
-            none => Ok(none.insert(Arc::new(compile()?)).clone()),
+        assert_eq!(compilations.into_inner(), 1);
+    }
+
+    #[test]
+    fn a_slow_compilation_holds_up_no_other() {
+        let cache = &VariantCache::new();
+        let (sender, done) = mpsc::channel();
+        thread::scope(|scope| {
+            let slow = || {
+                scope.spawn(move || {
+                    for key in 1..1000 {
+                        cache.get(&key, || Ok(key)).unwrap();
+                    }
+                    sender.send(()).unwrap();
+                });
+                done.recv_timeout(Duration::from_secs(30)).unwrap();
+                Ok(0)
+            };
+            cache.get(&0, slow).unwrap();
+        });
+    }
+
+    #[test]
+    fn a_failed_compilation_is_tried_again() {
+        let cache = VariantCache::new();
+        assert!(cache.get(&1, || Err(error!(MemoryLimit, "full"))).is_err());
+        assert_eq!(*cache.get(&1, || Ok(7)).unwrap(), 7);
+    }
+
+    #[test]
+    fn a_full_cache_stays_bounded_and_keeps_a_variant_that_is_in_use() {
+        let cache = VariantCache::new();
+        cache.get(&0, || Ok(0)).unwrap();
+        for key in 1..3 * MAX_VARIANTS {
+            cache.get(&key, || Ok(key)).unwrap();
+            cache.get(&0, || panic!("evicted at {key}")).unwrap();
         }
+        assert!((MAX_VARIANTS / 2..=MAX_VARIANTS).contains(&cache.0.len()));
     }
 }

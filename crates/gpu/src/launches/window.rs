@@ -36,7 +36,8 @@ fn with_windows(launch: Launch, windows: &[Window; 2]) -> Launch {
 }
 
 pub(super) fn conv(conv: &Conv) -> Result<Launch> {
-    let (output, groups) = (&conv.output, conv.groups);
+    let output = &conv.output;
+    let groups = conv.groups;
     let spread = |vector: &Operand| {
         vector
             .insert_axis(1)
@@ -44,10 +45,8 @@ pub(super) fn conv(conv: &Conv) -> Result<Launch> {
             .broadcast_to(output.shape())
     };
     let [scales, bias] = [&conv.scales, &conv.bias].map(|x| x.as_ref().map(spread).transpose());
-    let (filters, columns) = (
-        output.shape()[1] / groups,
-        output.count() / output.shape()[1],
-    );
+    let filters = output.shape()[1] / groups;
+    let columns = output.count() / output.shape()[1];
     let launch = on_images(Template::Conv, &conv.input, output);
     Ok(with_windows(launch, &conv.windows)
         .define("T", Compute::of(conv.input.dtype).dtype())

@@ -39,7 +39,8 @@ fn all() -> Vec<Adapter> {
 }
 
 fn describe(ordinal: u16, adapter: &Adapter) -> Listing {
-    let (info, lack) = (adapter.get_info(), limits::lack_of(adapter));
+    let info = adapter.get_info();
+    let lack = limits::missing_capability(adapter);
     let is_software = info.device_type == DeviceType::Cpu;
     let mut description = format!("{} on {:?}", info.name, info.backend);
     if is_software {

@@ -13,8 +13,9 @@ pub(super) struct Pipeline {
 }
 
 pub(super) fn compile(context: &Context, variant: &Variant) -> Result<Pipeline> {
-    let (device, name) = (&context.raw, source::template(variant.template).name);
-    let report = variant.is_guarded.then_some(&Access::Fields);
+    let device = &context.raw;
+    let name = source::template(variant.template).name;
+    let report = variant.checks_indices.then_some(&Access::Fields);
     let storage = |access: &Access| BufferBindingType::Storage {
         read_only: *access == Access::Read,
     };
@@ -30,19 +31,19 @@ pub(super) fn compile(context: &Context, variant: &Variant) -> Result<Pipeline> 
         },
         count: None,
     };
-    let module = context.checked(|| module(device, name, source::whole(variant)))?;
+    let module = context.checked(|| module(device, name, variant))?;
     context.checked(|| {
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
             label: None,
             entries: &(0..).zip(kinds).map(entry).collect::<Vec<_>>(),
         });
-        let whole = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(&layout)],
             ..Default::default()
         });
         let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: Some(name),
-            layout: Some(&whole),
+            layout: Some(&pipeline_layout),
             module: &module,
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions {
@@ -57,10 +58,10 @@ pub(super) fn compile(context: &Context, variant: &Variant) -> Result<Pipeline> 
 
 /// Accesses stay checked. Loops go without wgpu's counters, which keep a driver from unrolling them.
 #[allow(unsafe_code)]
-fn module(device: &wgpu::Device, name: &str, source: String) -> wgpu::ShaderModule {
+fn module(device: &wgpu::Device, name: &str, variant: &Variant) -> wgpu::ShaderModule {
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: Some(name),
-        source: wgpu::ShaderSource::Wgsl(source.into()),
+        source: wgpu::ShaderSource::Wgsl(source::full_source(variant).into()),
     };
     let checks = wgpu::ShaderRuntimeChecks {
         force_loop_bounding: false,

@@ -8,15 +8,15 @@ use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 use wgpu::ErrorFilter;
 
-use super::limits;
-use crate::launches::{Loss, card_is_full};
+use super::limits::{self, SizeLimits};
+use crate::launches::{DeviceLoss, out_of_device_memory};
 
 pub(super) struct Context {
     pub(super) device: Device,
     pub(super) raw: wgpu::Device,
     pub(super) queue: wgpu::Queue,
-    pub(super) loss: Arc<Loss>,
-    pub(super) max_tensor_bytes: u64,
+    pub(super) loss: Arc<DeviceLoss>,
+    pub(super) size_limits: SizeLimits,
 }
 
 impl Context {
@@ -34,17 +34,17 @@ impl Context {
         let (raw, queue) = (request.now_or_never())
             .expect("only a browser answers later")
             .map_err(|failure| error!(InvalidDevice, "it cannot be opened: {failure}"))?;
-        let loss = Arc::new(Loss::new(device, any_lost));
-        let told = loss.clone();
-        raw.set_device_lost_callback(move |_, cause| drop(told.declare(&format!("{cause:?}"))));
+        let loss = Arc::new(DeviceLoss::new(device, any_lost));
+        let on_loss = loss.clone();
+        raw.set_device_lost_callback(move |_, cause| drop(on_loss.declare(&format!("{cause:?}"))));
         // What such a call has made is invalid, which fails the submission that uses it.
-        raw.on_uncaptured_error(Arc::new(move |failure| drop(explain(device, failure))));
+        raw.on_uncaptured_error(Arc::new(move |failure| drop(to_error(device, failure))));
         Ok(Self {
             device,
             raw,
             queue,
             loss,
-            max_tensor_bytes: limits::max_tensor_bytes(&adapter.limits()),
+            size_limits: SizeLimits::new(device, &adapter.limits()),
         })
     }
 
@@ -57,7 +57,7 @@ impl Context {
         let failures = [third, second, first].map(|scope| scope.pop().now_or_never().flatten());
         self.loss.check()?;
         match failures.into_iter().flatten().next() {
-            Some(failure) => Err(explain(self.device, failure)),
+            Some(failure) => Err(to_error(self.device, failure)),
             None => Ok(made),
         }
     }
@@ -85,9 +85,9 @@ impl Context {
     }
 }
 
-fn explain(device: Device, failure: wgpu::Error) -> Error {
+fn to_error(device: Device, failure: wgpu::Error) -> Error {
     if let wgpu::Error::OutOfMemory { .. } = failure {
-        return card_is_full(device);
+        return out_of_device_memory(device);
     }
     tracing::error!(%device, failure = failure.to_string(), "wgpu refused a call");
     error!(

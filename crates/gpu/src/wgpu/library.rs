@@ -90,7 +90,8 @@ pub(super) fn link(libraries: &[&Library], defines: &[(&str, String)], scopes: &
             .or_else(|| scopes.iter().find_map(scoped));
         text.map(|text| fill(&text, defines))
     };
-    let (mut shader, mut seen) = (String::new(), HashSet::from(["main".to_owned()]));
+    let mut shader = String::new();
+    let mut seen = HashSet::from(["main".to_owned()]);
     let mut wanted = Vec::from_iter(find("main"));
     while let Some(declaration) = wanted.pop() {
         let mut rest = declaration.as_str();
@@ -107,7 +108,10 @@ pub(super) fn link(libraries: &[&Library], defines: &[(&str, String)], scopes: &
             let is_called = is_number || rest.starts_with('(');
             if !is_field && !seen.contains(&name) {
                 let found = find(&name).filter(|text| is_called || !text.starts_with("fn "));
-                wanted.extend(found.filter(|_| seen.insert(name)));
+                if let Some(declaration) = found {
+                    seen.insert(name);
+                    wanted.push(declaration);
+                }
             }
         }
         shader += rest;

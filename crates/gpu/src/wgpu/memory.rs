@@ -6,20 +6,19 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tenside_core::error::Result;
-use tenside_core::memory::Buffer;
+use tenside_core::memory::{Buffer, IdleTrimmer};
 use wgpu::BufferUsages;
 
 use super::context::Context;
-use crate::launches::Idle;
 
 /// Free buffers by their size.
 #[derive(Default)]
-struct Spare {
+struct FreeBuffers {
     by_size: BTreeMap<u64, Vec<wgpu::Buffer>>,
     bytes: u64,
 }
 
-impl Spare {
+impl FreeBuffers {
     fn put(&mut self, raw: wgpu::Buffer) {
         self.bytes += raw.size();
         self.by_size.entry(raw.size()).or_default().push(raw);
@@ -42,8 +41,8 @@ pub(super) struct Memory {
     /// The size of all buffers, in use or spare.
     held: AtomicU64,
     /// Buffers that no work uses any more.
-    spare: Mutex<Spare>,
-    idle: Idle,
+    spare: Mutex<FreeBuffers>,
+    trimmer: IdleTrimmer,
 }
 
 impl Memory {
@@ -53,12 +52,12 @@ impl Memory {
             limit,
             held: AtomicU64::new(0),
             spare: Mutex::default(),
-            idle: Idle::new(),
+            trimmer: IdleTrimmer::default(),
         })
     }
 
     /// Whether a new buffer would take what is held past the limit.
-    pub(super) fn is_short_of(&self, size: u64) -> bool {
+    pub(super) fn would_exceed_limit(&self, size: u64) -> bool {
         self.held.load(Relaxed) + size > self.limit
     }
 
@@ -79,18 +78,18 @@ impl Memory {
         let mut spare = self.spare.lock();
         buffers.into_iter().for_each(|raw| spare.put(raw));
         let memory = self.clone();
-        self.idle.then(move || memory.trim());
+        self.trimmer.trim_when_idle(move || memory.trim());
     }
 }
 
 /// One queue's share of the memory. A buffer that it has made and dropped may have work still to
 /// come, so only that queue may reuse it until the work has been submitted.
-pub(super) struct Share {
+pub(super) struct QueueMemory {
     memory: Arc<Memory>,
-    dropped: Mutex<Spare>,
+    dropped: Mutex<FreeBuffers>,
 }
 
-impl Share {
+impl QueueMemory {
     pub(super) fn new(memory: Arc<Memory>) -> Arc<Self> {
         let dropped = Mutex::default();
         Arc::new(Self { memory, dropped })
@@ -106,32 +105,42 @@ impl Share {
     }
 
     /// The queue has no work left.
-    pub(super) fn settle(&self) {
+    pub(super) fn release_dropped(&self) {
         let dropped = std::mem::take(&mut *self.dropped.lock());
         if dropped.bytes > 0 {
             self.memory.release(dropped.by_size.into_values().flatten());
         }
     }
 
-    pub(super) fn lend(self: &Arc<Self>, raw: wgpu::Buffer, bytes: usize) -> Buffer {
+    /// Returns what the queue must keep until its work on a buffer is done. Its own buffers need no
+    /// keeping, as they wait in `dropped` until then.
+    pub(super) fn retain(&self, buffer: &Buffer) -> Option<Arc<Allocation>> {
+        let allocation: &Arc<Allocation> = buffer.device_memory();
+        let is_own = std::ptr::eq(allocation.maker.as_ptr(), self);
+        (!is_own).then(|| allocation.clone())
+    }
+
+    pub(super) fn wrap(self: &Arc<Self>, raw: wgpu::Buffer, bytes: usize) -> Buffer {
         let allocation = Allocation {
             raw,
             maker: Arc::downgrade(self),
             memory: self.memory.clone(),
         };
-        Buffer::on_device(allocation, bytes)
+        Buffer::on_device(Arc::new(allocation), bytes)
     }
 }
 
-impl Drop for Share {
+impl Drop for QueueMemory {
     fn drop(&mut self) {
-        self.settle();
+        self.release_dropped();
     }
 }
 
-struct Allocation {
+/// The memory behind a buffer. It is shared with the queues that have pending work on it, other than
+/// its maker, and is freed when the last of them lets go.
+pub(super) struct Allocation {
     raw: wgpu::Buffer,
-    maker: Weak<Share>,
+    maker: Weak<QueueMemory>,
     memory: Arc<Memory>,
 }
 
@@ -145,5 +154,5 @@ impl Drop for Allocation {
 }
 
 pub(super) fn raw_of(buffer: &Buffer) -> &wgpu::Buffer {
-    &buffer.device_memory::<Allocation>().raw
+    &buffer.device_memory::<Arc<Allocation>>().raw
 }

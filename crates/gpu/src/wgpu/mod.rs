@@ -3,11 +3,11 @@
 mod adapters;
 mod compiler;
 mod context;
-mod lane;
 mod library;
 mod limits;
 mod memory;
 mod queue;
+mod recorder;
 mod source;
 mod variant;
 
@@ -19,20 +19,20 @@ use tokio_util::sync::CancellationToken;
 pub use self::adapters::list;
 use self::compiler::Pipeline;
 use self::context::Context;
-use self::lane::Lane;
 use self::memory::Memory;
 use self::queue::WgpuQueue;
+use self::recorder::Recorder;
 use self::variant::Variant;
-use crate::launches::{Abilities, Job, Variants};
+use crate::launches::{Capabilities, KernelLaunches, VariantCache};
 use tenside_core::backend::{Backend, Compiled, Queue};
 use tenside_core::error::Result;
 use tenside_core::kernel::Kernel;
 use tenside_core::memory::Budget;
 use tenside_core::tensor::Device;
 
-const ABILITIES: Abilities = Abilities {
+const CAPABILITIES: Capabilities = Capabilities {
     blas: false,
-    quick_f64: false,
+    fast_f64: false,
     wide_tiles: true,
 };
 
@@ -40,9 +40,9 @@ struct Wgpu {
     context: Arc<Context>,
     budget: Arc<Budget>,
     memory: Arc<Memory>,
-    pipelines: Variants<Variant, Pipeline>,
+    pipelines: VariantCache<Variant, Pipeline>,
     /// There are as many in all as queues have run at once.
-    idle_lanes: Mutex<Vec<Lane>>,
+    idle_recorders: Mutex<Vec<Recorder>>,
 }
 
 /// `lost` is set if the GPU ever fails.
@@ -51,14 +51,15 @@ pub fn open(
     memory_limit: Option<u64>,
     lost: CancellationToken,
 ) -> Result<Arc<dyn Backend>> {
-    let (device, adapter) = (Device::Wgpu(ordinal), adapters::find(ordinal)?);
+    let device = Device::Wgpu(ordinal);
+    let adapter = adapters::find(ordinal)?;
     let limit = memory_limit.map_or_else(|| adapters::default_memory_limit(&adapter), Ok)?;
     let context = Arc::new(Context::open(device, &adapter, lost)?);
     Ok(Arc::new(Wgpu {
         budget: Budget::device(device, limit),
         memory: Memory::new(context.clone(), limit),
-        pipelines: Variants::new(),
-        idle_lanes: Mutex::default(),
+        pipelines: VariantCache::new(),
+        idle_recorders: Mutex::default(),
         context,
     }))
 }
@@ -73,14 +74,17 @@ impl Backend for Wgpu {
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        let job = Job::new(kernel, ABILITIES)?;
+        let mut launches = KernelLaunches::new(kernel, CAPABILITIES)?;
         let outputs = kernel.outputs();
         let sizes = outputs.iter().map(|x| x.dtype.bytes_for(x.count()));
-        // What could never fit in memory is refused for that, as on any device.
-        if sizes.max().unwrap_or(0) as u64 <= self.budget.limit() {
-            limits::check_job(&self.context, kernel, &job)?;
+        if let Err(refusal) = self.context.size_limits.check_launches(kernel, &launches) {
+            if sizes.max().unwrap_or(0) as u64 <= self.budget.limit() {
+                return Err(refusal);
+            }
+            // An output that can never fit in memory should fail its reservation, as on any device.
+            launches.refusal = Some(refusal);
         }
-        Ok(job.into_compiled())
+        Ok(launches.into_compiled())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>> {

@@ -7,73 +7,79 @@ use tenside_core::error::{Reason, Result};
 use tenside_core::kernel::Provenance;
 use tenside_core::memory::Buffer;
 
-use super::lane::{Lane, WORD};
-use super::memory::{Share, raw_of};
-use super::variant::Call;
+use super::memory::{Allocation, QueueMemory, raw_of};
+use super::recorder::{Recorder, WORD};
+use super::variant::Dispatch;
 use super::{Wgpu, compiler, limits, source};
-use crate::launches::{Guards, Job, Launch, Places, Report, Step};
+use crate::launches::{
+    IndexChecks, IndexReport, KernelLaunches, Launch, SlotBuffers, Step, assert_within,
+};
 
 /// How much a queue may have dropped, and be keeping from other queues, as it takes more.
-const MOST_DROPPED_BYTES: u64 = 64 << 20;
+const MAX_DROPPED_BYTES: u64 = 64 << 20;
 
 pub(super) struct WgpuQueue<'a> {
     gpu: &'a Wgpu,
     /// Taken when it is first needed.
-    lane: Option<Lane>,
-    share: Arc<Share>,
-    guards: Option<Guards>,
+    recorder: Option<Recorder>,
+    queue_memory: Arc<QueueMemory>,
+    /// Memory from other queues that the recorded work uses, which must not be reused yet.
+    retained: Vec<Arc<Allocation>>,
+    index_checks: Option<IndexChecks>,
 }
 
 impl<'a> WgpuQueue<'a> {
     pub(super) fn new(gpu: &'a Wgpu) -> Self {
         Self {
             gpu,
-            lane: None,
-            share: Share::new(gpu.memory.clone()),
-            guards: None,
+            recorder: None,
+            queue_memory: QueueMemory::new(gpu.memory.clone()),
+            retained: Vec::new(),
+            index_checks: None,
         }
     }
 
     /// A lane on which something fails is dropped.
-    fn on_lane(&mut self, work: impl FnOnce(&mut Lane) -> Result<()>) -> Result<()> {
-        let (context, memory) = (&self.gpu.context, &self.gpu.memory);
+    fn with_recorder(&mut self, work: impl FnOnce(&mut Recorder) -> Result<()>) -> Result<()> {
+        let context = &self.gpu.context;
+        let memory = &self.gpu.memory;
         context.loss.check()?;
         let idle = self
-            .lane
+            .recorder
             .take()
-            .or_else(|| self.gpu.idle_lanes.lock().pop());
-        let new = || Lane::new(context.clone());
-        let mut lane = idle.map_or_else(new, Ok).or_else(|_| {
+            .or_else(|| self.gpu.idle_recorders.lock().pop());
+        let new = || Recorder::new(context.clone());
+        let mut recorder = idle.map_or_else(new, Ok).or_else(|_| {
             memory.trim();
             new()
         })?;
-        work(&mut lane)?;
-        self.lane = Some(lane);
+        work(&mut recorder)?;
+        self.recorder = Some(recorder);
         Ok(())
     }
 
     /// Gives the driver back all that is not in use.
     fn make_room(&mut self) -> Result<()> {
-        self.settle()?;
+        self.release_dropped()?;
         self.gpu.memory.trim();
         Ok(())
     }
 
     /// Does the work so far, if that frees buffers.
-    fn settle(&mut self) -> Result<()> {
-        if self.share.dropped_bytes() > 0 {
-            self.on_lane(|lane| lane.finish(std::iter::empty()))?;
-            self.share.settle();
+    fn release_dropped(&mut self) -> Result<()> {
+        if self.queue_memory.dropped_bytes() > 0 {
+            self.with_recorder(|recorder| recorder.finish(std::iter::empty()))?;
+            self.queue_memory.release_dropped();
         }
         Ok(())
     }
 
     fn create(&mut self, size: u64) -> Result<wgpu::Buffer> {
         let memory = &self.gpu.memory;
-        if memory.is_short_of(size) {
+        if memory.would_exceed_limit(size) {
             self.make_room()?;
-        } else if self.share.dropped_bytes() > MOST_DROPPED_BYTES {
-            self.settle()?;
+        } else if self.queue_memory.dropped_bytes() > MAX_DROPPED_BYTES {
+            self.release_dropped()?;
         }
         match memory.create(size) {
             Err(error) if error.reason == Reason::MemoryLimit => {
@@ -86,99 +92,112 @@ impl<'a> WgpuQueue<'a> {
     fn launch(
         &mut self,
         launch: &Launch,
-        places: &Places<'_>,
+        slot_buffers: &SlotBuffers<'_>,
         provenance: &Provenance,
     ) -> Result<()> {
-        let is_first_guard = launch.bounds.is_some() && self.guards.is_none();
+        let is_first_check = launch.bounds.is_some() && self.index_checks.is_none();
         let ticket = (launch.bounds).map(|bounds| {
-            self.guards
+            self.index_checks
                 .get_or_insert_default()
                 .ticket(bounds, provenance)
         });
-        let (gpu, call) = (self.gpu, Call::new(launch, places, ticket));
+        let gpu = self.gpu;
+        let dispatch = Dispatch::new(launch, slot_buffers, ticket);
         let compile = || {
             let template = source::template(launch.template).name;
             tracing::debug!(template, launch.specialised, "compiling a kernel");
-            compiler::compile(&gpu.context, &call.variant)
+            compiler::compile(&gpu.context, &dispatch.variant)
         };
-        let pipeline = gpu.pipelines.get(&call.variant, compile)?;
-        self.on_lane(|lane| {
-            if is_first_guard {
-                lane.clear_report();
+        let pipeline = gpu.pipelines.get(&dispatch.variant, compile)?;
+        self.with_recorder(|recorder| {
+            if is_first_check {
+                recorder.clear_report();
             }
-            let report = ticket.map(|_| lane.report.clone());
-            let buffers = call.buffers.iter().map(|buffer| raw_of(buffer));
+            let report = ticket.map(|_| recorder.report.clone());
+            let buffers = dispatch.buffers.iter().map(|buffer| raw_of(buffer));
             let buffers: Vec<_> = report.iter().chain(buffers).collect();
-            let arguments = bytemuck::cast_slice(&call.arguments);
-            lane.dispatch(&pipeline, arguments, &buffers, launch.blocks as u32)
+            let arguments = bytemuck::cast_slice(&dispatch.arguments);
+            recorder.dispatch(&pipeline, arguments, &buffers, launch.blocks as u32)
         })
     }
 }
 
 impl Queue for WgpuQueue<'_> {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
-        limits::check_bytes(&self.gpu.context, "a tensor", bytes)?;
-        let size = (bytes.max(1) as u64).next_multiple_of(limits::GRAIN);
+        self.gpu
+            .context
+            .size_limits
+            .check_bytes("a tensor", bytes)?;
+        let size = (bytes.max(1) as u64).next_multiple_of(limits::BUFFER_SIZE_MULTIPLE);
         let raw = self
-            .share
+            .queue_memory
             .reuse(size)
             .map_or_else(|| self.create(size), Ok)?;
-        Ok(self.share.lend(raw, bytes))
+        Ok(self.queue_memory.wrap(raw, bytes))
     }
 
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        assert!(offset + bytes.len() <= buffer.len());
-        let (raw, known) = (raw_of(buffer), offset % WORD);
-        self.on_lane(|lane| {
+        assert_within(buffer, offset, bytes.len());
+        self.retained.extend(self.queue_memory.retain(buffer));
+        let raw = raw_of(buffer);
+        let known = offset % WORD;
+        self.with_recorder(|recorder| {
             if known == 0 {
-                return lane.write(raw, offset, bytes);
+                return recorder.write(raw, offset, bytes);
             }
             // The last write ended within this word.
-            let (start, mut word) = (offset - known, [0; WORD]);
+            let start = offset - known;
+            let mut word = [0; WORD];
             let (head, rest) = bytes.split_at(bytes.len().min(WORD - known));
-            lane.finish([(raw, start, &mut word[..known])].into_iter())?;
+            recorder.finish([(raw, start, &mut word[..known])].into_iter())?;
             word[known..][..head.len()].copy_from_slice(head);
-            lane.write(raw, start, &word)?;
-            lane.write(raw, start + WORD, rest)
+            recorder.write(raw, start, &word)?;
+            recorder.write(raw, start + WORD, rest)
         })
     }
 
     fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, _: &Cancel) -> Result<()> {
-        let job: &Job = kernel.compiled.choices();
+        let launches: &KernelLaunches = kernel.compiled.choices();
         let provenance = &kernel.provenance;
-        let places = job.place(self, buffers)?;
-        for Step::Launch(launch) | Step::Gemm(_, launch) in &job.steps {
-            self.launch(launch, &places, provenance)?;
+        let slot_buffers = launches.gather_buffers(self, buffers)?;
+        let foreign = slot_buffers
+            .operands()
+            .filter_map(|buffer| self.queue_memory.retain(buffer));
+        self.retained.extend(foreign);
+        for Step::Launch(launch) | Step::Gemm(_, launch) in &launches.steps {
+            self.launch(launch, &slot_buffers, provenance)?;
         }
         Ok(())
     }
 
     fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()> {
-        if self.lane.is_none() && reads.is_empty() {
+        if self.recorder.is_none() && reads.is_empty() {
             return Ok(());
         }
-        let (mut report, guards) = (Report::default(), self.guards.take());
-        self.on_lane(|lane| {
+        let mut report = IndexReport::default();
+        let index_checks = self.index_checks.take();
+        self.with_recorder(|recorder| {
             let reads = reads.iter_mut().map(|read| {
-                assert!(read.offset + read.into.len() <= read.buffer.len());
+                assert_within(read.buffer, read.offset, read.into.len());
                 (raw_of(read.buffer), read.offset, &mut *read.into)
             });
-            let from = guards.as_ref().map(|_| lane.report.clone());
+            let from = index_checks.as_ref().map(|_| recorder.report.clone());
             let of_report =
                 (from.as_ref()).map(|from| (from, 0, bytemuck::bytes_of_mut(&mut report)));
-            lane.finish(reads.chain(of_report))
+            recorder.finish(reads.chain(of_report))
         })?;
-        self.share.settle();
-        guards.map_or(Ok(()), |guards| guards.judge(report))
+        self.retained.clear();
+        self.queue_memory.release_dropped();
+        index_checks.map_or(Ok(()), |index_checks| index_checks.check_report(report))
     }
 }
 
 /// Nothing is in flight, as each submission is waited for. The call has failed if anything is left.
 impl Drop for WgpuQueue<'_> {
     fn drop(&mut self) {
-        if let Some(mut lane) = self.lane.take() {
-            lane.abandon();
-            self.gpu.idle_lanes.lock().push(lane);
+        if let Some(mut recorder) = self.recorder.take() {
+            recorder.abandon();
+            self.gpu.idle_recorders.lock().push(recorder);
         }
     }
 }

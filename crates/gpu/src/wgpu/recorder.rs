@@ -8,6 +8,7 @@ use std::time::Duration;
 use tenside_core::error::{Error, Result, error};
 use wgpu::{BufferUsages as Usage, MapMode};
 
+use super::compiler::Pipeline;
 use super::context::Context;
 
 /// What one submission can take to the GPU or bring back: a `fetch` of the default size, with a report.
@@ -33,27 +34,27 @@ struct Commands {
 }
 
 /// After an error, a lane must not be used again.
-pub(super) struct Lane {
+pub(super) struct Recorder {
     context: Arc<Context>,
     commands: Commands,
     /// Mapped between submissions. The arguments follow the bytes that are written.
-    outward: wgpu::Buffer,
-    inward: wgpu::Buffer,
+    upload_stage: wgpu::Buffer,
+    download_stage: wgpu::Buffer,
     arguments: wgpu::Buffer,
     /// Where launches leave an index that is out of range.
     pub(super) report: wgpu::Buffer,
 }
 
-impl Lane {
+impl Recorder {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
         let buffer = |size: usize, usage| context.buffer(size as u64, usage);
         Ok(Self {
             commands: Commands::default(),
-            outward: buffer(
+            upload_stage: buffer(
                 STAGE_BYTES + ARGUMENT_BYTES,
                 Usage::MAP_WRITE | Usage::COPY_SRC,
             )?,
-            inward: buffer(STAGE_BYTES, Usage::MAP_READ | Usage::COPY_DST)?,
+            download_stage: buffer(STAGE_BYTES, Usage::MAP_READ | Usage::COPY_DST)?,
             arguments: buffer(ARGUMENT_BYTES, Usage::UNIFORM | Usage::COPY_DST)?,
             report: buffer(32, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST)?,
             context,
@@ -81,14 +82,12 @@ impl Lane {
             if self.commands.written == STAGE_BYTES {
                 self.submit(Vec::new())?;
             }
-            let (start, piece);
-            start = self.commands.written;
+            let start = self.commands.written;
+            let piece;
             (piece, bytes) = bytes.split_at(bytes.len().min(STAGE_BYTES - start));
             self.commands.written += self.stage(start, piece)?;
-            let (from, size) = (
-                self.outward.clone(),
-                piece.len().next_multiple_of(WORD) as u64,
-            );
+            let from = self.upload_stage.clone();
+            let size = piece.len().next_multiple_of(WORD) as u64;
             self.encoder()
                 .copy_buffer_to_buffer(&from, start as u64, to, offset as u64, size);
             offset += piece.len();
@@ -99,7 +98,7 @@ impl Lane {
     /// `buffers` are bound after the arguments, in order.
     pub(super) fn dispatch(
         &mut self,
-        pipeline: &super::Pipeline,
+        pipeline: &Pipeline,
         arguments: &[u8],
         buffers: &[&wgpu::Buffer],
         blocks: u32,
@@ -144,19 +143,19 @@ impl Lane {
         &mut self,
         reads: impl Iterator<Item = (&'a wgpu::Buffer, usize, &'a mut [u8])>,
     ) -> Result<()> {
-        let (mut pieces, stage) = (Vec::new(), self.inward.clone());
+        let mut pieces = Vec::new();
+        let stage = self.download_stage.clone();
         for (from, mut offset, mut rest) in reads {
             while !rest.is_empty() {
                 if self.commands.read == STAGE_BYTES {
                     self.submit(std::mem::take(&mut pieces))?;
                 }
-                let (start, skipped, piece);
-                (start, skipped) = (self.commands.read, offset % WORD);
+                let start = self.commands.read;
+                let skipped = offset % WORD;
+                let piece;
                 (piece, rest) = rest.split_at_mut(rest.len().min(STAGE_BYTES - start - skipped));
-                let (first, size) = (
-                    offset - skipped,
-                    (skipped + piece.len()).next_multiple_of(WORD),
-                );
+                let first = offset - skipped;
+                let size = (skipped + piece.len()).next_multiple_of(WORD);
                 self.encoder().copy_buffer_to_buffer(
                     from,
                     first as u64,
@@ -181,11 +180,13 @@ impl Lane {
 
     /// Gives the room that the bytes take.
     fn stage(&self, start: usize, bytes: &[u8]) -> Result<usize> {
-        let room = bytes.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
-        let view = self.outward.get_mapped_range_mut(span(start, room));
+        let padded_len = bytes.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
+        let view = self
+            .upload_stage
+            .get_mapped_range_mut(span(start, padded_len));
         let mut view = view.map_err(|failure| self.unmapped(failure))?;
         view.slice(..bytes.len()).copy_from_slice(bytes);
-        Ok(room)
+        Ok(padded_len)
     }
 
     /// Waits too, and then fills each piece from its place in the inward stage.
@@ -205,7 +206,7 @@ impl Lane {
         if !arguments.is_empty() {
             let size = self.stage(STAGE_BYTES, &arguments)? as u64;
             opening.copy_buffer_to_buffer(
-                &self.outward,
+                &self.upload_stage,
                 STAGE_BYTES as u64,
                 &self.arguments,
                 0,
@@ -213,7 +214,7 @@ impl Lane {
             );
         }
         context.checked(|| {
-            self.outward.unmap();
+            self.upload_stage.unmap();
             context.queue.submit([opening.finish(), encoder.finish()])
         })?;
 
@@ -223,9 +224,13 @@ impl Lane {
             buffer.map_async(mode, range, move |outcome| drop(sender.send(outcome)));
         };
         let read = span(0, read.next_multiple_of(wgpu::MAP_ALIGNMENT as usize));
-        map(&self.outward, MapMode::Write, 0..self.outward.size());
+        map(
+            &self.upload_stage,
+            MapMode::Write,
+            0..self.upload_stage.size(),
+        );
         if !pieces.is_empty() {
-            map(&self.inward, MapMode::Read, read.clone());
+            map(&self.download_stage, MapMode::Read, read.clone());
         }
         drop(sender);
         context.wait()?;
@@ -239,13 +244,13 @@ impl Lane {
         }
 
         if !pieces.is_empty() {
-            let view = self.inward.get_mapped_range(read);
+            let view = self.download_stage.get_mapped_range(read);
             let view = view.map_err(|failure| self.unmapped(failure))?;
             for (start, piece) in pieces {
                 piece.copy_from_slice(&view[start..][..piece.len()]);
             }
             drop(view);
-            self.inward.unmap();
+            self.download_stage.unmap();
         }
         Ok(())
     }

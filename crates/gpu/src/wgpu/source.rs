@@ -7,7 +7,7 @@ use tenside_core::kernel::Compute;
 use tenside_core::tensor::DType;
 
 use super::library::{Library, Scope, link};
-use super::variant::{Access, Form, Parameter, Stored, Variant, Walk};
+use super::variant::{Access, Indexing, Parameter, Stored, Variant, ViewForm};
 use crate::launches::{THREADS, TILE, Template, Value};
 
 macro_rules! kernels {
@@ -30,49 +30,34 @@ static PRELUDE: LazyLock<Library> = LazyLock::new(|| {
     ))
 });
 
-pub(super) struct Text {
+pub(super) struct TemplateSource {
     pub(super) name: &'static str,
-    /// The views that it writes.
-    pub(super) written: &'static [&'static str],
     files: &'static str,
 }
 
-pub(super) fn template(template: Template) -> Text {
-    const OUTPUT: &[&str] = &["output"];
-    let (name, written, files): (_, &[&str], _) = match template {
-        Template::Map => ("map", OUTPUT, kernels!("map")),
-        Template::Fold => (
-            "fold",
-            &["output", "new_units"],
-            kernels!("segments", "range_guards", "fold"),
-        ),
-        Template::Scan => ("scan", OUTPUT, kernels!("scan")),
-        Template::Gather => ("gather", OUTPUT, kernels!("indices", "gather")),
-        Template::Scatter => ("scatter", &["target"], kernels!("indices", "scatter")),
-        Template::SortRuns => ("sort_runs", &["runs"], kernels!("entries", "sort_runs")),
-        Template::SortMerge => ("sort_merge", &["merged"], kernels!("entries", "sort_merge")),
-        Template::SortEmit => (
-            "sort_emit",
-            &["value_bits", "values", "indices"],
-            kernels!("entries", "sort_emit"),
-        ),
-        Template::RowNorm => ("row_norm", OUTPUT, kernels!("row_norm")),
-        Template::Product => ("product", OUTPUT, kernels!("tiles", "epilogue", "product")),
-        Template::Dots => ("dots", OUTPUT, kernels!("epilogue", "dots")),
-        Template::Conv => ("conv", OUTPUT, kernels!("tiles", "epilogue", "conv")),
-        Template::Attention => ("attention", OUTPUT, kernels!("tiles", "attention")),
-        Template::Pool => ("pool", OUTPUT, kernels!("pool")),
-        Template::Resample => ("resample", OUTPUT, kernels!("resample")),
-        Template::Draw => ("draw", OUTPUT, kernels!("draw")),
+pub(super) fn template(template: Template) -> TemplateSource {
+    let (name, files) = match template {
+        Template::Map => ("map", kernels!("map")),
+        Template::Fold => ("fold", kernels!("segments", "range_guards", "fold")),
+        Template::Scan => ("scan", kernels!("scan")),
+        Template::Gather => ("gather", kernels!("indices", "gather")),
+        Template::Scatter => ("scatter", kernels!("indices", "scatter")),
+        Template::SortRuns => ("sort_runs", kernels!("entries", "sort_runs")),
+        Template::SortMerge => ("sort_merge", kernels!("entries", "sort_merge")),
+        Template::SortEmit => ("sort_emit", kernels!("entries", "sort_emit")),
+        Template::RowNorm => ("row_norm", kernels!("row_norm")),
+        Template::Product => ("product", kernels!("tiles", "epilogue", "product")),
+        Template::Dots => ("dots", kernels!("epilogue", "dots")),
+        Template::Conv => ("conv", kernels!("tiles", "epilogue", "conv")),
+        Template::Attention => ("attention", kernels!("tiles", "attention")),
+        Template::Pool => ("pool", kernels!("pool")),
+        Template::Resample => ("resample", kernels!("resample")),
+        Template::Draw => ("draw", kernels!("draw")),
     };
-    Text {
-        name,
-        written,
-        files,
-    }
+    TemplateSource { name, files }
 }
 
-pub(super) fn whole(variant: &Variant) -> String {
+pub(super) fn full_source(variant: &Variant) -> String {
     let own = Library::parse(&(declarations(variant) + template(variant.template).files));
     let scopes = variant.parameters.iter().map(|(name, at, parameter)| {
         let mut scope = match *parameter {
@@ -102,7 +87,7 @@ fn declarations(variant: &Variant) -> String {
             Access::Words => ("read_write", "u32"),
             Access::Fields => ("read_write", "atomic<u32>"),
         };
-        let binding = 1 + usize::from(variant.is_guarded) + nth;
+        let binding = 1 + usize::from(variant.checks_indices) + nth;
         let _ = writeln!(
             text,
             "@group(0) @binding({binding}) var<storage, {mode}> buffer{nth}: array<{word}>;"
@@ -133,12 +118,12 @@ fn number(name: &str, value: String) -> Scope {
     }
 }
 
-fn view(name: &str, at: usize, form: Form, buffers: &[Access]) -> Scope {
+fn view(name: &str, at: usize, form: ViewForm, buffers: &[Access]) -> Scope {
     let (stored, width, dtype) = match form.stored {
         Stored::Absent => ("absent", "0".into(), DType::I64),
         Stored::Constant => ("constant", "0".into(), DType::I64),
         Stored::Floats => ("floats", "any".into(), DType::F32),
-        Stored::Wholes => ("wholes", "any".into(), DType::I64),
+        Stored::Integers => ("wholes", "any".into(), DType::I64),
         Stored::Known(dtype) if dtype.block_len() > 1 => ("blocks", "8".into(), dtype),
         Stored::Known(dtype) => ("elements", (8 * dtype.block_bytes()).to_string(), dtype),
     };
@@ -146,7 +131,7 @@ fn view(name: &str, at: usize, form: Form, buffers: &[Access]) -> Scope {
         Some(Access::Fields) => "atomic",
         _ => "plain",
     };
-    let inner_at = at + 1 + form.outer.room();
+    let inner_at = at + 1 + form.outer.axis_count();
     let defines = vec![
         ("STORED", stored.into()),
         ("WIDTH", width),
@@ -154,7 +139,7 @@ fn view(name: &str, at: usize, form: Form, buffers: &[Access]) -> Scope {
         ("COMPUTE", Compute::of(dtype).dtype().to_string()),
         ("BLOCK_LENGTH", dtype.block_len().to_string()),
         ("BLOCK_BYTES", dtype.block_bytes().to_string()),
-        ("IN_A_WORD", form.in_a_word.to_string()),
+        ("IN_A_WORD", form.per_word.to_string()),
         ("IS_PRESENT", (form.stored != Stored::Absent).to_string()),
         ("IS_WHOLE", (!dtype.holds_floats()).to_string()),
         ("IS_SIGNED", (dtype != DType::U64).to_string()),
@@ -177,12 +162,14 @@ fn view(name: &str, at: usize, form: Form, buffers: &[Access]) -> Scope {
 }
 
 /// The position of `index`, along axes that start at the argument `first`.
-fn walk(walk: Walk, first: usize, last_axis: &str) -> String {
+fn walk(walk: Indexing, first: usize, last_axis: &str) -> String {
     match walk {
-        Walk::Dense => "index".into(),
-        Walk::Looped(_) => format!("walked({first}u, {first}u + {last_axis}, index)"),
-        Walk::Unrolled(count) => {
-            let (mut sum, mut rest, last) = (String::new(), "index".to_owned(), first + count - 1);
+        Indexing::Dense => "index".into(),
+        Indexing::Looped(_) => format!("walked({first}u, {first}u + {last_axis}, index)"),
+        Indexing::Unrolled(count) => {
+            let mut sum = String::new();
+            let mut rest = "index".to_owned();
+            let last = first + count - 1;
             for at in first..last {
                 let _ = write!(sum, "{rest} % arguments[{at}].x * arguments[{at}].y + ");
                 let _ = write!(rest, " / arguments[{at}].x");

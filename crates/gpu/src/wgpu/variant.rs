@@ -5,8 +5,7 @@ use std::borrow::Cow;
 use tenside_core::memory::Buffer;
 use tenside_core::tensor::{DType, Kind};
 
-use super::source;
-use crate::launches::{Argument, Elements, Launch, Places, Template, Value, View};
+use crate::launches::{Argument, Elements, Launch, SlotBuffers, Template, Value, View};
 
 /// All that a kernel's source depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -18,7 +17,7 @@ pub(super) struct Variant {
     pub(super) parameters: Vec<(Cow<'static, str>, usize, Parameter)>,
     pub(super) argument_count: usize,
     /// Whether the report is bound, ahead of the buffers.
-    pub(super) is_guarded: bool,
+    pub(super) checks_indices: bool,
     pub(super) buffers: Vec<Access>,
 }
 
@@ -34,19 +33,19 @@ pub(super) enum Access {
 pub(super) enum Parameter {
     Number,
     Fixed(i64),
-    View(Form),
+    View(ViewForm),
 }
 
 /// A view's arguments are its offset, dtype and ranks, and then each outer and each inner axis.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Form {
+pub(super) struct ViewForm {
     pub(super) stored: Stored,
     /// Which of the variant's.
     pub(super) buffer: usize,
-    pub(super) outer: Walk,
-    pub(super) inner: Walk,
+    pub(super) outer: Indexing,
+    pub(super) inner: Indexing,
     /// How many neighbours, from the first on, are known to make up each word.
-    pub(super) in_a_word: usize,
+    pub(super) per_word: usize,
 }
 
 /// A small launch leaves it to the arguments which dtype of a family it has.
@@ -58,18 +57,18 @@ pub(super) enum Stored {
     /// f16, bf16 or f32.
     Floats,
     /// bool, or any integer but u64.
-    Wholes,
+    Integers,
 }
 
 /// How an index becomes a position, with how many axes there is room for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Walk {
+pub(super) enum Indexing {
     Dense,
     Unrolled(usize),
     Looped(usize),
 }
 
-impl Walk {
+impl Indexing {
     fn new(axes: &[(usize, isize)], specialised: bool) -> Self {
         match axes {
             [(_, 1)] if specialised => Self::Dense,
@@ -78,7 +77,7 @@ impl Walk {
         }
     }
 
-    pub(super) fn room(self) -> usize {
+    pub(super) fn axis_count(self) -> usize {
         match self {
             Self::Dense => 1,
             Self::Unrolled(count) | Self::Looped(count) => count,
@@ -87,7 +86,7 @@ impl Walk {
 }
 
 /// A variant, and what to run it with.
-pub(super) struct Call<'a> {
+pub(super) struct Dispatch<'a> {
     pub(super) variant: Variant,
     pub(super) arguments: Vec<[u32; 4]>,
     pub(super) buffers: Vec<&'a Buffer>,
@@ -99,31 +98,35 @@ fn number(bits: u64) -> [u32; 4] {
     [bits as u32, (bits >> 32) as u32, single.to_bits(), 0]
 }
 
-impl<'a> Call<'a> {
-    pub(super) fn new(launch: &Launch, places: &'a Places<'_>, ticket: Option<u64>) -> Self {
-        let mut call = Self {
+impl<'a> Dispatch<'a> {
+    pub(super) fn new(
+        launch: &Launch,
+        slot_buffers: &'a SlotBuffers<'_>,
+        ticket: Option<u64>,
+    ) -> Self {
+        let mut dispatch = Self {
             variant: Variant {
                 template: launch.template,
                 defines: launch.defines.clone(),
                 formula: launch.formula.clone(),
                 parameters: Vec::with_capacity(launch.arguments.len() + 2),
                 argument_count: 0,
-                is_guarded: ticket.is_some(),
+                checks_indices: ticket.is_some(),
                 buffers: Vec::new(),
             },
             arguments: Vec::with_capacity(64),
             buffers: Vec::new(),
         };
-        call.bind_written(launch, places);
+        dispatch.bind_written(launch, slot_buffers);
         let own = [
             ("blocks", launch.blocks as u64),
             ("ticket", ticket.unwrap_or(0)),
         ];
         let own = own.map(|(name, value)| (name.into(), Argument::Integer(value as i64)));
         for (name, argument) in own.iter().chain(&launch.arguments) {
-            let at = call.arguments.len();
+            let at = dispatch.arguments.len();
             let mut pass = |bits| {
-                call.arguments.push(number(bits));
+                dispatch.arguments.push(number(bits));
                 Parameter::Number
             };
             let parameter = match *argument {
@@ -131,18 +134,21 @@ impl<'a> Call<'a> {
                 Argument::Setting(value) | Argument::Integer(value) => pass(value as u64),
                 Argument::Float(value) => pass(value.to_bits()),
                 Argument::View(ref view) => {
-                    Parameter::View(call.view(view, places, launch.specialised))
+                    Parameter::View(dispatch.view(view, slot_buffers, launch.specialised))
                 }
             };
-            call.variant.parameters.push((name.clone(), at, parameter));
+            dispatch
+                .variant
+                .parameters
+                .push((name.clone(), at, parameter));
         }
-        call.variant.argument_count = call.arguments.len();
-        call
+        dispatch.variant.argument_count = dispatch.arguments.len();
+        dispatch
     }
 
     /// Each is bound once, for all of its views, since a shader may assume that no two overlap.
-    fn bind_written(&mut self, launch: &Launch, places: &'a Places<'_>) {
-        let written = source::template(launch.template).written;
+    fn bind_written(&mut self, launch: &Launch, slot_buffers: &'a SlotBuffers<'_>) {
+        let written = launch.template.written_views();
         for (name, argument) in &launch.arguments {
             if let Argument::View(view) = argument
                 && let Elements::Stored(slot, dtype) = view.elements
@@ -152,7 +158,7 @@ impl<'a> Call<'a> {
                     Stored::Known(dtype) if dtype.block_bytes() >= 4 => Access::Words,
                     _ => Access::Fields,
                 };
-                let nth = self.bind(places.find(slot));
+                let nth = self.bind(slot_buffers.find(slot));
                 self.variant.buffers[nth] = self.variant.buffers[nth].max(access);
             }
         }
@@ -169,13 +175,18 @@ impl<'a> Call<'a> {
         })
     }
 
-    fn view(&mut self, view: &View, places: &'a Places<'_>, specialised: bool) -> Form {
-        let mut form = Form {
+    fn view(
+        &mut self,
+        view: &View,
+        slot_buffers: &'a SlotBuffers<'_>,
+        specialised: bool,
+    ) -> ViewForm {
+        let mut form = ViewForm {
             stored: Stored::Absent,
             buffer: 0,
-            outer: Walk::Dense,
-            inner: Walk::Dense,
-            in_a_word: 1,
+            outer: Indexing::Dense,
+            inner: Indexing::Dense,
+            per_word: 1,
         };
         let Elements::Stored(slot, dtype) = view.elements else {
             if let Elements::Constant = view.elements {
@@ -185,12 +196,12 @@ impl<'a> Call<'a> {
             return form;
         };
         form.stored = stored(dtype, specialised);
-        form.buffer = self.bind(places.find(slot));
+        form.buffer = self.bind(slot_buffers.find(slot));
         [form.outer, form.inner] =
-            [&view.outer, &view.inner].map(|axes| Walk::new(axes, specialised));
-        let in_a_word = (4 / dtype.block_bytes()).max(1);
-        if form.inner == Walk::Dense && view.offset % in_a_word as i64 == 0 {
-            form.in_a_word = in_a_word;
+            [&view.outer, &view.inner].map(|axes| Indexing::new(axes, specialised));
+        let per_word = (4 / dtype.block_bytes()).max(1);
+        if form.inner == Indexing::Dense && view.offset % per_word as i64 == 0 {
+            form.per_word = per_word;
         }
         let [outer, inner] = [&view.outer, &view.inner].map(|axes| {
             let last = axes.iter().rposition(|&(size, _)| size != 1);
@@ -210,7 +221,7 @@ fn stored(dtype: DType, specialised: bool) -> Stored {
         _ if specialised || !dtype.is_plain() => Stored::Known(dtype),
         DType::F64 | DType::U64 => Stored::Known(dtype),
         _ if dtype.is_float() => Stored::Floats,
-        _ => Stored::Wholes,
+        _ => Stored::Integers,
     }
 }
 
