@@ -85,8 +85,8 @@ pub struct Error {
     pub reason: Reason,
     pub message: String,
     pub figures: BTreeMap<&'static str, u64>,
-    /// Set if the same call may succeed after a wait. For a lack of memory, it is by how many bytes
-    /// the calls in flight hold more than is missing.
+    /// `Some` if the same call may succeed after a wait. For a lack of memory, the value is the
+    /// bytes that calls in flight will free, less the bytes that are missing.
     pub relief: Option<u64>,
 }
 
@@ -110,7 +110,7 @@ impl Error {
         Self::new(Reason::Internal, message)
     }
 
-    /// Says where it happened, before the message.
+    /// Prefixes the message with where the error happened.
     pub fn context(mut self, place: impl Display) -> Self {
         self.message = format!("{place}: {}", self.message);
         self
@@ -122,13 +122,14 @@ impl Error {
         self
     }
 
-    /// Whether waiting may cure it.
+    /// Whether the same call may succeed after a wait.
     pub fn is_temporary(&self) -> bool {
         self.relief.is_some()
     }
 
-    /// Notes that the failed call itself held `bytes` of what is in flight. A retry would hold them
-    /// too, so if the others' share is too small, this is no overload but a plain lack of memory.
+    /// Records that the failed call itself held `bytes` of the memory in flight. A retry would hold
+    /// them again, so the error stays temporary only if other calls hold enough to cover what is
+    /// missing.
     pub fn while_holding(mut self, bytes: u64) -> Self {
         self.relief = self.relief.and_then(|relief| relief.checked_sub(bytes));
         if self.relief.is_none() && self.reason == Reason::Overloaded {

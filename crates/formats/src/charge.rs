@@ -59,7 +59,7 @@ impl Charge {
         self.add(allocation_bytes(len))
     }
 
-    /// For one more `T` in a `BTreeSet` or a `BTreeMap` that has `len` entries.
+    /// Charges for one more `T` in a `BTreeSet` or a `BTreeMap` that has `len` entries.
     pub fn add_tree_entry<T>(&mut self, len: usize) -> Result<()> {
         let slots = match len {
             0 => TREE_NODE_SLOTS,
@@ -73,7 +73,8 @@ impl Charge {
         Ok(text.into())
     }
 
-    /// Makes room for `count` more items, in a vector that has only ever grown in this way.
+    /// Makes room for `count` more items. All of the vector's capacity must have come from this
+    /// charge.
     pub(crate) fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
         let wanted = items.len().saturating_add(count);
         let old_capacity = items.capacity();

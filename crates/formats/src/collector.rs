@@ -21,23 +21,23 @@ pub(crate) struct Collected {
     pub(crate) charge: Charge,
 }
 
-/// What the formats' readers add to.
+/// Receives the tensors and the metadata that each format's reader finds.
 pub(crate) struct Collector<'a> {
     include: &'a [String],
     patterns: Vec<WildMatch>,
-    /// Of every tensor so far, wanted or not.
+    /// The name of every tensor so far, wanted or not.
     names: BTreeSet<String>,
     /// While a shard is read, the tensors that its index places in it.
     listed: Option<BTreeSet<String>>,
     entries: Vec<Entry>,
     /// The files that the entries are in.
     files: Vec<(PathBuf, Arc<dyn Source>)>,
-    /// Whether the file that is being read is not the first to have tensors.
+    /// Whether an earlier file had tensors.
     is_later_file: bool,
     pub(crate) metadata: Metadata,
-    /// For what the model keeps.
+    /// Pays for what the model keeps.
     pub(crate) model_charge: Charge,
-    /// For the patterns and `names`.
+    /// Pays for `patterns` and `names`.
     working_charge: Charge,
 }
 
@@ -87,8 +87,8 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    /// `describe` is told whether the tensor is wanted. If not, it checks what it can. It gives no
-    /// entry for a tensor that is not wanted.
+    /// Adds one tensor. `describe` is told whether the filter wants it. If not, `describe` checks
+    /// what it can and returns `None`.
     pub(crate) fn add(
         &mut self,
         name: &str,
@@ -133,7 +133,7 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    /// The key and the value have been charged to `model_charge`.
+    /// The caller has charged the key and the value to `model_charge`.
     pub(crate) fn add_metadata(&mut self, key: String, value: String) -> Result<()> {
         self.model_charge
             .add_tree_entry::<(String, String)>(self.metadata.len())?;
@@ -141,7 +141,8 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    /// Takes only the `listed` tensors from the file that `read` reads. Gives one that it lacks.
+    /// Takes only the `listed` tensors from the file that `read` reads. Returns a listed name that
+    /// the file lacks, if there is one.
     pub(crate) fn take_listed(
         &mut self,
         listed: BTreeSet<String>,

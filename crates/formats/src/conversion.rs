@@ -1,4 +1,4 @@
-//! Which dtype each of a file's tensors takes on its way in.
+//! Chooses the dtype that each of a file's tensors is converted to as it is loaded.
 
 use tenside_core::error::{Result, bail, ensure};
 use tenside_core::tensor::DType;
@@ -7,7 +7,7 @@ use crate::Entry;
 
 pub struct Conversion {
     dtype: Option<DType>,
-    /// For widths that are not whole blocks of `dtype`.
+    /// Used for a tensor whose rows are not whole blocks of `dtype`.
     fallback: Option<DType>,
 }
 

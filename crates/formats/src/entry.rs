@@ -1,4 +1,4 @@
-//! One tensor in a file, and the way to its bytes.
+//! One tensor in a file, and how to read its bytes.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -73,7 +73,7 @@ impl Entry {
         }
     }
 
-    /// Tells the file that this tensor will be read, so that a distant one can send it ahead.
+    /// Hints that this tensor will be read, so that a remote file can send it ahead.
     pub fn announce(&self) -> Result<()> {
         match &self.location {
             Location::Plain(section) => {
@@ -94,8 +94,9 @@ impl Entry {
         Ok(())
     }
 
-    /// Reads all of the tensor's little-endian bytes, asking `check` between pieces whether to go on.
-    /// Faulting the buffer in takes as long as the copy, so plain bytes are shared among threads.
+    /// Reads all of the tensor's bytes as little-endian, and stops if `check` fails between pieces.
+    /// Bytes that need no decoding are read on several threads, because the buffer's page faults
+    /// take as long as the copy.
     pub fn read_into(
         &self,
         buffer: &mut [u8],
@@ -130,7 +131,7 @@ impl Entry {
         error.context(format!("tensor {:?}", self.name))
     }
 
-    /// Lends `use_bytes` a way to read the tensor's little-endian bytes, all of them and in order.
+    /// Passes `use_bytes` a reader of the tensor's little-endian bytes. It must read all of them.
     pub fn read(&self, use_bytes: impl FnOnce(&mut Elements<'_>) -> Result<()>) -> Result<()> {
         let swapped = Some(self.dtype.block_bytes()).filter(|_| self.big_endian);
         let outcome = match &self.location {
@@ -167,12 +168,12 @@ impl Entry {
 
 pub struct Elements<'a> {
     reader: &'a mut dyn Read,
-    /// The size of elements whose bytes are the other way round.
+    /// The element size, if the bytes of each element must be reversed.
     swapped: Option<usize>,
 }
 
 impl Elements<'_> {
-    /// Reads the next bytes, which are a multiple of 8 unless they are the last.
+    /// Reads the next bytes. The buffer's length must be a multiple of 8, except in the last call.
     pub fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
         self.reader.read_exact(buffer).map_err(file_error)?;
         if let Some(size) = self.swapped {

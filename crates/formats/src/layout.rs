@@ -26,8 +26,8 @@ pub(crate) struct FileLayout {
     pub(crate) parts: Vec<(usize, usize)>,
 }
 
-/// What `write` writes, padded to a multiple of `alignment`. It writes twice, the first time to be
-/// measured, so that a header is charged or refused before it exists.
+/// Builds a header with `write`, padded to a multiple of `alignment`. A first call only measures
+/// it, so that it is charged or refused before it is allocated.
 pub(crate) fn padded_header(
     write: impl Fn(&mut dyn Write) -> io::Result<()>,
     alignment: usize,

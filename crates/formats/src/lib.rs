@@ -39,10 +39,10 @@ use tenside_core::tensor::{Dims, Shape};
 
 pub type Metadata = BTreeMap<String, String>;
 
-/// The most that a file may say about its tensors. It is the safetensors format's own limit.
+/// The largest header of any format. It is safetensors' own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// What a failure to read or write a file means to the caller.
+/// Converts an I/O failure to the error that a client sees.
 pub fn file_error(cause: io::Error) -> Error {
     match cause.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory => {

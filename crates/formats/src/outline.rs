@@ -12,13 +12,13 @@ pub struct Outline {
     pub header: Vec<u8>,
     /// What follows the header: the index of each item, and how many zeros come after its bytes.
     pub parts: Vec<(usize, usize)>,
-    /// Keep this for as long as the other two.
+    /// Pays for `header` and `parts`, so keep it for as long as them.
     pub charge: Charge,
 }
 
 impl Outline {
-    /// The path's extension chooses the format. The items' names differ. The outline's memory is
-    /// added to `charge`.
+    /// The path's extension chooses the format. The items' names must be distinct. The outline's
+    /// memory is added to `charge`.
     pub fn new(
         path: &Path,
         items: &[Item],

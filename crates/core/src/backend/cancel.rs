@@ -1,4 +1,4 @@
-//! Tells running work that nobody waits for it any more.
+//! Stops running work when its call is cancelled or its deadline passes.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;

@@ -16,11 +16,11 @@ use crate::kernel::{Fusion, Kernel, Provenance, Slot};
 use crate::memory::{Budget, Buffer};
 use crate::tensor::{Device, Storage};
 
-/// What can be told of a device without opening it.
+/// What is known about a device without opening it.
 #[derive(Clone, Default)]
 pub struct Listing {
     pub device: Device,
-    /// What its maker calls a GPU, and what keeps it from being used.
+    /// A GPU's product name, and any reason why it cannot be used.
     pub description: String,
     pub is_unusable: bool,
     /// Whether it is a driver that imitates a GPU on the CPU.
@@ -34,12 +34,12 @@ pub trait Backend: Send + Sync {
     /// The limit on all that the server holds on this device.
     fn budget(&self) -> &Arc<Budget>;
 
-    /// Whether it runs kernels that are joined in this way.
+    /// Whether the backend can run kernels that are fused in this way.
     fn accepts(&self, _fusion: Fusion) -> bool {
         false
     }
 
-    /// Decides how to run a kernel, once for any number of runs. Refuses one that this device lacks.
+    /// Decides how to run a kernel, once for any number of runs. Fails if the device cannot run it.
     fn compile(&self, kernel: &Kernel) -> Result<Compiled>;
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>>;
@@ -53,7 +53,7 @@ pub trait Backends {
 /// What a backend has decided about one kernel.
 #[derive(Default)]
 pub struct Compiled {
-    /// What each run of the kernel needs on the device, besides its operands.
+    /// The device memory that each run of the kernel needs, besides its operands.
     pub scratch_bytes: usize,
     /// Roughly what `choices` takes on the heap.
     pub heap_bytes: usize,
@@ -68,7 +68,7 @@ impl Compiled {
         }
     }
 
-    /// Keeps something for the backend's queue to use. It owns `more_bytes` of the heap.
+    /// Stores the backend's decisions for its queue. `choices` owns `more_bytes` of the heap.
     pub fn with_choices<T: Any + Send + Sync>(self, choices: T, more_bytes: usize) -> Self {
         Self {
             heap_bytes: size_of::<T>() + more_bytes,
@@ -96,17 +96,19 @@ pub struct CompiledKernel {
 /// Any buffer may be dropped at any time, because a queue keeps the memory that its pending work
 /// uses. Dropping a queue waits for its pending work, or discards it.
 pub trait Queue {
-    /// A buffer with unknown contents, for bytes that the caller has reserved.
+    /// Allocates a buffer with unspecified contents. The caller has reserved the bytes.
     fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
 
-    /// A buffer is written from its start to its end: what lies past `bytes` becomes unknown.
+    /// Copies `bytes` to `offset`. Write a buffer from start to end, because a write leaves the
+    /// bytes after it unspecified.
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
 
-    /// An error that only [`Queue::finish`] can report says which step the kernel came from.
+    /// Runs or queues a kernel. If it fails later, [`Queue::finish`] gives an error that names its
+    /// step.
     fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, cancel: &Cancel)
     -> Result<()>;
 
-    /// Waits for all that came before, and copies bytes out.
+    /// Waits for all queued work, and copies the bytes of `reads` to the host.
     fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()>;
 }
 
@@ -125,8 +127,8 @@ pub struct Buffers<'a> {
     pub donor: Option<Slot>,
 }
 
-/// Finishes a queue, and gives ranges of storage on its device. Those on the CPU are not copies, so
-/// each keeps its whole storage alive.
+/// Returns ranges of storage on the queue's device. A GPU's are copied, which finishes the queue.
+/// The CPU's are not copied, so each keeps its whole storage alive.
 pub fn fetch(queue: &mut dyn Queue, parts: &[(&Arc<Storage>, Range<usize>)]) -> Result<Vec<Bytes>> {
     if parts
         .first()

@@ -17,7 +17,7 @@ pub enum Compute {
 }
 
 impl Compute {
-    /// The one that holds every value of `dtype` exactly.
+    /// The compute type that holds every value of `dtype` exactly.
     pub fn of(dtype: DType) -> Self {
         match (dtype, dtype.kind()) {
             (DType::F64, _) => Self::F64,
@@ -86,7 +86,7 @@ impl fmt::Display for Scalar {
     }
 }
 
-/// Functions of one value. Tests give 0 or 1. Those from `Sqrt` on are asked of floats only.
+/// Functions of one value. Predicates give 0 or 1. Those from `Sqrt` on take only floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnaryFn {
     Negative,
@@ -113,17 +113,19 @@ pub enum UnaryFn {
     GeluTanh,
 }
 
-/// Functions of two values, with NumPy's results. Tests give 0 or 1. Integers wrap, divide by 0
-/// to give 0, and truncate a negative power. `Divide` and `DivideByWide` are asked of floats only.
+/// Functions of two values, with NumPy's results. Comparisons give 0 or 1. On integers, overflow
+/// wraps, division by 0 gives 0, and a negative power truncates. `Divide` and `DivideByWide` take
+/// only floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BinaryFn {
     Add,
     Subtract,
     Multiply,
     Divide,
-    /// Divides by a magnitude that may be out of the compute type's range. A normal number stands
-    /// for itself. A larger one is given times `-min_normal`, which puts it below -2, and a smaller
-    /// one over `-min_normal`, which puts it between -1 and 0.
+    /// Divides by a magnitude that may be outside the compute type's range. A divisor in the normal
+    /// range is passed as it is. Any other is encoded as a negative number: a larger one is
+    /// multiplied by `-min_normal`, which puts it below -2, and a smaller one is divided by
+    /// `-min_normal`, which puts it between -1 and 0.
     DivideByWide,
     FloorDivide,
     Remainder,
@@ -151,7 +153,7 @@ pub enum Node {
     Position,
     Unary(UnaryFn, NodeId),
     Binary(BinaryFn, NodeId, NodeId),
-    /// The second where the first is not 0, else the third.
+    /// `Select(condition, a, b)` is `a` where the condition is not 0, and `b` elsewhere.
     Select(NodeId, NodeId, NodeId),
 }
 

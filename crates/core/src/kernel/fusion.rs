@@ -1,6 +1,6 @@
-//! The ways in which kernels can be joined, so that what passes between them is never stored.
+//! The ways in which kernels can be fused, so that intermediate results are never stored.
 //!
-//! A fused kernel rounds nothing sooner or later than its parts would, so it gives the same bits.
+//! A fused kernel rounds at the same points as its parts would, so it gives the same bits.
 
 use super::{Map, Operand, Slot, Sort};
 
@@ -32,7 +32,7 @@ pub struct Epilogue {
 }
 
 impl Epilogue {
-    /// What it reads from memory. `sums` is the output slot of the kernel that it belongs to.
+    /// The operands that the epilogue reads from memory. `sums` is the output slot of its kernel.
     pub(super) fn inputs(&self, sums: Slot) -> impl Iterator<Item = &Operand> {
         let of_map = self.map.iter().flat_map(|map| &map.inputs);
         let mask = self.top_k.iter().flat_map(|sort| &sort.mask);

@@ -27,8 +27,8 @@ pub use provenance::{CallSite, Provenance};
 pub use walk::Walk;
 pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 
-/// 2⁻⁶⁴. A sum that has overflowed is taken again with each term multiplied by this, which is exact
-/// and leaves room for any number of terms.
+/// 2⁻⁶⁴. A sum that overflows is computed again with each term multiplied by this. The scaling is
+/// exact, and leaves room for any number of terms.
 pub const SHRINK: f64 = 1.0 / (1u128 << 64) as f64;
 
 /// Evaluates an expression on inputs of the output's shape. May run in place.
@@ -40,9 +40,10 @@ pub struct Map {
     pub output: Operand,
 }
 
-/// Copies between views of one shape, converting by `to_dtype`'s rules. Within one dtype it moves
-/// bits, except that a bool becomes 0 or 1. Either side may be of any dtype; blocks lie whole along
-/// the last axis, never go to their own dtype, and are written only on the CPU. May run in place.
+/// Copies between views of one shape, converting by `to_dtype`'s rules. Within one dtype it copies
+/// bits unchanged, except that a bool becomes 0 or 1. Either side may have any dtype. Blocks lie
+/// whole along the last axis, are never converted to their own dtype, and are written only on the
+/// CPU. May run in place.
 #[derive(Debug)]
 pub struct Convert {
     pub input: Operand,
@@ -69,7 +70,8 @@ pub struct Reduce {
     pub output: Operand,
 }
 
-/// The extremes are never asked of an empty run. Indices count the run in row-major order.
+/// `Max`, `Min`, `ArgMax` and `ArgMin` never get an empty input. The last two count the reduced
+/// elements in row-major order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ReduceKind {
     Sum,
@@ -101,11 +103,11 @@ pub struct Scan {
     pub output: Operand,
 }
 
-/// Each output element is the table's element `index * stride` further on in storage. An index
-/// counts from `length` when negative, and one out of range is an error that names it.
+/// Each output element is read `index * stride` positions past the table's matching element. A
+/// negative index counts back from `length`. An index out of range is an error that names it.
 ///
-/// All three have one shape. The output is contiguous, and gets the bits of the table, whose
-/// elements are whole bytes.
+/// The table, the indices and the output have the same shape. The output is contiguous. Elements
+/// are whole bytes, and are copied unchanged.
 #[derive(Debug)]
 pub struct Gather {
     pub table: Operand,
@@ -116,7 +118,8 @@ pub struct Gather {
 }
 
 /// Sets or adds `updates[.., j]` at `target[.., indices[.., j]]`, in the order of `j`. Indices are
-/// as in [`Gather`]. The target keeps its other elements. One that is added to is not f16 or bf16.
+/// as in [`Gather`]. The target keeps its other elements. With `add`, the target is not f16 or
+/// bf16.
 #[derive(Debug)]
 pub struct Scatter {
     pub updates: Operand,
@@ -126,8 +129,8 @@ pub struct Scatter {
 }
 
 /// Sorts the last axis stably, NaN as largest, and keeps as many as the outputs' last axis holds.
-/// Elements where the mask is false do not take part; places left over get index -1 and the
-/// dtype's worst value. At least one output is given.
+/// Elements where the mask is false are skipped. If too few remain, the rest of the output gets
+/// index -1 and the value that would sort last. At least one output is given.
 #[derive(Debug)]
 pub struct Sort {
     pub input: Operand,
@@ -138,7 +141,7 @@ pub struct Sort {
 }
 
 impl Sort {
-    /// How many of each line.
+    /// How many elements of each line the outputs hold.
     pub fn kept(&self) -> usize {
         let output = self.values.as_ref().or(self.indices.as_ref());
         output.unwrap_or(&self.input).size_from_end(0)
@@ -188,12 +191,13 @@ pub enum RowNormKind {
 pub struct Attention {
     /// `[batch.., heads, queries, size]`
     pub query: Operand,
-    /// `[batch.., key heads, keys, size]`; each head serves `heads / key heads` query heads in a row.
+    /// `[batch.., key heads, keys, size]`; each head serves `heads / key heads` consecutive query
+    /// heads.
     pub key: Operand,
     /// `[batch.., key heads, keys, value size]`
     pub value: Operand,
-    /// `[batch.., heads, queries, keys]`; bools say what is seen. Floats are added, and -infinity
-    /// hides a key.
+    /// `[batch.., heads, queries, keys]`; a bool is true where the query sees the key. Floats are
+    /// added, and -infinity hides a key.
     pub mask: Option<Operand>,
     /// Query `i` sees key `j` only if `j <= i + offset`. It lies in `-queries..=keys`.
     pub causal_offset: Option<isize>,
@@ -315,7 +319,7 @@ impl Kernel {
         }
     }
 
-    /// The views that it reads.
+    /// The views that the kernel reads.
     pub fn inputs(&self) -> Operands<'_> {
         let mut inputs = self.own_inputs();
         if let Some(epilogue) = self.epilogue() {
@@ -324,7 +328,7 @@ impl Kernel {
         inputs
     }
 
-    /// The views that it writes, each in a slot of its own.
+    /// The views that the kernel writes, each in a slot of its own.
     pub fn outputs(&self) -> Operands<'_> {
         match self.epilogue() {
             Some(epilogue) => epilogue.outputs().collect(),
@@ -332,8 +336,8 @@ impl Kernel {
         }
     }
 
-    /// Whether the output may share a buffer with an input that has its very positions. Such a
-    /// kernel has read an input element for the last time before it writes that position.
+    /// Whether the output may share a buffer with an input that has the same positions. Such a
+    /// kernel never reads a position after it has written it.
     pub fn may_run_in_place(&self) -> bool {
         matches!(self, Self::Map(_) | Self::Convert(_) | Self::RowNorm(_))
     }
@@ -366,7 +370,7 @@ impl Kernel {
                 products(count(&k.output) * depth) + count(&k.output) * for_each_sum
             }
             Self::Pool(k) => {
-                // Each row of results takes whole rows of the input, whatever the stride.
+                // Each output row reads whole input rows, whatever the stride.
                 let [down, along] = k.windows.map(|window| window.size as f64);
                 let rows = count(&k.output) / last(&k.output);
                 touched + rows * last(&k.input) * down + count(&k.output) * along

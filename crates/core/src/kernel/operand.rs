@@ -30,7 +30,7 @@ impl Operand {
         self.layout.count()
     }
 
-    /// The size of the axis that has `from_end` others after it.
+    /// The size of an axis, counted from the end: 0 is the last axis.
     pub fn size_from_end(&self, from_end: usize) -> usize {
         self.shape()[self.rank() - 1 - from_end]
     }

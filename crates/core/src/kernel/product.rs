@@ -1,4 +1,4 @@
-//! A product's operands in their simplest form.
+//! Folds a matmul's batch into its rows where possible.
 
 use super::{Matmul, Operand};
 use crate::tensor::Shape;

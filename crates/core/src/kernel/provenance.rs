@@ -10,7 +10,7 @@ pub struct Provenance {
     /// The step's index, and its op's name.
     pub step: Option<(usize, &'static str)>,
     pub label: Option<Arc<str>>,
-    /// Is set if the step is in a program that another one called.
+    /// Set if the step is in a program that another one called.
     pub call: Option<Arc<CallSite>>,
 }
 
@@ -31,7 +31,7 @@ impl Provenance {
         }
     }
 
-    /// Says in an error which step it came from, and through which calls.
+    /// Prefixes an error with the step that it came from, and the calls that led there.
     pub fn locate(&self, mut error: Error) -> Error {
         if let Some((index, op)) = self.step {
             error = error.context(match &self.label {

@@ -55,7 +55,7 @@ impl Walk {
         self.axes[0].1
     }
 
-    /// Where the element with this row-major index lies.
+    /// The position in storage of the element with this row-major index.
     #[inline]
     pub fn position(&self, mut index: usize) -> usize {
         let mut position = self.offset as isize;
@@ -69,15 +69,15 @@ impl Walk {
         position as usize
     }
 
-    /// Where `len` elements from this index on start, if they lie in one run.
+    /// The position of the element at `index`, if `len` elements from there on lie in one run.
     #[inline]
     pub fn single_run(&self, index: usize, len: usize) -> Option<usize> {
         let within = self.axes.len() == 1 || index % self.run_len() + len <= self.run_len();
         within.then(|| self.position(index))
     }
 
-    /// Cuts `len` elements from this index on into runs, and gives `visit` the position of each
-    /// and which of the `len` it holds.
+    /// Splits the `len` elements from `index` on into runs. `visit` gets each run's first position,
+    /// and its range within `0..len`.
     #[inline]
     pub fn runs(&self, index: usize, len: usize, mut visit: impl FnMut(usize, Range<usize>)) {
         if len == 0 {

@@ -27,7 +27,7 @@ pub struct Conv {
     pub windows: [Window; 2],
     pub groups: usize,
     pub output: Operand,
-    /// It has no `top_k`.
+    /// A convolution's epilogue never has a `top_k`.
     pub epilogue: Option<Box<Epilogue>>,
 }
 
@@ -42,7 +42,7 @@ pub struct Pool {
 
 #[derive(Clone, Copy, Debug)]
 pub enum PoolKind {
-    /// NaN wins. A window that meets only padding gives the dtype's lowest value.
+    /// NaN wins. A window that covers only padding gives the dtype's lowest value.
     Max,
     /// On floats. The count never includes what overhangs the padding.
     Mean { exclude_padding: bool },
@@ -53,7 +53,7 @@ pub enum PoolKind {
 pub struct Resample {
     pub filter: Filter,
     pub input: Operand,
-    /// Input elements for each output element on each axis, unless the corners are aligned.
+    /// The ratio of input size to output size on each axis. Unused if `align_corners` is set.
     pub steps: [f64; 2],
     pub align_corners: bool,
     pub antialias: bool,
@@ -61,7 +61,7 @@ pub struct Resample {
 }
 
 impl Resample {
-    /// Input elements for each output element, down (0) or along (1).
+    /// The distance in the input between neighbouring outputs, for the height (0) or the width (1).
     pub fn step(&self, axis: usize) -> f64 {
         let [from, to] = [&self.input, &self.output].map(|x| x.size_from_end(1 - axis));
         match to {
@@ -72,7 +72,7 @@ impl Resample {
     }
 }
 
-/// The nearest filters move bits of any plain dtype; the others take floats.
+/// The nearest filters copy elements of any plain dtype. The others need floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     Nearest,

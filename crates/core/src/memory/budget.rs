@@ -17,7 +17,7 @@ pub struct Budget {
     device_suffix: String,
     limit: u64,
     used: AtomicU64,
-    /// The part of `used` that only a release frees.
+    /// The part of `used` that stays after the calls in flight end.
     lasting: AtomicU64,
     enclosing: Enclosing,
     /// The same owner's limit on each GPU, and its budgets on those that it has used.
@@ -76,7 +76,7 @@ impl Shortage<'_> {
 }
 
 impl Budget {
-    /// For the tensors, names and programs in the host's memory.
+    /// The server's budget for the tensors, names and programs in the host's memory.
     pub fn server(limit: u64) -> Arc<Self> {
         let enclosing = Enclosing::Host {
             footprint: Footprint::new(limit),
@@ -86,13 +86,14 @@ impl Budget {
         Self::new("server", String::new(), [limit, 0], enclosing)
     }
 
-    /// For all that the server holds on one GPU.
+    /// The server's budget on one GPU.
     pub fn device(name: impl Display, limit: u64) -> Arc<Self> {
         let enclosing = Enclosing::Gpu(Candidates::default());
         Self::new("server", format!(" on {name}"), [limit, 0], enclosing)
     }
 
-    /// `owner` is what errors call it. The limits are for the host, and for each GPU.
+    /// A budget within this one, which errors call `owner`. `limits` has its limit on the host, and
+    /// then its limit on each GPU.
     pub fn child(self: &Arc<Self>, owner: &'static str, limits: [u64; 2]) -> Arc<Self> {
         let enclosing = Enclosing::Parent(self.clone());
         Self::new(owner, self.device_suffix.clone(), limits, enclosing)
@@ -163,7 +164,7 @@ impl Budget {
         }
     }
 
-    /// The same owner's budget on the device for which `device_budget` is the server's.
+    /// The same owner's budget on a device, given the server's budget there.
     pub fn on(self: &Arc<Self>, device_budget: &Arc<Self>) -> Arc<Self> {
         let is_on_device = |budget: &Arc<Self>| {
             budget
@@ -199,14 +200,15 @@ impl Budget {
         footprint.map_or(0, |footprint| footprint.measured_overhead())
     }
 
-    /// Refuses something that will take about `bytes` of the heap for long, with no reservation, if
-    /// the host is too full to take new tensors. It is then measured as overhead.
+    /// Checks that the host has room for `bytes` of new tensors, and reserves nothing. This is for
+    /// long-lived heap memory that has no reservation, and is measured as overhead instead.
     pub fn check_overhead_room(&self, bytes: u64) -> Result<()> {
         let unlimited = self.sibling(u64::MAX, Tier::Tensors);
         unlimited.reserve(bytes).map(drop)
     }
 
-    /// Cached plans, stalled streams and broken uploads are evicted, if that makes the bytes fit.
+    /// Reserves `bytes`. Evicts cached plans, stalled streams and interrupted uploads if that makes
+    /// the bytes fit.
     pub fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
         let reservation = self.reserve_pooled(bytes)?;
         if let Some(footprint) = self.footprint() {
@@ -215,7 +217,7 @@ impl Budget {
         Ok(reservation)
     }
 
-    /// As [`Self::reserve`], for a cache, which is not worth evicting anything for.
+    /// As [`Self::reserve`], but evicts nothing. This is for caches.
     pub fn reserve_if_free(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
         self.take(bytes).ok()?;
         if let Some(footprint) = self.footprint() {
@@ -315,7 +317,8 @@ impl Reservation {
         &self.budget
     }
 
-    /// Says whether the bytes stay until someone releases them. Nobody is told to wait for those.
+    /// Sets whether the bytes outlast their call. A refusal is temporary only if bytes that are not
+    /// lasting would cover it.
     pub fn set_lasting(&mut self, is_lasting: bool) {
         if std::mem::replace(&mut self.is_lasting, is_lasting) == is_lasting {
             return;
@@ -340,7 +343,8 @@ impl Reservation {
         }
     }
 
-    /// Makes it `bytes`, whatever the limits. This is for the reply to a call that has taken effect.
+    /// Resizes the reservation, ignoring the limits. This is for the reply to a call that has
+    /// already taken effect.
     pub(super) fn force_to(&mut self, bytes: u64) {
         debug_assert!(!self.is_lasting);
         for count in self.budget.used_counts() {

@@ -22,7 +22,7 @@ enum Backing {
     Heap(HeapBuffer),
     Pooled(Lease),
     Mapped(Arc<MappedFile>, usize),
-    /// Only its backend knows what this is.
+    /// GPU memory, in a type that only its backend knows.
     Device(Box<dyn Any + Send + Sync>),
 }
 

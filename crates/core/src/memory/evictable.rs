@@ -1,4 +1,5 @@
-//! Memory that gives way to live work: that of a cached plan, a broken upload or a stalled stream.
+//! Values that are dropped when other work needs their memory, such as a cached plan, an
+//! interrupted upload or a stalled stream.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -45,7 +46,7 @@ impl<T: HoldsMemory> Evictable<T> {
         Self { slot, id }
     }
 
-    /// Uses the value, which starts its grace anew. Gives `None` once it has been evicted.
+    /// Uses the value, and restarts its grace period. Returns `None` if it has been evicted.
     pub fn touch<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let mut contents = self.slot.contents.lock();
         let (value, touched) = contents.as_mut()?;

@@ -52,8 +52,8 @@ impl<Payer> Candidates<Payer> {
         self.0.lock().candidates.remove(&id);
     }
 
-    /// Frees `missing` bytes from the budgets for which `would_help` holds, the longest idle first.
-    /// If they do not have that much, it frees nothing and gives `false`.
+    /// Frees `missing` bytes from the payers that `would_help` accepts, the longest idle value
+    /// first. If they do not have that much, it frees nothing and returns `false`.
     pub(super) fn evict(&self, missing: u64, would_help: impl Fn(&Payer) -> bool) -> bool {
         let table = self.0.lock();
         let candidates = table.candidates.values();

@@ -8,13 +8,13 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::heap;
 
-/// The heap is measured again once an eighth of the room that was left has been asked for, but no
-/// sooner than after this much.
+/// The heap is measured again once reservations have asked for an eighth of the remaining room, or
+/// for this much if that is more.
 const MIN_BYTES_BETWEEN_MEASUREMENTS: u64 = 2 << 20;
 
-/// Says how far past the memory limit a reservation may take the footprint. Each tier leaves room for
-/// the next, so a server that is full of anything still takes the call that releases it. The rest of
-/// the 64 MiB that the manual allows is for code, stacks, and growth between measurements.
+/// How far past the memory limit a reservation may take the footprint. Each tier leaves room for
+/// the next, so a full server still accepts the call that frees memory. The manual allows 64 MiB
+/// past the limit, and the rest of that is for code, stacks, and growth between measurements.
 #[derive(Clone, Copy)]
 pub(super) enum Tier {
     Tensors,
@@ -45,13 +45,13 @@ pub(super) trait Reclaim: Send + Sync {
 #[derive(Default)]
 pub(super) struct Footprint {
     pub(super) limit: u64,
-    /// By all of the host's budgets.
+    /// The bytes reserved by all of the host's budgets.
     pub(super) reserved: AtomicU64,
-    /// The part of `reserved` that only a release frees.
+    /// The part of `reserved` that stays after the calls in flight end.
     pub(super) lasting: AtomicU64,
     /// The bytes by which pooled buffers in use are larger than was asked.
     pub(super) pool_waste: AtomicU64,
-    /// At the last measurement. What has been freed since then shows as overhead.
+    /// The heap's size at the last measurement. Memory freed since then counts as overhead.
     heap_resident: AtomicU64,
     bytes_until_measurement: AtomicI64,
     idle_memory: OnceLock<Weak<dyn Reclaim>>,
@@ -76,7 +76,7 @@ impl Footprint {
         self.limit.saturating_sub(held)
     }
 
-    /// `pending` bytes are about to be reserved.
+    /// Measures the heap, and decides when to do so next. `pending` bytes are about to be reserved.
     fn measure(&self, pending: u64) {
         self.heap_resident.store(heap::resident_bytes(), Relaxed);
         let interval = self.room().saturating_sub(pending) / 8;
@@ -90,7 +90,7 @@ impl Footprint {
         self.overhead()
     }
 
-    /// Reserves `bytes`, or says how much of the limit is in use.
+    /// Reserves `bytes`, or fails with how much of the limit is in use.
     pub(super) fn take(&self, bytes: u64, tier: Tier) -> Result<(), u64> {
         // The cap keeps the count from overflowing.
         let asked = bytes.min(1 << 40) as i64;

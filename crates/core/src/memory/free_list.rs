@@ -161,7 +161,7 @@ impl Pages {
 /// Pages that go back to the free list when dropped.
 pub(super) struct Lease {
     pages: Option<Pages>,
-    /// By how much the pages are larger than the buffer.
+    /// How many bytes larger the pages are than the buffer.
     waste: u64,
     free_list: Arc<FreeList>,
 }

@@ -1,8 +1,9 @@
-//! Asks for huge pages in memory that the pool does not own.
+//! Transparent huge pages, and a way to ask for them in memory that the pool does not own.
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
-/// Makes first touches of a large, fresh allocation several times cheaper. It is only advice.
+/// Makes the page faults of a large, new allocation several times cheaper. The system may ignore
+/// it.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 pub fn advise_huge_pages(bytes: &mut [u8]) {

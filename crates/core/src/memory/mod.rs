@@ -1,4 +1,4 @@
-//! Who may hold how many bytes, and where the bytes come from.
+//! Memory limits, reservations against them, and the allocation of buffers.
 
 mod budget;
 mod buffer;

@@ -9,20 +9,20 @@ use super::footprint::Tier;
 use super::{Budget, Buffer, Evictable, HoldsMemory, Pool, Reservation};
 use crate::error::{Error, Reason, Result, error};
 
-/// A smaller message is never shed for its size, so small calls get past large ones.
+/// Smaller messages have a budget of their own, so that large ones cannot crowd out small calls.
 pub const LARGE_MESSAGE_BYTES: usize = 16 << 10;
 /// Roughly what a call takes of the heap: its task, its headers, and a small request and reply.
 const CALL_BYTES: u64 = 32 << 10;
 /// Roughly what a small piece of a stream's backlog takes besides its bytes.
 const PIECE_BYTES: u64 = 256;
-/// A message that has not moved for this long gives way to one that needs its room.
+/// A message that makes no progress for this long may be evicted when its memory is needed.
 pub const STALL_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Transit {
     pool: Arc<Pool>,
     /// Large messages as they are on the wire. This has the limit `--max-transit-size`.
     messages: Arc<Budget>,
-    /// What a call needs besides, such as its decoded lists and its copies of them.
+    /// A call's other memory, such as its decoded lists and its copies of them.
     working: Arc<Budget>,
     /// The buffers of connections that may send large frames.
     large_frames: Arc<Budget>,
@@ -33,13 +33,13 @@ pub struct Transit {
     vital: Arc<Budget>,
 }
 
-/// Decides how full the server may be, and still let a call in.
+/// Decides how full the server may be and still admit the call.
 #[derive(Clone, Copy)]
 pub enum CallKind {
-    /// It may stay open for as long as its caller likes.
+    /// A call that may stay open for as long as its caller likes.
     Stream,
     Short,
-    /// It frees memory, or asks whether the server is alive.
+    /// A call that frees memory, or asks whether the server is alive.
     Vital,
 }
 
@@ -55,7 +55,7 @@ impl ReplyRoom {
     }
 }
 
-/// A refusal that waiting may cure is overload.
+/// Reports a temporary lack of memory as overload, and leaves other errors as they are.
 fn as_overload(error: Error, what: impl FnOnce() -> String) -> Error {
     match error.is_temporary() {
         true => Error {
@@ -87,13 +87,13 @@ impl Transit {
         }
     }
 
-    /// By large messages.
+    /// The bytes that large messages use.
     pub fn used(&self) -> u64 {
         self.messages.used()
     }
 
-    /// For the buffers that a connection may grow. One with large frames is a luxury, which a few
-    /// connections get while there is room.
+    /// Reserves a connection's buffers. Only a few connections get large frames, and only while
+    /// there is room.
     pub fn reserve_connection(&self, bytes: u64, has_large_frames: bool) -> Option<Reservation> {
         let budget = match has_large_frames {
             true => &self.large_frames,
@@ -118,7 +118,7 @@ impl Transit {
         }
     }
 
-    /// For a message that may still be shed.
+    /// Allocates for a message whose call can still be refused as overload.
     pub fn message_buffer(&self, len: usize) -> Result<MessageBuffer> {
         self.buffer(reserve_in_flight(self.budget_for(len), len)?, len)
     }
@@ -130,21 +130,23 @@ impl Transit {
         }
     }
 
-    /// For bytes that a stream has sent and its call has not read, with `waiting` bytes before them.
+    /// Allocates for bytes that a stream has sent and its call has not yet read. `waiting` such
+    /// bytes are already buffered.
     pub fn backlog_buffer(&self, len: usize, waiting: usize) -> Result<MessageBuffer> {
         let budget = self.budget_for(waiting + len);
         self.buffer(reserve_in_flight(budget, len + PIECE_BYTES as usize)?, len)
     }
 
-    /// For what a call is about to take of the heap, such as the lists that its request decodes to.
+    /// Reserves heap that a call is about to use, such as for the lists that its request decodes
+    /// to.
     pub fn reserve_working(&self, bytes: usize) -> Result<Reservation> {
         let reservation = reserve_in_flight(&self.working, bytes)?;
         self.pool.reclaim();
         Ok(reservation)
     }
 
-    /// For a reply of up to `encoded` bytes, which takes `unencoded` more while it is made. A small
-    /// one needs none.
+    /// Reserves for a reply of up to `encoded` bytes, which takes `unencoded` more while it is
+    /// built. A small reply needs no reservation.
     pub fn reserve_reply(&self, encoded: usize, unencoded: usize) -> Result<Option<ReplyRoom>> {
         if encoded < LARGE_MESSAGE_BYTES {
             return Ok(None);
@@ -160,7 +162,8 @@ impl Transit {
         }))
     }
 
-    /// For a large reply that has been made. Its call may have taken effect, so no limit refuses it.
+    /// Allocates for a large reply that has been built. No limit refuses it, because its call may
+    /// already have taken effect.
     pub fn reply_buffer(&self, room: Option<&mut ReplyRoom>, len: usize) -> Result<MessageBuffer> {
         let mut reservation = match room {
             Some(room) => room.encoded.split_off(room.encoded.bytes()),
@@ -188,7 +191,7 @@ impl Transit {
 pub struct MessageBuffer {
     // Declared first so that it is freed before its reservation is.
     buffer: Buffer,
-    /// The rest may hold old bytes, and is never shown.
+    /// How many bytes have been written. The rest may hold stale data, and is never exposed.
     filled: usize,
     reservation: Reservation,
 }
@@ -198,13 +201,13 @@ impl MessageBuffer {
         self.buffer.len() - self.filled
     }
 
-    /// `bytes` are no more than are missing.
+    /// Panics if `bytes` is longer than [`Self::missing`].
     pub fn append(&mut self, bytes: &[u8]) {
         self.buffer.bytes_mut()[self.filled..][..bytes.len()].copy_from_slice(bytes);
         self.filled += bytes.len();
     }
 
-    /// Lends the part that is missing to `write`, which says how many bytes it wrote there.
+    /// Passes the unfilled part to `write`, which returns how many bytes it wrote there.
     pub fn fill<E>(
         &mut self,
         write: impl FnOnce(&mut [u8]) -> Result<usize, E>,

@@ -110,7 +110,7 @@ impl DType {
         }
     }
 
-    /// The size of `count` elements, which are whole blocks and no more than a [`Shape`] holds.
+    /// The size of `count` elements. `count` is a whole number of blocks, and fits in a [`Shape`].
     pub const fn bytes_for(self, count: usize) -> usize {
         count / self.block_len() * self.block_bytes()
     }

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::DType;
 
-/// The least value of a float dtype that is at least `low`, and its greatest below `high`.
+/// The smallest and the largest value of a float dtype in `low..high`.
 pub fn values_within(dtype: DType, low: f64, high: f64) -> (f64, f64) {
     let sign = 1 << (8 * dtype.block_bytes() - 1);
     let next_up = |bits: u64| match bits & sign {

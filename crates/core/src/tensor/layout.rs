@@ -1,4 +1,4 @@
-//! Where a tensor's elements lie in its storage. Every view is a new layout and nothing more.
+//! Where a tensor's elements lie in its storage. Making a view only makes a new layout.
 
 use std::ops::RangeInclusive;
 
@@ -100,7 +100,8 @@ impl Layout {
         self.permute(&order)
     }
 
-    /// `count` indices of an axis, `step` apart from `start`. They all lie within the axis.
+    /// Selects `count` indices of an axis, `step` apart from `start`. They must all lie within the
+    /// axis.
     pub fn stride_through(&self, axis: usize, start: usize, count: usize, step: isize) -> Self {
         let mut sizes = Dims::from_slice(&self.shape);
         let mut strides = self.strides.clone();
@@ -115,7 +116,7 @@ impl Layout {
         Self::new(Shape::no_larger(sizes), strides, offset as usize)
     }
 
-    /// `count` consecutive indices of an axis, which all lie within it.
+    /// Selects `count` consecutive indices of an axis. They must all lie within it.
     pub fn narrow(&self, axis: usize, start: usize, count: usize) -> Self {
         self.stride_through(axis, start, count, 1)
     }
@@ -133,7 +134,8 @@ impl Layout {
         Self::new(Shape::no_larger(sizes), strides, self.offset)
     }
 
-    /// Drops an axis, keeping its index 0. Of an empty axis that names elements that do not exist.
+    /// Drops an axis, keeping its index 0. If the axis is empty, the result views elements that do
+    /// not exist, and must not be read.
     pub fn remove_axis(&self, axis: usize) -> Self {
         let others: Dims = (0..self.rank()).filter(|&other| other != axis).collect();
         self.permute(&others)
@@ -154,7 +156,7 @@ impl Layout {
         Ok(Self::new(shape.clone(), strides, self.offset))
     }
 
-    /// The same elements in a shape of the same count, if strides can say it.
+    /// The same elements in another shape of the same count, or `None` if that needs a copy.
     pub fn reshape(&self, shape: &Shape) -> Option<Self> {
         let mut strides = Self::contiguous(shape.clone()).strides;
         if !self.is_contiguous() {
@@ -203,7 +205,7 @@ impl Layout {
             InvalidShape,
             "shape {shape} with strides {strides:?} at offset {offset} reaches outside the input"
         );
-        // An axis of size 1 may name any stride, and a wild one would overflow later.
+        // An axis of size 1 may have any stride, and a huge one would overflow later.
         let width = (covered.end() - covered.start() + 1) as isize;
         let strides = strides
             .iter()

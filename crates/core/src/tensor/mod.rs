@@ -23,7 +23,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The size of its own elements, laid end to end.
+    /// The size that the view's elements would have if they were contiguous.
     pub fn size_bytes(&self) -> usize {
         self.dtype.bytes_for(self.layout.count())
     }

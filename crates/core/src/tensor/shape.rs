@@ -63,7 +63,7 @@ impl Shape {
         self.iter().product()
     }
 
-    /// An axis as a caller gives it, counting from the end when negative.
+    /// Resolves an axis number, which counts from the end when negative.
     pub fn axis(&self, axis: i64) -> Result<usize> {
         Self::axis_of_rank(axis, self.rank())
     }
@@ -76,7 +76,7 @@ impl Shape {
             .ok_or_else(|| error!(InvalidAttribute, "rank {rank} has no axis {axis}"))
     }
 
-    /// Several axes, each given once, in the caller's order.
+    /// Resolves several axis numbers, in the caller's order. Refuses a repeat.
     pub fn axes_of_rank(axes: impl IntoIterator<Item = i64>, rank: usize) -> Result<Dims> {
         let mut found = Dims::new();
         for axis in axes {
@@ -118,7 +118,8 @@ impl Shape {
         Self::new(sizes)
     }
 
-    /// For sizes that are a shape's own, reordered, made smaller, or with ones added.
+    /// Skips the overflow check. The sizes must come from a shape, by reordering, shrinking or
+    /// adding ones.
     pub(super) fn no_larger(sizes: Dims) -> Self {
         Self(sizes)
     }

@@ -61,7 +61,7 @@ struct Holding {
 
 impl Storage {
     pub fn new(device: Device, buffer: Buffer, mut reservation: Reservation) -> Self {
-        // Its call is about to bind it.
+        // The call that made the storage is about to give it a name.
         reservation.set_lasting(true);
         Self {
             buffer,
@@ -77,12 +77,12 @@ impl Storage {
         self.device
     }
 
-    /// Only the device's backend looks at the contents.
+    /// Only the device's backend can read the contents.
     pub fn buffer(&self) -> &Buffer {
         &self.buffer
     }
 
-    /// The contents of storage on the CPU, which they keep alive.
+    /// The contents of storage on the CPU. The result keeps the storage alive.
     pub fn host_bytes(self: &Arc<Self>) -> Bytes {
         struct Lent(Arc<Storage>);
 
@@ -95,7 +95,7 @@ impl Storage {
         Bytes::from_owner(Lent(self.clone()))
     }
 
-    /// Stops counting against the session that made it.
+    /// Charges the storage to the server alone, and no longer to the session that made it.
     pub fn hand_to_server(&self) {
         self.holding.lock().reservation.hand_to_server();
     }
@@ -111,7 +111,7 @@ impl Storage {
         holding.reservation.set_lasting(true);
     }
 
-    /// Once it has no name, only calls in flight keep it alive.
+    /// Once the storage has no name, only calls in flight keep it alive.
     pub fn remove_name(&self) {
         let mut holding = self.holding.lock();
         holding.names -= 1;
@@ -119,7 +119,7 @@ impl Storage {
         holding.reservation.set_lasting(has_name);
     }
 
-    /// What it has reserved if no name refers to it, else 0.
+    /// The reserved bytes if no name refers to the storage, or else 0.
     pub fn nameless_bytes(&self) -> u64 {
         let holding = self.holding.lock();
         match holding.names {

@@ -24,7 +24,7 @@ impl<'d> Replacement<'d> {
         self.file.write_all(bytes)
     }
 
-    /// Gives the size of the file, which is on the disk under `name` by then.
+    /// Syncs the file to disk and moves it to `name`. Returns its size.
     pub fn commit(self, name: &OsStr) -> io::Result<u64> {
         let file = self.file.as_file();
         if let Ok(old) = self.folder.metadata(name) {

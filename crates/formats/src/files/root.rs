@@ -1,4 +1,4 @@
-//! Where a model's paths lead: a volume, this machine's files, or a caller's.
+//! Resolves a model's paths: in a volume, on this machine, or on a client's.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -7,7 +7,7 @@ use tenside_core::error::Result;
 
 use crate::{Charge, Section};
 
-/// Each call may be a round trip to a caller, who shows only files that can be part of a model.
+/// Each call may be a round trip to a client, which exposes only files that can be part of a model.
 pub trait Root {
     /// Opens a regular file, at its start.
     fn open(&self, path: &Path) -> Result<Section>;

@@ -1,4 +1,4 @@
-//! A reader of a file that has a position of its own, so that many can share the file.
+//! Readers that each have their own position, so that many can share one file.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -11,7 +11,7 @@ pub trait Source: Send + Sync {
     /// Reads some bytes from `offset` on. It reads none only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
 
-    /// Says that a range will be read, after those that were announced before it.
+    /// A hint that a range will be read, after the ranges of earlier hints.
     fn will_read(&self, _range: Range<u64>) {}
 
     /// The file, if it is on this machine.
@@ -19,7 +19,8 @@ pub trait Source: Send + Sync {
         None
     }
 
-    /// Whether the file has been written to since it was opened. A caller checks its own files.
+    /// Whether the file has been written to since it was opened. For a file that a client serves,
+    /// the client checks this itself.
     fn has_changed(&self) -> io::Result<bool> {
         Ok(false)
     }
@@ -49,7 +50,7 @@ impl Source for LocalFile {
 #[derive(Clone)]
 pub struct Section {
     pub(crate) source: Arc<dyn Source>,
-    /// Of the whole file, when it was opened.
+    /// The length of the whole file when it was opened.
     pub(crate) len: u64,
     pub(crate) position: u64,
 }

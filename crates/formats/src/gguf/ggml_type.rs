@@ -26,7 +26,7 @@ const SUPPORTED: [(u32, DType); 20] = [
     (30, DType::Bf16),
 ];
 
-/// The number, the name, and the elements and the bytes in a block.
+/// For each type that Tenside lacks: its number, its name, and a block's elements and bytes.
 const UNSUPPORTED: [(u32, &str, usize, usize); 14] = [
     (16, "IQ2_XXS", 256, 66),
     (17, "IQ2_XS", 256, 74),
@@ -58,7 +58,7 @@ impl GgmlType {
         found.map(|&(_, dtype)| dtype)
     }
 
-    /// Of a type that is not a dtype.
+    /// The name of a type that Tenside lacks.
     pub(super) fn unsupported_name(self) -> String {
         match UNSUPPORTED.iter().find(|(number, ..)| *number == self.0) {
             Some((_, name, ..)) => name.to_string(),
@@ -66,7 +66,7 @@ impl GgmlType {
         }
     }
 
-    /// Of a tensor whose type is not a dtype. A type that is newer than this list has none.
+    /// The size of a tensor whose type Tenside lacks, or `None` if the type is unknown.
     pub(super) fn unsupported_size(self, shape: &Shape) -> Option<usize> {
         let found = UNSUPPORTED.iter().find(|(number, ..)| *number == self.0);
         found.map(|&(_, _, block_len, block_bytes)| shape.count() / block_len * block_bytes)

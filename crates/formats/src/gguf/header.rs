@@ -18,7 +18,7 @@ const MAX_NUMBER_JSON_BYTES: usize = 32;
 /// JSON spells a control character as `\u0001`.
 const MAX_JSON_BYTES_PER_BYTE: usize = 6;
 
-/// Never allocates for more than the file has.
+/// Checks each length against the file's size before it allocates.
 pub(super) struct HeaderReader {
     reader: BufReader<Section>,
     pub(super) position: u64,
@@ -86,7 +86,7 @@ impl HeaderReader {
         Ok(text)
     }
 
-    /// Outermost first, where the file has the innermost first.
+    /// Reads a shape. The file lists the innermost size first, so the order is reversed.
     pub(super) fn shape(&mut self) -> Result<Shape> {
         let rank = self.number::<u32>()? as usize;
         Shape::check_rank(rank)?;
@@ -94,7 +94,7 @@ impl HeaderReader {
         shape_from(sizes.into_iter().rev())
     }
 
-    /// A string as itself, and anything else as JSON.
+    /// Reads a metadata value: a string as it is, and anything else as JSON.
     pub(super) fn value(&mut self, charge: &mut Charge) -> Result<String> {
         let kind = self.number()?;
         if kind == STRING {

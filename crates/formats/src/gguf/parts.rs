@@ -18,7 +18,7 @@ pub(crate) enum Parts {
 }
 
 impl Parts {
-    /// Of the model that a file belongs to, going by its name.
+    /// The parts of the model that a file belongs to, judging by the file's name.
     pub(crate) fn of(path: &Path) -> Self {
         let number = |digits: &str| {
             let is_number = digits.len() == 5 && digits.bytes().all(|byte| byte.is_ascii_digit());
@@ -52,7 +52,7 @@ impl Parts {
         })
     }
 
-    /// Checks the files' notes on how many parts and tensors there are, and drops them.
+    /// Checks the metadata that counts the parts and the tensors, and removes it.
     pub(crate) fn finish(&self, tensor_count: usize, metadata: &mut Metadata) -> Result<()> {
         let Some(count) = metadata
             .get(COUNT_KEY)

@@ -12,7 +12,7 @@ use crate::collector::Collector;
 use crate::entry::check_within;
 use crate::{Charge, Entry, Quoted, Section, shape_heap_bytes};
 
-/// What a metadata pair and a row of the table take with an empty name.
+/// The sizes of a metadata pair and of a row of the tensor table, with empty names.
 const MIN_VALUE_BYTES: u64 = 13;
 const MIN_TENSOR_BYTES: u64 = 24;
 /// A row of the table of tensors.
@@ -72,7 +72,7 @@ fn check_version(version: u32) -> Result<()> {
     }
 }
 
-/// Gives the alignment of the file's tensors.
+/// Reads the metadata, and returns the alignment of the file's tensors.
 fn read_metadata(header: &mut HeaderReader, count: u64, collector: &mut Collector) -> Result<u64> {
     header.check_room(count.saturating_mul(MIN_VALUE_BYTES))?;
     let mut alignment = DEFAULT_ALIGNMENT;
@@ -132,7 +132,7 @@ fn read_table(
 }
 
 impl TensorInfo {
-    /// Gives none for a type of unknown size.
+    /// Returns `None` for a type of unknown size.
     fn size_bytes(&self) -> Result<Option<u64>> {
         let size = match self.kind.dtype() {
             Some(dtype) => Some(
@@ -150,7 +150,7 @@ impl TensorInfo {
 struct DataLayout {
     alignment: u64,
     next_offset: u64,
-    /// If so, `next_offset` is only the least that the next offset can be.
+    /// Whether the last tensor's size is unknown, so that `next_offset` is only a lower bound.
     follows_unknown_size: bool,
 }
 

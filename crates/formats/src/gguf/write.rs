@@ -11,7 +11,7 @@ use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT};
 use crate::layout::{FileLayout, padded_header, unsupported_dtype};
 use crate::{Charge, Item, Metadata, Quoted};
 
-/// ggml's limits. They bind only the writer, as a file that exceeds them can still be read whole.
+/// ggml's limits. Only the writer enforces them, since Tenside can read a file that exceeds them.
 const MAX_RANK: usize = 4;
 const MAX_NAME_BYTES: usize = 63;
 /// The `gguf` package keeps the header's own numbers under these keys, and refuses a file with one.
@@ -22,7 +22,8 @@ pub(crate) fn lay_out(
     metadata: &Metadata,
     charge: &mut Charge,
 ) -> Result<FileLayout> {
-    // These keys describe the layout, which is the writer's to choose, and readers want numbers.
+    // Keys that describe the layout are dropped. The writer chooses the layout, and readers expect
+    // numbers under those keys, not strings.
     let values = || {
         let is_layout = |key: &str| key == ALIGNMENT_KEY || SPLIT_KEYS.contains(&key);
         metadata.iter().filter(move |(key, _)| !is_layout(key))

@@ -9,7 +9,7 @@ const VARIANTS: [&str; 12] = [
     "fp8", "fp16", "fp32", "fp64", "bf16", "f16", "f32", "int8", "4bit", "8bit", "ema", "non_ema",
 ];
 
-/// In the order in which transformers prefers them.
+/// A file's role in its checkpoint, in the order in which transformers prefers them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Role<'a> {
     /// `model.safetensors`
@@ -48,7 +48,7 @@ impl ShardSet<'_> {
 pub(super) struct CheckpointName<'a> {
     /// The `model` of `model.fp16.safetensors`.
     pub(super) base: &'a str,
-    /// Its `fp16`, or nothing.
+    /// The `fp16` of `model.fp16.safetensors`, or empty.
     pub(super) variant: &'a str,
     pub(super) role: Role<'a>,
     pub(super) file_name: &'a str,
@@ -115,13 +115,14 @@ fn split_variant(stem: &str) -> (&str, &str) {
     parts.unwrap_or((stem, ""))
 }
 
-/// Whatever the suffix's case.
+/// As `str::strip_suffix`, but ignores ASCII case.
 pub(super) fn strip_suffix<'a>(text: &'a str, suffix: &str) -> Option<&'a str> {
     let (start, end) = text.split_at_checked(text.len().checked_sub(suffix.len())?)?;
     end.eq_ignore_ascii_case(suffix).then_some(start)
 }
 
-/// `model.fp16-00001-of-00002`, or as older releases of diffusers wrote, `model-00001-of-00002.fp16`.
+/// Parses `model.fp16-00001-of-00002`, or the `model-00001-of-00002.fp16` of older releases of
+/// diffusers, into a stem, a variant and a role.
 fn as_shard<'a>(file_name: &'a str, stem: &'a str) -> Option<(&'a str, &'a str, Role<'a>)> {
     let (start, end) = stem.rsplit_once("-of-")?;
     let before_number = start.trim_end_matches(is_digit);
@@ -147,7 +148,7 @@ fn as_shard<'a>(file_name: &'a str, stem: &'a str) -> Option<(&'a str, &'a str, 
     ))
 }
 
-/// `model.safetensors.index.json`, with any variant before or after the `index`.
+/// Parses `model.safetensors.index.json`, with any variant before or after the `index`.
 fn as_index(file_name: &str) -> Option<(&str, &str, Role<'_>)> {
     let name = strip_suffix(file_name, ".json")?;
     let (start, variant) = match strip_suffix(name, ".index") {

@@ -51,7 +51,7 @@ impl<'a> Folder<'a> {
         let Some(mut names) = in_file(path, root.list(path, &mut charge))? else {
             return Ok(None);
         };
-        // macOS leaves a hidden twin beside each file that it copies.
+        // macOS writes a hidden `._NAME` file beside each file that it copies.
         names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
         names.sort_unstable();
         Ok(Some(Self {
@@ -87,7 +87,7 @@ impl<'a> Folder<'a> {
         }
     }
 
-    /// The model that a file of the folder is a shard of, or else that file alone.
+    /// Chooses the model that a file is a shard of, or the file alone if it is not a shard.
     pub(super) fn choose_for_shard(
         &self,
         shard: CheckpointName<'_>,
@@ -134,8 +134,8 @@ impl<'a> Folder<'a> {
         self.names.binary_search_by(compare).is_ok()
     }
 
-    /// Sorted, so a base's files are together, its plain checkpoint comes before its variants, and
-    /// each checkpoint starts with the file to prefer.
+    /// The folder's checkpoint files, sorted. Files with one base are together, the plain
+    /// checkpoint comes before its variants, and each checkpoint starts with its preferred file.
     fn checkpoints(&self, charge: &mut Charge) -> Result<Vec<CheckpointName<'_>>> {
         let mut checkpoints = Vec::new();
         for name in self.utf8_names().filter_map(CheckpointName::parse) {
@@ -176,7 +176,7 @@ impl<'a> Folder<'a> {
     fn weights_in_config(&self, config: &Path) -> Result<Option<PathBuf>> {
         let mut charge = Charge::new(self.budget);
         let file = match self.root.open(config) {
-            // A link that cannot be followed is as good as no config.
+            // A link that cannot be followed counts as no config.
             Err(error)
                 if matches!(
                     error.reason,
@@ -204,7 +204,7 @@ impl<'a> Folder<'a> {
         Ok(weights)
     }
 
-    /// Of the files with one base, the plain checkpoint, or else the only variant.
+    /// Among files with one base, chooses the plain checkpoint, or else the only variant.
     fn choose_variant(&self, family: &[CheckpointName<'_>], charge: &mut Charge) -> Result<Choice> {
         let variants = || family.chunk_by(CheckpointName::is_same_checkpoint);
         let first = family[0];
@@ -225,8 +225,8 @@ impl<'a> Folder<'a> {
         Ok(Choice::Files(files))
     }
 
-    /// With no standard name to go by, the model is what the only index lists, or else every
-    /// checkpoint that is not a variant of another.
+    /// Chooses when no file has a standard name. The model is what the only index lists, or else
+    /// every checkpoint that is not a variant of another.
     fn choose_among_other_names(
         &self,
         names: &[CheckpointName<'_>],
@@ -393,7 +393,7 @@ fn is_fault_of_file(error: &Error) -> bool {
     )
 }
 
-/// Such as `weights.index.json`, but not `pytorch_model.bin.index.json`.
+/// Accepts names such as `weights.index.json`, but not `pytorch_model.bin.index.json`.
 fn may_be_index(file_name: &str) -> bool {
     let has_part = |wanted: &str| {
         let mut parts = file_name.split('.');

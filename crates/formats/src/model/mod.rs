@@ -37,7 +37,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// In the patterns of `include`, `*` is any text and `?` any character. None includes all.
+    /// Finds the tensors whose names match a pattern of `include`, or all of them if it is empty.
+    /// In a pattern, `*` matches any text and `?` any character.
     pub fn open(
         root: &dyn Root,
         path: &Path,

@@ -9,7 +9,7 @@ use tenside_core::memory::Budget;
 
 use crate::{Charge, Quoted, Root, in_file, json, json_text};
 
-/// What file systems allow.
+/// The longest name that file systems allow.
 const MAX_FILE_NAME_BYTES: usize = 255;
 
 pub(super) struct ShardIndex {

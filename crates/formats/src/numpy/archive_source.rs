@@ -10,8 +10,8 @@ use tenside_core::error::{Error, Result, ensure};
 use crate::files::{Section, Source};
 use crate::{Charge, MAX_HEADER_BYTES};
 
-/// The most memory that the crate takes for a byte of the list of members. A member's 46 bytes become
-/// about 200, in a table that doubles, and an extra field's 5 bytes become about 80.
+/// The most memory that the zip crate takes for a byte of the list of members. A member's 46 bytes
+/// become about 200, in a table that doubles, and an extra field's 5 bytes become about 80.
 pub(super) const MEMORY_PER_LIST_BYTE: usize = 20;
 
 pub(super) struct ArchiveSource {
@@ -22,7 +22,7 @@ pub(super) struct ArchiveSource {
 struct State {
     /// The archive's entries keep this source, so the charge lasts as long as the list of members.
     charge: Charge,
-    /// How much has been read for that list. It is none once the list is complete.
+    /// The bytes read so far for that list, or `None` once it is complete.
     list_bytes: Option<u64>,
     refusal: Option<Error>,
 }
@@ -40,7 +40,8 @@ impl ArchiveSource {
         }
     }
 
-    /// Stops charging for reads. Fails if one was refused, whatever the crate made of that.
+    /// Stops charging for reads. Fails if a read was refused, even if the zip crate ignored that
+    /// error.
     pub(super) fn finish_list(&self) -> Result<()> {
         let mut state = self.state.lock();
         state.list_bytes = None;

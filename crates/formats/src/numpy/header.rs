@@ -55,7 +55,7 @@ impl<'a> Parser<'a> {
         )
     }
 
-    /// Passes white space, and then the token if it comes next.
+    /// Skips white space, and consumes the token if it comes next.
     fn take(&mut self, token: &str) -> bool {
         let after = self.0.trim_ascii_start().strip_prefix(token);
         self.0 = after.unwrap_or(self.0);
@@ -69,7 +69,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Items between brackets, with a comma after each but perhaps the last.
+    /// Parses comma-separated items between brackets. A trailing comma is allowed.
     fn list(
         &mut self,
         [open, close]: [&str; 2],
@@ -85,7 +85,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    /// No key or plain dtype needs an escape.
+    /// Parses a string without escapes, which no key or supported dtype needs.
     fn string(&mut self) -> Result<&'a str> {
         let quote = ["'", "\""].into_iter().find(|quote| self.take(quote));
         let parts = quote.and_then(|quote| self.0.split_once(quote));

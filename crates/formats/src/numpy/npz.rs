@@ -18,7 +18,7 @@ use crate::{Charge, file_error, zip_error};
 /// A member's record in the list of members, without its name, extra fields and comment.
 const RECORD_BYTES: usize = 46;
 const RECORD_MAGIC: &[u8] = b"PK\x01\x02";
-/// Where a record has the lengths of those three.
+/// The offsets in a record of the lengths of the name, the extra fields and the comment.
 const RECORD_LENGTHS: [usize; 3] = [28, 30, 32];
 const FIRST_MEMBER_MAGIC: &[u8] = b"PK\x03\x04";
 /// For the tables and buffers with which one member at a time is inflated.
@@ -67,9 +67,9 @@ fn suggest_filter(mut error: Error) -> Error {
 
 fn open(file: Section, mut charge: Charge) -> Result<ZipArchive<Section>> {
     charge.add(INFLATE_BYTES)?;
-    // The crate makes room for all that a footer claims before it reads any of it, and a refusal of
-    // that much memory would end the process. The room stays untouched until charged reads fill it,
-    // so here it is enough that the budget has it.
+    // The zip crate allocates for all that a footer claims before it reads any of it, and a failed
+    // allocation would abort the process. That memory stays untouched until charged reads fill it,
+    // so here it is enough to check that the budget has room.
     let claimed_bytes = claimed_list_size(&file, &mut charge.sibling())?;
     charge
         .sibling()
@@ -77,7 +77,7 @@ fn open(file: Section, mut charge: Charge) -> Result<ZipArchive<Section>> {
 
     let source = Arc::new(ArchiveSource::new(file.clone(), charge));
     let charged = Section::new(source.clone(), file.len);
-    // The file starts with the archive, so nothing needs to be looked for elsewhere than it says.
+    // The archive starts at byte 0, so the zip crate need not search for it.
     let archive_offset = ArchiveOffset::Known(0);
     let archive = ZipArchive::with_config(Config { archive_offset }, charged);
     source.finish_list()?;
@@ -86,7 +86,8 @@ fn open(file: Section, mut charge: Charge) -> Result<ZipArchive<Section>> {
     Ok(archive)
 }
 
-/// The most that any 64-bit footer near the end claims, as the crate may try each of them.
+/// The largest list of members that any zip64 footer near the end claims. The zip crate may try
+/// each footer.
 fn claimed_list_size(file: &Section, charge: &mut Charge) -> Result<u64> {
     // A comment of up to 64 KiB may follow the records that lead to the footer.
     const TAIL_BYTES: u64 = 65 << 10;
@@ -113,7 +114,8 @@ fn claimed_list_size(file: &Section, charge: &mut Charge) -> Result<u64> {
     Ok(largest)
 }
 
-/// The crate keeps one member of each name, and stops at the count that the footer gives.
+/// Refuses members that the zip crate would skip silently: it keeps one member of each name, and
+/// stops at the count that the footer gives.
 fn check_every_member_is_listed(archive: &ZipArchive<Section>, file: &Section) -> Result<()> {
     ensure!(
         !archive.has_duplicate_names(),

@@ -10,7 +10,8 @@ use crate::collector::Collector;
 use crate::entry::check_within;
 use crate::{Charge, Entry, MAX_HEADER_BYTES, Quoted, Section, file_error, json, shape_from};
 
-/// One of the highest rank takes about 400 bytes. Parsing takes several times its size.
+/// Limits one tensor's JSON, since parsing takes several times its size. A tensor of the highest
+/// rank needs about 400 bytes.
 const MAX_DESCRIPTION_BYTES: usize = 4 << 10;
 
 /// A key of the header, with the JSON of its value.
@@ -137,7 +138,7 @@ impl Description {
     }
 }
 
-/// The format's rule: the tensors cover the data exactly.
+/// Checks that the tensors cover the data exactly, as the format requires.
 fn check_layout(extents: &mut [Extent<'_>], data_len: u64) -> Result<()> {
     extents.sort_unstable();
     let mut covered = 0;

@@ -103,11 +103,11 @@ fn to_error(CublasError(status): CublasError) -> Error {
     }
 }
 
-/// Is kept until the process ends.
+/// cuBLASLt's handle, which is kept until the process ends.
 pub(super) struct Blas(Handle<sys::cublasLtHandle_t>);
 
 impl Blas {
-    /// The context is bound, here and for each product.
+    /// The caller must have bound the context, here and for each product.
     pub(super) fn new() -> Result<Self> {
         lt::create_handle()
             .map(|handle| Self(Handle(handle)))

@@ -56,7 +56,7 @@ impl Compiler {
         })
     }
 
-    /// The context is bound.
+    /// The caller must have bound the context.
     pub(super) fn module(&self, launch: &Launch) -> Result<Arc<Module>> {
         self.variants
             .get(&source::variant(launch), || self.load(launch))
@@ -81,7 +81,8 @@ impl Compiler {
         }
     }
 
-    /// To machine code, which a driver loads even if it is a few minor versions older than NVRTC.
+    /// Compiles to machine code, which a driver loads even if it is a few minor versions older than
+    /// NVRTC.
     fn compile(&self, source: &CStr) -> Result<Vec<u8>> {
         // Contraction would make results depend on what the optimiser chose to fuse.
         let options = [
@@ -111,7 +112,7 @@ impl Compiler {
     /// # Safety
     /// The program has not been destroyed.
     unsafe fn to_error(&self, program: nvrtcProgram, NvrtcError(failure): NvrtcError) -> Error {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees it.
         let log = unsafe { nvrtc::get_program_log(program) }.unwrap_or_default();
         let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
         tracing::error!(?failure, ?log, "a kernel did not compile");

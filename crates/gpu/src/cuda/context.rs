@@ -54,13 +54,13 @@ fn unusable(result: CUresult) -> Error {
 unsafe fn read_out_parameter<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult> {
     let mut value = MaybeUninit::uninit();
     match call(value.as_mut_ptr()) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees it.
         CUresult::CUDA_SUCCESS => Ok(unsafe { value.assume_init() }),
         failure => Err(failure),
     }
 }
 
-/// What NVIDIA calls each GPU. It makes no context, and so takes no memory on any.
+/// The name of each GPU. This creates no context, and so uses no GPU memory.
 pub(super) fn names() -> Result<Vec<String>> {
     static NAMES: OnceLock<Vec<String>> = OnceLock::new();
     if let Some(names) = NAMES.get() {
@@ -128,7 +128,7 @@ impl Context {
                 InvalidDevice,
                 "the NVIDIA driver is older than CUDA 12"
             );
-            // The loader may have found a stale toolkit's first.
+            // The loader may have found the libraries of an old toolkit first.
             let mut nvrtc_major = 0;
             let _ = cudarc::nvrtc::sys::nvrtcVersion(&mut nvrtc_major, &mut 0);
             let blas_major = (cudarc::cublaslt::sys::cublasLtGetVersion() / 10_000) as i32;
@@ -169,18 +169,18 @@ impl Context {
     }
 
     pub(super) fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
-        // SAFETY: it writes the value.
+        // SAFETY: on success, the call writes the value.
         unsafe { self.query(|value| sys::cuDeviceGetAttribute(value, attribute, self.raw_device)) }
     }
 
     pub(super) fn free_bytes(&self) -> Result<u64> {
-        // SAFETY: it writes both figures.
+        // SAFETY: on success, the call writes both figures.
         unsafe { self.query(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }.map(|free| free as u64)
     }
 
     pub(super) fn new_stream(&self) -> Result<Stream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: it writes the stream.
+        // SAFETY: on success, the call writes the stream.
         let raw = unsafe { self.query(|stream| sys::cuStreamCreate(stream, flags)) }?;
         Ok(Stream(Handle(raw)))
     }
@@ -194,7 +194,7 @@ impl Context {
     /// # Safety
     /// As for [`read_out_parameter`].
     pub(super) unsafe fn query<T>(&self, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees it.
         unsafe { read_out_parameter(call) }.map_err(|failure| self.to_error(failure))
     }
 

@@ -11,12 +11,13 @@ use super::context::{Context, Handle, Stream};
 pub(super) struct Memory {
     context: Arc<Context>,
     pool: Handle<sys::CUmemoryPool>,
-    /// For buffers that no work uses any more. Nothing else is queued on it, so they are free at once.
+    /// Frees the buffers that no work uses any more. Nothing else is queued on it, so they are
+    /// freed at once.
     release_stream: Stream,
     trimmer: IdleTrimmer,
 }
 
-/// A stream that may have work in flight. Whoever holds this waits for that work before dropping it.
+/// The stream of a live queue. The queue waits for its work before it drops this.
 pub(super) struct QueueStream(pub(super) Stream);
 
 /// The memory behind a buffer. It is shared with the queues that have pending work on it, other than
@@ -51,13 +52,13 @@ impl Memory {
         }))
     }
 
-    /// The context is bound.
+    /// The caller must have bound the context.
     pub(super) fn allocate(
         self: &Arc<Self>,
         bytes: usize,
         maker: &Arc<QueueStream>,
     ) -> Result<Buffer> {
-        // SAFETY: it writes the address. The driver refuses a size of 0.
+        // SAFETY: on success, the call writes the address. The driver refuses a size of 0.
         let address = unsafe {
             self.context
                 .query(|address| sys::cuMemAllocAsync(address, bytes.max(1), maker.0.raw()))
@@ -93,7 +94,10 @@ impl Memory {
         match allocation.maker.upgrade() {
             Some(maker) if Arc::ptr_eq(&maker, user) => return Ok(None),
             // The memory does not exist until the maker's stream has reached the allocation.
-            Some(maker) => self.context.synchronize(maker.0)?,
+            Some(maker) => {
+                self.context.bind()?;
+                self.context.synchronize(maker.0)?;
+            }
             None => {}
         }
         Ok(Some(allocation.clone()))

@@ -40,7 +40,7 @@ struct Cuda {
     memory: Arc<Memory>,
     compiler: Compiler,
     blas: Blas,
-    /// There are as many in all as queues have run at once.
+    /// Kept for later queues. Their number is the most queues that have run at once.
     idle_streams: Mutex<Vec<StagedStream>>,
 }
 
@@ -53,14 +53,14 @@ pub fn list() -> impl Iterator<Item = Listing> {
     })
 }
 
-/// `lost` is set if the GPU ever fails.
+/// Opens a GPU. `lost` is cancelled if the GPU ever fails.
 pub fn open(
     ordinal: u16,
     memory_limit: Option<u64>,
     lost: CancellationToken,
 ) -> Result<Arc<dyn Backend>> {
     let context = Arc::new(Context::open(ordinal, lost)?);
-    // The model server has the rest of the card, and may yet want more.
+    // Leaves a fifth of the free memory to other processes on the card, such as a model server.
     let limit = memory_limit.map_or_else(|| context.free_bytes().map(|free| free / 5 * 4), Ok)?;
     let cuda = Cuda {
         budget: Budget::device(context.device, limit),

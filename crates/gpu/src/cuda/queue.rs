@@ -21,11 +21,11 @@ const MAX_BLOCKS: usize = 1 << 20;
 
 pub(super) struct CudaQueue<'a> {
     cuda: &'a Cuda,
-    /// Taken only as the queue drops.
+    /// `None` only while the queue drops.
     staged_stream: Option<StagedStream>,
     stream: Arc<QueueStream>,
     is_idle: bool,
-    /// Those of the launches in flight, which must stay loaded.
+    /// The modules of the launches in flight, which must stay loaded.
     modules: Vec<Arc<Module>>,
     /// Memory from other queues that the work in flight uses.
     retained: Vec<Arc<Allocation>>,
@@ -50,7 +50,7 @@ impl<'a> CudaQueue<'a> {
         })
     }
 
-    /// Comes before anything is queued.
+    /// Binds the context and marks the queue as busy. Call this before queueing anything.
     fn begin(&mut self) -> Result<&mut StagedStream> {
         self.is_idle = false;
         self.cuda.context.bind()?;
@@ -67,7 +67,8 @@ impl<'a> CudaQueue<'a> {
         Ok(())
     }
 
-    /// Where a launch reports a bad index, and the ticket that it leaves there.
+    /// The address at which a launch reports a bad index, and the ticket that identifies the
+    /// launch.
     fn index_check_arguments(
         &mut self,
         bounds: Bounds,
@@ -135,7 +136,6 @@ impl Queue for CudaQueue<'_> {
 
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         assert_within(buffer, offset, bytes.len());
-        self.begin()?;
         self.retain(buffer)?;
         // SAFETY: the bytes fit, and the buffer's memory is retained.
         unsafe {
@@ -174,7 +174,6 @@ impl Queue for CudaQueue<'_> {
         if self.is_idle && reads.is_empty() {
             return Ok(());
         }
-        self.begin()?;
         for read in reads.iter() {
             assert_within(read.buffer, read.offset, read.into.len());
             // After an error, a copy may still be in flight when this returns.
@@ -200,7 +199,7 @@ impl Queue for CudaQueue<'_> {
 
 impl Drop for CudaQueue<'_> {
     fn drop(&mut self) {
-        // The call has failed already, if anything is left.
+        // Work is still pending only if the call has already failed, so the error adds nothing.
         drop(self.finish(&mut []));
         if !self.is_idle {
             // The wait failed, so the GPU may still be using these.

@@ -1,4 +1,4 @@
-//! A launch as CUDA C++, and its arguments as the bytes of the struct that the source declares.
+//! Generates the CUDA C++ source of a launch, and packs its arguments as that source declares them.
 
 use std::fmt::Write;
 
@@ -16,7 +16,7 @@ macro_rules! kernels {
 
 const PRELUDE: &str = kernels!("numbers", "blocks", "views", "functions", "threads");
 
-/// What a view has in place of a dtype's number.
+/// The codes that a constant view and an absent one have in place of a dtype's number.
 const CONSTANT: usize = DType::ALL.len();
 const ABSENT: usize = CONSTANT + 1;
 
@@ -126,7 +126,8 @@ pub(super) fn full_source(launch: &Launch) -> String {
     )
 }
 
-/// Every field has 8 bytes, so there is no padding. The report and the ticket are left to the caller.
+/// Packs the `Arguments` struct. Every field has 8 bytes, so there is no padding. The caller
+/// appends the report's address and the ticket.
 pub(super) fn arguments(launch: &Launch, locate: &dyn Fn(Slot) -> CUdeviceptr) -> Vec<u64> {
     let mut words = Vec::with_capacity(128);
     for (_, argument) in &launch.arguments {

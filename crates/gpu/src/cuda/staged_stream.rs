@@ -11,12 +11,13 @@ use super::context::{Context, Handle, Stream};
 /// a `fetch` of the default size, with a report.
 const HALF_BYTES: usize = (2 << 20) + 64;
 
-/// Its parts are never destroyed. Callers bind the context first.
+/// The stream, the events and the pinned memory are never destroyed. Callers bind the context
+/// first.
 pub(super) struct StagedStream {
     context: Arc<Context>,
     pub(super) stream: Stream,
     pinned: Handle<*mut u8>,
-    /// For each half, what comes after the copies out of it.
+    /// For each half, an event that is recorded after the copies out of it.
     emptied: [Handle<sys::CUevent>; 2],
     half: usize,
     filled: usize,
@@ -24,13 +25,13 @@ pub(super) struct StagedStream {
 
 impl StagedStream {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
-        // Waiting sleeps rather than spins, since the model server wants the cores.
+        // Waits sleep and do not spin, which leaves the cores to other processes.
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: it writes the event.
+        // SAFETY: on success, the call writes the event.
         let event =
             || unsafe { context.query(|event| sys::cuEventCreate(event, flags)) }.map(Handle);
-        // SAFETY: it writes the address.
+        // SAFETY: on success, the call writes the address.
         let pinned =
             unsafe { context.query(|address| sys::cuMemHostAlloc(address, 2 * HALF_BYTES, 0)) }?;
         Ok(Self {
@@ -43,7 +44,7 @@ impl StagedStream {
         })
     }
 
-    /// Queues a copy, and has read `bytes` by the time that it returns.
+    /// Queues a copy to the device. `bytes` are staged before this returns.
     ///
     /// # Safety
     /// `to` has room for them until the stream has done it.
@@ -69,8 +70,8 @@ impl StagedStream {
         Ok(())
     }
 
-    /// Fills each slice from its address, and leaves the stream with nothing to do. It waits once
-    /// for as much as the pinned memory holds.
+    /// Waits for the stream's work, and fills each slice from its address. It waits once for each
+    /// time that the reads fill the pinned memory.
     ///
     /// # Safety
     /// Each address has as many bytes as its slice.
@@ -105,7 +106,7 @@ impl StagedStream {
         self.collect(&mut pieces)
     }
 
-    /// Waits, and takes pieces that lie end to end in the pinned memory.
+    /// Waits for the stream, and copies out pieces that lie end to end in the pinned memory.
     fn collect(&mut self, pieces: &mut Vec<&mut [u8]>) -> Result<()> {
         self.record()?;
         self.wait_for_record()?;
@@ -122,14 +123,14 @@ impl StagedStream {
     }
 
     fn record(&self) -> Result<()> {
-        // SAFETY: both handles are this lane's.
+        // SAFETY: both handles are valid, and never destroyed.
         self.context
             .check(unsafe { sys::cuEventRecord(self.emptied[self.half].0, self.stream.raw()) })
     }
 
     /// An event that was never recorded has nothing to wait for.
     fn wait_for_record(&self) -> Result<()> {
-        // SAFETY: the handle is this lane's.
+        // SAFETY: the handle is valid, and never destroyed.
         self.context
             .check(unsafe { sys::cuEventSynchronize(self.emptied[self.half].0) })
     }

@@ -1,10 +1,11 @@
-//! Reductions and running sums, as folds in the widest type that is quick.
+//! Reductions and running sums, as folds in the widest type that the GPU computes fast.
 //!
-//! Long lines are cut into segments by their shape alone, and the segments' totals are folded in
-//! turn, so no sum depends on timing.
+//! A line is the elements that fold to one result. Long lines are cut into segments, depending only
+//! on the shape, and a further launch folds the segments' totals. So no sum depends on timing.
 //!
 //! A total that may overflow or underflow has a [`Guard`]. The threads that find it out of range
-//! fold their segment again in another unit, so the common case needs no further launch.
+//! fold their segment again with scaled elements, and record the scale as the total's unit. So the
+//! common case needs no further launch.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Operand, Reduce, ReduceKind, SHRINK, Walk};
@@ -12,7 +13,7 @@ use tenside_core::tensor::DType;
 
 use super::{KernelLaunches, Launch, THREADS, Template, lines_of};
 
-/// About what a large GPU runs at once.
+/// About as many threads as a large GPU runs at once.
 const TARGET_THREADS: usize = 1 << 18;
 /// A segment gives each of its threads at least this many elements.
 const MIN_ELEMENTS_PER_THREAD: usize = 64;
@@ -22,7 +23,7 @@ const MIN_ELEMENTS_PER_THREAD: usize = 64;
 struct Partition {
     lines: usize,
     length: usize,
-    /// Threads on one segment.
+    /// How many threads share one segment.
     group: usize,
     segments: usize,
     span: usize,
@@ -65,7 +66,7 @@ impl Partition {
     }
 }
 
-/// How terms make a total: the functions that give the start, and that combine two.
+/// The names of two template functions: one gives the initial total, and one combines two totals.
 type Monoid = (&'static str, &'static str);
 
 const SUM: Monoid = ("zero", "add");
@@ -84,8 +85,8 @@ enum Guard {
     Shrinking {
         factor: f64,
     },
-    /// A sum of powers that is too large or too small is taken again, in units of the element with
-    /// the largest power.
+    /// A sum of powers that overflows or underflows is computed again, with each element divided by
+    /// the one that has the largest power.
     Rescaling,
     /// The elements are the totals of guarded segments, which are brought to one unit.
     Merging,
@@ -104,13 +105,13 @@ impl Guard {
 
 #[derive(Clone, Copy)]
 struct Fold<'a> {
-    /// Of the terms and the total.
+    /// The dtype of the terms and the total.
     dtype: DType,
     monoid: Monoid,
-    /// What each element gives and what the total does, by their names in the template.
+    /// The template functions that turn an element into a term, and the total into the result.
     term: &'static str,
     finish: &'static str,
-    /// A number for those, as `p.figure`.
+    /// A parameter of those functions, which they read as `p.figure`.
     figure: f64,
     known: Option<&'a Operand>,
     /// The template's function that gives the origin from which a line's deviations are measured.
@@ -126,7 +127,7 @@ struct Fold<'a> {
     store: &'static str,
     /// Where an unfinished total's unit goes.
     new_units: Option<&'a Operand>,
-    /// The least that a divisor may be.
+    /// The lower bound of a divisor.
     eps: f64,
 }
 
@@ -288,7 +289,7 @@ pub(super) fn reduce(launches: &mut KernelLaunches, reduce: &Reduce) -> Result<(
     let truths = |finish| Fold::new(DType::I64, SUM).finish(finish, 0.0);
     let place = Fold::new(DType::I64, SMALLEST).term("place_if_known");
     let count = length as f64;
-    // What must be known of each line first, and then the fold itself.
+    // Some reductions need an earlier fold of each line, such as the mean for a variance.
     let (first, fold) = match *kind {
         ReduceKind::Sum => (None, sum(SHRINK)),
         ReduceKind::Prod => (None, of(PRODUCT)),

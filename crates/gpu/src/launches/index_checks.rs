@@ -1,4 +1,4 @@
-//! Indices that launches find out of range, which the host hears of only when it waits.
+//! Reports indices that launches find out of range. The host learns of them only when it waits.
 
 use tenside_core::backend::index_out_of_range;
 use tenside_core::error::Result;
@@ -7,7 +7,7 @@ use tenside_core::tensor::DType;
 
 use super::Bounds;
 
-/// The ticket of the first launch that met an index out of range, or 0, and then that index.
+/// The ticket of the first launch that met an index out of range (0 if none did), and that index.
 pub(crate) type IndexReport = [u64; 2];
 
 /// One queue's launches that check indices.
@@ -15,7 +15,8 @@ pub(crate) type IndexReport = [u64; 2];
 pub(crate) struct IndexChecks(Vec<(Bounds, Provenance)>);
 
 impl IndexChecks {
-    /// What the next such launch leaves in the report. Tickets count from 1.
+    /// Registers a launch, and returns the ticket that it writes to the report. Tickets count from
+    /// 1.
     pub(crate) fn ticket(&mut self, bounds: Bounds, provenance: &Provenance) -> u64 {
         self.0.push((bounds, provenance.clone()));
         self.0.len() as u64

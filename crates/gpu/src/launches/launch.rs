@@ -6,13 +6,14 @@ use smallvec::{SmallVec, smallvec};
 use tenside_core::kernel::{Operand, Slot, Walk};
 use tenside_core::tensor::DType;
 
-/// In a block.
+/// The number of threads in a block.
 pub(crate) const THREADS: usize = 256;
-/// The side of a block's part of a product.
+/// The side of the square tile of a product that one block computes.
 pub(crate) const TILE: usize = 64;
-/// With less work than this the launch is most of the cost, and one variant serves every dtype.
+/// A launch with less work than this is dominated by its overhead, so it uses a generic variant
+/// that serves every dtype.
 const MIN_SPECIALISED_WORK: usize = 1 << 16;
-/// How many axes a walk is padded to in such a variant.
+/// A generic variant pads each view to this many axes, so that it serves every rank up to that.
 const PADDED_RANK: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -158,7 +159,7 @@ impl Launch {
         self.with(name, Argument::Setting(value.into() as i64))
     }
 
-    /// An operand as one row.
+    /// Passes an operand as one row.
     pub(super) fn flat<'a>(
         self,
         name: impl Into<Cow<'static, str>>,
@@ -167,7 +168,7 @@ impl Launch {
         self.view(name.into(), operand.into(), None, PADDED_RANK)
     }
 
-    /// An operand as rows along its last axis.
+    /// Passes an operand as rows along its last axis.
     pub(super) fn rows<'a>(
         self,
         name: &'static str,
@@ -176,7 +177,7 @@ impl Launch {
         self.view(name.into(), operand.into(), Some(1), 1)
     }
 
-    /// An operand as rows that each span its last `axes` axes.
+    /// Passes an operand as rows that each span its last `axes` axes.
     pub(super) fn lines<'a>(
         self,
         name: &'static str,
@@ -186,7 +187,7 @@ impl Launch {
         self.view(name.into(), operand.into(), Some(axes), PADDED_RANK)
     }
 
-    /// One row of one value.
+    /// Passes a constant, as a view whose every element has these bits.
     pub(super) fn constant(self, name: String, bits: i64) -> Self {
         let mut launch = self.flat(name, None);
         if let Some((_, Argument::View(view))) = launch.arguments.last_mut() {

@@ -1,4 +1,4 @@
-//! What callers are told when a GPU is full, or has failed for good.
+//! The errors for a GPU that is out of memory, or has failed permanently.
 
 use std::sync::OnceLock;
 
@@ -33,7 +33,8 @@ impl DeviceLoss {
         self.cause.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Gives the error of the first failure, which every later call gets too.
+    /// Marks the GPU as lost. Returns the error of the first failure, which every later call gets
+    /// too.
     pub(crate) fn declare(&self, failure: &str) -> Error {
         let device = self.device;
         let cause = self.cause.get_or_init(|| {

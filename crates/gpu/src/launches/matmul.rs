@@ -7,11 +7,11 @@ use tenside_core::tensor::{DType, Layout};
 
 use super::{Capabilities, KernelLaunches, Launch, Step, TILE, Template, lines_of, map};
 
-/// Up to this many rows meet each weight as it streams past.
+/// With at most this many rows, the `Dots` template reads each weight once for all of them.
 const MAX_DOTS_ROWS: usize = 8;
 /// With fewer blocks than this, wider tiles would leave much of a GPU idle.
 const MIN_WIDE_TILES: usize = 64;
-/// The most that a library is trusted with for a size or a leading dimension.
+/// The largest size or leading dimension that is passed to a BLAS library.
 const MAX_BLAS_SIZE: usize = i32::MAX as usize;
 /// What NVIDIA advises for its fastest kernels, which only large products use.
 const LARGE_WORKSPACE: usize = 32 << 20;

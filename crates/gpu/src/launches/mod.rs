@@ -1,5 +1,6 @@
-//! What every GPU API shares: each kernel as launches of a few templates, with its scratch space, and
-//! the bookkeeping around those launches.
+//! What the GPU backends share. Each kernel becomes launches of a few templates, which are GPU
+//! functions that each backend has the source of. A variant is a template that is compiled for
+//! certain dtypes, ranks and settings.
 
 mod attention;
 mod extents;
@@ -35,12 +36,12 @@ use tenside_core::tensor::{DType, Layout, Shape};
 /// Roughly what a step takes on the heap, with its arguments and views.
 const BYTES_PER_STEP: usize = 3 << 10;
 
-/// Where the APIs differ.
+/// What a backend can do, where that changes which launches are chosen.
 #[derive(Clone, Copy)]
 pub(super) struct Capabilities {
     /// Whether it has a library for [`Step::Gemm`].
     pub(super) blas: bool,
-    /// Whether f64 is quick enough to hold the totals of narrower floats.
+    /// Whether f64 is fast enough to hold the totals of narrower floats.
     pub(super) fast_f64: bool,
     /// Whether its product template takes a `SIDE` of twice [`TILE`].
     pub(super) wide_tiles: bool,
@@ -48,15 +49,16 @@ pub(super) struct Capabilities {
 
 pub(super) enum Step {
     Launch(Launch),
-    /// For the vendor's library, with a launch that does the same where that has no way to.
+    /// A product for the vendor's library, and a launch to fall back on if the library has no
+    /// algorithm for it.
     Gemm(Box<Gemm>, Launch),
 }
 
-/// The steps of one kernel, in order.
+/// The launches that run one kernel, in order. `Backend::compile` works them out once.
 pub(super) struct KernelLaunches {
     capabilities: Capabilities,
     pub(super) steps: Vec<Step>,
-    /// Buffers that last for the job, and their sizes. Their slots count down from the top.
+    /// The slot and the size of each scratch buffer. Their slots count down from `usize::MAX`.
     pub(super) scratch: Vec<(Slot, usize)>,
     min_buffer_sizes: Vec<(Slot, u128)>,
     /// The error that every run gives, if the launches are unfit to run.
@@ -92,7 +94,7 @@ impl KernelLaunches {
         Ok(launches)
     }
 
-    /// The queue gets the job back from [`Compiled::choices`].
+    /// The queue gets the launches back from [`Compiled::choices`].
     pub(super) fn into_compiled(self) -> Compiled {
         let sizes = self.scratch.iter().map(|&(_, size)| size);
         let heap_bytes = self.steps.len() * BYTES_PER_STEP;
@@ -122,7 +124,7 @@ impl KernelLaunches {
         Ok(slot_buffers)
     }
 
-    /// The type for totals of a dtype, which holds its every value.
+    /// The type in which totals of a dtype are accumulated. It holds every value of the dtype.
     fn wide(&self, dtype: DType) -> DType {
         match Compute::of(dtype) {
             Compute::F32 if self.capabilities.fast_f64 => DType::F64,
@@ -134,7 +136,7 @@ impl KernelLaunches {
         self.steps.push(Step::Launch(launch));
     }
 
-    /// A contiguous tensor with unknown contents.
+    /// Adds a contiguous scratch tensor, with unspecified contents.
     fn temporary(&mut self, dtype: DType, sizes: &[usize]) -> Result<Operand> {
         let shape = Shape::new(sizes.iter().copied())?;
         let slot = Slot(usize::MAX - self.scratch.len());
@@ -147,7 +149,7 @@ impl KernelLaunches {
     }
 }
 
-/// The buffer behind each slot of a job.
+/// The buffer behind each slot of one kernel run.
 pub(super) struct SlotBuffers<'a> {
     buffers: Buffers<'a>,
     scratch: Vec<(Slot, Buffer)>,

@@ -4,7 +4,7 @@ use tenside_core::kernel::{Compute, RowNorm, RowNormKind};
 
 use super::{Launch, THREADS, Template, lines_of};
 
-/// Elements that one thread keeps in registers.
+/// The most elements that one thread keeps in registers.
 const MAX_HELD: usize = 32;
 
 pub(super) fn row_norm(norm: &RowNorm) -> Launch {

@@ -6,7 +6,8 @@ use tenside_core::tensor::DType;
 
 use super::{KernelLaunches, Launch, Template, bits, lines_of};
 
-/// Entries in a block's shared memory. One that keeps up to half as many can take any number.
+/// How many entries fit in a block's shared memory. A block that keeps at most half as many can
+/// scan a segment of any length.
 const CAPACITY: usize = 2048;
 const TARGET_BLOCKS: usize = 512;
 

@@ -17,7 +17,7 @@ fn on_images(template: Template, input: &Operand, output: &Operand) -> Launch {
         .size("out_width", output.size_from_end(0))
 }
 
-/// With a thread for each element of the output.
+/// A launch with a thread for each element of the output.
 fn on_elements(template: Template, input: &Operand, output: &Operand) -> Launch {
     let launch = on_images(template, input, output).flat("output", output);
     launch.size("count", output.count()).threads(output.count())

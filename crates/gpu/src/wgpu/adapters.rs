@@ -11,7 +11,7 @@ use wgpu::{Adapter, Backends, DeviceType};
 
 use super::limits;
 
-/// The quickest kinds first, so that a software adapter is never ahead of a GPU.
+/// Every adapter, the fastest kinds first, so that a software adapter is never ahead of a GPU.
 fn all() -> Vec<Adapter> {
     let backends = Backends::VULKAN | Backends::METAL;
     if !wgpu::Instance::enabled_backend_features().intersects(backends) {
@@ -20,7 +20,7 @@ fn all() -> Vec<Adapter> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends,
         flags: wgpu::InstanceFlags::DISCARD_HAL_LABELS,
-        // A driver would rather page the model server's memory out than refuse.
+        // Without a threshold, a driver would page out other processes' memory instead of refusing.
         memory_budget_thresholds: wgpu::MemoryBudgetThresholds {
             for_resource_creation: Some(99),
             for_device_loss: None,
@@ -58,8 +58,8 @@ fn describe(ordinal: u16, adapter: &Adapter) -> Listing {
     }
 }
 
-/// The drivers are let go of again, since some are large. An empty list is not kept, since a driver
-/// may have failed to load only for the moment.
+/// Lists the adapters. The drivers are unloaded afterwards, since some are large. An empty list is
+/// not cached, since a driver's failure to load may be temporary.
 pub fn list() -> Vec<Listing> {
     static LISTINGS: OnceLock<Vec<Listing>> = OnceLock::new();
     if let Some(listings) = LISTINGS.get() {
@@ -73,7 +73,7 @@ pub fn list() -> Vec<Listing> {
     listings
 }
 
-/// Refuses one that cannot run the kernels.
+/// Finds an adapter, and refuses it if it cannot run the kernels.
 pub(super) fn find(ordinal: u16) -> Result<Adapter> {
     let adapters = all();
     let Some(adapter) = adapters.get(usize::from(ordinal)) else {
@@ -98,7 +98,7 @@ pub(super) fn find(ordinal: u16) -> Result<Adapter> {
     Ok(adapter.clone())
 }
 
-/// wgpu cannot say how much is free.
+/// The limit is a share of the total memory, because wgpu cannot say how much is free.
 pub(super) fn default_memory_limit(adapter: &Adapter) -> Result<u64> {
     if let Some(bytes) = own_memory(adapter) {
         return Ok(bytes / 5 * 4);
@@ -118,7 +118,7 @@ pub(super) fn default_memory_limit(adapter: &Adapter) -> Result<u64> {
 #[allow(unsafe_code)]
 fn own_memory(adapter: &Adapter) -> Option<u64> {
     const DEVICE_LOCAL: u32 = 1;
-    // SAFETY: the handles are only asked a question, and the adapter outlives that.
+    // SAFETY: the handles are used for one read-only query, which the adapter outlives.
     let memory = unsafe {
         let adapter = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
         let instance = adapter.shared_instance().raw_instance();

@@ -56,7 +56,7 @@ pub(super) fn compile(context: &Context, variant: &Variant) -> Result<Pipeline> 
     })
 }
 
-/// Accesses stay checked. Loops go without wgpu's counters, which keep a driver from unrolling them.
+/// Keeps wgpu's bounds checks, but not its loop counters, which stop a driver from unrolling loops.
 #[allow(unsafe_code)]
 fn module(device: &wgpu::Device, name: &str, variant: &Variant) -> wgpu::ShaderModule {
     let descriptor = wgpu::ShaderModuleDescriptor {

@@ -37,7 +37,8 @@ impl Context {
         let loss = Arc::new(DeviceLoss::new(device, any_lost));
         let on_loss = loss.clone();
         raw.set_device_lost_callback(move |_, cause| drop(on_loss.declare(&format!("{cause:?}"))));
-        // What such a call has made is invalid, which fails the submission that uses it.
+        // A call that fails outside `checked` returns an invalid object, which fails the submission
+        // that uses it. So logging is enough here.
         raw.on_uncaptured_error(Arc::new(move |failure| drop(to_error(device, failure))));
         Ok(Self {
             device,
@@ -48,7 +49,7 @@ impl Context {
         })
     }
 
-    /// Makes calls of wgpu, which reports their failures on the side.
+    /// Runs `calls`, and returns any failure that wgpu reported through its error scopes.
     pub(super) fn checked<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         let first = self.raw.push_error_scope(ErrorFilter::Validation);
         let second = self.raw.push_error_scope(ErrorFilter::Internal);
@@ -73,7 +74,7 @@ impl Context {
         buffer.map_err(|error| error.with_figure("wanted_bytes", size))
     }
 
-    /// Until all that has been submitted is done.
+    /// Waits for all submitted work.
     pub(super) fn wait(&self) -> Result<()> {
         // `wgpu::Device::poll` would panic at the loss of the GPU.
         let core = self.raw.as_core().expect("this is not a browser");

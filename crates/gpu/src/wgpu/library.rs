@@ -1,5 +1,5 @@
-//! Puts a shader together from those declarations that its entry point needs. WGSL has no generics,
-//! so the files in `kernels` have holes:
+//! Links a shader from the declarations that its entry point needs. WGSL has no generics, so the
+//! files in `kernels` have holes:
 //!
 //! | hole | is filled with |
 //! |---|---|
@@ -7,12 +7,13 @@
 //! | `{V}`, `{P}` at the start of its name | the name of a view, or of a number |
 //! | any other | what the launch, or that view or number, defines |
 //!
-//! A narrower declaration replaces a wider one, and a later one its equal. `p.count` is short for
-//! `p_count()`. A declaration starts in a line's first column, and goes on in indented lines.
+//! A more specific declaration replaces a more generic one of the same name. Between equals, the
+//! later one wins. `p.count` is short for `p_count()`. A declaration starts in a line's first
+//! column, and continues in indented lines.
 
 use std::collections::{HashMap, HashSet};
 
-/// From the widest hole to none.
+/// Each hole and the types that fill it, the most generic first.
 const TYPES: [(&str, &[&str]); 4] = [
     ("{N}", &["f32", "f64", "i64", "u64"]),
     ("{F}", &["f32", "f64"]),
@@ -119,7 +120,7 @@ pub(super) fn link(libraries: &[&Library], defines: &[(&str, String)], scopes: &
     shader
 }
 
-/// Takes the name that begins at `start`, and what is before it, off the text.
+/// Returns the name that begins at `start`, and advances the text past it.
 fn next_name<'a>(text: &mut &'a str, start: usize) -> &'a str {
     let rest = &text[start..];
     let name;

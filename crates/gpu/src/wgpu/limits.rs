@@ -8,9 +8,9 @@ use crate::launches::{Argument, Elements, KernelLaunches, Step, THREADS, View};
 
 /// Buffers' sizes are multiples of this.
 pub(super) const BUFFER_SIZE_MULTIPLE: u64 = 256;
-/// Along an operand's rows or its columns. Kernels count in 32 bits.
+/// The most rows or columns in an operand. Kernels count in 32 bits.
 const MAX_ELEMENTS: u64 = i32::MAX as u64;
-/// What a sort takes, rounded up.
+/// The workgroup memory that the sort needs, rounded up.
 const SHARED_BYTES: u32 = 25 << 10;
 const BUFFERS: u32 = 8;
 

@@ -82,8 +82,8 @@ impl Memory {
     }
 }
 
-/// One queue's share of the memory. A buffer that it has made and dropped may have work still to
-/// come, so only that queue may reuse it until the work has been submitted.
+/// One queue's view of the memory. Recorded work may still use a buffer that the queue made and
+/// dropped, so only that queue may reuse it until the work is done.
 pub(super) struct QueueMemory {
     memory: Arc<Memory>,
     dropped: Mutex<FreeBuffers>,
@@ -104,7 +104,7 @@ impl QueueMemory {
         self.dropped.lock().bytes
     }
 
-    /// The queue has no work left.
+    /// Lets other queues reuse the dropped buffers. The queue must have no pending work.
     pub(super) fn release_dropped(&self) {
         let dropped = std::mem::take(&mut *self.dropped.lock());
         if dropped.bytes > 0 {

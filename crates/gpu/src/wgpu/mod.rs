@@ -41,11 +41,11 @@ struct Wgpu {
     budget: Arc<Budget>,
     memory: Arc<Memory>,
     pipelines: VariantCache<Variant, Pipeline>,
-    /// There are as many in all as queues have run at once.
+    /// Kept for later queues. Their number is the most queues that have run at once.
     idle_recorders: Mutex<Vec<Recorder>>,
 }
 
-/// `lost` is set if the GPU ever fails.
+/// Opens a GPU. `lost` is cancelled if the GPU ever fails.
 pub fn open(
     ordinal: u16,
     memory_limit: Option<u64>,

@@ -15,12 +15,13 @@ use crate::launches::{
     IndexChecks, IndexReport, KernelLaunches, Launch, SlotBuffers, Step, assert_within,
 };
 
-/// How much a queue may have dropped, and be keeping from other queues, as it takes more.
+/// A queue that holds more dropped buffers than this submits its work before it allocates again, so
+/// that other queues can reuse them.
 const MAX_DROPPED_BYTES: u64 = 64 << 20;
 
 pub(super) struct WgpuQueue<'a> {
     gpu: &'a Wgpu,
-    /// Taken when it is first needed.
+    /// Taken from the idle recorders when it is first needed.
     recorder: Option<Recorder>,
     queue_memory: Arc<QueueMemory>,
     /// Memory from other queues that the recorded work uses, which must not be reused yet.
@@ -39,7 +40,7 @@ impl<'a> WgpuQueue<'a> {
         }
     }
 
-    /// A lane on which something fails is dropped.
+    /// Runs `work` on the queue's recorder. If `work` fails, the recorder is discarded.
     fn with_recorder(&mut self, work: impl FnOnce(&mut Recorder) -> Result<()>) -> Result<()> {
         let context = &self.gpu.context;
         let memory = &self.gpu.memory;
@@ -58,14 +59,14 @@ impl<'a> WgpuQueue<'a> {
         Ok(())
     }
 
-    /// Gives the driver back all that is not in use.
+    /// Frees every buffer that is not in use.
     fn make_room(&mut self) -> Result<()> {
         self.release_dropped()?;
         self.gpu.memory.trim();
         Ok(())
     }
 
-    /// Does the work so far, if that frees buffers.
+    /// Submits the recorded work, if dropped buffers are waiting for it, and releases them.
     fn release_dropped(&mut self) -> Result<()> {
         if self.queue_memory.dropped_bytes() > 0 {
             self.with_recorder(|recorder| recorder.finish(std::iter::empty()))?;
@@ -192,7 +193,8 @@ impl Queue for WgpuQueue<'_> {
     }
 }
 
-/// Nothing is in flight, as each submission is waited for. The call has failed if anything is left.
+/// Every submission has been waited for, so nothing is in flight. Work that is still unsubmitted
+/// belongs to a failed call, and is discarded.
 impl Drop for WgpuQueue<'_> {
     fn drop(&mut self) {
         if let Some(mut recorder) = self.recorder.take() {

@@ -1,5 +1,5 @@
-//! Commands that wait to be submitted, and the mapped memory through which they exchange bytes with
-//! the host. wgpu has such memory of its own, but takes a want of it for the loss of the GPU.
+//! Records commands, and stages their transfers in mapped buffers. wgpu's own staging is not used,
+//! because wgpu treats a failure to allocate it as the loss of the GPU.
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
@@ -11,15 +11,16 @@ use wgpu::{BufferUsages as Usage, MapMode};
 use super::compiler::Pipeline;
 use super::context::Context;
 
-/// What one submission can take to the GPU or bring back: a `fetch` of the default size, with a report.
+/// The most that one submission uploads or downloads: a `fetch` of the default size, plus an index
+/// report.
 const STAGE_BYTES: usize = (4 << 20) + 256;
 /// Enough for the arguments of some two thousand launches.
 const ARGUMENT_BYTES: usize = 1 << 20;
-/// The most that an adapter may ask of a uniform binding's offset.
+/// The strictest alignment that an adapter may require of a uniform binding's offset.
 const ARGUMENT_ALIGNMENT: usize = 256;
 /// Copies are of whole words.
 pub(super) const WORD: usize = 4;
-/// The least that every adapter allows along one side of a grid.
+/// Every adapter allows this many workgroups along one side of a grid.
 const GRID_WIDTH: u32 = 65_535;
 
 #[derive(Default)]
@@ -28,12 +29,12 @@ struct Commands {
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
     arguments: Vec<u8>,
-    /// How much of each stage they use.
+    /// How many bytes of the upload and the download stage the commands use.
     written: usize,
     read: usize,
 }
 
-/// After an error, a lane must not be used again.
+/// A recorder must not be used again after an error.
 pub(super) struct Recorder {
     context: Arc<Context>,
     commands: Commands,
@@ -71,7 +72,8 @@ impl Recorder {
         self.encoder().clear_buffer(&report, 0, None);
     }
 
-    /// `offset` is at the start of a word. The rest of the last word becomes unknown.
+    /// Records an upload. `offset` is a multiple of [`WORD`]. The rest of the last word becomes
+    /// unspecified.
     pub(super) fn write(
         &mut self,
         to: &wgpu::Buffer,
@@ -137,8 +139,8 @@ impl Recorder {
         Ok(())
     }
 
-    /// Fills each slice from its buffer and offset, and leaves nothing to do. It waits once for as
-    /// much as the stage holds.
+    /// Runs all recorded work, and fills each slice from its buffer and offset. It waits once for
+    /// each [`STAGE_BYTES`] that it reads.
     pub(super) fn finish<'a>(
         &mut self,
         reads: impl Iterator<Item = (&'a wgpu::Buffer, usize, &'a mut [u8])>,
@@ -171,14 +173,14 @@ impl Recorder {
         self.submit(pieces)
     }
 
-    /// Ends the pass, if one is open.
+    /// The command encoder. Ends the compute pass, if one is open.
     fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
         self.commands.pass = None;
         let new = || self.context.raw.create_command_encoder(&Default::default());
         self.commands.encoder.get_or_insert_with(new)
     }
 
-    /// Gives the room that the bytes take.
+    /// Copies bytes into the upload stage, and returns their padded length.
     fn stage(&self, start: usize, bytes: &[u8]) -> Result<usize> {
         let padded_len = bytes.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
         let view = self
@@ -189,7 +191,7 @@ impl Recorder {
         Ok(padded_len)
     }
 
-    /// Waits too, and then fills each piece from its place in the inward stage.
+    /// Submits the commands and waits. Then fills each piece from its offset in the download stage.
     fn submit(&mut self, pieces: Vec<(usize, &mut [u8])>) -> Result<()> {
         self.commands.pass = None;
         let Commands {
@@ -234,7 +236,7 @@ impl Recorder {
         }
         drop(sender);
         context.wait()?;
-        // Whichever thread sees the work done calls back, so it may not have happened yet.
+        // The callbacks run on whichever thread sees the work finish, so they may not have run yet.
         loop {
             match mapped.recv_timeout(Duration::from_millis(10)) {
                 Ok(outcome) => outcome.map_err(|failure| self.unmapped(failure))?,

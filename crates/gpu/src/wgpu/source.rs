@@ -1,4 +1,4 @@
-//! A variant as WGSL.
+//! Generates the WGSL source of a variant.
 
 use std::fmt::Write;
 use std::sync::LazyLock;
@@ -161,7 +161,7 @@ fn view(name: &str, at: usize, form: ViewForm, buffers: &[Access]) -> Scope {
     }
 }
 
-/// The position of `index`, along axes that start at the argument `first`.
+/// A WGSL expression for the position of `index`, along axes that start at the argument `first`.
 fn walk(walk: Indexing, first: usize, last_axis: &str) -> String {
     match walk {
         Indexing::Dense => "index".into(),

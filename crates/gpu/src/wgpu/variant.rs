@@ -1,4 +1,4 @@
-//! Splits a launch into what is compiled in and what is passed.
+//! Splits a launch into a variant, which is compiled, and the arguments that are passed to it.
 
 use std::borrow::Cow;
 
@@ -13,10 +13,10 @@ pub(super) struct Variant {
     pub(super) template: Template,
     pub(super) defines: Vec<(&'static str, String)>,
     pub(super) formula: Vec<Value>,
-    /// Each has the place of its first argument.
+    /// Each parameter's name, the index of its first argument, and its kind.
     pub(super) parameters: Vec<(Cow<'static, str>, usize, Parameter)>,
     pub(super) argument_count: usize,
-    /// Whether the report is bound, ahead of the buffers.
+    /// Whether the buffer that reports a bad index is bound, ahead of `buffers`.
     pub(super) checks_indices: bool,
     pub(super) buffers: Vec<Access>,
 }
@@ -40,15 +40,16 @@ pub(super) enum Parameter {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct ViewForm {
     pub(super) stored: Stored,
-    /// Which of the variant's.
+    /// An index into the variant's `buffers`.
     pub(super) buffer: usize,
     pub(super) outer: Indexing,
     pub(super) inner: Indexing,
-    /// How many neighbours, from the first on, are known to make up each word.
+    /// How many consecutive elements are known to fill each 32-bit word, starting from the first.
     pub(super) per_word: usize,
 }
 
-/// A small launch leaves it to the arguments which dtype of a family it has.
+/// What a variant knows of a view's dtype. A small launch knows only the family, and passes the
+/// dtype as an argument.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Stored {
     Absent,
@@ -60,7 +61,7 @@ pub(super) enum Stored {
     Integers,
 }
 
-/// How an index becomes a position, with how many axes there is room for.
+/// How an index becomes a position. The number is how many axes the arguments hold.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Indexing {
     Dense,
@@ -92,7 +93,7 @@ pub(super) struct Dispatch<'a> {
     pub(super) buffers: Vec<&'a Buffer>,
 }
 
-/// As an i64 or an f64, and then as an f32.
+/// Packs a number as an argument: its 64 bits, and then its value as an f32 if they are an f64.
 fn number(bits: u64) -> [u32; 4] {
     let single = f64::from_bits(bits) as f32;
     [bits as u32, (bits >> 32) as u32, single.to_bits(), 0]
@@ -146,7 +147,8 @@ impl<'a> Dispatch<'a> {
         dispatch
     }
 
-    /// Each is bound once, for all of its views, since a shader may assume that no two overlap.
+    /// Binds the buffers that the launch writes. Each is bound once for all of its views, since a
+    /// shader may assume that bindings do not overlap.
     fn bind_written(&mut self, launch: &Launch, slot_buffers: &'a SlotBuffers<'_>) {
         let written = launch.template.written_views();
         for (name, argument) in &launch.arguments {
@@ -225,7 +227,8 @@ fn stored(dtype: DType, specialised: bool) -> Stored {
     }
 }
 
-/// What families.wgsl tells a dtype by: its size in bytes, and flags above that.
+/// The code by which families.wgsl identifies a dtype: its size in bytes, with flags in the high
+/// half.
 fn code_of(dtype: DType) -> u32 {
     let flags = match (dtype, dtype.kind()) {
         (_, Kind::Signed) => 1,

@@ -1,8 +1,8 @@
-// A block takes a tile of one head's queries past the keys, a tile at a time, with a running softmax.
-// Values wider than a tile take a block for each part.
+// Attention. A block takes a tile of one head's queries, and loops over tiles of keys with a running softmax.
+// Values wider than a tile need one block for each tile of their width.
 //
-// A hidden key has the weight 0, which does not cancel a value that is NaN or infinite. So a block whose sums
-// are not all finite goes past the keys again, and skips each hidden one.
+// A hidden key has the weight 0, which does not cancel a value that is NaN or infinite. So a block whose sums are
+// not all finite loops over the keys again, and skips each hidden one.
 
 using Weights = T[TILE][TILE + 1];
 
@@ -82,12 +82,12 @@ template <bool SKIPS_HIDDEN> INLINE bool attend(const Arguments& p, Stage& stage
     return are_finite;
 }
 
-// Out of line, so that it is what spills when registers run short.
+// Not inlined, so that this rare path is the one that spills when registers run short.
 __device__ __noinline__ void attend_again(const Arguments& p, Stage& stage, Weights& weights, i64 head, i64 top, i64 left) {
     attend<true>(p, stage, weights, head, top, left);
 }
 
-// Left to itself, the compiler takes so many registers for `attend_again` that only one block fits a multiprocessor.
+// Without these bounds, `attend_again` takes so many registers that only one block fits a multiprocessor.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const __grid_constant__ Arguments p) {
     __shared__ Stage stage;
     __shared__ Weights weights;

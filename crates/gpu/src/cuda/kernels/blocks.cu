@@ -1,6 +1,7 @@
 // Decodes one element of a dtype whose elements share bytes. Block layouts are GGUF's.
 
-// Field j of a plane whose bytes come in spans, the lowest bits of a span holding its first fields.
+// Field j of an array of packed bit fields. The bytes come in spans. A span's first fields are in the lowest bits
+// of each of its bytes, and its later fields in the higher bits.
 template <u32 BITS, u32 SPAN> INLINE i32 field(const u8* plane, u32 j) {
     constexpr u32 IN_A_BYTE = 8 / BITS;
     return plane[j / (SPAN * IN_A_BYTE) * SPAN + j % SPAN] >> (j / SPAN % IN_A_BYTE * BITS) & ((1 << BITS) - 1);

@@ -1,4 +1,4 @@
-// Convolution as a product of one group's filters with patches that are never written out. A column is
+// Convolution as a product of one group's filters with patches that are never stored (implicit im2col). A column is
 // one pixel of one image.
 
 extern "C" __global__ void __launch_bounds__(THREADS) conv(const __grid_constant__ Arguments p) {

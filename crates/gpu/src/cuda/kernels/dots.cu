@@ -1,4 +1,4 @@
-// a @ b.T where a has up to ROWS rows. A warp streams one row of b past them all.
+// a @ b.T where a has up to ROWS rows. A warp reads one row of b, and multiplies it with every row of a.
 
 extern "C" __global__ void __launch_bounds__(THREADS) dots(const __grid_constant__ Arguments p) {
     EACH_ELEMENT(thread, p.batches * p.columns * 32) {

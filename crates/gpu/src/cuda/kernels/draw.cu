@@ -1,4 +1,5 @@
-// The CPU backend's stream: Philox4x32-10, with the seed for its key and an element's index for its counter.
+// The same random numbers as the CPU backend's: Philox4x32-10, with the seed for its key and an element's index for
+// its counter.
 
 INLINE void philox(u64 seed, u32 (&words)[4]) {
     u32 low = seed, high = seed >> 32;
@@ -13,7 +14,7 @@ INLINE void philox(u64 seed, u32 (&words)[4]) {
 
 INLINE f64 fraction(u32 high, u32 low) { return f64(u64(high) << 20 | low >> 12) * 0x1p-52; }
 
-// What DISTRIBUTION may be.
+// The choices for DISTRIBUTION.
 #define uniform 1
 #define normal 2
 

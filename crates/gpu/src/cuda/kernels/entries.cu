@@ -1,5 +1,5 @@
-// What sorting moves about. No two entries are equal but fillers, which come last, so every way of
-// sorting them gives one order.
+// The entries that are sorted. Only fillers, which come last, are equal to each other, so every sorting algorithm
+// gives the same order.
 
 struct alignas(16) Entry {
     u64 key;
@@ -10,7 +10,7 @@ struct alignas(16) Entry {
 
 INLINE Entry filler() { return {~0ull, -1}; }
 
-// Keys rise as values do. NaN is the largest, and the two zeros are one.
+// An integer key that sorts as the value does. NaN is the largest, and -0 equals 0.
 INLINE u64 key_of(u64 x) { return x; }
 INLINE u64 key_of(i64 x) { return u64(x) ^ 1ull << 63; }
 

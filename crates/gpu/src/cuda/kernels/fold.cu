@@ -1,6 +1,6 @@
-// A group of threads folds one segment of one line, and writes that place of the output.
+// A group of threads folds one segment of one line, and writes one element of the output.
 
-// What STORE may be.
+// The choices for STORE.
 template <class N> INLINE void store_finished(const Arguments& p, i64 line, i64 place, Scaled<N> found) {
     p.output.put(p.output.row(line), place, found.unit * finish(p, found.total));
 }
@@ -15,7 +15,7 @@ template <class N> INLINE void store_divisor(const Arguments& p, i64 line, i64 p
     N root = finish(p, found.total), divisor = maximum(found.unit * root, N(p.eps));
     if (!(divisor >= p.min_divisor && divisor <= p.max_divisor)) {
         N scale = divisor > 1 ? p.min_divisor : 1 / p.min_divisor;
-        // An order between -1 and 1 can take the root of a sound total out of range.
+        // For a norm of order between -1 and 1, the root can be out of range even though the total is not.
         bool has_lost_root = is_ordinary(found.total) && !(root >= min_normal<N> && is_finite(root));
         N unit = found.unit * scale;
         divisor = -maximum(has_lost_root ? N(finish(p, found.total * power_of(p, unit))) : unit * root, N(p.eps * scale));

@@ -54,7 +54,7 @@ UNARY(silu) { return gated(x, sigmoid(x)); }
 UNARY(gelu) { return gated(N(0.5) * x, erfc(x * N(-0.70710678118654752440))); }
 UNARY(gelu_tanh) { return gated(x, sigmoid(N(1.59576912160573071176) * x * (1 + N(0.044715) * x * x))); }
 
-// Whether truncating division has gone the other way from flooring.
+// Whether truncating division and floor division give different results.
 template <class N> INLINE bool overshoots(N rest, N divisor) { return rest != 0 && below_zero(rest) != below_zero(divisor); }
 
 BINARY(floor_remainder) {

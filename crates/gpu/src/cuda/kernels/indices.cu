@@ -1,5 +1,5 @@
-// Guards indices, since a fault would cost the whole device. The first kernel of a program to meet a bad
-// one leaves its ticket and that index for the host.
+// Checks indices, since a fault would cost the whole device. The first kernel of a program to meet a bad one writes
+// its ticket and that index to the report that the host reads.
 
 // The index counted from the start, or -1.
 INLINE i64 checked(const Arguments& p, i64 index) {

@@ -35,8 +35,8 @@ template <class To, class From> INLINE To cast(From x) {
     return To(x);
 }
 
-// Rounding to odd keeps a trace of what it drops, so that going on to a narrower float gives what one
-// rounding would have.
+// Rounding to odd records whether any bits were dropped, so that a second rounding to a narrower float gives what a
+// single rounding would.
 INLINE f32 odd(f32 x) { return x; }
 
 INLINE f32 odd(f64 x) {

@@ -1,6 +1,6 @@
 // A thread takes the maximum or the mean of one window.
 
-// Which of a window's taps lie inside the input, and how many do with those in the padding.
+// Which of a window's taps lie inside the input, and how many lie inside the padded input.
 struct Taps {
     i64 origin, first, end, padded;
 

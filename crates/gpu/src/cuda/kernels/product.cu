@@ -1,4 +1,4 @@
-// a @ b.T for any dtypes and strides, a tile to a block. Narrow weights are decoded as they are staged.
+// a @ b.T for any dtypes and strides, with one block for each tile. Narrow weights are decoded as they are staged.
 
 extern "C" __global__ void __launch_bounds__(THREADS) product(const __grid_constant__ Arguments p) {
     __shared__ Stage stage;

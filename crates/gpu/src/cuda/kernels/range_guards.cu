@@ -1,7 +1,7 @@
-// What GUARD may be: ways to total a segment without overflow or underflow. A group of several threads is whole
-// warps, which all decide alike whether to fold again.
+// The choices for GUARD: ways to total a segment without overflow or underflow. A group of several threads is whole
+// warps, which all agree on whether to fold again.
 
-// Stands for unit * finish(total).
+// Represents unit * finish(total).
 template <class N> struct Scaled {
     N unit, total;
 };

@@ -2,11 +2,11 @@
 // nearest element, 1 for linear and 2 for cubic.
 
 INLINE i64 nearest(const Arguments& p, i64 nth, f64 step, i64 length) {
-    // The step is rounded, which must not take a whole number to the one below.
+    // The step is rounded, and that error must not move an exact integer position down to the one below.
     return min(cast<i64>((nth + p.nudge) * step * (1 + 0x1p-50)), length - 1);
 }
 
-// The elements of one axis that make a result.
+// The input elements along one axis that contribute to a result.
 struct Taps {
     f64 centre, width, slope;
     i64 first, end, length, reach;

@@ -76,14 +76,15 @@ INLINE void softmax(const Row& row, i64 line) {
 }
 
 INLINE void log_softmax(const Row& row, i64 line) {
-    // Kept apart from the 1 that the largest element gives, a small rest is not rounded away.
+    // The largest element contributes exactly 1. The rest is summed separately, so that a small rest is not rounded
+    // away.
     T largest = row.largest();
     f64 tops = row.sum([=](T x) { return T(x - largest == 0); });
     T shift = log1p(T(tops - 1 + row.sum([=](T x) { return x - largest == 0 ? 0 : exp(x - largest); })));
     row.write(line, [=](T x) { return x - largest - shift; });
 }
 
-// The centre is in two parts, so that a large one loses nothing of a small spread.
+// The centre is in two parts, so that a small variance stays accurate around a large mean.
 struct Moments {
     T rough, fine;
     f64 mean_square;
@@ -106,7 +107,7 @@ template <class AnyRow> INLINE void write_standardised(const AnyRow& row, i64 li
     row.write(line, [=](T x) { return (x - found.rough - found.fine) * scale; });
 }
 
-// Out of line, and with one element held, so that it takes no registers from the common case.
+// Not inlined, and with one element held, so that it takes no registers from the common case.
 template <bool CENTRED> __device__ __noinline__ void standardise_rescaled(const Arguments& p, i64 line) {
     if (line >= p.lines) return;
     RowHolding<1, false> row = {p, p.input.row(line), p.length, int(p.group), int(threadIdx.x % p.group), {}, 1};
@@ -115,8 +116,8 @@ template <bool CENTRED> __device__ __noinline__ void standardise_rescaled(const 
     write_standardised(row, line, measure<CENTRED>(row, true), eps);
 }
 
-// The rare row that is too large or too small to square is rescaled and measured again. So is one whose spread
-// is less than the mean's rounding error. A group of several threads is whole warps, which all decide alike.
+// The rare row that is too large or too small to square is rescaled and measured again. So is one whose spread is
+// less than the mean's rounding error. A group of several threads is whole warps, which all take the same branch.
 template <bool CENTRED> INLINE void standardise(const Row& row, i64 line) {
     Moments found = measure<CENTRED>(row, false);
     f64 padded = found.mean_square + row.p.eps;
@@ -131,7 +132,7 @@ INLINE void rms_norm(const Row& row, i64 line) { standardise<false>(row, line); 
 extern "C" __global__ void __launch_bounds__(THREADS) row_norm(const __grid_constant__ Arguments p) {
     const int group = p.group;
     EACH_TURN(turn, pieces(p.lines, THREADS / group)) {
-        // A group with no row of its own goes through the motions on an empty one.
+        // A group with no row of its own runs on an empty one, so that it reaches the barriers.
         i64 line = turn * (THREADS / group) + threadIdx.x / group;
         Row row = {p, p.input.row(min(line, p.lines - 1)), line < p.lines ? p.length : 0, group, int(threadIdx.x % group), {}, 1};
         if (line < p.lines) row.read();

@@ -1,4 +1,4 @@
-// Sets or adds elements by index. A line's places are dealt out to `group` threads, each of which goes
+// Sets or adds elements by index. A line's target positions are divided among `group` threads, each of which goes
 // through the updates in order, so the result needs no atomics and does not depend on timing.
 
 extern "C" __global__ void __launch_bounds__(THREADS) scatter(const __grid_constant__ Arguments p) {

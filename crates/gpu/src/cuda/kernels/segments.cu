@@ -1,10 +1,11 @@
-// The part of a line that a group of threads folds, and what its elements and its total may become.
+// A segment is the part of a line that one group of threads folds. This file also has the functions that a fold can
+// apply to elements and totals.
 
 template <class N> INLINE N zero() { return 0; }
 template <class N> INLINE N one() { return 1; }
 
-// What TERM and POWER may be, of the element `x`, its index `j`, the line's `origin`, and what an earlier fold
-// found for the line, `known`.
+// The choices for TERM and POWER. They are functions of the element `x`, its index `j`, the line's `origin`, and
+// what an earlier fold found for the line, `known`.
 #define as_is x
 #define if_nonzero x != 0
 #define if_zero x == 0
@@ -15,7 +16,7 @@ template <class N> INLINE N one() { return 1; }
 #define raised pow(fabs(x), p.figure)
 #define place_if_known x == known || x != x ? j : highest<T>()
 
-// What FINISH may be.
+// The choices for FINISH.
 #define unchanged total
 #define divided total / p.figure
 #define if_none T(total == 0)
@@ -26,8 +27,8 @@ INLINE T term_of(const Arguments& p, Element x, Element origin, Element known, i
 template <class N> INLINE N power_of(const Arguments& p, N x) { return POWER; }
 INLINE auto finish(const Arguments& p, T total) { return FINISH; }
 
-// What ORIGIN may be. A line whose ends nearly agree may be constant. It is measured from its first element, so
-// that the rounding error of its mean does not pass for a spread.
+// The choices for ORIGIN. A line whose ends nearly agree may be constant. It is measured from its first element, so
+// that the rounding error of its mean is not mistaken for variance.
 template <class N> INLINE N no_origin(const Arguments&, i64) { return 0; }
 
 template <class N> INLINE N origin_if_flat(const Arguments& p, i64 row) {
@@ -36,7 +37,8 @@ template <class N> INLINE N origin_if_flat(const Arguments& p, i64 row) {
     return fabs(p.input.get<N>(row, p.length - 1) - first) < fabs(first) * 0x1p-12 ? first : 0;
 }
 
-// One thread's view of it. A group with no segment of its own goes through the motions on an empty one.
+// One thread's view of a segment. A group with no segment of its own runs on an empty one, so that it reaches the
+// barriers.
 struct Segment {
     const Arguments& p;
     i64 line, row, start, end;

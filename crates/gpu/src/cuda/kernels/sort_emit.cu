@@ -1,4 +1,4 @@
-// Writes the indices of each line's one run, and the bits of the elements that they point to.
+// Writes the indices in each line's final run, and copies the elements that they point to.
 
 extern "C" __global__ void __launch_bounds__(THREADS) sort_emit(const __grid_constant__ Arguments p) {
     EACH_ELEMENT(i, p.lines * p.kept) {

@@ -1,4 +1,4 @@
-// Merges each line's runs in pairs, and keeps the first `kept` of each. An entry's place is its own plus
+// Merges each line's runs in pairs, and keeps the first `kept` of each. An entry's new position is its old one plus
 // the number of its partner run's entries that come before it. A missing partner is all fillers.
 
 extern "C" __global__ void __launch_bounds__(THREADS) sort_merge(const __grid_constant__ Arguments p) {

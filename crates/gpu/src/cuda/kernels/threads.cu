@@ -1,4 +1,4 @@
-// How a launch's threads share its work. A grid may have fewer blocks than there are turns to take.
+// How a launch's threads share its work. A grid may have fewer blocks than the work needs, so each block loops.
 
 #define EACH_TURN(turn, count) for (i64 turn = blockIdx.x; turn < (count); turn += gridDim.x)
 #define EACH_ELEMENT(i, count) for (i64 i = i64(blockIdx.x) * THREADS + threadIdx.x; i < (count); i += i64(gridDim.x) * THREADS)

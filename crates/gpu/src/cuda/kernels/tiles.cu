@@ -11,7 +11,7 @@ struct alignas(16) Stage {
 INLINE int own_row(int nth) { return threadIdx.x / 16 * 4 + nth; }
 INLINE int own_column(int nth) { return threadIdx.x % 16 * 4 + nth; }
 
-// An operand as lines along the depth. `element(line, d)` is asked only for what is there.
+// An operand as lines along the depth. `element(line, d)` is called only within bounds.
 template <class Element> struct Side {
     int lines;
     // Whether neighbouring threads should read along a line, rather than across lines.

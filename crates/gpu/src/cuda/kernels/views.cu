@@ -1,4 +1,4 @@
-// How kernels reach their operands: as rows and columns of any dtype, with 64-bit positions.
+// How kernels access their operands: as rows and columns of any dtype, with 64-bit positions.
 
 template <class N> INLINE N load(int dtype, const u8* bytes, i64 at) {
     switch (dtype) {
@@ -72,8 +72,8 @@ template <int RANK> struct Walk {
     __device__ __noinline__ i64 at_any(u64 index) const { return at(index); }
 };
 
-// DTYPE is ANY where it is left until the launch. A DENSE row has consecutive elements. Those of blocks can
-// only be read.
+// DTYPE is ANY if the dtype is passed at launch. A DENSE row has consecutive elements. Views of block dtypes are
+// read-only.
 template <int DTYPE, int OUTER, int INNER, bool DENSE = false, u32 BLOCK_LENGTH = 1, u32 BLOCK_BYTES = 0> struct View {
     u8* bytes;
     i64 given_dtype;
@@ -84,7 +84,7 @@ template <int DTYPE, int OUTER, int INNER, bool DENSE = false, u32 BLOCK_LENGTH 
     INLINE int dtype() const { return DTYPE == ANY ? given_dtype : DTYPE; }
     INLINE bool present() const { return dtype() != ABSENT; }
 
-    // A long division is dozens of instructions, and a copy at each use would take seconds to compile.
+    // A 64-bit division is dozens of instructions, and a copy at each use would take seconds to compile.
     template <int RANK> static INLINE i64 along(const Walk<RANK>& walk, i64 index) {
         if constexpr (DTYPE == ANY && RANK > 1) return walk.at_any(index);
         else return walk.at(index);

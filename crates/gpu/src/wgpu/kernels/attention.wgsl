@@ -1,14 +1,14 @@
-// A block takes a tile of one head's queries past the keys, a tile at a time, with a running softmax.
-// Values wider than a tile take a block for each part.
+// Attention. A block takes a tile of one head's queries, and loops over tiles of keys with a running softmax.
+// Values wider than a tile need one block for each tile of their width.
 //
-// A hidden key has the share 0, which does not cancel a value that is NaN or infinite. So a block whose sums are
-// not all finite goes past the keys again, and skips each hidden one.
+// A hidden key has the weight 0, which does not cancel a value that is NaN or infinite. So a block whose sums are
+// not all finite loops over the keys again, and skips each hidden one.
 
 const QUERIES = 0u;
 const KEYS = 1u;
 const VALUES = 2u;
 
-// A line of values runs down their rows.
+// A line of values is one of their columns.
 fn line_start(side: u32, line: u32) -> u32 {
     if side == QUERIES { return query_row(line); }
     if side == KEYS { return key_row(line); }
@@ -29,7 +29,7 @@ fn four_combined(a: Four, b: Four, manner: u32) -> Four {
     return all_four;
 }
 
-// Combines what the sixteen threads of the same rows have. Every thread of the block must call this.
+// Combines the values of the sixteen threads that share the same rows. Every thread of the block must call this.
 fn across_rows(own: Four, manner: u32) -> Four {
     lefts[thread] = own;
     workgroupBarrier();
@@ -58,7 +58,7 @@ fn masked(score: {T}, added: {T}) -> {T} {
     return add_{T}(scaled_score, added);
 }
 
-// As `add_step`, where a hidden key has the share -infinity.
+// As `add_step`, where a hidden key has the weight (`share`) -infinity.
 fn add_seen_step(sums: ptr<function, Sums>) {
     for (var d = 0u; d < STEP; d++) {
         let shares = lefts[d * PITCH + thread / 16u];
@@ -70,7 +70,7 @@ fn add_seen_step(sums: ptr<function, Sums>) {
     }
 }
 
-// Delivers the block's results, and gives whether this thread's sums were all finite.
+// Writes the block's results, and returns whether this thread's sums were all finite.
 fn attend(block: u32, skips_hidden: bool) -> bool {
     let down = pieces(p.queries, TILE);
     let along = pieces(p.value_size, TILE);
@@ -112,7 +112,7 @@ fn attend(block: u32, skips_hidden: bool) -> bool {
             }
         }
         tops = best;
-        // The shares are the left operand now. A quarter of the threads hold each step's.
+        // The softmax weights now become the left operand. For each step, a quarter of the threads hold them.
         for (var done = 0u; done < min(TILE, end - first); done += STEP) {
             if own_column(0u) / STEP == done / STEP {
                 for (var j = 0u; j < 4u; j++) { lefts[own_column(j) % STEP * PITCH + thread / 16u] = scores[j]; }

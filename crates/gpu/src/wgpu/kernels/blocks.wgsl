@@ -7,7 +7,8 @@ fn {V}_byte(at: u32) -> u32 { return u32({V}_bits_in_8(at)); }
 fn {V}_signed_byte(at: u32) -> f32 { return f32(extractBits(i32({V}_byte(at)), 0u, 8u)); }
 fn {V}_half(at: u32) -> f32 { return from_f16({V}_bits_in_16(at / 2u)); }
 
-// Field j of a plane whose bytes come in spans, the lowest bits of a span holding its first fields.
+// Field j of an array of packed bit fields. The bytes come in spans. A span's first fields are in the lowest bits
+// of each of its bytes, and its later fields in the higher bits.
 fn {V}_field(plane: u32, width: u32, span: u32, j: u32) -> i32 {
     let in_a_byte = 8u / width;
     return i32(extractBits({V}_byte(plane + j / (span * in_a_byte) * span + j % span), j / span % in_a_byte * width, width));

@@ -1,4 +1,4 @@
-// Convolution as a product of one group's filters with patches that are never written out. A column is
+// Convolution as a product of one group's filters with patches that are never stored (implicit im2col). A column is
 // one pixel of one image.
 
 var<private> own_group: u32;

@@ -1,4 +1,4 @@
-// a @ b.T where a has up to ROWS rows. 32 threads stream one row of b past them all.
+// a @ b.T where a has up to ROWS rows. 32 threads read one row of b, and multiply it with every row of a.
 
 const ROWS = {ROWS}u;
 
@@ -17,7 +17,7 @@ fn run(block: u32) {
     for (var i = 0u; i < p.rows; i++) {
         let sum = across(32u, sums[0], SUMMING);
         if is_busy & (thread % 32u == 0u) { finish(first_row + i, item % p.columns, sum); }
-        // An index that only the launch knows would keep the sums out of registers.
+        // Indexing with a run-time value would keep the sums out of registers.
         for (var next = 1u; next < ROWS; next++) { sums[next - 1u] = sums[next]; }
     }
 }

@@ -1,4 +1,5 @@
-// The CPU backend's stream: Philox4x32-10, with the seed for its key and an element's index for its counter.
+// The same random numbers as the CPU backend's: Philox4x32-10, with the seed for its key and an element's index for
+// its counter.
 
 fn philox(counter: u32) -> vec4<u32> {
     var words = vec4(counter, 0u, 0u, 0u);
@@ -12,7 +13,7 @@ fn philox(counter: u32) -> vec4<u32> {
     return words;
 }
 
-// In 2^52ths.
+// In units of 2^-52.
 fn fraction_of(words: vec2<u32>) -> u64 { return joined(words.y, words.x) >> 12u; }
 fn complement_of(words: vec2<u32>) -> f64 { return rounded(false, -52, (1lu << 52u) - fraction_of(words)); }
 

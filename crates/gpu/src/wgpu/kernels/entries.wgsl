@@ -1,5 +1,5 @@
-// What sorting moves about. No two entries are equal but fillers, which come last, so every way of
-// sorting them gives one order.
+// The entries that are sorted. Only fillers, which come last, are equal to each other, so every sorting algorithm
+// gives the same order.
 
 struct Entry { key: u64, index: u32 }
 
@@ -7,7 +7,7 @@ const FILLER = Entry(~0lu, ~0u);
 
 fn precedes(a: Entry, b: Entry) -> bool { return select(a.key < b.key, a.index < b.index, a.key == b.key); }
 
-// Keys rise as values do. NaN is the largest, and the two zeros are one.
+// An integer key that sorts as the value does. NaN is the largest, and -0 equals 0.
 fn key_of_u64(x: u64) -> u64 { return x; }
 fn key_of_{N}(x: {N}) -> u64 { return select(u64(i64(rank_{N}(x))) ^ SIGN, ~0lu, is_nan_{N}(x)); }
 

@@ -7,7 +7,7 @@ fn times_f32(a: f32, b: f32) -> f32 { return a * b; }
 fn multiply_add_f32(a: f32, b: f32, sum: f32) -> f32 { return fma(a, b, sum); }
 fn four_multiply_adds_f32(a: vec4<f32>, b: f32, sums: vec4<f32>) -> vec4<f32> { return fma(a, vec4(b), sums); }
 
-// By a moderate divisor.
+// Divides by a number that is neither huge nor tiny.
 fn over_f32(a: f32, b: f32) -> f32 { return a / b; }
 
 // For a softmax, where x is at most 0 and tiny results do not matter.
@@ -100,7 +100,7 @@ fn log1p_f32(x: f32) -> f32 {
     return log_f32(1.0 + x);
 }
 
-// A quarter turn is 2^62.
+// The angle is fixed-point: 2^62 is a quarter turn.
 fn radians_f32(turn: i64) -> f32 { return (f32(i32(turn >> 32u)) + f32(u32(turn)) * 0x1p-32f) * (0x1p-30f * 1.570796327); }
 
 // For x up to 1.

@@ -7,7 +7,7 @@ const ONE = 0x3FF0000000000000lu;
 const HALF = 0x3FE0000000000000lu;
 const QUARTER = 0x3FD0000000000000lu;
 
-// The mantissa's last bit may stand for any that were dropped.
+// The mantissa's last bit may be a sticky bit, which is set if any lower bits were dropped.
 fn rounded(negative: bool, exponent: i32, mantissa: u64) -> f64 {
     return packed(Parts(negative, false, exponent, mantissa), BINARY64, false);
 }
@@ -40,7 +40,7 @@ fn high_product(a: u64, b: u64) -> u64 {
     return high.x * high.y + (first >> 32u) + (second >> 32u);
 }
 
-// Infinity's exponent overflows by itself.
+// Infinity needs no special case, because its exponent overflows anyway.
 fn multiply_f64(a: f64, b: f64) -> f64 {
     let left = aligned(parts_f64(a), 63u);
     let right = aligned(parts_f64(b), 63u);
@@ -85,7 +85,7 @@ fn sqrt_f64(x: f64) -> f64 {
     return rounded(false, (parts.exponent >> 1u) - 24, (root << 1u) | u64(rest != 0lu));
 }
 
-// What truncating division leaves, which is exact.
+// The remainder of truncating division, which is exact.
 fn rest_f64(a: f64, b: f64) -> f64 {
     if !is_bounded_f64(a) | is_nan_f64(b) | !is_true_f64(b) { return nan_f64(); }
     if size_f64(a) < size_f64(b) { return a; }
@@ -110,7 +110,7 @@ fn floor_divide_f64(a: f64, b: f64) -> f64 {
     return with_sign_f64(subtract_f64(toward_zero, truth_f64(overshoots_f64(rest, b))), a ^ b);
 }
 
-// The bits that stand for less than 1, for x of at least 1.
+// The fractional bits of x, for x of at least 1.
 fn fraction_bits(x: f64) -> u64 { return 0xFFFFFFFFFFFFFlu >> u32(min((size_f64(x) - ONE) >> 52u, 52lu)); }
 
 fn floor_f64(x: f64) -> f64 {

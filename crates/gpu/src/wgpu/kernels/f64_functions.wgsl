@@ -1,7 +1,7 @@
 // The elementary functions of f64, as series.
 
 const LN_2 = 0x3FE62E42FEFA39EFlu;
-// With enough zeros at its end that its multiples are exact, and what it lacks.
+// ln 2 in two parts: a high part with enough trailing zeros that its multiples are exact, and the rest.
 const LN_2_HIGH = 0x3FE62E42FEE00000lu;
 const LN_2_LOW = 0x3DEA39EF35793C76lu;
 const LOG2_E = 0x3FF71547652B82FElu;
@@ -75,7 +75,7 @@ fn any_power(a: f64, b: f64) -> f64 {
     return flipped_f64(select(size, ONE, size_f64(a) == ONE), has_minus_f64(a) & is_odd);
 }
 
-// A quarter turn is 2^62.
+// The angle is fixed-point: 2^62 is a quarter turn.
 fn radians_f64(turn: i64) -> f64 { return multiply_f64(rounded(turn < 0li, -62, u64(abs(turn))), HALF_PI); }
 
 // For x up to 1.

@@ -1,6 +1,6 @@
-// A group of threads folds one segment of one line, and writes that place of the output.
+// A group of threads folds one segment of one line, and writes one element of the output.
 
-// What STORE may be.
+// The choices for STORE.
 fn store_finished(line: u32, place: u32, found: Scaled) {
     var result = {FINISH}(found.total);
     if !is_equal_{T}(found.unit, one_{T}()) { result = multiply_{T}(found.unit, result); }
@@ -22,7 +22,7 @@ fn store_divisor(line: u32, place: u32, found: Scaled) {
         let doublings = min_exponent_{T}() * select(-1, 1, is_less_{T}(one_{T}(), divisor));
         let unit = times_two_to_{T}(found.unit, doublings);
         var norm = multiply_{T}(unit, root);
-        // An order between -1 and 1 can take the root of a sound total out of range.
+        // For a norm of order between -1 and 1, the root can be out of range even though the total is not.
         if is_ordinary(found.total) & !is_normal(root) { norm = {FINISH}(multiply_{T}(found.total, power_of(unit))); }
         divisor = negative_{T}(maximum_{T}(norm, {T}_of_f64(times_two_to_f64(p.eps_f64, doublings))));
     }

@@ -1,10 +1,10 @@
-// The functions of integers, and those that both floats build alike from their own. Results are NumPy's.
+// The functions of integers, and those that are written once for both f32 and f64. Results are NumPy's.
 
 fn add_{I}(a: {I}, b: {I}) -> {I} { return {I}(u64(a) + u64(b)); }
 fn multiply_{I}(a: {I}, b: {I}) -> {I} { return {I}(u64(a) * u64(b)); }
 fn subtract_{N}(a: {N}, b: {N}) -> {N} { return add_{N}(a, negative_{N}(b)); }
 
-// For the inner loops of templates, where an f32 may take subnormals for 0.
+// For the inner loops of templates, where an f32 may flush subnormals to 0.
 fn times_{N}(a: {N}, b: {N}) -> {N} { return multiply_{N}(a, b); }
 fn multiply_add_{N}(a: {N}, b: {N}, sum: {N}) -> {N} { return add_{N}(multiply_{N}(a, b), sum); }
 
@@ -14,12 +14,12 @@ fn four_multiply_adds_{N}(a: vec4<{N}>, b: {N}, sums: vec4<{N}>) -> vec4<{N}> {
     return results;
 }
 
-// Whether truncating division has gone the other way from flooring.
+// Whether truncating division and floor division give different results.
 fn overshoots_{N}(rest: {N}, divisor: {N}) -> bool {
     return is_true_{N}(rest) & !is_nan_{N}(rest) & (has_minus_{N}(rest) != has_minus_{N}(divisor));
 }
 
-// Of magnitudes, since what a driver does with a negative operand of % varies.
+// Works on magnitudes, since drivers differ on a negative operand of %.
 fn rest_{I}(a: {I}, b: {I}) -> {I} {
     return flipped_{I}({I}(u64(magnitude_{I}(a)) % max(u64(magnitude_{I}(b)), 1lu)), has_minus_{I}(a));
 }
@@ -66,7 +66,7 @@ fn gated_{F}(x: {F}, gate: {F}) -> {F} {
     return select(times_{F}(x, gate), negative_{F}({F}(0)), is_equal_{F}(x, lowest_{F}()));
 }
 
-// Of the smallest normal number.
+// The exponent of the smallest normal number.
 fn min_exponent_f32() -> i32 { return -126; }
 fn min_exponent_f64() -> i32 { return -1022; }
 
@@ -104,7 +104,8 @@ fn bits_of_two_over_pi(first: u32) -> u64 {
     return (TWO_OVER_PI[first / 64u] << (first % 64u)) | ((TWO_OVER_PI[first / 64u + 1u] >> 1u) >> (63u - first % 64u));
 }
 
-// The sine of |x| and `ahead` quarter turns. Whole turns drop out of an integer product, however large x is.
+// The sine of |x| plus `ahead` quarter turns. The angle is reduced by an integer product, which is accurate however
+// large x is.
 fn sine_{F}(x: {F}, ahead: u32) -> {F} {
     var quarters = ahead;
     var angle = magnitude_{F}(x);

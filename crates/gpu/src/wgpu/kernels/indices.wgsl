@@ -1,4 +1,5 @@
-// Guards indices. The first kernel of a program to meet a bad one leaves its ticket and that index for the host.
+// Checks indices. The first kernel of a program to meet a bad one writes its ticket and that index to the report
+// that the host reads.
 
 @group(0) @binding(1) var<storage, read_write> report: array<atomic<u32>, 5>;
 

@@ -1,8 +1,8 @@
-// Writes `evaluate(i)`, which the host spells out, for each element. A thread finds EACH elements before it
+// Writes `evaluate(i)`, which the host generates, for each element. A thread computes EACH elements before it
 // writes any, so that their loads are in flight together.
 
 const EACH = {EACH}u;
-// A thread takes neighbours if they fill a word, which it can then write at once.
+// If consecutive elements fill a word, one thread takes them all, and writes the word at once.
 const TOGETHER = min(EACH, output_in_a_word);
 
 fn run(block: u32) {

@@ -1,7 +1,7 @@
 // Number formats, and conversions between them by `to_dtype`'s rules. A driver may flush subnormals
 // and assume that nothing is NaN, so whatever depends on either looks at bits.
 
-// Most adapters have no f64 or a slow one, and none has its functions. Here it is only ever bits.
+// Most adapters have no f64 or a slow one, and none has its functions. So an f64 is kept as bits, and emulated.
 alias f64 = u64;
 
 // mantissa * 2^exponent. Infinity has the exponent ENDLESS.
@@ -20,7 +20,7 @@ const E4M3 = Format(4u, 3u, 0x7Elu, 0x7Flu);
 const E5M2 = Format(5u, 2u, 0x7Blu, 0x7Elu);
 const E2M1 = Format(2u, 1u, 0x7lu, 0x7lu);
 
-// A constant expression may not be infinite or NaN, and a call is not one.
+// WGSL forbids a constant expression that is infinite or NaN. A function call is not a constant expression.
 fn float(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
 fn joined(low: u32, high: u32) -> u64 { return u64(low) | (u64(high) << 32u); }
@@ -30,7 +30,7 @@ fn leading_zeros(x: u64) -> u32 {
     return select(countLeadingZeros(high), 32u + countLeadingZeros(u32(x)), high == 0u);
 }
 
-// The same number with its mantissa's first bit at `top`. It is not 0.
+// Shifts the mantissa so that its highest set bit is at `top`. The number must not be 0.
 fn aligned(x: Parts, top: u32) -> Parts {
     let shift = leading_zeros(x.mantissa) + top - 63u;
     return Parts(x.negative, x.is_nan, x.exponent - i32(shift), x.mantissa << shift);
@@ -131,7 +131,7 @@ fn to_f8e5m2_{N}(x: {N}) -> u64 { return packed(parts_{N}(x), E5M2, saturates); 
 fn to_f32_f32(x: f32) -> u64 { return u64(bitcast<u32>(x)); }
 fn to_f64_f64(x: f64) -> u64 { return x; }
 
-// Halves are written often enough to deserve 32-bit arithmetic.
+// f16 and bf16 are written often, so they have a faster path in 32-bit arithmetic.
 fn to_f16_f32(x: f32) -> u64 {
     let size = size_f32(x);
     let normal = min((size - (112u << 23u) + 0xFFFu + ((size >> 13u) & 1u)) >> 13u, 0x7C00u);

@@ -36,7 +36,7 @@ fn is_bounded_{I}(x: {I}) -> bool { return true; }
 fn is_true_{F}(x: {F}) -> bool { return size_{F}(x) != 0; }
 fn is_true_{I}(x: {I}) -> bool { return x != 0; }
 
-// Integers that compare as the numbers do, NaN apart.
+// An integer that compares as the number does, except for NaN.
 fn rank_f32(x: f32) -> i32 { return select(i32(size_f32(x)), -i32(size_f32(x)), has_minus_f32(x)); }
 fn rank_f64(x: f64) -> i64 { return flipped_i64(i64(size_f64(x)), has_minus_f64(x)); }
 fn rank_{I}(x: {I}) -> {I} { return x; }

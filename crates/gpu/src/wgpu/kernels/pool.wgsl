@@ -1,6 +1,6 @@
 // A thread takes the maximum or the mean of one window.
 
-// The first input index that a window meets, how many it meets, and how many with those in the padding.
+// The first input index that a window covers, how many it covers, and how many including the padding.
 struct Taps { first: u32, inside: u32, padded: i64 }
 
 fn short_of(bound: i64, start: i64, size: i64, dilation: i64) -> i64 {

@@ -1,4 +1,4 @@
-// a @ b.T for any dtypes and strides, a tile to a block. Narrow weights are decoded as they are fetched.
+// a @ b.T for any dtypes and strides, with one block for each tile. Narrow weights are decoded as they are fetched.
 
 const SIDE = {SIDE}u;
 const SPAN = SIDE / 64u;

@@ -1,20 +1,20 @@
-// What GUARD may be: ways to total a segment without overflow or underflow. Each has a function for the total,
+// The choices for GUARD: ways to total a segment without overflow or underflow. Each has a function for the total,
 // and one for what an element gives in each of its passes.
 
-// Stands for unit * FINISH(total).
+// Represents unit * FINISH(total).
 struct Scaled { unit: {T}, total: {T} }
 
 fn is_ordinary(x: {T}) -> bool { return is_true_{T}(x) & is_bounded_{T}(x); }
 
-// For a group that joins a pass only for the sake of its barriers.
+// For a group that runs a pass only because every thread must reach its barriers.
 fn emptied_unless(is_wanted: bool, segment: Segment) -> Segment {
     var part = segment;
     part.end = select(0u, segment.end, is_wanted);
     return part;
 }
 
-// The power of a size in a unit that dominates it. Division may be a little off, and a large order would
-// magnify that without bound.
+// (size / unit) to the norm's order, where the unit has the largest power. Division may be slightly inexact, and a
+// large order would magnify that error without bound.
 fn relative_power(size: {T}, unit: {T}) -> {T} {
     if is_equal_{T}(size, unit) { return one_{T}(); }
     return minimum_{T}(power_of(divide_{T}(size, unit)), one_{T}());

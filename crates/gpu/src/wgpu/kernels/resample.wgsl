@@ -2,12 +2,12 @@
 // nearest element, 1 for linear and 2 for cubic. Places in the image are found in f64, and weights in T.
 
 fn nearest(nth: u32, spacing: f64, length: u32) -> u32 {
-    // The spacing is rounded, which must not take a whole number to the one below.
+    // The spacing is rounded, and that error must not move an exact integer position down to the one below.
     let place = multiply_f64(multiply_f64(add_f64(whole_f64(i32(nth)), p.nudge_f64), spacing), ONE + 4lu);
     return u32(min(i64_of_f64(place), i64(length - 1u)));
 }
 
-// The elements of one axis that make a result, and how far the first of them is past the centre.
+// The input elements along one axis that contribute to a result, and how far the first of them is past the centre.
 struct Taps { first: i32, end: i32, past: {T}, width: {T} }
 
 fn taps_at(nth: u32, spacing: f64, length: u32) -> Taps {

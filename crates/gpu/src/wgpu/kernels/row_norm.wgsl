@@ -6,7 +6,7 @@ const EXACT = {EXACT};
 
 var<private> held: array<{T}, HELD>;
 var<private> line: u32;
-// 0 for a group with no row of its own, which goes through the motions.
+// 0 for a group with no row of its own, which runs only to reach the barriers.
 var<private> width: u32;
 // What the passes so far have found. An element becomes (x - rough - fine) * factor.
 var<private> rough: {T};
@@ -88,7 +88,8 @@ fn softmax() {
 
 fn log_softmax() {
     rough = gathered(ELEMENTS, TOPPING);
-    // Kept apart from the 1 that the largest element gives, a small rest is not rounded away.
+    // The largest element contributes exactly 1. The rest is summed separately, so that a small rest is not rounded
+    // away.
     let other_tops = subtract_{T}(gathered(TOPS, SUMMING), one_{T}());
     fine = log1p_{T}(add_{T}(other_tops, gathered(LESSER_SHARES, SUMMING)));
     write_all(DEVIATIONS);
@@ -103,8 +104,8 @@ fn rescale(largest: {T}) -> {T} {
     return maximum_{T}({T}_of_f64(times_two_to_f64(p.eps_f64, 2 * doublings)), p.min_eps_{T});
 }
 
-// The mean is in two parts, so that a large one loses nothing of a small spread. Refining moves the fine part
-// into the rough one, which then equals the elements of a constant row. That takes a second turn.
+// The mean is in two parts, so that a small variance stays accurate around a large mean. Refining moves the fine
+// part into the rough one, which then equals the elements of a constant row. That takes a second pass.
 fn find_mean(turns: u32, refines: bool) {
     rough = mean_of(ELEMENTS);
     for (var turn = 0u; turn < turns; turn++) {

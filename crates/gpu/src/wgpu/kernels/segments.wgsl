@@ -1,13 +1,14 @@
-// The part of a line that a group of threads folds, and what its elements and its total may become.
+// A segment is the part of a line that one group of threads folds. This file also has the functions that a fold can
+// apply to elements and totals.
 
-// One thread's view of it. A group with no segment of its own goes through the motions on an empty one.
-// `known` is what an earlier fold found for the line.
+// One thread's view of a segment. A group with no segment of its own runs on an empty one, so that it reaches the
+// barriers. `known` is what an earlier fold found for the line.
 struct Segment { line: u32, row: u32, start: u32, end: u32, origin: {Element}, known: {Element} }
 
 // An element and its index, with its line's `origin` and `known`.
 struct Term { x: {Element}, origin: {Element}, known: {Element}, j: u32 }
 
-// What TERM and POWER may be.
+// The choices for TERM and POWER.
 fn as_is(term: Term) -> {T} { return term.x; }
 fn if_nonzero(term: Term) -> {T} { return truth_{T}(is_true_{Element}(term.x)); }
 fn if_zero(term: Term) -> {T} { return truth_{T}(!is_true_{Element}(term.x)); }
@@ -15,7 +16,7 @@ fn absolute(term: Term) -> {T} { return magnitude_{T}(term.x); }
 fn squared(term: Term) -> {T} { return times_{T}(term.x, term.x); }
 fn raised(term: Term) -> {T} { return power_{T}(absolute(term), p.figure_{T}); }
 
-// The test spares an addition of f64, which is slow.
+// The test avoids an f64 addition, which is slow.
 fn deviation(term: Term) -> {T} {
     if !is_true_{T}(term.origin) { return term.x; }
     return subtract_{T}(term.x, term.origin);
@@ -32,15 +33,15 @@ fn place_if_known(term: Term) -> {T} {
 
 fn power_of(x: {T}) -> {T} { return {POWER}(Term(x, {T}(0), {T}(0), 0u)); }
 
-// What FINISH may be.
+// The choices for FINISH.
 fn unchanged(total: {T}) -> {T} { return total; }
 fn divided(total: {T}) -> {T} { return divide_{T}(total, p.figure_{T}); }
 fn if_none(total: {T}) -> {T} { return truth_{T}(total == 0); }
 fn rooted(total: {T}) -> {T} { return sqrt_{T}(total); }
 fn unraised(total: {T}) -> {T} { return power_{T}(total, reciprocal_{T}(p.figure_{T})); }
 
-// What ORIGIN may be. A line whose ends nearly agree may be constant. It is measured from its first element, so
-// that the rounding error of its mean does not pass for a spread.
+// The choices for ORIGIN. A line whose ends nearly agree may be constant. It is measured from its first element, so
+// that the rounding error of its mean is not mistaken for variance.
 fn no_origin(row: u32) -> {Element} { return {Element}(0); }
 
 fn origin_if_flat(row: u32) -> {T} {

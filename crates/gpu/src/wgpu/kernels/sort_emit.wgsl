@@ -1,4 +1,4 @@
-// Writes the indices of each line's one run, and the bits of the elements that they point to.
+// Writes the indices in each line's final run, and copies the elements that they point to.
 
 fn run(block: u32) {
     let i = block * THREADS + thread;

@@ -1,4 +1,4 @@
-// Merges each line's runs in pairs, and keeps the first `kept` of each. An entry's place is its own plus
+// Merges each line's runs in pairs, and keeps the first `kept` of each. An entry's new position is its old one plus
 // the number of its partner run's entries that come before it. A missing partner is all fillers.
 
 fn entry_of(line: u32, nth: u32, place: u32) -> Entry {

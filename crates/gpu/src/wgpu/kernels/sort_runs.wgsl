@@ -4,7 +4,7 @@
 const CAPACITY = {CAPACITY}u;
 const ROUND = CAPACITY / 2u;
 
-// Apart, as a struct's padding would not fit.
+// Separate arrays, because an array of padded structs would not fit in workgroup memory.
 var<workgroup> keys: array<u64, CAPACITY>;
 var<workgroup> places: array<u32, CAPACITY>;
 var<workgroup> filled: atomic<u32>;

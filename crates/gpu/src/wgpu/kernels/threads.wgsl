@@ -1,6 +1,6 @@
 // How a launch's threads share its work. Each template has a `run`, which is given its block's number.
 
-// Within its block.
+// The thread's index within its block.
 var<private> thread: u32;
 
 @compute @workgroup_size(THREADS) fn main(
@@ -15,7 +15,7 @@ var<private> thread: u32;
 
 fn pieces(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }
 
-// A thread adds this many terms up apart from its total, so that a long f32 sum does not drift.
+// A thread sums this many terms separately before it adds them to its total, so that a long f32 sum stays accurate.
 const BATCH = 64u;
 
 var<workgroup> offered: array<{T}, THREADS>;
@@ -47,7 +47,7 @@ fn open_vote() {
     if thread == 0u { atomicStore(&votes, 0u); }
 }
 
-// Whether any thread of the block says yes. Every thread must call this, and only once.
+// Whether any thread of the block votes true. Every thread must call this, and only once.
 fn vote(yes: bool) -> bool {
     if yes { atomicStore(&votes, 1u); }
     workgroupBarrier();

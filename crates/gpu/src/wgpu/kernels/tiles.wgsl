@@ -1,12 +1,12 @@
-// The product of two tiles by one block, for matmul, convolution and attention. The threads stand sixteen by
-// sixteen, and each keeps four rows by four columns of every 64 by 64 square of the result in registers.
+// The product of two tiles by one block, for matmul, convolution and attention. The threads form a 16 by 16 grid,
+// and each keeps four rows by four columns of every 64 by 64 square of the result in registers.
 //
 // Both operands are lines along the depth. A template has `line_start(side, line)` and
 // `line_element(side, start, d)`, and may have a SPAN of two squares each way.
 
 const SPAN = 1u;
 const STEP = 16u;
-// In fours of lines. The spare one spreads a step's writes over the banks of shared memory.
+// Each element packs four lines. One element of padding spreads a step's writes over the banks of shared memory.
 const PITCH = 16u * SPAN + 1u;
 
 alias Four = vec4<{T}>;
@@ -20,10 +20,10 @@ var<workgroup> rights: array<Four, STEP * PITCH>;
 fn own_row(nth: u32) -> u32 { return nth / (4u * SPAN) * 64u + thread / 16u * 4u; }
 fn own_column(nth: u32) -> u32 { return nth / 4u % SPAN * 64u + thread % 16u * 4u + nth % 4u; }
 
-// What one thread brings of an operand: four lines of each square, at one depth of each step.
+// What one thread loads of an operand: four lines of each square, at one depth of each step.
 struct Source { side: u32, four: u32, d: u32, starts: array<vec4<u32>, SPAN> }
 
-// Lines past the end repeat the last. `along` has neighbouring threads read along a line, not across lines.
+// Lines past the end repeat the last. With `along`, neighbouring threads read along a line, not across lines.
 fn source(side: u32, first: u32, lines: u32, along: bool) -> Source {
     var made = Source(side, select(thread % 16u, thread / 16u, along), select(thread / 16u, thread % 16u, along), array<vec4<u32>, SPAN>());
     for (var square = 0u; square < SPAN; square++) {

@@ -1,5 +1,5 @@
-// How kernels reach their numbers, and their operands: as rows and columns of any dtype, in buffers of 32-bit
-// words. Positions count elements and wrap, so a negative stride is a large one.
+// How kernels read their numeric arguments, and their operands. Operands are rows and columns of any dtype, in
+// buffers of 32-bit words. Positions count elements and wrap, so a negative stride is a large one.
 
 fn {P}() -> u32 { return {NUMBER}; }
 fn {P}_i64() -> i64 { return i64({P}_f64()); }
