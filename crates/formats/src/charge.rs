@@ -32,7 +32,7 @@ impl Charge {
     }
 
     /// A charge on the same budget, for memory that is freed at another time.
-    pub(super) fn another(&self) -> Self {
+    pub(crate) fn sibling(&self) -> Self {
         Self::new(&self.budget)
     }
 
@@ -51,7 +51,7 @@ impl Charge {
     }
 
     /// Lets later additions use bytes that have been freed.
-    pub(super) fn subtract(&mut self, bytes: usize) {
+    pub(crate) fn subtract(&mut self, bytes: usize) {
         self.used -= bytes as u64;
     }
 
@@ -59,7 +59,7 @@ impl Charge {
         self.add(allocation_bytes(len))
     }
 
-    /// For one more `T` in a `BTreeSet` or a `BTreeMap` that has `len` entries.
+    /// Charges for one more `T` in a `BTreeSet` or a `BTreeMap` that has `len` entries.
     pub fn add_tree_entry<T>(&mut self, len: usize) -> Result<()> {
         let slots = match len {
             0 => TREE_NODE_SLOTS,
@@ -68,13 +68,14 @@ impl Charge {
         self.add(slots * size_of::<T>() + ALLOCATION_OVERHEAD)
     }
 
-    pub(super) fn copy(&mut self, text: &str) -> Result<String> {
+    pub(crate) fn copy(&mut self, text: &str) -> Result<String> {
         self.add_allocation(text.len())?;
         Ok(text.into())
     }
 
-    /// Makes room for `count` more items, in a vector that has only ever grown in this way.
-    pub(super) fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
+    /// Makes room for `count` more items. All of the vector's capacity must have come from this
+    /// charge.
+    pub(crate) fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
         let wanted = items.len().saturating_add(count);
         let old_capacity = items.capacity();
         if wanted > old_capacity {
@@ -93,13 +94,13 @@ impl Charge {
         Ok(())
     }
 
-    pub(super) fn zeros(&mut self, len: usize) -> Result<Vec<u8>> {
+    pub(crate) fn zeros(&mut self, len: usize) -> Result<Vec<u8>> {
         self.add_allocation(len)?;
         Ok(vec![0; len])
     }
 
     /// Frees a buffer that this was charged for.
-    pub(super) fn free(&mut self, buffer: Vec<u8>) {
+    pub(crate) fn free(&mut self, buffer: Vec<u8>) {
         self.subtract(allocation_bytes(buffer.capacity()));
     }
 }

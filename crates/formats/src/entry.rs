@@ -1,4 +1,4 @@
-//! One tensor in a file, and the way to its bytes.
+//! One tensor in a file, and how to read its bytes.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,9 +10,8 @@ use tenside_core::error::{Error, Result, ensure};
 use tenside_core::tensor::{DType, Shape};
 use zip::ZipArchive;
 
-use super::file_error;
-use super::npz::zip_error;
-use super::section::Section;
+use crate::files::Section;
+use crate::{file_error, zip_error};
 
 /// One huge page.
 const PIECE_BYTES: usize = 2 << 20;
@@ -23,11 +22,11 @@ pub struct Entry {
     pub shape: Shape,
     /// Whether the bytes are those of the tensor with its axes reversed, as in Fortran.
     pub column_major: bool,
-    pub(super) big_endian: bool,
-    pub(super) place: Place,
+    pub(crate) big_endian: bool,
+    pub(crate) location: Location,
 }
 
-pub(super) enum Place {
+pub(crate) enum Location {
     /// From the section's position on.
     Plain(Section),
     /// In a member of an archive, after a header of this many bytes.
@@ -40,14 +39,14 @@ pub(super) enum Place {
 
 impl Entry {
     /// A row-major, little-endian tensor from the section's position on.
-    pub(super) fn plain(name: String, dtype: DType, shape: Shape, section: Section) -> Self {
+    pub(crate) fn plain(name: String, dtype: DType, shape: Shape, section: Section) -> Self {
         Self {
             name,
             dtype,
             shape,
             column_major: false,
             big_endian: false,
-            place: Place::Plain(section),
+            location: Location::Plain(section),
         }
     }
 
@@ -66,22 +65,22 @@ impl Entry {
     /// The file and the offset at which the bytes lie, if they are on this machine and need no
     /// decoding.
     pub fn verbatim(&self) -> Option<(&File, u64)> {
-        match &self.place {
-            Place::Plain(section) if !self.big_endian => {
+        match &self.location {
+            Location::Plain(section) if !self.big_endian => {
                 Some((section.source.local_file()?, section.position))
             }
             _ => None,
         }
     }
 
-    /// Tells the file that this tensor will be read, so that a distant one can send it ahead.
+    /// Hints that this tensor will be read, so that a remote file can send it ahead.
     pub fn announce(&self) -> Result<()> {
-        match &self.place {
-            Place::Plain(section) => {
+        match &self.location {
+            Location::Plain(section) => {
                 let end = section.position + self.size_bytes() as u64;
                 section.source.will_read(section.position..end);
             }
-            Place::Zipped {
+            Location::Zipped {
                 archive, member, ..
             } => {
                 let mut archive = archive.clone();
@@ -95,8 +94,9 @@ impl Entry {
         Ok(())
     }
 
-    /// Reads all of the tensor's little-endian bytes, asking `check` between pieces whether to go on.
-    /// Faulting the buffer in takes as long as the copy, so plain bytes are shared among threads.
+    /// Reads all of the tensor's bytes as little-endian, and stops if `check` fails between pieces.
+    /// Bytes that need no decoding are read on several threads, because the buffer's page faults
+    /// take as long as the copy.
     pub fn read_into(
         &self,
         buffer: &mut [u8],
@@ -124,22 +124,22 @@ impl Entry {
             let mut outcomes = helpers.into_iter().map(|helper| helper.join());
             outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
         });
-        outcome.map_err(|error| self.blame(error))
+        outcome.map_err(|error| self.name_in_error(error))
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn name_in_error(&self, error: Error) -> Error {
         error.context(format!("tensor {:?}", self.name))
     }
 
-    /// Lends `use_bytes` a way to read the tensor's little-endian bytes, all of them and in order.
+    /// Passes `use_bytes` a reader of the tensor's little-endian bytes. It must read all of them.
     pub fn read(&self, use_bytes: impl FnOnce(&mut Elements<'_>) -> Result<()>) -> Result<()> {
         let swapped = Some(self.dtype.block_bytes()).filter(|_| self.big_endian);
-        let outcome = match &self.place {
-            Place::Plain(section) => use_bytes(&mut Elements {
+        let outcome = match &self.location {
+            Location::Plain(section) => use_bytes(&mut Elements {
                 reader: &mut section.clone(),
                 swapped,
             }),
-            Place::Zipped {
+            Location::Zipped {
                 archive,
                 member,
                 header,
@@ -162,18 +162,18 @@ impl Entry {
                 Ok(())
             })(),
         };
-        outcome.map_err(|error| self.blame(error))
+        outcome.map_err(|error| self.name_in_error(error))
     }
 }
 
 pub struct Elements<'a> {
     reader: &'a mut dyn Read,
-    /// The size of elements whose bytes are the other way round.
+    /// The element size, if the bytes of each element must be reversed.
     swapped: Option<usize>,
 }
 
 impl Elements<'_> {
-    /// Reads the next bytes, which are a multiple of 8 unless they are the last.
+    /// Reads the next bytes. The buffer's length must be a multiple of 8, except in the last call.
     pub fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
         self.reader.read_exact(buffer).map_err(file_error)?;
         if let Some(size) = self.swapped {
@@ -184,7 +184,7 @@ impl Elements<'_> {
 }
 
 /// Refuses a tensor whose bytes would pass the end of its file.
-pub(super) fn check_within(start: u64, size: u64, file_len: u64) -> Result<()> {
+pub(crate) fn check_within(start: u64, size: u64, file_len: u64) -> Result<()> {
     let end = u128::from(start) + u128::from(size);
     ensure!(
         end <= file_len.into(),

@@ -30,7 +30,7 @@ impl Operand {
         self.layout.count()
     }
 
-    /// The size of the axis that has `from_end` others after it.
+    /// The size of an axis, counted from the end: 0 is the last axis.
     pub fn size_from_end(&self, from_end: usize) -> usize {
         self.shape()[self.rank() - 1 - from_end]
     }
@@ -66,7 +66,8 @@ impl Operand {
 
     /// The axis along which its blocks lie, if its dtype has any. Refuses a view that cuts them.
     pub fn block_axis(&self) -> Result<Option<usize>> {
-        let (dtype, len) = (self.dtype, self.dtype.block_len());
+        let dtype = self.dtype;
+        let len = self.dtype.block_len();
         if len == 1 {
             return Ok(None);
         }

@@ -6,15 +6,15 @@
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::{Pool, heap};
+use super::heap;
 
-/// The heap is measured again once an eighth of the room that was left has been asked for, but no
-/// sooner than after this much.
+/// The heap is measured again once reservations have asked for an eighth of the remaining room, or
+/// for this much if that is more.
 const MIN_BYTES_BETWEEN_MEASUREMENTS: u64 = 2 << 20;
 
-/// Says how far past the memory limit a reservation may take the footprint. Each tier leaves room for
-/// the next, so a server that is full of anything still takes the call that releases it. The rest of
-/// the 64 MiB that the manual allows is for code, stacks, and growth between measurements.
+/// How far past the memory limit a reservation may take the footprint. Each tier leaves room for
+/// the next, so a full server still accepts the call that frees memory. The manual allows 64 MiB
+/// past the limit, and the rest of that is for code, stacks, and growth between measurements.
 #[derive(Clone, Copy)]
 pub(super) enum Tier {
     Tensors,
@@ -36,19 +36,25 @@ impl Tier {
     }
 }
 
+/// Memory that is kept for reuse without a reservation, and so must make way for reservations.
+pub(super) trait Reclaim: Send + Sync {
+    /// Frees what no longer fits in [`Footprint::room`].
+    fn reclaim(&self);
+}
+
 #[derive(Default)]
 pub(super) struct Footprint {
     pub(super) limit: u64,
-    /// By all of the host's budgets.
+    /// The bytes reserved by all of the host's budgets.
     pub(super) reserved: AtomicU64,
-    /// The part of `reserved` that only a release frees.
+    /// The part of `reserved` that stays after the calls in flight end.
     pub(super) lasting: AtomicU64,
     /// The bytes by which pooled buffers in use are larger than was asked.
     pub(super) pool_waste: AtomicU64,
-    /// At the last measurement. What has been freed since then shows as overhead.
+    /// The heap's size at the last measurement. Memory freed since then counts as overhead.
     heap_resident: AtomicU64,
     bytes_until_measurement: AtomicI64,
-    pub(super) pool: OnceLock<Weak<Pool>>,
+    idle_memory: OnceLock<Weak<dyn Reclaim>>,
 }
 
 impl Footprint {
@@ -70,7 +76,7 @@ impl Footprint {
         self.limit.saturating_sub(held)
     }
 
-    /// `pending` bytes are about to be reserved.
+    /// Measures the heap, and decides when to do so next. `pending` bytes are about to be reserved.
     fn measure(&self, pending: u64) {
         self.heap_resident.store(heap::resident_bytes(), Relaxed);
         let interval = self.room().saturating_sub(pending) / 8;
@@ -84,7 +90,7 @@ impl Footprint {
         self.overhead()
     }
 
-    /// Reserves `bytes`, or says how much of the limit is in use.
+    /// Reserves `bytes`, or fails with how much of the limit is in use.
     pub(super) fn take(&self, bytes: u64, tier: Tier) -> Result<(), u64> {
         // The cap keeps the count from overflowing.
         let asked = bytes.min(1 << 40) as i64;
@@ -117,10 +123,15 @@ impl Footprint {
         }
     }
 
-    /// Frees the pool's idle buffers, as far as they lie in room that is now spoken for.
+    /// Registers the host's pool. Only the first call has an effect.
+    pub(super) fn set_idle_memory(&self, memory: Weak<dyn Reclaim>) {
+        self.idle_memory.get_or_init(|| memory);
+    }
+
+    /// Frees the pool's idle buffers that no longer fit beside what is reserved.
     pub(super) fn shrink_pool(&self) {
-        if let Some(pool) = self.pool.get().and_then(Weak::upgrade) {
-            pool.yield_room();
+        if let Some(memory) = self.idle_memory.get().and_then(Weak::upgrade) {
+            memory.reclaim();
         }
     }
 }

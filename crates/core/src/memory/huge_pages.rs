@@ -1,12 +1,13 @@
-//! Asks for huge pages in memory that the pool does not own.
+//! Transparent huge pages, and a way to ask for them in memory that the pool does not own.
 
-/// Makes first touches of a large, fresh allocation several times cheaper. It is only advice.
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+
+/// Makes the page faults of a large, new allocation several times cheaper. The system may ignore
+/// it.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 pub fn advise_huge_pages(bytes: &mut [u8]) {
     use rustix::mm::{Advice, madvise};
-
-    use super::pool::HUGE_PAGE;
 
     let start = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
     let len = (bytes.len() - start) / HUGE_PAGE * HUGE_PAGE;

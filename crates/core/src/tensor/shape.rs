@@ -63,7 +63,7 @@ impl Shape {
         self.iter().product()
     }
 
-    /// An axis as a caller gives it, counting from the end when negative.
+    /// Resolves an axis number, which counts from the end when negative.
     pub fn axis(&self, axis: i64) -> Result<usize> {
         Self::axis_of_rank(axis, self.rank())
     }
@@ -76,7 +76,7 @@ impl Shape {
             .ok_or_else(|| error!(InvalidAttribute, "rank {rank} has no axis {axis}"))
     }
 
-    /// Several axes, each given once, in the caller's order.
+    /// Resolves several axis numbers, in the caller's order. Refuses a repeat.
     pub fn axes_of_rank(axes: impl IntoIterator<Item = i64>, rank: usize) -> Result<Dims> {
         let mut found = Dims::new();
         for axis in axes {
@@ -93,7 +93,8 @@ impl Shape {
 
     /// This shape with `sizes` in place of the axes in `range`.
     pub fn splice(&self, range: std::ops::Range<usize>, sizes: &[usize]) -> Result<Self> {
-        let (before, after) = (&self[..range.start], &self[range.end..]);
+        let before = &self[..range.start];
+        let after = &self[range.end..];
         Self::new(before.iter().chain(sizes).chain(after).copied())
     }
 
@@ -117,7 +118,8 @@ impl Shape {
         Self::new(sizes)
     }
 
-    /// For sizes that are a shape's own, reordered, made smaller, or with ones added.
+    /// Skips the overflow check. The sizes must come from a shape, by reordering, shrinking or
+    /// adding ones.
     pub(super) fn no_larger(sizes: Dims) -> Self {
         Self(sizes)
     }

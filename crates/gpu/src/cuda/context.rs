@@ -9,7 +9,7 @@ use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 
-use crate::launches::{Loss, card_is_full};
+use crate::launches::{DeviceLoss, out_of_device_memory};
 
 /// One of the driver's or a library's opaque pointers.
 #[derive(Clone, Copy)]
@@ -20,6 +20,16 @@ pub(super) struct Handle<T>(pub(super) T);
 unsafe impl<T> Send for Handle<*mut T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<*mut T> {}
+
+/// A stream that is never destroyed. Only [`Context::new_stream`] makes one, so it is always valid.
+#[derive(Clone, Copy)]
+pub(super) struct Stream(Handle<sys::CUstream>);
+
+impl Stream {
+    pub(super) fn raw(self) -> sys::CUstream {
+        self.0.0
+    }
+}
 
 /// The text of a result, without asking a driver that may be too broken to answer.
 fn name_of(result: CUresult) -> String {
@@ -41,16 +51,16 @@ fn unusable(result: CUresult) -> Error {
 ///
 /// # Safety
 /// `call` writes a valid value whenever it reports success.
-unsafe fn answer<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult> {
+unsafe fn read_out_parameter<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, CUresult> {
     let mut value = MaybeUninit::uninit();
     match call(value.as_mut_ptr()) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees it.
         CUresult::CUDA_SUCCESS => Ok(unsafe { value.assume_init() }),
         failure => Err(failure),
     }
 }
 
-/// What NVIDIA calls each GPU. It makes no context, and so takes no memory on any.
+/// The name of each GPU. This creates no context, and so uses no GPU memory.
 pub(super) fn names() -> Result<Vec<String>> {
     static NAMES: OnceLock<Vec<String>> = OnceLock::new();
     if let Some(names) = NAMES.get() {
@@ -67,13 +77,13 @@ pub(super) fn names() -> Result<Vec<String>> {
             .result()
             .map_err(|failure| unusable(failure.0))?;
         let name = |ordinal| {
-            let device = answer(|device| sys::cuDeviceGet(device, ordinal))?;
+            let device = read_out_parameter(|device| sys::cuDeviceGet(device, ordinal))?;
             let mut name = [0; 256];
             let result = sys::cuDeviceGetName(name.as_mut_ptr(), 255, device).result();
             result.map_err(|failure| failure.0)?;
             Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
         };
-        let count = answer(|count| sys::cuDeviceGetCount(count)).map_err(unusable)?;
+        let count = read_out_parameter(|count| sys::cuDeviceGetCount(count)).map_err(unusable)?;
         let names = (0..count)
             .map(name)
             .collect::<Result<_, _>>()
@@ -87,7 +97,7 @@ pub(super) struct Context {
     pub(super) device: Device,
     pub(super) raw_device: sys::CUdevice,
     raw: Handle<sys::CUcontext>,
-    loss: Loss,
+    loss: DeviceLoss,
 }
 
 impl Context {
@@ -111,13 +121,14 @@ impl Context {
                     "{library}.so.13 or .12 was not found; install it, or add its folder to LD_LIBRARY_PATH"
                 );
             }
-            let version = answer(|version| sys::cuDriverGetVersion(version)).map_err(unusable)?;
+            let version =
+                read_out_parameter(|version| sys::cuDriverGetVersion(version)).map_err(unusable)?;
             ensure!(
                 version >= 12_000,
                 InvalidDevice,
                 "the NVIDIA driver is older than CUDA 12"
             );
-            // The loader may have found a stale toolkit's first.
+            // The loader may have found the libraries of an old toolkit first.
             let mut nvrtc_major = 0;
             let _ = cudarc::nvrtc::sys::nvrtcVersion(&mut nvrtc_major, &mut 0);
             let blas_major = (cudarc::cublaslt::sys::cublasLtGetVersion() / 10_000) as i32;
@@ -129,14 +140,15 @@ impl Context {
                     "the {library} that was found is of CUDA {major}, and must be of 12 to {newest}, the driver's; a plain {library}.so is tried first"
                 );
             }
-            let raw_device =
-                answer(|device| sys::cuDeviceGet(device, ordinal.into())).map_err(unusable)?;
-            let raw = answer(|context| sys::cuDevicePrimaryCtxRetain(context, raw_device));
+            let raw_device = read_out_parameter(|device| sys::cuDeviceGet(device, ordinal.into()))
+                .map_err(unusable)?;
+            let raw =
+                read_out_parameter(|context| sys::cuDevicePrimaryCtxRetain(context, raw_device));
             let context = Self {
                 device: Device::Cuda(ordinal),
                 raw_device,
                 raw: Handle(raw.map_err(unusable)?),
-                loss: Loss::new(Device::Cuda(ordinal), any_lost),
+                loss: DeviceLoss::new(Device::Cuda(ordinal), any_lost),
             };
             ensure!(
                 context
@@ -157,37 +169,45 @@ impl Context {
     }
 
     pub(super) fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
-        // SAFETY: it writes the value.
-        unsafe { self.ask(|value| sys::cuDeviceGetAttribute(value, attribute, self.raw_device)) }
+        // SAFETY: on success, the call writes the value.
+        unsafe { self.query(|value| sys::cuDeviceGetAttribute(value, attribute, self.raw_device)) }
     }
 
     pub(super) fn free_bytes(&self) -> Result<u64> {
-        // SAFETY: it writes both figures.
-        unsafe { self.ask(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }.map(|free| free as u64)
+        // SAFETY: on success, the call writes both figures.
+        unsafe { self.query(|free| sys::cuMemGetInfo_v2(free, &mut 0)) }.map(|free| free as u64)
     }
 
-    pub(super) fn new_stream(&self) -> Result<Handle<sys::CUstream>> {
+    pub(super) fn new_stream(&self) -> Result<Stream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: it writes the stream.
-        unsafe { self.ask(|stream| sys::cuStreamCreate(stream, flags)) }.map(Handle)
+        // SAFETY: on success, the call writes the stream.
+        let raw = unsafe { self.query(|stream| sys::cuStreamCreate(stream, flags)) }?;
+        Ok(Stream(Handle(raw)))
+    }
+
+    /// Waits for all the work that is queued on a stream.
+    pub(super) fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: a `Stream` is always valid.
+        self.check(unsafe { sys::cuStreamSynchronize(stream.raw()) })
     }
 
     /// # Safety
-    /// As for [`answer`].
-    pub(super) unsafe fn ask<T>(&self, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
-        // SAFETY: the caller's promise.
-        unsafe { answer(call) }.map_err(|failure| self.explain(failure))
+    /// As for [`read_out_parameter`].
+    pub(super) unsafe fn query<T>(&self, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+        // SAFETY: the caller guarantees it.
+        unsafe { read_out_parameter(call) }.map_err(|failure| self.to_error(failure))
     }
 
     pub(super) fn check(&self, result: CUresult) -> Result<()> {
-        result.result().map_err(|failure| self.explain(failure.0))
+        result.result().map_err(|failure| self.to_error(failure.0))
     }
 
-    fn explain(&self, failure: CUresult) -> Error {
+    fn to_error(&self, failure: CUresult) -> Error {
         use CUresult::*;
-        let (device, name) = (self.device, name_of(failure));
+        let device = self.device;
+        let name = name_of(failure);
         match failure {
-            CUDA_ERROR_OUT_OF_MEMORY => card_is_full(device),
+            CUDA_ERROR_OUT_OF_MEMORY => out_of_device_memory(device),
             CUDA_ERROR_INVALID_VALUE
             | CUDA_ERROR_INVALID_HANDLE
             | CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {

@@ -5,10 +5,10 @@
 mod blas;
 mod compiler;
 mod context;
-mod lane;
 mod memory;
 mod queue;
 mod source;
+mod staged_stream;
 
 use std::sync::Arc;
 
@@ -23,14 +23,14 @@ use tokio_util::sync::CancellationToken;
 use self::blas::Blas;
 use self::compiler::Compiler;
 use self::context::Context;
-use self::lane::Lane;
 use self::memory::Memory;
 use self::queue::CudaQueue;
-use crate::launches::{Abilities, Job};
+use self::staged_stream::StagedStream;
+use crate::launches::{Capabilities, KernelLaunches};
 
-const ABILITIES: Abilities = Abilities {
+const CAPABILITIES: Capabilities = Capabilities {
     blas: true,
-    quick_f64: true,
+    fast_f64: true,
     wide_tiles: false,
 };
 
@@ -40,8 +40,8 @@ struct Cuda {
     memory: Arc<Memory>,
     compiler: Compiler,
     blas: Blas,
-    /// There are as many in all as queues have run at once.
-    idle_lanes: Mutex<Vec<Lane>>,
+    /// Kept for later queues. Their number is the most queues that have run at once.
+    idle_streams: Mutex<Vec<StagedStream>>,
 }
 
 pub fn list() -> impl Iterator<Item = Listing> {
@@ -53,21 +53,21 @@ pub fn list() -> impl Iterator<Item = Listing> {
     })
 }
 
-/// `lost` is set if the GPU ever fails.
+/// Opens a GPU. `lost` is cancelled if the GPU ever fails.
 pub fn open(
     ordinal: u16,
     memory_limit: Option<u64>,
     lost: CancellationToken,
 ) -> Result<Arc<dyn Backend>> {
     let context = Arc::new(Context::open(ordinal, lost)?);
-    // The model server has the rest of the card, and may yet want more.
+    // Leaves a fifth of the free memory to other processes on the card, such as a model server.
     let limit = memory_limit.map_or_else(|| context.free_bytes().map(|free| free / 5 * 4), Ok)?;
     let cuda = Cuda {
         budget: Budget::device(context.device, limit),
         memory: Memory::new(context.clone(), limit)?,
         compiler: Compiler::new(context.clone())?,
         blas: Blas::new()?,
-        idle_lanes: Mutex::default(),
+        idle_streams: Mutex::default(),
         context,
     };
     Ok(Arc::new(cuda))
@@ -83,7 +83,7 @@ impl Backend for Cuda {
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        Ok(Job::new(kernel, ABILITIES)?.into_compiled())
+        Ok(KernelLaunches::new(kernel, CAPABILITIES)?.into_compiled())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue + '_>> {

@@ -1,4 +1,4 @@
-//! A launch as CUDA C++, and its arguments as the bytes of the struct that the source declares.
+//! Generates the CUDA C++ source of a launch, and packs its arguments as that source declares them.
 
 use std::fmt::Write;
 
@@ -16,7 +16,7 @@ macro_rules! kernels {
 
 const PRELUDE: &str = kernels!("numbers", "blocks", "views", "functions", "threads");
 
-/// What a view has in place of a dtype's number.
+/// The codes that a constant view and an absent one have in place of a dtype's number.
 const CONSTANT: usize = DType::ALL.len();
 const ABSENT: usize = CONSTANT + 1;
 
@@ -51,7 +51,8 @@ fn view_type(view: &View, specialised: bool) -> String {
     let is_dense = specialised && matches!(view.inner[..], [(_, 1)]);
     match view.elements {
         Elements::Stored(_, dtype) if dtype.block_len() > 1 => {
-            let (length, bytes) = (dtype.block_len(), dtype.block_bytes());
+            let length = dtype.block_len();
+            let bytes = dtype.block_bytes();
             format!(
                 "View<{}, {ranks}, {is_dense}, {length}, {bytes}>",
                 label(dtype)
@@ -66,7 +67,8 @@ fn view_type(view: &View, specialised: bool) -> String {
 
 /// The definitions that the map template needs.
 fn formula(values: &[Value]) -> String {
-    let (mut body, mut inputs) = (String::new(), Vec::new());
+    let mut body = String::new();
+    let mut inputs = Vec::new();
     for (nth, value) in values.iter().enumerate() {
         let value = match value {
             Value::Element => {
@@ -114,7 +116,7 @@ pub(super) fn variant(launch: &Launch) -> String {
     text + "};\n"
 }
 
-pub(super) fn whole(launch: &Launch) -> String {
+pub(super) fn full_source(launch: &Launch) -> String {
     let dtypes: Vec<_> = DType::ALL.iter().copied().map(label).collect();
     format!(
         "enum {{ {}, CONSTANT, ABSENT, ANY }};\nconstexpr int THREADS = {THREADS}, TILE = {TILE};\n{PRELUDE}{}{}",
@@ -124,7 +126,8 @@ pub(super) fn whole(launch: &Launch) -> String {
     )
 }
 
-/// Every field has 8 bytes, so there is no padding. The report and the ticket are left to the caller.
+/// Packs the `Arguments` struct. Every field has 8 bytes, so there is no padding. The caller
+/// appends the report's address and the ticket.
 pub(super) fn arguments(launch: &Launch, locate: &dyn Fn(Slot) -> CUdeviceptr) -> Vec<u64> {
     let mut words = Vec::with_capacity(128);
     for (_, argument) in &launch.arguments {

@@ -6,14 +6,15 @@ use smallvec::{SmallVec, smallvec};
 use tenside_core::kernel::{Operand, Slot, Walk};
 use tenside_core::tensor::DType;
 
-/// In a block.
+/// The number of threads in a block.
 pub(crate) const THREADS: usize = 256;
-/// The side of a block's part of a product.
+/// The side of the square tile of a product that one block computes.
 pub(crate) const TILE: usize = 64;
-/// With less work than this the launch is most of the cost, and one variant serves every dtype.
-const WORTH_SPECIALISING: usize = 1 << 16;
-/// How many axes a walk is padded to in such a variant.
-const USUAL_RANK: usize = 4;
+/// A launch with less work than this is dominated by its overhead, so it uses a generic variant
+/// that serves every dtype.
+const MIN_SPECIALISED_WORK: usize = 1 << 16;
+/// A generic variant pads each view to this many axes, so that it serves every rank up to that.
+const PADDED_RANK: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Template {
@@ -35,8 +36,22 @@ pub(crate) enum Template {
     Draw,
 }
 
+impl Template {
+    /// The names of the views that the template writes.
+    pub(crate) fn written_views(self) -> &'static [&'static str] {
+        match self {
+            Self::Fold => &["output", "new_units"],
+            Self::Scatter => &["target"],
+            Self::SortRuns => &["runs"],
+            Self::SortMerge => &["merged"],
+            Self::SortEmit => &["value_bits", "values", "indices"],
+            _ => &["output"],
+        }
+    }
+}
+
 /// Sizes and strides, innermost first. There is at least one.
-type Axes = SmallVec<[(usize, isize); USUAL_RANK]>;
+type Axes = SmallVec<[(usize, isize); PADDED_RANK]>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Elements {
@@ -105,7 +120,7 @@ impl Launch {
     pub(super) fn new(template: Template, work: usize) -> Self {
         Self {
             template,
-            specialised: work >= WORTH_SPECIALISING,
+            specialised: work >= MIN_SPECIALISED_WORK,
             defines: Vec::new(),
             formula: Vec::new(),
             arguments: Vec::new(),
@@ -144,16 +159,16 @@ impl Launch {
         self.with(name, Argument::Setting(value.into() as i64))
     }
 
-    /// An operand as one row.
+    /// Passes an operand as one row.
     pub(super) fn flat<'a>(
         self,
         name: impl Into<Cow<'static, str>>,
         operand: impl Into<Option<&'a Operand>>,
     ) -> Self {
-        self.view(name.into(), operand.into(), None, USUAL_RANK)
+        self.view(name.into(), operand.into(), None, PADDED_RANK)
     }
 
-    /// An operand as rows along its last axis.
+    /// Passes an operand as rows along its last axis.
     pub(super) fn rows<'a>(
         self,
         name: &'static str,
@@ -162,21 +177,22 @@ impl Launch {
         self.view(name.into(), operand.into(), Some(1), 1)
     }
 
-    /// An operand as rows that each span its last `axes` axes.
+    /// Passes an operand as rows that each span its last `axes` axes.
     pub(super) fn lines<'a>(
         self,
         name: &'static str,
         operand: impl Into<Option<&'a Operand>>,
         axes: usize,
     ) -> Self {
-        self.view(name.into(), operand.into(), Some(axes), USUAL_RANK)
+        self.view(name.into(), operand.into(), Some(axes), PADDED_RANK)
     }
 
-    /// One row of one value.
+    /// Passes a constant, as a view whose every element has these bits.
     pub(super) fn constant(self, name: String, bits: i64) -> Self {
         let mut launch = self.flat(name, None);
         if let Some((_, Argument::View(view))) = launch.arguments.last_mut() {
-            (view.elements, view.offset) = (Elements::Constant, bits);
+            view.elements = Elements::Constant;
+            view.offset = bits;
         }
         launch
     }
@@ -208,7 +224,7 @@ impl Launch {
         }
         if !self.specialised {
             let pad = |axes: &mut Axes, rank: usize| axes.resize(axes.len().max(rank), (1, 0));
-            pad(&mut view.outer, inner_axes.map_or(1, |_| USUAL_RANK));
+            pad(&mut view.outer, inner_axes.map_or(1, |_| PADDED_RANK));
             pad(&mut view.inner, usual_inner);
         }
         self.with(name, Argument::View(Box::new(view)))

@@ -17,7 +17,7 @@ fn on_images(template: Template, input: &Operand, output: &Operand) -> Launch {
         .size("out_width", output.size_from_end(0))
 }
 
-/// With a thread for each element of the output.
+/// A launch with a thread for each element of the output.
 fn on_elements(template: Template, input: &Operand, output: &Operand) -> Launch {
     let launch = on_images(template, input, output).flat("output", output);
     launch.size("count", output.count()).threads(output.count())
@@ -36,7 +36,8 @@ fn with_windows(launch: Launch, windows: &[Window; 2]) -> Launch {
 }
 
 pub(super) fn conv(conv: &Conv) -> Result<Launch> {
-    let (output, groups) = (&conv.output, conv.groups);
+    let output = &conv.output;
+    let groups = conv.groups;
     let spread = |vector: &Operand| {
         vector
             .insert_axis(1)
@@ -44,10 +45,8 @@ pub(super) fn conv(conv: &Conv) -> Result<Launch> {
             .broadcast_to(output.shape())
     };
     let [scales, bias] = [&conv.scales, &conv.bias].map(|x| x.as_ref().map(spread).transpose());
-    let (filters, columns) = (
-        output.shape()[1] / groups,
-        output.count() / output.shape()[1],
-    );
+    let filters = output.shape()[1] / groups;
+    let columns = output.count() / output.shape()[1];
     let launch = on_images(Template::Conv, &conv.input, output);
     Ok(with_windows(launch, &conv.windows)
         .define("T", Compute::of(conv.input.dtype).dtype())

@@ -8,15 +8,15 @@ use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 use wgpu::ErrorFilter;
 
-use super::limits;
-use crate::launches::{Loss, card_is_full};
+use super::limits::{self, SizeLimits};
+use crate::launches::{DeviceLoss, out_of_device_memory};
 
 pub(super) struct Context {
     pub(super) device: Device,
     pub(super) raw: wgpu::Device,
     pub(super) queue: wgpu::Queue,
-    pub(super) loss: Arc<Loss>,
-    pub(super) max_tensor_bytes: u64,
+    pub(super) loss: Arc<DeviceLoss>,
+    pub(super) size_limits: SizeLimits,
 }
 
 impl Context {
@@ -34,21 +34,22 @@ impl Context {
         let (raw, queue) = (request.now_or_never())
             .expect("only a browser answers later")
             .map_err(|failure| error!(InvalidDevice, "it cannot be opened: {failure}"))?;
-        let loss = Arc::new(Loss::new(device, any_lost));
-        let told = loss.clone();
-        raw.set_device_lost_callback(move |_, cause| drop(told.declare(&format!("{cause:?}"))));
-        // What such a call has made is invalid, which fails the submission that uses it.
-        raw.on_uncaptured_error(Arc::new(move |failure| drop(explain(device, failure))));
+        let loss = Arc::new(DeviceLoss::new(device, any_lost));
+        let on_loss = loss.clone();
+        raw.set_device_lost_callback(move |_, cause| drop(on_loss.declare(&format!("{cause:?}"))));
+        // A call that fails outside `checked` returns an invalid object, which fails the submission
+        // that uses it. So logging is enough here.
+        raw.on_uncaptured_error(Arc::new(move |failure| drop(to_error(device, failure))));
         Ok(Self {
             device,
             raw,
             queue,
             loss,
-            max_tensor_bytes: limits::max_tensor_bytes(&adapter.limits()),
+            size_limits: SizeLimits::new(device, &adapter.limits()),
         })
     }
 
-    /// Makes calls of wgpu, which reports their failures on the side.
+    /// Runs `calls`, and returns any failure that wgpu reported through its error scopes.
     pub(super) fn checked<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         let first = self.raw.push_error_scope(ErrorFilter::Validation);
         let second = self.raw.push_error_scope(ErrorFilter::Internal);
@@ -57,7 +58,7 @@ impl Context {
         let failures = [third, second, first].map(|scope| scope.pop().now_or_never().flatten());
         self.loss.check()?;
         match failures.into_iter().flatten().next() {
-            Some(failure) => Err(explain(self.device, failure)),
+            Some(failure) => Err(to_error(self.device, failure)),
             None => Ok(made),
         }
     }
@@ -73,7 +74,7 @@ impl Context {
         buffer.map_err(|error| error.with_figure("wanted_bytes", size))
     }
 
-    /// Until all that has been submitted is done.
+    /// Waits for all submitted work.
     pub(super) fn wait(&self) -> Result<()> {
         // `wgpu::Device::poll` would panic at the loss of the GPU.
         let core = self.raw.as_core().expect("this is not a browser");
@@ -85,9 +86,9 @@ impl Context {
     }
 }
 
-fn explain(device: Device, failure: wgpu::Error) -> Error {
+fn to_error(device: Device, failure: wgpu::Error) -> Error {
     if let wgpu::Error::OutOfMemory { .. } = failure {
-        return card_is_full(device);
+        return out_of_device_memory(device);
     }
     tracing::error!(%device, failure = failure.to_string(), "wgpu refused a call");
     error!(

@@ -6,9 +6,9 @@ use bytemuck::Pod;
 use tenside_core::error::{Result, bail, ensure, error};
 use tenside_core::tensor::Shape;
 
-use super::entry::check_within;
-use super::section::Section;
-use super::{Charge, MAX_HEADER_BYTES, file_error, shape_from};
+use crate::entry::check_within;
+use crate::files::Section;
+use crate::{Charge, MAX_HEADER_BYTES, file_error, shape_from};
 
 pub(super) const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -18,7 +18,7 @@ const MAX_NUMBER_JSON_BYTES: usize = 32;
 /// JSON spells a control character as `\u0001`.
 const MAX_JSON_BYTES_PER_BYTE: usize = 6;
 
-/// Never allocates for more than the file has.
+/// Checks each length against the file's size before it allocates.
 pub(super) struct HeaderReader {
     reader: BufReader<Section>,
     pub(super) position: u64,
@@ -86,7 +86,7 @@ impl HeaderReader {
         Ok(text)
     }
 
-    /// Outermost first, where the file has the innermost first.
+    /// Reads a shape. The file lists the innermost size first, so the order is reversed.
     pub(super) fn shape(&mut self) -> Result<Shape> {
         let rank = self.number::<u32>()? as usize;
         Shape::check_rank(rank)?;
@@ -94,13 +94,13 @@ impl HeaderReader {
         shape_from(sizes.into_iter().rev())
     }
 
-    /// A string as itself, and anything else as JSON.
+    /// Reads a metadata value: a string as it is, and anything else as JSON.
     pub(super) fn value(&mut self, charge: &mut Charge) -> Result<String> {
         let kind = self.number()?;
         if kind == STRING {
             return self.string(charge);
         }
-        let mut working = charge.another();
+        let mut working = charge.sibling();
         let mut json = Vec::new();
         self.append_json(kind, 0, &mut json, &mut working)?;
         let json = str::from_utf8(&json).map_err(|_| error!(Internal, "JSON is not UTF-8"))?;

@@ -1,5 +1,5 @@
-//! Commands that wait to be submitted, and the mapped memory through which they exchange bytes with
-//! the host. wgpu has such memory of its own, but takes a want of it for the loss of the GPU.
+//! Records commands, and stages their transfers in mapped buffers. wgpu's own staging is not used,
+//! because wgpu treats a failure to allocate it as the loss of the GPU.
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
@@ -8,17 +8,19 @@ use std::time::Duration;
 use tenside_core::error::{Error, Result, error};
 use wgpu::{BufferUsages as Usage, MapMode};
 
+use super::compiler::Pipeline;
 use super::context::Context;
 
-/// What one submission can take to the GPU or bring back: a `fetch` of the default size, with a report.
+/// The most that one submission uploads or downloads: a `fetch` of the default size, plus an index
+/// report.
 const STAGE_BYTES: usize = (4 << 20) + 256;
 /// Enough for the arguments of some two thousand launches.
 const ARGUMENT_BYTES: usize = 1 << 20;
-/// The most that an adapter may ask of a uniform binding's offset.
+/// The strictest alignment that an adapter may require of a uniform binding's offset.
 const ARGUMENT_ALIGNMENT: usize = 256;
 /// Copies are of whole words.
 pub(super) const WORD: usize = 4;
-/// The least that every adapter allows along one side of a grid.
+/// Every adapter allows this many workgroups along one side of a grid.
 const GRID_WIDTH: u32 = 65_535;
 
 #[derive(Default)]
@@ -27,33 +29,33 @@ struct Commands {
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
     arguments: Vec<u8>,
-    /// How much of each stage they use.
+    /// How many bytes of the upload and the download stage the commands use.
     written: usize,
     read: usize,
 }
 
-/// After an error, a lane must not be used again.
-pub(super) struct Lane {
+/// A recorder must not be used again after an error.
+pub(super) struct Recorder {
     context: Arc<Context>,
     commands: Commands,
     /// Mapped between submissions. The arguments follow the bytes that are written.
-    outward: wgpu::Buffer,
-    inward: wgpu::Buffer,
+    upload_stage: wgpu::Buffer,
+    download_stage: wgpu::Buffer,
     arguments: wgpu::Buffer,
     /// Where launches leave an index that is out of range.
     pub(super) report: wgpu::Buffer,
 }
 
-impl Lane {
+impl Recorder {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
         let buffer = |size: usize, usage| context.buffer(size as u64, usage);
         Ok(Self {
             commands: Commands::default(),
-            outward: buffer(
+            upload_stage: buffer(
                 STAGE_BYTES + ARGUMENT_BYTES,
                 Usage::MAP_WRITE | Usage::COPY_SRC,
             )?,
-            inward: buffer(STAGE_BYTES, Usage::MAP_READ | Usage::COPY_DST)?,
+            download_stage: buffer(STAGE_BYTES, Usage::MAP_READ | Usage::COPY_DST)?,
             arguments: buffer(ARGUMENT_BYTES, Usage::UNIFORM | Usage::COPY_DST)?,
             report: buffer(32, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST)?,
             context,
@@ -70,7 +72,8 @@ impl Lane {
         self.encoder().clear_buffer(&report, 0, None);
     }
 
-    /// `offset` is at the start of a word. The rest of the last word becomes unknown.
+    /// Records an upload. `offset` is a multiple of [`WORD`]. The rest of the last word becomes
+    /// unspecified.
     pub(super) fn write(
         &mut self,
         to: &wgpu::Buffer,
@@ -81,14 +84,12 @@ impl Lane {
             if self.commands.written == STAGE_BYTES {
                 self.submit(Vec::new())?;
             }
-            let (start, piece);
-            start = self.commands.written;
+            let start = self.commands.written;
+            let piece;
             (piece, bytes) = bytes.split_at(bytes.len().min(STAGE_BYTES - start));
             self.commands.written += self.stage(start, piece)?;
-            let (from, size) = (
-                self.outward.clone(),
-                piece.len().next_multiple_of(WORD) as u64,
-            );
+            let from = self.upload_stage.clone();
+            let size = piece.len().next_multiple_of(WORD) as u64;
             self.encoder()
                 .copy_buffer_to_buffer(&from, start as u64, to, offset as u64, size);
             offset += piece.len();
@@ -99,7 +100,7 @@ impl Lane {
     /// `buffers` are bound after the arguments, in order.
     pub(super) fn dispatch(
         &mut self,
-        pipeline: &super::Pipeline,
+        pipeline: &Pipeline,
         arguments: &[u8],
         buffers: &[&wgpu::Buffer],
         blocks: u32,
@@ -138,25 +139,25 @@ impl Lane {
         Ok(())
     }
 
-    /// Fills each slice from its buffer and offset, and leaves nothing to do. It waits once for as
-    /// much as the stage holds.
+    /// Runs all recorded work, and fills each slice from its buffer and offset. It waits once for
+    /// each [`STAGE_BYTES`] that it reads.
     pub(super) fn finish<'a>(
         &mut self,
         reads: impl Iterator<Item = (&'a wgpu::Buffer, usize, &'a mut [u8])>,
     ) -> Result<()> {
-        let (mut pieces, stage) = (Vec::new(), self.inward.clone());
+        let mut pieces = Vec::new();
+        let stage = self.download_stage.clone();
         for (from, mut offset, mut rest) in reads {
             while !rest.is_empty() {
                 if self.commands.read == STAGE_BYTES {
                     self.submit(std::mem::take(&mut pieces))?;
                 }
-                let (start, skipped, piece);
-                (start, skipped) = (self.commands.read, offset % WORD);
+                let start = self.commands.read;
+                let skipped = offset % WORD;
+                let piece;
                 (piece, rest) = rest.split_at_mut(rest.len().min(STAGE_BYTES - start - skipped));
-                let (first, size) = (
-                    offset - skipped,
-                    (skipped + piece.len()).next_multiple_of(WORD),
-                );
+                let first = offset - skipped;
+                let size = (skipped + piece.len()).next_multiple_of(WORD);
                 self.encoder().copy_buffer_to_buffer(
                     from,
                     first as u64,
@@ -172,23 +173,25 @@ impl Lane {
         self.submit(pieces)
     }
 
-    /// Ends the pass, if one is open.
+    /// The command encoder. Ends the compute pass, if one is open.
     fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
         self.commands.pass = None;
         let new = || self.context.raw.create_command_encoder(&Default::default());
         self.commands.encoder.get_or_insert_with(new)
     }
 
-    /// Gives the room that the bytes take.
+    /// Copies bytes into the upload stage, and returns their padded length.
     fn stage(&self, start: usize, bytes: &[u8]) -> Result<usize> {
-        let room = bytes.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
-        let view = self.outward.get_mapped_range_mut(span(start, room));
+        let padded_len = bytes.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
+        let view = self
+            .upload_stage
+            .get_mapped_range_mut(span(start, padded_len));
         let mut view = view.map_err(|failure| self.unmapped(failure))?;
         view.slice(..bytes.len()).copy_from_slice(bytes);
-        Ok(room)
+        Ok(padded_len)
     }
 
-    /// Waits too, and then fills each piece from its place in the inward stage.
+    /// Submits the commands and waits. Then fills each piece from its offset in the download stage.
     fn submit(&mut self, pieces: Vec<(usize, &mut [u8])>) -> Result<()> {
         self.commands.pass = None;
         let Commands {
@@ -205,7 +208,7 @@ impl Lane {
         if !arguments.is_empty() {
             let size = self.stage(STAGE_BYTES, &arguments)? as u64;
             opening.copy_buffer_to_buffer(
-                &self.outward,
+                &self.upload_stage,
                 STAGE_BYTES as u64,
                 &self.arguments,
                 0,
@@ -213,7 +216,7 @@ impl Lane {
             );
         }
         context.checked(|| {
-            self.outward.unmap();
+            self.upload_stage.unmap();
             context.queue.submit([opening.finish(), encoder.finish()])
         })?;
 
@@ -223,13 +226,17 @@ impl Lane {
             buffer.map_async(mode, range, move |outcome| drop(sender.send(outcome)));
         };
         let read = span(0, read.next_multiple_of(wgpu::MAP_ALIGNMENT as usize));
-        map(&self.outward, MapMode::Write, 0..self.outward.size());
+        map(
+            &self.upload_stage,
+            MapMode::Write,
+            0..self.upload_stage.size(),
+        );
         if !pieces.is_empty() {
-            map(&self.inward, MapMode::Read, read.clone());
+            map(&self.download_stage, MapMode::Read, read.clone());
         }
         drop(sender);
         context.wait()?;
-        // Whichever thread sees the work done calls back, so it may not have happened yet.
+        // The callbacks run on whichever thread sees the work finish, so they may not have run yet.
         loop {
             match mapped.recv_timeout(Duration::from_millis(10)) {
                 Ok(outcome) => outcome.map_err(|failure| self.unmapped(failure))?,
@@ -239,13 +246,13 @@ impl Lane {
         }
 
         if !pieces.is_empty() {
-            let view = self.inward.get_mapped_range(read);
+            let view = self.download_stage.get_mapped_range(read);
             let view = view.map_err(|failure| self.unmapped(failure))?;
             for (start, piece) in pieces {
                 piece.copy_from_slice(&view[start..][..piece.len()]);
             }
             drop(view);
-            self.inward.unmap();
+            self.download_stage.unmap();
         }
         Ok(())
     }

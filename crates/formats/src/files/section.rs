@@ -1,4 +1,4 @@
-//! A reader of a file that has a position of its own, so that many can share the file.
+//! Readers that each have their own position, so that many can share one file.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -11,7 +11,7 @@ pub trait Source: Send + Sync {
     /// Reads some bytes from `offset` on. It reads none only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
 
-    /// Says that a range will be read, after those that were announced before it.
+    /// A hint that a range will be read, after the ranges of earlier hints.
     fn will_read(&self, _range: Range<u64>) {}
 
     /// The file, if it is on this machine.
@@ -19,7 +19,8 @@ pub trait Source: Send + Sync {
         None
     }
 
-    /// Whether the file has been written to since it was opened. A caller checks its own files.
+    /// Whether the file has been written to since it was opened. For a file that a client serves,
+    /// the client checks this itself.
     fn has_changed(&self) -> io::Result<bool> {
         Ok(false)
     }
@@ -40,17 +41,18 @@ impl Source for LocalFile {
     }
 
     fn has_changed(&self) -> io::Result<bool> {
-        let (before, now) = (&self.when_opened, self.file.metadata()?);
+        let before = &self.when_opened;
+        let now = self.file.metadata()?;
         Ok(now.len() != before.len() || now.modified()? != before.modified()?)
     }
 }
 
 #[derive(Clone)]
 pub struct Section {
-    pub(super) source: Arc<dyn Source>,
-    /// Of the whole file, when it was opened.
-    pub(super) len: u64,
-    pub(super) position: u64,
+    pub(crate) source: Arc<dyn Source>,
+    /// The length of the whole file when it was opened.
+    pub(crate) len: u64,
+    pub(crate) position: u64,
 }
 
 impl Section {
@@ -68,7 +70,7 @@ impl Section {
         Ok(Self::new(Arc::new(LocalFile { file, when_opened }), len))
     }
 
-    pub(super) fn at(&self, position: u64) -> Self {
+    pub(crate) fn at(&self, position: u64) -> Self {
         Self {
             position,
             ..self.clone()
