@@ -73,7 +73,7 @@ pub(crate) enum ArgumentType {
         given_as: DType,
         shape: Shape,
     },
-    IntSize(i64, Device),
+    IntSize(i128, Device),
     /// The bits of an f64.
     FloatSize(u64, Device),
     Unbound,
@@ -90,7 +90,7 @@ impl ArgumentType {
                 given_as: literal.given_as,
                 shape: literal.shape.clone(),
             },
-            Argument::Size(Scalar::Int(size), device) => Self::IntSize(size as i64, device),
+            Argument::Size(Scalar::Int(size), device) => Self::IntSize(size, device),
             Argument::Size(Scalar::Float(size), device) => Self::FloatSize(size.to_bits(), device),
             Argument::Unbound => Self::Unbound,
         }

@@ -273,10 +273,11 @@ impl Evaluation {
     }
 }
 
-/// The bytes are those of an i64 or an f64.
+/// The bytes are those of an i64, a u64 or an f64.
 fn number_from(bytes: &[u8], dtype: DType) -> Scalar {
     match dtype {
         DType::I64 => Scalar::Int(bytemuck::pod_read_unaligned::<i64>(bytes).into()),
+        DType::U64 => Scalar::Int(bytemuck::pod_read_unaligned::<u64>(bytes).into()),
         _ => Scalar::Float(bytemuck::pod_read_unaligned(bytes)),
     }
 }

@@ -78,8 +78,16 @@ def test_a_program_shows_its_steps_as_text(tenside, s):
     lines = tenside.text("show", "shared/search").splitlines()
     assert lines[2:4] == ["parameters  q", "results     values, indices"]
     product = lines[5].split()[1]
+    label = lines[5].partition("  # ")[2]
+    assert label.startswith("test_show.py:")
     assert lines[5:] == [
-        rf"0  {product} = matmul(q, shared/\u{{1b}}[2J)",
-        f"1  values, indices = top_k({product})",
+        rf"0  {product} = matmul(q, shared/\u{{1b}}[2J)  # {label}",
+        f"1  values, indices = top_k({product})  # {label}",
     ]
     assert tenside.json("show", "shared/search")["steps"][1]["topK"]["k"] == "3"
+
+
+def test_a_program_shows_its_types_and_its_optimised_graph(tenside, s):
+    s.program(lambda x: ts.exp(x) + ts.exp(x), "shared/p", types={"x": "f32[rows, 4]"})
+    assert "parameters  x: f32[rows, 4]" in tenside.text("show", "shared/p")
+    assert tenside.text("show", "shared/p", "--graph").count("function=Exp") == 1

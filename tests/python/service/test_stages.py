@@ -33,6 +33,11 @@ def test_any_other_tensor_is_refused_at_its_step(session, stop, reason, naming):
     assert caught.value.details().startswith("step 0 (slice)")
 
 
+def test_a_large_u64_is_read_exactly(session):
+    [size] = session.fetch([step("to_size", "y", input="n")], {"n": np.uint64(2**53 + 1)})
+    assert size.item() == 2**53 + 1
+
+
 def test_a_failure_in_a_later_stage_changes_nothing(session):
     session.upload("old", X)
     held = session_bytes(session)

@@ -42,12 +42,14 @@ impl Pool {
         Ok(Buffer::pooled(self.free_list.lease(len)?, len))
     }
 
-    /// Maps a file of a volume that the operator has marked `mmap`. Pass no other file: nothing in
-    /// this process can stop another from changing a file while it is mapped.
+    /// Maps a file, and counts it in [`Self::mapped_bytes`].
+    ///
+    /// # Safety
+    ///
+    /// Nothing may change the file or cut it short while it is mapped.
     #[allow(unsafe_code)]
-    pub fn map(&self, file: &File) -> std::io::Result<Arc<MappedFile>> {
-        // SAFETY: marking a volume `mmap` is the operator's promise that its files are never
-        // changed or cut short in place, and the server never writes to such a volume.
+    pub unsafe fn map(&self, file: &File) -> std::io::Result<Arc<MappedFile>> {
+        // SAFETY: as the caller promises.
         unsafe { MappedFile::new(file, self.mapped_bytes.clone()) }.map(Arc::new)
     }
 

@@ -1,7 +1,7 @@
 //! Sizes: numbers that are known when a plan is made, so that shapes can depend on them.
 
 use tenside_core::error::{Result, bail, ensure, error};
-use tenside_core::kernel::{BinaryFn, Operand, Scalar};
+use tenside_core::kernel::{BinaryFn, Compute, Operand, Scalar};
 use tenside_core::tensor::{DType, Layout, Shape};
 
 use super::fields::{debug_fields, fields};
@@ -49,8 +49,10 @@ fields! {
 impl Operation for ToSize {
     fn lower(&self, cx: &mut Lowering) -> Result<Lowered> {
         let number = match cx.size(self.input) {
-            Some(whole @ Scalar::Int(_)) => return Ok(Lowered::size(cx, whole)),
-            Some(Scalar::Float(number)) => number,
+            Some(Scalar::Int(whole)) if i64::try_from(whole).is_ok() => {
+                return Ok(Lowered::size(cx, Scalar::Int(whole)));
+            }
+            Some(number) => number.to_f64(),
             None => bail!(Internal, "the tensor was not read in an earlier stage"),
         };
         let rounded = match self.rounding {
@@ -75,7 +77,7 @@ impl Operation for ToSize {
 }
 
 fields! {
-    /// The one element of a tensor, as an i64 or an f64, which becomes a size in later stages.
+    /// The one element of a tensor, as an i64, a u64 or an f64, which becomes a size in later stages.
     pub struct ReadNumber {
         pub input: Value,
     }
@@ -90,9 +92,11 @@ impl Operation for ReadNumber {
             "a size is one number, not {}",
             x.count()
         );
-        // As an i64, a u64 could wrap.
-        let is_real = x.dtype.is_float() || x.dtype == DType::U64;
-        let number = cx.copy_as(x, if is_real { DType::F64 } else { DType::I64 })?;
+        let dtype = match Compute::of(x.dtype) {
+            Compute::F32 => DType::F64,
+            wide => wide.dtype(),
+        };
+        let number = cx.copy_as(x, dtype)?;
         Ok(number.view(Layout::contiguous(Shape::default())))
     }
 }

@@ -85,11 +85,15 @@ impl<O: Origin> Reader<O> {
         })
     }
 
+    /// The file is one that [`Self::place_to_map`] gave.
+    #[allow(unsafe_code)]
     fn map(&self, file: &File, start: u64, entry: &Entry, budget: &Arc<Budget>) -> Result<Storage> {
         let mut mappings = self.mappings.lock();
         let mapping = match mappings.get(&file.as_raw_fd()) {
             Some(mapping) => mapping.clone(),
-            None => self.call.engine.pool.map(file).map_err(file_error)?,
+            // SAFETY: the volume is marked `mmap`, which is the operator's promise that its files
+            // never change, and the server never writes to such a volume.
+            None => unsafe { self.call.engine.pool.map(file) }.map_err(file_error)?,
         };
         let start = start as usize;
         let buffer = Buffer::mapped(&mapping, start..start + entry.size_bytes());
