@@ -83,7 +83,7 @@ from tenside._errors import (
     Unavailable,
     Unimplemented,
 )
-from tenside._indexing import scatter, slice_update, take, take_along_axis
+from tenside._indexing import nonzero, scatter, slice_update, take, take_along_axis
 from tenside._manipulation import (
     as_strided,
     astype,
@@ -107,7 +107,7 @@ from tenside._manipulation import (
     unflatten,
 )
 from tenside._matmul import matmul, quantize_rows
-from tenside._program import Program, StepTime
+from tenside._program import Program, RunResult, StepTime
 from tenside._reduction import (
     all,
     any,
@@ -122,10 +122,12 @@ from tenside._reduction import (
     sort,
     sum,
     top_k,
+    unique,
     var,
     vector_norm,
 )
 from tenside._session import Session, Weights
+from tenside._sizes import to_size
 from tenside._tensor import Tensor
 
 __version__ = "0.1.0"
@@ -146,6 +148,7 @@ __all__ = [
     "PermissionDenied",
     "Program",
     "ResourceExhausted",
+    "RunResult",
     "Session",
     "StepTime",
     "Tensor",
@@ -211,6 +214,7 @@ __all__ = [
     "multiply",
     "negative",
     "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
@@ -242,10 +246,12 @@ __all__ = [
     "tanh",
     "tile",
     "to_device",
+    "to_size",
     "top_k",
     "tril",
     "triu",
     "unflatten",
+    "unique",
     "var",
     "vector_norm",
     "where",

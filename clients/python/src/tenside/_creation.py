@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tenside._arrays import as_array
 from tenside._dtypes import DtypeLike
-from tenside._errors import InvalidArgument, TraceError
-from tenside._manipulation import astype, concat, tile, to_device
-from tenside._placeholders import TracedDtype, TracedSize, linear_terms
+from tenside._errors import InvalidArgument
+from tenside._graph import is_tracing
+from tenside._manipulation import astype, to_device
+from tenside._placeholders import TracedDtype, TracedSize, is_dynamic
 from tenside._session import Session
+from tenside._sizes import to_size
 from tenside._steps import as_number
 from tenside._tensor import (
     Operand,
+    Size,
     SupportsDLPack,
     Tensor,
     apply_op,
@@ -26,7 +29,7 @@ from tenside._tensor import (
     single_rpc,
 )
 
-Shape: TypeAlias = "int | Sequence[int]"
+Shape: TypeAlias = "Size | Sequence[Size]"
 
 
 @single_rpc
@@ -39,8 +42,8 @@ def asarray(
     session: Session | None = None,
 ) -> Tensor:
     """Converts an array, a number or nested lists to a tensor. Python floats become f32."""
-    if isinstance(obj, Tensor):
-        x = _place(obj, None, session)
+    if is_dynamic(obj):
+        x = _place(current_graph().as_value(obj), None, session)
         x = x if device is None else to_device(x, device)
     else:
         array = as_array(obj, "f64" if isinstance(dtype, TracedDtype) else dtype)
@@ -122,9 +125,9 @@ def ones_like(
 
 
 def arange(
-    start: float,
+    start: float | Tensor,
     /,
-    stop: float | None = None,
+    stop: float | Tensor | None = None,
     step: float = 1,
     *,
     dtype: DtypeLike | None = None,
@@ -135,14 +138,12 @@ def arange(
 
     The default dtype is i64, or f32 if any of the three is a float.
 
-    The bounds may be traced sizes, if the distance between them is a sum of axis lengths plus an
-    integer, as in `arange(cache.shape[1], cache.shape[1] + new.shape[1])`.
+    A bound may be a traced size or a tensor with one element, which must be whole.
     """
     if stop is None:
         start, stop = 0, start
-    if isinstance(start, TracedSize) or isinstance(stop, TracedSize):
-        values = _place(_traced_arange(start, stop, operator.index(step)), device, session)
-        return values if dtype is None else _cast_range_checked(values, dtype, start, step)
+    if is_tracing():
+        start, stop = _traced_bounds(start, stop)
     if dtype is None and any(isinstance(as_number(x), float) for x in (start, stop, step)):
         dtype = "f32"
     return _create("arange", dtype, device, session, start=start, stop=stop, step=step)
@@ -162,41 +163,20 @@ def _cast_range_checked(
     return apply_op("clip", input=astype(values, dtype), min=low, max=high)
 
 
-def _traced_arange(start: TracedSize | float, stop: TracedSize | float, step: int) -> Tensor:
-    """Records an `arange` in which at least one bound is a traced size."""
-    terms = linear_terms(stop - start if step > 0 else start - stop) or {}
-    axes = [(axis, count) for axis, count in terms.items() if axis and count]
-    if not terms or any(count < 0 for _, count in axes):
-        raise TraceError(
-            "the distance between arange's traced bounds must be a sum of axis lengths plus an "
-            "integer, because the server can take a result's length only from an axis"
-        )
-    constant = terms.get(None, 0)
-    ranges = [
-        apply_op("arange", length={"input": axis.tensor, "axis": axis.index}) for axis, _ in axes
-    ]
-    if [count for _, count in axes] == [1] and constant == 0:
-        offsets = ranges[0]
-    else:
-        # The length must come from an axis, so build a vector of that length. Its values are
-        # never read.
-        pieces = [tile(indices, [count]) for indices, (_, count) in zip(ranges, axes, strict=True)]
-        scalar = next(x.value for x in (stop, start) if isinstance(x, TracedSize))
-        pieces.append(apply_op("broadcast_to", input=scalar, shape=[max(constant, 0)]))
-        vector = concat(pieces)[: constant if constant < 0 else None]
-        offsets = apply_op("arange", length={"input": vector, "axis": 0})
-    if abs(step) != 1:
-        offsets = offsets[:: abs(step)]
-    if step < 0:
-        return apply_op("subtract", a=start, b=offsets)
-    return offsets if as_number(start) == 0 else apply_op("add", a=offsets, b=start)
+def _traced_bounds(start: Any, stop: Any) -> tuple[Any, Any]:
+    """Converts the bounds of a traced `arange` to numbers and sizes."""
+    start, stop = (to_size(x) if isinstance(x, Tensor) else x for x in (start, stop))
+    if isinstance(start, TracedSize) and isinstance(stop, TracedSize):
+        # The result belongs on the device of `stop`, but a step runs on that of its first size.
+        start = stop * 0 + start
+    return start, stop
 
 
 def linspace(
     start: float,
     stop: float,
     /,
-    num: int,
+    num: Size,
     *,
     dtype: DtypeLike | None = None,
     device: str | None = None,
@@ -209,8 +189,8 @@ def linspace(
 
 
 def eye(
-    n_rows: int,
-    n_cols: int | None = None,
+    n_rows: Size,
+    n_cols: Size | None = None,
     /,
     *,
     k: int = 0,

@@ -124,6 +124,11 @@ def to_numpy(dtype: Dtype) -> np.dtype[Any]:
     return _LITTLE_ENDIAN_DTYPES[dtype]
 
 
+def is_numpy_number(dtype: Dtype) -> bool:
+    """Whether `dtype` is an integer or a float that NumPy has a type for."""
+    return dtype is not Dtype.bool and dtype in _LITTLE_ENDIAN_DTYPES
+
+
 def to_wire(dtype: DtypeLike) -> str:
     """The name of the dtype's value in the protobuf enum."""
     return _WIRE_NAMES[as_dtype(dtype)]

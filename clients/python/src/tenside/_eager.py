@@ -27,7 +27,7 @@ def run_graph(graph: Graph[V], results: Sequence[V]) -> list[V]:
     try:
         response = run_on_device_of(operands, session, request, serialized.input_data)
     except InvalidArgument as error:
-        raise clarify_step_error(error, lambda: serialized.steps) from None
+        raise clarify_step_error(error, lambda _: serialized.steps) from None
     handles = response.tensors
     return [graph.value_type._from_handle(session, handles[name]) for name in named_results]
 

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any, overload
+
 import numpy as np
 
+from tenside._placeholders import TracedSize
+from tenside._steps import as_number
 from tenside._tensor import (
     Operand,
     Tensor,
@@ -148,14 +154,40 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     return apply_op("pow", a=x1, b=x2)
 
 
-def maximum(x1: Operand, x2: Operand, /) -> Tensor:
-    """The larger of `x1` and `x2`, or NaN if either is NaN."""
-    return apply_op("maximum", a=x1, b=x2)
+@overload
+def maximum(x1: int, x2: int, /) -> int: ...
+@overload
+def maximum(x1: float, x2: float, /) -> float: ...
+@overload
+def maximum(x1: Operand, x2: Operand, /) -> Tensor: ...
+def maximum(x1: Operand, x2: Operand, /) -> Any:
+    """The larger of `x1` and `x2`, or NaN if either is NaN. Two sizes give a size."""
+    return _extreme("maximum", max, x1, x2)
 
 
-def minimum(x1: Operand, x2: Operand, /) -> Tensor:
-    """The smaller of `x1` and `x2`, or NaN if either is NaN."""
-    return apply_op("minimum", a=x1, b=x2)
+@overload
+def minimum(x1: int, x2: int, /) -> int: ...
+@overload
+def minimum(x1: float, x2: float, /) -> float: ...
+@overload
+def minimum(x1: Operand, x2: Operand, /) -> Tensor: ...
+def minimum(x1: Operand, x2: Operand, /) -> Any:
+    """The smaller of `x1` and `x2`, or NaN if either is NaN. Two sizes give a size."""
+    return _extreme("minimum", min, x1, x2)
+
+
+def _extreme(op: str, choose: Callable[[float, float], float], x1: Any, x2: Any) -> Any:
+    """Applies `maximum` or `minimum`, so that code on sizes is the same in and out of a trace."""
+    a, b = (x if isinstance(x, TracedSize) else as_number(x) for x in (x1, x2))
+    if a is None or b is None:
+        return apply_op(op, a=x1, b=x2)
+    if isinstance(a, TracedSize):
+        return a.combine(op, a, b)
+    if isinstance(b, TracedSize):
+        return b.combine(op, a, b)
+    if isinstance(a, int) and isinstance(b, int):
+        return choose(a, b)
+    return math.nan if math.isnan(a) or math.isnan(b) else float(choose(a, b))
 
 
 def equal(x1: Operand, x2: Operand, /) -> Tensor:

@@ -15,9 +15,12 @@ from typing import Any, Generic, cast
 
 from tenside._arrays import HostTensor, as_array, encode_array
 from tenside._errors import TraceError
+from tenside._labels import caller_label
+from tenside._placeholders import TracedSize
 from tenside._session_core import SessionCore
 from tenside._value import V, Value
 from tenside.v1.step_pb2 import Step
+from tenside.v1.tensor_pb2 import TensorType
 
 
 @dataclasses.dataclass
@@ -27,10 +30,13 @@ class _Node:
     op: str
     fields: dict[str, Any]
     outputs: Sequence[Value]
+    label: str
+    # The program that a `call` step runs.
+    callee: object = None
 
     def to_step(self, name_of: Callable[[Value], str]) -> Step:
         op: dict[str, Any] = {self.op: _with_names(self.fields, name_of)}
-        return Step(outputs=[name_of(output) for output in self.outputs], **op)
+        return Step(outputs=[name_of(output) for output in self.outputs], label=self.label, **op)
 
 
 @dataclasses.dataclass
@@ -44,6 +50,8 @@ class SerializedGraph:
     input_data: dict[str, HostTensor]
     # The tensors on the server that the steps read.
     stored_tensors: list[Value]
+    # The programs that the steps call.
+    callees: list[object]
 
 
 class Graph(Generic[V]):
@@ -67,7 +75,7 @@ class Graph(Generic[V]):
         self._input_names: dict[Value, str] = {}
         self._input_data: dict[Value, HostTensor] = {}
         self._constants: dict[tuple[Any, ...], V] = {}
-        self._labels: dict[Value, str] = {}
+        self._name_prefixes: dict[Value, str] = {}
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -82,17 +90,20 @@ class Graph(Generic[V]):
             active_graph.reset(token)
             self._clear()
 
-    def add_input(self, name: str) -> V:
+    def add_input(self, name: str, declared_type: TensorType | None = None) -> V:
         """Adds an input. It is called `name`, unless that would shadow a tensor that is read."""
-        value = self.value_type._symbolic(self)
+        value = self.value_type._symbolic(self, declared_type)
         self._input_names[value] = name
         return value
 
     def as_value(self, operand: object) -> V:
         """Returns a tensor unchanged, and adds an array, a list or a number to the graph.
 
-        That becomes an input of an eager graph, and an embedded constant of a traced one.
+        That becomes an input of an eager graph, and an embedded constant of a traced one. A traced
+        size gives the scalar that holds it.
         """
+        if isinstance(operand, TracedSize):
+            operand = operand.value
         if isinstance(operand, Value):
             if operand._graph not in (None, self):
                 raise TraceError("a traced tensor was used outside the program that made it")
@@ -108,19 +119,25 @@ class Graph(Generic[V]):
             self._constants[key] = self.add_node("create", fields, 1)[0]
         return self._constants[key]
 
-    def add_node(self, op: str, fields: dict[str, Any], output_count: int) -> list[V]:
+    def add_node(
+        self, op: str, fields: dict[str, Any], output_count: int, callee: object = None
+    ) -> list[V]:
         """Records a step and returns its outputs. `fields` has values where the step has names."""
         outputs = [self.value_type._symbolic(self) for _ in range(output_count)]
-        node = _Node(op, fields, outputs)
+        node = _Node(op, fields, outputs, self._label(), callee)
         if self.tracing:
             # Build the step once now, so that a bad attribute raises at the line that passed it.
             node.to_step(lambda _: "")
         self._nodes.append(node)
         return outputs
 
-    def label(self, value: Value, label: str) -> None:
-        """Makes an intermediate value's name start with `label`, for use in error messages."""
-        self._labels[value] = label
+    def _label(self) -> str:
+        """An eager step needs no label, since its error is raised at the line that made it."""
+        return caller_label() if self.tracing else ""
+
+    def set_name_prefix(self, value: Value, prefix: str) -> None:
+        """Makes an intermediate value's name start with `prefix`, for use in error messages."""
+        self._name_prefixes[value] = prefix
 
     def serialize(self, results: Mapping[str, Value]) -> SerializedGraph:
         """Returns the steps that `results` depend on. No name in them shadows a tensor in use."""
@@ -133,7 +150,7 @@ class Graph(Generic[V]):
         nodes.reverse()
 
         stored_tensors = [value for value in needed if value._graph is None]
-        names = _NameTable(stored_tensors, self._labels)
+        names = _NameTable(stored_tensors, self._name_prefixes)
         input_names = [names.assign_unique(x, name) for x, name in self._input_names.items()]
         # A result cannot take its name directly if its value is already named or the name is taken.
         # It then goes through two views (slices without ranges) at the end: to a temporary, and to
@@ -147,11 +164,12 @@ class Graph(Generic[V]):
                 temporary = Value._symbolic(self)
                 result = Value._symbolic(self)
                 names.assign(result, name)
-                to_temporaries.append(_Node("slice", {"input": value}, [temporary]))
-                to_results.append(_Node("slice", {"input": temporary}, [result]))
+                to_temporaries.append(_Node("slice", {"input": value}, [temporary], self._label()))
+                to_results.append(_Node("slice", {"input": temporary}, [result], self._label()))
         steps = [node.to_step(names.name_of) for node in nodes + to_temporaries + to_results]
         input_data = {names.name_of(value): data for value, data in self._input_data.items()}
-        return SerializedGraph(steps, input_names, input_data, stored_tensors)
+        callees = [node.callee for node in nodes if node.callee is not None]
+        return SerializedGraph(steps, input_names, input_data, stored_tensors, callees)
 
 
 # The graph in which this thread's ops are being recorded, if any.
@@ -167,8 +185,8 @@ def is_tracing() -> bool:
 class _NameTable:
     """Assigns a name to each value of a graph."""
 
-    def __init__(self, stored_tensors: list[Value], labels: Mapping[Value, str]) -> None:
-        self._labels = labels
+    def __init__(self, stored_tensors: list[Value], prefixes: Mapping[Value, str]) -> None:
+        self._prefixes = prefixes
         self._names = {tensor: tensor._name for tensor in stored_tensors}
         self._taken = set(self._names.values())
 
@@ -190,7 +208,7 @@ class _NameTable:
 
     def name_of(self, value: Value) -> str:
         """Returns the name of `value`, and makes one up if it has none yet."""
-        prefix = f"{self._labels[value]}:" if value in self._labels else "t"
+        prefix = f"{self._prefixes[value]}:" if value in self._prefixes else "t"
         return self._names.get(value) or self.assign_unique(value, f"{prefix}{len(self._names)}")
 
 

@@ -6,6 +6,7 @@ import operator
 from typing import Literal
 
 from tenside._dtypes import DtypeLike
+from tenside._errors import reject_if_set
 from tenside._manipulation import require_rank
 from tenside._subscripts import as_indices, slice_update_ranges
 from tenside._tensor import (
@@ -33,6 +34,12 @@ def take(
 def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
     """Picks elements along `axis` by `indices`, which has the rank of `x`."""
     return apply_op("take_along_axis", input=x, indices=indices, axis=operator.index(axis))
+
+
+def nonzero(x: Operand, /, *, as_tuple: bool = False) -> Tensor:
+    """The indices of the non-zero elements, as `torch.nonzero` gives them: i64[count, rank]."""
+    reject_if_set(as_tuple=as_tuple)
+    return apply_op("nonzero", input=x)
 
 
 def scatter(

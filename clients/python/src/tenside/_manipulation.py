@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from tenside._dtypes import DtypeLike
 from tenside._errors import InvalidArgument, unsupported
+from tenside._placeholders import is_dynamic
 from tenside._tensor import (
     Operand,
+    Size,
     Tensor,
     apply_multi_output_op,
     apply_op,
@@ -36,7 +38,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     return apply_op("transpose", input=x)
 
 
-def broadcast_to(x: Operand, /, shape: Sequence[int]) -> Tensor:
+def broadcast_to(x: Operand, /, shape: Sequence[Size]) -> Tensor:
     """A view of `x` with `shape`, in which axes of size 1 are repeated."""
     return apply_op("broadcast_to", input=x, shape=shape)
 
@@ -60,12 +62,14 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
 
 
 def split(
-    x: Operand, parts: int | None = None, /, *, sizes: Sequence[int] | None = None, axis: int = 0
+    x: Operand, parts: int | None = None, /, *, sizes: Sequence[Size] | None = None, axis: int = 0
 ) -> tuple[Tensor, ...]:
     """Splits an axis into `parts` equal views, or into views of `sizes`, of which one may be -1."""
     if isinstance(parts, Sequence):
         # NumPy would read the list as split points, and PyTorch as sizes.
         raise unsupported("a list as the parts of split: pass sizes=")
+    if is_dynamic(parts):
+        raise unsupported("a traced size or a tensor as the number of parts of split: pass sizes=")
     count = parts if sizes is None else len(sizes)
     if count is None or count < 1 or (parts is not None and sizes is not None):
         raise InvalidArgument(
@@ -76,7 +80,7 @@ def split(
 
 
 def as_strided(
-    x: Operand, /, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    x: Operand, /, shape: Sequence[Size], strides: Sequence[int], offset: int = 0
 ) -> Tensor:
     """A view within the memory that `x` spans. `strides` and `offset` count elements, not bytes."""
     return apply_op("as_strided", input=x, shape=shape, strides=strides, offset=offset)
@@ -88,7 +92,7 @@ def bitcast(x: Operand, dtype: DtypeLike, /) -> Tensor:
 
 
 @single_rpc
-def reshape(x: Operand, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+def reshape(x: Operand, /, shape: Size | Sequence[Size], *, copy: bool | None = None) -> Tensor:
     """The same elements in `shape`, in which one size may be -1. It is a view if possible."""
     if copy is False:
         raise unsupported("reshape with copy=False")
@@ -100,7 +104,7 @@ def flatten(x: Operand, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
     return apply_op("flatten", input=x, start_axis=start_axis, end_axis=end_axis)
 
 
-def unflatten(x: Operand, /, axis: int, sizes: Sequence[int]) -> Tensor:
+def unflatten(x: Operand, /, axis: int, sizes: Sequence[Size]) -> Tensor:
     """Splits an axis into axes of these `sizes`, of which one may be -1."""
     return apply_op("unflatten", input=x, axis=axis, sizes=sizes)
 
@@ -151,7 +155,7 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     return apply_op("stack", inputs=arrays, axis=axis)
 
 
-def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:
+def tile(x: Operand, repetitions: Sequence[Size], /) -> Tensor:
     """Repeats `x` along its last axes. `repetitions` has the count for each of them."""
     return apply_op("tile", input=x, repetitions=repetitions)
 

@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from tenside._errors import TraceError
 from tenside._value import Value
 
-# A size as a linear expression: the integer coefficient of each axis length, with the constant term
-# under the key None. `arange` needs this form, because the server can take a result's length from
-# an axis but never from a tensor's value.
-LinearTerms: TypeAlias = "dict[Axis | None, int]"
-
 
 class ApplyOp(Protocol):
     """Records one op and returns its output. Arithmetic on sizes is recorded through this."""
 
     def __call__(self, op: str, /, **arguments: object) -> Value: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """One axis of a tensor. Axes of two `Tensor` objects with the same name compare equal."""
-
-    tensor: Value = dataclasses.field(compare=False)
-    # The tensor's name, or the `id` of a symbolic value.
-    tensor_key: str | int
-    index: int
 
 
 class TracedDtype:
@@ -70,14 +53,13 @@ class TracedShape:
         return tuple(self._size(axis) for axis in range(start, 0 if key.stop is None else stop))
 
     def _size(self, axis: int) -> TracedSize:
-        term = Axis(self.tensor, self.tensor._name or id(self.tensor), axis)
-        value = self._apply_op("size_of", input=self.tensor, axis=axis)
-        return TracedSize(value, {term: 1}, self._apply_op)
+        return TracedSize(self._apply_op("size_of", input=self.tensor, axis=axis), self._apply_op)
 
     def _raise_trace_error(self, *_: object) -> NoReturn:
         raise TraceError(
             "the rank of a traced tensor is known only at run time: index its shape, as in "
-            "x.shape[-1], or read the shape of a named tensor before tracing"
+            "x.shape[-1], declare a parameter's type, or read the shape of a named tensor before "
+            "tracing"
         )
 
     __iter__ = __len__ = __eq__ = __ne__ = __add__ = __radd__ = __array__ = _raise_trace_error
@@ -90,9 +72,28 @@ def _arithmetic_method(op: str, reflected: bool = False) -> Callable[[TracedSize
         if isinstance(other, np.generic):
             other = other.item()
         if isinstance(other, TracedSize | int | float):
-            return self._combine(op, other, self) if reflected else self._combine(op, self, other)
+            return self.combine(op, other, self) if reflected else self.combine(op, self, other)
         a, b = (other, self) if reflected else (self, other)
         return self._apply_op(op, a=a, b=b)
+
+    return method
+
+
+def _rounding_method(rounding: str) -> Callable[[TracedSize], TracedSize]:
+    """Builds a method of `TracedSize` such as `__floor__`."""
+
+    def method(self: TracedSize) -> TracedSize:
+        whole = self._apply_op("to_size", input=self.value, rounding=rounding)
+        return TracedSize(whole, self._apply_op)
+
+    return method
+
+
+def _refusing_method(advice: str) -> Callable[..., NoReturn]:
+    """Builds a method of `TracedSize` that would need the number while tracing."""
+
+    def method(*_: object, **__: object) -> NoReturn:
+        raise TraceError(f"a traced size is known only at run time, so {advice}")
 
     return method
 
@@ -100,15 +101,13 @@ def _arithmetic_method(op: str, reflected: bool = False) -> Callable[[TracedSize
 class TracedSize:
     """A traced `x.shape[i]`, or the result of arithmetic on one. It acts like a Python number.
 
-    `value` is the scalar that holds the size at run time. `terms` is the size as a linear
-    expression, or None if it is not linear.
+    `value` is the scalar that holds the size at run time.
     """
 
     __array_ufunc__ = None
 
-    def __init__(self, value: Value, terms: LinearTerms | None, apply_op: ApplyOp) -> None:
+    def __init__(self, value: Value, apply_op: ApplyOp) -> None:
         self.value = value
-        self.terms = terms
         self._apply_op = apply_op
 
     __add__ = _arithmetic_method("add")
@@ -125,55 +124,62 @@ class TracedSize:
     __rmod__ = _arithmetic_method("remainder", reflected=True)
     __pow__ = _arithmetic_method("pow")
     __rpow__ = _arithmetic_method("pow", reflected=True)
+    __floor__ = _rounding_method("floor")
+    __ceil__ = _rounding_method("ceil")
+    __trunc__ = _rounding_method("truncate")
+    _round_to_nearest = _rounding_method("nearest")
+
+    def __round__(self, ndigits: int | None = None) -> TracedSize:
+        if ndigits is not None:
+            raise TraceError("a traced size is rounded only to a whole number: use round(n)")
+        return self._round_to_nearest()
 
     def __neg__(self) -> TracedSize:
-        return self._combine("multiply", self, -1)
+        return self.combine("multiply", self, -1)
 
     def __pos__(self) -> TracedSize:
         return self
 
-    def _combine(self, op: str, left: TracedSize | float, right: TracedSize | float) -> TracedSize:
+    def __abs__(self) -> TracedSize:
+        return self.combine("maximum", self, -self)
+
+    def combine(self, op: str, left: TracedSize | float, right: TracedSize | float) -> TracedSize:
         """Records `op` on two sizes or numbers, one of which is `self`."""
         is_division = op in ("divide", "floor_divide", "remainder")
         if is_division and not isinstance(right, TracedSize) and right == 0:
             raise ZeroDivisionError("division by zero")
-        terms = _combined_terms(op, linear_terms(left), linear_terms(right))
-        return TracedSize(self._apply_op(op, a=left, b=right), terms, self._apply_op)
+        return TracedSize(self._apply_op(op, a=left, b=right), self._apply_op)
 
-    def _raise_trace_error(self, *_: object, **__: object) -> NoReturn:
-        raise TraceError(
-            "a traced size is known only at run time, so it works only in arithmetic and in "
-            "arange. To build a shape, use -1, flatten, unflatten or a whole x.shape. For a square "
-            "root, use n ** 0.5. For a named tensor, read its size before tracing"
-        )
+    def __repr__(self) -> str:
+        return "<traced size>"
 
     def _compare(self, other: object) -> Any:
         # With NotImplemented, Python falls back to the tensor's own comparison.
-        return NotImplemented if isinstance(other, Value) else self._raise_trace_error()
+        return NotImplemented if isinstance(other, Value) else self._refuse_comparison()
 
-    __bool__ = __int__ = __index__ = __float__ = __iter__ = __array__ = _raise_trace_error
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
+    _refuse_comparison = _refusing_method(
+        "Python cannot compare it: use ts.minimum and ts.maximum in place of min and max, and "
+        "ts.where(ts.less(n, m), a, b) in place of if"
+    )
+    __bool__ = _refusing_method("Python cannot branch on it: use ts.where(ts.greater(n, 0), a, b)")
+    __int__ = _refusing_method(
+        "int() cannot convert it: use math.trunc(n), math.floor(n), math.ceil(n) or round(n)"
+    )
+    __float__ = _refusing_method(
+        "float() and most math functions cannot take it: use arithmetic, such as n ** 0.5 for a "
+        "square root"
+    )
+    __index__ = __iter__ = _refusing_method(
+        "it cannot be used where a constant is needed, as in range(), an axis or a stride: use "
+        "ts.arange(n) for a range, and read the size of a named tensor before tracing"
+    )
+    __array__ = _refusing_method(
+        "it cannot be part of an array or a constant: use ts.asarray(n), ts.stack([n, m]) or "
+        "ts.broadcast_to(n, shape)"
+    )
 
 
-def linear_terms(size: TracedSize | float) -> LinearTerms | None:
-    """Returns a size or an integer as a linear expression, or None if it is not one."""
-    if isinstance(size, TracedSize):
-        return size.terms
-    return {None: size} if isinstance(size, int) else None
-
-
-def _combined_terms(
-    op: str, left: LinearTerms | None, right: LinearTerms | None
-) -> LinearTerms | None:
-    """Applies `op` to two linear expressions. Returns None if the result is not linear."""
-    if left is None or right is None:
-        return None
-    if op == "multiply":
-        for terms, factor in ((left, right), (right, left)):
-            if set(factor) <= {None}:
-                return {axis: count * factor.get(None, 0) for axis, count in terms.items()}
-    if op not in ("add", "subtract"):
-        return None
-    total = collections.Counter(left)
-    (total.update if op == "add" else total.subtract)(right)
-    return dict(total)
+def is_dynamic(size: object) -> bool:
+    """Whether a size is a traced size or a tensor, whose number only the server knows."""
+    return isinstance(size, TracedSize | Value)

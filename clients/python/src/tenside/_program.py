@@ -6,19 +6,20 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf import json_format
 
-from tenside._arrays import decode_array
-from tenside._dtypes import from_wire
+from tenside._arrays import as_array, decode_array
+from tenside._dtypes import Dtype, from_wire, is_numpy_number
 from tenside._errors import Aborted, Error, InvalidArgument, TraceError, Unimplemented
 from tenside._graph import is_tracing
+from tenside._parameter_types import format_type
 from tenside._run import RunInput, as_run_input, run_on_device_of
 from tenside._session_core import SessionCore
 from tenside._step_errors import clarify_step_error
-from tenside._tensor import Operand, Tensor
+from tenside._tensor import Operand, Tensor, current_graph
 from tenside._value import Value
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.step_pb2 import Step
@@ -35,11 +36,19 @@ def pack_single_result(values: list[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class StepTime:
-    """How long one step of a program took on the server."""
+    """How long one step of a program took on the server. `label` says where it came from."""
 
     op: str
     outputs: tuple[str, ...]
     seconds: float
+    label: str = ""
+
+
+class RunResult(NamedTuple):
+    """What `Program.run` returns: what a call returns, and the version of the program that ran."""
+
+    results: Any
+    version: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +68,14 @@ class ProgramSignature:
     @functools.cached_property
     def results(self) -> tuple[str, ...]:
         return tuple(self.handle.results)
+
+    @functools.cached_property
+    def number_dtypes(self) -> dict[str, Dtype]:
+        """The declared dtypes to which Python numbers and lists are converted, by parameter."""
+        types = self.handle.parameter_types
+        dtypes = {name: from_wire(types[name].dtype) for name in types if types[name].dtype}
+        # Converting to bool would hide a mistake, and NumPy has no block types.
+        return {name: dtype for name, dtype in dtypes.items() if is_numpy_number(dtype)}
 
     @classmethod
     def from_handle(cls, handle: pb.ProgramHandle) -> ProgramSignature:
@@ -96,6 +113,18 @@ class Program:
         """The names under which callers in any language fetch or keep its results."""
         return self._signature.results
 
+    @property
+    def types(self) -> dict[str, str]:
+        """The type, such as "i64[batch, length]", of each parameter that declares one."""
+        handle = self._signature.handle
+        declared = handle.parameter_types
+        return {name: format_type(declared[name]) for name in handle.parameters if name in declared}
+
+    @property
+    def version(self) -> int:
+        """The version that this object last saw. `run` gives the one that answered a given call."""
+        return self._signature.handle.version
+
     def __call__(
         self,
         /,
@@ -109,22 +138,62 @@ class Program:
         Returns arrays, in the same structure that the traced function returned. The results listed
         in `keep` stay on the server instead, and are returned as tensors. `keep` maps a result's
         name or position to the name to bind it to, or to None for a generated name.
+
+        Inside a traced function this records a `call` step, and returns traced tensors.
         """
+        if not is_tracing():
+            return self.run(*args, keep=keep, if_version=if_version, **kwargs).results
+        if keep or if_version:
+            raise TraceError(
+                "a call inside a traced function takes neither keep nor if_version: pass them to "
+                "the outer program"
+            )
+        return self._record_call(args, kwargs)
+
+    def run(
+        self,
+        /,
+        *args: Operand,
+        keep: Keep | None = None,
+        if_version: Mapping[str, int] | None = None,
+        **kwargs: Operand,
+    ) -> RunResult:
+        """Like a call, but returns the results together with the version that computed them."""
         if is_tracing():
             raise TraceError(
-                "a traced function cannot call a program: call that program's Python function"
+                "a callee's version is known only at run time: write program(...) in place of "
+                "program.run(...)"
             )
+        required_version = if_version.get(self.name) if if_version else None
+        if required_version not in (None, self.version):
+            self._refresh_signature()
         while True:
             signature = self._signature
             try:
-                inputs = _bind_arguments(signature, args, kwargs)
+                inputs = _run_inputs(signature, args, kwargs)
                 return self._run(signature, inputs, keep or {}, if_version or {})
             except Aborted:
+                if required_version is not None:
+                    raise
                 # Nothing was committed. If the name now refers to a new program, retry with that.
                 handle = _look_up(self._session, self.name).program
                 if handle.version == signature.handle.version:
                     raise
                 self._update_signature(handle)
+
+    def _record_call(self, args: Sequence[Operand], kwargs: Mapping[str, Operand]) -> Any:
+        graph = current_graph()
+        self._session.check_readable_from(graph.session or self._session, self.name)
+        if not self.name.startswith("%"):
+            self._refresh_signature()
+        signature = self._signature
+        arguments = _bind_arguments(signature, args, kwargs)
+        fields = {
+            "program": self.name,
+            "arguments": {name: graph.as_value(value) for name, value in arguments.items()},
+            "results": signature.results,
+        }
+        return signature.pack_results(graph.add_node("call", fields, len(signature.results), self))
 
     def _run(
         self,
@@ -132,20 +201,20 @@ class Program:
         inputs: Mapping[str, RunInput],
         keep: Keep,
         if_version: Mapping[str, int],
-    ) -> Any:
+    ) -> RunResult:
         results = signature.results
         name = signature.handle.name
         kept = {_result_name(results, key): chosen or "" for key, chosen in keep.items()}
         fetched = [result for result in results if result not in kept]
-        versions = {**if_version, name: signature.handle.version}
+        versions = {name: signature.handle.version, **if_version}
         request = pb.RunRequest(program=name, fetch=fetched, keep=kept, if_version=versions)
         try:
             response = self._send(signature, request, inputs)
         except InvalidArgument as error:
             if error.reason != "FETCH_TOO_LARGE":
                 raise
-            # The server detects this before it runs anything, so a retry is safe. Keep all the
-            # results on the server this time, since a download has no size limit.
+            # Nothing was committed, so a retry is safe. Keep all the results on the server this
+            # time, since a download has no size limit.
             keep_all = {**kept, **dict.fromkeys(fetched, "")}
             request = pb.RunRequest(program=name, keep=keep_all, if_version=versions)
             response = self._send(signature, request, inputs)
@@ -161,13 +230,18 @@ class Program:
                 output = response.outputs[result]
                 data = np.frombuffer(bytearray(output.data), np.uint8)
                 values[result] = decode_array(from_wire(output.dtype), output.shape, data)
-        return signature.pack_results([values[result] for result in results])
+        packed = signature.pack_results([values[result] for result in results])
+        return RunResult(packed, response.program_version)
 
     def dry_run(self, /, *args: Operand, **kwargs: Operand) -> pb.RunResponse:
-        """Checks and plans a run without computing. Returns result handles and `peak_bytes`."""
+        """Checks and plans a run without computing. Returns result handles and `peak_bytes`.
+
+        If a shape depends on a tensor's elements, the response has `is_partial` set, and lists the
+        results that it cannot describe in `unknown_values`.
+        """
         keep = dict.fromkeys(self.results, "")
         request = pb.RunRequest(program=self.name, keep=keep, dry_run=True)
-        return self._send(self._signature, request, _bind_arguments(self._signature, args, kwargs))
+        return self._send(self._signature, request, _run_inputs(self._signature, args, kwargs))
 
     def time_steps(self, /, *args: Operand, **kwargs: Operand) -> list[StepTime]:
         """Runs the program, discards its results, and returns each step's time on the server."""
@@ -179,17 +253,28 @@ class Program:
             if_version={self.name: stored.program.version},
             time_steps=True,
         )
-        inputs = _bind_arguments(self._signature, args, kwargs)
+        inputs = _run_inputs(self._signature, args, kwargs)
         response = self._send(self._signature, request, inputs)
         self._session.release([handle.name for handle in response.tensors.values()])
         if len(response.step_times) != len(stored.steps):
             raise Unimplemented("this server does not time steps", "UNSUPPORTED")
         return [
             StepTime(
-                str(step.WhichOneof("op")), tuple(step.outputs), duration.ToNanoseconds() / 1e9
+                str(step.WhichOneof("op")),
+                tuple(step.outputs),
+                duration.ToNanoseconds() / 1e9,
+                step.label,
             )
             for step, duration in zip(stored.steps, response.step_times, strict=True)
         ]
+
+    def _refresh_signature(self) -> None:
+        """Switches to the version that the name is bound to now, if it is bound to a program."""
+        # Unlike GetProgram, List does not send the steps.
+        page = self._session.call("List", pb.ListRequest(prefix=self.name, page_size=1))
+        for handle in page.programs:
+            if handle.name == self.name:
+                self._update_signature(handle)
 
     def _update_signature(self, handle: pb.ProgramHandle) -> None:
         """Switches to the version in `handle`, whose parameters and results may be different."""
@@ -205,11 +290,11 @@ class Program:
         request: pb.RunRequest,
         inputs: Mapping[str, RunInput],
     ) -> pb.RunResponse:
-        def steps() -> Sequence[Step]:
+        def steps(callee: str | None) -> Sequence[Step]:
             """Fetches the steps to explain an error, unless the program has been replaced."""
             with contextlib.suppress(Error):
-                stored = _look_up(self._session, self.name)
-                if stored.program.version == signature.handle.version:
+                stored = _look_up(self._session, callee or self.name)
+                if callee or stored.program.version == signature.handle.version:
                     return stored.steps
             return []
 
@@ -231,19 +316,23 @@ class Program:
         request = pb.RegisterProgramRequest(
             name=name,
             parameters=stored.program.parameters,
+            parameter_types=stored.program.parameter_types,
             steps=stored.steps,
             results=stored.program.results,
         )
         if generated := _generated_names(request.steps):
             raise InvalidArgument(
                 f"the program reads {generated[0]!r}, a generated name that exists only in this "
-                "session: give that tensor a name before tracing",
+                "session: give that tensor or program a name before tracing",
                 "INVALID_PROGRAM",
             )
         return json_format.MessageToJson(request, preserving_proto_field_name=True)
 
     def __repr__(self) -> str:
-        parameters = ", ".join(self.parameters)
+        types = self.types
+        parameters = ", ".join(
+            f"{name}: {types[name]}" if name in types else name for name in self.parameters
+        )
         results = ", ".join(self.results)
         return f"<tenside.Program {self.name!r}: ({parameters}) -> ({results})>"
 
@@ -258,9 +347,16 @@ def _look_up(session: SessionCore, name: str) -> pb.GetProgramResponse:
     return stored
 
 
-def _bind_arguments(
+def _run_inputs(
     signature: ProgramSignature, args: Sequence[Operand], kwargs: Mapping[str, Operand]
 ) -> dict[str, RunInput]:
+    arguments = _bind_arguments(signature, args, kwargs)
+    return {name: as_run_input(value) for name, value in arguments.items()}
+
+
+def _bind_arguments(
+    signature: ProgramSignature, args: Sequence[Operand], kwargs: Mapping[str, Operand]
+) -> dict[str, Operand]:
     """Matches a call's arguments to the program's parameters."""
     python_names = signature.python_names
     if len(args) > len(python_names) or set(kwargs) != set(python_names[len(args) :]):
@@ -271,9 +367,20 @@ def _bind_arguments(
         )
     values = [*args, *(kwargs[name] for name in python_names[len(args) :])]
     return {
-        parameter: as_run_input(value)
+        parameter: _with_declared_dtype(signature, parameter, value)
         for parameter, value in zip(signature.parameters, values, strict=True)
     }
+
+
+def _with_declared_dtype(signature: ProgramSignature, parameter: str, value: Operand) -> Operand:
+    """Converts a Python number or list to the parameter's dtype. Anything else has its own."""
+    dtype = signature.number_dtypes.get(parameter)
+    if dtype is None or not isinstance(value, int | float | list | tuple | range):
+        return value
+    try:
+        return as_array(value, dtype)
+    except InvalidArgument as error:
+        raise type(error)(f"the parameter {parameter!r}: {error}", error.reason) from None
 
 
 def _result_name(results: Sequence[str], key: object) -> str:
@@ -288,11 +395,13 @@ def _result_name(results: Sequence[str], key: object) -> str:
 
 
 def _generated_names(field: Any) -> list[str]:
-    """The generated names anywhere in a message or a repeated field."""
+    """The generated names anywhere in a message, a repeated field or a map."""
     if isinstance(field, str):
         return [field] if field.startswith("%") else []
     if hasattr(field, "ListFields"):
-        field = [value for _, value in field.ListFields()]
+        field = [value for key, value in field.ListFields() if key.name != "label"]
+    elif isinstance(field, Mapping):
+        field = field.values()
     elif isinstance(field, bytes | int | float):
         return []
     return [name for item in field for name in _generated_names(item)]

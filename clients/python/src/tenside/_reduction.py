@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 from tenside._dtypes import DtypeLike
-from tenside._errors import InvalidArgument
+from tenside._errors import InvalidArgument, unsupported
 from tenside._manipulation import astype, expand_dims, is_empty_axes, require_rank
 from tenside._tensor import (
     Operand,
+    Size,
     Tensor,
     apply_multi_output_op,
     apply_op,
@@ -125,7 +126,7 @@ class TopK(NamedTuple):
 
 def top_k(
     x: Operand,
-    k: int,
+    k: Size,
     /,
     *,
     axis: int = -1,
@@ -158,3 +159,36 @@ def argsort(
 ) -> Tensor:
     """The indices that would sort `x` along `axis`, in the same order as `sort`."""
     return apply_op("argsort", input=x, axis=operator.index(axis), descending=descending)
+
+
+@overload
+def unique(x: Operand, /) -> Tensor: ...
+@overload
+def unique(
+    x: Operand,
+    /,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: None = None,
+) -> Any: ...
+@single_rpc
+def unique(
+    x: Operand,
+    /,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """The distinct elements in rising order, as `numpy.unique` gives them. NaNs count as one.
+
+    With any of the flags the result is a tuple, which goes on with the flat index of each value's
+    first occurrence, each element's position among the values, and each value's count.
+    """
+    if axis is not None:
+        raise unsupported("unique with an axis")
+    flags = (True, return_index, return_inverse, return_counts)
+    wanted = [index for index, flag in enumerate(flags) if flag]
+    outputs = apply_multi_output_op("unique", wanted[-1] + 1, input=x)
+    return tuple(outputs[index] for index in wanted) if len(wanted) > 1 else outputs[0]

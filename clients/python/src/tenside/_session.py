@@ -185,15 +185,20 @@ class Session:
         name: str | None = None,
         *,
         parameters: Sequence[str] | None = None,
+        types: Mapping[str, DtypeLike] | None = None,
         if_version: Mapping[str, int] | None = None,
     ) -> Program:
-        """Traces `function` once and stores it, for inputs of any shape and dtype.
+        """Traces `function` once and stores it, by default for inputs of any shape and dtype.
 
         The function's parameters that have no default become the program's parameters. If
         `parameters` is given, the program has those instead, and the function gets them by
         position. The function must return a tensor, or a tuple or dict of tensors.
+
+        `types` says what some of the parameters must be, as in `{"ids": "i64[batch, length]"}`.
+        Axes with one name must have one length, `?` is any length, and a bare dtype takes any
+        shape. Unless `parameters` is given, the same strings may be the function's annotations.
         """
-        return trace_program(self._core, function, name, parameters, if_version)
+        return trace_program(self._core, function, name, parameters, types or {}, if_version)
 
     def get_program(self, name: str) -> Program:
         """Finds the program that any client stored as `name`. Several results come as a tuple."""

@@ -12,7 +12,7 @@ from typing import Any
 from tenside._arrays import HostTensor
 from tenside._connection import Caller
 from tenside._dtypes import to_wire
-from tenside._errors import NotFound, Unavailable
+from tenside._errors import InvalidArgument, NotFound, Unavailable
 from tenside._lease import Lease
 from tenside._transfer import Progress, upload
 from tenside.v1 import service_pb2 as pb
@@ -31,8 +31,8 @@ class SessionCore:
     def __init__(self, caller: Caller, opened: pb.Session, limits: pb.Limits) -> None:
         self.caller = dataclasses.replace(caller, session_id=opened.id)
         self.limits = limits
-        # The tensors that each named program reads. Such a program outlives its Python object, so
-        # these references keep the tensors from being released.
+        # The tensors that each named program reads, and the programs that it calls. Such a program
+        # outlives its Python object, so these references keep them from being released.
         self._captured: dict[str, Sequence[object]] = {}
         # Held during each call that changes `_captured`, so that the changes are made in the same
         # order as on the server.
@@ -47,6 +47,12 @@ class SessionCore:
         """Releases the names that Python has dropped, then makes a unary call."""
         self.lease.release_dropped()
         return self.caller.call(method, request)
+
+    def check_readable_from(self, reader: SessionCore, name: str) -> None:
+        """Raises unless `name` means the same in `reader` as in this session."""
+        same_server = self.caller.channel.address == reader.caller.channel.address
+        if reader is not self and not (same_server and name.startswith("shared/")):
+            raise InvalidArgument(f"{name!r} belongs to another session", "INVALID_NAME")
 
     def upload(
         self, tensor: HostTensor, header: pb.UploadHeader, progress: Progress | None = None

@@ -11,7 +11,7 @@ import numpy as np
 from tenside._dtypes import to_wire
 from tenside._errors import InvalidArgument, TraceError, unsupported
 from tenside._graph import Graph
-from tenside._placeholders import TracedDtype, TracedShape, TracedSize
+from tenside._placeholders import TracedDtype, TracedShape, TracedSize, is_dynamic
 from tenside._value import V
 from tenside.v1.step_pb2 import Step
 
@@ -42,6 +42,11 @@ def as_number(value: object) -> int | float | None:
     return value if isinstance(value, float) else None
 
 
+def as_size_list(value: Any) -> list[Any]:
+    """Converts one size, or several, to a list. A tensor counts as one size."""
+    return [value] if is_dynamic(value) or as_number(value) is not None else list(value)
+
+
 def _convert_message(
     graph: Graph[V], message: Any, arguments: Mapping[str, object]
 ) -> dict[str, Any]:
@@ -52,6 +57,7 @@ def _convert_message(
     - An operand `a` may be a tensor (`a`), a float (`a_value`) or an integer (`a_int_value`).
     - A number `fill` may be a float (`fill`) or an integer (`int_fill`).
     - A traced shape or dtype is passed as the tensor that it came from (`like`).
+    - A size `k` may be an integer (`k`), or a traced size or a tensor (`dynamic_k`).
     """
     descriptors = message.fields_by_name
     fields: dict[str, Any] = {}
@@ -64,12 +70,16 @@ def _convert_message(
         ):
             fields["like"] = graph.as_value(value.tensor)
         elif takes_scalar and isinstance(value, TracedSize):
-            fields[name] = graph.as_value(value.value)
+            fields[name] = graph.as_value(value)
         elif takes_scalar and (number := as_number(value)) is not None:
             if _needs_u64(number):
                 fields[name] = graph.as_value(np.array(number, np.uint64))
             else:
                 fields[f"{name}_int_value" if _is_i64(number) else f"{name}_value"] = number
+        elif f"dynamic_{name}" in descriptors and _is_repeated(descriptors[name]):
+            fields |= _convert_sizes(graph, name, value)
+        elif f"dynamic_{name}" in descriptors and is_dynamic(value):
+            fields[f"dynamic_{name}"] = graph.as_value(value)
         elif f"int_{name}" in descriptors:
             number = _require_number(name, value)
             if _needs_u64(number):
@@ -81,6 +91,18 @@ def _convert_message(
         else:
             fields[name] = _convert_field(graph, descriptors[name], value)
     return fields
+
+
+def _convert_sizes(graph: Graph[V], name: str, value: object) -> dict[str, Any]:
+    """Converts a list of sizes, such as a shape, to the field `name` or to its `dynamic_` twin."""
+    sizes = as_size_list(value)
+    if not any(map(is_dynamic, sizes)):
+        return {name: [operator.index(size) for size in sizes]}
+    messages = [
+        {"name": graph.as_value(size)} if is_dynamic(size) else {"value": operator.index(size)}
+        for size in sizes
+    ]
+    return {f"dynamic_{name}": messages}
 
 
 def _is_repeated(field: Any) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from tenside._errors import InvalidArgument, unsupported
 from tenside._graph import Graph
-from tenside._step_errors import SUBSCRIPT_LABEL
+from tenside._placeholders import TracedSize, is_dynamic
+from tenside._step_errors import SUBSCRIPT_PREFIX
 from tenside._steps import record_multi_output_op, record_op
 from tenside._value import V, Value
 
@@ -24,14 +25,9 @@ def record_subscript(graph: Graph[V], x: V, key: object) -> V:
     by_input_axis = _with_axes([item for item in items if item is not None])
     ranges = [_slice_range(axis, item) for axis, item in by_input_axis]
     x = record_op(graph, "slice", input=x, ranges=ranges)
-    integers = {axis: operator.index(item) for axis, item in by_input_axis if _is_integer(item)}
+    integers = {axis: item for axis, item in by_input_axis if _is_integer(item)}
     for axis, index in integers.items():
-        # A slice would clamp an index that is out of range. A split rejects it, with an error that
-        # includes the size of the axis.
-        skipped = _clamp_to_i64(index if index >= 0 else -1 - index)
-        sizes = [skipped, 1, -1] if index >= 0 else [-1, 1, skipped]
-        before, x, _ = record_multi_output_op(graph, "split", 3, input=x, axis=axis, sizes=sizes)
-        graph.label(before, SUBSCRIPT_LABEL)
+        x = _record_index(graph, x, axis, index)
     if integers:
         x = record_op(graph, "squeeze", input=x, axes=list(integers))
 
@@ -44,7 +40,22 @@ def record_subscript(graph: Graph[V], x: V, key: object) -> V:
     return x
 
 
-def slice_update_ranges(key: object) -> list[dict[str, int | None]]:
+def _record_index(graph: Graph[V], x: V, axis: int, index: Any) -> V:
+    """Narrows an axis to the one element at `index`, and keeps the axis."""
+    if isinstance(index, TracedSize):
+        taken = record_op(graph, "take", input=x, indices=index, axis=axis)
+        return record_op(graph, "expand_dims", input=taken, axes=[axis])
+    # A slice would clamp an index that is out of range. A split rejects it, with an error that
+    # includes the size of the axis.
+    index = operator.index(index)
+    skipped = _clamp_to_i64(index if index >= 0 else -1 - index)
+    sizes = [skipped, 1, -1] if index >= 0 else [-1, 1, skipped]
+    before, x, _ = record_multi_output_op(graph, "split", 3, input=x, axis=axis, sizes=sizes)
+    graph.set_name_prefix(before, SUBSCRIPT_PREFIX)
+    return x
+
+
+def slice_update_ranges(key: object) -> list[dict[str, object]]:
     """Converts the key of `slice_update`, which may have only slices and `...`, to ranges."""
     items = _key_items(key)
     if not all(item is Ellipsis or isinstance(item, slice) for item in items):
@@ -84,7 +95,7 @@ def _with_axes(items: list[Any]) -> list[tuple[int, Any]]:
     ]
 
 
-def _slice_range(axis: int, item: Any) -> dict[str, int | None]:
+def _slice_range(axis: int, item: Any) -> dict[str, object]:
     """The fields of one range of a `slice` step. Anything but a slice selects the whole axis."""
     if not isinstance(item, slice):
         return {"axis": axis}
@@ -92,6 +103,8 @@ def _slice_range(axis: int, item: Any) -> dict[str, int | None]:
     return {"axis": axis} | {name: _clamp_to_i64(bound) for name, bound in bounds.items()}
 
 
-def _clamp_to_i64(bound: int | None) -> int | None:
+def _clamp_to_i64(bound: Any) -> object:
     """Python allows bounds of any size. No axis is longer than an i64, so clamping is harmless."""
-    return None if bound is None else max(1 - 2**63, min(operator.index(bound), 2**63 - 1))
+    if bound is None or is_dynamic(bound):
+        return bound
+    return max(1 - 2**63, min(operator.index(bound), 2**63 - 1))

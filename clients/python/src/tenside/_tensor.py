@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -23,6 +23,7 @@ from tenside._steps import record_multi_output_op
 from tenside._subscripts import record_subscript
 from tenside._transfer import Progress, download
 from tenside._value import Value
+from tenside.v1.tensor_pb2 import Size as AxisType
 from tenside.v1.tensor_pb2 import TensorHandle
 
 P = ParamSpec("P")
@@ -36,6 +37,8 @@ class SupportsDLPack(Protocol):
 
 
 Operand: TypeAlias = "Tensor | npt.ArrayLike | SupportsDLPack"
+# An integer, a traced size, which is typed as one, or a tensor with one element.
+Size: TypeAlias = "int | Tensor"
 
 
 def single_rpc(function: Callable[P, R]) -> Callable[P, R]:
@@ -139,6 +142,18 @@ class Tensor(Value):
         if self._is_traced():
             raise TraceError(f"{what} of a traced tensor is known only when the program runs")
 
+    def _require_number(self) -> None:
+        if self._is_traced():
+            raise TraceError(
+                "the value of a traced tensor is known only when the program runs: use ts.where to "
+                "choose by it, or ts.to_size to compute a shape from it"
+            )
+
+    def _declared_axes(self) -> Sequence[AxisType] | None:
+        """The axes of a traced function's parameter, if its type gives them."""
+        declared = self._declared_type
+        return None if declared is None or declared.any_shape else declared.shape
+
     def _handle_for(self, what: str) -> TensorHandle:
         """Returns the handle. `what` names the wanted attribute, for the error in a trace."""
         self._require_not_traced(what)
@@ -153,14 +168,22 @@ class Tensor(Value):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The length of each axis. In a trace, `shape[i]` works in arithmetic and in `arange`."""
-        if self._is_traced():
-            return cast("tuple[int, ...]", TracedShape(self, apply_op))
-        return tuple(self._handle_for("the shape").shape)
+        """The length of each axis. In a trace, `shape[i]` is a size that each run computes."""
+        if not self._is_traced():
+            return tuple(self._handle_for("the shape").shape)
+        shape = cast("tuple[int, ...]", TracedShape(self, apply_op))
+        if (axes := self._declared_axes()) is None:
+            return shape
+        return tuple(
+            axis.value if axis.HasField("value") else shape[index]
+            for index, axis in enumerate(axes)
+        )
 
     @property
     def dtype(self) -> Dtype:
         """The element type. In a trace, it can be passed to `astype` and to creation functions."""
+        if self._declared_type is not None and self._declared_type.dtype:
+            return from_wire(self._declared_type.dtype)
         if self._is_traced():
             return cast(Dtype, TracedDtype(self))
         return from_wire(self._handle_for("the dtype").dtype)
@@ -178,6 +201,8 @@ class Tensor(Value):
     @property
     def ndim(self) -> int:
         """The number of axes."""
+        if (axes := self._declared_axes()) is not None:
+            return len(axes)
         return len(self._handle_for("the rank").shape)
 
     @property
@@ -244,6 +269,7 @@ class Tensor(Value):
 
     def item(self) -> Any:
         """Downloads the only element, as a Python number."""
+        self._require_number()
 
         def allocate(handle: TensorHandle) -> Bytes:
             if math.prod(handle.shape) != 1:

@@ -6,12 +6,16 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tenside._errors import TraceError
+from tenside._dtypes import DtypeLike
+from tenside._errors import InvalidArgument, TraceError
 from tenside._graph import Graph
+from tenside._parameter_types import parse_type, rename_shadowing_sizes, type_in_annotation
 from tenside._program import PackResults, Program, ProgramSignature, pack_single_result
 from tenside._session_core import SessionCore
+from tenside._step_errors import clarify_step_error
 from tenside._tensor import Tensor
 from tenside.v1 import service_pb2 as pb
+from tenside.v1.tensor_pb2 import TensorType
 
 
 def trace_program(
@@ -19,33 +23,43 @@ def trace_program(
     function: Callable[..., Any],
     name: str | None,
     parameters: Sequence[str] | None,
+    types: Mapping[str, DtypeLike],
     if_version: Mapping[str, int] | None,
 ) -> Program:
     """Calls `function` once on symbolic tensors, and stores the steps that it records."""
     if parameters is None:
         positional, keyword_only = _required_parameters(function)
+        types = {**_annotated_types(function), **types}
     else:
         positional = list(parameters)
         keyword_only = []
+    python_names = [*positional, *keyword_only]
+    declared = _parse_types(types, python_names)
     graph = Graph(Tensor, session, tracing=True)
     with graph.activate():
-        args = [graph.add_input(parameter) for parameter in positional]
-        kwargs = {parameter: graph.add_input(parameter) for parameter in keyword_only}
+        args = [graph.add_input(each, declared.get(each)) for each in positional]
+        kwargs = {each: graph.add_input(each, declared.get(each)) for each in keyword_only}
         results, pack_results = _name_results(function(*args, **kwargs))
         serialized = graph.serialize({key: graph.as_value(x) for key, x in results.items()})
-    captured = serialized.stored_tensors
-    for tensor in captured:
-        tensor._name_in(session)  # Raises if the tensor belongs to another session.
+    # This raises if a tensor belongs to another session.
+    tensor_names = {tensor._name_in(session) for tensor in serialized.stored_tensors}
+    rename_shadowing_sizes(declared.values(), tensor_names, serialized.input_names)
+    server_names = dict(zip(python_names, serialized.input_names, strict=True))
     request = pb.RegisterProgramRequest(
         name=name,
         parameters=serialized.input_names,
+        parameter_types={server_names[each]: declared[each] for each in declared},
         steps=serialized.steps,
         results=list(results),
         if_version=if_version,
     )
-    handle = session.register_program(request, captured)
-    signature = ProgramSignature(handle, [*positional, *keyword_only], pack_results)
-    # A program with a generated name is released when Python drops it, and so are its tensors.
+    captured = [*serialized.stored_tensors, *serialized.callees]
+    try:
+        handle = session.register_program(request, captured)
+    except InvalidArgument as error:
+        raise clarify_step_error(error, lambda _: request.steps) from None
+    signature = ProgramSignature(handle, python_names, pack_results)
+    # A program with a generated name is released when Python drops it, and so is what it captured.
     keep_alive = None if name else (session.lease.own(handle.name), captured)
     return Program(session, signature, keep_alive)
 
@@ -59,6 +73,28 @@ def _required_parameters(function: Callable[..., Any]) -> tuple[list[str], list[
         [p.name for p in required if p.kind is not p.KEYWORD_ONLY],
         [p.name for p in required if p.kind is p.KEYWORD_ONLY],
     )
+
+
+def _annotated_types(function: Callable[..., Any]) -> dict[str, str]:
+    """The types in the annotations of the parameters that have no default."""
+    return {
+        name: declared
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.default is parameter.empty
+        and (declared := type_in_annotation(parameter.annotation))
+    }
+
+
+def _parse_types(
+    types: Mapping[str, DtypeLike], parameters: Sequence[str]
+) -> dict[str, TensorType]:
+    for name in types:
+        if name not in parameters:
+            raise InvalidArgument(
+                f"{name!r} has a type, but the parameters are ({', '.join(parameters)})",
+                "INVALID_PROGRAM",
+            )
+    return {name: parse_type(name, declared) for name, declared in types.items()}
 
 
 def _name_results(returned: Any) -> tuple[dict[str, Any], PackResults]:

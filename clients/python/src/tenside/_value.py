@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from tenside._errors import InvalidArgument, TraceError
+from tenside._errors import TraceError
 from tenside._lease import OwnedName
 from tenside._session_core import SessionCore
 from tenside.v1 import service_pb2 as pb
-from tenside.v1.tensor_pb2 import TensorHandle
+from tenside.v1.tensor_pb2 import TensorHandle, TensorType
 
 V = TypeVar("V", bound="Value")
 
@@ -28,6 +28,7 @@ class Value:
     __slots__ = (
         "__weakref__",
         "_cached_handle",
+        "_declared_type",
         "_graph",
         "_last_device",
         "_name",
@@ -35,6 +36,8 @@ class Value:
         "_session",
     )
     _cached_handle: TensorHandle | None
+    # The type of a traced function's parameter, if it has one.
+    _declared_type: TensorType | None
     # The graph that a symbolic value belongs to, and otherwise None. Only its identity is used.
     _graph: object
     # The device that the server last reported for this tensor, or "" if it has reported none.
@@ -50,7 +53,7 @@ class Value:
         self._session = session
         self._name = name
         self._last_device = ""
-        self._owned_name = self._cached_handle = self._graph = None
+        self._owned_name = self._cached_handle = self._declared_type = self._graph = None
         return self
 
     @classmethod
@@ -69,10 +72,11 @@ class Value:
         return self
 
     @classmethod
-    def _symbolic(cls: type[V], graph: object) -> V:
+    def _symbolic(cls: type[V], graph: object, declared_type: TensorType | None = None) -> V:
         """A new symbolic value of `graph`."""
         self = cls.__new__(cls)
         self._graph = graph
+        self._declared_type = declared_type
         self._name = self._last_device = ""
         self._owned_name = self._cached_handle = None
         return self
@@ -87,9 +91,7 @@ class Value:
     def _name_in(self, session: SessionCore) -> str:
         """Returns the tensor's name, after checking that `session` can read it by that name."""
         name = self.name
-        same_server = self._session.caller.channel.address == session.caller.channel.address
-        if self._session is not session and not (same_server and name.startswith("shared/")):
-            raise InvalidArgument(f"{name!r} belongs to another session", "INVALID_NAME")
+        self._session.check_readable_from(session, name)
         return name
 
     def _current_handle(self) -> TensorHandle:

@@ -11,8 +11,10 @@ import numpy as np
 from tenside._arrays import as_array
 from tenside._errors import InvalidArgument, reject_if_set, unsupported
 from tenside._manipulation import require_rank
+from tenside._steps import as_size_list
 from tenside._tensor import (
     Operand,
+    Size,
     Tensor,
     apply_op,
     single_rpc,
@@ -158,7 +160,7 @@ def avg_pool2d(
 
 def pad(
     input: Operand,
-    pad: Sequence[int],
+    pad: Sequence[Size],
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
     value: float | None = None,
 ) -> Tensor:
@@ -178,7 +180,7 @@ def pad(
 @single_rpc
 def interpolate(
     input: Operand,
-    size: Ints | None = None,
+    size: Size | Sequence[Size] | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: Literal["nearest", "nearest-exact", "bilinear", "bicubic"] = "nearest",
     align_corners: bool | None = None,
@@ -189,7 +191,8 @@ def interpolate(
     reject_if_set(recompute_scale_factor=recompute_scale_factor)
     if mode in _NEAREST_MODES:
         reject_if_set(align_corners=align_corners, antialias=antialias)
-        if np.size(scale_factor if size is None else size) == 1:  # type: ignore[arg-type]
+        target = scale_factor if size is None else size
+        if target is None or len(as_size_list(target)) == 1:
             # With one number, PyTorch resizes one axis at rank 3 and three axes at rank 5. Tenside
             # always resizes two, so only rank 4 gives the same result.
             input = require_rank(input, 4)
