@@ -3,6 +3,7 @@
 These check that arguments reach the right fields. The conformance suite checks the kernels.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -127,6 +128,7 @@ case("random_uniform", lambda: ts.floor(ts.random_uniform(99, seed=1, low=3, hig
 case("random_normal", lambda: ts.round(ts.random_normal((9, 9), seed=1, mean=5, std=0.01)), [],
      np.full((9, 9), 5, np.float32))
 case("size_of", lambda x: ts.size_of(x, -2), [X], np.int64(3))
+case("to_size", lambda g, n: g[:ts.to_size(n, rounding="ceil")], [G, f32(1.5)], G[:2])
 
 like_numpy("permute_dims", X, axes=(2, 0, 1))
 like_numpy("permute_dims", f32(3), axes=())
@@ -163,6 +165,7 @@ like_numpy("take", X, PICKS, axis=-1)
 like_numpy("take", G, PICKS)
 case("take as a dtype", lambda w: ts.take(w, [1], axis=0, dtype="f64"), [W], np.float64(W[[1]]))
 like_numpy("take_along_axis", N, PICKS, axis=1)
+case("nonzero", lambda n: ts.nonzero(n % 3), [N], np.argwhere(N % 3))
 case("scatter", lambda n, i: ts.scatter(n, i, np.int32([[9]]), axis=0),
      [N, np.array([[2, 0, 1, 0]])], put(N, np.array([[2, 0, 1, 0]]), 9, 0))
 case("scatter, adding", lambda g: ts.scatter(g, [1, 1], f32([1, 2]), mode="add"), [G],
@@ -210,6 +213,9 @@ case("top_k of the smallest that pass",
      (np.int32([[3, 4, 1, 2]]), np.array([[2, 2, 1, 1]])))
 like_numpy("sort", X, axis=1)
 case("argsort", lambda x: ts.argsort(x, descending=True), [X], np.argsort(-X))
+for index, inverse, counts in itertools.product([False, True], repeat=3):
+    like_numpy("unique", PICKS.ravel(), return_index=index, return_inverse=inverse,
+               return_counts=counts)
 
 like_numpy("matmul", X, W.T)
 case("matmul of transposes",

@@ -40,6 +40,9 @@ def test_the_cases_call_every_function_and_send_every_op_of_the_proto(s, runs, m
 
     assert uncalled == set()
     sent = {step.WhichOneof("op") for request in runs for step in request.steps}
+    # Only a stored program has a `call` step.
+    callee = s.program(lambda x: x)
+    sent |= {step.op for step in s.program(lambda x: callee(x)).time_steps(G)}
     assert sent == {field.name for field in step_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields}
 
 
@@ -168,6 +171,8 @@ def test_temporaries_hide_no_tensor_of_the_session(s):
         lambda x: ts.nn.pad(x, (1, 1), "reflect", 3),
         lambda x: ts.reshape(x, -1, copy=False),
         lambda x: ts.split(x, [1, 1]),
+        lambda x: ts.unique(x, axis=0),
+        lambda x: ts.nonzero(x, as_tuple=True),
         lambda x: ts.slice_update(x, 0, x[0]),
         lambda x: ts.full(1, 2**63 + 1, dtype="u64"),
     ],

@@ -217,18 +217,10 @@ def test_a_norm_takes_the_shape_of_a_named_weight(s):
         lambda x: x if x.shape == (1,) else -x,
         lambda x: x if x.dtype == "f32" else -x,
         lambda x: x / math.sqrt(x.shape[0]),
-        lambda x: x[: x.shape[0] - 1],
-        lambda x: x[x.shape[0] - 1],
-        lambda x: ts.reshape(x, (x.shape[0], -1)),
         lambda x: ts.reshape(x, (*x.shape[:-1], 2)),
-        lambda x: ts.zeros(x.shape[0]),
         lambda x: ts.full(1, x.shape[0]),
-        lambda x: ts.top_k(x, x.shape[0]),
-        lambda x: ts.arange(x.shape[0] // 2),
-        lambda x: ts.arange(x.shape[0], x.shape[1]),
         lambda x: ts.bitcast(x, x.dtype),
         lambda x: ts.nn.attention(x, x, x, scale=1 / x.shape[0]),
-        lambda x: x.shape[0],
         lambda x: None,
         lambda x: (x, (x, x)),
         lambda *xs: xs[0],
@@ -247,7 +239,7 @@ def test_a_traced_tensor_is_of_no_use_outside_its_trace(s):
         lambda: leaked[0] + 1,
         lambda: program(leaked[0]),
         lambda: s.program(lambda y: y + leaked[0]),
-        lambda: s.program(lambda y: program(y)),
+        lambda: s.program(lambda y: program(leaked[0])),
     ):
         with refused(ts.TraceError, "INVALID_PROGRAM"):
             use()

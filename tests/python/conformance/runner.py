@@ -1,5 +1,6 @@
 """Runs one case in every layout on every server, and holds the results to its reference."""
 
+import contextlib
 import dataclasses
 
 import grpc
@@ -24,6 +25,17 @@ class Servers:
     @property
     def first(self):
         return next(iter(self.by_name.values()))
+
+
+@contextlib.contextmanager
+def programs_stored(servers, programs):
+    """Keeps programs, given RegisterProgram's fields, on every server."""
+    with contextlib.ExitStack() as stack:
+        for caller in {*servers.by_name.values(), servers.single_threaded}:
+            for fields in programs:
+                caller.call("RegisterProgram", **fields)
+                stack.callback(caller.call, "Release", names=[fields["name"]])
+        yield
 
 
 def map_operands(fields, change):
@@ -150,13 +162,18 @@ def check_case(servers, program):
 def check_refusal(servers, op, refusal):
     program, fields = Program(op), dict(refusal.fields)
     program.add("refused", fields, fields.pop("layouts", [layouts.contiguous]))
+    check_refused(servers, program, refusal.reason)
+
+
+def check_refused(servers, program, reason):
+    op = program.op
     program.request.fetch.extend(program.request.steps[-1].outputs)
     try:
         servers.first.stub.Run(program.request)
     except grpc.RpcError as error:
         found = (error.code().name, wire.reason_of(error))
-        wanted = ("INVALID_ARGUMENT", refusal.reason)
-        assert found == wanted, f"{found[1]} in place of {refusal.reason}: {error.details()}"
+        wanted = ("INVALID_ARGUMENT", reason)
+        assert found == wanted, f"{found[1]} in place of {reason}: {error.details()}"
         assert f"({op.name})" in error.details(), f"the op is not named: {error.details()}"
     else:
-        raise AssertionError(f"accepted in place of {refusal.reason}")
+        raise AssertionError(f"accepted in place of {reason}")

@@ -7,7 +7,7 @@ names, and `layouts`, for a case that holds in some layouts only.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 OPS = {}
 
@@ -20,6 +20,8 @@ class Op:
     # With any other dtype, the first case must be refused with INVALID_DTYPE.
     dtypes: tuple
     outputs: int = 1
+    # The fields of a RegisterProgramRequest for each program that the cases call.
+    programs: Sequence[dict] = ()
 
 
 @dataclasses.dataclass
@@ -28,10 +30,10 @@ class Refusal:
     fields: dict
 
 
-def cases_of(name, reference, dtypes, outputs=1):
+def cases_of(name, reference, dtypes, outputs=1, programs=()):
     def register(cases):
         assert name not in OPS, f"{name} has two tables"
-        OPS[name] = Op(name, reference, cases, dtypes, outputs)
+        OPS[name] = Op(name, reference, cases, dtypes, outputs, programs)
         return cases
 
     return register

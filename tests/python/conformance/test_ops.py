@@ -29,11 +29,19 @@ def cases_for(op, only):
             yield bad_dtype(**next(op.cases(Draw(dtype, op.name))))
 
 
+def is_dynamic(field):
+    """test_dynamic_fields.py covers these fields."""
+    return field.name.startswith("dynamic_")
+
+
 def features_of(message):
     """What the cases of an op must touch between them."""
-    enums = [field.enum_type for field in message.fields if field.enum_type]
+    fields = [field for field in message.fields if not is_dynamic(field)]
+    enums = [field.enum_type for field in fields if field.enum_type]
     choices = {value.name for enum in enums if enum.name != "Dtype" for value in enum.values[1:]}
-    return {field.name for field in message.fields} | choices | {"an empty tensor", "rank 0"}
+    has_operands = any(field.type == field.TYPE_STRING for field in fields)
+    shapes = {"an empty tensor", "rank 0"} if has_operands else {"an empty tensor"}
+    return {field.name for field in fields} | choices | shapes
 
 
 def features_in(fields, results):
@@ -46,12 +54,16 @@ def features_in(fields, results):
     return found
 
 
-@pytest.mark.parametrize("name", MESSAGES)
-def test_op_agrees_with_its_reference(name, servers, pytestconfig):
+@pytest.fixture
+def op(name, servers):
     assert name in OPS, f"{name} is in the proto and has no cases"
-    op, failures, missing = OPS[name], [], features_of(MESSAGES[name])
-    if not any(field.type == field.TYPE_STRING for field in MESSAGES[name].fields):
-        missing.remove("rank 0")  # It has no operands.
+    with runner.programs_stored(servers, OPS[name].programs):
+        yield OPS[name]
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_op_agrees_with_its_reference(name, op, servers, pytestconfig):
+    failures, missing = [], features_of(MESSAGES[name])
     for number, case in enumerate(cases_for(op, pytestconfig.getoption("--dtypes"))):
         fields = case.fields if isinstance(case, Refusal) else case
         try:
