@@ -1,10 +1,15 @@
 """docs/ops.md gives each op the fields of the proto, and the dtypes that the suite holds it to."""
 
+import json
 import re
 
+import numpy as np
 from conformance import dtypes
 from conformance.test_ops import MESSAGES, OPS
+from google.protobuf import json_format
+from pages import blocks
 from serving import ROOT
+from tenside.v1 import step_pb2
 
 GROUPS = {
     "floats": dtypes.FLOATS,
@@ -27,3 +32,10 @@ def test_the_manual_has_each_op_once_with_its_fields_and_dtypes():
         for op, message in MESSAGES.items()
     ]
     assert sorted(listed) == sorted(wanted)
+
+
+def test_the_manuals_steps_with_sizes_run(servers):
+    [(_, text)] = blocks("docs/ops.md", "json")
+    steps = [json_format.ParseDict(step, step_pb2.Step()) for step in json.loads(text)]
+    [y] = servers.first.fetch(steps, {"x": np.arange(12)})
+    assert y.tolist() == [[0, 1, 2], [3, 4, 5]]
