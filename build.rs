@@ -40,6 +40,7 @@ fn find<'a>(files: &'a FileDescriptorSet, name: &str) -> &'a DescriptorProto {
 fn method_table(files: &FileDescriptorSet) -> String {
     let services = files.file.iter().flat_map(|file| &file.service);
     let names: Vec<_> = services
+        .filter(|service| service.name() == "TensorService")
         .flat_map(|service| &service.method)
         .map(|method| method.name())
         .collect();
