@@ -40,6 +40,16 @@ impl Limits {
         Ok(())
     }
 
+    pub(crate) fn check_message_size(&self, len: usize) -> Result<()> {
+        let max_len = self.max_message_bytes;
+        ensure!(
+            len <= max_len,
+            LimitExceeded,
+            "a message of {len} bytes is past the limit of {max_len}; Upload takes a tensor of any size in chunks"
+        );
+        Ok(())
+    }
+
     pub(crate) fn check_name(&self, name: &str) -> Result<()> {
         let (len, most) = (name.len(), self.max_name_bytes);
         ensure!(

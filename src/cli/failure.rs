@@ -1,10 +1,8 @@
-//! How a command that fails says so.
+//! The errors with which a command can fail.
 
 use std::io;
-use std::process::ExitCode;
 
 use super::hints;
-use super::output::printable;
 use crate::{client, server};
 
 pub(super) type Outcome<T = ()> = Result<T, Failure>;
@@ -22,19 +20,12 @@ pub(super) enum Failure {
 }
 
 impl Failure {
-    pub(super) fn report(self) -> ExitCode {
-        // As when the output goes to `head`.
-        if matches!(&self, Self::Io(cause) if cause.kind() == io::ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
-        }
-        eprintln!("error: {}", printable(&self.to_string()));
-        if let Some(hint) = self.hint() {
-            eprintln!("hint: {hint}");
-        }
-        ExitCode::FAILURE
+    /// Whether the output's reader has gone, as when the output goes to `head`.
+    pub(super) fn is_broken_pipe(&self) -> bool {
+        matches!(self, Self::Io(cause) if cause.kind() == io::ErrorKind::BrokenPipe)
     }
 
-    fn hint(&self) -> Option<&'static str> {
+    pub(super) fn hint(&self) -> Option<&'static str> {
         match self {
             Self::Call(error) => hints::for_call(error),
             Self::Local(error) => hints::for_reason(error.reason.as_str()),

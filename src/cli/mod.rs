@@ -93,7 +93,11 @@ impl Command {
 
 /// Runs the command that the process's arguments give.
 pub fn main() -> ExitCode {
-    Command::parse()
-        .execute()
-        .map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    match Command::parse().execute() {
+        Err(failure) if !failure.is_broken_pipe() => {
+            output::print_failure(&failure);
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
 }

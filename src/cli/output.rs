@@ -1,4 +1,4 @@
-//! What commands print: tables, JSON and progress bars.
+//! What commands print: tables, JSON, errors and progress bars.
 
 use std::io::Write;
 
@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tenside_core::tensor::DType;
 
-use super::Outcome;
+use super::failure::{Failure, Outcome};
 use crate::proto::WireDType;
 use crate::proto::{ListResponse, TensorHandle, to_json};
 
@@ -17,6 +17,13 @@ pub(super) fn printable(text: &str) -> String {
         _ => character.escape_debug().to_string(),
     };
     text.chars().map(escape).collect()
+}
+
+pub(super) fn print_failure(failure: &Failure) {
+    eprintln!("error: {}", printable(&failure.to_string()));
+    if let Some(hint) = failure.hint() {
+        eprintln!("hint: {hint}");
+    }
 }
 
 pub(super) fn print_json(message: &impl prost::Name) -> Outcome {

@@ -20,9 +20,10 @@ use tokio_util::task::TaskTracker;
 use super::access::identity_of;
 use super::frames::{FrameFilter, MAX_PENDING_RESETS, ResetBudget};
 use super::listener::{Accept, Listener};
+use super::peer::Peer;
 use super::socket::{BoundedSocket, UnsentBytes};
 use super::stack::Stack;
-use super::windows::{FIRST_STREAM_WINDOW, WindowRequest};
+use super::windows::{FIRST_STREAM_WINDOW};
 use crate::arena::Identity;
 use crate::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 
@@ -39,13 +40,6 @@ const LARGE_FRAME_BYTES: u32 = 256 << 10;
 const SMALL_FRAME_BYTES: u32 = 16 << 10;
 /// What rustls may keep of a reply that is not being read.
 const TLS_BUFFER_BYTES: u64 = 64 << 10;
-
-/// What a connection's calls know of it.
-pub(super) struct Peer {
-    pub(super) certified: Identity,
-    pub(super) unsent: UnsentBytes,
-    pub(super) large_windows: Arc<WindowRequest>,
-}
 
 pub(super) struct Connections {
     stack: Arc<Stack>,

@@ -10,8 +10,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::{self, HealthServer};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
-use super::service::SERVICE_NAME;
-use super::stack::SMALL_REQUEST_BYTES;
+use super::route::{MAX_PUBLIC_REQUEST_BYTES, TENSOR_SERVICE};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -33,7 +32,7 @@ impl Health {
         let (phase, receiver) = watch::channel(Phase::NotReady);
         let service =
             HealthServer::new(HealthService(receiver)).accept_compressed(CompressionEncoding::Gzip);
-        let routes = Routes::new(service.max_decoding_message_size(SMALL_REQUEST_BYTES));
+        let routes = Routes::new(service.max_decoding_message_size(MAX_PUBLIC_REQUEST_BYTES));
         Self { phase, routes }
     }
 
@@ -60,8 +59,8 @@ struct HealthService(watch::Receiver<Phase>);
 /// The empty name stands for the whole server.
 fn status_of(service: &str, phase: Phase) -> ServingStatus {
     match (service, phase) {
-        ("" | SERVICE_NAME, Phase::Ready) => ServingStatus::Serving,
-        ("" | SERVICE_NAME, _) => ServingStatus::NotServing,
+        ("" | TENSOR_SERVICE, Phase::Ready) => ServingStatus::Serving,
+        ("" | TENSOR_SERVICE, _) => ServingStatus::NotServing,
         _ => ServingStatus::ServiceUnknown,
     }
 }

@@ -1,20 +1,20 @@
-//! What is noted of a call: its metrics, its span and a line of the log. Nothing that the caller wrote
-//! goes into them, apart from its trace's ids.
+//! Records each call in the metrics, its span and the log. Nothing that the caller wrote is recorded
+//! here, apart from its trace's id.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use http::{HeaderMap, HeaderValue};
-use opentelemetry::KeyValue;
-use opentelemetry::trace::{Span as _, Status as SpanStatus};
-use opentelemetry_sdk::trace::Span;
+use opentelemetry::trace::TraceContextExt;
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Code, Status};
+use tracing::Span;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::engine::{Engine, GaugeHold};
 use crate::proto::REASON_TRAILER;
 
-/// By number.
+/// The names of gRPC's status codes, indexed by number.
 const CODES: [&str; 17] = [
     "OK",
     "CANCELLED",
@@ -35,21 +35,21 @@ const CODES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
-/// Is written as it drops. A call that has no status by then was cancelled.
+/// One call's outcome, which is recorded when this drops. A call with no status by then was cancelled.
 pub(super) struct Record {
     engine: Arc<Engine>,
     method: &'static str,
     started: Instant,
-    span: Option<Span>,
+    span: Span,
     code: Code,
     reason: Option<HeaderValue>,
-    /// Among the calls that may be in flight.
-    pub(super) place: Option<OwnedSemaphorePermit>,
+    /// Counts the call against the limit on calls in flight.
+    pub(super) permit: Option<OwnedSemaphorePermit>,
     _in_flight: GaugeHold,
 }
 
 impl Record {
-    pub(super) fn new(engine: Arc<Engine>, method: &'static str, span: Option<Span>) -> Self {
+    pub(super) fn new(engine: Arc<Engine>, method: &'static str, span: Span) -> Self {
         Self {
             _in_flight: engine.metrics.calls_in_flight.hold(),
             engine,
@@ -58,7 +58,7 @@ impl Record {
             span,
             code: Code::Cancelled,
             reason: None,
-            place: None,
+            permit: None,
         }
     }
 
@@ -66,7 +66,7 @@ impl Record {
         &self.engine
     }
 
-    /// From a reply's headers or trailers, whichever has it.
+    /// Takes the status from a reply's headers or trailers, if they have one.
     pub(super) fn note_status(&mut self, headers: &HeaderMap) {
         if let Some(code) = headers.get(Status::GRPC_STATUS) {
             self.code = Code::from_bytes(code.as_bytes());
@@ -92,24 +92,32 @@ impl Drop for Record {
             .call_seconds
             .with_label_values(&[method])
             .observe(seconds);
-        let trace_id = self
-            .span
-            .as_ref()
-            .map(|span| tracing::field::display(span.span_context().trace_id()));
-        tracing::debug!(method, code, reason, seconds, trace_id, "a call ended");
-
-        let Some(span) = &mut self.span else { return };
-        span.set_attribute(KeyValue::new("rpc.grpc.status_code", self.code as i64));
-        if !reason.is_empty() {
-            span.set_attribute(KeyValue::new("tenside.reason", reason.to_owned()));
+        let span = &self.span;
+        let trace_id = || span.context().span().span_context().trace_id();
+        tracing::debug!(
+            method,
+            code,
+            reason,
+            seconds,
+            trace_id = (!span.is_none()).then(trace_id).map(tracing::field::display),
+            "a call ended"
+        );
+        if span.is_none() {
+            return;
         }
-        // OpenTelemetry's conventions hold the server to blame for these alone.
-        use Code::*;
-        if matches!(
-            self.code,
-            Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss
-        ) {
-            span.set_status(SpanStatus::error(code));
+        span.record("rpc.grpc.status_code", self.code as i64);
+        if !reason.is_empty() {
+            span.record("tenside.reason", reason);
+        }
+        if is_server_fault(self.code) {
+            // A description also sets the span's status to `Error`.
+            span.record("otel.status_description", code);
         }
     }
+}
+
+/// By OpenTelemetry's conventions, only these codes mark a server's span as an error.
+fn is_server_fault(code: Code) -> bool {
+    use Code::*;
+    matches!(code, Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss)
 }

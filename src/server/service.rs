@@ -14,27 +14,18 @@ use tenside_core::memory::CallKind;
 use super::access::Credentials;
 use super::grpc::{Outgoing, Reply, Requests};
 use super::status::run_error;
+use super::traces;
 use crate::arena::Caller;
 use crate::engine::{Answer, Call, Engine, OneStep};
 use crate::proto::run_stream_response::Outcome;
 use crate::proto::*;
 
-pub(super) const SERVICE_NAME: &str = "tenside.v1.TensorService";
-
-/// A call that the stack has let in.
+/// A call that has passed authentication and admission.
 pub(super) struct Admitted {
     pub(super) engine: Arc<Engine>,
     pub(super) headers: HeaderMap,
     pub(super) caller: Caller,
     pub(super) credentials: Credentials,
-}
-
-pub(super) fn kind_of(method: &str) -> CallKind {
-    match method {
-        "RunStream" | "Upload" | "Download" | "LoadStream" => CallKind::Stream,
-        "Release" | "CloseSession" => CallKind::Vital,
-        _ => CallKind::Short,
-    }
 }
 
 /// Carries out a call of one of the [`METHODS`].
@@ -75,7 +66,15 @@ pub(super) fn dispatch(
         "MatMul" => one_step!(|m| -> MatMulResponse { OneStep::matmul(m) }),
         "ToDtype" => one_step!(|m| -> ToDtypeResponse { OneStep::to_dtype(m) }),
 
-        "Run" => unary!(|call, m| -> RunResponse { call.run(m).await? }),
+        "Run" => unary!(|call, m| -> RunResponse {
+            match call.run(m).await {
+                Ok(answer) => answer,
+                Err(error) => {
+                    traces::record_failed_run(&error);
+                    return Err(error);
+                }
+            }
+        }),
         "RunStream" => run_stream(admitted, requests).boxed(),
         "RegisterProgram" => {
             unary!(|call, m| -> RegisterProgramResponse { call.register_program(m).await? })
@@ -125,7 +124,7 @@ impl Admitted {
 }
 
 /// A panic fails its call and nothing else.
-pub(super) async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work)
         .catch_unwind()
         .await
@@ -204,14 +203,20 @@ async fn run_next(
         "the token's identity or role has changed; open a new stream"
     );
     // Boxed, so that an idle stream does not keep the room that a run takes.
-    let run = Box::pin(guarded(async {
+    let run = Box::pin(catch_panic(async {
         admitted.engine.transit.admit_call(CallKind::Short)?;
         call.run(request.run.unwrap_or_default()).await
     }));
     let outcome = match run.await.map_err(|error| held.note_in(error)) {
         Ok(answer) => answer.map(Outcome::Run),
-        Err(error) if request.continue_on_error => Outcome::Error(run_error(&error)).into(),
-        Err(error) => return Err(error),
+        Err(error) if request.continue_on_error => {
+            traces::add_failed_run_event(&error);
+            Outcome::Error(run_error(&error)).into()
+        }
+        Err(error) => {
+            traces::record_failed_run(&error);
+            return Err(error);
+        }
     };
     let answer = outcome.map(|outcome| RunStreamResponse {
         outcome: Some(outcome),

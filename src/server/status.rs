@@ -12,7 +12,7 @@ use crate::proto::{REASON_TRAILER, RunError};
 
 /// Of a message once it is percent-encoded. With its copy in the details, a status then stays
 /// within the 8 KiB that stock clients allow for headers.
-const MESSAGE_BYTES: usize = 2000;
+const MAX_MESSAGE_BYTES: usize = 2000;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 fn code(reason: Reason) -> Code {
@@ -65,28 +65,30 @@ fn code(reason: Reason) -> Code {
     }
 }
 
-/// Drops the middle of a long message, since the place comes first and the cause last.
-fn shorten(message: &str) -> String {
-    let weight = |character: char| {
-        if character.is_ascii_alphanumeric() {
-            1
-        } else {
-            3 * character.len_utf8()
-        }
-    };
-    let fitting = |characters: &mut dyn Iterator<Item = char>, mut room: usize| -> usize {
-        let fits = |&character: &char| {
-            room.checked_sub(weight(character))
-                .inspect(|&left| room = left)
-                .is_some()
+/// The length in bytes of as many of `characters` as fit in `max_bytes` once percent-encoded.
+fn fitting_len(characters: impl Iterator<Item = char>, max_bytes: usize) -> usize {
+    let mut len = 0;
+    let mut encoded_len = 0;
+    for character in characters {
+        encoded_len += match character.is_ascii_alphanumeric() {
+            true => 1,
+            false => 3 * character.len_utf8(),
         };
-        characters.take_while(fits).map(char::len_utf8).sum()
-    };
-    if fitting(&mut message.chars(), MESSAGE_BYTES) == message.len() {
+        if encoded_len > max_bytes {
+            break;
+        }
+        len += character.len_utf8();
+    }
+    len
+}
+
+/// Drops the middle of a long message. Its start says where the error is, and its end says why.
+pub(super) fn shorten(message: &str) -> String {
+    if fitting_len(message.chars(), MAX_MESSAGE_BYTES) == message.len() {
         return message.into();
     }
-    let head = fitting(&mut message.chars(), MESSAGE_BYTES / 2);
-    let tail = fitting(&mut message.chars().rev(), MESSAGE_BYTES / 2 - 16);
+    let head = fitting_len(message.chars(), MAX_MESSAGE_BYTES / 2);
+    let tail = fitting_len(message.chars().rev(), MAX_MESSAGE_BYTES / 2 - 16);
     format!(
         "{}...{}",
         &message[..head],

@@ -8,6 +8,7 @@ mod reply_size;
 mod request;
 mod resolve;
 mod stages;
+mod step_events;
 
 use std::pin::pin;
 

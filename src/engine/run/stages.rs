@@ -11,6 +11,7 @@ use super::link::GraphMemory;
 use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
 use super::resolve::{Resolved, Source};
+use super::step_events::add_step_events;
 use crate::engine::{Answer, Call};
 use crate::proto::RunResponse;
 
@@ -79,6 +80,7 @@ impl Call {
                 self.run_stages(request, evaluation, step_count, bookkeeping)
                     .await?
             };
+            add_step_events(program.graph(), &finished.step_times);
             let message = self.commit_and_reply(request, &updated, finished)?;
             Answer { message, room }
         };

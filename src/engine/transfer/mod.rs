@@ -2,6 +2,7 @@
 
 mod download;
 mod extract;
+mod partial;
 mod resumable;
 mod upload;
 

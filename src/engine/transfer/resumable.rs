@@ -10,7 +10,7 @@ use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::memory::Evictable;
 use tokio_util::sync::CancellationToken;
 
-use super::upload::Partial;
+use super::partial::Partial;
 use crate::arena::Identity;
 use crate::engine::Call;
 use crate::proto::{GetUploadRequest, GetUploadResponse, TensorHandle, UploadHeader};

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use flate2::bufread::GzDecoder;
 use tenside_core::error::{Result, ensure, error};
 
-use super::requests::check_message_size;
 use crate::engine::Engine;
 
 /// How much is inflated before other calls get a turn.
@@ -21,7 +20,7 @@ pub(super) async fn inflate(engine: &Engine, compressed: Bytes) -> Result<Bytes>
         Some(&len) if decoder.header().is_some() => u32::from_le_bytes(len) as usize,
         _ => return Err(error!(InvalidRequest, "the message has no gzip header")),
     };
-    check_message_size(engine, stated_len)?;
+    engine.limits().check_message_size(stated_len)?;
     let mut buffer = engine.transit.message_buffer(stated_len)?;
     while buffer.missing() > 0 {
         let piece_len = buffer.missing().min(PIECE_BYTES);

@@ -143,7 +143,7 @@ impl Inbox {
 
     /// A body that has already come, whole.
     #[cfg(any(test, fuzzing))]
-    pub(super) fn of_frames(frames: impl Iterator<Item = Bytes>) -> Self {
+    pub(in crate::server) fn of_frames(frames: impl Iterator<Item = Bytes>) -> Self {
         Self(Arc::new(Mutex::new(State {
             fresh: frames.collect(),
             end: Some(Ok(())),

@@ -21,7 +21,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Status;
 
 use super::{Outgoing, Reply};
-use crate::server::connection::Peer;
+use crate::server::peer::Peer;
 use crate::server::record::Record;
 use crate::server::status::status;
 use crate::transport::STREAM_WINDOW;

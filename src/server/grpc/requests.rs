@@ -39,16 +39,6 @@ struct Prefix {
     len: usize,
 }
 
-pub(super) fn check_message_size(engine: &Engine, len: usize) -> Result<()> {
-    let max_len = engine.limits().max_message_bytes;
-    ensure!(
-        len <= max_len,
-        LimitExceeded,
-        "a message of {len} bytes is past the limit of {max_len}; Upload takes a tensor of any size in chunks"
-    );
-    Ok(())
-}
-
 fn cut_short() -> Error {
     error!(InvalidRequest, "the request ends within a message")
 }
@@ -196,7 +186,7 @@ impl Requests {
             _ => bail!(InvalidRequest, "a message starts with the flag {flag}"),
         };
         let len = u32::from_be_bytes(len) as usize;
-        check_message_size(&self.engine, len)?;
+        self.engine.limits().check_message_size(len)?;
         if len > FIRST_STREAM_WINDOW as usize {
             self.inbox.widen_windows();
         }

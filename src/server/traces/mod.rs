@@ -1,40 +1,53 @@
-//! Sends a span for each call to an OpenTelemetry collector.
+//! Sends a span for each call to an OpenTelemetry collector, through `tracing-opentelemetry`.
+//!
+//! While a call runs, its span is OpenTelemetry's active span, to which any code can add events.
 
 mod environment;
 mod exporter;
 mod provider;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use http::HeaderMap;
-use opentelemetry::propagation::TextMapPropagator;
-use opentelemetry::trace::{SpanKind, Tracer, TracerProvider};
+use opentelemetry::propagation::{Extractor, TextMapPropagator};
+use opentelemetry::trace::{TracerProvider, get_active_span};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, Span};
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing::field::Empty;
+use tracing::level_filters::LevelFilter;
+use tracing::{Dispatch, Span, dispatcher};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
 
 use self::environment::Environment;
 use super::Error;
-use super::service::SERVICE_NAME;
+use super::route::TENSOR_SERVICE;
+use super::status::shorten;
 
-/// How long a collector may put off the exit.
-const LAST_EXPORT: Duration = Duration::from_secs(2);
+/// How long the exit waits for the collector to take the last spans.
+const FINAL_EXPORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The `tracing` target of calls' spans.
+const SPAN_TARGET: &str = "tenside::call";
+const MESSAGE_ATTRIBUTE: &str = "tenside.error.message";
 
 /// The standard variables that the server does not follow, and why.
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("OTEL_CONFIG_FILE", NO_FILES),
     ("OTEL_EXPERIMENTAL_CONFIG_FILE", NO_FILES),
-    ("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", NO_CUTS),
-    ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", NO_CUTS),
+    ("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", NO_TRUNCATION),
+    ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", NO_TRUNCATION),
     ("OTEL_LOG_LEVEL", "--log-level sets the level of all logs"),
 ];
 const NO_FILES: &str = "configuration files are not supported";
-const NO_CUTS: &str = "the values of attributes are never cut short";
+const NO_TRUNCATION: &str = "the values of attributes are never cut short";
 
 pub(super) struct Traces {
     provider: SdkTracerProvider,
-    tracer: SdkTracer,
+    /// Spans go to a subscriber of their own and not to the process's, which has the logs. So an
+    /// embedded server sends spans whatever its host installs, and no log line gets into a span.
+    subscriber: Dispatch,
     reads_trace_context: bool,
 }
 
@@ -67,45 +80,92 @@ impl Traces {
         Ok(exporter.map(|exporter| {
             let provider = provider::build(exporter, replica, &environment);
             Self {
-                tracer: provider.tracer("tenside"),
+                subscriber: span_subscriber(&provider),
                 provider,
                 reads_trace_context: reads_trace_context(&environment),
             }
         }))
     }
 
-    /// Continues the trace that the headers name, if they name one.
-    pub(super) fn start(&self, method: &'static str, headers: &HeaderMap) -> Span {
-        let text = |name: &str| {
-            Some((
-                name.to_owned(),
-                headers.get(name)?.to_str().ok()?.to_owned(),
-            ))
-        };
-        let carrier: HashMap<_, _> = ["traceparent", "tracestate"]
-            .into_iter()
-            .filter(|_| self.reads_trace_context)
-            .filter_map(text)
-            .collect();
-        let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier);
-        let attributes = [
-            KeyValue::new("rpc.system", "grpc"),
-            KeyValue::new("rpc.service", SERVICE_NAME),
-            KeyValue::new("rpc.method", method),
-        ];
-        let span = self.tracer.span_builder(format!("{SERVICE_NAME}/{method}"));
-        span.with_kind(SpanKind::Server)
-            .with_attributes(attributes)
-            .start_with_context(&self.tracer, &parent)
+    /// Creates a call's span, which continues the trace in its headers if they have one.
+    pub(super) fn span(&self, method: &'static str, headers: &HeaderMap) -> Span {
+        let span = dispatcher::with_default(&self.subscriber, || {
+            tracing::info_span!(
+                target: SPAN_TARGET,
+                parent: None,
+                "call",
+                otel.name = format_args!("{TENSOR_SERVICE}/{method}"),
+                otel.kind = "server",
+                otel.status_description = Empty,
+                rpc.system = "grpc",
+                rpc.service = TENSOR_SERVICE,
+                rpc.method = method,
+                rpc.grpc.status_code = Empty,
+                tenside.reason = Empty,
+            )
+        });
+        if self.reads_trace_context {
+            let propagator = TraceContextPropagator::new();
+            let parent = propagator.extract_with_context(&Context::new(), &Headers(headers));
+            // This fails only for a span that is disabled or has been entered.
+            let _ = span.set_parent(parent);
+        }
+        span
     }
 
+    /// Sends the spans that are still queued.
     pub(super) async fn finish(&self) {
         let provider = self.provider.clone();
-        let sent = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(LAST_EXPORT));
+        let sent = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(FINAL_EXPORT_TIMEOUT));
         if let Ok(Err(cause)) = sent.await {
             tracing::warn!(?cause, "the last spans were not sent");
         }
     }
+}
+
+fn span_subscriber(provider: &SdkTracerProvider) -> Dispatch {
+    let layer = tracing_opentelemetry::layer()
+        .with_tracer(provider.tracer("tenside"))
+        .with_location(false)
+        .with_target(false)
+        .with_threads(false)
+        .with_tracked_inactivity(false);
+    let only_calls = Targets::new().with_target(SPAN_TARGET, LevelFilter::INFO);
+    Dispatch::new(tracing_subscriber::registry().with(layer).with(only_calls))
+}
+
+struct Headers<'a>(&'a HeaderMap);
+
+impl Extractor for Headers<'_> {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name)?.to_str().ok()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.0.keys().map(|name| name.as_str()).collect()
+    }
+}
+
+/// Puts the message of a run's error, which ends the call, on the call's span.
+pub(super) fn record_failed_run(error: &tenside_core::error::Error) {
+    get_active_span(|span| {
+        if span.is_recording() {
+            span.set_attribute(KeyValue::new(MESSAGE_ATTRIBUTE, shorten(&error.message)));
+        }
+    });
+}
+
+/// Adds an event for a failed run after which its stream continues.
+pub(super) fn add_failed_run_event(error: &tenside_core::error::Error) {
+    get_active_span(|span| {
+        if span.is_recording() {
+            let attributes = vec![
+                KeyValue::new("tenside.reason", error.reason.as_str()),
+                KeyValue::new(MESSAGE_ATTRIBUTE, shorten(&error.message)),
+            ];
+            span.add_event("tenside.failed_run", attributes);
+        }
+    });
 }
 
 /// Baggage needs no work, since the server makes no calls to which it could pass it on.

@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Error, Result, bail, ensure, error};
 use tenside_formats::{Charge, Root, Section, Source, file_error};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::file_thread::FileThread;
+use super::question::{Found, Question, Remark, ask};
 use super::read_ahead::ReadAhead;
 use super::{Call, Origin};
 use crate::proto::path_info::Kind;
-use crate::proto::{FileRead, LoadProgress};
+use crate::proto::LoadProgress;
 
 /// What systems allow.
 const MAX_PATH_BYTES: usize = 4096;
@@ -26,37 +27,6 @@ const MAX_PATH_BYTES: usize = 4096;
 const PROGRESS_STEPS: u64 = 64;
 const MIN_PROGRESS_STEP_BYTES: u64 = 1 << 20;
 const MAX_PROGRESS_STEP_BYTES: u64 = 8 << 20;
-
-/// What a load wants to know from its caller, and where the answer goes. A question that is dropped
-/// unanswered means that the call has ended.
-pub(super) enum Question {
-    LookUp(Bytes, oneshot::Sender<Found>),
-    /// The answer has exactly the bytes that were asked for.
-    Read(FileRead, Purpose, oneshot::Sender<Bytes>),
-    Confirm(oneshot::Sender<()>),
-}
-
-/// What bytes are read for.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
-    /// They are kept while the load waits for more.
-    Header,
-    /// They are dropped as soon as they have been copied into their tensors.
-    Tensors,
-}
-
-/// What a load has to say to its caller.
-pub(super) enum Remark {
-    Question(Question),
-    Progress(LoadProgress),
-}
-
-/// What lies at a path.
-pub(super) struct Found {
-    pub(super) kind: Kind,
-    pub(super) size_bytes: u64,
-    pub(super) names: Vec<OsString>,
-}
 
 pub(super) struct CallerFiles {
     remarks: mpsc::UnboundedSender<Remark>,
@@ -70,20 +40,6 @@ pub(super) struct CallerFiles {
 /// The call has its own error by then, so no caller sees this one.
 fn call_ended() -> Error {
     error!(Cancelled, "the call has ended")
-}
-
-/// Puts a question to the caller, and gives the place where its answer will be.
-pub(super) fn ask<T>(
-    remarks: &mpsc::UnboundedSender<Remark>,
-    question: impl FnOnce(oneshot::Sender<T>) -> Question,
-) -> oneshot::Receiver<T> {
-    let (sender, mut answer) = oneshot::channel();
-    drop(remarks.send(Remark::Question(question(sender))));
-    // A question that is sent just as the channel closes can stay in it, neither read nor dropped.
-    if remarks.is_closed() {
-        answer.close();
-    }
-    answer
 }
 
 impl CallerFiles {

@@ -21,7 +21,8 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Call;
-use super::caller_files::{CallerFiles, Found, Purpose, Question, Remark};
+use super::caller_files::CallerFiles;
+use super::question::{Found, Purpose, Question, Remark};
 use super::file_thread::FileThread;
 use crate::engine::Answer;
 use crate::proto::load_stream_request::Part as Reply;

@@ -4,6 +4,7 @@ mod caller_files;
 mod conversation;
 mod detached;
 mod file_thread;
+mod question;
 mod read_ahead;
 mod reader;
 mod reply;

@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
-use super::caller_files::{Purpose, Question, Remark, ask};
+use super::question::{Purpose, Question, Remark, ask};
 use crate::proto::FileRead;
 use crate::proto::file_read::ByteRange;
 

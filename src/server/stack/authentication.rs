@@ -1,0 +1,34 @@
+//! Finds out who is calling. Only the public services skip this.
+
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use tenside_core::error::Result;
+
+use super::Incoming;
+use crate::arena::Caller;
+use crate::server::access::{Access, Credentials};
+use crate::server::route::Route;
+
+/// A call that has valid credentials, or needs none. The later layers accept nothing else.
+pub(super) struct Authenticated<'a> {
+    pub(super) call: Incoming<'a>,
+    /// `None` for a public service.
+    pub(super) caller: Option<(Caller, Credentials)>,
+}
+
+pub(super) fn authenticate<'a>(
+    access: &Arc<Access>,
+    call: Incoming<'a>,
+) -> Result<Authenticated<'a>> {
+    if let Route::Public(_) = call.route {
+        return Ok(Authenticated { call, caller: None });
+    }
+    let credentials = Credentials {
+        access: access.clone(),
+        certified: call.peer.certified.clone(),
+        authorization: call.head.headers.get(AUTHORIZATION).cloned(),
+    };
+    let caller = Some((credentials.caller()?, credentials));
+    Ok(Authenticated { call, caller })
+}
