@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tenside_core::error::{Result, ensure};
 
-/// `None` where nothing tells callers apart.
+/// The name from a caller's token or certificate. It is `None` if the server uses neither.
 pub(crate) type Identity = Option<Arc<str>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -13,7 +13,7 @@ pub(crate) enum Role {
     Read,
     /// May also change `shared/` and save files.
     Write,
-    /// The server itself, as it preloads.
+    /// The server itself, while it runs its preload files.
     Server,
 }
 

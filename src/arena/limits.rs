@@ -1,4 +1,4 @@
-//! What the server refuses to go beyond. `Limits` in the protos says what each one means.
+//! The server's limits. `Limits` in the protos says what each one means.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tenside_core::error::{Result, ensure};
 pub(crate) struct Limits {
     pub(crate) memory_bytes: u64,
     pub(crate) session_memory_bytes: u64,
-    /// For a session on each GPU, within the server's limit there.
+    /// A session's limit on each GPU. The server's limit on that GPU also applies.
     pub(crate) session_gpu_memory_bytes: u64,
     pub(crate) max_message_bytes: usize,
     pub(crate) chunk_bytes: usize,
@@ -31,11 +31,11 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub(crate) fn check_steps(&self, count: usize) -> Result<()> {
-        let most = self.max_steps;
+        let limit = self.max_steps;
         ensure!(
-            count <= most,
+            count <= limit,
             LimitExceeded,
-            "{count} steps are past the limit of {most}"
+            "{count} steps are past the limit of {limit}"
         );
         Ok(())
     }
@@ -51,11 +51,12 @@ impl Limits {
     }
 
     pub(crate) fn check_name(&self, name: &str) -> Result<()> {
-        let (len, most) = (name.len(), self.max_name_bytes);
+        let len = name.len();
+        let limit = self.max_name_bytes;
         ensure!(
-            len <= most,
+            len <= limit,
             LimitExceeded,
-            "a name of {len} bytes is past the limit of {most}"
+            "a name of {len} bytes is past the limit of {limit}"
         );
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Lets the runs that read a name and change it go one at a time, in the order in which they came.
-//! Nothing else waits for these locks.
+//! Locks that make runs which read and then update the same name go one at a time, in arrival
+//! order. Plain reads and writes do not take them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,11 +17,11 @@ struct Lock {
     claims: usize,
 }
 
-/// One run's place in a name's queue, and then its turn.
+/// One run's claim on a name's lock. `guard` is set once the run holds the lock.
 struct Claim {
     table: LockTable,
     name: String,
-    turn: Option<OwnedMutexGuard<()>>,
+    guard: Option<OwnedMutexGuard<()>>,
 }
 
 impl LockTable {
@@ -35,9 +35,9 @@ impl LockTable {
         let mut claim = Claim {
             table: self.clone(),
             name,
-            turn: None,
+            guard: None,
         };
-        claim.turn = Some(queue.lock_owned().await);
+        claim.guard = Some(queue.lock_owned().await);
         claim
     }
 }
@@ -57,12 +57,12 @@ impl Drop for Claim {
     }
 }
 
-/// The names whose turn a run has, until this drops.
+/// The name locks that a run holds, until this drops.
 #[derive(Default)]
 pub(crate) struct NameLocks(BTreeMap<String, Claim>);
 
 impl NameLocks {
-    /// Every run locks its names in byte order, so no two can wait for each other.
+    /// Every run locks its names in byte order, which rules out deadlock.
     pub(super) async fn acquire(names: BTreeMap<String, &LockTable>) -> Self {
         let mut claims = BTreeMap::new();
         for (name, table) in names {

@@ -15,6 +15,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use parking_lot::RwLock;
+use tenside_core::error::Result;
+use tenside_core::memory::Budget;
 
 pub(crate) use self::caller::{Caller, Identity, Role};
 pub(crate) use self::limits::Limits;
@@ -25,17 +27,16 @@ pub(crate) use self::names::{Binding, Value, is_shared};
 pub(crate) use self::scope::{Changes, Conditions, MAX_GENERATED_NAME_BYTES, Scope, Snapshot};
 pub(crate) use self::session::Session;
 use self::sessions::Sessions;
-use tenside_core::error::Result;
-use tenside_core::memory::Budget;
 
 pub(crate) struct Arena {
     pub(crate) limits: Limits,
-    /// Whether the server is one of several, between which calls without a session are shared out.
+    /// Whether the server is one of several replicas, any of which may get a call without a
+    /// session.
     is_in_pool: bool,
-    /// The whole server's.
+    /// The whole server's memory budget.
     pub(crate) budget: Arc<Budget>,
     pub(crate) sessions: Arc<Sessions>,
-    /// Locked after a session's names, where both are.
+    /// The names under `shared/`. Code that also locks a session's names must lock those first.
     shared: RwLock<Names>,
     shared_locks: LockTable,
     last_version: AtomicU64,
@@ -43,8 +44,8 @@ pub(crate) struct Arena {
 
 impl Arena {
     pub(crate) fn new(replica: String, is_in_pool: bool, limits: Limits) -> Result<Arc<Self>> {
-        // Starting from the clock keeps versions apart across restarts, and below 2⁵³ for clients
-        // whose numbers are doubles.
+        // Starting from the clock keeps versions unique across restarts. Microseconds stay below
+        // 2⁵³, for clients whose numbers are doubles.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Ok(Arc::new(Self {
             budget: Budget::server(limits.memory_bytes),

@@ -20,7 +20,7 @@ pub(crate) enum Value {
     Program(Arc<StoredProgram>),
 }
 
-/// What a name refers to, at one time.
+/// One version of a name's value.
 #[derive(Clone)]
 pub(crate) struct Binding {
     pub(crate) version: u64,
@@ -45,7 +45,7 @@ impl Binding {
 
 pub(super) struct Entry {
     pub(super) binding: Binding,
-    /// Pays for the name and the view, or the program.
+    /// Reserves the memory of the name, and of the tensor's layout or the program.
     _bookkeeping: Reservation,
     _on_heap: HeapUse,
 }
@@ -107,7 +107,7 @@ pub(super) fn under<'a>(
     entries.map(|(name, entry)| (name, &entry.binding))
 }
 
-/// Removes the names that start with `prefix`, as their entries are taken.
+/// Removes the names that start with `prefix`, one at a time as the iterator advances.
 pub(super) fn remove_under<'a>(
     names: &'a mut Names,
     prefix: &str,

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
-use tenside_core::error::{Result, ensure, error};
+use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::memory::Budget;
 
 use super::names::{Entry, Names, remove_under, under};
 use super::{Arena, Binding, Caller, NameLocks, Role, Session, Value, is_shared};
 
-/// Starts the names that the server generates.
-const GENERATED: char = '%';
-/// That, and a version in hex.
+/// The first character of each name that the server generates.
+const GENERATED_PREFIX: char = '%';
+/// A generated name is that character and a version in hex.
 pub(crate) const MAX_GENERATED_NAME_BYTES: usize = 17;
 
 /// The version that each of some names must have; 0 for unbound.
@@ -25,7 +25,7 @@ pub(crate) struct Scope {
     pub(crate) session: Option<Arc<Session>>,
 }
 
-/// Releases, then bindings.
+/// The changes of one commit. Names are released first, and then bound.
 #[derive(Default)]
 pub(crate) struct Changes<'a> {
     pub(crate) conditions: Option<&'a Conditions>,
@@ -41,7 +41,7 @@ pub(crate) struct Committed {
     pub(crate) bound: Vec<(String, Binding)>,
 }
 
-/// The session's names and the shared ones, at one time.
+/// A consistent view of the session's names and the shared ones.
 pub(crate) struct Snapshot<'a> {
     private: Option<&'a Names>,
     shared: &'a Names,
@@ -74,7 +74,7 @@ impl<'a> Snapshot<'a> {
         prefix: &'a str,
         after: &str,
     ) -> impl Iterator<Item = (&'a String, &'a Binding)> + use<'a> {
-        // No private name lies among the shared ones.
+        // Every private name sorts before or after all of the shared ones.
         let mut private = self
             .private
             .map(|names| under(names, prefix, after))
@@ -88,7 +88,8 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// The names that start with `prefix`, which reaches shared ones only if it says so.
+    /// The names that start with `prefix`. Shared names are included only if the prefix starts with
+    /// `shared/`.
     pub(crate) fn under(
         &self,
         prefix: &'a str,
@@ -112,7 +113,7 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// Refuses changes that may not go ahead.
+    /// Checks a commit's conditions, and the limit on names.
     fn admit(&self, changes: &Changes<'a>, max_names: usize) -> Result<()> {
         changes
             .conditions
@@ -121,7 +122,7 @@ impl<'a> Snapshot<'a> {
         self.check_room(bound, changes.release, changes.release_prefix, max_names)
     }
 
-    /// Refuses to bind names past the limit, once others have been released.
+    /// Checks that the limit on names would still hold after these releases and bindings.
     fn check_room<'n>(
         &self,
         bound: impl ExactSizeIterator<Item = &'n String> + Clone,
@@ -184,19 +185,19 @@ impl Scope {
         })
     }
 
-    /// The session's, or a new one with the limit of a session.
+    /// The session's budget. A call without a session gets a new budget with a session's limit.
     pub(crate) fn budget(&self) -> Arc<Budget> {
         match &self.session {
             Some(session) => session.budget.clone(),
             None => {
                 let limits = &self.arena.limits;
-                let most = [limits.session_memory_bytes, limits.session_gpu_memory_bytes];
-                self.arena.budget.child("call", most)
+                let max_bytes = [limits.session_memory_bytes, limits.session_gpu_memory_bytes];
+                self.arena.budget.child("call", max_bytes)
             }
         }
     }
 
-    /// The one that pays for what `name` refers to.
+    /// The budget that is charged for the value of `name`.
     pub(crate) fn budget_for(&self, name: &str) -> Arc<Budget> {
         if is_shared(name) {
             self.arena.budget.clone()
@@ -205,7 +206,8 @@ impl Scope {
         }
     }
 
-    /// Refuses names that this call could never bind together. An empty one is to be generated.
+    /// Checks that this call may bind all of `names` together. An empty name asks for a generated
+    /// one.
     pub(crate) fn check_bindable<'n>(
         &self,
         names: impl IntoIterator<Item = &'n String>,
@@ -214,9 +216,9 @@ impl Scope {
         for name in names {
             self.arena.limits.check_name(name)?;
             ensure!(
-                !name.starts_with(GENERATED),
+                !name.starts_with(GENERATED_PREFIX),
                 InvalidName,
-                "{name:?} starts with {GENERATED}, as only generated names may"
+                "{name:?} starts with {GENERATED_PREFIX}, as only generated names may"
             );
             ensure!(
                 name.is_empty() || seen.insert(name),
@@ -226,16 +228,15 @@ impl Scope {
             if is_shared(name) {
                 self.check_may_change_shared()?;
             } else {
-                let binding = |error: tenside_core::error::Error| {
-                    error.context(format!("{name:?} is not under shared/"))
-                };
+                let binding =
+                    |error: Error| error.context(format!("{name:?} is not under shared/"));
                 self.need_session().map_err(binding)?;
             }
         }
         Ok(())
     }
 
-    /// Refuses names that this call could never release.
+    /// Checks that this call may release all of `names`.
     pub(crate) fn check_releasable(&self, names: &[String]) -> Result<()> {
         match names.iter().any(|name| is_shared(name)) {
             true => self.check_may_change_shared(),
@@ -243,7 +244,7 @@ impl Scope {
         }
     }
 
-    /// Refuses, before any work, a commit that would now pass the limit on names.
+    /// Checks the limit on names before any work is done. The commit checks it again.
     pub(crate) fn check_room<'n>(
         &self,
         bound: impl ExactSizeIterator<Item = &'n String> + Clone,
@@ -257,7 +258,7 @@ impl Scope {
         })
     }
 
-    /// Waits until no other run is updating any of these names, which are bound.
+    /// Locks these bound names for an update, waiting for any other run that is updating one.
     pub(crate) async fn lock_names(&self, names: impl Iterator<Item = String>) -> NameLocks {
         let with_table = names.map(|name| match &self.session {
             Some(session) if !is_shared(&name) => (name, &session.locks),
@@ -275,13 +276,15 @@ impl Scope {
         Ok(Some(names))
     }
 
-    /// No call commits while `look` runs, so it should be quick.
+    /// Checks `conditions`, and runs `look` on a snapshot. Commits wait for `look`, so it should be
+    /// quick.
     pub(crate) fn read<T>(
         &self,
         conditions: &Conditions,
         look: impl FnOnce(&Snapshot<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (private, shared) = (self.lock_private()?, self.arena.shared.read());
+        let private = self.lock_private()?;
+        let shared = self.arena.shared.read();
         let snapshot = Snapshot {
             private: private.as_deref(),
             shared: &shared,
@@ -309,9 +312,9 @@ impl Scope {
         if writes_shared {
             self.check_may_change_shared()?;
         }
-        let most_names = self.arena.limits.max_names;
+        let max_names = self.arena.limits.max_names;
 
-        // Declared before the locks, so that large storage is freed after they are.
+        // Declared before the lock guards, so that large storage is freed after they are released.
         let mut dropped = Vec::new();
         let mut discard = |entry: Entry| {
             if entry.is_slow_to_free() {
@@ -325,7 +328,7 @@ impl Scope {
                 private: private.as_deref(),
                 shared,
             }
-            .admit(&changes, most_names)
+            .admit(&changes, max_names)
         };
         match &shared {
             Some(shared) => admit(shared)?,
@@ -353,11 +356,13 @@ impl Scope {
         for ((name, value), reservation) in changes.bind.into_iter().zip(reservations) {
             let version = self.arena.next_version();
             let name = if name.is_empty() {
-                format!("{GENERATED}{version:x}")
+                format!("{GENERATED_PREFIX}{version:x}")
             } else {
                 name
             };
-            if let (true, Value::Tensor(tensor)) = (is_shared(&name), &value) {
+            if is_shared(&name)
+                && let Value::Tensor(tensor) = &value
+            {
                 tensor.storage.hand_to_server();
             }
             let binding = Binding { version, value };

@@ -22,8 +22,9 @@ pub(crate) struct Session {
     pub(super) names: Mutex<Names>,
     pub(super) locks: LockTable,
     lease: Mutex<Lease>,
-    /// Why it ended. Set while the names are locked, so that nothing is bound afterwards.
-    ending: OnceLock<Error>,
+    /// Why the session ended. It is set while the names are locked, so that nothing is bound
+    /// afterwards.
+    end_reason: OnceLock<Error>,
     ended: CancellationToken,
 }
 
@@ -63,7 +64,7 @@ impl Session {
                 renewed: Instant::now(),
                 running_calls: 0,
             }),
-            ending: OnceLock::new(),
+            end_reason: OnceLock::new(),
             ended: CancellationToken::new(),
         }
     }
@@ -81,7 +82,7 @@ impl Session {
         Busy(self)
     }
 
-    /// How long the lease is sure to last.
+    /// The shortest time in which the lease could run out.
     pub(super) fn time_left(&self) -> Duration {
         let lease = self.lease.lock();
         match lease.running_calls {
@@ -91,19 +92,19 @@ impl Session {
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
-        self.ending.get().cloned().map_or(Ok(()), Err)
+        self.end_reason.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Waits for the session's end, and says why it came.
+    /// Waits until the session ends, and returns the error that its calls get.
     pub(crate) async fn ended(&self) -> Error {
         self.ended.cancelled().await;
-        self.ending.wait().clone()
+        self.end_reason.wait().clone()
     }
 
     pub(super) fn end(&self, why: Error) {
         let names = {
             let mut names = self.names.lock();
-            self.ending.get_or_init(|| why);
+            self.end_reason.get_or_init(|| why);
             std::mem::take(&mut *names)
         };
         self.ended.cancel();

@@ -1,7 +1,7 @@
-//! The open sessions, and what became of the others.
+//! The table of open sessions, which also explains why any other id is not valid.
 //!
-//! An id is `<replica>.<boot><secret>`. The boot part is drawn at each start, so an id shows by
-//! itself whether its session was lost in a restart.
+//! An id is `<replica>.<boot><secret>`. The boot part is random for each start of the server, so an
+//! id shows whether its session was lost in a restart.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -16,13 +16,13 @@ use super::{Identity, Session};
 
 const BOOT_BYTES: usize = 4;
 const SECRET_BYTES: usize = 16;
-/// How many closed sessions are told apart from expired ones.
-const CLOSES_REMEMBERED: usize = 10_000;
+/// How many closed sessions are remembered. Older ones are reported as expired.
+const MAX_REMEMBERED_CLOSED: usize = 10_000;
 
 pub(crate) struct Sessions {
     replica: String,
     boot: String,
-    most: usize,
+    max_sessions: usize,
     table: RwLock<Table>,
 }
 
@@ -30,8 +30,8 @@ pub(crate) struct Sessions {
 struct Table {
     open: HashMap<String, Arc<Session>>,
     closed: HashSet<Arc<str>>,
-    /// Oldest first.
-    closes: VecDeque<Arc<str>>,
+    /// The ids in `closed`, oldest first.
+    closed_order: VecDeque<Arc<str>>,
 }
 
 fn random_hex<const BYTES: usize>() -> Result<String> {
@@ -52,12 +52,12 @@ fn expired() -> Error {
 }
 
 impl Sessions {
-    pub(super) fn new(replica: String, most: usize) -> Result<Self> {
+    pub(super) fn new(replica: String, max_sessions: usize) -> Result<Self> {
         let boot = random_hex::<BOOT_BYTES>()?;
         Ok(Self {
             replica,
             boot,
-            most,
+            max_sessions,
             table: RwLock::default(),
         })
     }
@@ -85,11 +85,11 @@ impl Sessions {
         );
         let session = Arc::new(Session::new(id.clone(), owner, ttl, device, budget));
         let mut table = self.table.write();
-        let most = self.most;
+        let max_sessions = self.max_sessions;
         ensure!(
-            table.open.len() < most,
+            table.open.len() < max_sessions,
             TooManySessions,
-            "the server has its limit of {most} sessions"
+            "the server has its limit of {max_sessions} sessions"
         );
         table.open.insert(id, session.clone());
         tokio::spawn(self.clone().expire_when_idle(session.clone()));
@@ -111,10 +111,10 @@ impl Sessions {
         if table.open.remove(&session.id).is_some() {
             let id: Arc<str> = session.id.as_str().into();
             table.closed.insert(id.clone());
-            table.closes.push_back(id);
+            table.closed_order.push_back(id);
         }
-        if table.closes.len() > CLOSES_REMEMBERED
-            && let Some(oldest) = table.closes.pop_front()
+        if table.closed_order.len() > MAX_REMEMBERED_CLOSED
+            && let Some(oldest) = table.closed_order.pop_front()
         {
             table.closed.remove(&oldest);
         }
@@ -128,12 +128,12 @@ impl Sessions {
         open.values().for_each(|session| session.end(closed()));
     }
 
-    /// Renews the lease of the session that it finds.
-    pub(super) fn find(&self, id: &str, seeker: &Identity) -> Result<Arc<Session>> {
+    /// Finds an open session that `identity` owns, and renews its lease.
+    pub(super) fn find(&self, id: &str, identity: &Identity) -> Result<Arc<Session>> {
         let table = self.table.read();
         if let Some(session) = table.open.get(id) {
             ensure!(
-                session.owner == *seeker,
+                session.owner == *identity,
                 SessionNotYours,
                 "another identity opened the session"
             );

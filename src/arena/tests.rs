@@ -53,7 +53,9 @@ fn join(arena: &Arc<Arena>, session_id: Option<&str>) -> Result<Scope> {
 
 fn open(arena: &Arc<Arena>, ttl: Duration) -> Result<Scope> {
     let budget = arena.budget.child("session", [SESSION_BYTES; 2]);
-    let session = arena.sessions.open(Some("owner".into()), ttl, Device::Cpu, budget)?;
+    let session = arena
+        .sessions
+        .open(Some("owner".into()), ttl, Device::Cpu, budget)?;
     Ok(Scope {
         session: Some(session),
         ..join(arena, None)?
@@ -95,13 +97,18 @@ fn bind(scope: &Scope, names: &[&str]) -> u64 {
 fn list(scope: &Scope, prefix: &'static str, after: &str) -> Vec<(String, u64)> {
     let listed = scope.read(&Conditions::new(), |names| {
         let entries = names.list(prefix, after);
-        Ok(entries.map(|(name, binding)| (name.clone(), binding.version)).collect())
+        Ok(entries
+            .map(|(name, binding)| (name.clone(), binding.version))
+            .collect())
     });
     listed.unwrap()
 }
 
 fn names(scope: &Scope, prefix: &'static str, after: &str) -> Vec<String> {
-    list(scope, prefix, after).into_iter().map(|(name, _)| name).collect()
+    list(scope, prefix, after)
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect()
 }
 
 fn refusal<T>(outcome: Result<T>) -> Option<Reason> {
@@ -122,26 +129,44 @@ async fn a_refused_commit_changes_no_name_and_keeps_no_memory() {
     };
 
     let stale = Conditions::from([("b".into(), 1)]);
-    let conditional = Changes { conditions: Some(&stale), ..changes(&["b", "shared/b"]) };
-    assert_eq!(refusal(scope.commit(conditional)), Some(Reason::VersionMismatch));
+    let conditional = Changes {
+        conditions: Some(&stale),
+        ..changes(&["b", "shared/b"])
+    };
+    assert_eq!(
+        refusal(scope.commit(conditional)),
+        Some(Reason::VersionMismatch)
+    );
     assert_eq!(state(), before);
 
     let too_many = changes(&["shared/b", "c", "d", "e", "f"]);
     assert_eq!(refusal(scope.commit(too_many)), Some(Reason::TooManyNames));
     assert_eq!(state(), before);
 
-    let reader = Scope { caller: caller("owner", Role::Read), ..scope.clone() };
-    assert_eq!(refusal(reader.commit(changes(&["c"]))), Some(Reason::RoleMissing));
+    let reader = Scope {
+        caller: caller("owner", Role::Read),
+        ..scope.clone()
+    };
+    assert_eq!(
+        refusal(reader.commit(changes(&["c"]))),
+        Some(Reason::RoleMissing)
+    );
     assert_eq!(state(), before);
 
     let unaffordable = changes(&["shared/b", "c"]);
     let budget = scope.budget();
     let rest = budget.reserve(budget.limit() - budget.used()).unwrap();
-    assert_eq!(refusal(scope.commit(unaffordable)), Some(Reason::MemoryLimit));
+    assert_eq!(
+        refusal(scope.commit(unaffordable)),
+        Some(Reason::MemoryLimit)
+    );
     drop(rest);
     assert_eq!(state(), before);
 
-    assert_eq!(scope.commit(changes(&["shared/b", "c"])).unwrap().released, 2);
+    assert_eq!(
+        scope.commit(changes(&["shared/b", "c"])).unwrap().released,
+        2
+    );
     assert_eq!(names(&scope, "", ""), ["b", "c", "shared/b"]);
 }
 
@@ -161,9 +186,15 @@ async fn a_condition_needs_the_current_version_or_0_for_an_unbound_name() {
             assert_eq!(error.figures["version"], second);
         }
         let current = expecting(second);
-        let update = || Changes { conditions: Some(&current), ..binding(&scope, &[name]) };
+        let update = || Changes {
+            conditions: Some(&current),
+            ..binding(&scope, &[name])
+        };
         assert!(scope.commit(update()).is_ok());
-        assert_eq!(refusal(scope.commit(update())), Some(Reason::VersionMismatch));
+        assert_eq!(
+            refusal(scope.commit(update())),
+            Some(Reason::VersionMismatch)
+        );
     }
 }
 
@@ -172,7 +203,10 @@ async fn the_limit_on_names_counts_what_is_left_after_the_commit() {
     let scope = open(&arena(), HOUR).unwrap();
     bind(&scope, &["a", "b", "c", "d"]);
     let commit = |release: &[&str], names: &[&str]| {
-        refusal(scope.commit(Changes { release: &strings(release), ..binding(&scope, names) }))
+        refusal(scope.commit(Changes {
+            release: &strings(release),
+            ..binding(&scope, names)
+        }))
     };
     let full = Some(Reason::TooManyNames);
     assert_eq!(commit(&[], &["e"]), full);
@@ -191,7 +225,10 @@ async fn names_that_can_never_be_bound_are_refused_early() {
     let scope = open(&arena(), HOUR).unwrap();
     let check = |scope: &Scope, names: &[&str]| refusal(scope.check_bindable(&strings(names)));
     assert_eq!(check(&scope, &["", "", &"n".repeat(16)]), None);
-    assert_eq!(check(&scope, &[&"n".repeat(17)]), Some(Reason::LimitExceeded));
+    assert_eq!(
+        check(&scope, &[&"n".repeat(17)]),
+        Some(Reason::LimitExceeded)
+    );
     assert_eq!(check(&scope, &["%1"]), Some(Reason::InvalidName));
     assert_eq!(check(&scope, &["a", "a"]), Some(Reason::InvalidName));
 
@@ -200,13 +237,19 @@ async fn names_that_can_never_be_bound_are_refused_early() {
     assert_eq!(check(&sessionless, &["shared/a"]), None);
     let pool = Arena::new("here".into(), true, limits()).unwrap();
     let in_pool = join(&pool, None).unwrap();
-    assert_eq!(check(&in_pool, &["shared/a"]), Some(Reason::SessionRequired));
+    assert_eq!(
+        check(&in_pool, &["shared/a"]),
+        Some(Reason::SessionRequired)
+    );
 }
 
 #[tokio::test]
 async fn a_listing_merges_private_and_shared_names_in_order() {
     let scope = open(&arena(), HOUR).unwrap();
-    bind(&scope, &["z", "shared/b", "a", "shared", "shared/a", "shared0"]);
+    bind(
+        &scope,
+        &["z", "shared/b", "a", "shared", "shared/a", "shared0"],
+    );
     let all = ["a", "shared", "shared/a", "shared/b", "shared0", "z"];
     assert_eq!(names(&scope, "", ""), all);
     for (index, after) in all.iter().enumerate() {
@@ -216,7 +259,10 @@ async fn a_listing_merges_private_and_shared_names_in_order() {
     assert_eq!(names(&open(&scope.arena, HOUR).unwrap(), "", ""), all[2..4]);
 
     // A release reaches shared names only through a prefix that starts with `shared/`.
-    let release = Changes { release_prefix: Some("sh"), ..Changes::default() };
+    let release = Changes {
+        release_prefix: Some("sh"),
+        ..Changes::default()
+    };
     assert_eq!(scope.commit(release).unwrap().released, 2);
     assert_eq!(names(&scope, "", ""), ["a", "shared/a", "shared/b", "z"]);
 }
@@ -249,7 +295,10 @@ async fn a_lease_runs_out_only_while_no_call_is_running() {
     drop(busy);
     assert_eq!(session(&scope).ended().await.reason, Reason::SessionExpired);
     assert_eq!(refusal(join(&arena, id)), Some(Reason::SessionExpired));
-    assert_eq!(refusal(scope.commit(binding(&scope, &["b"]))), Some(Reason::SessionExpired));
+    assert_eq!(
+        refusal(scope.commit(binding(&scope, &["b"]))),
+        Some(Reason::SessionExpired)
+    );
     assert_eq!(arena.sessions.count(), 0);
     assert_eq!(scope.budget().used(), 0);
 }
@@ -270,10 +319,16 @@ async fn a_session_id_that_is_refused_says_why() {
     let id = Some(session(&scope).id.as_str());
     let stranger = Scope::new(arena.clone(), caller("stranger", Role::Write), id);
     assert_eq!(refusal(stranger), Some(Reason::SessionNotYours));
-    assert_eq!(refusal(join(&arena, Some("nonsense"))), Some(Reason::SessionNotFound));
+    assert_eq!(
+        refusal(join(&arena, Some("nonsense"))),
+        Some(Reason::SessionNotFound)
+    );
     assert_eq!(refusal(join(&self::arena(), id)), Some(Reason::SessionLost));
     let other_replica = Arena::new("there".into(), false, limits()).unwrap();
-    assert_eq!(refusal(join(&other_replica, id)), Some(Reason::SessionOnOtherReplica));
+    assert_eq!(
+        refusal(join(&other_replica, id)),
+        Some(Reason::SessionOnOtherReplica)
+    );
 
     open(&arena, HOUR).unwrap();
     assert_eq!(refusal(open(&arena, HOUR)), Some(Reason::TooManySessions));
@@ -286,9 +341,8 @@ async fn a_session_id_that_is_refused_says_why() {
 async fn sessions_wait_for_each_other_only_on_shared_names() {
     let first = open(&arena(), HOUR).unwrap();
     let second = open(&first.arena, HOUR).unwrap();
-    let try_lock = |scope: &Scope, names: &[&str]| {
-        scope.lock_names(strings(names).into_iter()).now_or_never()
-    };
+    let try_lock =
+        |scope: &Scope, names: &[&str]| scope.lock_names(strings(names).into_iter()).now_or_never();
     let held = try_lock(&first, &["x", "shared/x"]).unwrap();
     assert!(held.cover(strings(&["x"]).iter()));
     assert!(!held.cover(strings(&["x", "y"]).iter()));

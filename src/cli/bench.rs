@@ -43,11 +43,11 @@ pub(super) struct Bench {
 #[derive(Default)]
 struct Tally {
     milliseconds: Vec<f32>,
-    /// How often each reason came.
+    /// The number of errors for each reason.
     errors: BTreeMap<String, u64>,
 }
 
-/// Its JSON is spelled as protobuf's is, like that of the other commands.
+/// The results for one kind of work. Its JSON keys are camelCase, as in the other commands' output.
 #[derive(serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Summary {
@@ -60,7 +60,7 @@ struct Summary {
     errors: BTreeMap<String, u64>,
 }
 
-/// One tally for each entry of `works`.
+/// Makes calls until `end`, and returns one tally for each entry of `works`.
 async fn call_until(end: Instant, workload: Workload, works: Vec<Work>) -> Vec<Tally> {
     let mut tallies: Vec<_> = works.iter().map(|_| Tally::default()).collect();
     while Instant::now() < end {
@@ -76,7 +76,8 @@ async fn call_until(end: Instant, workload: Workload, works: Vec<Work>) -> Vec<T
 }
 
 fn summarise<'a>(work: Work, tallies: impl Iterator<Item = &'a Tally>, seconds: f64) -> Summary {
-    let (mut times, mut errors) = (Vec::new(), BTreeMap::new());
+    let mut times = Vec::new();
+    let mut errors = BTreeMap::new();
     for tally in tallies {
         times.extend(&tally.milliseconds);
         for (reason, count) in &tally.errors {
@@ -86,7 +87,8 @@ fn summarise<'a>(work: Work, tallies: impl Iterator<Item = &'a Tally>, seconds: 
     times.sort_unstable_by(f32::total_cmp);
     let [p50_ms, p90_ms, p99_ms] =
         [50, 90, 99].map(|percent| times.get(times.len() * percent / 100).copied());
-    let (calls, calls_per_second) = (times.len(), times.len() as f64 / seconds);
+    let calls = times.len();
+    let calls_per_second = times.len() as f64 / seconds;
     Summary {
         work,
         calls,
@@ -119,10 +121,8 @@ impl Bench {
     pub(super) async fn execute(self) -> Outcome {
         let mut workloads = Vec::new();
         for _ in 0..self.concurrency.get() {
-            let (client, device) = (
-                self.remote.connect().await?,
-                self.device.clone().unwrap_or_default(),
-            );
+            let client = self.remote.connect().await?;
+            let device = self.device.clone().unwrap_or_default();
             workloads.push(Workload::new(&client, device, self.size.into()).await?);
         }
         let start = Instant::now();

@@ -14,8 +14,7 @@ use super::list::list_all;
 use super::output::{print_tensors, printable, progress_bar};
 use super::remote::{Remote, pair};
 use crate::client::Client;
-use crate::proto::WireDType;
-use crate::proto::{DownloadRequest, GetTensorRequest, TensorHandle};
+use crate::proto::{DownloadRequest, GetTensorRequest, TensorHandle, WireDType};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -69,7 +68,7 @@ impl Download {
         print_tensors(tensors, self.remote.json)
     }
 
-    /// By their names in the file.
+    /// The tensors that the flags select, keyed by their names in the file.
     async fn choose(&self, client: &Client) -> Outcome<BTreeMap<String, TensorHandle>> {
         let mut chosen = BTreeMap::new();
         if let Some(prefix) = &self.prefix {
@@ -102,17 +101,18 @@ impl Download {
     }
 
     async fn write(&self, client: &Client, outline: Outline, tensors: &[TensorHandle]) -> Outcome {
-        let blame = |cause| file_error(cause).context(format!("{:?}", self.output));
+        let output_error = |cause| file_error(cause).context(format!("{:?}", self.output));
         let folder = Path::new(".").join(self.output.parent().unwrap_or(&self.output));
-        std::fs::create_dir_all(&folder).map_err(blame)?;
-        let folder = Dir::open_ambient_dir(folder, cap_std::ambient_authority()).map_err(blame)?;
-        let mut file = Replacement::new(&folder).map_err(blame)?;
-        file.append(&outline.header).map_err(blame)?;
+        std::fs::create_dir_all(&folder).map_err(output_error)?;
+        let folder =
+            Dir::open_ambient_dir(folder, cap_std::ambient_authority()).map_err(output_error)?;
+        let mut file = Replacement::new(&folder).map_err(output_error)?;
+        file.append(&outline.header).map_err(output_error)?;
         let bar = progress_bar(tensors.iter().map(|tensor| tensor.size_bytes).sum());
         for (index, padding) in outline.parts {
             let TensorHandle { name, version, .. } = tensors[index].clone();
             bar.set_message(printable(&name));
-            // A name that is bound anew meanwhile would no longer match the file's header.
+            // If the name were rebound meanwhile, its tensor might not match the file's header.
             let if_version = [(name.clone(), version)].into();
             let mut download = client
                 .download_chunks(DownloadRequest {
@@ -122,13 +122,13 @@ impl Download {
                 })
                 .await?;
             while let Some(chunk) = download.next_chunk().await? {
-                file.append(&chunk).map_err(blame)?;
+                file.append(&chunk).map_err(output_error)?;
                 bar.inc(chunk.len() as u64);
             }
-            file.append(&vec![0; padding]).map_err(blame)?;
+            file.append(&vec![0; padding]).map_err(output_error)?;
         }
         file.commit(self.output.file_name().unwrap_or_default())
-            .map_err(blame)?;
+            .map_err(output_error)?;
         Ok(())
     }
 }

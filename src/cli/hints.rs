@@ -5,11 +5,11 @@ use tonic::Code;
 
 use crate::client;
 
-/// The reasons that are left out have messages that say what to change.
+/// Reasons that are not listed need no hint, because their messages say what to change.
 const BY_REASON: &[(&[Reason], &str)] = &[
     (
         &[NameNotFound],
-        "`tenside ls` lists the names in sight; those outside shared/ need --session",
+        "`tenside ls` lists the visible names; those outside shared/ need --session",
     ),
     (&[WrongKind], "`tenside show NAME` says what a name holds"),
     (

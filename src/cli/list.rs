@@ -31,7 +31,8 @@ impl List {
 
 /// Every page of the names that start with `prefix`.
 pub(super) async fn list_all(client: &Client, prefix: &str) -> Outcome<ListResponse> {
-    let (mut all, mut page_token) = (ListResponse::default(), String::new());
+    let mut all = ListResponse::default();
+    let mut page_token = String::new();
     loop {
         let page = client
             .list(ListRequest {

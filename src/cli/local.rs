@@ -1,4 +1,4 @@
-//! This machine's files, as a place to find models.
+//! Opens a model from this machine's files.
 
 use std::ffi::OsString;
 use std::fs::File;

@@ -7,8 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tenside_core::tensor::DType;
 
 use super::failure::{Failure, Outcome};
-use crate::proto::WireDType;
-use crate::proto::{ListResponse, TensorHandle, to_json};
+use crate::proto::{ListResponse, TensorHandle, WireDType, to_json};
 
 /// Escapes the characters that a terminal would act on.
 pub(super) fn printable(text: &str) -> String {
@@ -63,7 +62,7 @@ fn tensor_row(tensor: &TensorHandle) -> [String; 4] {
     ]
 }
 
-/// A line for each tensor and program, by name.
+/// Prints a line for each tensor and program, sorted by name.
 pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
     if json {
         return print_json(names);
@@ -99,7 +98,7 @@ pub(super) fn print_tensors(tensors: Vec<TensorHandle>, json: bool) -> Outcome {
     print_names(&names, json)
 }
 
-/// Shows only where standard error is a terminal, and is gone once it drops.
+/// A progress bar that shows only if standard error is a terminal, and is cleared when it drops.
 pub(super) fn progress_bar(bytes: u64) -> ProgressBar {
     let template = "{bar:30} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {wide_msg}";
     let style = ProgressStyle::with_template(template).expect("the template is valid");

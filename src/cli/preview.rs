@@ -9,7 +9,7 @@ use crate::client::Client;
 use crate::proto::step::Op;
 use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle};
 
-/// How many entries are shown on the last axis and on those before it. Any others show one.
+/// How many entries are shown on the last three axes, last axis first. Earlier axes show one.
 const SHOWN: [i64; 3] = [8, 6, 2];
 
 /// The lines to print. Only the elements in them are fetched.
@@ -22,9 +22,9 @@ pub(super) async fn preview(
         return Ok(vec!["[]".into()]);
     }
     let rank = tensor.shape.len();
-    let most = |axis| SHOWN.get(rank - 1 - axis).copied().unwrap_or(1);
+    let max_shown = |axis| SHOWN.get(rank - 1 - axis).copied().unwrap_or(1);
     let shown: Vec<_> = (0..rank)
-        .map(|axis| tensor.shape[axis].min(most(axis)))
+        .map(|axis| tensor.shape[axis].min(max_shown(axis)))
         .collect();
     let cells = fetch(client, tensor, dtype, &shown).await?;
     let width = cells.iter().map(String::len).max().unwrap_or(0);
@@ -33,7 +33,7 @@ pub(super) async fn preview(
     Ok(text.lines().map(String::from).collect())
 }
 
-/// The corner of shape `shown`, in row-major order.
+/// Fetches and formats the tensor's leading corner of shape `shown`, in row-major order.
 async fn fetch(
     client: &Client,
     tensor: &TensorHandle,
@@ -66,7 +66,8 @@ async fn fetch(
         ..RunRequest::default()
     };
     let output = client.run(request).await?.outputs.remove("x");
-    let (data, size) = (output.unwrap_or_default().data, printed.block_bytes());
+    let data = output.unwrap_or_default().data;
+    let size = printed.block_bytes();
     if data.len() != size * shown.iter().product::<i64>() as usize {
         return Err(error!(InvalidData, "the server sent a preview of the wrong size").into());
     }
@@ -83,7 +84,8 @@ fn corner(stops: impl Iterator<Item = i64>) -> Step {
         stop: Some(stop),
         ..Range::default()
     };
-    let (input, ranges) = ("x".into(), (0..).zip(stops).map(range).collect());
+    let input = "x".into();
+    let ranges = (0..).zip(stops).map(range).collect();
     step("x", Op::Slice(Slice { input, ranges }))
 }
 

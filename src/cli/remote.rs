@@ -19,7 +19,7 @@ pub(super) struct Remote {
     )]
     server: String,
 
-    /// The id of a session to work in; without one, only names under shared/ are in sight
+    /// The id of a session to work in; without one, only names under shared/ are visible
     #[arg(
         long,
         env = "TENSIDE_SESSION",

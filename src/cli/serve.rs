@@ -49,7 +49,8 @@ enum LogFormat {
 impl Serve {
     pub(super) async fn execute(self) -> Outcome {
         measure_heap();
-        // The HTTP/2 libraries' own debug logs hold headers, and so session ids.
+        // Other crates log at most warnings, because their debug logs hold headers, and so session
+        // ids.
         let levels = Targets::new()
             .with_default(self.log_level.min(LevelFilter::WARN))
             .with_target("tenside", self.log_level);
@@ -63,13 +64,11 @@ impl Serve {
             .with(levels)
             .init();
         std::panic::set_hook(Box::new(
-            |panic| tracing::error!(panic = ?panic.to_string(), "met a bug"),
+            |panic| tracing::error!(panic = ?panic.to_string(), "a thread panicked, which is a bug"),
         ));
 
-        let (mut terminate, mut interrupt) = (
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-        );
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let mut shutdown = std::pin::pin!(async {
             tokio::select! {
                 _ = terminate.recv() => {}

@@ -2,9 +2,8 @@
 
 use tenside_core::tensor::DType;
 
-use crate::proto::WireDType;
 use crate::proto::step::Op;
-use crate::proto::{Step, ToDtype, Transpose};
+use crate::proto::{Step, ToDtype, Transpose, WireDType};
 
 pub(super) fn step(output: &str, op: Op) -> Step {
     Step {
@@ -14,9 +13,10 @@ pub(super) fn step(output: &str, op: Op) -> Step {
     }
 }
 
-/// Puts right a tensor that came from a file in Fortran order.
+/// Reverses a tensor's axes, as one from a file in Fortran order needs.
 pub(super) fn reverse_axes(name: &str, rank: usize) -> Step {
-    let (input, axes) = (name.into(), (0..rank as i64).rev().collect());
+    let input = name.into();
+    let axes = (0..rank as i64).rev().collect();
     step(name, Op::Transpose(Transpose { input, axes }))
 }
 

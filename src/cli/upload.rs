@@ -9,8 +9,7 @@ use tenside_formats::file_error;
 use super::Outcome;
 use super::output::{print_tensors, printable, progress_bar};
 use super::remote::Remote;
-use crate::proto::LoadRequest;
-use crate::proto::WireDType;
+use crate::proto::{LoadRequest, WireDType};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -47,7 +46,7 @@ pub(super) struct Upload {
 
 impl Upload {
     pub(super) async fn execute(self) -> Outcome {
-        // The server would know only the last part of a path that leads nowhere.
+        // Checked here, because the server's error would name only the path's last component.
         if let Err(cause) = self.path.metadata() {
             return Err(file_error(cause).context(format!("{:?}", self.path)).into());
         }

@@ -8,9 +8,9 @@ use crate::proto::step::Op;
 use crate::proto::{CreateSessionRequest, Dtype, Matmul, Reduce, RunRequest, TensorData};
 
 /// The side of the matrices that come with a `call`.
-const SMALL: usize = 16;
+const SMALL_SIDE: usize = 16;
 /// A server that takes longer than this has failed the call.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -19,18 +19,21 @@ pub(super) enum Work {
     Call,
     /// A product of resident matrices, of which the rows' sums are fetched
     Matmul,
-    /// A matrix up
+    /// An upload of the matrix
     Upload,
-    /// A matrix down
+    /// A download of the matrix
     Download,
     /// The standard health check
     Health,
 }
 
 /// A request for the rows' sums of `x @ x.T`, and those sums.
-struct Product(RunRequest, Vec<f32>);
+struct Product {
+    request: RunRequest,
+    expected_sums: Vec<f32>,
+}
 
-/// Its elements are -1, 0 and 1, so f32 sums them exactly in any order.
+/// A square matrix of -1, 0 and 1, which f32 sums exactly in any order.
 fn matrix(side: usize) -> Vec<f32> {
     let element = |nth: usize| ((nth as u32).wrapping_mul(0x9E37_79B9) >> 16) % 3;
     (0..side * side)
@@ -79,16 +82,19 @@ impl Product {
                 .map(|(&a, b)| f64::from(a) * b)
                 .sum::<f64>() as f32
         };
-        Self(request, x.chunks(side).map(dot).collect())
+        Self {
+            request,
+            expected_sums: x.chunks(side).map(dot).collect(),
+        }
     }
 
     async fn is_right(&self, client: &Client) -> Result<bool, Error> {
-        let reply = client.run(self.0.clone()).await?;
+        let reply = client.run(self.request.clone()).await?;
         let sums = reply
             .outputs
             .get("y")
             .map(|y| bytemuck::pod_collect_to_vec::<u8, f32>(&y.data));
-        Ok(sums.is_some_and(|sums| sums == self.1))
+        Ok(sums.is_some_and(|sums| sums == self.expected_sums))
     }
 }
 
@@ -107,10 +113,11 @@ impl Workload {
             device,
             ..CreateSessionRequest::default()
         };
-        let (session, x) = (client.create_session(request).await?, matrix(side));
+        let session = client.create_session(request).await?;
+        let x = matrix(side);
         session.upload("x", &[side, side], &x).await?;
         Ok(Self {
-            small: Product::new(&matrix(SMALL), SMALL, true),
+            small: Product::new(&matrix(SMALL_SIDE), SMALL_SIDE, true),
             large: Product::new(&x, side, false),
             session,
             side,
@@ -121,7 +128,7 @@ impl Workload {
     /// How long the work took, or why it failed.
     pub(super) async fn time(&self, work: Work) -> Result<Duration, String> {
         let start = Instant::now();
-        match tokio::time::timeout(PATIENCE, self.is_right(work)).await {
+        match tokio::time::timeout(CALL_TIMEOUT, self.is_right(work)).await {
             Ok(Ok(true)) => Ok(start.elapsed()),
             Ok(Ok(false)) => Err("WRONG_ANSWER".into()),
             Ok(Err(error)) => Err(error
@@ -146,8 +153,8 @@ impl Workload {
         }
     }
 
-    /// Where this fails, the lease runs out instead.
+    /// Closes the session. If that fails, its lease runs out instead.
     pub(super) async fn close(&self) {
-        drop(tokio::time::timeout(PATIENCE, self.session.close_session()).await);
+        drop(tokio::time::timeout(CALL_TIMEOUT, self.session.close_session()).await);
     }
 }

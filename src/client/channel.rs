@@ -10,14 +10,13 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 use super::Error;
-use crate::transport::keep_freed_frames;
 use crate::transport::{
-    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, unix_path, widen_send_buffer,
+    CONNECTION_WINDOW, FRAME_BYTES, STREAM_WINDOW, keep_freed_frames, unix_path, widen_send_buffer,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How a client and a server know each other. With either certificate, TCP uses TLS.
+/// The token and certificates for a connection. With either certificate, TCP uses TLS.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Credentials {
@@ -55,8 +54,8 @@ impl Credentials {
     }
 }
 
-/// `http` takes a port that is missing or out of range for the scheme's own, and the token would go
-/// there. Only an `https://` address may leave its port out.
+/// Parses a TCP address, which must have a valid port unless it is a bare `https://HOST`. The
+/// `http` crate would fall back to the scheme's default port, and the token would be sent there.
 fn tcp_uri(address: &str, uses_tls: bool) -> Option<Uri> {
     let secure = address.strip_prefix("https://");
     let authority = secure.or(address.strip_prefix("http://"));
@@ -92,10 +91,9 @@ pub(super) async fn open(address: &str, credentials: &Credentials) -> Result<Cha
         return endpoint.connect().await.map_err(unreachable);
     };
     let connect = async |path| {
-        UnixStream::connect(path)
-            .await
-            .inspect(widen_send_buffer)
-            .map(TokioIo::new)
+        let socket = UnixStream::connect(path).await?;
+        widen_send_buffer(&socket);
+        std::io::Result::Ok(TokioIo::new(socket))
     };
     let connector = tower::service_fn(move |_| connect(path.clone()));
     endpoint

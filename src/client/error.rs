@@ -1,4 +1,4 @@
-//! What a failed call gives.
+//! The error of a failed call.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,7 +9,7 @@ use tonic_types::StatusExt;
 
 use crate::proto::REASON_TRAILER;
 
-/// A call that failed, on the server or on the way there.
+/// A call that failed, on the server or in transport.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message())]
 pub struct Error(Box<Status>);
@@ -20,7 +20,7 @@ impl Error {
         self.0.code()
     }
 
-    /// The server's stable reason, such as `NAME_NOT_FOUND`. A failure on the way has none.
+    /// The server's stable reason, such as `NAME_NOT_FOUND`. A transport failure has none.
     pub fn reason(&self) -> Option<&str> {
         self.0.metadata().get(REASON_TRAILER)?.to_str().ok()
     }

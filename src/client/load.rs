@@ -16,8 +16,8 @@ use crate::proto::{LoadRequest, LoadResponse, LoadStreamHeader, LoadStreamReques
 use crate::transport::{chunk_head, framed};
 
 impl Client {
-    /// Binds the tensors of a file in one of the server's volumes. The answer is whole, unless the
-    /// request has a `max_reply_bytes`.
+    /// Binds the tensors of a file in one of the server's volumes. The response is complete, unless
+    /// the request has a `max_reply_bytes`.
     pub async fn load(&self, request: LoadRequest) -> Result<LoadResponse, Error> {
         let request = self.request(with_whole_reply(request));
         answer(self.stub.clone().load(request).await)

@@ -15,7 +15,9 @@
 //! session.upload("x", &[2, 2], &[1f32, 2.0, 3.0, 4.0]).await?;
 //!
 //! let mut request = MatMulRequest::default();
-//! (request.name, request.a, request.b) = ("y".into(), "x".into(), "x".into());
+//! request.name = "y".into();
+//! request.a = "x".into();
+//! request.b = "x".into();
 //! session.matmul(request).await?;
 //!
 //! let (_handle, y) = session.download::<f32>("y").await?;
@@ -33,14 +35,13 @@ mod offer;
 mod transfer;
 
 use futures_util::{Stream, TryStreamExt};
+pub use tonic::Code;
 use tonic::metadata::{AsciiMetadataValue, MetadataValue};
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
-
-pub use tonic::Code;
 
 pub use self::channel::Credentials;
 pub use self::element::Element;
@@ -49,11 +50,11 @@ pub use self::transfer::Download;
 use crate::proto::tensor_service_client::TensorServiceClient;
 use crate::proto::{self, API_REVISION, MIN_REVISION_HEADER, SESSION_HEADER};
 
-/// A connection, and perhaps a session that its calls are in. Clones share both.
+/// A connection, and optionally a session for its calls. Clones share both.
 ///
-/// Methods have the names of the service's calls. The client sends nothing of its own accord: it
-/// retries no call, and an idle session's lease runs out. A server with an older API revision than
-/// this library's refuses its calls, where it would otherwise drop the fields that it does not know.
+/// Methods have the names of the service's calls. The client makes no calls by itself: it does not
+/// retry, and it does not renew an idle session's lease. A server whose API revision is older than
+/// this library's refuses its calls, so that no field is silently ignored.
 #[derive(Clone)]
 pub struct Client {
     stub: TensorServiceClient<Channel>,
@@ -184,13 +185,13 @@ impl Client {
         run = run(RunRequest) -> RunResponse;
         /// Stores a program under a name.
         register_program = register_program(RegisterProgramRequest) -> RegisterProgramResponse;
-        /// Says where a broken upload goes on.
+        /// Reports the offset at which a broken upload can resume.
         get_upload = get_upload(GetUploadRequest) -> GetUploadResponse;
         /// Looks up a tensor.
         get_tensor = get_tensor(GetTensorRequest) -> GetTensorResponse;
         /// Looks up a stored program.
         get_program = get_program(GetProgramRequest) -> GetProgramResponse;
-        /// Gives a page of names.
+        /// Lists a page of names.
         list = list(ListRequest) -> ListResponse;
         /// Drops names.
         release = release(ReleaseRequest) -> ReleaseResponse;

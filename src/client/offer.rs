@@ -16,16 +16,16 @@ use crate::proto::{FileRead, PathInfo};
 /// The most that a server may ask for at once.
 const MAX_READ_BYTES: u64 = 1 << 20;
 
-/// The server's paths start from the folder that holds what was named. Links are the user's own,
-/// and are followed wherever they lead.
+/// The files that the server may read. The server's paths are relative to the parent of the path
+/// that the user named. Links are the user's own, and are followed wherever they lead.
 pub(super) struct Offer {
     path: PathBuf,
-    /// What the server knows the path by, which is its last part.
+    /// The path's last component, by which the server refers to it.
     name: String,
     is_folder: bool,
     /// Whether the named file may be a shard, and an index lies beside it.
     may_be_indexed: bool,
-    /// By the server's paths, each as it was when it was opened.
+    /// The open files, keyed by the server's paths, each with its metadata from when it was opened.
     files: HashMap<Bytes, (File, Metadata)>,
 }
 
@@ -61,14 +61,14 @@ impl Offer {
         &self.name
     }
 
-    /// Where a path of the server's leads, if it is on offer.
+    /// The local path for a path that the server asked for, or `None` if it may not read that.
     fn resolve(&self, asked: &[u8]) -> Option<PathBuf> {
         if asked.starts_with(b"/") {
             return None;
         }
         let parts = asked.split(|&byte| byte == b'/');
         let parts: Vec<_> = parts.filter(|part| !matches!(part, [] | [b'.'])).collect();
-        // Hidden names are never a model's, and `..` is one of them.
+        // No model file has a hidden name. This also rules out `..`.
         let is_plain = |parts: &[&[u8]]| parts.iter().all(|part| !part.starts_with(b"."));
         let below =
             |folder: &Path, parts: &[&[u8]]| folder.join(OsStr::from_bytes(&parts.join(&b'/')));
@@ -142,7 +142,8 @@ impl Offer {
         for entry in folder.read_dir()? {
             let name = entry?.file_name();
             let path = Path::new(OsStr::from_bytes(asked)).join(&name);
-            // A named folder's other names tell the server why it holds no model.
+            // All visible names in a named folder are listed, so the server can explain why it has
+            // no model.
             let is_visible = self.is_folder && !name.as_bytes().starts_with(b".");
             if is_visible || self.resolve(path.as_os_str().as_bytes()).is_some() {
                 names.push(name.into_vec().into());
@@ -173,7 +174,8 @@ impl Offer {
         Ok(chunk.into())
     }
 
-    /// A file that was written to meanwhile may have given parts of two versions.
+    /// Fails if a file changed after it was opened, since the server may have read parts of two
+    /// versions.
     pub(super) fn check_unchanged(&self) -> io::Result<()> {
         for (path, (file, opened)) in &self.files {
             let now = file.metadata()?;
@@ -218,7 +220,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_was_named_is_on_offer() {
+    fn only_what_was_named_can_be_read() {
         let Cases {
             files,
             other_paths,

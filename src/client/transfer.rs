@@ -53,7 +53,7 @@ impl Client {
         header: UploadHeader,
         chunks: impl Stream<Item = Bytes>,
     ) -> Result<TensorHandle, Error> {
-        // The call wants a body that borrows nothing.
+        // tonic needs a `'static` body, so the chunks go through a channel.
         let (sender, pieces) = mpsc::channel(2);
         let feed = async move {
             let part = Some(Part::Header(header));
@@ -70,8 +70,8 @@ impl Client {
         Ok(reply.into_inner().tensor.unwrap_or_default())
     }
 
-    /// A stub whose one call sends these framed messages in place of its own. That spares a chunk
-    /// the copy that protobuf's encoder would make.
+    /// A stub for one call, which sends these framed messages as its body. This avoids the copy of
+    /// each chunk that protobuf's encoder would make.
     pub(super) fn stub_sending(
         &self,
         pieces: mpsc::Receiver<Bytes>,
@@ -96,7 +96,8 @@ impl Client {
             .await?;
         let handle = download.header.tensor.take().unwrap_or_default();
         if handle.dtype() != T::DTYPE {
-            let (found, wanted) = (handle.dtype().as_str_name(), T::DTYPE.as_str_name());
+            let found = handle.dtype().as_str_name();
+            let wanted = T::DTYPE.as_str_name();
             return Err(Error::invalid(format!("{name:?} is {found}, not {wanted}")));
         }
         let count = download.header.length as usize / size_of::<T>();

@@ -1,11 +1,11 @@
-//! What a call gives its caller.
+//! A call's reply, before it is encoded.
 
 use tenside_core::memory::ReplyRoom;
 
-/// The most that stock gRPC clients accept in one message.
+/// The largest message that stock gRPC clients accept.
 pub(crate) const STOCK_CLIENT_MAX_BYTES: usize = 4 << 20;
 
-/// A reply, and the room that was reserved for it before the call took effect.
+/// A reply, and the memory that was reserved for encoding it before the call took effect.
 pub(crate) struct Answer<T> {
     pub(crate) message: T,
     pub(crate) room: Option<ReplyRoom>,

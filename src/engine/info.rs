@@ -7,9 +7,8 @@ use tenside_core::error::Result;
 use tenside_core::tensor::{DType, MAX_RANK};
 
 use super::Call;
-use crate::proto::WireDType;
 use crate::proto::step::Op;
-use crate::proto::{self, API_REVISION};
+use crate::proto::{self, API_REVISION, WireDType};
 
 pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration> {
     duration.try_into().ok()
@@ -20,7 +19,8 @@ impl Call {
         &self,
         request: proto::GetServerInfoRequest,
     ) -> Result<proto::GetServerInfoResponse> {
-        let (engine, limits) = (self.engine.clone(), self.limits());
+        let engine = self.engine.clone();
+        let limits = self.limits();
         let devices = match request.skip_devices {
             true => Vec::new(),
             false => self.blocking(move |_| Ok(engine.devices.list())).await?,

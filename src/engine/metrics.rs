@@ -9,18 +9,18 @@ use tenside_core::backend::Backend;
 
 use super::Engine;
 
-const SECONDS: [f64; 19] = [
+const BUCKET_SECONDS: [f64; 19] = [
     5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0,
     10.0, 60.0, 300.0,
 ];
 
-/// How many of something there are just now.
-pub(crate) struct Count(IntGauge);
+/// A gauge that counts the guards which it has handed out and which are still alive.
+pub(crate) struct LiveCount(IntGauge);
 
-/// One of them.
+/// Adds one to a gauge until it drops.
 pub(crate) struct GaugeHold(IntGauge);
 
-impl Count {
+impl LiveCount {
     pub(crate) fn hold(&self) -> GaugeHold {
         self.0.inc();
         GaugeHold(self.0.clone())
@@ -37,13 +37,13 @@ pub(crate) struct Metrics {
     registry: Registry,
     pub(crate) calls: IntCounterVec,
     pub(crate) call_seconds: HistogramVec,
-    pub(crate) calls_in_flight: Count,
-    pub(crate) connections: Count,
+    pub(crate) calls_in_flight: LiveCount,
+    pub(crate) connections: LiveCount,
     pub(crate) refused_connections: IntCounter,
     pub(crate) received_bytes: IntCounter,
     pub(crate) sent_bytes: IntCounter,
     pub(super) queue_seconds: HistogramVec,
-    // These are set as they are reported.
+    // The gauges below are set each time the metrics are scraped.
     memory_used: IntGaugeVec,
     memory_limit: IntGaugeVec,
     memory_mapped: IntGauge,
@@ -52,7 +52,7 @@ pub(crate) struct Metrics {
     sessions: IntGauge,
 }
 
-fn add<M: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<M>) -> M {
+fn register<M: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<M>) -> M {
     let added =
         made.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric));
     added.expect("the names below are valid, and differ")
@@ -62,13 +62,13 @@ impl Metrics {
     pub(super) fn new() -> Self {
         let registry = Registry::new();
         let about = |name: &str, help: &str| Opts::new(name, help).namespace("tenside");
-        let counter = |name, help| add(&registry, IntCounter::with_opts(about(name, help)));
-        let gauge = |name, help| add(&registry, IntGauge::with_opts(about(name, help)));
+        let counter = |name, help| register(&registry, IntCounter::with_opts(about(name, help)));
+        let gauge = |name, help| register(&registry, IntGauge::with_opts(about(name, help)));
         let gauges =
-            |name, help, label| add(&registry, IntGaugeVec::new(about(name, help), &[label]));
+            |name, help, label| register(&registry, IntGaugeVec::new(about(name, help), &[label]));
         let times = |name, help, label| {
-            let options = HistogramOpts::from(about(name, help)).buckets(SECONDS.into());
-            add(&registry, HistogramVec::new(options, &[label]))
+            let options = HistogramOpts::from(about(name, help)).buckets(BUCKET_SECONDS.into());
+            register(&registry, HistogramVec::new(options, &[label]))
         };
         let build = gauges(
             "build_info",
@@ -78,7 +78,7 @@ impl Metrics {
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         let calls = about("calls_total", "Calls that have ended.");
         Self {
-            calls: add(
+            calls: register(
                 &registry,
                 IntCounterVec::new(calls, &["method", "code", "reason"]),
             ),
@@ -87,8 +87,8 @@ impl Metrics {
                 "From a call's headers to its status.",
                 "method",
             ),
-            calls_in_flight: Count(gauge("calls_in_flight", "Calls that have not ended.")),
-            connections: Count(gauge("connections", "Open connections.")),
+            calls_in_flight: LiveCount(gauge("calls_in_flight", "Calls that have not ended.")),
+            connections: LiveCount(gauge("connections", "Open connections.")),
             refused_connections: counter(
                 "refused_connections_total",
                 "Connections past the limit.",
@@ -122,33 +122,35 @@ impl Metrics {
 }
 
 impl Engine {
-    /// In Prometheus's text format.
+    /// Returns the current metrics in Prometheus's text format.
     pub(crate) fn report_metrics(&self) -> String {
-        let (metrics, figure) = (&self.metrics, |value: u64| {
-            value.try_into().unwrap_or(i64::MAX)
-        });
+        let metrics = &self.metrics;
+        let to_gauge = |value: u64| value.try_into().unwrap_or(i64::MAX);
         let gpus = self.devices.open_gpus();
         for backend in gpus
             .iter()
             .map(|gpu| &**gpu)
             .chain([&*self.devices.cpu as &dyn Backend])
         {
-            let (device, budget) = ([backend.device().to_string()], backend.budget());
+            let device = [backend.device().to_string()];
+            let budget = backend.budget();
             metrics
                 .memory_used
                 .with_label_values(&device)
-                .set(figure(budget.used()));
+                .set(to_gauge(budget.used()));
             metrics
                 .memory_limit
                 .with_label_values(&device)
-                .set(figure(budget.limit()));
+                .set(to_gauge(budget.limit()));
         }
-        metrics.memory_mapped.set(figure(self.pool.mapped_bytes()));
+        metrics
+            .memory_mapped
+            .set(to_gauge(self.pool.mapped_bytes()));
         metrics
             .memory_overhead
-            .set(figure(self.arena.budget.overhead()));
-        metrics.transit.set(figure(self.transit.used()));
-        metrics.sessions.set(figure(self.session_count() as u64));
+            .set(to_gauge(self.arena.budget.overhead()));
+        metrics.transit.set(to_gauge(self.transit.used()));
+        metrics.sessions.set(to_gauge(self.session_count() as u64));
         let text = TextEncoder::new().encode_to_string(&metrics.registry.gather());
         text.expect("gathering leaves out a family with no metrics")
     }

@@ -8,12 +8,12 @@ use tenside_core::error::{Result, ensure};
 
 use super::Call;
 use super::info::wire_duration;
-use super::phase::Phase;
+use super::phase::{Phase, shutting_down};
 use crate::arena::Session;
 use crate::devices::Devices;
 use crate::proto;
 
-/// Roughly what an empty session takes of the heap.
+/// Roughly the heap memory of an empty session.
 const SESSION_BYTES: u64 = 4096;
 
 fn describe(devices: &Devices, session: &Session) -> Option<proto::Session> {
@@ -40,9 +40,10 @@ impl Call {
         request: proto::CreateSessionRequest,
     ) -> Result<proto::CreateSessionResponse> {
         if self.engine.lifecycle.has_reached(Phase::Leaving) {
-            return Err(crate::engine::phase::shutting_down());
+            return Err(shutting_down());
         }
-        let (arena, limits) = (&self.engine.arena, self.limits());
+        let arena = &self.engine.arena;
+        let limits = self.limits();
         let asked = request.ttl.unwrap_or_default();
         ensure!(
             asked.seconds >= 0 && asked.nanos >= 0,
@@ -62,19 +63,20 @@ impl Call {
             limits.max_ttl
         );
 
-        let (asked, most) = (request.memory_limit_bytes, limits.session_memory_bytes);
+        let asked = request.memory_limit_bytes;
+        let max_bytes = limits.session_memory_bytes;
         ensure!(
-            asked <= most,
+            asked <= max_bytes,
             LimitExceeded,
-            "a session may have up to {most} bytes, not {asked}"
+            "a session may have up to {max_bytes} bytes, not {asked}"
         );
         let allowed = if asked == 0 {
-            [most, limits.session_gpu_memory_bytes]
+            [max_bytes, limits.session_gpu_memory_bytes]
         } else {
             [asked; 2]
         };
-        // A session's own memory is measured as overhead. A server that is full opens no more, so that
-        // sessions cannot take the room that is kept for calls.
+        // A session's own memory is measured as overhead. A full server refuses new sessions, so
+        // that they cannot use up the memory that is set aside for calls.
         arena.budget.check_overhead_room(SESSION_BYTES)?;
         let budget = arena.budget.child("session", allowed);
         let device = match request.device.as_str() {

@@ -1,4 +1,5 @@
-//! A connection's life: admission, TLS, HTTP/2, and an end that no client can put off.
+//! Accepts connections and serves HTTP/2 on them, with TLS if it is on. No client can keep a
+//! connection open once the server wants it closed.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -23,46 +24,46 @@ use super::listener::{Accept, Listener};
 use super::peer::Peer;
 use super::socket::{BoundedSocket, UnsentBytes};
 use super::stack::Stack;
-use super::windows::{FIRST_STREAM_WINDOW};
+use super::windows::INITIAL_STREAM_WINDOW;
 use crate::arena::Identity;
 use crate::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 
-/// How long a connection that has made no call gets to answer a request to leave.
-const PARTING: Duration = Duration::from_secs(1);
-/// h2 closes a connection once it has refused or reset a number of its streams, such as those that
-/// sent data long after their calls ended. That number is this many times the limit on streams.
-const MAX_ERROR_RESET_ROUNDS: usize = 16;
+/// How long a connection that has made no call gets to close, once it is sent GOAWAY.
+const IDLE_CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// h2 closes a connection after refusing or resetting too many of its streams, such as those that
+/// send data long after their calls ended. It allows this many times `--max-streams`.
+const ERROR_RESETS_PER_STREAM: usize = 16;
 const MIN_ERROR_RESETS: usize = 1024;
 const MAX_HEADER_LIST_BYTES: u32 = 16 << 10;
 /// Larger frames make uploads faster, but h2 keeps a buffer for the largest that a connection sent.
 const LARGE_FRAME_BYTES: u32 = 256 << 10;
-/// HTTP/2's default, for connections that come when there is no room for large frames.
+/// HTTP/2's default, for connections that open while there is no memory for large frames.
 const SMALL_FRAME_BYTES: u32 = 16 << 10;
-/// What rustls may keep of a reply that is not being read.
+/// The bytes that rustls may buffer of a reply that the client is not reading.
 const TLS_BUFFER_BYTES: u64 = 64 << 10;
 
 pub(super) struct Connections {
     stack: Arc<Stack>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     tasks: TaskTracker,
-    /// Once set, listeners close and connections are asked to.
+    /// Cancelling this closes the listeners, and asks each connection to close.
     closing: CancellationToken,
-    /// Once set, connections are cut.
-    pub(super) cut: CancellationToken,
+    /// Cancelling this drops every connection at once.
+    pub(super) abort: CancellationToken,
 }
 
 impl Connections {
     pub(super) fn new(stack: Arc<Stack>) -> Arc<Self> {
         Arc::new(Self {
-            room: Arc::new(Semaphore::new(stack.engine.limits().max_connections)),
+            permits: Arc::new(Semaphore::new(stack.engine.limits().max_connections)),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
-            cut: CancellationToken::new(),
+            abort: CancellationToken::new(),
             stack,
         })
     }
 
-    pub(super) fn take_from(self: &Arc<Self>, listener: Listener) {
+    pub(super) fn accept_from(self: &Arc<Self>, listener: Listener) {
         match listener {
             Listener::Tcp(tcp, _) => self.spawn(self.clone().accept(tcp, true)),
             Listener::Unix(unix) => self.spawn(self.clone().accept(unix, false)),
@@ -78,7 +79,7 @@ impl Connections {
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks
-            .spawn(self.cut.clone().run_until_cancelled_owned(task));
+            .spawn(self.abort.clone().run_until_cancelled_owned(task));
     }
 
     async fn accept(self: Arc<Self>, listener: impl Accept + 'static, may_use_tls: bool) {
@@ -86,20 +87,20 @@ impl Connections {
         while let Some(socket) = self.closing.run_until_cancelled(listener.next()).await {
             let tls = may_use_tls.then(|| self.stack.access.tls()).flatten();
             let tls = tls.map(TlsAcceptor::from);
-            let place = self.room.clone().try_acquire_owned().ok();
-            let admitted = place.and_then(|place| Some((place, self.reserve_memory(&tls)?)));
-            let Some((place, (frame_bytes, buffers))) = admitted else {
+            let permit = self.permits.clone().try_acquire_owned().ok();
+            let admitted = permit.and_then(|permit| Some((permit, self.reserve_memory(&tls)?)));
+            let Some((permit, (frame_bytes, buffers))) = admitted else {
                 metrics.refused_connections.inc();
                 continue;
             };
-            let held = (place, buffers, metrics.connections.hold());
-            let connection = self.clone().greet(socket, tls, frame_bytes);
+            let held = (permit, buffers, metrics.connections.hold());
+            let connection = self.clone().handshake_and_serve(socket, tls, frame_bytes);
             self.spawn(connection.map(|()| drop(held)));
         }
     }
 
-    /// Chooses the largest frame that a new connection may send, and reserves what its buffers may
-    /// grow to: a frame that is being read, and one that waits for its call.
+    /// Chooses the largest frame that a new connection may send, and reserves memory for two such
+    /// frames: one that is being read, and one that waits for its call.
     fn reserve_memory(&self, tls: &Option<TlsAcceptor>) -> Option<(u32, Reservation)> {
         let transit = &self.stack.engine.transit;
         let tls_bytes = tls.as_ref().map_or(0, |_| TLS_BUFFER_BYTES);
@@ -112,7 +113,7 @@ impl Connections {
             })
     }
 
-    async fn greet(
+    async fn handshake_and_serve(
         self: Arc<Self>,
         socket: impl Socket,
         tls: Option<TlsAcceptor>,
@@ -146,9 +147,9 @@ impl Connections {
             evicted.clone(),
         );
         let (socket, reset_budget) = FrameFilter::new(socket);
-        let error_resets = MAX_ERROR_RESET_ROUNDS * limits.max_streams as usize;
+        let error_resets = ERROR_RESETS_PER_STREAM * limits.max_streams as usize;
         let handshake = h2::server::Builder::new()
-            .initial_window_size(FIRST_STREAM_WINDOW)
+            .initial_window_size(INITIAL_STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(frame_bytes)
             .max_header_list_size(MAX_HEADER_LIST_BYTES)
@@ -158,7 +159,7 @@ impl Connections {
             .max_local_error_reset_streams(Some(error_resets.max(MIN_ERROR_RESETS)))
             .handshake(socket);
 
-        let first_call_due = Instant::now() + limits.stall_timeout;
+        let first_call_deadline = Instant::now() + limits.stall_timeout;
         let mut connection = tokio::select! {
             biased;
             outcome = handshake => match outcome {
@@ -166,7 +167,7 @@ impl Connections {
                 Err(cause) => return tracing::debug!(%cause, "an HTTP/2 handshake failed"),
             },
             () = self.closing.cancelled() => return,
-            () = sleep_until(first_call_due) => return,
+            () = sleep_until(first_call_deadline) => return,
         };
         let pings = connection.ping_pong().expect("nothing else has taken it");
         let peer = Arc::new(Peer {
@@ -176,11 +177,11 @@ impl Connections {
         });
         tokio::select! {
             biased;
-            () = self.take_calls(connection, reset_budget, peer, first_call_due) => {}
+            () = self.take_calls(connection, reset_budget, peer, first_call_deadline) => {}
             () = ping_until_unanswered(pings, limits.stall_timeout) => {
-                tracing::debug!("cut a connection that answers no ping");
+                tracing::debug!("closed a connection that answers no ping");
             }
-            () = evicted.cancelled() => tracing::debug!("cut a connection that reads no reply"),
+            () = evicted.cancelled() => tracing::debug!("closed a connection that reads no reply"),
         }
     }
 
@@ -190,14 +191,14 @@ impl Connections {
         mut connection: h2::server::Connection<impl Socket, Bytes>,
         reset_budget: ResetBudget,
         peer: Arc<Peer>,
-        first_call_due: Instant,
+        first_call_deadline: Instant,
     ) {
         let mut has_called = false;
         let mut has_large_windows = false;
-        let mut is_parting = false;
-        let mut silence_ends = first_call_due;
+        let mut has_sent_goaway = false;
+        let mut idle_deadline = first_call_deadline;
         loop {
-            let was_silent = !has_called;
+            let was_idle = !has_called;
             let accepting = poll_fn(|cx| {
                 loop {
                     match connection.poll_accept(cx) {
@@ -223,24 +224,25 @@ impl Connections {
                 tokio::select! {
                     biased;
                     () = reset_budget.drive(accepting) => return,
-                    () = self.closing.cancelled(), if !is_parting => true,
-                    () = sleep_until(silence_ends), if was_silent => false,
+                    () = self.closing.cancelled(), if !has_sent_goaway => true,
+                    () = sleep_until(idle_deadline), if was_idle => false,
                 }
             };
             if has_called && !is_closing {
                 continue;
             }
-            if is_parting {
-                return tracing::debug!("cut a connection that makes no call");
+            if has_sent_goaway {
+                return tracing::debug!("closed a connection that makes no call");
             }
-            is_parting = true;
-            silence_ends = Instant::now() + PARTING;
+            has_sent_goaway = true;
+            idle_deadline = Instant::now() + IDLE_CLOSE_TIMEOUT;
             connection.graceful_shutdown();
         }
     }
 }
 
-/// A ping waits behind what has been written before it, so an answer also shows that the peer reads.
+/// Returns when the peer misses a ping. A ping queues behind earlier writes, so an answer also
+/// shows that the peer is reading.
 async fn ping_until_unanswered(mut pings: PingPong, interval: Duration) {
     loop {
         sleep(interval).await;

@@ -13,7 +13,7 @@ use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 use super::route::{MAX_PUBLIC_REQUEST_BYTES, TENSOR_SERVICE};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum Readiness {
     NotReady,
     Ready,
     /// Not ready, and about to close its connections.
@@ -22,44 +22,45 @@ enum Phase {
 
 #[derive(Clone)]
 pub(super) struct Health {
-    phase: watch::Sender<Phase>,
-    /// With the health service alone.
+    readiness: watch::Sender<Readiness>,
+    /// A router that has only the health service.
     pub(super) routes: Routes,
 }
 
 impl Health {
     pub(super) fn new() -> Self {
-        let (phase, receiver) = watch::channel(Phase::NotReady);
+        let (readiness, receiver) = watch::channel(Readiness::NotReady);
         let service =
             HealthServer::new(HealthService(receiver)).accept_compressed(CompressionEncoding::Gzip);
         let routes = Routes::new(service.max_decoding_message_size(MAX_PUBLIC_REQUEST_BYTES));
-        Self { phase, routes }
+        Self { readiness, routes }
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        *self.phase.borrow() == Phase::Ready
+        *self.readiness.borrow() == Readiness::Ready
     }
 
     pub(super) fn set_ready(&self, is_ready: bool) {
-        self.phase.send_replace(match is_ready {
-            true => Phase::Ready,
-            false => Phase::NotReady,
+        self.readiness.send_replace(match is_ready {
+            true => Readiness::Ready,
+            false => Readiness::NotReady,
         });
     }
 
-    /// Ends each watch after its last status, since a watch would keep its connection open.
-    pub(super) fn dismiss_watchers(&self) {
-        self.phase.send_replace(Phase::Closing);
+    /// Ends each watch once it has sent its last status. An open watch would keep its connection
+    /// open.
+    pub(super) fn end_watches(&self) {
+        self.readiness.send_replace(Readiness::Closing);
     }
 }
 
 /// tonic's own service fails a watch of an unknown name, which the protocol says must stay open.
-struct HealthService(watch::Receiver<Phase>);
+struct HealthService(watch::Receiver<Readiness>);
 
 /// The empty name stands for the whole server.
-fn status_of(service: &str, phase: Phase) -> ServingStatus {
-    match (service, phase) {
-        ("" | TENSOR_SERVICE, Phase::Ready) => ServingStatus::Serving,
+fn status_of(service: &str, readiness: Readiness) -> ServingStatus {
+    match (service, readiness) {
+        ("" | TENSOR_SERVICE, Readiness::Ready) => ServingStatus::Serving,
         ("" | TENSOR_SERVICE, _) => ServingStatus::NotServing,
         _ => ServingStatus::ServiceUnknown,
     }
@@ -73,23 +74,23 @@ fn response(status: ServingStatus) -> HealthCheckResponse {
 
 struct Watcher {
     service: String,
-    phase: watch::Receiver<Phase>,
+    readiness: watch::Receiver<Readiness>,
     last_sent: Option<ServingStatus>,
 }
 
 impl Watcher {
-    /// The status at first, and then each change of it.
+    /// Returns the current status on the first call, and waits for a change on later ones.
     async fn next_status(&mut self) -> Option<ServingStatus> {
         loop {
-            let phase = *self.phase.borrow_and_update();
-            let status = status_of(&self.service, phase);
+            let readiness = *self.readiness.borrow_and_update();
+            let status = status_of(&self.service, readiness);
             if self.last_sent.replace(status) != Some(status) {
                 return Some(status);
             }
-            if phase == Phase::Closing {
+            if readiness == Readiness::Closing {
                 return None;
             }
-            self.phase.changed().await.ok()?;
+            self.readiness.changed().await.ok()?;
         }
     }
 }
@@ -114,7 +115,7 @@ impl health_server::Health for HealthService {
     ) -> Result<Response<Self::WatchStream>, Status> {
         let watcher = Watcher {
             service: request.into_inner().service,
-            phase: self.0.clone(),
+            readiness: self.0.clone(),
             last_sent: None,
         };
         let statuses = stream::unfold(watcher, |mut watcher| async move {

@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
 use crate::transport::{unix_path, widen_send_buffer};
 
-/// After a failure to accept, such as for want of file descriptors.
+/// The pause after `accept` fails, as when the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) enum Listener {
@@ -19,7 +19,7 @@ pub(super) enum Listener {
     Unix(UnixSocket),
 }
 
-/// Removes its file when it drops.
+/// A Unix listener, which removes its socket file when it drops.
 pub(super) struct UnixSocket {
     listener: UnixListener,
     path: PathBuf,
@@ -31,7 +31,7 @@ impl Drop for UnixSocket {
     }
 }
 
-/// Whether a socket's file has outlived its server.
+/// Whether `path` is a socket file on which nothing listens any more.
 async fn is_abandoned(path: &Path) -> bool {
     let is_socket = path
         .symlink_metadata()

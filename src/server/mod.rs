@@ -52,10 +52,10 @@ use self::traces::Traces;
 use crate::engine::Engine;
 use crate::transport::keep_freed_frames;
 
-/// How often a replica that is leaving its pool looks whether its sessions have gone.
-const LOOK_AT_SESSIONS: Duration = Duration::from_millis(50);
-/// How long calls that were failed at the end of the grace have to say so.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+/// How often a replica that is leaving its pool checks whether its sessions have ended.
+const SESSION_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// After the grace period, how long the failed calls get to send their statuses.
+const FINAL_STATUS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Why a server could not start, or could not go on.
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +68,8 @@ impl Error {
     }
 }
 
-/// A server that has its addresses and its preloaded names, and takes calls once it serves.
+/// A server that has bound its addresses and run its preload files. It takes calls once
+/// [`Self::serve`] runs.
 pub struct Server {
     stack: Arc<Stack>,
     health: Health,
@@ -79,11 +80,12 @@ pub struct Server {
 }
 
 impl Server {
-    /// Opens the volumes and the monitoring port, carries out the preload files, and then binds every
-    /// other address.
+    /// Opens the volumes and the monitoring port, runs the preload files, and then binds the other
+    /// addresses.
     pub async fn bind(Config(flags): Config) -> Result<Self, Error> {
         keep_freed_frames();
-        let (access, settings) = (Access::open(&flags.access)?, flags.settings()?);
+        let access = Access::open(&flags.access)?;
+        let settings = flags.settings()?;
         for address in &flags.listen {
             flags.access.check_exposure(address).await?;
         }
@@ -122,24 +124,27 @@ impl Server {
         })
     }
 
-    /// Where it listens, in the order of the flags and with any port 0 filled in.
+    /// The addresses that the server listens on, in the order of the flags and with any port 0
+    /// filled in.
     pub fn addresses(&self) -> Vec<String> {
         self.listeners.iter().map(Listener::address).collect()
     }
 
-    /// Where its probes and metrics are, if it has been given `--monitor-listen`.
+    /// The address of the probes and metrics, if `--monitor-listen` was given.
     pub fn monitor_address(&self) -> Option<SocketAddr> {
         self.monitor.as_ref().map(|monitor| monitor.address)
     }
 
-    /// Serves until `shutdown` is ready. It then refuses new calls, or in a pool new sessions, and
-    /// returns when the others have finished or the grace has run out.
+    /// Serves until `shutdown` completes. The server then refuses new calls, or in a pool only new
+    /// sessions. This returns when the remaining ones have finished or the grace period has run
+    /// out.
     pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let (engine, connections) = (&self.stack.engine, Connections::new(self.stack.clone()));
-        let _cut_at_the_end = connections.cut.clone().drop_guard();
+        let engine = &self.stack.engine;
+        let connections = Connections::new(self.stack.clone());
+        let _abort_on_return = connections.abort.clone().drop_guard();
         self.listeners
             .into_iter()
-            .for_each(|listener| connections.take_from(listener));
+            .for_each(|listener| connections.accept_from(listener));
         let mut shutdown = std::pin::pin!(shutdown);
         if engine
             .device_lost()
@@ -156,23 +161,23 @@ impl Server {
         self.health.set_ready(false);
         let draining = async {
             while self.is_in_pool && engine.session_count() > 0 {
-                tokio::time::sleep(LOOK_AT_SESSIONS).await;
+                tokio::time::sleep(SESSION_POLL_INTERVAL).await;
             }
             engine.drain();
-            self.health.dismiss_watchers();
+            self.health.end_watches();
             connections.close().await;
         };
         if timeout(self.grace, draining).await.is_err() {
-            tracing::warn!("the grace has run out; failing the calls that are left");
+            tracing::warn!("the grace period has run out; failing the calls that are left");
         }
         engine.stop();
-        drop(timeout(LAST_WORDS, connections.close()).await);
+        drop(timeout(FINAL_STATUS_TIMEOUT, connections.close()).await);
         if let Some(traces) = &self.stack.traces {
             traces.finish().await;
         }
         if let Some(monitor) = &self.monitor {
-            self.health.dismiss_watchers();
-            drop(timeout(LAST_WORDS, monitor.close()).await);
+            self.health.end_watches();
+            drop(timeout(FINAL_STATUS_TIMEOUT, monitor.close()).await);
         }
         Ok(())
     }

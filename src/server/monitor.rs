@@ -1,4 +1,5 @@
-//! The plain port for probes and metrics. It has its own connections, so overload does not reach it.
+//! The plain HTTP port for probes and metrics. It has its own connection limit, so it still answers
+//! when the server is overloaded.
 
 use std::convert::Infallible;
 use std::io;
@@ -35,7 +36,7 @@ const MAX_CONNECTIONS: usize = MAX_WATCHES + 256;
 const MAX_STREAMS: u32 = 8;
 /// How often a connection is asked to close, unless it has a watch.
 const LIFETIME: Duration = Duration::from_secs(9);
-/// How long it then has to finish its calls.
+/// How long a connection has to finish its calls after it is asked to close.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 
 /// Serves the port until it drops.
@@ -49,13 +50,13 @@ struct Port {
     health: Health,
     watches: Arc<Semaphore>,
     tasks: TaskTracker,
-    /// Once set, the listener closes and connections are asked to.
+    /// Cancelling this closes the listener, and asks each connection to close.
     closing: CancellationToken,
-    /// Once set, connections are cut.
-    cut: CancellationToken,
+    /// Cancelling this drops every connection at once.
+    abort: CancellationToken,
 }
 
-/// Each of a connection's open watches holds a clone.
+/// Counts a connection's open health watches, each of which holds a clone.
 #[derive(Clone, Default)]
 struct OpenWatches(Arc<()>);
 
@@ -79,7 +80,7 @@ impl Monitor {
             watches: Arc::new(Semaphore::new(MAX_WATCHES)),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
-            cut: CancellationToken::new(),
+            abort: CancellationToken::new(),
         });
         let accepting = port.clone().accept(listener);
         port.spawn(port.closing.clone().run_until_cancelled_owned(accepting));
@@ -96,21 +97,21 @@ impl Monitor {
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        self.port.cut.cancel();
+        self.port.abort.cancel();
     }
 }
 
 impl Port {
     fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
         self.tasks
-            .spawn(self.cut.clone().run_until_cancelled_owned(task));
+            .spawn(self.abort.clone().run_until_cancelled_owned(task));
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = room.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let socket = listener.next().await;
-            self.spawn(self.clone().serve(socket).map(|()| drop(place)));
+            self.spawn(self.clone().serve(socket).map(|()| drop(permit)));
         }
     }
 
@@ -157,14 +158,14 @@ impl Port {
         }
         let mut held = None;
         if let Some(watch) = watch {
-            let Ok(place) = self.watches.clone().try_acquire_owned() else {
+            let Ok(permit) = self.watches.clone().try_acquire_owned() else {
                 let refusal = error!(
                     Overloaded,
                     "this port has its limit of {MAX_WATCHES} watches"
                 );
                 return status(refusal).into_http();
             };
-            held = Some((place, watch));
+            held = Some((permit, watch));
         }
         let Ok(response) = self.health.routes.clone().oneshot(request).await;
         response.map(|body| {
@@ -176,12 +177,12 @@ impl Port {
     }
 }
 
-/// Only HTTP/2 has the pings that find a watcher who has gone.
+/// A watch may stay open only over HTTP/2, whose pings detect a client that has gone.
 fn is_watch(request: &Request<Incoming>) -> bool {
     request.version() == Version::HTTP_2 && request.uri().path() == "/grpc.health.v1.Health/Watch"
 }
 
-/// Ends after the first period at whose end the connection has no watch.
+/// Checks once every `period`, and returns when the connection has no watch.
 async fn until_unwatched(open_watches: &OpenWatches, period: Duration) {
     sleep(period).await;
     while !open_watches.is_empty() {

@@ -77,13 +77,15 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        let (method, code) = (self.method, CODES[self.code as usize]);
+        let method = self.method;
+        let code = CODES[self.code as usize];
         let reason = self
             .reason
             .as_ref()
             .and_then(|reason| reason.to_str().ok())
             .unwrap_or_default();
-        let (metrics, seconds) = (&self.engine.metrics, self.started.elapsed().as_secs_f64());
+        let metrics = &self.engine.metrics;
+        let seconds = self.started.elapsed().as_secs_f64();
         metrics
             .calls
             .with_label_values(&[method, code, reason])
@@ -99,7 +101,9 @@ impl Drop for Record {
             code,
             reason,
             seconds,
-            trace_id = (!span.is_none()).then(trace_id).map(tracing::field::display),
+            trace_id = (!span.is_none())
+                .then(trace_id)
+                .map(tracing::field::display),
             "a call ended"
         );
         if span.is_none() {
@@ -119,5 +123,8 @@ impl Drop for Record {
 /// By OpenTelemetry's conventions, only these codes mark a server's span as an error.
 fn is_server_fault(code: Code) -> bool {
     use Code::*;
-    matches!(code, Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss)
+    matches!(
+        code,
+        Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss
+    )
 }

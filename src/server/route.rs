@@ -10,7 +10,10 @@ pub(super) const TENSOR_SERVICE: &str = "tenside.v1.TensorService";
 const PUBLIC_SERVICES: [(&str, Public); 3] = [
     ("grpc.health.v1.Health", Public::HealthCheck),
     ("grpc.reflection.v1.ServerReflection", Public::Reflection),
-    ("grpc.reflection.v1alpha.ServerReflection", Public::Reflection),
+    (
+        "grpc.reflection.v1alpha.ServerReflection",
+        Public::Reflection,
+    ),
 ];
 
 /// The largest request that a public service reads.
@@ -42,14 +45,19 @@ impl Route {
             return known.map_or(Self::Other, |&method| Self::Tensors(method));
         }
         match PUBLIC_SERVICES.iter().find(|&&(name, _)| name == service) {
-            Some((_, Public::HealthCheck)) if method == "Watch" => Self::Public(Public::HealthWatch),
+            Some((_, Public::HealthCheck)) if method == "Watch" => {
+                Self::Public(Public::HealthWatch)
+            }
             Some(&(_, public)) => Self::Public(public),
             None => Self::Other,
         }
     }
 
     pub(super) fn is_health(self) -> bool {
-        matches!(self, Self::Public(Public::HealthCheck | Public::HealthWatch))
+        matches!(
+            self,
+            Self::Public(Public::HealthCheck | Public::HealthWatch)
+        )
     }
 
     /// The `method` in metrics and logs. It comes from a fixed set, so a caller cannot invent one.

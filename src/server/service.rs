@@ -28,7 +28,7 @@ pub(super) struct Admitted {
     pub(super) credentials: Credentials,
 }
 
-/// Carries out a call of one of the [`METHODS`].
+/// Starts the handler of one of the [`METHODS`].
 pub(super) fn dispatch(
     method: &str,
     admitted: Admitted,
@@ -99,7 +99,8 @@ pub(super) fn dispatch(
 
 impl Admitted {
     fn start(&self) -> Result<Call> {
-        // A value that is not ASCII is no number and no id either.
+        // A value that is not ASCII becomes "?", which is refused as a revision and as a session
+        // id.
         let header = |name| Some(self.headers.get(name)?.to_str().unwrap_or("?"));
         let mut stated_revision = None;
         if let Some(text) = header(MIN_REVISION_HEADER) {
@@ -123,7 +124,7 @@ impl Admitted {
     }
 }
 
-/// A panic fails its call and nothing else.
+/// Turns a panic into an error, so that it fails only its own call.
 pub(super) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work)
         .catch_unwind()
@@ -173,7 +174,8 @@ async fn load_stream(admitted: Admitted, requests: Requests) -> Result<Reply> {
     })
 }
 
-/// A request runs only when the stream is asked for its answer, so a slow reader holds it back.
+/// Each request runs only when the stream is polled for its response, so a client that reads slowly
+/// delays its later requests.
 async fn run_stream(admitted: Admitted, mut requests: Requests) -> Result<Reply> {
     requests.allow_idle_start();
     let call = admitted.start()?;
@@ -187,7 +189,7 @@ async fn run_stream(admitted: Admitted, mut requests: Requests) -> Result<Reply>
     })
 }
 
-/// The answer to a stream's next request, or `None` at its end.
+/// Runs a stream's next request and encodes the response. Returns `None` at the stream's end.
 async fn run_next(
     call: &Call,
     admitted: &Admitted,
@@ -202,7 +204,7 @@ async fn run_next(
         BadToken,
         "the token's identity or role has changed; open a new stream"
     );
-    // Boxed, so that an idle stream does not keep the room that a run takes.
+    // Boxed, so that an idle stream does not hold the memory of a run's large future.
     let run = Box::pin(catch_panic(async {
         admitted.engine.transit.admit_call(CallKind::Short)?;
         call.run(request.run.unwrap_or_default()).await

@@ -1,4 +1,4 @@
-//! A connection's socket, which bounds what the connection can hold of the server's memory.
+//! A wrapper for a connection's socket that limits how much memory the connection can hold.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -11,12 +11,12 @@ use tenside_core::memory::{Evictable, HoldsMemory, Transit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-/// The size of one connection's large replies that have not been written whole.
+/// The total size of a connection's large replies that are not yet fully written.
 #[derive(Clone, Default)]
 pub(super) struct UnsentBytes(Arc<AtomicU64>);
 
 impl UnsentBytes {
-    /// Counts a message for as long as any slice of it lives.
+    /// Adds a message's size to the total until the last slice of the message drops.
     pub(super) fn count(&self, message: Bytes) -> Bytes {
         self.0.fetch_add(message.len() as u64, Relaxed);
         let total = self.clone();
@@ -68,7 +68,8 @@ pub(super) struct BoundedSocket<S> {
 }
 
 impl<S> BoundedSocket<S> {
-    /// `evicted` is set if the peer stops reading while others need the room of its replies.
+    /// `evicted` is cancelled if the peer stops reading while other calls need the memory that its
+    /// replies hold.
     pub(super) fn new(
         socket: S,
         max_burst: usize,

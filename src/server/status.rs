@@ -10,8 +10,8 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::proto::{REASON_TRAILER, RunError};
 
-/// Of a message once it is percent-encoded. With its copy in the details, a status then stays
-/// within the 8 KiB that stock clients allow for headers.
+/// The limit on an error's message once it is percent-encoded. The status has a second copy in its
+/// details, and must stay within the 8 KiB of headers that stock clients allow.
 const MAX_MESSAGE_BYTES: usize = 2000;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 

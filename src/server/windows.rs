@@ -1,7 +1,7 @@
-//! A connection's streams start with small flow-control windows, and get large ones when it needs them.
+//! A connection's streams start with small flow-control windows, and get large ones on demand.
 //!
-//! Whatever a window lets a caller send must be kept, or its call shed. Small windows hold a caller
-//! that pipelines small requests back instead. Large ones are what makes a transfer fast.
+//! The server must buffer whatever a window lets a client send, or else fail the call. Small
+//! windows slow down a client that pipelines small requests. Large windows make transfers fast.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Context;
@@ -9,9 +9,9 @@ use std::task::Context;
 use futures_util::task::AtomicWaker;
 
 /// HTTP/2's default.
-pub(super) const FIRST_STREAM_WINDOW: u32 = 65_535;
+pub(super) const INITIAL_STREAM_WINDOW: u32 = 65_535;
 
-/// How a call asks its connection for large windows. They are never made small again.
+/// A flag by which a call asks its connection for large windows. It is never cleared.
 #[derive(Default)]
 pub(super) struct WindowRequest {
     is_made: AtomicBool,
@@ -25,7 +25,7 @@ impl WindowRequest {
         }
     }
 
-    /// If it has not been made, the task is woken when it is.
+    /// Whether a call has asked. If none has, the task is woken when one does.
     pub(super) fn is_made(&self, cx: &Context<'_>) -> bool {
         self.connection.register(cx.waker());
         self.is_made.load(Relaxed)

@@ -1,5 +1,5 @@
-//! Takes the chunks of Upload and Download around protobuf's codecs, whose copies of them would be a
-//! third of a transfer's time. The bytes on the wire are the same.
+//! Lets the chunks of Upload and Download bypass protobuf's encoder and decoder, whose copies would
+//! take a third of a transfer's time. The bytes on the wire are the same.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,13 +12,14 @@ use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
 
 use super::framing::{Framing, PREFIX_BYTES, prefix};
 
-/// Of `chunk`, in both `UploadRequest` and `DownloadResponse`.
+/// The field number of `chunk`, in both `UploadRequest` and `DownloadResponse`.
 const CHUNK_FIELD: u32 = 2;
-/// Smaller chunks are as well left to tonic.
-const LEAST_DIVERTED: usize = 64 << 10;
+/// Smaller chunks gain nothing from the bypass, and go through tonic.
+const MIN_DIVERTED_BYTES: usize = 64 << 10;
 const EMPTY_MESSAGE: &[u8] = &[0; PREFIX_BYTES];
 
-/// All that comes before the bytes of a message that has a chunk and nothing else.
+/// The bytes that precede a chunk of `len` bytes in a message with no other field: gRPC's prefix,
+/// and the field's key and length.
 pub(crate) fn chunk_head(len: usize) -> Bytes {
     let mut head = prefix(1 + encoded_len_varint(len as u64) + len);
     encode_key(CHUNK_FIELD, WireType::LengthDelimited, &mut head);
@@ -35,57 +36,58 @@ pub(crate) fn chunk_head_of_message(message_len: usize) -> Option<Bytes> {
     Some(head)
 }
 
-/// The lengths of the [`chunk_head`] that `bytes` start with, and of its chunk.
+/// If `bytes` starts with a [`chunk_head`], returns the lengths of the head and of its chunk.
 fn read_chunk_head(bytes: &[u8]) -> Option<(usize, usize)> {
     let len = prost::decode_length_delimiter(bytes.get(PREFIX_BYTES + 1..)?).ok()?;
     let head = u32::try_from(len).ok().map(|_| chunk_head(len))?;
     bytes.starts_with(&head).then_some((head.len(), len))
 }
 
-/// Holds the piece of a chunk for which an empty message stands. One place is enough, since tonic
-/// asks a body for more only when it has no message left.
+/// Holds a piece of a chunk while tonic decodes an empty message in its place. One slot is enough,
+/// because tonic polls a body only when it has no message left.
 #[derive(Clone, Default)]
 pub(crate) struct Bypass(Arc<Mutex<Option<Bytes>>>);
 
 impl Bypass {
-    /// A message past `most_bytes` goes on to tonic, which refuses it.
-    pub(crate) fn around<B>(&self, body: B, most_bytes: usize) -> Diverting<B> {
+    /// Wraps a body. A message longer than `max_bytes` is passed to tonic, which refuses it.
+    pub(crate) fn around<B>(&self, body: B, max_bytes: usize) -> Diverting<B> {
         Diverting {
             body,
             bypass: self.clone(),
-            most_bytes,
+            max_bytes,
             unread: Bytes::new(),
             framing: Framing::default(),
             missing: 0,
         }
     }
 
-    /// The bytes of the message that was decoded last, if they came this way.
+    /// The piece that the last decoded message stands for, if it bypassed tonic.
     pub(crate) fn take(&self) -> Option<Bytes> {
         self.0.lock().take()
     }
 }
 
-/// A body that gives an empty message for each piece of a large chunk, as the piece comes.
+/// A body that diverts each piece of a large chunk to its [`Bypass`] as it arrives, and gives tonic
+/// an empty message instead.
 pub(crate) struct Diverting<B> {
     body: B,
     bypass: Bypass,
-    most_bytes: usize,
+    max_bytes: usize,
     unread: Bytes,
-    /// Of the messages that pass through.
+    /// Tracks the messages that are passed to tonic.
     framing: Framing,
-    /// Of the chunk that is being diverted.
+    /// The bytes still to come of the chunk that is being diverted.
     missing: usize,
 }
 
 impl<B> Diverting<B> {
-    /// What tonic is to get for the next of the unread bytes.
+    /// Consumes some of the unread bytes, and returns what tonic should see in their place.
     fn next(&mut self) -> Option<Bytes> {
         if self.missing == 0
             && self.framing.is_between_messages()
             && let Some((head, len)) = read_chunk_head(&self.unread)
-            && len >= LEAST_DIVERTED
-            && head + len - PREFIX_BYTES <= self.most_bytes
+            && len >= MIN_DIVERTED_BYTES
+            && head + len - PREFIX_BYTES <= self.max_bytes
         {
             self.unread.advance(head);
             self.missing = len;
@@ -151,16 +153,22 @@ mod tests {
     }
 
     /// The chunks' bytes, and how many of them went around tonic.
-    async fn receive(wire: &[u8], frame: usize, most: usize) -> Result<(Vec<u8>, usize), Status> {
+    async fn receive(
+        wire: &[u8],
+        frame: usize,
+        max_bytes: usize,
+    ) -> Result<(Vec<u8>, usize), Status> {
         let frames = wire.chunks(frame).map(Bytes::copy_from_slice);
         let frames: Vec<Result<_, Status>> = frames.map(Frame::data).map(Ok).collect();
         let bypass = Bypass::default();
-        let body = bypass.around(StreamBody::new(stream::iter(frames)), most);
+        let body = bypass.around(StreamBody::new(stream::iter(frames)), max_bytes);
         let decoder = ProstDecoder::<DownloadResponse>::new(BufferSettings::default());
-        let mut messages = Streaming::new_request(decoder, body, None, Some(most));
-        let (mut bytes, mut diverted) = (Vec::new(), 0);
+        let mut messages = Streaming::new_request(decoder, body, None, Some(max_bytes));
+        let mut bytes = Vec::new();
+        let mut diverted = 0;
         while let Some(message) = messages.message().await? {
-            let piece = bypass.take().inspect(|piece| diverted += piece.len());
+            let piece = bypass.take();
+            diverted += piece.as_ref().map_or(0, Bytes::len);
             bytes.extend(piece.unwrap_or(message.chunk));
         }
         Ok((bytes, diverted))
@@ -182,20 +190,27 @@ mod tests {
     #[tokio::test]
     async fn the_bytes_are_the_same_wherever_frames_end() {
         // Contents that look like heads must not be taken for them.
-        let lookalikes = chunk_head(LEAST_DIVERTED).to_vec().into_iter().cycle();
-        let sizes = [LEAST_DIVERTED, 0, 9, 70_001, LEAST_DIVERTED - 1, 200_000];
+        let lookalikes = chunk_head(MIN_DIVERTED_BYTES).to_vec().into_iter().cycle();
+        let sizes = [
+            MIN_DIVERTED_BYTES,
+            0,
+            9,
+            70_001,
+            MIN_DIVERTED_BYTES - 1,
+            200_000,
+        ];
         let chunks = sizes.map(|len| lookalikes.clone().take(len).collect::<Vec<_>>());
         let wire = chunks
             .each_ref()
             .map(|chunk| framed(&message(chunk)))
             .concat();
-        let around_a_head = LEAST_DIVERTED..LEAST_DIVERTED + 50;
+        let around_a_head = MIN_DIVERTED_BYTES..MIN_DIVERTED_BYTES + 50;
         for frame in (1..12).chain([16_384, 30_000]).chain(around_a_head) {
             let (bytes, _) = receive(&wire, frame, 1 << 20).await.unwrap();
             assert!(bytes == chunks.concat(), "frames of {frame}");
         }
         let (_, diverted) = receive(&wire, wire.len(), 1 << 20).await.unwrap();
-        assert_eq!(diverted, LEAST_DIVERTED + 70_001 + 200_000);
+        assert_eq!(diverted, MIN_DIVERTED_BYTES + 70_001 + 200_000);
     }
 
     #[tokio::test]

@@ -6,11 +6,11 @@ use smallvec::SmallVec;
 
 pub(crate) const PREFIX_BYTES: usize = 5;
 
-/// Where a body stands among its messages.
+/// Tracks the boundaries of the messages in a body.
 #[derive(Default)]
 pub(super) struct Framing {
     prefix: SmallVec<[u8; PREFIX_BYTES]>,
-    /// Of the message whose prefix has come.
+    /// The bytes still to come of the current message, once its prefix is complete.
     missing: usize,
 }
 
@@ -19,7 +19,7 @@ impl Framing {
         self.prefix.is_empty()
     }
 
-    /// Moves past as many of `bytes` as belong to one message, and says how many those are.
+    /// Consumes `bytes` up to the end of the current message, and returns how many that is.
     pub(super) fn advance(&mut self, bytes: &[u8]) -> usize {
         let of_prefix = bytes.len().min(PREFIX_BYTES - self.prefix.len());
         self.prefix.extend_from_slice(&bytes[..of_prefix]);

@@ -1,4 +1,4 @@
-//! How the client and the server both set up and use a connection.
+//! The connection settings and message framing that the client and the server share.
 
 mod chunks;
 mod framing;
@@ -10,8 +10,9 @@ use tokio::net::UnixStream;
 pub(crate) use self::chunks::{Bypass, chunk_head, chunk_head_of_message};
 pub(crate) use self::framing::{PREFIX_BYTES, framed};
 
-/// HTTP/2's defaults hold a transfer near 1 GB/s, and larger windows only hold more memory. The
-/// connection's window is several streams' worth, so that a stalled transfer leaves room for others.
+/// HTTP/2's default windows limit a transfer to about 1 GB/s. Windows larger than these only use
+/// more memory. The connection's window covers several streams, so a stalled transfer does not
+/// block others.
 pub(crate) const STREAM_WINDOW: u32 = 2 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
@@ -29,10 +30,12 @@ pub(crate) fn widen_send_buffer(socket: &UnixStream) {
     drop(socket2::SockRef::from(socket).set_send_buffer_size(FRAME_BYTES as usize));
 }
 
-/// For programs that use the library with glibc's allocator. Frames are allocated and freed a
-/// window's worth at a time, and glibc gives each lot back to the kernel, which makes a transfer
-/// several times slower. Once it has seen a block freed, it keeps up to twice that much: see "dynamic
-/// mmap threshold" in mallopt(3). The block is never touched.
+/// Makes glibc's allocator keep freed frames, for programs that use this library with it.
+///
+/// Frames are allocated and freed a window's worth at a time. glibc returns each batch to the
+/// kernel, which makes a transfer several times slower. After it frees a large block, it keeps up
+/// to twice that size: see "dynamic mmap threshold" in mallopt(3). The block's pages are never
+/// touched.
 pub(crate) fn keep_freed_frames() {
     let block = Vec::<u8>::with_capacity(2 * CONNECTION_WINDOW as usize);
     drop(std::hint::black_box(block));

@@ -1,4 +1,4 @@
-//! Save.
+//! Save: writes tensors to a file in a volume, a piece at a time.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,11 +8,11 @@ use bytes::Bytes;
 use tenside_core::error::{Result, ensure, error};
 use tenside_core::tensor::Tensor;
 use tenside_formats::{Charge, Item, Outline, Quoted, Replacement, file_error, shape_heap_bytes};
+use tenside_graph::{Form, check_rows};
 use tokio::sync::mpsc;
 
 use crate::engine::Call;
 use crate::proto::{SaveRequest, SaveResponse};
-use tenside_graph::{Form, check_rows};
 
 const PIECE_BYTES: usize = 1 << 20;
 const QUEUED_PIECES: usize = 2;
@@ -24,7 +24,7 @@ impl Call {
         self.scope.caller.check_may_write("Save")?;
         let volume = self.engine.volumes.find(&request.volume)?;
         volume.check_writable(&request.volume)?;
-        // The server pays, so that a session that is full can still be saved.
+        // The server's budget is charged, so that a session at its memory limit can still be saved.
         let mut charge = Charge::new(&self.engine.arena.budget);
         let chosen = self.tensors_to_save(&request, &mut charge)?;
         let (names, tensors): (Vec<_>, Vec<_>) = chosen.into_iter().unzip();
@@ -53,7 +53,8 @@ impl Call {
         let charge = Arc::new(charge);
         let writers_charge = charge.clone();
 
-        // `None` says that the file is whole. A channel that closes without it abandons the file.
+        // `None` marks the end of the file. If the channel closes without it, the file is
+        // discarded.
         let (pieces, mut receiver) = mpsc::channel::<Option<Bytes>>(QUEUED_PIECES);
         let write = self.blocking(move |_| {
             let _charge = writers_charge;
@@ -78,7 +79,7 @@ impl Call {
         Ok(SaveResponse { size_bytes })
     }
 
-    /// By their names in the file.
+    /// The tensors that the request selects, keyed by their names in the file.
     fn tensors_to_save(
         &self,
         request: &SaveRequest,
@@ -88,7 +89,7 @@ impl Call {
             let mut tensors = BTreeMap::new();
             if let Some(prefix) = &request.prefix {
                 for (name, binding) in names.under(prefix) {
-                    // Programs under the prefix are passed over.
+                    // Programs under the prefix are skipped.
                     if let Ok(tensor) = binding.tensor(name) {
                         add_tensor(&mut tensors, &name[prefix.len()..], tensor, charge)?;
                     }
@@ -111,7 +112,8 @@ impl Call {
         })
     }
 
-    /// Stops quietly if the writer has failed, since that has its own error.
+    /// Sends the file's bytes to the writer. If the writer has failed this returns `Ok`, because
+    /// the writer reports its own error.
     async fn send_pieces(
         &self,
         header: Vec<u8>,
@@ -139,7 +141,8 @@ impl Call {
     }
 }
 
-/// Charges for the tensor's place in the map, and in the lists that are made from the map.
+/// Adds a tensor to the map. Charges for its entry, and for its entries in the lists made from the
+/// map.
 fn add_tensor(
     tensors: &mut BTreeMap<String, Tensor>,
     key: &str,

@@ -114,7 +114,7 @@ impl Volumes {
 }
 
 fn volume_error(cause: io::Error) -> Error {
-    // cap-std's own refusals are the ones that have no system error number.
+    // When cap-std refuses a path that leaves the folder, the error has no system error number.
     if cause.kind() == io::ErrorKind::PermissionDenied && cause.raw_os_error().is_none() {
         return error!(
             PathOutsideVolume,
@@ -147,7 +147,7 @@ impl Volume {
         Ok(())
     }
 
-    /// Makes the folder if it is missing.
+    /// Opens a folder, creating it if it is missing.
     pub(super) fn folder_to_write(&self, path: &Path) -> Result<Dir> {
         let open = || self.folder.open_dir(or_here(path));
         let opened = open().or_else(|cause| match cause.kind() {

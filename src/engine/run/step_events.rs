@@ -38,7 +38,11 @@ pub(super) fn add_step_events(graph: &Graph, step_times: &[Duration]) {
         // A step has no node if it calls a program that has no steps.
         if let Some((op, label)) = found {
             attributes.push(KeyValue::new("tenside.step.op", op));
-            attributes.extend(label.clone().map(|label| KeyValue::new("tenside.step.label", label)));
+            attributes.extend(
+                label
+                    .clone()
+                    .map(|label| KeyValue::new("tenside.step.label", label)),
+            );
         }
         get_active_span(|span| span.add_event("tenside.step", attributes));
     }
@@ -48,7 +52,8 @@ pub(super) fn add_step_events(graph: &Graph, step_times: &[Duration]) {
 fn slowest(step_times: &[Duration]) -> impl Iterator<Item = usize> {
     let mut indices: Vec<_> = (0..step_times.len()).collect();
     if indices.len() > MAX_EVENTS {
-        indices.select_nth_unstable_by_key(MAX_EVENTS, |&index| (Reverse(step_times[index]), index));
+        indices
+            .select_nth_unstable_by_key(MAX_EVENTS, |&index| (Reverse(step_times[index]), index));
     }
     indices.into_iter().take(MAX_EVENTS)
 }
@@ -61,10 +66,15 @@ mod tests {
     fn only_the_slowest_steps_are_chosen() {
         for count in [1, MAX_EVENTS, MAX_EVENTS + 1, 1000] {
             let nanos = |index: usize| index * 7 % count;
-            let times: Vec<_> = (0..count).map(|index| Duration::from_nanos(nanos(index) as u64)).collect();
+            let times: Vec<_> = (0..count)
+                .map(|index| Duration::from_nanos(nanos(index) as u64))
+                .collect();
             let mut chosen: Vec<_> = slowest(&times).map(nanos).collect();
             chosen.sort_unstable();
-            assert_eq!(chosen, Vec::from_iter(count.saturating_sub(MAX_EVENTS)..count));
+            assert_eq!(
+                chosen,
+                Vec::from_iter(count.saturating_sub(MAX_EVENTS)..count)
+            );
         }
     }
 }

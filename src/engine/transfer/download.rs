@@ -1,5 +1,5 @@
-//! Download. Each message is made only when the caller can take it, so a download that nobody reads
-//! holds one chunk at most, and none if its tensor's bytes go out as they lie.
+//! Download. Each message is made only when the caller can take it. So an unread download holds at
+//! most one chunk, and none if its chunks are sent straight from the tensor's storage.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,15 +12,15 @@ use ring::digest::{Context, SHA256};
 use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::memory::{Evictable, HoldsMemory, ReplyRoom, STALL_GRACE};
 use tenside_core::tensor::{Device, Storage, Tensor};
+use tenside_graph::{Form, check_rows};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::engine::handles::tensor_handle;
 use crate::engine::reply_form::ReplyForm;
 use crate::engine::{Answer, Call};
 use crate::proto::{DownloadHeader, DownloadRequest, DownloadResponse};
-use tenside_graph::{Form, check_rows};
 
-/// How often a download that has begun asks again for the room for its next chunk.
+/// How often a running download retries reserving memory for its next chunk.
 const ROOM_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 struct Download {
@@ -41,7 +41,8 @@ struct StorageClaim {
 }
 
 impl Drop for Download {
-    /// A download that ends by itself is not interrupted.
+    /// Disarms the eviction signal, so that a download that ends normally does not report an
+    /// eviction.
     fn drop(&mut self) {
         self.claim
             .touch(|claim| claim.interrupt.take().map(DropGuard::disarm));
@@ -57,13 +58,13 @@ impl HoldsMemory for StorageClaim {
 /// One message of a download.
 pub(crate) enum DownloadPart {
     Made(Box<Answer<DownloadResponse>>),
-    /// A chunk that lies in its tensor's storage, and so takes no memory.
+    /// A chunk that is a slice of its tensor's storage, and so takes no extra memory.
     Lent(Bytes),
 }
 
 impl Call {
-    /// Gives the messages, and a future that says when and why they must be dropped, even if nobody
-    /// is asking for the next.
+    /// Returns the messages, and a future that completes with an error if the download must stop.
+    /// That future works even while nobody polls the messages.
     pub(crate) fn download(
         &self,
         request: DownloadRequest,
@@ -74,7 +75,8 @@ impl Call {
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
         check_rows(tensor.dtype, &tensor.layout)?;
-        let (size, offset) = (tensor.size_bytes() as u64, request.offset);
+        let size = tensor.size_bytes() as u64;
+        let offset = request.offset;
         let length = request.length.unwrap_or(size.saturating_sub(offset));
         ensure!(
             offset <= size && length <= size - offset,
@@ -108,7 +110,7 @@ impl Call {
             unsent: offset as usize..(offset + length) as usize,
             hasher: request.checksum.then(|| Context::new(&SHA256)),
         };
-        // An overloaded server refuses a download at its start, and later makes it wait.
+        // An overloaded server refuses a new download, whereas a running one waits for memory.
         drop(download.reserve_chunk(download.next_chunk().len())?);
         let first = DownloadResponse {
             header: Some(header),
@@ -125,7 +127,7 @@ impl Call {
             interrupted.unwrap_or_else(|| {
                 error!(
                     Overloaded,
-                    "the download stood still, and its tensor was released while others needed the memory"
+                    "the download stalled, and its tensor was released while other calls needed the memory"
                 )
             })
         };
@@ -148,12 +150,12 @@ impl Download {
         self.unsent.start..self.unsent.end.min(self.unsent.start + max_len)
     }
 
-    /// Whether the tensor's bytes go out as they lie.
+    /// Whether chunks can be sent straight from the tensor's storage.
     fn is_lent(&self) -> bool {
         self.tensor.storage.device() == Device::Cpu && self.form.first_byte(&self.tensor).is_some()
     }
 
-    /// For a message with `len` bytes of the tensor.
+    /// Reserves the memory for a message that has `len` bytes of the tensor.
     fn reserve_chunk(&self, len: usize) -> Result<Option<ReplyRoom>> {
         if self.is_lent() {
             return Ok(None);

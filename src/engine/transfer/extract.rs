@@ -11,8 +11,8 @@ use crate::engine::reply_form::ReplyForm;
 use crate::engine::{Call, waiting_for};
 use crate::proto::TensorData;
 
-/// Cuts a range of a layout's elements into views, in order.
-fn boxes(layout: &Layout, range: Range<usize>, found: &mut Vec<Layout>) {
+/// Appends to `found` the rectangular views that cover a row-major range of a layout, in order.
+fn cover_with_views(layout: &Layout, range: Range<usize>, found: &mut Vec<Layout>) {
     if range.is_empty() {
         return;
     }
@@ -20,37 +20,37 @@ fn boxes(layout: &Layout, range: Range<usize>, found: &mut Vec<Layout>) {
         return found.push(layout.clone());
     }
     let inner = layout.count() / layout.shape()[0];
-    let (first, end) = (range.start.div_ceil(inner), range.end / inner);
+    let first = range.start.div_ceil(inner);
+    let end = range.end / inner;
     let row = |nth: usize| layout.narrow(0, nth, 1).remove_axis(0);
     if first > end {
-        return boxes(&row(end), range.start % inner..range.end % inner, found);
+        return cover_with_views(&row(end), range.start % inner..range.end % inner, found);
     }
     if range.start < first * inner {
-        boxes(&row(first - 1), range.start % inner..inner, found);
+        cover_with_views(&row(first - 1), range.start % inner..inner, found);
     }
     if first < end {
         found.push(layout.narrow(0, first, end - first));
     }
     if end * inner < range.end {
-        boxes(&row(end), 0..range.end % inner, found);
+        cover_with_views(&row(end), 0..range.end % inner, found);
     }
 }
 
 impl Call {
-    /// The elements in a range of the bytes of a tensor that has passed `check_rows`. As values,
-    /// the range holds whole blocks.
+    /// Returns a byte range of a tensor that has passed `check_rows`. For `Form::Values`, the range
+    /// must hold whole blocks.
     pub(in crate::engine) async fn extract(
         &self,
         tensor: &Tensor,
         bytes: Range<usize>,
         form: Form,
     ) -> Result<TensorData> {
-        let (dtype, mut part) = (tensor.dtype, TensorData::default());
+        let dtype = tensor.dtype;
+        let mut part = TensorData::default();
         if let Some(start) = form.first_byte(tensor) {
-            let (backend, range) = (
-                self.backend(tensor.storage.device())?,
-                start + bytes.start..start + bytes.end,
-            );
+            let backend = self.backend(tensor.storage.device())?;
+            let range = start + bytes.start..start + bytes.end;
             let copy = || fetch(&mut *backend.queue()?, &[(&tensor.storage, range)]);
             part.data = waiting_for(backend.device(), copy)?.remove(0);
             return Ok(part);
@@ -58,9 +58,10 @@ impl Call {
         let blocks = bytes.start / dtype.block_bytes()..bytes.end.div_ceil(dtype.block_bytes());
         let elements = blocks.start * dtype.block_len()..blocks.end * dtype.block_len();
         let mut graph = KernelGraph::new(tensor.storage.device());
-        let (whole, mut parts) = (graph.resident(tensor.clone()), Vec::new());
+        let whole = graph.resident(tensor.clone());
+        let mut parts = Vec::new();
         let staged = graph.output(form.dtype(dtype), Shape::new([elements.len()])?)?;
-        boxes(&whole.layout, elements, &mut parts);
+        cover_with_views(&whole.layout, elements, &mut parts);
         let mut done = 0;
         for layout in parts {
             let target = graph.reshape(&staged.narrow(0, done, layout.count()), layout.shape())?;
@@ -68,7 +69,7 @@ impl Call {
             graph.assign(&target, &whole.view(layout))?;
         }
         let plan = Plan::new(&self.engine.devices, graph, [(staged.slot, Payer::Caller)])?;
-        // A chunk or two at a time must get out even of a session that is full.
+        // The server's budget is charged, so that a session at its memory limit can still download.
         let mut results = self
             .execute(plan, &self.engine.arena.budget, vec![staged], ())
             .await?;

@@ -13,7 +13,7 @@ use crate::engine::handles::tensor_handle;
 use crate::engine::{Call, waiting_for};
 use crate::proto::{TensorHandle, UploadHeader};
 
-/// A GPU takes each piece with a wait, so small pieces are gathered up to this size.
+/// Each write to a GPU waits for the device, so small pieces are gathered up to this size.
 const MAX_GATHERED_BYTES: usize = 256 << 10;
 
 pub(super) type Sha256 = [u8; 32];
@@ -23,8 +23,8 @@ pub(super) fn parse_sha256(text: &str) -> Result<Sha256> {
         .map_err(|_| error!(InvalidRequest, "a SHA-256 is 64 hex digits, not {text:?}"))
 }
 
-pub(super) struct Partial {
-    /// With an offset of 0.
+pub(super) struct PartialUpload {
+    /// The upload's header, with its offset set to 0.
     pub(super) header: UploadHeader,
     pub(super) received: usize,
     dtype: DType,
@@ -38,41 +38,46 @@ pub(super) struct Partial {
     _gathering_room: Reservation,
 }
 
-impl HoldsMemory for Partial {
+impl HoldsMemory for PartialUpload {
     fn held_bytes(&self) -> u64 {
         self.reservation.bytes()
     }
 }
 
-impl Partial {
+impl PartialUpload {
     /// Reserves and allocates the whole tensor.
-    pub(super) fn new(call: &Call, header: UploadHeader, dtype: DType, shape: Shape, backend: Arc<dyn Backend>) -> Result<Self> {
+    pub(super) fn new(
+        call: &Call,
+        header: UploadHeader,
+        dtype: DType,
+        shape: Shape,
+        backend: Arc<dyn Backend>,
+    ) -> Result<Self> {
         let size = dtype.size_bytes(&shape)?;
-            let reservation = call
-                .scope
-                .budget_for(&header.name)
-                .on(backend.budget())
-                .reserve_pooled(size as u64)?;
-            let gathered_len = match backend.device() {
-                Device::Cpu => 0,
-                _ => size.min(MAX_GATHERED_BYTES),
-            };
-            let gathering_room = call.engine.transit.reserve_working(gathered_len)?;
-            let hasher =
-                (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
-            let buffer = waiting_for(backend.device(), || backend.queue()?.allocate(size))?;
-            Ok(Self {
-                header,
-                received: 0,
-                dtype,
-                shape,
-                backend,
-                buffer,
-                reservation,
-                hasher,
-                gathered: Vec::with_capacity(gathered_len),
-                _gathering_room: gathering_room,
-            })
+        let reservation = call
+            .scope
+            .budget_for(&header.name)
+            .on(backend.budget())
+            .reserve_pooled(size as u64)?;
+        let gathered_len = match backend.device() {
+            Device::Cpu => 0,
+            _ => size.min(MAX_GATHERED_BYTES),
+        };
+        let gathering_room = call.engine.transit.reserve_working(gathered_len)?;
+        let hasher = (header.checksum || !header.sha256.is_empty()).then(|| Context::new(&SHA256));
+        let buffer = waiting_for(backend.device(), || backend.queue()?.allocate(size))?;
+        Ok(Self {
+            header,
+            received: 0,
+            dtype,
+            shape,
+            backend,
+            buffer,
+            reservation,
+            hasher,
+            gathered: Vec::with_capacity(gathered_len),
+            _gathering_room: gathering_room,
+        })
     }
 
     pub(super) fn budget(&self) -> &Arc<Budget> {
@@ -84,11 +89,13 @@ impl Partial {
     }
 
     pub(super) fn append(&mut self, chunk: &[u8]) -> Result<()> {
-        let (dtype, shape, size) = (self.dtype, &self.shape, self.size());
+        let dtype = self.dtype;
+        let shape = &self.shape;
+        let size = self.size();
         ensure!(
             chunk.len() <= size - self.received,
             InvalidData,
-            "more came than the {size} bytes that {dtype}{shape} takes"
+            "the upload has more than the {size} bytes that {dtype}{shape} takes"
         );
         let is_last = chunk.len() == size - self.received;
         if !is_last && self.gathered.len() + chunk.len() < self.gathered.capacity() {
@@ -114,7 +121,8 @@ impl Partial {
     }
 
     pub(super) fn check_whole(&self, has_checksum: bool) -> Result<()> {
-        let (received, size) = (self.received, self.size());
+        let received = self.received;
+        let size = self.size();
         ensure!(
             received == size,
             UploadIncomplete,
@@ -164,4 +172,3 @@ impl Partial {
         Ok(tensor_handle(name, binding.version, &tensor))
     }
 }
-

@@ -10,16 +10,21 @@ use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::memory::Evictable;
 use tokio_util::sync::CancellationToken;
 
-use super::partial::Partial;
+use super::partial::PartialUpload;
 use crate::arena::Identity;
 use crate::engine::Call;
 use crate::proto::{GetUploadRequest, GetUploadResponse, TensorHandle, UploadHeader};
 
-/// Roughly what remembering an upload takes, besides its header.
+/// Roughly the memory that tracking an upload takes, besides its header.
 const RECORD_BYTES: usize = 2048;
 
-/// The caller, the session's id, empty for none, and the upload's.
-type Key = (Identity, String, String);
+/// Identifies an upload. Ids are private to their caller and session.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    identity: Identity,
+    session_id: Option<String>,
+    upload_id: String,
+}
 
 pub(crate) type Resumables = Mutex<HashMap<Key, Arc<Upload>>>;
 
@@ -31,26 +36,26 @@ pub(crate) struct Upload {
 struct State {
     progress: Progress,
     /// The stream that may write.
-    writer: Arc<Ending>,
+    writer: Arc<StopSignal>,
     touched: Instant,
 }
 
 enum Progress {
-    Receiving(Box<Partial>),
+    Receiving(Box<PartialUpload>),
     /// Its stream has broken. It is kept for a resume, unless live work needs its memory.
-    Detached(Evictable<Box<Partial>>),
+    Detached(Evictable<Box<PartialUpload>>),
     Bound(TensorHandle),
     Gone,
 }
 
-/// Tells a stream that its turn is over. Set while the state is locked.
+/// Tells a stream that it may no longer write, and why. It is set while the state is locked.
 #[derive(Default)]
-struct Ending {
+struct StopSignal {
     why: OnceLock<Error>,
     signal: CancellationToken,
 }
 
-impl Ending {
+impl StopSignal {
     fn end(&self, why: Error) {
         self.why.get_or_init(|| why);
         self.signal.cancel();
@@ -64,12 +69,12 @@ fn superseded() -> Error {
 fn not_found() -> Error {
     error!(
         UploadNotFound,
-        "there is no such upload, or it stood still for too long or gave way to other work; start again at offset 0"
+        "there is no such upload, or it was idle for too long or was evicted to free memory; start again at offset 0"
     )
 }
 
 impl Upload {
-    /// Frees its memory at once, whoever still holds it.
+    /// Ends the upload and frees its memory at once, even if a stream still refers to it.
     fn forget(&self, why: Error) {
         let mut state = self.state.lock();
         state.writer.end(why);
@@ -79,48 +84,52 @@ impl Upload {
 }
 
 /// One stream's right to write to an upload.
-pub(super) struct Turn {
+pub(super) struct UploadWriter {
     upload: Arc<Upload>,
-    ending: Arc<Ending>,
+    stop: Arc<StopSignal>,
     is_resumable: bool,
 }
 
-impl Turn {
+impl UploadWriter {
     pub(super) async fn ended(&self) -> Error {
-        self.ending.signal.cancelled().await;
-        self.ending.why.wait().clone()
+        self.stop.signal.cancelled().await;
+        self.stop.why.wait().clone()
     }
 
     fn lock(&self) -> Result<parking_lot::MutexGuard<'_, State>> {
         let mut state = self.upload.state.lock();
         state.touched = Instant::now();
-        self.ending.why.get().cloned().map_or(Ok(state), Err)
+        self.stop.why.get().cloned().map_or(Ok(state), Err)
     }
 
-    pub(super) fn with(&self, change: impl FnOnce(&mut Partial) -> Result<()>) -> Result<()> {
+    pub(super) fn with(&self, change: impl FnOnce(&mut PartialUpload) -> Result<()>) -> Result<()> {
         match &mut self.lock()?.progress {
             Progress::Receiving(partial) => change(partial),
             _ => Err(not_found()),
         }
     }
 
-    /// An upload that fails here is forgotten, since sending its last bytes again would not help.
+    /// Binds the tensor. If that fails the upload is forgotten, since resending its last bytes
+    /// would not help.
     pub(super) fn finish(
         &self,
-        bind: impl FnOnce(Partial) -> Result<TensorHandle>,
+        bind: impl FnOnce(PartialUpload) -> Result<TensorHandle>,
     ) -> Result<TensorHandle> {
         let mut state = self.lock()?;
         let Progress::Receiving(partial) = std::mem::replace(&mut state.progress, Progress::Gone)
         else {
             return Err(not_found());
         };
-        let handle = bind(*partial).inspect_err(|_| self.upload.forgotten.cancel())?;
-        state.progress = Progress::Bound(handle.clone());
-        Ok(handle)
+        let outcome = bind(*partial);
+        match &outcome {
+            Ok(handle) => state.progress = Progress::Bound(handle.clone()),
+            Err(_) => self.upload.forgotten.cancel(),
+        }
+        outcome
     }
 }
 
-impl Drop for Turn {
+impl Drop for UploadWriter {
     fn drop(&mut self) {
         if !self.is_resumable {
             return self.upload.forget(not_found());
@@ -138,16 +147,11 @@ impl Drop for Turn {
 
 impl Call {
     fn key(&self, upload_id: &str) -> Key {
-        let session = self
-            .scope
-            .session
-            .as_ref()
-            .map(|session| session.id.clone());
-        (
-            self.scope.caller.identity.clone(),
-            session.unwrap_or_default(),
-            upload_id.into(),
-        )
+        Key {
+            identity: self.scope.caller.identity.clone(),
+            session_id: self.scope.session.as_ref().map(|open| open.id.clone()),
+            upload_id: upload_id.into(),
+        }
     }
 
     fn find_upload(&self, upload_id: &str) -> Result<Arc<Upload>> {
@@ -159,13 +163,15 @@ impl Call {
             .ok_or_else(not_found)
     }
 
-    /// Starts at offset 0. An older upload with this id is freed before `make` reserves.
+    /// Starts an upload at offset 0. Any older upload with its id is freed before `make` reserves
+    /// memory.
     pub(super) fn begin(
         &self,
         header: UploadHeader,
-        make: impl FnOnce(UploadHeader) -> Result<Partial>,
-    ) -> Result<Turn> {
-        let (key, is_resumable) = (self.key(&header.upload_id), !header.upload_id.is_empty());
+        make: impl FnOnce(UploadHeader) -> Result<PartialUpload>,
+    ) -> Result<UploadWriter> {
+        let key = self.key(&header.upload_id);
+        let is_resumable = !header.upload_id.is_empty();
         if let Ok(older) = self.find_upload(&header.upload_id) {
             older.forget(superseded());
         }
@@ -175,34 +181,37 @@ impl Call {
             0
         };
         let record = self.scope.budget().reserve(record_bytes as u64)?;
-        let ending = Arc::new(Ending::default());
+        let stop = Arc::new(StopSignal::default());
         let state = State {
             progress: Progress::Receiving(Box::new(make(header)?)),
-            writer: ending.clone(),
+            writer: stop.clone(),
             touched: Instant::now(),
         };
         let upload = Arc::new(Upload {
             state: Mutex::new(state),
             forgotten: CancellationToken::new(),
         });
-        let racing = is_resumable.then(|| {
-            self.engine
+        if is_resumable {
+            let replaced = self
+                .engine
                 .resumables
                 .lock()
-                .insert(key.clone(), upload.clone())
-        });
-        racing
-            .flatten()
-            .inspect(|racing| racing.forget(superseded()));
+                .insert(key.clone(), upload.clone());
+            // Another stream may have begun the same upload since the check above.
+            if let Some(replaced) = replaced {
+                replaced.forget(superseded());
+            }
+        }
 
-        let (call, watched) = (self.clone(), upload.clone());
+        let call = self.clone();
+        let watched = upload.clone();
         tokio::spawn(async move {
             call.forget_when_idle(&key, &watched).await;
             drop(record);
         });
-        Ok(Turn {
+        Ok(UploadWriter {
             upload,
-            ending,
+            stop,
             is_resumable,
         })
     }
@@ -228,11 +237,12 @@ impl Call {
         }
     }
 
-    pub(super) fn resume(&self, header: &UploadHeader, offset: u64) -> Result<Turn> {
+    pub(super) fn resume(&self, header: &UploadHeader, offset: u64) -> Result<UploadWriter> {
         let upload = self.find_upload(&header.upload_id)?;
         let mut state = upload.state.lock();
         let mismatch = |error: Error, offset: u64| Err(error.with_figure("offset", offset));
-        let progress = |partial: &Partial| (partial.header == *header, partial.received as u64);
+        let progress =
+            |partial: &PartialUpload| (partial.header == *header, partial.received as u64);
         let (is_same_header, received) = match &state.progress {
             Progress::Receiving(partial) => progress(partial),
             Progress::Detached(held) => held.touch(|p| progress(p)).ok_or_else(not_found)?,
@@ -256,7 +266,7 @@ impl Call {
             return mismatch(
                 error!(
                     OffsetMismatch,
-                    "the upload goes on at offset {received}, not {offset}"
+                    "the upload resumes at offset {received}, not {offset}"
                 ),
                 received,
             );
@@ -267,20 +277,21 @@ impl Call {
             }
             other => other,
         };
-        let ending = Arc::new(Ending::default());
-        std::mem::replace(&mut state.writer, ending.clone()).end(superseded());
+        let stop = Arc::new(StopSignal::default());
+        std::mem::replace(&mut state.writer, stop.clone()).end(superseded());
         state.touched = Instant::now();
         drop(state);
-        Ok(Turn {
+        Ok(UploadWriter {
             upload,
-            ending,
+            stop,
             is_resumable: true,
         })
     }
 
     pub(crate) fn get_upload(&self, request: GetUploadRequest) -> Result<GetUploadResponse> {
         let upload = self.find_upload(&request.upload_id)?;
-        let progress = |partial: &Partial| (partial.received as u64, partial.size() as u64, None);
+        let progress =
+            |partial: &PartialUpload| (partial.received as u64, partial.size() as u64, None);
         let (offset, size_bytes, tensor) = match &upload.state.lock().progress {
             Progress::Receiving(partial) => progress(partial),
             Progress::Detached(held) => held.touch(|p| progress(p)).ok_or_else(not_found)?,

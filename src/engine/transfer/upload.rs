@@ -1,12 +1,12 @@
-//! Upload. A cancelled stream can look like one that ended, so only the declared size says that an
-//! upload is whole.
+//! Upload. A cancelled stream can look like one that ended normally, so an upload is complete only
+//! when its declared size has arrived.
 
 use futures_util::{Stream, TryStreamExt};
 use tenside_core::error::{Result, bail, ensure};
 use tenside_core::tensor::{DType, Shape};
 
-use super::partial::{Partial, parse_sha256};
-use super::resumable::Turn;
+use super::partial::{PartialUpload, parse_sha256};
+use super::resumable::UploadWriter;
 use crate::engine::Call;
 use crate::proto::upload_request::Part;
 use crate::proto::{UploadHeader, UploadRequest, UploadResponse, WireDType};
@@ -20,12 +20,12 @@ impl Call {
             bail!(InvalidRequest, "an upload starts with a header");
         };
         let promises_checksum = header.checksum;
-        let turn = self.take_turn(header)?;
+        let writer = self.begin_or_resume(header)?;
         let mut trailing = None;
         loop {
             let part = tokio::select! {
                 biased;
-                error = turn.ended() => return Err(error),
+                error = writer.ended() => return Err(error),
                 part = self.next_part(&mut messages) => part?,
             };
             match part {
@@ -33,7 +33,7 @@ impl Call {
                 Some(_) if trailing.is_some() => {
                     bail!(InvalidRequest, "the SHA-256 must be the last message")
                 }
-                Some(Part::Chunk(chunk)) => turn.with(|partial| partial.append(&chunk))?,
+                Some(Part::Chunk(chunk)) => writer.with(|partial| partial.append(&chunk))?,
                 Some(Part::Sha256(text)) if promises_checksum => {
                     trailing = Some(parse_sha256(&text)?)
                 }
@@ -44,8 +44,8 @@ impl Call {
                 Some(Part::Header(_)) => bail!(InvalidRequest, "an upload has only one header"),
             }
         }
-        turn.with(|partial| partial.check_whole(trailing.is_some()))?;
-        let tensor = turn.finish(|partial| partial.finish(self, trailing))?;
+        writer.with(|partial| partial.check_whole(trailing.is_some()))?;
+        let tensor = writer.finish(|partial| partial.finish(self, trailing))?;
         Ok(UploadResponse {
             tensor: Some(tensor),
         })
@@ -65,7 +65,7 @@ impl Call {
         ))
     }
 
-    fn take_turn(&self, mut header: UploadHeader) -> Result<Turn> {
+    fn begin_or_resume(&self, mut header: UploadHeader) -> Result<UploadWriter> {
         self.limits().check_name(&header.upload_id)?;
         let offset = std::mem::take(&mut header.offset);
         ensure!(
@@ -76,10 +76,8 @@ impl Call {
         if offset > 0 {
             return self.resume(&header, offset);
         }
-        let (dtype, shape) = (
-            DType::from_wire(header.dtype)?,
-            Shape::from_wire(&header.shape)?,
-        );
+        let dtype = DType::from_wire(header.dtype)?;
+        let shape = Shape::from_wire(&header.shape)?;
         dtype.size_bytes(&shape)?;
         let backend = self.backend(self.device(&header.device)?)?;
         if !header.sha256.is_empty() {
@@ -88,6 +86,8 @@ impl Call {
         self.scope.check_bindable([&header.name])?;
         self.scope.check_room([&header.name].into_iter(), &[])?;
         self.scope.read(&header.if_version, |_| Ok(()))?;
-        self.begin(header, |header| Partial::new(self, header, dtype, shape, backend))
+        self.begin(header, |header| {
+            PartialUpload::new(self, header, dtype, shape, backend)
+        })
     }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 use rustls::ServerConfig;
+use tenside_core::error::{Result, error};
 
 pub(super) use self::tls::identity_of;
 pub(crate) use self::tokens::Tokens;
@@ -16,7 +17,6 @@ use self::watched::Watched;
 use super::Error;
 use crate::arena::{Caller, Identity, Role};
 use crate::transport::unix_path;
-use tenside_core::error::{Result, error};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -58,7 +58,7 @@ pub(super) struct AccessFlags {
 }
 
 impl AccessFlags {
-    /// Refuses an address that would let anyone in.
+    /// Refuses to listen beyond loopback without authentication, unless a flag allows it.
     pub(super) async fn check_exposure(&self, address: &str) -> Result<(), Error> {
         if unix_path(address).is_some() {
             return Ok(());
@@ -106,7 +106,7 @@ impl Access {
     }
 }
 
-/// What a call came with. A long stream shows it again for each request.
+/// A call's token and client certificate. `RunStream` checks them again for each request.
 #[derive(Clone)]
 pub(super) struct Credentials {
     pub(super) access: Arc<Access>,

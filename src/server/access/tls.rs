@@ -1,4 +1,4 @@
-//! TLS settings from PEM files, and what a client's certificate says of it.
+//! Builds the TLS settings from PEM files, and reads a client's identity from its certificate.
 
 use std::sync::Arc;
 
@@ -10,19 +10,20 @@ use rustls::{RootCertStore, ServerConfig, ServerConnection};
 use crate::arena::Identity;
 
 fn certificates(pem: &[u8], flag: &str) -> Result<Vec<CertificateDer<'static>>, String> {
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_mark(pem)).collect();
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
     let found = found.ok().filter(|found| !found.is_empty());
     found.ok_or_else(|| format!("{flag} has no PEM certificate, or a damaged one"))
 }
 
 /// Some editors put a byte order mark first.
-fn without_mark(pem: &[u8]) -> &[u8] {
+fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
-/// From a chain, its key and perhaps the clients' authorities.
+/// `files` holds the certificate chain, its key and, optionally, the clients' certificate
+/// authorities.
 pub(super) fn configure(files: &[Vec<u8>]) -> Result<ServerConfig, String> {
-    // It lacks post-quantum key exchange. The provider that has it is a large C library to build.
+    // ring lacks post-quantum key exchange. The provider that has it is a large C library to build.
     #[allow(deprecated)]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let verifier = match files.get(2) {
@@ -42,7 +43,7 @@ pub(super) fn configure(files: &[Vec<u8>]) -> Result<ServerConfig, String> {
         }
     };
     let chain = certificates(&files[0], "--tls-cert")?;
-    let key = PrivateKeyDer::from_pem_slice(without_mark(&files[1]))
+    let key = PrivateKeyDer::from_pem_slice(without_bom(&files[1]))
         .map_err(|_| "--tls-key has no PEM private key, or an encrypted one")?;
     let builder =
         ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
@@ -52,12 +53,13 @@ pub(super) fn configure(files: &[Vec<u8>]) -> Result<ServerConfig, String> {
             .with_single_cert(chain, key)
     });
     let mut config =
-        config.map_err(|cause| format!("--tls-key does not serve for --tls-cert: {cause}"))?;
+        config.map_err(|cause| format!("--tls-key cannot be used with --tls-cert: {cause}"))?;
     config.alpn_protocols = vec![b"h2".into()];
     Ok(config)
 }
 
-/// The subject, and the DNS and URI names, which a renewed certificate keeps. SPIFFE has only a URI.
+/// A client's identity is its certificate's subject, DNS names and URIs, which survive a renewal. A
+/// SPIFFE certificate has only a URI.
 pub(in crate::server) fn identity_of(connection: &ServerConnection) -> Identity {
     let leaf = connection.peer_certificates()?.first()?;
     let parsed = webpki::EndEntityCert::try_from(leaf).ok()?;
@@ -66,7 +68,7 @@ pub(in crate::server) fn identity_of(connection: &ServerConnection) -> Identity 
         .chain(parsed.valid_uri_names())
         .collect();
     names.sort_unstable();
-    // With nothing else to go by, one holder is told from another by its key.
+    // A certificate with no subject and no names is identified by its public key.
     let subject = match (parsed.subject(), &names[..]) {
         ([], []) => hex::encode(parsed.subject_public_key_info()),
         (subject, _) => hex::encode(subject),

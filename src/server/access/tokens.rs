@@ -7,9 +7,9 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 
 use crate::arena::{Caller, Role};
 
-const SHORTEST: usize = 16;
+const MIN_TOKEN_LEN: usize = 16;
 
-/// Digests have one length, so comparing them shows nothing of a token's.
+/// Tokens are compared by their digests, so the time taken does not reveal a token's length.
 type Digest = [u8; 32];
 
 pub(crate) struct Tokens(Vec<(Digest, Caller)>);
@@ -30,9 +30,9 @@ fn parse_line(words: &[&str]) -> Result<(Digest, Caller), String> {
     };
     // RFC 6750's characters.
     let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte);
-    if token.len() < SHORTEST || !token.bytes().all(fits) {
+    if token.len() < MIN_TOKEN_LEN || !token.bytes().all(fits) {
         return Err(format!(
-            "a token is {SHORTEST} or more ASCII letters, digits and -._~+/=, without quotes"
+            "a token is {MIN_TOKEN_LEN} or more ASCII letters, digits and -._~+/=, without quotes"
         ));
     }
     let identity = Some(identity.into());
@@ -42,7 +42,8 @@ fn parse_line(words: &[&str]) -> Result<(Digest, Caller), String> {
 impl Tokens {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         let text = str::from_utf8(bytes).map_err(|_| "it must be saved as UTF-8")?;
-        let (mut tokens, mut seen) = (Vec::new(), HashSet::new());
+        let mut tokens = Vec::new();
+        let mut seen = HashSet::new();
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
             // Otherwise a comment would hide every token after it.
             if line.trim().contains('\r') {
@@ -64,9 +65,10 @@ impl Tokens {
         Ok(Self(tokens))
     }
 
-    /// Takes as long whichever token matches, if any.
+    /// Finds a token's owner. It takes the same time whichever token matches, or if none does.
     pub(super) fn find(&self, token: &str) -> Option<Caller> {
-        let (given, mut found) = (digest_of(token), u64::MAX);
+        let given = digest_of(token);
+        let mut found = u64::MAX;
         for (nth, (known, _)) in (0..).zip(&self.0) {
             found.conditional_assign(&nth, known.ct_eq(&given));
         }

@@ -1,4 +1,5 @@
-//! A value that follows its files. They are read when it is wanted, so an idle server never wakes.
+//! A value that is parsed from files, and reloaded when they change. The files are checked only
+//! when the value is used, so an idle server never wakes.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-const FRESH_FOR: Duration = Duration::from_secs(1);
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 type Contents = Result<Vec<Vec<u8>>, String>;
 type Parse<T> = fn(&[Vec<u8>]) -> Result<T, String>;
@@ -50,14 +51,15 @@ impl<T> Watched<T> {
         })
     }
 
-    /// While the files are bad, as in the middle of a change, this is the last good value.
+    /// Returns the current value. While the files are invalid, as in the middle of a change, it
+    /// returns the last valid one.
     pub(super) fn get(&self) -> Arc<T> {
         let mut state = self.state.lock();
-        if state.read_at.elapsed() < FRESH_FOR {
+        if state.read_at.elapsed() < RELOAD_INTERVAL {
             return state.value.clone();
         }
         state.read_at = Instant::now();
-        // A slow disk holds up this caller alone.
+        // The lock is released for the read, so a slow disk delays only this caller.
         let contents = parking_lot::MutexGuard::unlocked(&mut state, || read(&self.paths));
         if contents != state.contents {
             match contents
@@ -69,7 +71,11 @@ impl<T> Watched<T> {
                     state.value = Arc::new(value);
                 }
                 Err(cause) => {
-                    tracing::warn!(what = self.what, ?cause, "cannot reload; keeping the old")
+                    tracing::warn!(
+                        what = self.what,
+                        ?cause,
+                        "cannot reload; keeping the previous files"
+                    )
                 }
             }
             state.contents = contents;

@@ -195,7 +195,7 @@ impl LimitFlags {
             max_calls: self.max_calls.get() as usize,
             max_queue: self.max_queue.get() as usize,
             max_transit_bytes,
-            // Longer is as good as for ever, and could overflow a clock.
+            // A longer timeout would make no difference, and could overflow an `Instant`.
             stall_timeout: self.stall_timeout.min(Duration::from_secs(u32::MAX.into())),
         })
     }

@@ -11,7 +11,8 @@ use super::hpack::{FieldReader, Malformed, write_string};
 pub(super) struct AuthorityRepair(FieldReader);
 
 impl AuthorityRepair {
-    /// Takes each of a connection's header blocks in turn. Gives new HPACK bytes for one that needs them.
+    /// Must be called for each of a connection's header blocks, in order. Returns new HPACK bytes
+    /// if the block needs repair.
     pub(super) fn apply(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
         let mut repaired = Vec::new();
         let mut copied = 0;

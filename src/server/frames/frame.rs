@@ -15,9 +15,10 @@ pub(super) const PRIORITY: u8 = 0x20;
 const PRIORITY_LEN: usize = 5;
 /// The longest payload that every HTTP/2 peer takes.
 const MAX_PAYLOAD_LEN: usize = 16 << 10;
-/// The most that is held of one header block. h2 refuses a header list of a quarter of this.
+/// The limit on the bytes buffered for one header block. h2 refuses a header list a quarter this
+/// size.
 pub(super) const MAX_BLOCK_BYTES: usize = 64 << 10;
-/// The most frames of one header block. h2 refuses half as many.
+/// The limit on the frames of one header block. h2 refuses half as many.
 const MAX_BLOCK_FRAMES: usize = 16;
 
 /// The nine bytes that start a frame.
@@ -57,7 +58,7 @@ impl Head {
     }
 }
 
-/// Why there is no header block to look at.
+/// Why a header block could not be parsed.
 pub(super) enum BlockError {
     /// At least this many more bytes are needed.
     Incomplete { missing: usize },

@@ -12,7 +12,7 @@ use httlib_huffman::DecoderSpeed;
 const AUTHORITY: &str = ":authority";
 /// HTTP/2's default, which the server keeps.
 const MAX_TABLE_SIZE: usize = 4096;
-/// What an entry counts for beyond its name and value.
+/// The bytes that HPACK adds to an entry's size, beyond its name and value.
 const ENTRY_OVERHEAD: usize = 32;
 /// h2 takes no more bytes than this after an integer's prefix.
 const MAX_INTEGER_BYTES: usize = 4;
@@ -74,8 +74,8 @@ impl Default for FieldReader {
 }
 
 impl FieldReader {
-    /// Calls `found` with the place in `block` and the decoded value of each literal authority. The
-    /// place includes the string's length.
+    /// Calls `found` for each literal authority, with its range in `block` and its decoded value.
+    /// The range includes the string's length prefix.
     pub(super) fn find_authorities(
         &mut self,
         block: &[u8],

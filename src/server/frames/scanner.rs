@@ -20,9 +20,9 @@ pub(super) enum Stop {
     Incomplete {
         missing: usize,
     },
-    /// A reset for which the budget has no room.
+    /// A RST_STREAM frame that must wait, because the budget of resets is used up.
     OutOfResets,
-    /// A header block of `len` bytes, whose place `frames` takes.
+    /// A header block of `len` bytes, which is to be replaced by `frames`.
     Replace {
         len: usize,
         frames: Vec<u8>,
@@ -68,7 +68,7 @@ impl Scanner {
         Scan { passed, stop }
     }
 
-    /// Moves on by one state, and says how many bytes that passes.
+    /// Advances the state machine once, and returns how many bytes pass.
     fn step(&mut self, input: &[u8], resets_left: &AtomicUsize) -> Result<usize, Stop> {
         match self.position {
             Position::Preface(expected) => {

@@ -1,7 +1,7 @@
-//! Decodes a request, after weighing it.
+//! Decodes a request, after estimating its weight: the memory that it will take once decoded.
 //!
-//! prost builds every repeated element before anything can count them, and two bytes on the wire
-//! make a whole empty step.
+//! prost allocates every repeated element before anything can count them, and two bytes on the wire
+//! are enough for a whole empty step.
 
 use bytes::Bytes;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
@@ -18,21 +18,23 @@ const ELEMENT_BYTES: usize = 128;
 
 /// The memory that a decoded request holds, until this drops.
 #[derive(Default)]
-pub(in crate::server) struct Held {
-    /// Its `bytes` fields are slices of the message, which pays for itself.
+pub(in crate::server) struct RequestMemory {
+    /// The request's `bytes` fields are slices of the encoded message, which has its own
+    /// reservation.
     message_len: usize,
     lists: Option<Reservation>,
 }
 
-impl Held {
-    /// For an error of the call that holds this.
+impl RequestMemory {
+    /// Records in an error how much memory this request holds, which decides whether a retry can
+    /// help.
     pub(in crate::server) fn note_in(&self, error: Error) -> Error {
         let lists = self.lists.as_ref().map_or(0, Reservation::bytes);
         error.while_holding(self.message_len as u64 + lists)
     }
 }
 
-pub(in crate::server) type Decoded<Request> = (Request, Held);
+pub(in crate::server) type Decoded<Request> = (Request, RequestMemory);
 
 pub(super) fn decode<Request: Name + Default>(
     engine: &Engine,
@@ -41,21 +43,21 @@ pub(super) fn decode<Request: Name + Default>(
     if bytes.len() < LARGE_MESSAGE_BYTES {
         return Ok((
             Request::decode(bytes).map_err(malformed::<Request>)?,
-            Held::default(),
+            RequestMemory::default(),
         ));
     }
     let limits = engine.limits();
     let max_weight = 2 * limits.max_message_bytes + 2 * limits.max_steps * size_of::<Step>();
     // A list grows by doubling, and its old and new blocks are both held while it does.
     let reserve = |weight: usize| engine.transit.reserve_working(2 * weight);
-    let mut held = Held {
+    let mut held = RequestMemory {
         message_len: bytes.len(),
         lists: None,
     };
     let decoded = decode_within(bytes, max_weight, reserve);
     let (request, mut reservation) = decoded.map_err(|error| held.note_in(error))?;
-    // From here on, what the lists hold is measured as overhead. Half is kept for the copies that a
-    // call makes of them.
+    // From here on, the lists' memory is measured as heap overhead. Half of the reservation stays,
+    // for the copies that the call makes of them.
     drop(reservation.split_off(reservation.bytes() / 2));
     held.lists = Some(reservation);
     Ok((request, held))
@@ -84,8 +86,8 @@ pub(crate) fn decode_within<Request: Name + Default, Room>(
     Ok((Request::decode(bytes).map_err(malformed::<Request>)?, room))
 }
 
-/// Roughly what a message's lists and maps decode to. It stops counting once past `room`. No message
-/// contains its own kind, so the schema bounds the recursion.
+/// Estimates the bytes that a message's lists and maps take once decoded, and stops counting past
+/// `room`. No message type contains itself, so the schema bounds the recursion.
 fn weigh(message: &MessageDescriptor, mut bytes: &[u8], room: usize) -> Result<usize, DecodeError> {
     let mut weight = 0;
     while !bytes.is_empty() && weight <= room {

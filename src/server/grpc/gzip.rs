@@ -8,7 +8,7 @@ use tenside_core::error::{Result, ensure, error};
 
 use crate::engine::Engine;
 
-/// How much is inflated before other calls get a turn.
+/// How much is inflated before the task yields to other calls.
 const PIECE_BYTES: usize = 256 << 10;
 
 /// gzip ends with the inflated length, so a message that is too large is refused without any work.

@@ -24,13 +24,13 @@ pub(in crate::server) struct Inbox(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    /// `None` once the call has been shed, which makes h2 drop what else comes.
+    /// `None` once the call has been shed for lack of memory. h2 then drops any further data.
     stream: Option<RecvStream>,
-    /// What the call has left unread. It comes before `fresh`.
+    /// The bytes that the call has left unread. They come before `fresh`.
     backlog: Option<Evictable<Backlog>>,
     /// Frames that the call has not yet had the chance to read.
     fresh: VecDeque<Bytes>,
-    /// How the body ends, after the bytes above.
+    /// Whether the body ended cleanly, once it has ended. The call sees this after the bytes above.
     end: Option<Result<()>>,
     reader: Option<Waker>,
     large_windows: Arc<WindowRequest>,
@@ -51,11 +51,11 @@ impl HoldsMemory for Backlog {
 pub(super) fn evicted() -> Error {
     error!(
         Overloaded,
-        "the request stood still while others needed its room"
+        "the request stalled while other calls needed its memory"
     )
 }
 
-/// Up to `max_len` bytes of the first piece.
+/// Removes up to `max_len` bytes from the first piece.
 fn take_front(pieces: &mut VecDeque<Bytes>, max_len: usize) -> Option<Bytes> {
     let first = pieces.front_mut()?;
     match first.len() > max_len {
@@ -65,10 +65,12 @@ fn take_front(pieces: &mut VecDeque<Bytes>, max_len: usize) -> Option<Bytes> {
 }
 
 impl State {
-    /// Gives the number of bytes that came.
+    /// Takes every frame that h2 has for the stream, and returns their total size.
     fn receive(&mut self, cx: &mut Context<'_>) -> usize {
         let mut received = 0;
-        while let (None, Some(stream)) = (&self.end, &mut self.stream) {
+        while self.end.is_none()
+            && let Some(stream) = &mut self.stream
+        {
             match stream.poll_data(cx) {
                 Poll::Pending => break,
                 Poll::Ready(None) => self.end = Some(Ok(())),
@@ -85,7 +87,8 @@ impl State {
         received
     }
 
-    /// Wakes a reader that waits in another task, if there is anything for it, and says if it did.
+    /// Wakes the reader if it waits in another task and has something to read. Returns whether it
+    /// was woken.
     fn wake_other_task(&mut self, cx: &Context<'_>) -> bool {
         let has_news = !self.fresh.is_empty() || self.end.is_some();
         let reader = self.reader.take_if(|_| has_news);
@@ -93,7 +96,8 @@ impl State {
         other.map(Waker::wake).is_some()
     }
 
-    /// A copy, since a frame keeps the connection's whole buffer alive.
+    /// Copies the unread frames into reserved memory. A frame would keep the connection's whole
+    /// buffer alive.
     fn move_to_backlog(&mut self, transit: &Transit) -> Result<()> {
         let len = self.fresh.iter().map(Bytes::len).sum();
         let new_backlog = || transit.evictable(Backlog::default());
@@ -108,7 +112,7 @@ impl State {
         moved.unwrap_or_else(|| Err(evicted()))
     }
 
-    /// The call gets `why` once it has read the backlog.
+    /// Stops receiving. The call gets the error `why` once it has read the backlog.
     fn shed(&mut self, why: Error) {
         self.fresh.clear();
         self.stream = None;
@@ -141,7 +145,7 @@ impl Inbox {
         })))
     }
 
-    /// A body that has already come, whole.
+    /// An inbox whose whole body has already arrived.
     #[cfg(any(test, fuzzing))]
     pub(in crate::server) fn of_frames(frames: impl Iterator<Item = Bytes>) -> Self {
         Self(Arc::new(Mutex::new(State {
@@ -156,7 +160,8 @@ impl Inbox {
         self.0.lock().large_windows.make();
     }
 
-    /// Receives the body for as long as `call` runs. Nothing arrives otherwise.
+    /// Runs `call`, and receives the body meanwhile. The inbox receives nothing outside this
+    /// method.
     pub(in crate::server) async fn receive_during<T>(
         &self,
         engine: &Engine,
@@ -189,7 +194,7 @@ impl Inbox {
             let mut state = self.0.lock();
             if let Some(bytes) = state.take(max_len) {
                 if let Some(stream) = &mut state.stream {
-                    // It fails only for more bytes than have come.
+                    // This fails only when releasing more bytes than were received.
                     drop(stream.flow_control().release_capacity(bytes.len()));
                 }
                 return Poll::Ready(Ok(Some(bytes)));

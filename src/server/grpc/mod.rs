@@ -1,8 +1,8 @@
-//! gRPC messages on an HTTP/2 stream.
+//! Reads and writes gRPC messages on an HTTP/2 stream.
 //!
-//! tonic's server is not used for `TensorService`. It keeps a buffer of a stream's largest message
-//! until the stream ends, and hyper hides the bytes that have come and not been read, so neither could
-//! be held to the memory limit.
+//! `TensorService` does not use tonic's server, because two kinds of memory would escape the memory
+//! limit. tonic keeps a buffer the size of a stream's largest message until the stream ends, and
+//! hyper hides the bytes that have arrived but not been read.
 
 mod decode;
 mod gzip;

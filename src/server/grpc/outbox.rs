@@ -27,9 +27,9 @@ use crate::server::status::status;
 use crate::transport::STREAM_WINDOW;
 
 /// The caller has reset the stream, or has stopped reading it.
-struct Gone;
+struct ClientGone;
 
-impl From<h2::Error> for Gone {
+impl From<h2::Error> for ClientGone {
     fn from(_: h2::Error) -> Self {
         Self
     }
@@ -39,7 +39,7 @@ impl From<h2::Error> for Gone {
 /// of them wait in h2 to be written.
 const MAX_QUEUED_SMALL_FRAMES: usize = 2;
 
-/// Gives its slot back when h2 has written it.
+/// A frame of small messages, which frees its slot when h2 has written it.
 struct SmallFrame {
     bytes: Bytes,
     _slot: OwnedSemaphorePermit,
@@ -54,7 +54,7 @@ impl AsRef<[u8]> for SmallFrame {
 /// The part of a large message that h2 has not taken yet.
 struct Unsent {
     rest: Bytes,
-    /// Of the whole message, whose buffer `rest` keeps alive.
+    /// The length of the whole message, whose buffer `rest` keeps alive.
     message_len: usize,
     _tell_sender: DropGuard,
 }
@@ -65,7 +65,7 @@ impl HoldsMemory for Unsent {
     }
 }
 
-/// A call whose reply has not begun. The call is on record until its reply ends.
+/// The sending side of a call. It keeps the call's [`Record`] until the reply ends.
 pub(in crate::server) struct Outbox {
     respond: SendResponse<Bytes>,
     record: Record,
@@ -130,11 +130,11 @@ impl Outbox {
                 body.record.note_status(&trailers);
                 drop(body.stream.send_trailers(trailers));
             }
-            Err(Gone) => body.stream.send_reset(Reason::CANCEL),
+            Err(ClientGone) => body.stream.send_reset(Reason::CANCEL),
         }
     }
 
-    /// A reply that has only a status.
+    /// Sends a reply that has only a status.
     fn refuse(mut self, status: HeaderMap) {
         self.record.note_status(&status);
         let mut head = Response::new(());
@@ -150,8 +150,8 @@ struct ReplyBody {
 }
 
 impl ReplyBody {
-    /// Gives the trailers with which to end.
-    async fn send_reply(&mut self, reply: Reply) -> Result<HeaderMap, Gone> {
+    /// Sends the reply's messages, and returns the trailers that should end it.
+    async fn send_reply(&mut self, reply: Reply) -> Result<HeaderMap, ClientGone> {
         match reply {
             Reply::One(message) => {
                 let mut never = std::future::pending().boxed();
@@ -172,22 +172,22 @@ impl ReplyBody {
         &mut self,
         mut messages: BoxStream<'static, Result<Outgoing>>,
         mut interruption: BoxFuture<'static, Error>,
-    ) -> Result<Result<()>, Gone> {
+    ) -> Result<Result<()>, ClientGone> {
         let stall_timeout = self.record.engine().limits().stall_timeout;
         let frame_slots = Arc::new(Semaphore::new(MAX_QUEUED_SMALL_FRAMES));
         let mut taken_early = None;
         loop {
             let next = async {
                 let slot = timeout(stall_timeout, frame_slots.clone().acquire_owned()).await;
-                let slot = slot.ok().and_then(Result::ok).ok_or(Gone)?;
-                Ok::<_, Gone>(match taken_early.take() {
+                let slot = slot.ok().and_then(Result::ok).ok_or(ClientGone)?;
+                Ok::<_, ClientGone>(match taken_early.take() {
                     Some(next) => (slot, next),
                     None => (slot, messages.next().await),
                 })
             };
             let (slot, next) = tokio::select! {
                 biased;
-                _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(Gone),
+                _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(ClientGone),
                 why = &mut interruption => return Ok(Err(why)),
                 next = next => next?,
             };
@@ -214,12 +214,12 @@ impl ReplyBody {
         }
     }
 
-    /// Joins small messages that are ready together, so that they share a frame. Also gives what
-    /// came after them, if that was ready too.
+    /// Joins small messages that are ready at the same time, so that they share a frame. Also
+    /// returns the item after them, if that was ready too.
     ///
-    /// Asking for a message starts its request, which must not then stand still with its memory and
-    /// its names. So the next is asked for only while those before it can be sent at once, and
-    /// this is called only while another frame has a slot.
+    /// Polling for a message starts its request, which then holds memory and name locks and must
+    /// not be left unpolled. So this polls only while the earlier messages can be sent at once, and
+    /// is called only while there is a slot for another frame.
     async fn gather(
         &mut self,
         first: Bytes,
@@ -246,29 +246,34 @@ impl ReplyBody {
         &mut self,
         mut body: tonic::body::Body,
         mut interruption: BoxFuture<'static, Error>,
-    ) -> Result<HeaderMap, Gone> {
+    ) -> Result<HeaderMap, ClientGone> {
         loop {
             let frame = tokio::select! {
                 biased;
-                _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(Gone),
+                _ = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(ClientGone),
                 frame = body.frame() => frame,
                 why = &mut interruption => return Ok(trailers(Err(why))),
             };
-            match frame.ok_or(Gone)?.map_err(|_| Gone)?.into_data() {
+            match frame
+                .ok_or(ClientGone)?
+                .map_err(|_| ClientGone)?
+                .into_data()
+            {
                 Ok(mut bytes) => self.send_bytes(&mut bytes).await?,
-                Err(frame) => return frame.into_trailers().map_err(|_| Gone),
+                Err(frame) => return frame.into_trailers().map_err(|_| ClientGone),
             }
         }
     }
 
-    /// Sends a whole message, even if it is interrupted. In that case `stop` frees what the call
-    /// holds at once, and the interruption is given at the end.
+    /// Sends a whole message, even if the call is interrupted meanwhile. In that case `stop` frees
+    /// the call's resources at once, and the interruption's error is returned after the message is
+    /// sent.
     async fn send(
         &mut self,
         message: Outgoing,
         interruption: &mut BoxFuture<'static, Error>,
         stop: impl FnOnce(),
-    ) -> Result<Result<()>, Gone> {
+    ) -> Result<Result<()>, ClientGone> {
         let (mut head, mut chunk) = match message {
             Outgoing::Encoded(bytes) => {
                 let mut sending = std::pin::pin!(self.send_encoded(bytes));
@@ -292,10 +297,10 @@ impl ReplyBody {
             why = interruption => why,
         };
         stop();
-        // The rest of the chunk is copied, so that its tensor can go.
+        // The rest of the chunk is copied, so that its tensor can be freed.
         let transit = &self.record.engine().transit;
         let rest = transit.message_buffer(head.len() + chunk.len());
-        let mut rest = rest.map_err(|_| Gone)?;
+        let mut rest = rest.map_err(|_| ClientGone)?;
         rest.append(&head);
         rest.append(&chunk);
         drop(chunk);
@@ -303,8 +308,9 @@ impl ReplyBody {
         Ok(Err(why))
     }
 
-    /// A large message is evicted if its caller stalls while others need the room.
-    async fn send_encoded(&mut self, mut bytes: Bytes) -> Result<(), Gone> {
+    /// Sends a message. A large one is evicted if its client stalls while other calls need the
+    /// memory.
+    async fn send_encoded(&mut self, mut bytes: Bytes) -> Result<(), ClientGone> {
         let mut left = bytes.len();
         if left < LARGE_MESSAGE_BYTES {
             return self.send_bytes(&mut bytes).await;
@@ -317,16 +323,16 @@ impl ReplyBody {
         });
         while left > 0 {
             let len = evicted.run_until_cancelled(self.capacity(left)).await;
-            let len = len.ok_or(Gone)??;
+            let len = len.ok_or(ClientGone)??;
             let piece = unsent.touch(|unsent| unsent.rest.split_to(len));
-            self.send_piece(piece.ok_or(Gone)?)?;
+            self.send_piece(piece.ok_or(ClientGone)?)?;
             left -= len;
         }
         Ok(())
     }
 
-    /// Leaves in `bytes` what has not been sent, if it is cancelled.
-    async fn send_bytes(&mut self, bytes: &mut Bytes) -> Result<(), Gone> {
+    /// If the future is dropped, `bytes` holds the part that was not sent.
+    async fn send_bytes(&mut self, bytes: &mut Bytes) -> Result<(), ClientGone> {
         while !bytes.is_empty() {
             let len = self.capacity(bytes.len()).await?;
             self.send_piece(bytes.split_to(len))?;
@@ -334,20 +340,20 @@ impl ReplyBody {
         Ok(())
     }
 
-    fn send_piece(&mut self, piece: Bytes) -> Result<(), Gone> {
+    fn send_piece(&mut self, piece: Bytes) -> Result<(), ClientGone> {
         let metrics = &self.record.engine().metrics;
         metrics.sent_bytes.inc_by(piece.len() as u64);
         Ok(self.stream.send_data(piece, false)?)
     }
 
-    /// Waits until some of `wanted` bytes may be sent, and says how many.
-    async fn capacity(&mut self, wanted: usize) -> Result<usize, Gone> {
+    /// Waits until flow control allows some of `wanted` bytes, and returns how many.
+    async fn capacity(&mut self, wanted: usize) -> Result<usize, ClientGone> {
         let stall_timeout = self.record.engine().limits().stall_timeout;
         let stream = &mut self.stream;
         stream.reserve_capacity(wanted.min(STREAM_WINDOW as usize));
         while stream.capacity() == 0 {
             let granted = timeout(stall_timeout, poll_fn(|cx| stream.poll_capacity(cx))).await;
-            granted.ok().flatten().ok_or(Gone)??;
+            granted.ok().flatten().ok_or(ClientGone)??;
         }
         Ok(stream.capacity().min(wanted))
     }

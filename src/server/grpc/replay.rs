@@ -14,7 +14,7 @@ use crate::proto::UploadRequest;
 use crate::proto::upload_request::Part;
 use crate::server::Config;
 
-/// Runs without a server around it, and takes messages of up to 64 KiB.
+/// Reads bodies of messages of up to 64 KiB, with an engine but no server.
 pub(crate) struct BodyReader(Arc<Engine>);
 
 /// The chunks' bytes, joined, and why the body was refused, if it was.

@@ -1,4 +1,4 @@
-//! What a call answers with, encoded and ready to send.
+//! A call's reply, encoded and ready to send.
 
 use bytes::{BufMut, Bytes};
 use futures_util::future::BoxFuture;
@@ -17,7 +17,7 @@ pub(in crate::server) enum Reply {
         /// Ends the stream with an error, even while nobody reads it.
         interruption: BoxFuture<'static, Error>,
     },
-    /// From one of tonic's services.
+    /// The response of a service that tonic serves.
     Http {
         response: http::Response<tonic::body::Body>,
         interruption: BoxFuture<'static, Error>,

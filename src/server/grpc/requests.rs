@@ -1,5 +1,5 @@
-//! Reads a call's request messages. Each reserves its length as soon as that has come, and must
-//! arrive whole within the stall timeout.
+//! Reads a call's request messages. Memory for a message is reserved as soon as its length is
+//! known, and the whole message must arrive within the stall timeout.
 
 use std::sync::Arc;
 
@@ -14,25 +14,25 @@ use tenside_core::error::{Error, Result, bail, ensure, error};
 use tenside_core::memory::LARGE_MESSAGE_BYTES;
 use tokio::time::{Instant, timeout_at};
 
-use super::decode::{Decoded, Held, decode};
+use super::decode::{Decoded, RequestMemory, decode};
 use super::gzip::inflate;
 use super::inbox::{Inbox, evicted};
 use crate::engine::Engine;
 use crate::proto::UploadRequest;
 use crate::proto::upload_request::Part;
 use crate::server::status::status;
-use crate::server::windows::FIRST_STREAM_WINDOW;
+use crate::server::windows::INITIAL_STREAM_WINDOW;
 use crate::transport::{PREFIX_BYTES, chunk_head_of_message};
 
 pub(in crate::server) struct Requests {
     inbox: Inbox,
     engine: Arc<Engine>,
     may_be_gzip: bool,
-    /// When the bytes that are awaited must have come. Between a stream's messages there is none.
+    /// When the current message must have arrived. It is `None` between a stream's messages.
     deadline: Option<Instant>,
 }
 
-/// What comes before each message.
+/// The five bytes that gRPC puts before each message.
 #[derive(Clone, Copy)]
 struct Prefix {
     is_compressed: bool,
@@ -44,7 +44,7 @@ fn cut_short() -> Error {
 }
 
 impl Requests {
-    /// The first message is awaited from now on.
+    /// Starts the stall timeout for the first message.
     pub(in crate::server) fn new(
         inbox: Inbox,
         engine: Arc<Engine>,
@@ -93,7 +93,8 @@ impl Requests {
         decode(&self.engine, bytes).map(Some)
     }
 
-    /// The messages of a bulk transfer. What one decodes to stays reserved until the next is asked for.
+    /// The messages of a bulk transfer. Each one's memory stays reserved until the next is polled
+    /// for.
     pub(in crate::server) fn messages<T: Name + Default + 'static>(
         self,
     ) -> BoxStream<'static, Result<T>> {
@@ -103,11 +104,11 @@ impl Requests {
             let next = requests.next().await?;
             Ok(next.map(|(message, held)| (message, (requests, held))))
         };
-        try_unfold((self, Held::default()), next).boxed()
+        try_unfold((self, RequestMemory::default()), next).boxed()
     }
 
-    /// An upload's messages. A large chunk comes as a message for each of its frames, so it is copied
-    /// only once, into its tensor, and needs no room on the way.
+    /// An upload's messages. A large chunk is delivered as one message for each HTTP/2 frame, so it
+    /// needs no buffer and is copied only once, into its tensor.
     pub(in crate::server) fn upload_messages(self) -> BoxStream<'static, Result<UploadRequest>> {
         self.inbox.widen_windows();
         let next = async |(mut requests, mut chunk_left, held): (Self, usize, _)| {
@@ -115,7 +116,7 @@ impl Requests {
             let next = requests.next_upload_message(&mut chunk_left).await?;
             Ok(next.map(|(message, held)| (message, (requests, chunk_left, held))))
         };
-        try_unfold((self, 0, Held::default()), next).boxed()
+        try_unfold((self, 0, RequestMemory::default()), next).boxed()
     }
 
     async fn next_upload_message(
@@ -147,7 +148,7 @@ impl Requests {
             self.deadline = None;
         }
         let part = Some(Part::Chunk(piece));
-        Ok(Some((UploadRequest { part }, Held::default())))
+        Ok(Some((UploadRequest { part }, RequestMemory::default())))
     }
 
     /// The whole body, for one of tonic's services.
@@ -159,7 +160,7 @@ impl Requests {
         tonic::body::Body::new(StreamBody::new(try_unfold(self, next).map_err(status)))
     }
 
-    /// Gives `None` at the body's end.
+    /// Returns `None` at the body's end.
     async fn read_prefix(&mut self) -> Result<Option<Prefix>> {
         let mut prefix = [0; PREFIX_BYTES];
         let mut filled = 0;
@@ -187,13 +188,14 @@ impl Requests {
         };
         let len = u32::from_be_bytes(len) as usize;
         self.engine.limits().check_message_size(len)?;
-        if len > FIRST_STREAM_WINDOW as usize {
+        if len > INITIAL_STREAM_WINDOW as usize {
             self.inbox.widen_windows();
         }
         Ok(Some(Prefix { is_compressed, len }))
     }
 
-    /// The message after a prefix, of which `start` has been read.
+    /// Reads the message that follows `prefix`. `start` is its first bytes, which were already
+    /// read.
     async fn read_message(&mut self, prefix: Prefix, start: &[u8], is_last: bool) -> Result<Bytes> {
         let bytes = if prefix.len < LARGE_MESSAGE_BYTES {
             let mut bytes = start.to_vec();

@@ -108,6 +108,9 @@ impl Stack {
             record: &mut record,
         });
         let answering = Outbox::new(respond, record, peer).answer(reply);
-        inbox.receive_during(&self.engine, answering).instrument(span).await;
+        inbox
+            .receive_during(&self.engine, answering)
+            .instrument(span)
+            .await;
     }
 }

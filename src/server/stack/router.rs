@@ -41,14 +41,29 @@ impl Router {
         let v1 = reflection().build_v1().map_err(server::Error::new)?;
         let v1alpha = reflection().build_v1alpha().map_err(server::Error::new)?;
         let tonic_services = (health.routes.clone())
-            .add_service(v1.accept_compressed(Gzip).max_decoding_message_size(MAX_PUBLIC_REQUEST_BYTES))
-            .add_service(v1alpha.accept_compressed(Gzip).max_decoding_message_size(MAX_PUBLIC_REQUEST_BYTES))
+            .add_service(
+                v1.accept_compressed(Gzip)
+                    .max_decoding_message_size(MAX_PUBLIC_REQUEST_BYTES),
+            )
+            .add_service(
+                v1alpha
+                    .accept_compressed(Gzip)
+                    .max_decoding_message_size(MAX_PUBLIC_REQUEST_BYTES),
+            )
             .prepare();
-        Ok(Self { engine, tonic_services })
+        Ok(Self {
+            engine,
+            tonic_services,
+        })
     }
 
     fn route(&self, request: Authenticated<'_>) -> Result<BoxFuture<'static, Result<Reply>>> {
-        let Incoming { route, mut head, inbox, .. } = request.call;
+        let Incoming {
+            route,
+            mut head,
+            inbox,
+            ..
+        } = request.call;
         let requests = Requests::new(inbox, self.engine.clone(), &head.headers)?;
         if let Some((caller, credentials)) = request.caller {
             if let Route::Tensors(method) = route {
@@ -69,7 +84,12 @@ impl Router {
         };
         let request = Request::from_parts(head, requests.into_body());
         let response = self.tonic_services.clone().oneshot(request);
-        let reply = |Ok(response)| Ok(Reply::Http { response, interruption });
+        let reply = |Ok(response)| {
+            Ok(Reply::Http {
+                response,
+                interruption,
+            })
+        };
         Ok(response.map(reply).boxed())
     }
 }
@@ -84,6 +104,7 @@ impl Service<Authenticated<'_>> for &Router {
     }
 
     fn call(&mut self, request: Authenticated<'_>) -> Self::Future {
-        self.route(request).unwrap_or_else(|error| ready(Err(error)).boxed())
+        self.route(request)
+            .unwrap_or_else(|error| ready(Err(error)).boxed())
     }
 }

@@ -62,12 +62,19 @@ async fn every_path_that_is_not_listed_needs_a_token() {
         ("/tenside.v1.TensorService/Unknown", Code::Unimplemented),
         (UNKNOWN_SERVICE, Code::Unimplemented),
         ("/grpc.health.v1.HealthAdmin/Check", Code::Unimplemented),
-        ("/grpc.reflection.v2.ServerReflection/Info", Code::Unimplemented),
+        (
+            "/grpc.reflection.v2.ServerReflection/Info",
+            Code::Unimplemented,
+        ),
         ("/other/grpc.health.v1.Health/Check", Code::Unimplemented),
         ("/", Code::Unimplemented),
     ] {
         for token in [None, Some("fedcba9876543210")] {
-            assert_eq!(outcome(&stack, path, token).await, Err(Reason::BadToken), "{path}");
+            assert_eq!(
+                outcome(&stack, path, token).await,
+                Err(Reason::BadToken),
+                "{path}"
+            );
         }
         assert_eq!(outcome(&stack, path, Some(TOKEN)).await, Ok(code), "{path}");
     }
@@ -89,7 +96,10 @@ async fn an_unknown_service_counts_against_the_limit_on_calls() {
     let list = "/tenside.v1.TensorService/List";
     let in_flight = call(&stack, UNKNOWN_SERVICE, Some(TOKEN)).await.unwrap();
     for path in [UNKNOWN_SERVICE, list] {
-        assert_eq!(outcome(&stack, path, Some(TOKEN)).await, Err(Reason::Overloaded));
+        assert_eq!(
+            outcome(&stack, path, Some(TOKEN)).await,
+            Err(Reason::Overloaded)
+        );
         assert_eq!(outcome(&stack, path, None).await, Err(Reason::BadToken));
     }
     for path in PUBLIC_PATHS {

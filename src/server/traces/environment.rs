@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-/// What a timeout of 0, which means none, is taken for.
+/// Stands in for a timeout of 0, which means no limit.
 const NO_TIMEOUT: Duration = Duration::from_millis(u32::MAX as u64);
 
 /// The `OTEL_*` variables that have a value.
@@ -41,7 +41,8 @@ impl Environment {
         Some(Variable { name, value })
     }
 
-    /// The first usable value of an exporter's option: that for traces, and then that for all signals.
+    /// Reads an exporter's option from the variable for traces, or else from the one for all
+    /// signals.
     pub(super) fn exporter_option<'a, T>(
         &'a self,
         option: &str,
@@ -81,7 +82,7 @@ impl<'a> Variable<'a> {
         found.copied()
     }
 
-    /// The known words of a list with commas, if it has any.
+    /// The known words in a comma-separated list, or `None` if it has none.
     pub(super) fn keywords(self, known: &[&'static str]) -> Option<Vec<&'static str>> {
         let keyword = |value| Variable { value, ..self }.keyword(known);
         let found: Vec<_> = self.items().filter_map(keyword).collect();
@@ -137,7 +138,7 @@ impl<'a> Variable<'a> {
     }
 }
 
-/// From words like `NAME=value`, where the names lack `OTEL_`.
+/// Builds an environment from words like `NAME=value`, adding `OTEL_` to each name.
 #[cfg(test)]
 pub(super) fn environment(words: &str) -> Environment {
     Environment::new(words.split_whitespace().map(|word| {

@@ -1,7 +1,8 @@
 //! Decides whether spans are sent and where, and builds their exporter.
 //!
-//! The SDK reads the variable for compression. It is given the others, since it ignores those for
-//! certificates, and misreads an empty value or a timeout of 0.
+//! The SDK reads the variable for compression. The others are read here, because the SDK ignores
+//! those for certificates, lets an empty `_TRACES_HEADERS` hide `_HEADERS`, and takes a timeout of
+//! 0 literally.
 
 use std::time::Duration;
 
@@ -89,7 +90,7 @@ pub(super) fn build(endpoint: &str, environment: &Environment) -> Result<SpanExp
     builder.build().map_err(|cause| cause.to_string())
 }
 
-/// Both timeouts bound one export.
+/// The exporter's timeout and the batch processor's both limit one export, so the shorter applies.
 fn timeout(environment: &Environment) -> Duration {
     let of_exporter = environment.exporter_option("TIMEOUT", Variable::timeout);
     let of_batch = environment.get("OTEL_BSP_EXPORT_TIMEOUT");

@@ -41,7 +41,7 @@ const UNSUPPORTED: [(&str, &str); 5] = [
     ("OTEL_LOG_LEVEL", "--log-level sets the level of all logs"),
 ];
 const NO_FILES: &str = "configuration files are not supported";
-const NO_TRUNCATION: &str = "the values of attributes are never cut short";
+const NO_TRUNCATION: &str = "the values of attributes are never truncated";
 
 pub(super) struct Traces {
     provider: SdkTracerProvider,
@@ -116,7 +116,9 @@ impl Traces {
     /// Sends the spans that are still queued.
     pub(super) async fn finish(&self) {
         let provider = self.provider.clone();
-        let sent = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(FINAL_EXPORT_TIMEOUT));
+        let sent = tokio::task::spawn_blocking(move || {
+            provider.shutdown_with_timeout(FINAL_EXPORT_TIMEOUT)
+        });
         if let Ok(Err(cause)) = sent.await {
             tracing::warn!(?cause, "the last spans were not sent");
         }
@@ -194,5 +196,29 @@ fn warn_of_unsupported(environment: &Environment) {
         {
             variable.ignore(why);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As for an embedded server, this process has installed no subscriber.
+    #[test]
+    fn a_span_is_active_while_entered_and_continues_its_callers_trace() {
+        let provider = SdkTracerProvider::builder().build();
+        let traces = Traces {
+            subscriber: span_subscriber(&provider),
+            provider,
+            reads_trace_context: true,
+        };
+        let trace_id = "0af7651916cd43dd8448eb211c80319d";
+        let parent = format!("00-{trace_id}-b7ad6b7169203332-01");
+        let mut headers = HeaderMap::new();
+        headers.insert("traceparent", parent.parse().unwrap());
+        let active_trace = || get_active_span(|span| span.span_context().trace_id().to_string());
+        let span = traces.span("Run", &headers);
+        assert_eq!(span.in_scope(active_trace), trace_id);
+        assert_ne!(active_trace(), trace_id);
     }
 }

@@ -1,7 +1,9 @@
-//! Builds the tracer's provider: its resource, sampler, limits and batches.
+//! Builds the tracer provider: its resource, sampler, limits and batching.
 //!
-//! The SDK reads most of these variables too, but not as the specification says. It does not decode
-//! attributes, lets them override `OTEL_SERVICE_NAME`, minds a sampler's case, and takes any number.
+//! The SDK handles the limit on a span's events. It reads the variables below too, but departs from
+//! the specification: it does not percent-decode attributes, lets them override
+//! `OTEL_SERVICE_NAME`, matches a sampler's name case-sensitively, and accepts numbers out of
+//! range.
 
 use std::time::Duration;
 

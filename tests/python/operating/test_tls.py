@@ -112,7 +112,7 @@ def test_bad_files_stop_the_start_and_name_the_cause(ca):
     for cert, key, cause in [
         (good.key, good.key, "--tls-cert has no PEM certificate"),
         (good.cert, good.cert, "--tls-key has no PEM private key"),
-        (good.cert, ca.key, "--tls-key does not serve"),
+        (good.cert, ca.key, "--tls-key cannot be used with --tls-cert"),
         (good.cert, "/missing", '"/missing"'),
     ]:
         flags = ["--listen=127.0.0.1:0", f"--tls-cert={cert}", f"--tls-key={key}"]

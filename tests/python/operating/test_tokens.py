@@ -54,6 +54,14 @@ def test_every_call_needs_a_known_token_and_health_needs_none(guarded):
     health_pb2_grpc.HealthStub(guarded.channel).Check(health_pb2.HealthCheckRequest())
 
 
+def test_a_service_that_the_server_lacks_needs_a_token_too(guarded):
+    call = guarded.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    with refused("BAD_TOKEN", "UNAUTHENTICATED"):
+        call(b"")
+    with refused(None, "UNIMPLEMENTED"):
+        call(b"", metadata=holding(guarded, "reader").metadata)
+
+
 def test_a_reader_computes_in_its_session_and_changes_nothing_shared(guarded):
     writer, reader = holding(guarded, "writer"), holding(guarded, "reader")
     writer.upload("shared/w", np.ones(3))

@@ -1,11 +1,13 @@
 """Each call is a span in its caller's trace, sent to a collector that the test runs."""
 
+import numpy as np
 import pytest
 from operating.collector import attributes
 from operating.conftest import TOKENS
 from operating.test_tokens import holding
+from service.in_flight import OpenRunStream
 from service.observing import PATIENCE
-from wire import refused
+from wire import refused, step
 
 pytestmark = pytest.mark.ci
 
@@ -56,3 +58,93 @@ def test_a_collector_that_is_down_stops_neither_calls_nor_the_exit(start, collec
     caller.call("List")
     caller.server.process.terminate()
     assert caller.server.process.wait(PATIENCE) == 0
+
+
+def labelled(label, *arguments, **fields):
+    made = step(*arguments, **fields)
+    made.label = label
+    return made
+
+
+def spans_at_exit(caller, collector):
+    caller.channel.close()
+    caller.server.process.terminate()
+    assert caller.server.process.wait(PATIENCE) == 0
+    return collector.spans()
+
+
+def test_a_failed_runs_span_has_its_message_and_label(start, collector):
+    caller = start(f"--otlp-endpoint={collector.url}", "--log-level=off")
+    steps = [labelled("model.py:12", "add", "y", a="a", b="b")]
+    inputs = {"a": np.ones(2), "b": np.ones(3)}
+    with refused("INVALID_SHAPE", naming='at "model.py:12"') as failed:
+        caller.fetch(steps, inputs)
+    stream = OpenRunStream(caller)
+    continued = stream.send(continue_on_error=True, fetch=["first"]).receive().error
+    with refused("NAME_NOT_FOUND", "NOT_FOUND") as ended:
+        stream.send(fetch=["second"]).finish()
+
+    spans = spans_at_exit(caller, collector)
+    assert attributes(spans["Run"]) == {
+        "rpc.system": "grpc",
+        "rpc.service": "tenside.v1.TensorService",
+        "rpc.method": "Run",
+        "rpc.grpc.status_code": 3,
+        "tenside.reason": "INVALID_SHAPE",
+        "tenside.error.message": failed.value.details(),
+    }
+    assert spans["Run"].status.code == spans["Run"].status.STATUS_CODE_UNSET
+    assert attributes(spans["RunStream"])["tenside.error.message"] == ended.value.details()
+    [event] = spans["RunStream"].events
+    wanted = {"tenside.reason": continued.reason, "tenside.error.message": continued.message}
+    assert (event.name, attributes(event)) == ("tenside.failed_run", wanted)
+
+
+def test_a_servers_fault_marks_its_span_as_an_error(start, collector):
+    caller = start(f"--otlp-endpoint={collector.url}")
+    caller.metadata.append(("tenside-min-revision", "1000000"))
+    with refused("REVISION_TOO_NEW", "UNIMPLEMENTED"):
+        caller.call("List")
+    status = spans_at_exit(caller, collector)["List"].status
+    assert (status.code, status.message) == (status.STATUS_CODE_ERROR, "UNIMPLEMENTED")
+
+
+@pytest.mark.parametrize("is_timed", [True, False])
+def test_only_a_timed_run_has_an_event_for_each_step(start, collector, is_timed):
+    caller = start(f"--otlp-endpoint={collector.url}")
+    inner = [labelled("inner", "add", "y", a="x", b="x")]
+    caller.call("RegisterProgram", name="shared/p", parameters=["x"], steps=inner, results=["y"])
+    steps = [
+        step("add", "y", a="x", b="x"),
+        labelled("outer", "call", "z", program="shared/p", arguments={"x": "y"}),
+    ]
+    reply = caller.run(steps, {"x": np.ones(3)}, fetch=["z"], time_steps=is_timed)
+    events = spans_at_exit(caller, collector)["Run"].events
+    found = [attributes(event) for event in events if event.name == "tenside.step"]
+    seconds = [each.pop("tenside.step.seconds") for each in found]
+    assert seconds == pytest.approx([time.ToNanoseconds() / 1e9 for time in reply.step_times])
+    wanted = [
+        {"tenside.step.index": 0, "tenside.step.op": "add"},
+        {"tenside.step.index": 1, "tenside.step.op": "call", "tenside.step.label": "outer"},
+    ]
+    assert found == wanted * is_timed and len(events) == len(found)
+
+
+def test_a_long_program_has_events_for_its_slowest_steps(start, collector):
+    caller = start(f"--otlp-endpoint={collector.url}")
+    steps = [labelled(f"line {index}", "add", "x", a="x", b="x") for index in range(200)]
+    reply = caller.run(steps, {"x": np.ones(3)}, fetch=["x"], time_steps=True)
+    slowest = sorted(range(200), key=lambda index: -reply.step_times[index].ToNanoseconds())[:128]
+    span = spans_at_exit(caller, collector)["Run"]
+    labels = [attributes(event)["tenside.step.label"] for event in span.events]
+    assert labels == [f"line {index}" for index in sorted(slowest)]
+    assert span.dropped_events_count == 0
+
+
+def test_the_log_names_a_calls_trace(start, collector, tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        caller = start(f"--otlp-endpoint={collector.url}", "--log-level=debug", stderr=log)
+    caller.metadata.append(("traceparent", f"00-{TRACE}-{PARENT}-01"))
+    caller.call("List")
+    assert not spans_at_exit(caller, collector)["List"].events
+    assert f"trace_id={TRACE}" in (tmp_path / "log").read_text()

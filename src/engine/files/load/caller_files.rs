@@ -1,4 +1,5 @@
-//! A caller's files as a place to load from. Each use of them becomes a question to the caller.
+//! Lets a load read files on its caller's machine. Each lookup or read becomes a question to the
+//! caller.
 
 use std::ffi::OsString;
 use std::io;
@@ -15,29 +16,29 @@ use tenside_formats::{Charge, Root, Section, Source, file_error};
 use tokio::sync::mpsc;
 
 use super::file_thread::FileThread;
-use super::question::{Found, Question, Remark, ask};
+use super::question::{PathEntry, Question, ToCaller, ask};
 use super::read_ahead::ReadAhead;
 use super::{Call, Origin};
-use crate::proto::path_info::Kind;
 use crate::proto::LoadProgress;
+use crate::proto::path_info::Kind;
 
-/// What systems allow.
+/// Linux's `PATH_MAX`.
 const MAX_PATH_BYTES: usize = 4096;
-/// The caller hears of the progress in about this many steps, within these sizes, and at the end.
+/// Progress is reported about this many times and at the end, at intervals within the sizes below.
 const PROGRESS_STEPS: u64 = 64;
 const MIN_PROGRESS_STEP_BYTES: u64 = 1 << 20;
 const MAX_PROGRESS_STEP_BYTES: u64 = 8 << 20;
 
 pub(super) struct CallerFiles {
-    remarks: mpsc::UnboundedSender<Remark>,
+    to_caller: mpsc::UnboundedSender<ToCaller>,
     thread: FileThread,
     reads: Arc<Mutex<ReadAhead>>,
     progress: Mutex<LoadProgress>,
-    /// What the tensors that have been read or begun take.
+    /// The memory of the tensors that have been read, or are being read.
     pub(super) tensor_bytes: Arc<AtomicU64>,
 }
 
-/// The call has its own error by then, so no caller sees this one.
+/// The call has already failed with its own error, so no caller sees this one.
 fn call_ended() -> Error {
     error!(Cancelled, "the call has ended")
 }
@@ -45,13 +46,13 @@ fn call_ended() -> Error {
 impl CallerFiles {
     /// No read asks for more than `chunk_bytes`.
     pub(super) fn new(
-        remarks: mpsc::UnboundedSender<Remark>,
+        to_caller: mpsc::UnboundedSender<ToCaller>,
         thread: FileThread,
         chunk_bytes: u64,
     ) -> Self {
         Self {
-            reads: Arc::new(Mutex::new(ReadAhead::new(remarks.clone(), chunk_bytes))),
-            remarks,
+            reads: Arc::new(Mutex::new(ReadAhead::new(to_caller.clone(), chunk_bytes))),
+            to_caller,
             thread,
             progress: Mutex::default(),
             tensor_bytes: Arc::default(),
@@ -59,17 +60,17 @@ impl CallerFiles {
     }
 
     fn report(&self, progress: LoadProgress) {
-        drop(self.remarks.send(Remark::Progress(progress)));
+        drop(self.to_caller.send(ToCaller::Progress(progress)));
     }
 
-    fn look_up(&self, path: &Path) -> Result<Found> {
+    fn look_up(&self, path: &Path) -> Result<PathEntry> {
         let path = wire_path(path);
         ensure!(
             path.len() <= MAX_PATH_BYTES,
             InvalidRequest,
             "the path is longer than {MAX_PATH_BYTES} bytes"
         );
-        let answer = ask(&self.remarks, |sender| Question::LookUp(path, sender));
+        let answer = ask(&self.to_caller, |sender| Question::LookUp(path, sender));
         let found = answer.blocking_recv().map_err(|_| call_ended())?;
         match found.kind {
             Kind::File | Kind::Folder | Kind::Other => Ok(found),
@@ -95,7 +96,7 @@ impl Root for CallerFiles {
             InvalidFile,
             "it is not a regular file"
         );
-        // The readers add offsets to one another, which no real file's size lets overflow.
+        // The format readers add offsets together, which cannot overflow for any real file's size.
         ensure!(
             i64::try_from(found.size_bytes).is_ok(),
             InvalidRequest,
@@ -117,7 +118,8 @@ impl Root for CallerFiles {
 }
 
 impl Origin for CallerFiles {
-    /// Waiting for the caller is no running work, and renews no lease.
+    /// Waiting for the caller does not count as running work, so it does not keep the session
+    /// alive.
     fn run<T: Send + 'static>(
         &self,
         call: &Call,
@@ -149,7 +151,7 @@ impl Origin for CallerFiles {
     }
 
     async fn confirm(&self, call: &Call) -> Result<()> {
-        let answer = ask(&self.remarks, Question::Confirm);
+        let answer = ask(&self.to_caller, Question::Confirm);
         call.wait(async { answer.await.map_err(|_| call_ended()) })
             .await
     }

@@ -1,5 +1,5 @@
-//! A load of a caller's files that is under way: its questions go out on a stream, and each answer
-//! is checked before the load sees it. A new stream can take over from one that broke.
+//! A running load of a caller's files. Its questions go out on a stream, and each answer is checked
+//! before the load sees it. A new stream can take over from one that broke.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -22,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Call;
 use super::caller_files::CallerFiles;
-use super::question::{Found, Purpose, Question, Remark};
 use super::file_thread::FileThread;
+use super::question::{PathEntry, Purpose, Question, ToCaller};
 use crate::engine::Answer;
 use crate::proto::load_stream_request::Part as Reply;
 use crate::proto::load_stream_response::Part;
@@ -33,22 +33,22 @@ use crate::proto::{
 };
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
-/// One for the load to read while the next arrives.
+/// How many chunks may stay in their request messages: one that the load reads, and the next.
 const MAX_BORROWED_CHUNKS: usize = 2;
 /// Messages that may wait for the caller to read them. Reports of progress take at most half.
 pub(super) const MAX_UNREAD_MESSAGES: usize = 64;
-/// What a string in a list takes beside its bytes, with the allocator's overhead.
+/// The memory that a string in a list takes beyond its bytes, with the allocator's overhead.
 const STRING_BYTES: usize = 64;
 
 /// Both directions of one stream.
-pub(super) struct Link {
+pub(super) struct CallerStream {
     pub(super) requests: BoxStream<'static, Result<LoadStreamRequest>>,
     pub(super) responses: mpsc::Sender<Result<Answer<LoadStreamResponse>>>,
 }
 
 pub(super) enum Outcome {
     Finished(Result<Answer<LoadResponse>>),
-    /// The stream is of no more use, and another could go on.
+    /// The stream has failed, but a new one could resume the load.
     Broken(Error),
 }
 
@@ -56,14 +56,14 @@ pub(super) struct Conversation {
     call: Call,
     header: LoadStreamHeader,
     load: BoxFuture<'static, Result<Answer<LoadResponse>>>,
-    remarks: mpsc::UnboundedReceiver<Remark>,
-    /// In the order in which they were asked.
+    outgoing: mpsc::UnboundedReceiver<ToCaller>,
+    /// The open questions, oldest first.
     unanswered: VecDeque<Question>,
-    /// For the header, and the paths and folders that were looked up.
+    /// Reserves the memory of the header, and of the paths and folders that were looked up.
     reservations: Vec<Reservation>,
-    /// Each chunk that is still in its message has a clone.
+    /// Counts the chunks that are still in their request messages, each of which holds a clone.
     borrowed_chunks: Arc<()>,
-    /// The one that pays for the tensors.
+    /// The budget that is charged for the tensors.
     pub(super) budget: Arc<Budget>,
     tensor_bytes: Arc<AtomicU64>,
     pub(super) thread_ended: CancellationToken,
@@ -81,7 +81,7 @@ impl Conversation {
 
         let thread = FileThread::start(server)?;
         let thread_ended = thread.ended.clone();
-        let (sender, remarks) = mpsc::unbounded_channel();
+        let (sender, outgoing) = mpsc::unbounded_channel();
         let chunk_bytes = (call.limits().max_message_bytes / 2).clamp(1, MAX_CHUNK_BYTES);
         let files = Arc::new(CallerFiles::new(sender, thread, chunk_bytes as u64));
         let tensor_bytes = files.tensor_bytes.clone();
@@ -93,7 +93,7 @@ impl Conversation {
             call: call.clone(),
             header,
             load: load.boxed(),
-            remarks,
+            outgoing,
             unanswered: VecDeque::new(),
             reservations: vec![header_copies],
             borrowed_chunks: Arc::default(),
@@ -103,7 +103,7 @@ impl Conversation {
         })
     }
 
-    /// What the tensors that have been read or begun take.
+    /// The memory of the tensors that have been read, or are being read.
     pub(super) fn tensor_bytes(&self) -> u64 {
         self.tensor_bytes.load(Relaxed)
     }
@@ -120,16 +120,16 @@ impl Conversation {
         thread_ended.cancelled().await;
     }
 
-    /// Goes on over `link`. Dropping the future loses nothing.
-    pub(super) async fn continue_on(&mut self, link: &mut Link) -> Outcome {
-        self.exchange(link)
+    /// Continues the load over `stream`. The future can be dropped without losing progress.
+    pub(super) async fn continue_on(&mut self, stream: &mut CallerStream) -> Outcome {
+        self.exchange(stream)
             .await
             .unwrap_or_else(|error| Outcome::Finished(Err(error)))
     }
 
-    async fn exchange(&mut self, link: &mut Link) -> Result<Outcome> {
+    async fn exchange(&mut self, stream: &mut CallerStream) -> Result<Outcome> {
         for question in &self.unanswered {
-            link.ask(question)?;
+            stream.ask(question)?;
         }
         let stall_timeout = self.call.limits().stall_timeout;
         let mut waiting_since = Instant::now();
@@ -138,13 +138,13 @@ impl Conversation {
             tokio::select! {
                 biased;
                 outcome = &mut self.load => return Ok(Outcome::Finished(outcome)),
-                Some(remark) = self.remarks.recv() => {
+                Some(message) = self.outgoing.recv() => {
                     if !is_waiting {
                         waiting_since = Instant::now();
                     }
-                    self.pass_on(remark, link)?;
+                    self.pass_on(message, stream)?;
                 }
-                request = link.requests.next() => {
+                request = stream.requests.next() => {
                     let request = match request.unwrap_or_else(|| Err(ended_early())) {
                         Err(error) if may_resume_after(&error) => return Ok(Outcome::Broken(error)),
                         request => request?,
@@ -156,7 +156,7 @@ impl Conversation {
                     }
                     waiting_since = Instant::now();
                 }
-                () = link.responses.closed() => return Ok(Outcome::Broken(ended_early())),
+                () = stream.responses.closed() => return Ok(Outcome::Broken(ended_early())),
                 () = sleep_until(waiting_since + stall_timeout), if is_waiting => {
                     bail!(Stalled, "the caller gave no answer within {stall_timeout:?}");
                 }
@@ -164,15 +164,15 @@ impl Conversation {
         }
     }
 
-    fn pass_on(&mut self, remark: Remark, link: &Link) -> Result<()> {
-        match remark {
-            Remark::Question(question) => {
-                link.ask(&question)?;
+    fn pass_on(&mut self, message: ToCaller, stream: &CallerStream) -> Result<()> {
+        match message {
+            ToCaller::Question(question) => {
+                stream.ask(&question)?;
                 self.unanswered.push_back(question);
             }
-            Remark::Progress(progress) => {
+            ToCaller::Progress(progress) => {
                 self.call.renew();
-                link.report(progress)?;
+                stream.report(progress)?;
             }
         }
         Ok(())
@@ -239,8 +239,8 @@ impl Conversation {
         Ok(())
     }
 
-    /// A chunk keeps its whole message alive, in the room that all requests share. So one that may
-    /// have to wait for long is copied out of it.
+    /// A chunk keeps its whole request message alive, in transit memory that all requests share. So
+    /// a chunk that may be held for long is copied out.
     fn keep_chunk(&self, chunk: Bytes, purpose: Purpose) -> Result<Bytes> {
         let borrowed = Arc::strong_count(&self.borrowed_chunks) - 1;
         if purpose == Purpose::Tensors && borrowed < MAX_BORROWED_CHUNKS {
@@ -250,12 +250,12 @@ impl Conversation {
         Ok(holding(Bytes::copy_from_slice(&chunk), reservation))
     }
 
-    fn keep_path_info(&mut self, path: &Bytes, info: &PathInfo) -> Result<Found> {
+    fn keep_path_info(&mut self, path: &Bytes, info: &PathInfo) -> Result<PathEntry> {
         let strings = info.names.iter().chain([path]);
         let size = strings.map(|string| string.len() + STRING_BYTES).sum();
         self.reservations.push(self.reserve(size)?);
         let names = info.names.iter().map(|name| OsStr::from_bytes(name).into());
-        Ok(Found {
+        Ok(PathEntry {
             kind: info.kind(),
             size_bytes: info.size_bytes,
             names: names.collect(),
@@ -267,7 +267,8 @@ impl Conversation {
     }
 }
 
-/// A stream that was cancelled, or whose proxy lost the caller, can look like one that ended.
+/// The error for a stream that ends too soon. It may really have been cancelled, or its proxy may
+/// have lost the caller, so the load can be resumed.
 fn ended_early() -> Error {
     error!(
         UploadIncomplete,
@@ -298,7 +299,7 @@ fn holding(bytes: Bytes, held: impl Send + 'static) -> Bytes {
     Bytes::from_owner(Holder { bytes, _held: held })
 }
 
-impl Link {
+impl CallerStream {
     fn ask(&self, question: &Question) -> Result<()> {
         self.send(match question {
             Question::LookUp(path, _) => Part::LookUp(path.clone()),
@@ -307,7 +308,8 @@ impl Link {
         })
     }
 
-    /// A caller that is behind with its reading misses reports, though never the last.
+    /// Sends a progress report. If the caller is behind with its reading, only the last report is
+    /// sent.
     fn report(&self, progress: LoadProgress) -> Result<()> {
         let is_last = progress.done_bytes == progress.total_bytes;
         if is_last || self.responses.capacity() > MAX_UNREAD_MESSAGES / 2 {
@@ -316,7 +318,7 @@ impl Link {
         Ok(())
     }
 
-    /// Sending to a stream that has closed is no error here, as the exchange watches for that.
+    /// A closed stream is not an error here, because `exchange` watches for that.
     fn send(&self, part: Part) -> Result<()> {
         let message = LoadStreamResponse { part: Some(part) };
         let outcome = self.responses.try_send(Ok(message.into()));

@@ -7,7 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::conversation::Conversation;
 
-/// The thread has only to wake and unwind. The wait is bounded since it may be the one that evicts.
+/// How long to wait for the load's thread, which only has to wake and unwind. The wait is bounded
+/// because that thread may itself be doing the eviction.
 const MAX_WAIT_FOR_THREAD: Duration = Duration::from_millis(200);
 
 pub(super) struct Detached(Evictable<Waiting>);
@@ -18,7 +19,8 @@ struct Waiting {
     thread: AwaitOnDrop,
 }
 
-/// The thread holds the tensor that it is filling, which must be free when an eviction returns.
+/// Waits for the load's thread to end. The thread holds the tensor that it is filling, which must
+/// be free by the time an eviction returns.
 struct AwaitOnDrop(Option<CancellationToken>);
 
 impl Drop for AwaitOnDrop {
@@ -48,7 +50,7 @@ impl Detached {
         Self(Evictable::new(waiting, &budget, Duration::ZERO))
     }
 
-    /// Gives `None` once the load has been evicted.
+    /// Returns `None` if the load has been evicted.
     pub(super) fn into_conversation(self) -> Option<Conversation> {
         let mut waiting = self.0.into_inner()?;
         waiting.thread.0 = None;

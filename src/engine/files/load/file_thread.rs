@@ -12,14 +12,14 @@ use tenside_core::memory::Budget;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-/// The stack that the thread touches, a decompressor's state, and the questions that are open.
+/// Roughly the thread's memory: the stack that it touches, a decompressor, and its open questions.
 const THREAD_BYTES: u64 = 512 << 10;
 
-type Job = Box<dyn FnOnce() + Send>;
+type FileTask = Box<dyn FnOnce() + Send>;
 
-/// The thread ends once this has dropped and its last job has returned.
+/// A handle to the thread, which ends once this has dropped and its last task has returned.
 pub(super) struct FileThread {
-    jobs: mpsc::Sender<Job>,
+    tasks: mpsc::Sender<FileTask>,
     pub(super) ended: CancellationToken,
 }
 
@@ -33,12 +33,12 @@ impl Drop for StopOnDrop {
 
 impl FileThread {
     pub(super) fn start(budget: &Arc<Budget>) -> Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Job>();
+        let (tasks, queue) = mpsc::channel::<FileTask>();
         let ended = CancellationToken::new();
         let reservation = budget.reserve(THREAD_BYTES)?;
         let ending = ended.clone().drop_guard();
         let serve = move || {
-            queue.into_iter().for_each(|job| job());
+            queue.into_iter().for_each(|task| task());
             drop(reservation);
             drop(ending);
         };
@@ -46,7 +46,7 @@ impl FileThread {
         builder
             .spawn(serve)
             .map_err(|cause| error!(Overloaded, "the server cannot start a thread: {cause}"))?;
-        Ok(Self { jobs, ended })
+        Ok(Self { tasks, ended })
     }
 
     /// Dropping the future cancels the work.
@@ -57,12 +57,12 @@ impl FileThread {
         let cancel = Arc::new(Cancel::default());
         let _stop = StopOnDrop(cancel.clone());
         let (sender, outcome) = oneshot::channel();
-        let job = move || {
+        let task = move || {
             if let Ok(outcome) = catch_unwind(AssertUnwindSafe(|| work(&cancel))) {
                 drop(sender.send(outcome));
             }
         };
-        drop(self.jobs.send(Box::new(job)));
+        drop(self.tasks.send(Box::new(task)));
         outcome.await.unwrap_or_else(|_| Err(Error::panicked()))
     }
 }

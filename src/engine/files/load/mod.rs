@@ -16,15 +16,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use prost::Message;
-
-use self::reader::{Chosen, Reader};
-pub(crate) use self::resumable::ResumableLoads;
-use super::volumes::Volume;
-use crate::arena::{Changes, Role, Value};
-use crate::engine::handles::tensor_handle;
-use crate::engine::{Answer, Call};
-use crate::proto::WireDType;
-use crate::proto::{LoadRequest, LoadResponse};
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{Budget, HeapUse, ReplyRoom, Reservation};
@@ -32,13 +23,23 @@ use tenside_core::tensor::{DType, Device, Tensor};
 use tenside_formats::{Conversion, Entry, Model, Root};
 use tenside_graph::{KernelGraph, Payer, Plan};
 
+use self::reader::{Chosen, Reader};
+pub(crate) use self::resumable::ResumableLoads;
+use super::volumes::Volume;
+use crate::arena::{Changes, Role, Value};
+use crate::engine::handles::tensor_handle;
+use crate::engine::{Answer, Call};
+use crate::proto::{LoadRequest, LoadResponse, WireDType};
+
 /// Handing work to another thread takes longer than reading a small tensor, so those go in batches.
 const MAX_BATCH_BYTES: usize = 1 << 20;
 const MAX_BATCH_TENSORS: usize = 1024;
 
-/// What a load holds for each tensor beside its name: its place in the commit and in the reply.
+/// The memory that a load holds for each tensor's entries in the commit and the reply, without
+/// names.
 const BOOKKEEPING_BYTES: usize = 768;
-/// How often a load holds each name: as chosen, in the commit and its outcome, and twice in the reply.
+/// The copies of each name: one in `Chosen`, two for the commit and its outcome, and two in the
+/// reply.
 const NAME_COPIES: usize = 5;
 
 /// Where a load's files are. The defaults suit files on this machine.
@@ -56,16 +57,16 @@ trait Origin: Root + Send + Sync + 'static {
         call.blocking(work)
     }
 
-    /// Is told how many bytes the chosen tensors have, before any of them is read.
+    /// Called with the total size of the chosen tensors, before any is read.
     fn expect_bytes(&self, _total: u64) {}
 
-    /// Is told that a tensor which will take this much memory is about to be read.
+    /// Called with the memory that a tensor will take, just before it is read.
     fn begin_tensor(&self, _size: u64) {}
 
-    /// Is told that more of the tensors' bytes have been read.
+    /// Called each time more of the tensors' bytes have been read.
     fn count_bytes(&self, _more: u64) {}
 
-    /// Has the last word before the commit.
+    /// Called just before the commit. An error cancels the load.
     fn confirm(&self, _call: &Call) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
     }
@@ -259,7 +260,7 @@ impl Call {
     }
 }
 
-/// One tensor of any size, or several small ones.
+/// The tensors to read next: one of any size, or several small ones.
 fn next_batch(chosen: &[Chosen], start: usize) -> Range<usize> {
     let mut bytes = 0usize;
     let candidates = chosen[start..].iter().take(MAX_BATCH_TENSORS);

@@ -1,8 +1,8 @@
 //! Reads a caller's files with few waits for a round trip.
 //!
-//! The tensors' ranges are planned before they are read. They are asked for in chunks, several
-//! ahead, and a chunk may hold many small tensors. Nothing says beforehand where a header ends, so
-//! other reads fetch a block that doubles for as long as they go forward.
+//! The tensors' byte ranges are known in advance, so they are requested several chunks ahead, and
+//! one chunk may hold many small tensors. A header's length is not known in advance. So any other
+//! read fetches a block, whose size doubles while the reads keep moving forward.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
-use super::question::{Purpose, Question, Remark, ask};
+use super::question::{Purpose, Question, ToCaller, ask};
 use crate::proto::FileRead;
 use crate::proto::file_read::ByteRange;
 
@@ -22,7 +22,7 @@ const MIN_BLOCK_BYTES: u64 = 4 << 10;
 /// A zip archive's reader goes back and forth between its list of members and their headers.
 const MAX_RECENT_BLOCKS: usize = 2;
 
-/// Bytes that have come.
+/// A range of a file that has arrived.
 struct Block {
     path: Bytes,
     start: u64,
@@ -63,7 +63,7 @@ struct Awaited {
 }
 
 impl Awaited {
-    /// A block for each range.
+    /// Waits for the chunk, and splits it into a block for each range.
     fn wait(self) -> io::Result<VecDeque<Block>> {
         let mut chunk = self.answer.blocking_recv().map_err(io::Error::other)?;
         let block = |range: &ByteRange| Block {
@@ -76,20 +76,21 @@ impl Awaited {
 }
 
 pub(super) struct ReadAhead {
-    remarks: mpsc::UnboundedSender<Remark>,
+    to_caller: mpsc::UnboundedSender<ToCaller>,
     chunk_bytes: u64,
-    /// A planned range is first here, then `awaited`, then `arrived` until its last byte is read.
+    /// A range moves from `planned` to `awaited` to `arrived`, where it stays until its last byte
+    /// is read.
     planned: VecDeque<(Bytes, Range<u64>)>,
     awaited: VecDeque<Awaited>,
     arrived: VecDeque<Block>,
-    /// From reads outside the plan, with the last one used at the back.
+    /// Blocks from unplanned reads, with the most recently used at the back.
     recent: VecDeque<Block>,
 }
 
 impl ReadAhead {
-    pub(super) fn new(remarks: mpsc::UnboundedSender<Remark>, chunk_bytes: u64) -> Self {
+    pub(super) fn new(to_caller: mpsc::UnboundedSender<ToCaller>, chunk_bytes: u64) -> Self {
         Self {
-            remarks,
+            to_caller,
             chunk_bytes,
             planned: VecDeque::new(),
             awaited: VecDeque::new(),
@@ -98,7 +99,7 @@ impl ReadAhead {
         }
     }
 
-    /// Says that this range will be read, after those that are planned already.
+    /// Records that this range will be read, after those that are already planned.
     pub(super) fn plan(&mut self, path: &Bytes, range: Range<u64>) {
         match self.planned.back_mut() {
             _ if range.is_empty() => {}
@@ -207,7 +208,7 @@ impl ReadAhead {
     }
 
     fn ask(&self, read: FileRead, purpose: Purpose) -> Awaited {
-        let answer = ask(&self.remarks, |sender| {
+        let answer = ask(&self.to_caller, |sender| {
             Question::Read(read.clone(), purpose, sender)
         });
         Awaited { read, answer }
@@ -228,11 +229,11 @@ mod tests {
 
     /// Gives the questions that a caller was asked while `use_files` ran.
     fn asked(use_files: impl FnOnce(&mut ReadAhead)) -> Vec<FileRead> {
-        let (remarks, mut heard) = mpsc::unbounded_channel();
+        let (to_caller, mut received) = mpsc::unbounded_channel();
         let caller = std::thread::spawn(move || {
             let mut reads = Vec::new();
-            while let Some(Remark::Question(Question::Read(read, _, answer))) =
-                heard.blocking_recv()
+            while let Some(ToCaller::Question(Question::Read(read, _, answer))) =
+                received.blocking_recv()
             {
                 let part = |range: &ByteRange| {
                     assert!(range.offset + range.length <= FILE_LEN);
@@ -245,7 +246,7 @@ mod tests {
             }
             reads
         });
-        use_files(&mut ReadAhead::new(remarks, CHUNK_BYTES));
+        use_files(&mut ReadAhead::new(to_caller, CHUNK_BYTES));
         caller.join().unwrap()
     }
 

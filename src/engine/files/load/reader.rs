@@ -76,7 +76,8 @@ impl<O: Origin> Reader<O> {
         })
     }
 
-    /// A tensor that is misaligned in its file is copied.
+    /// The file and offset from which a tensor can be mapped, if any. A misaligned tensor cannot
+    /// be.
     fn place_to_map<'a>(&self, entry: &'a Entry) -> Option<(&'a File, u64)> {
         let may_map = self.origin.may_be_mapped() && self.backend.device() == Device::Cpu;
         let alignment = entry.dtype.alignment() as u64;
@@ -123,7 +124,7 @@ impl<O: Origin> Reader<O> {
         Ok(Storage::new(Device::Cpu, buffer, reservation))
     }
 
-    /// A piece at a time, so that the host needs no room for the tensor.
+    /// Reads a piece at a time, so that the host needs no memory for the whole tensor.
     fn read_to_gpu(&self, entry: &Entry, budget: &Arc<Budget>, cancel: &Cancel) -> Result<Storage> {
         let size = entry.size_bytes();
         let reservation = budget.on(self.backend.budget()).reserve(size as u64)?;

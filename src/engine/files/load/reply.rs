@@ -10,11 +10,12 @@ use crate::proto::{LoadResponse, TensorHandle};
 
 /// Protobuf's own limit.
 const MAX_REPLY_BYTES: u64 = i32::MAX as u64;
-/// Tags and lengths take at most this for a metadata key and its value. So do the count of omitted
-/// values and the message that LoadStream puts around the reply.
+/// An upper bound on the tags and lengths of one metadata entry. It also covers the count of
+/// omitted values together with the message that LoadStream wraps around the reply.
 const FRAMING_BYTES: usize = 20;
 
-/// Handles go in first, all of them or none. `max_bytes` is the request's `max_reply_bytes`.
+/// Builds a reply within `max_bytes`, the request's `max_reply_bytes`. The handles are added first,
+/// all or none, and then the metadata.
 pub(super) fn fitted(
     tensors: BTreeMap<String, TensorHandle>,
     metadata: Metadata,

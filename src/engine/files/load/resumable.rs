@@ -1,4 +1,4 @@
-//! The loads that have a `load_id`, and which stream has its turn with each.
+//! Tracks the loads that have a `load_id`, and which stream currently owns each.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use super::Call;
 use super::detached::Detached;
 use crate::arena::Identity;
 
-/// Where a load waits between streams. The stream that carries it on holds the lock.
-type Shelf = Arc<tokio::sync::Mutex<Option<Detached>>>;
+/// Holds a load between its streams. The stream that is running the load holds the lock.
+type ParkedLoad = Arc<tokio::sync::Mutex<Option<Detached>>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
@@ -22,9 +22,9 @@ struct Key {
 
 #[derive(Default)]
 struct Slot {
-    shelf: Shelf,
-    /// Cancelled, with the slots locked, when the latest stream's turn is over.
-    turn_over: CancellationToken,
+    parked: ParkedLoad,
+    /// Cancelled, while the slots are locked, when a newer stream takes the load over.
+    superseded: CancellationToken,
 }
 
 #[derive(Default)]
@@ -32,27 +32,28 @@ pub(crate) struct ResumableLoads {
     slots: Mutex<HashMap<Key, Slot>>,
 }
 
-/// One stream's turn with a load. If it drops before it is over, the load can no longer be resumed.
-pub(super) struct Turn<'a> {
+/// One stream's ownership of a load. If it drops before a newer stream has taken over, the load can
+/// no longer be resumed.
+pub(super) struct LoadOwner<'a> {
     loads: &'a ResumableLoads,
-    /// A load without an id has none, and no slot.
+    /// `None` for a load without an id, which has no slot.
     key: Option<Key>,
-    pub(super) shelf: Shelf,
-    /// Set once a newer stream has come.
-    pub(super) over: CancellationToken,
+    pub(super) parked: ParkedLoad,
+    /// Cancelled when a newer stream takes the load over.
+    pub(super) superseded: CancellationToken,
 }
 
 impl ResumableLoads {
-    /// Ends the turn of any older stream with this id.
-    pub(super) fn take_turn(&self, call: &Call, load_id: &str) -> Turn<'_> {
-        let mut turn = Turn {
+    /// Makes the calling stream the owner of `load_id`, superseding any older stream.
+    pub(super) fn take_over(&self, call: &Call, load_id: &str) -> LoadOwner<'_> {
+        let mut owner = LoadOwner {
             loads: self,
             key: None,
-            shelf: Arc::default(),
-            over: CancellationToken::new(),
+            parked: Arc::default(),
+            superseded: CancellationToken::new(),
         };
         if load_id.is_empty() {
-            return turn;
+            return owner;
         }
         let key = Key {
             identity: call.scope.caller.identity.clone(),
@@ -61,25 +62,30 @@ impl ResumableLoads {
         };
         let mut slots = self.slots.lock();
         let slot = slots.entry(key.clone()).or_default();
-        slot.turn_over.cancel();
-        slot.turn_over = turn.over.clone();
-        turn.shelf = slot.shelf.clone();
-        turn.key = Some(key);
-        turn
+        slot.superseded.cancel();
+        slot.superseded = owner.superseded.clone();
+        owner.parked = slot.parked.clone();
+        owner.key = Some(key);
+        owner
     }
 }
 
-impl Turn<'_> {
-    /// A load without a stream has a thread but counts as no call, so `max_loads` bounds those.
+impl LoadOwner<'_> {
+    /// Whether the load may wait for a new stream. A waiting load keeps a thread but does not count
+    /// as a call, so `max_loads` limits how many there are.
     pub(super) fn is_resumable(&self, max_loads: usize) -> bool {
         self.key.is_some() && self.loads.slots.lock().len() <= max_loads
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for LoadOwner<'_> {
     fn drop(&mut self) {
         let mut slots = self.loads.slots.lock();
-        if let Some(key) = self.key.as_ref().filter(|_| !self.over.is_cancelled()) {
+        if let Some(key) = self
+            .key
+            .as_ref()
+            .filter(|_| !self.superseded.is_cancelled())
+        {
             slots.remove(key);
         }
     }

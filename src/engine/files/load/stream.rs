@@ -1,4 +1,4 @@
-//! LoadStream: one stream, from its header to the end of its turn with a load.
+//! LoadStream: serves one stream, from its header until its load ends or another stream takes over.
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use tenside_core::error::{Result, bail, ensure, error};
@@ -6,9 +6,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Call;
-use super::conversation::{Conversation, Link, MAX_UNREAD_MESSAGES, Outcome};
+use super::conversation::{CallerStream, Conversation, MAX_UNREAD_MESSAGES, Outcome};
 use super::detached::Detached;
-use super::resumable::Turn;
+use super::resumable::LoadOwner;
 use crate::engine::Answer;
 use crate::proto::load_stream_request::Part;
 use crate::proto::{
@@ -35,24 +35,25 @@ impl Call {
             "the header needs a `load` with no `volume`; Load reads the server's volumes"
         );
         let (responses, unread) = mpsc::channel(MAX_UNREAD_MESSAGES);
-        let link = Link {
+        let stream = CallerStream {
             requests,
             responses,
         };
-        // A task of its own notices a caller that stalls, even one that reads nothing.
-        tokio::spawn(self.serve_load_stream(header, link));
+        // The load has its own task, so it notices a stalled caller even if that caller reads
+        // nothing.
+        tokio::spawn(self.serve_load_stream(header, stream));
         Ok(ReceiverStream::new(unread))
     }
 
-    async fn serve_load_stream(self, header: LoadStreamHeader, mut link: Link) {
-        let turn = self
+    async fn serve_load_stream(self, header: LoadStreamHeader, mut stream: CallerStream) {
+        let owner = self
             .engine
             .resumable_loads
-            .take_turn(&self, &header.load_id);
-        match self.converse(&turn, header, &mut link).await {
+            .take_over(&self, &header.load_id);
+        match self.run_load(&owner, header, &mut stream).await {
             Outcome::Finished(outcome) => {
-                drop(turn);
-                finish(link, outcome).await;
+                drop(owner);
+                finish(stream, outcome).await;
             }
             Outcome::Broken(error) => {
                 let time_to_resume = async {
@@ -61,33 +62,35 @@ impl Call {
                 };
                 let keep_for_resuming = async {
                     drop(
-                        turn.over
+                        owner
+                            .superseded
                             .run_until_cancelled(self.wait(time_to_resume))
                             .await,
                     );
-                    drop(turn);
+                    drop(owner);
                 };
-                tokio::join!(finish(link, Err(error)), keep_for_resuming);
+                tokio::join!(finish(stream, Err(error)), keep_for_resuming);
             }
         }
     }
 
-    /// Unless the outcome is `Broken`, the load's memory is free or bound when this returns.
-    async fn converse(
+    /// Runs the load over `stream`. Unless the outcome is `Broken`, its tensors are bound or freed by
+    /// the time this returns.
+    async fn run_load(
         &self,
-        turn: &Turn<'_>,
+        owner: &LoadOwner<'_>,
         header: LoadStreamHeader,
-        link: &mut Link,
+        stream: &mut CallerStream,
     ) -> Outcome {
-        let mut shelf = turn.shelf.lock().await;
-        let earlier = shelf.take().and_then(Detached::into_conversation);
+        let mut parked = owner.parked.lock().await;
+        let earlier = parked.take().and_then(Detached::into_conversation);
         let mut conversation = match self.resume_or_start(earlier, header).await {
             Ok(conversation) => conversation,
             Err(error) => return Outcome::Finished(Err(error)),
         };
-        let exchange = turn
-            .over
-            .run_until_cancelled(conversation.continue_on(link));
+        let exchange = owner
+            .superseded
+            .run_until_cancelled(conversation.continue_on(stream));
         let outcome = exchange.await.unwrap_or_else(|| {
             Outcome::Broken(error!(
                 UploadSuperseded,
@@ -95,8 +98,8 @@ impl Call {
             ))
         });
         match outcome {
-            Outcome::Broken(error) if turn.is_resumable(self.limits().max_calls) => {
-                *shelf = Some(Detached::new(conversation));
+            Outcome::Broken(error) if owner.is_resumable(self.limits().max_calls) => {
+                *parked = Some(Detached::new(conversation));
                 Outcome::Broken(error)
             }
             Outcome::Broken(error) => {
@@ -124,10 +127,10 @@ impl Call {
     }
 }
 
-async fn finish(link: Link, outcome: Result<Answer<LoadResponse>>) {
+async fn finish(stream: CallerStream, outcome: Result<Answer<LoadResponse>>) {
     let wrap = |reply| LoadStreamResponse {
         part: Some(load_stream_response::Part::Loaded(reply)),
     };
     let last = outcome.map(|answer| answer.map(wrap));
-    drop(link.responses.send(last).await);
+    drop(stream.responses.send(last).await);
 }
