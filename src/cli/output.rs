@@ -1,4 +1,4 @@
-//! What commands print: tables, JSON and progress bars.
+//! What commands print: tables, JSON, errors and progress bars.
 
 use std::io::Write;
 
@@ -6,9 +6,8 @@ use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tenside_core::tensor::DType;
 
-use super::Outcome;
-use crate::proto::WireDType;
-use crate::proto::{ListResponse, TensorHandle, to_json};
+use super::failure::{Failure, Outcome};
+use crate::proto::{ListResponse, TensorHandle, WireDType, to_json};
 
 /// Escapes the characters that a terminal would act on.
 pub(super) fn printable(text: &str) -> String {
@@ -17,6 +16,13 @@ pub(super) fn printable(text: &str) -> String {
         _ => character.escape_debug().to_string(),
     };
     text.chars().map(escape).collect()
+}
+
+pub(super) fn print_failure(failure: &Failure) {
+    eprintln!("error: {}", printable(&failure.to_string()));
+    if let Some(hint) = failure.hint() {
+        eprintln!("hint: {hint}");
+    }
 }
 
 pub(super) fn print_json(message: &impl prost::Name) -> Outcome {
@@ -56,7 +62,7 @@ fn tensor_row(tensor: &TensorHandle) -> [String; 4] {
     ]
 }
 
-/// A line for each tensor and program, by name.
+/// Prints a line for each tensor and program, sorted by name.
 pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
     if json {
         return print_json(names);
@@ -92,7 +98,7 @@ pub(super) fn print_tensors(tensors: Vec<TensorHandle>, json: bool) -> Outcome {
     print_names(&names, json)
 }
 
-/// Shows only where standard error is a terminal, and is gone once it drops.
+/// A progress bar that shows only if standard error is a terminal, and is cleared when it drops.
 pub(super) fn progress_bar(bytes: u64) -> ProgressBar {
     let template = "{bar:30} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {wide_msg}";
     let style = ProgressStyle::with_template(template).expect("the template is valid");

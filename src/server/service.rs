@@ -14,14 +14,13 @@ use tenside_core::memory::CallKind;
 use super::access::Credentials;
 use super::grpc::{Outgoing, Reply, Requests};
 use super::status::run_error;
+use super::traces;
 use crate::arena::Caller;
 use crate::engine::{Answer, Call, Engine, OneStep};
 use crate::proto::run_stream_response::Outcome;
 use crate::proto::*;
 
-pub(super) const SERVICE_NAME: &str = "tenside.v1.TensorService";
-
-/// A call that the stack has let in.
+/// A call that has passed authentication and admission.
 pub(super) struct Admitted {
     pub(super) engine: Arc<Engine>,
     pub(super) headers: HeaderMap,
@@ -29,15 +28,7 @@ pub(super) struct Admitted {
     pub(super) credentials: Credentials,
 }
 
-pub(super) fn kind_of(method: &str) -> CallKind {
-    match method {
-        "RunStream" | "Upload" | "Download" | "LoadStream" => CallKind::Stream,
-        "Release" | "CloseSession" => CallKind::Vital,
-        _ => CallKind::Short,
-    }
-}
-
-/// Carries out a call of one of the [`METHODS`].
+/// Starts the handler of one of the [`METHODS`].
 pub(super) fn dispatch(
     method: &str,
     admitted: Admitted,
@@ -75,7 +66,15 @@ pub(super) fn dispatch(
         "MatMul" => one_step!(|m| -> MatMulResponse { OneStep::matmul(m) }),
         "ToDtype" => one_step!(|m| -> ToDtypeResponse { OneStep::to_dtype(m) }),
 
-        "Run" => unary!(|call, m| -> RunResponse { call.run(m).await? }),
+        "Run" => unary!(|call, m| -> RunResponse {
+            match call.run(m).await {
+                Ok(answer) => answer,
+                Err(error) => {
+                    traces::record_failed_run(&error);
+                    return Err(error);
+                }
+            }
+        }),
         "RunStream" => run_stream(admitted, requests).boxed(),
         "RegisterProgram" => {
             unary!(|call, m| -> RegisterProgramResponse { call.register_program(m).await? })
@@ -100,7 +99,8 @@ pub(super) fn dispatch(
 
 impl Admitted {
     fn start(&self) -> Result<Call> {
-        // A value that is not ASCII is no number and no id either.
+        // A value that is not ASCII becomes "?", which is refused as a revision and as a session
+        // id.
         let header = |name| Some(self.headers.get(name)?.to_str().unwrap_or("?"));
         let mut stated_revision = None;
         if let Some(text) = header(MIN_REVISION_HEADER) {
@@ -124,8 +124,8 @@ impl Admitted {
     }
 }
 
-/// A panic fails its call and nothing else.
-pub(super) async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+/// Turns a panic into an error, so that it fails only its own call.
+pub(super) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work)
         .catch_unwind()
         .await
@@ -174,7 +174,8 @@ async fn load_stream(admitted: Admitted, requests: Requests) -> Result<Reply> {
     })
 }
 
-/// A request runs only when the stream is asked for its answer, so a slow reader holds it back.
+/// Each request runs only when the stream is polled for its response, so a client that reads slowly
+/// delays its later requests.
 async fn run_stream(admitted: Admitted, mut requests: Requests) -> Result<Reply> {
     requests.allow_idle_start();
     let call = admitted.start()?;
@@ -188,7 +189,7 @@ async fn run_stream(admitted: Admitted, mut requests: Requests) -> Result<Reply>
     })
 }
 
-/// The answer to a stream's next request, or `None` at its end.
+/// Runs a stream's next request and encodes the response. Returns `None` at the stream's end.
 async fn run_next(
     call: &Call,
     admitted: &Admitted,
@@ -203,15 +204,21 @@ async fn run_next(
         BadToken,
         "the token's identity or role has changed; open a new stream"
     );
-    // Boxed, so that an idle stream does not keep the room that a run takes.
-    let run = Box::pin(guarded(async {
+    // Boxed, so that an idle stream does not hold the memory of a run's large future.
+    let run = Box::pin(catch_panic(async {
         admitted.engine.transit.admit_call(CallKind::Short)?;
         call.run(request.run.unwrap_or_default()).await
     }));
     let outcome = match run.await.map_err(|error| held.note_in(error)) {
         Ok(answer) => answer.map(Outcome::Run),
-        Err(error) if request.continue_on_error => Outcome::Error(run_error(&error)).into(),
-        Err(error) => return Err(error),
+        Err(error) if request.continue_on_error => {
+            traces::add_failed_run_event(&error);
+            Outcome::Error(run_error(&error)).into()
+        }
+        Err(error) => {
+            traces::record_failed_run(&error);
+            return Err(error);
+        }
     };
     let answer = outcome.map(|outcome| RunStreamResponse {
         outcome: Some(outcome),
