@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use tenside_core::backend::{Backend, Backends, Listing};
+use tenside_core::backend::{Backend, Backends, DeviceInfo};
 use tenside_core::error::{Result, error};
 use tenside_core::tensor::Device;
 use tenside_cpu::Cpu;
@@ -45,8 +45,8 @@ impl Devices {
     }
 
     /// Every device that could be asked for. This starts the GPU drivers, but opens no GPU.
-    pub(crate) fn list(&self) -> Vec<Listing> {
-        let all = std::iter::once(Listing::default());
+    pub(crate) fn list(&self) -> Vec<DeviceInfo> {
+        let all = std::iter::once(DeviceInfo::default());
         #[cfg(feature = "cuda")]
         let all = all.chain(tenside_gpu::cuda::list());
         #[cfg(feature = "wgpu")]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tenside_core::backend::Listing;
+use tenside_core::backend::DeviceInfo;
 use tenside_core::error::Result;
 use tenside_core::tensor::{DType, MAX_RANK};
 
@@ -26,7 +26,7 @@ impl Call {
             false => self.blocking(move |_| Ok(engine.devices.list())).await?,
         };
         let engine = &self.engine;
-        let describe = |listing: Listing| {
+        let describe = |listing: DeviceInfo| {
             let backend = engine.devices.if_open(listing.device);
             let (ops, dtypes) = match listing.is_unusable {
                 true => Default::default(),

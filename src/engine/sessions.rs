@@ -20,7 +20,7 @@ fn describe(devices: &Devices, session: &Session) -> Option<proto::Session> {
     let used = |gpu: Arc<dyn Backend>| {
         (
             gpu.device().to_string(),
-            session.budget.on(gpu.budget()).used(),
+            session.budget.on_device(gpu.budget()).used(),
         )
     };
     Some(proto::Session {

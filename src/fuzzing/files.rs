@@ -53,7 +53,7 @@ fn read(folder: &Folder, path: &Path, include: &[String], budget: &Arc<Budget>) 
     for entry in Model::open(folder, path, include, budget)?.entries {
         let size = entry.size_bytes();
         assert_eq!(entry.dtype.size_bytes(&entry.shape).ok(), Some(size));
-        if let Some((file, start)) = entry.verbatim() {
+        if let Some((file, start)) = entry.local_range() {
             assert!(start + size as u64 <= file.metadata().unwrap().len());
         }
         if size <= MAX_TENSOR_BYTES {

@@ -87,7 +87,7 @@ pub struct Error {
     pub figures: BTreeMap<&'static str, u64>,
     /// `Some` if the same call may succeed after a wait. For a lack of memory, the value is the
     /// bytes that calls in flight will free, less the bytes that are missing.
-    pub relief: Option<u64>,
+    pub retry_margin: Option<u64>,
 }
 
 impl Error {
@@ -97,7 +97,7 @@ impl Error {
             reason,
             message: message.into(),
             figures: BTreeMap::new(),
-            relief: match reason {
+            retry_margin: match reason {
                 Reason::TooManySessions | Reason::Overloaded | Reason::Draining => Some(u64::MAX),
                 _ => None,
             },
@@ -124,15 +124,15 @@ impl Error {
 
     /// Whether the same call may succeed after a wait.
     pub fn is_temporary(&self) -> bool {
-        self.relief.is_some()
+        self.retry_margin.is_some()
     }
 
     /// Records that the failed call itself held `bytes` of the memory in flight. A retry would hold
     /// them again, so the error stays temporary only if other calls hold enough to cover what is
     /// missing.
     pub fn while_holding(mut self, bytes: u64) -> Self {
-        self.relief = self.relief.and_then(|relief| relief.checked_sub(bytes));
-        if self.relief.is_none() && self.reason == Reason::Overloaded {
+        self.retry_margin = self.retry_margin.and_then(|retry_margin| retry_margin.checked_sub(bytes));
+        if self.retry_margin.is_none() && self.reason == Reason::Overloaded {
             self.reason = Reason::MemoryLimit;
         }
         self

@@ -64,7 +64,7 @@ impl Entry {
 
     /// The file and the offset at which the bytes lie, if they are on this machine and need no
     /// decoding.
-    pub fn verbatim(&self) -> Option<(&File, u64)> {
+    pub fn local_range(&self) -> Option<(&File, u64)> {
         match &self.location {
             Location::Plain(section) if !self.big_endian => {
                 Some((section.source.local_file()?, section.position))
@@ -74,7 +74,7 @@ impl Entry {
     }
 
     /// Hints that this tensor will be read, so that a remote file can send it ahead.
-    pub fn announce(&self) -> Result<()> {
+    pub fn prefetch(&self) -> Result<()> {
         match &self.location {
             Location::Plain(section) => {
                 let end = section.position + self.size_bytes() as u64;
@@ -105,7 +105,7 @@ impl Entry {
     ) -> Result<()> {
         let helpers = threads.min(buffer.len() / PIECE_BYTES).saturating_sub(1);
         let mut pieces = buffer.chunks_mut(PIECE_BYTES);
-        let Some((file, start)) = self.verbatim() else {
+        let Some((file, start)) = self.local_range() else {
             return self.read(|elements| {
                 pieces.try_for_each(|piece| check().and_then(|()| elements.fill(piece)))
             });

@@ -9,8 +9,8 @@ from serving import ROOT
 CHART = ROOT / "deploy/pool"
 RELEASE = "search"
 NAMESPACE = "tensors"
-LEAST_VALUES = {"image": "example.com/tenside:0.1.0", "tokenSecret": "tokens"}
-FULL_VALUES = LEAST_VALUES | {
+MINIMAL_VALUES = {"image": "example.com/tenside:0.1.0", "tokenSecret": "tokens"}
+FULL_VALUES = MINIMAL_VALUES | {
     "tlsSecret": "tls",
     "volumes": {
         "models": {"source": {"persistentVolumeClaim": {"claimName": "models"}}},

@@ -31,18 +31,18 @@ def test_helm_finds_no_fault(tmp_path):
 )
 def test_bad_values_are_refused(values, message):
     with pytest.raises(Refused, match=message):
-        manifests.chart(manifests.LEAST_VALUES | values)
+        manifests.chart(manifests.MINIMAL_VALUES | values)
 
 
 def test_a_release_name_that_would_break_session_ids_is_refused():
     with pytest.raises(Refused, match="no dot"):
-        manifests.chart(manifests.LEAST_VALUES, release="pool.v2")
+        manifests.chart(manifests.MINIMAL_VALUES, release="pool.v2")
 
 
 def test_the_example_volumes_render_and_only_an_image_is_mapped():
     text = (manifests.CHART / "values.yaml").read_text()
     examples = yaml.safe_load("\n".join(re.findall(r"^#   (\w+: \{.*source.*)$", text, re.M)))
-    rendered = manifests.chart(manifests.LEAST_VALUES | {"volumes": examples})
+    rendered = manifests.chart(manifests.MINIMAL_VALUES | {"volumes": examples})
     spec = rendered[f"StatefulSet/{manifests.RELEASE}"]["spec"]["template"]["spec"]
     variables = {each["name"]: each.get("value") for each in spec["containers"][0]["env"]}
     mapped = re.findall(r"(\w+)=[^;]*,mmap", variables["TENSIDE_VOLUME"])

@@ -64,11 +64,11 @@ def test_the_charts_pods_are_admitted_with_every_option(restricted):
 
 def test_scaling_adds_a_replica_and_restarts_nothing(restricted):
     namespace = restricted("scaled")
-    helm(namespace, manifests.LEAST_VALUES)
+    helm(namespace, manifests.MINIMAL_VALUES)
     before = namespace.wait_for(5, "pods")
     templates = [namespace.list(kind) for kind in ("statefulsets", "deployments")]
 
-    helm(namespace, manifests.LEAST_VALUES | {"replicas": 4})
+    helm(namespace, manifests.MINIMAL_VALUES | {"replicas": 4})
     assert namespace.wait_for(6, "pods").keys() - before.keys() == {"pool-3"}
     for kind, old in zip(("statefulsets", "deployments"), templates, strict=True):
         [(name, new)] = namespace.list(kind).items()
@@ -77,7 +77,7 @@ def test_scaling_adds_a_replica_and_restarts_nothing(restricted):
 
 def test_a_draining_replica_keeps_the_name_that_the_proxy_asks_for(restricted):
     namespace = restricted("draining")
-    helm(namespace, manifests.LEAST_VALUES)
+    helm(namespace, manifests.MINIMAL_VALUES)
     namespace.wait_for(3, "pods", REPLICAS)
 
     # What a scheduler and a kubelet would record. Nothing connects to the address.

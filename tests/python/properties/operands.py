@@ -12,9 +12,9 @@ INTEGERS = [name for name in DTYPES if name[0] in "iu"]
 NARROW = [name for name in DTYPES if name not in [*FLOATS, *INTEGERS, "bool"]]
 
 # A shape's sizes multiply to at most 2⁵⁹.
-MOST_BITS = 59
+MAX_BITS = 59
 # A tensor with more elements than this is a broadcast of a smaller one.
-MOST_STORED = 1 << 14
+MAX_STORED = 1 << 14
 
 
 def draw_dtype(rng):
@@ -34,7 +34,7 @@ def draw_shape(rng, rank=None):
             shape = [min(size, rng.choice([1, 2])) for size in shape]
         for axis in rng.sample(range(rank), min(rank, rng.choice([1, 1, 2]))):
             shape[axis] = 1
-            room = max(2**MOST_BITS // math.prod(size or 1 for size in shape), 1)
+            room = max(2**MAX_BITS // math.prod(size or 1 for size in shape), 1)
             shape[axis] = min(room, rng.choice([room, room // 2 + 1, 2**31, 2**32 + 1, 2**40]))
         if rng.random() < 0.25:
             shape[rng.randrange(rank)] = 0
@@ -67,7 +67,7 @@ def draw_operand(rng, request, dtype, shape):
     """Adds the input or the steps that make such a tensor to a RunRequest, and gives its name."""
     name = f"x{len(request.inputs)}_{len(request.steps)}"
     stored, views = list(shape), []
-    while math.prod(stored) > MOST_STORED:
+    while math.prod(stored) > MAX_STORED:
         stored[stored.index(max(stored))] = 1
     if stored and rng.random() < 0.1:
         stored[rng.randrange(len(stored))] = 1

@@ -14,7 +14,7 @@ from properties.operands import (
     related_shape,
 )
 from tenside.v1 import step_pb2
-from wire import dtype_code
+from wire import dtype_code, step
 
 OPS = [field.name for field in step_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields]
 
@@ -35,6 +35,10 @@ OPTIONAL = {"like", "mask", "bias", "b_scales", "weight_scales", "data", "values
 NEEDED = {"shape", "strides", "size", "kernel_size", "ranges", "borders", "k", "count", "rows"}
 RANKS = {"conv1d": 3, "conv2d": 4, "attention": 4}
 RESULTS = {"top_k": 2, "quantize_rows": 2, "lstm_cell": 2}
+# The program that a `call` step runs, as RegisterProgram's fields.
+CALLEE = dict(
+    name="callee", parameters=["x"], steps=[step("add", "y", a="x", b="x")], results=["y"]
+)
 
 
 def add_step(rng, request, op, values=None):
@@ -44,7 +48,8 @@ def add_step(rng, request, op, values=None):
     """
     made = step_pb2.Step()
     Drawer(rng, request, values or {}, op).fill(getattr(made, op))
-    count = rng.randrange(1, 4) if op == "split" or rng.random() < 0.01 else RESULTS.get(op, 1)
+    has_any_count = op in ("split", "unique") or rng.random() < 0.01
+    count = rng.randrange(1, 4) if has_any_count else RESULTS.get(op, 1)
     made.outputs.extend(f"y{len(request.steps)}_{nth}" for nth in range(count))
     request.steps.append(made)
     return list(made.outputs)
@@ -58,6 +63,8 @@ class Drawer:
         self.first = rng.choice(list(values)[-3:]) if values else None
         rank = RANKS.get(op) if self.chance(0.9) else None
         self.dtype, self.shape = values.get(self.first) or (draw_dtype(rng), draw_shape(rng, rank))
+        if op == "to_size" and not values and self.chance(0.8):
+            self.shape = [1] * rng.randrange(3)
         if self.shape and not values and (self.dtype in NARROW or self.chance(0.15)):
             self.shape[-1] = 256 if self.dtype.endswith("k") else rng.choice([32, 64])
         # All of a step's vectors have one length, which comes from the operand before them.
@@ -72,12 +79,18 @@ class Drawer:
 
     def fill(self, message):
         message.SetInParent()
+        if message.DESCRIPTOR.name == "Call":
+            message.program = "absent" if self.is_wild() else CALLEE["name"]
+            message.arguments["z" if self.is_wild() else "x"] = self.operand("x")
+            return
         oneofs = message.DESCRIPTOR.oneofs
         chosen = [self.rng.choice(list(oneof.fields)) for oneof in oneofs]
         for field in message.DESCRIPTOR.fields:
             if (field.containing_oneof and field not in chosen) or not self.is_given(field):
                 continue
-            if field.message_type and field.is_repeated:
+            if field.name.startswith("dynamic_"):
+                self.make_dynamic(message, field)
+            elif field.message_type and field.is_repeated:
                 for _ in range(self.rng.choice([1, 1, 2])):
                     self.fill(getattr(message, field.name).add())
             elif field.message_type:
@@ -87,8 +100,29 @@ class Drawer:
             else:
                 setattr(message, field.name, self.one(field))
 
+    def make_dynamic(self, message, field):
+        """Moves the numbers of a field into its `dynamic_` twin."""
+        twin = field.name.removeprefix("dynamic_")
+        numbers = getattr(message, twin)
+        if field.is_repeated:
+            for number in numbers:
+                size = {"name": self.size(number)} if self.chance(0.5) else {"value": number}
+                getattr(message, field.name).add(**size)
+        else:
+            setattr(message, field.name, self.size(int(numbers)))
+        if not self.is_wild():
+            message.ClearField(twin)
+
+    def size(self, number):
+        """The name of a tensor that holds the number, or now and then of any tensor."""
+        if self.chance(self.wildness / 2):
+            return self.operand("size")
+        name = f"size{len(self.request.steps)}"
+        self.request.steps.append(step("create", name, dtype="i64", int_fill=number))
+        return name
+
     def is_given(self, field):
-        if field.name in OPTIONAL:
+        if field.name in OPTIONAL or field.name.startswith("dynamic_"):
             return self.chance(0.2)
         is_choice = field.containing_oneof and len(field.containing_oneof.fields) > 1
         if field.type in (Field.TYPE_STRING, Field.TYPE_ENUM) or is_choice:

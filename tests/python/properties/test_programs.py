@@ -2,14 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 from properties.outcomes import attempt
-from properties.steps import OPS, add_step
+from properties.steps import CALLEE, OPS, add_step
 from tenside.v1 import service_pb2
 from wire import dtype_name
 
 RUNS_OF_EACH_OP = 16
-MOST_ATTEMPTS = 3000
+MAX_ATTEMPTS = 3000
 CHAINS, CHAIN_ATTEMPTS = 60, 25
 
 
@@ -19,6 +20,7 @@ def session(start, seed):
     instruction_set = ["avx512", "avx2", "portable"][seed % 3]
     flags = ["--memory-limit=64MiB", "--max-run-time=30ms", "--threads=8"]
     with start(*flags, f"--max-instruction-set={instruction_set}").session() as opened:
+        opened.call("RegisterProgram", **CALLEE)
         yield opened
 
 
@@ -37,7 +39,7 @@ def test_each_op_runs_or_refuses_whatever_it_is_given(session, seed):
     attempts = 0
     for op in OPS:
         rng, runs = random.Random(f"{seed} {op}"), 0
-        for _ in range(MOST_ATTEMPTS):
+        for _ in range(MAX_ATTEMPTS):
             request = service_pb2.RunRequest()
             outputs = add_step(rng, request, op)
             runs += run(session, rng, request, outputs) is not None
@@ -48,8 +50,25 @@ def test_each_op_runs_or_refuses_whatever_it_is_given(session, seed):
     assert len(OPS) * RUNS_OF_EACH_OP > attempts / 6
 
 
-def test_steps_on_the_results_of_others_run_or_are_refused(session, seed):
-    accepted = 0
+def compare_with_passes(session, program, name):
+    """Whether a value could be fetched both as written and from a stored program, which agree."""
+    fields = dict(inputs=program.inputs, fetch=[name], as_values=True)
+    as_written = service_pb2.RunRequest(steps=program.steps, time_steps=True, **fields)
+    if not (want := attempt(session, "Run", as_written)):
+        return False
+    session.call(
+        "RegisterProgram", name="p", parameters=program.inputs, steps=program.steps, results=[name]
+    )
+    if not (got := attempt(session, "Run", service_pb2.RunRequest(program="p", **fields))):
+        return False
+    want, got = want.outputs[name], got.outputs[name]
+    assert (got.dtype, got.shape, got.int_values) == (want.dtype, want.shape, want.int_values)
+    np.testing.assert_array_equal(got.values, want.values, err_msg=str(program))
+    return True
+
+
+def test_steps_on_the_results_of_others_are_refused_or_give_the_same_when_stored(session, seed):
+    accepted = compared = 0
     for chain in range(CHAINS):
         rng, program, values = random.Random(f"{seed} {chain}"), service_pb2.RunRequest(), {}
         for _ in range(CHAIN_ATTEMPTS):
@@ -60,4 +79,6 @@ def test_steps_on_the_results_of_others_run_or_are_refused(session, seed):
                 program, accepted = longer, accepted + 1
                 for name in outputs:
                     values[name] = dtype_name(handles[name].dtype), list(handles[name].shape)
+        compared += sum(compare_with_passes(session, program, name) for name in list(values)[-4:])
     assert accepted > CHAINS * CHAIN_ATTEMPTS / 4
+    assert compared > CHAINS * 2

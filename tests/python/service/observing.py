@@ -25,7 +25,7 @@ def eventually(condition):
 
 
 def names(caller, prefix=""):
-    """The version of every name in sight."""
+    """The version of every visible name."""
     page = caller.call("List", prefix=prefix)
     assert not page.next_page_token
     return {handle.name: handle.version for handle in [*page.tensors, *page.programs]}

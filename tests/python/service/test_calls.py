@@ -33,7 +33,7 @@ def test_each_run_calls_the_callee_and_reads_its_tensors_as_they_are_then(sessio
     store(session, "inner", step("negative", "y", input="x"))
     assert answer(session, "outer") == [0, 0]
     session.upload("inner", X)
-    with refused("WRONG_KIND", "FAILED_PRECONDITION", naming='"inner" is a tensor'):
+    with refused("WRONG_KIND", naming='"inner" is a tensor'):
         answer(session, "outer")
 
 

@@ -130,7 +130,8 @@ def test_a_stored_programs_integers_count_as_they_are_held(limited):
             session.run(program=f"p{nth}", keep={"y": "y"})
 
         store_and_run(0)
-        assert session_bytes(session) >= 3 * 8 * MIB
+        # The program's one copy of the integers, their wire form, and the result.
+        assert session_bytes(session) >= (8 + 1 + 8) * MIB
         assert until_full(store_and_run) >= 8
 
 

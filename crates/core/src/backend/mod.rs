@@ -18,7 +18,7 @@ use crate::tensor::{Device, Storage};
 
 /// What is known about a device without opening it.
 #[derive(Clone, Default)]
-pub struct Listing {
+pub struct DeviceInfo {
     pub device: Device,
     /// A GPU's product name, and any reason why it cannot be used.
     pub description: String,

@@ -67,8 +67,8 @@ impl Shortage<'_> {
                 "{wanted} bytes wanted, but the server uses {used} of the {limit} allowed, counting messages in flight and the heap's overhead"
             ),
         };
-        let relief = self.temporary.checked_sub(self.missing(wanted));
-        Error { relief, ..error }
+        let retry_margin = self.temporary.checked_sub(self.missing(wanted));
+        Error { retry_margin, ..error }
             .with_figure("wanted_bytes", wanted)
             .with_figure("used_bytes", used)
             .with_figure("allowed_bytes", limit)
@@ -165,7 +165,7 @@ impl Budget {
     }
 
     /// The same owner's budget on a device, given the server's budget there.
-    pub fn on(self: &Arc<Self>, device_budget: &Arc<Self>) -> Arc<Self> {
+    pub fn on_device(self: &Arc<Self>, device_budget: &Arc<Self>) -> Arc<Self> {
         let is_on_device = |budget: &Arc<Self>| {
             budget
                 .parent()
@@ -243,7 +243,7 @@ impl Budget {
             }
             // Some of what was evicted is freed only as its call ends, which a retry will see.
             self.take(bytes).map_err(|shortage| Error {
-                relief: Some(u64::MAX),
+                retry_margin: Some(u64::MAX),
                 ..shortage.into_error(bytes)
             })?;
         }
@@ -437,8 +437,8 @@ mod tests {
     fn a_session_has_one_budget_on_a_gpu_within_both_limits() {
         let session = Budget::server(100).child("session", [100, 70]);
         let gpu = Budget::device("cuda:0", 50);
-        let on_gpu = session.on(&gpu);
-        assert!(Arc::ptr_eq(&on_gpu, &session.on(&gpu)));
+        let on_gpu = session.on_device(&gpu);
+        assert!(Arc::ptr_eq(&on_gpu, &session.on_device(&gpu)));
         assert_eq!(on_gpu.limit(), 50);
         let _held = on_gpu.reserve(40).unwrap();
         assert_eq!([session.used(), gpu.used()], [0, 40]);

@@ -13,7 +13,7 @@ mod staged_stream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tenside_core::backend::{Backend, Compiled, Listing, Queue};
+use tenside_core::backend::{Backend, Compiled, DeviceInfo, Queue};
 use tenside_core::error::Result;
 use tenside_core::kernel::Kernel;
 use tenside_core::memory::Budget;
@@ -44,12 +44,12 @@ struct Cuda {
     idle_streams: Mutex<Vec<StagedStream>>,
 }
 
-pub fn list() -> impl Iterator<Item = Listing> {
+pub fn list() -> impl Iterator<Item = DeviceInfo> {
     let names = context::names().unwrap_or_default();
-    (0..).zip(names).map(|(ordinal, description)| Listing {
+    (0..).zip(names).map(|(ordinal, description)| DeviceInfo {
         device: Device::Cuda(ordinal),
         description,
-        ..Listing::default()
+        ..DeviceInfo::default()
     })
 }
 

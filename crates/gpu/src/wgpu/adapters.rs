@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use futures_util::FutureExt;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
-use tenside_core::backend::Listing;
+use tenside_core::backend::DeviceInfo;
 use tenside_core::error::{Result, bail, error};
 use tenside_core::tensor::Device;
 use wgpu::{Adapter, Backends, DeviceType};
@@ -38,7 +38,7 @@ fn all() -> Vec<Adapter> {
     adapters
 }
 
-fn describe(ordinal: u16, adapter: &Adapter) -> Listing {
+fn describe(ordinal: u16, adapter: &Adapter) -> DeviceInfo {
     let info = adapter.get_info();
     let lack = limits::missing_capability(adapter);
     let is_software = info.device_type == DeviceType::Cpu;
@@ -49,7 +49,7 @@ fn describe(ordinal: u16, adapter: &Adapter) -> Listing {
     if let Some(lack) = &lack {
         description += &format!(", which lacks {lack}");
     }
-    Listing {
+    DeviceInfo {
         device: Device::Wgpu(ordinal),
         description,
         is_unusable: lack.is_some(),
@@ -60,8 +60,8 @@ fn describe(ordinal: u16, adapter: &Adapter) -> Listing {
 
 /// Lists the adapters. The drivers are unloaded afterwards, since some are large. An empty list is
 /// not cached, since a driver's failure to load may be temporary.
-pub fn list() -> Vec<Listing> {
-    static LISTINGS: OnceLock<Vec<Listing>> = OnceLock::new();
+pub fn list() -> Vec<DeviceInfo> {
+    static LISTINGS: OnceLock<Vec<DeviceInfo>> = OnceLock::new();
     if let Some(listings) = LISTINGS.get() {
         return listings.clone();
     }

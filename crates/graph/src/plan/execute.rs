@@ -64,7 +64,7 @@ impl Plan {
             let server = device.backend.budget();
             let by_caller = device.peak.by_caller;
             Ok(Shares {
-                caller: caller.on(server).reserve_pooled(by_caller)?,
+                caller: caller.on_device(server).reserve_pooled(by_caller)?,
                 server: (server.reserve_pooled(device.server_bytes))
                     .map_err(|error| error.while_holding(by_caller))?,
             })

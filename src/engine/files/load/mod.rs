@@ -198,7 +198,7 @@ impl Call {
             .map(|each| reader.bytes_to_keep(each))
             .fold(0, u64::saturating_add);
         let name = chosen.first().map_or("", |each| &each.name);
-        let budget = self.scope.budget_for(name).on(reader.backend.budget());
+        let budget = self.scope.budget_for(name).on_device(reader.backend.budget());
         budget.reserve(size).map(drop)
     }
 
@@ -212,8 +212,8 @@ impl Call {
         let sizes = chosen.iter().map(|each| each.entry.size_bytes() as u64);
         origin.expect_bytes(sizes.fold(0, u64::saturating_add));
         let all = chosen.clone();
-        let announce = move |_: &Cancel| all.iter().try_for_each(|each| each.entry.announce());
-        origin.run(self, announce).await?;
+        let prefetch = move |_: &Cancel| all.iter().try_for_each(|each| each.entry.prefetch());
+        origin.run(self, prefetch).await?;
 
         let reader = Arc::new(reader);
         let mut tensors = Vec::with_capacity(chosen.len());

@@ -81,7 +81,7 @@ impl<O: Origin> Reader<O> {
     fn place_to_map<'a>(&self, entry: &'a Entry) -> Option<(&'a File, u64)> {
         let may_map = self.origin.may_be_mapped() && self.backend.device() == Device::Cpu;
         let alignment = entry.dtype.alignment() as u64;
-        entry.verbatim().filter(|(_, start)| {
+        entry.local_range().filter(|(_, start)| {
             may_map && entry.size_bytes() > 0 && start.is_multiple_of(alignment)
         })
     }
@@ -117,7 +117,7 @@ impl<O: Origin> Reader<O> {
         let engine = &self.call.engine;
         let reservation = budget.reserve(entry.size_bytes() as u64)?;
         let mut buffer = engine.pool.allocate(entry.size_bytes())?;
-        if entry.verbatim().is_some() {
+        if entry.local_range().is_some() {
             let threads = engine.scheduler.threads();
             entry.read_into(buffer.bytes_mut(), threads, || cancel.check())?;
         } else {
@@ -131,7 +131,7 @@ impl<O: Origin> Reader<O> {
     /// Reads a piece at a time, so that the host needs no memory for the whole tensor.
     fn read_to_gpu(&self, entry: &Entry, budget: &Arc<Budget>, cancel: &Cancel) -> Result<Storage> {
         let size = entry.size_bytes();
-        let reservation = budget.on(self.backend.budget()).reserve(size as u64)?;
+        let reservation = budget.on_device(self.backend.budget()).reserve(size as u64)?;
         let server = &self.call.engine.arena.budget;
         let _stage_room = server.reserve(size.min(PIECE_BYTES) as u64)?;
         let mut stage = vec![0; size.min(PIECE_BYTES)];
