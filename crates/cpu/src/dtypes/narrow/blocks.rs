@@ -1,0 +1,336 @@
+//! Reads GGUF's blocks.
+//!
+//! Every type comes to the same thing: a code for each element, and a scale and perhaps an offset
+//! for each group of 16 or 32. A value is `scale * (code - zero) + offset`.
+
+use bytemuck::{Pod, Zeroable};
+use pulp::Simd;
+use tenside_core::tensor::DType;
+
+use super::bit_planes::Plane;
+use super::small_floats::HALF;
+use crate::simd::isa::{Isa, vectorized};
+
+/// How a type's codes become values.
+#[derive(Clone, Copy)]
+pub(crate) struct Scheme {
+    pub(crate) group: usize,
+    /// How many codes there are.
+    pub(crate) levels: u16,
+    /// Whether groups have offsets. If not, the middle code is zero.
+    pub(crate) has_offsets: bool,
+}
+
+impl Scheme {
+    pub(crate) const fn of(dtype: DType) -> Self {
+        let (group, levels, has_offsets) = match dtype {
+            DType::Q4_0 => (32, 16, false),
+            DType::Q5_0 => (32, 32, false),
+            DType::Q4_1 | DType::Q4K => (32, 16, true),
+            DType::Q5_1 | DType::Q5K => (32, 32, true),
+            DType::Q2K => (16, 4, true),
+            DType::Q3K => (16, 8, false),
+            DType::Q6K => (16, 64, false),
+            _ => (32, 256, false),
+        };
+        Self {
+            group,
+            levels,
+            has_offsets,
+        }
+    }
+
+    pub(crate) const fn zero(self) -> f32 {
+        if self.has_offsets {
+            0.0
+        } else {
+            (self.levels / 2) as f32
+        }
+    }
+}
+
+/// Runs `$body` with `$constant` as a constant that equals `$dtype`, so that it is compiled for
+/// each block type, and for any others that are named.
+macro_rules! with_block_type {
+    ($dtype:expr, $($other:ident,)* |$constant:ident| $body:expr) => {
+        with_block_type!(@ $dtype, $constant, $body,
+            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q8_1 Q2K Q3K Q4K Q5K Q6K Q8K $($other)*)
+    };
+    (@ $dtype:expr, $constant:ident, $body:expr, $($variant:ident)+) => {
+        match $dtype {
+            $(DType::$variant => {
+                const $constant: DType = DType::$variant;
+                $body
+            })+
+            other => unreachable!("{other} has no blocks"),
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use with_block_type;
+
+/// Where a type keeps its codes' low bits, and any others.
+#[inline(always)]
+const fn planes(dtype: DType) -> (Plane, Option<Plane>) {
+    match dtype {
+        DType::Q4_0 => (Plane::new(2, 4, 16), None),
+        DType::Q4_1 => (Plane::new(4, 4, 16), None),
+        DType::Q5_0 => (Plane::new(6, 4, 16), Some(Plane::new(2, 1, 1))),
+        DType::Q5_1 => (Plane::new(8, 4, 16), Some(Plane::new(4, 1, 1))),
+        DType::Q8_0 => (Plane::new(2, 8, 32), None),
+        DType::Q8_1 | DType::Q8K => (Plane::new(4, 8, 32), None),
+        DType::Q2K => (Plane::new(16, 2, 32), None),
+        DType::Q3K => (Plane::new(32, 2, 32), Some(Plane::new(0, 1, 32))),
+        DType::Q4K => (Plane::new(16, 4, 32), None),
+        DType::Q5K => (Plane::new(48, 4, 32), Some(Plane::new(16, 1, 32))),
+        DType::Q6K => (Plane::new(0, 4, 64), Some(Plane::new(128, 2, 32))),
+        _ => (Plane::new(0, 8, 32), None),
+    }
+}
+
+/// The `nth` 32 codes of some blocks, or of i8. Those of eight bits are signed, as they are stored.
+#[inline(always)]
+pub(crate) fn codes<S: Simd>(_: S, dtype: DType, bytes: &[u8], nth: usize) -> [u8; 32] {
+    let (block, first) = match dtype.block_len() {
+        256 => (bytes, 32 * nth),
+        _ => (&bytes[dtype.bytes_for(32 * nth)..], 0),
+    };
+    let (low, high) = planes(dtype);
+    #[cfg(target_arch = "x86_64")]
+    if !S::IS_SCALAR {
+        // SAFETY: each set of x86's vector instructions that is used has AVX2.
+        return bytemuck::cast(unsafe {
+            let codes = low.read_avx2(block, first, 0);
+            match high {
+                Some(high) => std::arch::x86_64::_mm256_or_si256(
+                    codes,
+                    high.read_avx2(block, first, low.bits()),
+                ),
+                None => codes,
+            }
+        });
+    }
+    let mut codes = low.read(block, first);
+    if let Some(high) = high {
+        for (code, bits) in codes.iter_mut().zip(high.read::<32>(block, first)) {
+            *code |= bits << low.bits();
+        }
+    }
+    codes
+}
+
+/// Runs `$body` for each `$nth` that [`codes`] has in `$bytes`, with that as a constant.
+macro_rules! for_thirty_twos {
+    ($dtype:expr, $bytes:expr, |$nth:ident| $body:expr) => {
+        for_thirty_twos!(@ $dtype, $bytes, $nth, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@ $dtype:expr, $bytes:expr, $nth:ident, $body:expr, $($each:literal)+) => {$({
+        let $nth: usize = $each;
+        if $bytes.len() >= $dtype.bytes_for(32 * ($nth + 1)) {
+            $body
+        }
+    })+};
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use for_thirty_twos;
+
+/// The steps of a K type's block, as whole multiples of one scale and one negated offset.
+pub(crate) struct Multiples {
+    pub(crate) scale: f32,
+    pub(crate) offset: f32,
+    pub(crate) scales: [i8; 16],
+    pub(crate) offsets: [i8; 16],
+}
+
+impl Multiples {
+    #[inline(always)]
+    pub(crate) const fn are_in(dtype: DType) -> bool {
+        dtype.block_len() == 256 && Scheme::of(dtype).levels < 256
+    }
+
+    /// `halves` converts from f16.
+    #[inline(always)]
+    pub(crate) fn read(dtype: DType, block: &[u8], halves: impl Fn([u16; 8]) -> [f32; 8]) -> Self {
+        let (mut scales, mut offsets) = ([0u8; 16], [0u8; 16]);
+        let [first, second] = match dtype {
+            DType::Q2K => {
+                for (nth, &both) in block[..16].iter().enumerate() {
+                    (scales[nth], offsets[nth]) = (both & 15, both >> 4);
+                }
+                [80, 82]
+            }
+            DType::Q3K => {
+                let low = Plane::new(96, 4, 8).read::<16>(block, 0);
+                let high = Plane::new(104, 2, 4).read::<16>(block, 0);
+                for nth in 0..16 {
+                    scales[nth] = (low[nth] | high[nth] << 4).wrapping_sub(32);
+                }
+                [108; 2]
+            }
+            DType::Q6K => {
+                scales.copy_from_slice(&block[192..208]);
+                [208; 2]
+            }
+            _ => {
+                let both = six_bit_steps(&block[4..16]);
+                scales[..8].copy_from_slice(&both[0]);
+                offsets[..8].copy_from_slice(&both[1]);
+                [0, 2]
+            }
+        };
+        let half = |at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
+        let [scale, offset, ..] = halves([half(first), half(second), 0, 0, 0, 0, 0, 0]);
+        Self {
+            scale,
+            offset,
+            scales: bytemuck::cast(scales),
+            offsets: bytemuck::cast(offsets),
+        }
+    }
+}
+
+/// The scale and the offset of each group among up to 256 elements.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Steps {
+    pub(crate) scales: [f32; 16],
+    pub(crate) offsets: [f32; 16],
+}
+
+impl Steps {
+    /// Takes whole blocks, or i8. `halves` converts from f16.
+    #[inline(always)]
+    pub(crate) fn read(dtype: DType, bytes: &[u8], halves: impl Fn([u16; 8]) -> [f32; 8]) -> Self {
+        let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        let mut steps = Self::zeroed();
+        match dtype {
+            _ if Multiples::are_in(dtype) => {
+                let whole = Multiples::read(dtype, bytes, halves);
+                for nth in 0..256 / Scheme::of(dtype).group {
+                    steps.scales[nth] = whole.scale * f32::from(whole.scales[nth]);
+                    if Scheme::of(dtype).has_offsets {
+                        steps.offsets[nth] = -(whole.offset * f32::from(whole.offsets[nth]));
+                    }
+                }
+            }
+            DType::Q8K => steps.scales = [bytemuck::pod_read_unaligned(&bytes[..4]); 16],
+            DType::I8 => steps.scales = [1.0; 16],
+            _ => {
+                // They are gathered first, so that they convert side by side.
+                let (mut scales, mut offsets) = ([0; 8], [0; 8]);
+                for_thirty_twos!(dtype, bytes, |nth| {
+                    scales[nth] = half(nth * dtype.block_bytes());
+                    offsets[nth] = half(nth * dtype.block_bytes() + 2);
+                });
+                steps.scales[..8].copy_from_slice(&halves(scales));
+                if Scheme::of(dtype).has_offsets {
+                    steps.offsets[..8].copy_from_slice(&halves(offsets));
+                }
+            }
+        }
+        steps
+    }
+}
+
+/// Up to 256 elements, unpacked.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Codes {
+    pub(crate) codes: [[u8; 32]; 8],
+    pub(crate) steps: Steps,
+}
+
+impl Codes {
+    /// Takes what [`Steps::read`] takes, with i8 in whole 32s.
+    #[inline(always)]
+    pub(crate) fn unpack(
+        &mut self,
+        simd: impl Simd,
+        dtype: DType,
+        bytes: &[u8],
+        halves: impl Fn([u16; 8]) -> [f32; 8],
+    ) {
+        let sign = if Scheme::of(dtype).levels == 256 {
+            0x80
+        } else {
+            0
+        };
+        self.steps = Steps::read(dtype, bytes, halves);
+        for_thirty_twos!(dtype, bytes, |nth| {
+            let mut codes = codes(simd, dtype, bytes, nth);
+            for code in &mut codes {
+                *code ^= sign;
+            }
+            self.codes[nth] = codes;
+        });
+    }
+}
+
+/// Eight scales and eight offsets. The first four of each have a byte each; the last four have
+/// their low bits in the final bytes and their high bits atop the first four.
+#[inline(always)]
+fn six_bit_steps(bytes: &[u8]) -> [[u8; 8]; 2] {
+    let [scales, offsets, low]: [u32; 3] = bytemuck::pod_read_unaligned(bytes);
+    let spread = |first: u32, low: u32| {
+        bytemuck::cast([
+            first & 0x3F3F_3F3F,
+            (low & 0x0F0F_0F0F) | ((first >> 2) & 0x3030_3030),
+        ])
+    };
+    [spread(scales, low), spread(offsets, low >> 4)]
+}
+
+/// Shows the optimiser that a block of 256 is all there.
+#[inline(always)]
+pub(crate) fn whole(dtype: DType, bytes: &[u8]) -> &[u8] {
+    match dtype.block_len() {
+        256 => &bytes[..dtype.block_bytes()],
+        _ => bytes,
+    }
+}
+
+#[inline(always)]
+fn halves(bits: [u16; 8]) -> [f32; 8] {
+    let mut values = [0.0; 8];
+    for (value, bits) in values.iter_mut().zip(bits) {
+        *value = HALF.decode(bits.into());
+    }
+    values
+}
+
+pub(super) fn decode(isa: Isa, dtype: DType, bytes: &[u8], out: &mut [f32]) {
+    with_block_type!(dtype, |DTYPE| vectorized!(isa, |simd| {
+        const SCHEME: Scheme = Scheme::of(DTYPE);
+        let mut unpacked = Codes::zeroed();
+        for (bytes, out) in bytes.chunks(DTYPE.bytes_for(256)).zip(out.chunks_mut(256)) {
+            unpacked.unpack(simd, DTYPE, whole(DTYPE, bytes), halves);
+            // Kept in memory, the codes widen straight from there.
+            let Codes { codes, steps } = std::hint::black_box(&unpacked);
+            let Steps { scales, offsets } = steps;
+            let groups = codes
+                .as_flattened()
+                .as_chunks::<{ SCHEME.group }>()
+                .0
+                .iter();
+            for (nth, (codes, out)) in groups
+                .zip(out.as_chunks_mut::<{ SCHEME.group }>().0)
+                .enumerate()
+            {
+                let mut values = [0.0; SCHEME.group];
+                for place in 0..SCHEME.group {
+                    let value = scales[nth] * (f32::from(codes[place]) - SCHEME.zero());
+                    values[place] = if SCHEME.has_offsets {
+                        value + offsets[nth]
+                    } else {
+                        value
+                    };
+                }
+                *out = values;
+                // Stops the optimiser from vectorising across groups instead of within them.
+                std::hint::black_box(());
+            }
+        }
+    }));
+}

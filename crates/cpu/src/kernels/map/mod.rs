@@ -1,0 +1,161 @@
+//! Evaluates an expression a chunk at a time, with a register of that many elements for each node.
+
+mod functions;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tenside_core::error::Result;
+use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
+
+pub(super) use self::functions::Functions;
+use crate::Cpu;
+use crate::operands::flat::{Reader, Writer};
+use crate::runtime::context::Context;
+use crate::runtime::tiling::{CHUNK, TILE, piece, pieces};
+use crate::simd::isa::{Isa, vectorized};
+use crate::simd::number::with_number;
+
+pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
+    let count = map.output.count();
+    let registers = map
+        .compute
+        .dtype()
+        .bytes_for(map.expr.len() * count.min(CHUNK));
+    cpu.workers(count.div_ceil(TILE)) * registers
+}
+
+pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
+    with_number!(map.compute, |T| run_in::<T>(cx, map))
+}
+
+fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
+    let (evaluator, output) = (Evaluator::new(cx, map, None), cx.writer(&map.output));
+    let count = map.output.count();
+    let width = count.min(CHUNK);
+    let start = || {
+        let mut registers = cx.scratch::<T>(map.expr.len() * width)?;
+        evaluator.fill_constants(&mut registers, width);
+        Ok(registers)
+    };
+    cx.tiles_with(count.div_ceil(TILE), start, |registers, tile| {
+        for chunk in pieces(piece(count, TILE, tile), width) {
+            // SAFETY: chunks do not overlap.
+            unsafe { evaluator.store(chunk, &[], registers, width, &output) };
+        }
+        Ok(())
+    })
+}
+
+pub(super) struct Evaluator<'a> {
+    isa: Isa,
+    expr: &'a [Node],
+    /// `None` for those that are fed.
+    inputs: SmallVec<[Option<Reader<'a>>; 3]>,
+}
+
+impl<'a> Evaluator<'a> {
+    /// The elements of the slot `fed` come with each chunk.
+    pub(super) fn new(cx: &Context<'a>, map: &'a Map, fed: Option<Slot>) -> Self {
+        let inputs = map.inputs.iter();
+        let inputs = inputs.map(|x| (Some(x.slot) != fed).then(|| cx.reader(x)));
+        Self {
+            isa: cx.isa(),
+            expr: &map.expr,
+            inputs: inputs.collect(),
+        }
+    }
+
+    /// There is a register of `width` elements for each node.
+    pub(super) fn fill_constants<T: Functions>(&self, registers: &mut [T], width: usize) {
+        for (node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
+            match *node {
+                Node::Constant(Scalar::Float(value)) => register.fill(T::from_f64(value)),
+                Node::Constant(Scalar::Int(value)) => register.fill(match i64::try_from(value) {
+                    Ok(value) => T::from_i64(value),
+                    Err(_) => T::from_u64(value as u64),
+                }),
+                _ => {}
+            }
+        }
+    }
+
+    /// Evaluates a chunk of the output, which the caller has to itself.
+    pub(super) unsafe fn store<T: Functions>(
+        &self,
+        chunk: Range<usize>,
+        fed: &[T],
+        registers: &mut [T],
+        width: usize,
+        output: &Writer<'_>,
+    ) {
+        let is_computed = !matches!(self.expr.last(), Some(Node::Input(_) | Node::Constant(_)));
+        let first = chunk.start;
+        // SAFETY: as the caller promises.
+        unsafe {
+            if is_computed && output.is_direct::<T>(first, chunk.len()) {
+                self.evaluate(chunk, fed, registers, width, Some(output));
+            } else {
+                output.store(first, self.evaluate(chunk, fed, registers, width, None));
+            }
+        }
+    }
+
+    /// With an output, whose chunk the caller has to itself, the last node's register is that chunk.
+    pub(super) unsafe fn evaluate<'r, T: Functions>(
+        &'r self,
+        chunk: Range<usize>,
+        fed: &'r [T],
+        registers: &'r mut [T],
+        width: usize,
+        output: Option<&Writer<'r>>,
+    ) -> &'r [T] {
+        let (mut values, last) = (
+            SmallVec::<[&[T]; MAX_FUSED_NODES]>::new(),
+            self.expr.len() - 1,
+        );
+        for (&node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
+            let output = output.filter(|_| values.len() == last);
+            // SAFETY: an input that shares the output's buffer has been copied to its register,
+            // since a reader never lends such a one.
+            let direct = output.and_then(|to| unsafe { to.direct(chunk.start, chunk.len()) });
+            let register = direct.unwrap_or(&mut register[..chunk.len()]);
+            values.push(match node {
+                Node::Input(nth) => {
+                    let input = self.inputs[nth].as_ref();
+                    input.map_or(fed, |input| input.read(chunk.start, register))
+                }
+                _ => compute(self.isa, node, chunk.start, &values, register),
+            });
+        }
+        values[last]
+    }
+}
+
+fn compute<'r, T: Functions>(
+    isa: Isa,
+    node: Node,
+    first: usize,
+    values: &[&[T]],
+    out: &'r mut [T],
+) -> &'r [T] {
+    match node {
+        Node::Input(_) | Node::Constant(_) => {}
+        Node::Position => vectorized!(isa, |_| {
+            for (out, position) in out.iter_mut().zip(first..) {
+                *out = T::from_i64(position as i64);
+            }
+        }),
+        Node::Unary(function, x) => T::unary(isa, function, values[x], out),
+        Node::Binary(function, a, b) => T::binary(isa, function, values[a], values[b], out),
+        Node::Select(condition, a, b) => vectorized!(isa, |_| {
+            let choices = values[condition]
+                .iter()
+                .zip(values[a].iter().zip(values[b]));
+            for (out, (&condition, (&a, &b))) in out.iter_mut().zip(choices) {
+                *out = if condition != T::ZERO { a } else { b };
+            }
+        }),
+    }
+    out
+}

@@ -1,0 +1,91 @@
+//! Dot products of a few f32 rows with f16 or bf16 weights, which widen on their way to registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use pulp::x86::{V3, V4};
+use tenside_core::tensor::DType;
+
+use super::matrix::Rows;
+use super::micro::{self, Sums};
+use crate::simd::isa::Isa;
+
+#[derive(Clone, Copy)]
+pub(super) struct Halves {
+    isa: Isa,
+    is_bf16: bool,
+}
+
+impl Halves {
+    /// `None` unless the CPU and the weights' dtype suit.
+    pub(super) fn new(isa: Isa, dtype: DType) -> Option<Self> {
+        let is_bf16 = dtype == DType::Bf16;
+        (isa.avx2().is_some() && (is_bf16 || dtype == DType::F16)).then_some(Self { isa, is_bf16 })
+    }
+
+    /// As [`micro::Micro::dots`].
+    pub(super) fn dots(
+        self,
+        few: Rows<'_, f32>,
+        many: Rows<'_, u16>,
+        depth: usize,
+        sums: Sums<'_, f32>,
+    ) {
+        // SAFETY: the tokens prove the instructions, which are used only with F16C.
+        unsafe {
+            match self.isa {
+                Isa::Avx512(simd) => sixteens(simd, self.is_bf16, few, many, depth, sums),
+                Isa::Avx2(simd) => eights(simd, self.is_bf16, few, many, depth, sums),
+                Isa::Portable => unreachable!("`new` found AVX2"),
+            }
+        }
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512dq,avx512vl,avx512bw")]
+fn sixteens(
+    simd: V4,
+    is_bf16: bool,
+    few: Rows<'_, f32>,
+    many: Rows<'_, u16>,
+    depth: usize,
+    sums: Sums<'_, f32>,
+) {
+    if is_bf16 {
+        let widen = |bits| cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(bits)));
+        micro::dots(simd, few, many, widen, depth, sums);
+    } else {
+        micro::dots(
+            simd,
+            few,
+            many,
+            |bits| cast(_mm512_cvtph_ps(bits)),
+            depth,
+            sums,
+        );
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn eights(
+    simd: V3,
+    is_bf16: bool,
+    few: Rows<'_, f32>,
+    many: Rows<'_, u16>,
+    depth: usize,
+    sums: Sums<'_, f32>,
+) {
+    if is_bf16 {
+        let widen = |bits| cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits)));
+        micro::dots(simd, few, many, widen, depth, sums);
+    } else {
+        micro::dots(
+            simd,
+            few,
+            many,
+            |bits| cast(_mm256_cvtph_ps(bits)),
+            depth,
+            sums,
+        );
+    }
+}

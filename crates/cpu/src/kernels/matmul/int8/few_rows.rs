@@ -1,0 +1,223 @@
+//! A few rows, past which the weights stream once. Codes go from memory to registers, 32 at a time.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, cast_ref};
+use pulp::x86::V3;
+use tenside_core::error::Result;
+use tenside_core::tensor::DType;
+
+use super::{DEPTH, Rounded, halves, stored};
+use crate::Cpu;
+use crate::dtypes::narrow::blocks::{
+    self, Multiples, Scheme, Steps, for_thirty_twos, with_block_type,
+};
+use crate::kernels::matmul::blocked::Sizes;
+use crate::kernels::matmul::epilogue::Epilogue;
+use crate::kernels::matmul::matrix::{Rows, Stack};
+use crate::runtime::context::Context;
+use crate::runtime::tiling::piece;
+use crate::simd::isa::{Isa, prefetch_stream};
+
+const MOST_ROWS: usize = 4;
+/// A row is never interrupted.
+const MOST_DEPTH: usize = 1 << 20;
+
+/// Sets `sums[row * stride + line]` for each rounded row, and each of `lines` lines of weights.
+type Dots = unsafe fn(V3, &[Rounded], Rows<'_, u8>, [usize; 2], &mut [f32], usize);
+
+#[derive(Clone, Copy)]
+pub(super) struct FewRows {
+    simd: V3,
+    dtype: DType,
+    sizes: Sizes,
+}
+
+impl FewRows {
+    pub(super) fn new(isa: Isa, dtype: DType, sizes: Sizes) -> Option<Self> {
+        let suits =
+            sizes.rows <= MOST_ROWS && sizes.depth <= MOST_DEPTH && sizes.depth.is_multiple_of(32);
+        let simd = isa.avx2().filter(|_| suits)?;
+        Some(Self { simd, dtype, sizes })
+    }
+
+    /// How many lines of weights make a tile.
+    fn group(&self) -> usize {
+        ((1 << 20) / self.sizes.depth).min(self.sizes.columns)
+    }
+
+    fn tiles(&self) -> usize {
+        self.sizes.columns.div_ceil(self.group())
+    }
+
+    pub(super) fn scratch(&self, cpu: &Cpu) -> usize {
+        let rounded = self.sizes.depth.div_ceil(DEPTH) * size_of::<Rounded>();
+        let sums = cpu.workers(self.tiles()) * self.group() * size_of::<f32>();
+        self.sizes.rows * (rounded + sums)
+    }
+
+    pub(super) fn run(
+        &self,
+        cx: &Context<'_>,
+        a: &Stack<'_>,
+        weights: &Stack<'_>,
+        epilogue: &Epilogue<'_>,
+    ) -> Result<()> {
+        let (Self { simd, dtype, sizes }, group) = (*self, self.group());
+        let (dots, parts) = (dots_for(dtype), sizes.depth.div_ceil(DEPTH));
+        let mut rounded = cx.scratch::<Rounded>(sizes.rows * parts)?;
+        for batch in 0..sizes.batches {
+            cx.check()?;
+            let (a, weights) = (a.get(batch), weights.get(batch));
+            for (nth, part) in rounded.iter_mut().enumerate() {
+                let depth = piece(sizes.depth, DEPTH, nth % parts);
+                *part = Rounded::new(cx.isa(), &a, nth / parts, depth, Scheme::of(dtype).group);
+            }
+            let (rounded, start) = (&rounded[..], || cx.scratch::<f32>(sizes.rows * group));
+            cx.tiles_with(self.tiles(), start, |sums, tile| {
+                let lines = piece(sizes.columns, group, tile);
+                let stored = stored(&weights, lines.start, 0);
+                // SAFETY: `simd` proves AVX2, which is used only with F16C. Tiles do not overlap.
+                unsafe {
+                    dots(
+                        simd,
+                        rounded,
+                        stored,
+                        [lines.len(), sizes.depth],
+                        sums,
+                        group,
+                    );
+                    epilogue.finish(batch, 0..sizes.rows, lines, sums, group);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn dots_for(dtype: DType) -> Dots {
+    with_block_type!(dtype, I8, |DTYPE| {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn dots(
+            simd: V3,
+            rounded: &[Rounded],
+            weights: Rows<'_, u8>,
+            [lines, depth]: [usize; 2],
+            sums: &mut [f32],
+            stride: usize,
+        ) {
+            const PART: usize = DTYPE.bytes_for(DEPTH);
+            let (len, per_row) = (DTYPE.bytes_for(depth), depth.div_ceil(DEPTH));
+            for line in 0..lines {
+                let bytes = &weights.data[line * weights.stride..][..len];
+                let (parts, rest) = bytes.as_chunks::<PART>();
+                let (mut rows, mut place) = (rounded, line);
+                while let Some(row) = rows.split_off(..per_row) {
+                    let mut total = _mm256_setzero_ps();
+                    for (part, x) in parts.iter().zip(row) {
+                        total = add_part(simd, DTYPE, part, x, total);
+                    }
+                    if DTYPE.block_len() < DEPTH && !rest.is_empty() {
+                        total = add_part(simd, DTYPE, rest, &row[parts.len()], total);
+                    }
+                    sums[place] = pulp::Simd::reduce_sum_f32s(simd, cast(total));
+                    place += stride;
+                }
+            }
+        }
+        dots
+    })
+}
+
+/// `total` and the dot product of up to `DEPTH` weights with `x`, spread over the lanes.
+#[inline(always)]
+fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) -> __m256 {
+    prefetch_stream(bytes.as_ptr(), dtype.bytes_for(DEPTH));
+    if Multiples::are_in(dtype) {
+        return add_block(simd, dtype, bytes, x, total);
+    }
+    let (scheme, x_codes) = (Scheme::of(dtype), cast_ref::<_, [[i8; 32]; 8]>(&x.codes));
+    let is_signed = scheme.levels == 256;
+    // SAFETY: `simd` proves AVX2 and FMA, which are used only with F16C.
+    unsafe {
+        let steps = Steps::read(
+            dtype,
+            bytes,
+            #[inline(always)]
+            |bits| halves(bits),
+        );
+        let [[scales, _], [offsets, _], [x_sums, _]]: [[__m256; 2]; 3] =
+            cast([steps.scales, steps.offsets, x.sums]);
+        let mut sums = [_mm256_setzero_ps(); 2];
+        if !is_signed {
+            let offsets = match scheme.has_offsets {
+                true => offsets,
+                false => _mm256_mul_ps(scales, _mm256_set1_ps(-scheme.zero())),
+            };
+            sums[0] = _mm256_mul_ps(offsets, x_sums);
+        }
+        for_thirty_twos!(dtype, bytes, |nth| {
+            let (codes, x) = (
+                cast(blocks::codes(simd, dtype, bytes, nth)),
+                cast(x_codes[nth]),
+            );
+            // The first of each pair of factors must be unsigned.
+            let pairs = match is_signed {
+                true => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
+                false => _mm256_maddubs_epi16(codes, x),
+            };
+            let dots = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+            let scale = _mm256_permutevar8x32_ps(scales, _mm256_set1_epi32(nth as i32));
+            sums[nth % 2] = _mm256_fmadd_ps(dots, scale, sums[nth % 2]);
+        });
+        _mm256_fmadd_ps(_mm256_add_ps(sums[0], sums[1]), cast(x.scale), total)
+    }
+}
+
+/// As [`add_part`], for a block whose groups' products can be scaled and summed as integers.
+#[inline(always)]
+fn add_block(simd: V3, dtype: DType, block: &[u8], x: &Rounded, total: __m256) -> __m256 {
+    let (scheme, x_codes) = (Scheme::of(dtype), cast_ref::<_, [[i8; 32]; 8]>(&x.codes));
+    // SAFETY: `simd` proves AVX2 and FMA, which are used only with F16C.
+    unsafe {
+        let steps = Multiples::read(
+            dtype,
+            block,
+            #[inline(always)]
+            |bits| halves(bits),
+        );
+        let scales = for_each_half(simd, steps.scales, scheme.group);
+        let mut dots = _mm256_setzero_si256();
+        for_thirty_twos!(dtype, block, |nth| {
+            let codes = cast(blocks::codes(simd, dtype, block, nth));
+            let pairs = _mm256_maddubs_epi16(codes, cast(x_codes[nth]));
+            let place = _mm256_set1_epi16(0x0100 + 0x0202 * nth as i16);
+            let scale = _mm256_shuffle_epi8(scales, place);
+            dots = _mm256_add_epi32(dots, _mm256_madd_epi16(pairs, scale));
+        });
+        let (scale, x_sums) = (_mm256_set1_ps(steps.scale), cast(x.half_sums));
+        let sums = if scheme.has_offsets {
+            let offsets = for_each_half(simd, steps.offsets, scheme.group);
+            let offsets = _mm256_cvtepi32_ps(_mm256_madd_epi16(offsets, x_sums));
+            let offsets = _mm256_mul_ps(offsets, _mm256_set1_ps(steps.offset));
+            _mm256_fmsub_ps(_mm256_cvtepi32_ps(dots), scale, offsets)
+        } else {
+            let zeros = _mm256_mullo_epi16(scales, _mm256_set1_epi16(scheme.zero() as i16));
+            let dots = _mm256_sub_epi32(dots, _mm256_madd_epi16(zeros, x_sums));
+            _mm256_mul_ps(_mm256_cvtepi32_ps(dots), scale)
+        };
+        _mm256_fmadd_ps(sums, cast(x.scale), total)
+    }
+}
+
+/// The groups' steps as i16, in the order of [`Rounded::half_sums`].
+#[inline(always)]
+fn for_each_half(simd: V3, steps: [i8; 16], group: usize) -> __m256i {
+    let order: [u8; 16] = match group {
+        16 => [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15],
+        _ => [0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7],
+    };
+    let ordered = simd.ssse3._mm_shuffle_epi8(cast(steps), cast(order));
+    simd.avx2._mm256_cvtepi8_epi16(ordered)
+}

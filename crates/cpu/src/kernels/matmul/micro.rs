@@ -1,0 +1,531 @@
+//! The two innermost loops of every product, written once for any vector type.
+
+use bytemuck::{Pod, Zeroable, cast, cast_slice};
+use pulp::Simd;
+
+use super::matrix::Rows;
+use crate::simd::isa::{Isa, prefetch, vectorized};
+use crate::simd::number::Number;
+
+/// How many rows [`Micro::multiply`] keeps in registers.
+pub(super) const ROWS: usize = 6;
+
+/// Where a product goes: `rows` rows, `stride` apart.
+pub(crate) struct Sums<'a, T> {
+    pub(crate) data: &'a mut [T],
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) stride: usize,
+    /// Whether the product is added to what is there.
+    pub(crate) add: bool,
+    /// Where they will end up, which is fetched while they are worked out.
+    pub(crate) bound_for: Option<Destination>,
+}
+
+/// A corner of the output, whose rows are `stride` elements apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination {
+    pub(super) start: *mut u8,
+    pub(super) element_bytes: usize,
+    pub(super) stride: usize,
+    pub(super) route: Route,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Route {
+    /// [`Micro::multiply`] stores the sums there itself. Whoever says so has the rectangle to
+    /// itself, and it has whole vectors.
+    Direct,
+    Later,
+    /// Later, with rows as columns.
+    Transposed,
+}
+
+impl Destination {
+    /// The place of a sum.
+    #[inline(always)]
+    pub(super) fn skip(self, rows: usize, columns: usize) -> Self {
+        let elements = match self.route {
+            Route::Transposed => columns * self.stride + rows,
+            _ => rows * self.stride + columns,
+        };
+        Self {
+            start: self.start.wrapping_add(elements * self.element_bytes),
+            ..self
+        }
+    }
+
+    /// Called for each row and each `line`th column, it fetches the whole rectangle.
+    #[inline(always)]
+    fn prefetch(self, row: usize, column: usize, line: usize) {
+        let turn = match self.route {
+            Route::Transposed => row % line,
+            _ => 0,
+        };
+        prefetch(self.skip(row - turn, column + turn).start);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl<'a, T: Pod> Sums<'a, T> {
+    /// For generic code that has found `T` to be `U`.
+    pub(super) fn cast<U: Pod>(self) -> Sums<'a, U> {
+        let Self {
+            data,
+            rows,
+            columns,
+            stride,
+            add,
+            bound_for,
+        } = self;
+        Sums {
+            data: bytemuck::cast_slice_mut(data),
+            rows,
+            columns,
+            stride,
+            add,
+            bound_for,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Geometry {
+    pub(crate) lanes: usize,
+    /// The most columns in a panel.
+    pub(crate) panel: usize,
+    /// The most rows on the left of [`Micro::dots`].
+    pub(super) few: usize,
+}
+
+pub(crate) trait Micro<T>: Sync {
+    fn geometry(&self) -> Geometry;
+
+    /// `left @ panel`, for a dense panel of `depth` rows whose columns are whole vectors.
+    fn multiply(&self, left: Rows<'_, T>, panel: &[T], depth: usize, sums: Sums<'_, T>);
+
+    /// `few @ many.T`, both with a step of 1.
+    fn dots(&self, few: Rows<'_, T>, many: Rows<'_, T>, depth: usize, sums: Sums<'_, T>);
+}
+
+/// Arithmetic on vectors of `T`.
+pub(crate) trait Vectors<T>: Copy {
+    type Vector: Pod;
+    const REGISTERS: usize;
+    const LANES: usize = size_of::<Self::Vector>() / size_of::<T>();
+    const GEOMETRY: Geometry = Geometry {
+        lanes: Self::LANES,
+        panel: Self::LANES * Self::REGISTERS / 8,
+        few: Self::REGISTERS / 4,
+    };
+
+    fn splat(self, value: T) -> Self::Vector;
+    /// Fewer values than fill a vector, then zeros.
+    fn load_some(self, values: &[T]) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    fn total(self, vector: Self::Vector) -> T;
+}
+
+macro_rules! vectors {
+    ($number:ty, $vector:ident, $splat:ident, $load_some:ident, $add:ident,
+     |$simd:ident, $a:ident, $b:ident, $sum:ident| $mul_add:expr, $total:expr) => {
+        impl<S: Simd> Vectors<$number> for S {
+            type Vector = S::$vector;
+            const REGISTERS: usize = S::REGISTER_COUNT;
+
+            #[inline(always)]
+            fn splat(self, value: $number) -> Self::Vector {
+                self.$splat(cast(value))
+            }
+
+            #[inline(always)]
+            fn load_some(self, values: &[$number]) -> Self::Vector {
+                self.$load_some(cast_slice(values))
+            }
+
+            #[inline(always)]
+            fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                self.$add(a, b)
+            }
+
+            #[inline(always)]
+            fn mul_add(
+                self,
+                $a: Self::Vector,
+                $b: Self::Vector,
+                $sum: Self::Vector,
+            ) -> Self::Vector {
+                let $simd = self;
+                $mul_add
+            }
+
+            #[inline(always)]
+            fn total(self, $sum: Self::Vector) -> $number {
+                let $simd = self;
+                $total
+            }
+        }
+
+        impl Micro<$number> for Isa {
+            fn geometry(&self) -> Geometry {
+                vectorized!(*self, |simd| geometry::<$number, _>(simd))
+            }
+
+            fn multiply(
+                &self,
+                left: Rows<'_, $number>,
+                panel: &[$number],
+                depth: usize,
+                sums: Sums<'_, $number>,
+            ) {
+                vectorized!(*self, |simd| multiply(simd, left, panel, depth, sums));
+            }
+
+            fn dots(
+                &self,
+                few: Rows<'_, $number>,
+                many: Rows<'_, $number>,
+                depth: usize,
+                sums: Sums<'_, $number>,
+            ) {
+                vectorized!(*self, |simd| dots(
+                    simd,
+                    few,
+                    many,
+                    |same| same,
+                    depth,
+                    sums
+                ));
+            }
+        }
+    };
+}
+
+vectors!(
+    f32,
+    f32s,
+    splat_f32s,
+    partial_load_f32s,
+    add_f32s,
+    |simd, a, b, sum| simd.mul_add_e_f32s(a, b, sum),
+    simd.reduce_sum_f32s(sum)
+);
+vectors!(
+    f64,
+    f64s,
+    splat_f64s,
+    partial_load_f64s,
+    add_f64s,
+    |simd, a, b, sum| simd.mul_add_e_f64s(a, b, sum),
+    simd.reduce_sum_f64s(sum)
+);
+vectors!(
+    i32,
+    u32s,
+    splat_u32s,
+    partial_load_u32s,
+    add_u32s,
+    |simd, a, b, sum| simd.add_u32s(simd.mul_u32s(a, b), sum),
+    integer_total(simd, sum)
+);
+vectors!(
+    i64,
+    u64s,
+    splat_u64s,
+    partial_load_u64s,
+    add_u64s,
+    |simd, a, b, sum| simd.add_u64s(simd.mul_u64s(a, b), sum),
+    integer_total(simd, sum)
+);
+
+#[inline(always)]
+fn integer_total<T: Number>(_: impl Simd, vector: impl Pod) -> T {
+    cast_slice(&[vector]).iter().copied().fold(T::ZERO, T::plus)
+}
+
+fn geometry<T, V: Vectors<T>>(_: V) -> Geometry {
+    V::GEOMETRY
+}
+
+impl<T> Rows<'_, T> {
+    /// Where `N` rows start, `gap` apart from `first` on. Past the last of `rows`, that one is repeated.
+    #[inline(always)]
+    fn starts<const N: usize>(&self, first: usize, gap: usize, rows: usize) -> [*const T; N] {
+        let mut starts = [self.data.as_ptr(); N];
+        for (nth, start) in starts.iter_mut().enumerate() {
+            *start = start.wrapping_add((first + nth * gap).min(rows - 1) * self.stride);
+        }
+        starts
+    }
+
+    #[inline(always)]
+    fn assert_holds(&self, rows: usize, columns: usize) {
+        assert!(rows > 0);
+        assert!(
+            columns == 0 || (rows - 1) * self.stride + (columns - 1) * self.step < self.data.len()
+        );
+    }
+}
+
+#[inline(always)]
+pub(super) fn multiply<T: Number, V: Vectors<T>>(
+    simd: V,
+    left: Rows<'_, T>,
+    panel: &[T],
+    depth: usize,
+    mut sums: Sums<'_, T>,
+) {
+    left.assert_holds(sums.rows, depth);
+    assert!(panel.len() >= depth * sums.columns && sums.columns <= V::GEOMETRY.panel);
+    assert!((sums.rows - 1) * sums.stride + sums.columns <= sums.data.len());
+    for first in (0..sums.rows).step_by(ROWS) {
+        macro_rules! tile {
+            ($width:literal) => {
+                // SAFETY: the asserts above cover every row and column.
+                unsafe {
+                    match sums.rows - first {
+                        ..=2 => tile::<T, V, 2, $width>(simd, left, first, panel, depth, &mut sums),
+                        3 | 4 => {
+                            tile::<T, V, 4, $width>(simd, left, first, panel, depth, &mut sums)
+                        }
+                        _ => tile::<T, V, ROWS, $width>(simd, left, first, panel, depth, &mut sums),
+                    }
+                }
+            };
+        }
+        match sums.columns / V::LANES {
+            4 if V::REGISTERS > 16 => tile!(4),
+            3 if V::REGISTERS > 16 => tile!(3),
+            2 => tile!(2),
+            1 => tile!(1),
+            _ => unreachable!("a panel has whole vectors"),
+        }
+    }
+}
+
+/// `R` rows from `first` on, by `W` vectors. The operands hold what their sizes say.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
+    simd: V,
+    left: Rows<'_, T>,
+    first: usize,
+    panel: &[T],
+    depth: usize,
+    sums: &mut Sums<'_, T>,
+) {
+    let starts = left.starts::<R>(first, 1, sums.rows);
+    let (mut across, mut at) = (panel.as_ptr().cast::<[V::Vector; W]>(), 0usize);
+    let mut totals = [[V::Vector::zeroed(); W]; R];
+    macro_rules! step {
+        ($step:expr) => {{
+            // SAFETY: fewer than `depth` steps have been taken along the rows and down the panel.
+            unsafe {
+                let vectors = across.read_unaligned();
+                for row in 0..R {
+                    let value = simd.splat(starts[row].add(at).read());
+                    for column in 0..W {
+                        totals[row][column] =
+                            simd.mul_add(value, vectors[column], totals[row][column]);
+                    }
+                }
+                (across, at) = (across.add(1), at.wrapping_add($step));
+            }
+        }};
+    }
+    let line = 64 / size_of::<T>();
+    if sums.add {
+        for row in first..first + R {
+            for column in (0..W * V::LANES).step_by(line) {
+                prefetch(sums.data.as_ptr().wrapping_add(row * sums.stride + column));
+            }
+        }
+    }
+    if let Some(destination) = sums.bound_for {
+        for row in 0..R {
+            for column in (0..W * V::LANES).step_by(line) {
+                destination.prefetch(first + row, column, line);
+            }
+        }
+    }
+    // Rows longer than a page are streams, which the hardware fetches faster unprompted.
+    let prefetches = left.is_cold && depth * size_of::<T>() <= 4 << 10;
+    // The next rows are fetched two lines behind these. Rows that lie a power of two apart would
+    // otherwise push these out of their one set of the L1 cache.
+    let ahead = ROWS
+        .wrapping_mul(left.stride)
+        .wrapping_sub(128 / size_of::<T>());
+    // Unrolled with any other step, the loop runs out of registers for addresses.
+    let unrolled = if left.step == 1 { depth / 16 } else { 0 };
+    for _ in 0..unrolled {
+        if prefetches {
+            for start in starts {
+                prefetch(start.wrapping_add(at).wrapping_add(ahead));
+            }
+        }
+        for _ in 0..4 {
+            step!(1);
+            step!(1);
+            step!(1);
+            step!(1);
+        }
+    }
+    for _ in 16 * unrolled..depth {
+        step!(left.step);
+    }
+    let direct = sums.bound_for.filter(|to| to.route == Route::Direct);
+    for row in 0..R {
+        if first + row < sums.rows {
+            // SAFETY: this row is one of `sums` and of a direct destination, and has `W` vectors.
+            unsafe {
+                let own = sums.data.as_mut_ptr().add((first + row) * sums.stride);
+                let own = own.cast::<V::Vector>();
+                let to = direct.map_or(own, |to| to.skip(first + row, 0).start.cast());
+                for column in 0..W {
+                    let total = totals[row][column];
+                    to.add(column).write_unaligned(if sums.add {
+                        simd.add(own.add(column).read_unaligned(), total)
+                    } else {
+                        total
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// `len` elements, which must be there to read and fit, then zeros.
+#[inline(always)]
+unsafe fn padded<E, Whole: Pod>(start: *const E, len: usize) -> Whole {
+    let mut whole = Whole::zeroed();
+    // SAFETY: as the caller promises.
+    unsafe {
+        (&raw mut whole)
+            .cast::<u8>()
+            .copy_from_nonoverlapping(start.cast(), len * size_of::<E>())
+    };
+    whole
+}
+
+/// How many of the many rows [`Micro::dots`] takes at once.
+pub(super) fn dot_group(few: usize) -> usize {
+    if few <= 2 { 4 } else { 3 }
+}
+
+/// `widen` makes a vector of as many of the many rows' elements.
+#[inline(always)]
+pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
+    simd: V,
+    few: Rows<'_, T>,
+    many: Rows<'_, E>,
+    widen: impl Fn(Narrow) -> V::Vector + Copy,
+    depth: usize,
+    mut sums: Sums<'_, T>,
+) {
+    few.assert_holds(sums.rows, depth);
+    many.assert_holds(sums.columns, depth);
+    assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.few);
+    assert_eq!(size_of::<Narrow>(), V::LANES * size_of::<E>());
+    for first in 0..sums.columns.div_ceil(dot_group(sums.rows)) {
+        macro_rules! tile {
+            ($rows:literal, $columns:literal) => {
+                // SAFETY: the asserts above cover every row.
+                unsafe {
+                    dot_tile::<T, V, E, Narrow, $rows, $columns>(
+                        simd, few, many, widen, first, depth, &mut sums,
+                    )
+                }
+            };
+        }
+        match sums.rows {
+            1 => tile!(1, 4),
+            2 => tile!(2, 4),
+            5.. if V::REGISTERS > 16 => tile!(8, 3),
+            _ => tile!(4, 3),
+        }
+    }
+}
+
+/// `R` of the few rows against the many's row `first` in each of `C` equal parts. The parts are
+/// long streams, which the hardware fetches faster unprompted unless there is much to do between
+/// loads. Each row holds `depth` elements.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn dot_tile<
+    T: Number,
+    V: Vectors<T>,
+    E: Pod,
+    Narrow: Pod,
+    const R: usize,
+    const C: usize,
+>(
+    simd: V,
+    few: Rows<'_, T>,
+    many: Rows<'_, E>,
+    widen: impl Fn(Narrow) -> V::Vector,
+    first: usize,
+    depth: usize,
+    sums: &mut Sums<'_, T>,
+) {
+    let part = sums.columns.div_ceil(C);
+    let (rows, columns) = (
+        few.starts::<R>(0, 1, sums.rows),
+        many.starts::<C>(first, part, sums.columns),
+    );
+    let mut totals = [[V::Vector::zeroed(); C]; R];
+    macro_rules! step {
+        (|$start:ident| $load_many:expr, $load_few:expr) => {{
+            let mut vectors = [V::Vector::zeroed(); C];
+            for column in 0..C {
+                let $start = columns[column];
+                // SAFETY: the load stays within the row's `depth` elements.
+                vectors[column] = widen(unsafe { $load_many });
+            }
+            for row in 0..R {
+                let $start = rows[row];
+                // SAFETY: as above.
+                let values = unsafe { $load_few };
+                for column in 0..C {
+                    totals[row][column] =
+                        simd.mul_add(values, vectors[column], totals[row][column]);
+                }
+            }
+        }};
+    }
+    let (whole, mut at) = (depth - depth % V::LANES, 0);
+    while at < whole {
+        if R > 2 {
+            for start in columns {
+                prefetch(start.wrapping_add(at).wrapping_byte_add(4 << 10));
+            }
+        }
+        step!(
+            |start| start.add(at).cast::<Narrow>().read_unaligned(),
+            start.add(at).cast::<V::Vector>().read_unaligned()
+        );
+        at += V::LANES;
+    }
+    if whole < depth {
+        step!(
+            |start| padded(start.add(whole), depth - whole),
+            simd.load_some(std::slice::from_raw_parts(start.add(whole), depth - whole))
+        );
+    }
+    let mut results = [[T::ZERO; C]; R];
+    let totals = std::hint::black_box(totals);
+    for row in 0..R {
+        for column in 0..C {
+            results[row][column] = simd.total(totals[row][column]);
+        }
+    }
+    for (to, results) in sums.data.chunks_mut(sums.stride).zip(&results[..sums.rows]) {
+        for (to, &result) in to[first..sums.columns]
+            .iter_mut()
+            .step_by(part)
+            .zip(results)
+        {
+            *to = if sums.add { to.plus(result) } else { result };
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Sends each kernel to the module that implements it.
+//!
+//! Each module has a `run`, and a `scratch` that says how many bytes of scratch space a run needs.
+
+mod attention;
+mod convert;
+mod index;
+mod map;
+mod matmul;
+mod random;
+mod reduce;
+mod row_norm;
+mod scan;
+mod sort;
+mod window;
+
+use tenside_core::backend::{Compiled, CompiledKernel};
+use tenside_core::error::Result;
+use tenside_core::kernel::Kernel;
+
+use self::index::{gather, scatter};
+use self::window::{conv, pool, resample};
+use crate::Cpu;
+use crate::runtime::context::Context;
+
+pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
+    Compiled::with_scratch(match kernel {
+        Kernel::Map(k) => map::scratch(cpu, k),
+        Kernel::Convert(k) => convert::scratch(cpu, k),
+        Kernel::Reduce(k) => reduce::scratch(cpu, k),
+        Kernel::Scan(k) => scan::scratch(cpu, k),
+        Kernel::Gather(k) => gather::scratch(cpu, k),
+        Kernel::Scatter(k) => scatter::scratch(cpu, k),
+        Kernel::Sort(k) => sort::scratch(cpu, k),
+        Kernel::Matmul(k) => matmul::scratch(cpu, k),
+        Kernel::RowNorm(k) => row_norm::scratch(cpu, k),
+        Kernel::Attention(k) => attention::scratch(cpu, k),
+        Kernel::Conv(k) => conv::scratch(cpu, k),
+        Kernel::Pool(k) => pool::scratch(cpu, k),
+        Kernel::Resample(k) => resample::scratch(cpu, k),
+        Kernel::Random(k) => random::scratch(cpu, k),
+        Kernel::Transfer(_) => 0,
+    })
+}
+
+pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
+    match &kernel.kernel {
+        Kernel::Map(k) => map::run(cx, k),
+        Kernel::Convert(k) => convert::run(cx, k),
+        Kernel::Reduce(k) => reduce::run(cx, k),
+        Kernel::Scan(k) => scan::run(cx, k),
+        Kernel::Gather(k) => gather::run(cx, k),
+        Kernel::Scatter(k) => scatter::run(cx, k),
+        Kernel::Sort(k) => sort::run(cx, k),
+        Kernel::Matmul(k) => matmul::run(cx, k),
+        Kernel::RowNorm(k) => row_norm::run(cx, k),
+        Kernel::Attention(k) => attention::run(cx, k),
+        Kernel::Conv(k) => conv::run(cx, k),
+        Kernel::Pool(k) => pool::run(cx, k),
+        Kernel::Resample(k) => resample::run(cx, k),
+        Kernel::Random(k) => random::run(cx, k),
+        Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
+    }
+}

@@ -1,0 +1,5 @@
+//! Kernels that slide a window over the last two axes.
+
+pub(crate) mod conv;
+pub(crate) mod pool;
+pub(crate) mod resample;

@@ -1,0 +1,6 @@
+//! Runs a kernel: finds its buffers, gives it scratch space, and shares its tiles among threads.
+
+pub(crate) mod context;
+mod tile_queue;
+pub(crate) mod tiling;
+pub(crate) mod workers;

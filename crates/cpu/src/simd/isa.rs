@@ -1,0 +1,150 @@
+//! Chooses vector instructions at run time, and compiles a loop once for each choice.
+
+#[cfg(target_arch = "aarch64")]
+use pulp::aarch64::Neon;
+#[cfg(target_arch = "x86_64")]
+use pulp::x86::{V3, V4};
+
+/// A cap on the instructions that kernels use, from the least capable up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum InstructionSet {
+    Portable,
+    Neon,
+    Avx2,
+    Avx512,
+}
+
+impl InstructionSet {
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Neon => "neon",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+}
+
+/// Proof that this CPU has an instruction set. Both x86 sets come with F16C.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    Portable,
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(V4),
+}
+
+impl Isa {
+    /// The best that the CPU has, up to `cap`.
+    pub(crate) fn detect(cap: InstructionSet) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("f16c") {
+            if let Some(simd) = V4::try_new().filter(|_| cap >= InstructionSet::Avx512) {
+                return Self::Avx512(simd);
+            }
+            if let Some(simd) = V3::try_new().filter(|_| cap >= InstructionSet::Avx2) {
+                return Self::Avx2(simd);
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(simd) = Neon::try_new().filter(|_| cap >= InstructionSet::Neon) {
+            return Self::Neon(simd);
+        }
+        Self::Portable
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn avx2(self) -> Option<V3> {
+        match self {
+            Self::Portable => None,
+            Self::Avx2(simd) => Some(simd),
+            Self::Avx512(simd) => Some(*simd),
+        }
+    }
+
+    /// Each one that this CPU has.
+    #[cfg(test)]
+    pub(crate) fn available() -> Vec<Self> {
+        let mut all = Vec::from(InstructionSet::ALL.map(Self::detect));
+        all.dedup_by_key(|isa| isa.name());
+        all
+    }
+}
+
+/// Hints that this address, which need not be valid, will soon be read.
+#[inline(always)]
+pub(crate) fn prefetch<T>(_address: *const T) {
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
+/// How many bytes ahead of its reader a stream is asked for.
+#[cfg(target_arch = "x86_64")]
+const STREAM_AHEAD: usize = 6 << 10;
+
+/// For a reader that has come to these `len` bytes of a stream.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn prefetch_stream<T>(start: *const T, len: usize) {
+    for line in 0..len.div_ceil(64) {
+        prefetch(start.wrapping_byte_add(STREAM_AHEAD + 64 * line));
+    }
+}
+
+/// `vectorized!(isa, |simd| body)` compiles the body for each instruction set, with `simd` as its
+/// [`pulp::Simd`] token, and runs the one for `isa`. Only code that is inlined into the body gets
+/// the instructions, so what it calls in a loop must be `#[inline(always)]`.
+macro_rules! vectorized {
+    ($isa:expr, |$simd:pat_param| $body:expr) => {
+        match $isa {
+            $crate::simd::isa::Isa::Portable => {
+                let $simd = pulp::Scalar::new();
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::isa::Isa::Neon(token) => {
+                $crate::simd::isa::vectorized!(@with token, $simd, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::isa::Isa::Avx2(token) => {
+                $crate::simd::isa::vectorized!(@with token, $simd, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::isa::Isa::Avx512(token) => {
+                $crate::simd::isa::vectorized!(@with token, $simd, $body)
+            }
+        }
+    };
+    (@with $token:ident, $simd:pat_param, $body:expr) => {
+        $token.vectorize(
+            #[inline(always)]
+            || {
+                let $simd = $token;
+                $body
+            },
+        )
+    };
+}
+
+pub(crate) use vectorized;

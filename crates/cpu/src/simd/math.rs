@@ -1,0 +1,331 @@
+//! Elementary functions of f32, without branches so that loops over them vectorise.
+//!
+//! Each keeps its relative accuracy near zero; the tests give the bounds. Results that would be
+//! subnormal through `exp` are 0, because computing with those is many times slower.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f64::consts as wide;
+
+use num_traits::Float;
+use pulp::Simd;
+
+/// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
+/// Adding this rounds a small float to an integer, which then stands in the sum's last bits.
+const ROUND: f32 = 12_582_912.0;
+const ROUND_WIDE: f64 = 6_755_399_441_055_744.0;
+
+/// Fused wherever the instruction set has that.
+#[inline(always)]
+fn fma<S: Simd>(_: S, a: f32, b: f32, c: f32) -> f32 {
+    if S::IS_SCALAR {
+        a * b + c
+    } else {
+        a.mul_add(b, c)
+    }
+}
+
+/// The coefficients start with the constant.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(simd: S, x: f32, coefficients: [f32; N]) -> f32 {
+    let mut sum = coefficients[N - 1];
+    for index in (0..N - 1).rev() {
+        sum = fma(simd, sum, x, coefficients[index]);
+    }
+    sum
+}
+
+#[inline(always)]
+fn wide_polynomial<const N: usize>(x: f64, coefficients: [f64; N]) -> f64 {
+    let mut sum = coefficients[N - 1];
+    for index in (0..N - 1).rev() {
+        sum = sum * x + coefficients[index];
+    }
+    sum
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) << 23) as u32)
+}
+
+/// `n` and `m` such that eˣ is 2ⁿ(1 + m).
+#[inline(always)]
+fn split_exp<S: Simd>(simd: S, x: f32) -> (i32, f32) {
+    let shifted = fma(simd, x, LOG2_E, ROUND);
+    let n = shifted - ROUND;
+    let r = fma(simd, n, -LN_2[1], fma(simd, n, -LN_2[0], x));
+    let taylor = [1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];
+    let m = fma(simd, r * r, polynomial(simd, r, taylor), r);
+    (shifted.to_bits().wrapping_sub(ROUND.to_bits()) as i32, m)
+}
+
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(simd: S, x: f32) -> f32 {
+    const LOWEST: f32 = -87.33;
+    let (n, m) = split_exp(simd, x.clamp(LOWEST, 89.0));
+    // 2¹²⁸ is no float, so the power comes in two halves.
+    let y = (1.0 + m) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1));
+    if x < LOWEST { 0.0 } else { y }
+}
+
+#[inline(always)]
+pub(crate) fn expm1<S: Simd>(simd: S, x: f32) -> f32 {
+    let (n, m) = split_exp(simd, x.clamp(-20.0, 89.0));
+    let half = power_of_two(n.wrapping_sub(1));
+    let y = 2.0 * fma(simd, half, m, half - 0.5);
+    if x.abs() < 1e-20 { x } else { y }
+}
+
+/// `n` and `m` such that a positive `x` is 2ⁿm, with `m` between √½ and √2.
+#[inline(always)]
+fn split_log(x: f32) -> (f32, f32) {
+    let tiny = x < f32::MIN_POSITIVE;
+    let bits = (x * if tiny { 8_388_608.0 } else { 1.0 }).to_bits() as i32;
+    let n = bits.wrapping_sub(FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let m = f32::from_bits(bits.wrapping_sub(n << 23) as u32);
+    (n as f32 - if tiny { 23.0 } else { 0.0 }, m)
+}
+
+#[inline(always)]
+pub(crate) fn log<S: Simd>(simd: S, x: f32) -> f32 {
+    let (n, m) = split_log(x);
+    // ln m = 2 atanh s
+    let s = (m - 1.0) / (m + 1.0);
+    let series = polynomial(simd, s * s, [2., 2. / 3., 2. / 5., 2. / 7., 2. / 9.]);
+    let y = fma(simd, n, LN_2[0], fma(simd, n, LN_2[1], s * series));
+    let y = if x < f32::INFINITY { y } else { x };
+    let y = if x == 0.0 { f32::NEG_INFINITY } else { y };
+    if x < 0.0 { f32::NAN } else { y }
+}
+
+#[inline(always)]
+pub(crate) fn log1p<S: Simd>(simd: S, x: f32) -> f32 {
+    // The quotient undoes the rounding of the sum.
+    let sum = 1.0 + x;
+    let y = log(simd, sum) * (x / (sum - 1.0));
+    if (sum == 1.0) | (sum == f32::INFINITY) {
+        x
+    } else {
+        y
+    }
+}
+
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(simd: S, x: f32) -> f32 {
+    let e = expm1(simd, 2.0 * x.abs().clamp(0.0, 10.0));
+    (e / (e + 2.0)).copysign(x)
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
+    let e = exp(simd, -x.abs());
+    (if x < 0.0 { e } else { 1.0 }) / (1.0 + e)
+}
+
+/// `x * gate`, for a gate that falls to 0 faster than `x` falls. So -infinity gives 0, not NaN.
+#[inline(always)]
+pub(crate) fn gated<T: Float>(x: T, gate: T) -> T {
+    let lowest = T::min_value();
+    (if lowest > x { lowest } else { x }) * gate
+}
+
+#[inline(always)]
+pub(crate) fn silu<S: Simd>(simd: S, x: f32) -> f32 {
+    gated(x, sigmoid(simd, x))
+}
+
+/// erfc x / e^(-x²) for `x` of 0 or more, by a polynomial fitted for relative error.
+#[inline(always)]
+fn scaled_erfc<S: Simd>(simd: S, x: f32) -> f32 {
+    let fit = [
+        0.225_626_27,
+        0.226_576_06,
+        0.200_956_57,
+        0.196_969_27,
+        0.071_497_24,
+        0.099_740_81,
+        0.073_836_17,
+        -0.135_469_9,
+        0.040_267_568,
+    ];
+    let t = 1.0 / fma(simd, x, 0.4, 1.0);
+    t * polynomial(simd, t, fit)
+}
+
+#[inline(always)]
+pub(crate) fn erf<S: Simd>(simd: S, x: f32) -> f32 {
+    let taylor = [1., -1. / 3., 1. / 10., -1. / 42., 1. / 216., -1. / 1320.];
+    let near = x * FRAC_2_SQRT_PI * polynomial(simd, x * x, taylor);
+    let far = 1.0 - exp(simd, -x * x) * scaled_erfc(simd, x.abs());
+    if x.abs() < 0.5 { near } else { far.copysign(x) }
+}
+
+#[inline(always)]
+pub(crate) fn gelu<S: Simd>(simd: S, x: f32) -> f32 {
+    let tail = 0.5 * exp(simd, -0.5 * x * x) * scaled_erfc(simd, x.abs() * FRAC_1_SQRT_2);
+    gated(x, if x < 0.0 { tail } else { 1.0 - tail })
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh<S: Simd>(simd: S, x: f32) -> f32 {
+    let scale = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    let inner = scale * x * fma(simd, x * x, 0.044_715, 1.0);
+    gated(x, sigmoid(simd, inner))
+}
+
+/// Whether [`sin`] and [`cos`] are right for `x`.
+#[inline(always)]
+pub(crate) fn is_small_angle(x: f32) -> bool {
+    x.abs() < 1e5
+}
+
+/// sin(x + turn·π)
+#[inline(always)]
+fn turned_sin<S: Simd>(simd: S, x: f32, turn: f64) -> f32 {
+    // π in two parts, the first of 33 bits.
+    const PI: [f64; 2] = [3.141_592_653_468_251_2, 1.215_420_101_301_238_4e-10];
+    let shifted = (f64::from(x) * wide::FRAC_1_PI + turn) + ROUND_WIDE;
+    let turns = (shifted - ROUND_WIDE) - turn;
+    let r = ((f64::from(x) - turns * PI[0]) - turns * PI[1]) as f32;
+    let taylor = [
+        1.,
+        -1. / 6.,
+        1. / 120.,
+        -1. / 5040.,
+        1. / 362_880.,
+        -1. / 39_916_800.,
+        1. / 6_227_020_800.,
+    ];
+    let y = r * polynomial(simd, r * r, taylor);
+    f32::from_bits(y.to_bits() ^ ((shifted.to_bits() as u32) << 31)).clamp(-1.0, 1.0)
+}
+
+#[inline(always)]
+pub(crate) fn sin<S: Simd>(simd: S, x: f32) -> f32 {
+    turned_sin(simd, x, 0.0)
+}
+
+#[inline(always)]
+pub(crate) fn cos<S: Simd>(simd: S, x: f32) -> f32 {
+    turned_sin(simd, x, 0.5)
+}
+
+/// Whether [`pow`] is right for these.
+#[inline(always)]
+pub(crate) fn is_ordinary_power(base: f32, exponent: f32) -> bool {
+    (base != 0.0) & (base.abs() < f32::INFINITY) & (exponent.abs() < 1e6)
+}
+
+/// Works in f64, so that a power that f32 can hold comes out exactly.
+#[inline(always)]
+pub(crate) fn pow(base: f32, exponent: f32) -> f32 {
+    let (n, m) = split_log(base.abs());
+    let s = (f64::from(m) - 1.0) / (f64::from(m) + 1.0);
+    let atanh = [
+        2.,
+        2. / 3.,
+        2. / 5.,
+        2. / 7.,
+        2. / 9.,
+        2. / 11.,
+        2. / 13.,
+        2. / 15.,
+    ];
+    let log2 = f64::from(n) + s * wide_polynomial(s * s, atanh) * wide::LOG2_E;
+    let wanted = (log2 * f64::from(exponent)).clamp(-200.0, 200.0);
+    let shifted = wanted + ROUND_WIDE;
+    let r = (wanted - (shifted - ROUND_WIDE)) * wide::LN_2;
+    let taylor = [
+        1.,
+        1.,
+        1. / 2.,
+        1. / 6.,
+        1. / 24.,
+        1. / 120.,
+        1. / 720.,
+        1. / 5040.,
+        1. / 40_320.,
+        1. / 362_880.,
+        1. / 3_628_800.,
+    ];
+    let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
+    let size = (wide_polynomial(r, taylor) * scale) as f32;
+    let rounded = exponent + ROUND;
+    let signed = f32::from_bits(size.to_bits() | (rounded.to_bits() << 31));
+    let of_negative = if rounded - ROUND == exponent {
+        signed
+    } else {
+        f32::NAN
+    };
+    if base < 0.0 { of_negative } else { size }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::isa::{Isa, vectorized};
+
+    /// Spreads evenly over the exponents, and so over the tiny values too.
+    fn samples() -> impl Iterator<Item = f32> {
+        (0..=u32::MAX).step_by(16_411).map(f32::from_bits)
+    }
+
+    fn assert_close(what: &str, got: f32, wanted: f64, bound: f64) {
+        let rounded = wanted as f32;
+        let same = got == rounded || (got.is_nan() && wanted.is_nan());
+        let underflows = wanted.abs() < 1e-35 && got.abs() < 1e-35;
+        let close = (f64::from(got) - wanted).abs() <= bound * wanted.abs();
+        assert!(
+            same || underflows || close,
+            "{what}: {got:e}, not {wanted:e}"
+        );
+    }
+
+    macro_rules! within {
+        ($($function:ident, $bound:literal, $domain:expr, $reference:expr;)+) => {$(
+            #[test]
+            fn $function() {
+                let special = [0.0, -0.0, 1.0, -1.0, f32::INFINITY, f32::NEG_INFINITY];
+                for isa in Isa::available() {
+                    for x in samples().chain(special).filter(|&x| $domain(x)) {
+                        let got = vectorized!(isa, |simd| super::$function(simd, x));
+                        assert_close(&format!("at {x:e}"), got, $reference(f64::from(x)), $bound);
+                    }
+                }
+            }
+        )+};
+    }
+
+    within! {
+        exp, 2e-7, |_| true, libm::exp;
+        expm1, 3e-7, |_| true, libm::expm1;
+        log, 3e-7, |_| true, libm::log;
+        log1p, 4e-7, |_| true, libm::log1p;
+        tanh, 4e-7, |_| true, libm::tanh;
+        sigmoid, 3e-7, |_| true, |x: f64| 1.0 / (1.0 + libm::exp(-x));
+        erf, 5e-7, |_| true, libm::erf;
+        gelu, 6e-6, |_| true, |x: f64| 0.5 * x.max(f64::MIN) * libm::erfc(-x * wide::FRAC_1_SQRT_2);
+        sin, 3e-7, is_small_angle, libm::sin;
+        cos, 3e-7, is_small_angle, libm::cos;
+    }
+
+    #[test]
+    fn pow_is_rounded_from_a_far_closer_result() {
+        for exponent in [2.0, 3.0, -1.0, 0.0, 0.5, -2.4, 37.0, 999_999.0] {
+            for base in samples().filter(|&base| is_ordinary_power(base, exponent)) {
+                let wanted = libm::pow(base.into(), exponent.into());
+                assert_close(
+                    &format!("{base:e} ^ {exponent}"),
+                    pow(base, exponent),
+                    wanted,
+                    6.1e-8,
+                );
+            }
+        }
+        assert_eq!(
+            (pow(-2.0, 3.0), pow(10.0, 7.0), pow(81.0, 0.5)),
+            (-8.0, 1e7, 9.0)
+        );
+    }
+}

@@ -1,0 +1,8 @@
+//! Instruction sets, compute types, and vectorised building blocks for kernels.
+
+pub(crate) mod isa;
+pub(crate) mod lanes;
+pub(crate) mod math;
+pub(crate) mod number;
+pub(crate) mod real;
+pub(crate) mod transpose;
