@@ -102,9 +102,6 @@ impl Queue for &Cpu {
         buffers: Buffers<'_>,
         cancel: &Cancel,
     ) -> Result<()> {
-        let declared = kernel.compiled.scratch_bytes;
-        Context::enter(self, buffers, cancel, declared, |cx| {
-            kernels::run(cx, kernel)
-        })
+        Context::enter(self, kernel, buffers, cancel, |cx| kernels::run(cx, kernel))
     }
 }

@@ -4,8 +4,10 @@ use bytemuck::Pod;
 use tenside_core::kernel::Walk;
 use tenside_core::tensor::Layout;
 
-use super::strided::{Sink, Source};
+use super::strided::{RectangleMut, Sink, Source};
 use crate::simd::number::Number;
+use crate::simd::prefetch::PrefetchAddress;
+use crate::simd::transpose::matrix_span;
 
 pub(crate) struct Reader<'a> {
     source: Source<'a>,
@@ -52,58 +54,83 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The unsafe methods ask what those of [`Sink`] ask.
+/// Writes an output by row-major index. [`Sink`] says what exclusive access means.
 pub(crate) struct Writer<'a> {
     sink: Sink<'a>,
     walk: Walk,
+    count: usize,
 }
 
 impl<'a> Writer<'a> {
     pub(crate) fn new(sink: Sink<'a>, layout: &Layout) -> Self {
-        let walk = Walk::new(layout);
-        Self { sink, walk }
+        Self {
+            sink,
+            walk: Walk::new(layout),
+            count: layout.count(),
+        }
     }
 
-    /// An element's address and size.
-    pub(crate) fn address(&self, index: usize) -> (*mut u8, usize) {
-        let size = self.sink.dtype().block_bytes();
-        (
-            self.sink
-                .address()
-                .wrapping_add(self.walk.position(index) * size),
-            size,
-        )
+    pub(crate) fn element_bytes(&self) -> usize {
+        self.sink.dtype().block_bytes()
+    }
+
+    pub(crate) fn prefetch_address(&self, index: usize) -> PrefetchAddress {
+        self.sink.prefetch_address(self.walk.position(index))
+    }
+
+    /// An index past the end could stay inside the buffer, and land on another tile's element.
+    #[inline(always)]
+    fn assert_within(&self, index: usize, len: usize) {
+        assert!(
+            index.saturating_add(len) <= self.count,
+            "a write leaves its output"
+        );
     }
 
     /// Writes the elements from this index on, converted from `T`.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to those elements, and to every block that they touch.
     pub(crate) unsafe fn store<T: Number>(&self, index: usize, values: &[T]) {
+        self.assert_within(index, values.len());
         self.walk.runs(index, values.len(), |start, part| {
-            // SAFETY: the run is among the elements that the caller has to itself.
+            // SAFETY: the run is among the caller's elements.
             unsafe { self.sink.store(start, self.walk.step(), &values[part]) }
         });
     }
 
-    /// As [`Self::store`], for a `T` that has the size of an element and gives its bits.
+    /// Like [`Self::store`], but copies the bits of a `T` that has the size of an element.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to those elements, counted in `T`.
     pub(crate) unsafe fn store_bits<T: Pod>(&self, index: usize, values: &[T]) {
+        self.assert_within(index, values.len());
         self.walk.runs(index, values.len(), |start, part| {
-            // SAFETY: the run is among the elements that the caller has to itself.
+            // SAFETY: the run is among the caller's elements.
             unsafe { self.sink.store_bits(start, self.walk.step(), &values[part]) }
         });
     }
 
-    /// The elements themselves, if they are consecutive and `T` has their size.
+    /// Borrows the elements if they are consecutive, as a `T` that has the size of an element.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to those elements, counted in `T`.
     #[inline]
     pub(crate) unsafe fn direct_bits<T: Pod>(
         &self,
         index: usize,
         len: usize,
     ) -> Option<&'a mut [T]> {
+        self.assert_within(index, len);
         let start = self.walk.single_run(index, len)?;
-        // SAFETY: the caller has these elements to itself.
+        // SAFETY: the caller has exclusive access to these elements.
         (self.walk.step() == 1).then(|| unsafe { self.sink.slice(start, len) })
     }
 
-    /// Whether [`Self::direct`] would give these elements.
+    /// Whether [`Self::direct`] can borrow these elements.
     #[inline]
     pub(crate) fn is_direct<T: Number>(&self, index: usize, len: usize) -> bool {
         self.sink.dtype() == T::DTYPE
@@ -111,13 +138,36 @@ impl<'a> Writer<'a> {
             && self.walk.single_run(index, len).is_some()
     }
 
-    /// The elements themselves, if they are consecutive and of type `T`.
+    /// Borrows the elements if they are consecutive and of type `T`.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to those elements.
     #[inline]
     pub(crate) unsafe fn direct<T: Number>(&self, index: usize, len: usize) -> Option<&'a mut [T]> {
         if self.sink.dtype() != T::DTYPE {
             return None;
         }
-        // SAFETY: the caller has these elements to itself.
+        // SAFETY: the caller has exclusive access to these elements.
         unsafe { self.direct_bits(index, len) }
+    }
+
+    /// Like [`Self::direct`], for a rectangle whose rows start `stride` indices apart.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the rectangle.
+    pub(crate) unsafe fn direct_rectangle<T: Number>(
+        &self,
+        index: usize,
+        [rows, columns]: [usize; 2],
+        stride: usize,
+    ) -> Option<RectangleMut<'a, T>> {
+        let span = matrix_span(rows, stride, columns);
+        self.assert_within(index, span);
+        let start = self.walk.position(index);
+        // SAFETY: the whole span is consecutive, so the rows lie `stride` apart in storage too.
+        let borrow = || unsafe { self.sink.rectangle(start, [rows, columns], stride) };
+        self.is_direct::<T>(index, span).then(borrow)
     }
 }

@@ -9,8 +9,10 @@ use tenside_core::memory::Buffer;
 use tenside_core::tensor::DType;
 
 use crate::dtypes::cast;
-use crate::simd::isa::{Isa, prefetch};
+use crate::simd::isa::Isa;
 use crate::simd::number::Number;
+use crate::simd::prefetch::{PrefetchAddress, prefetch};
+use crate::simd::transpose::matrix_span;
 
 /// How many elements of a strided run are converted at a time.
 const STAGE: usize = 128;
@@ -85,18 +87,23 @@ impl<'a> Span<'a> {
             return std::ptr::dangling_mut();
         }
         let count = self.len / size_of::<T>();
-        let last = step.checked_mul(len as isize - 1);
+        let steps = isize::try_from(len - 1).ok();
+        let last = steps.and_then(|steps| step.checked_mul(steps));
         let last = last.and_then(|reach| start.checked_add_signed(reach));
         let inside = start < count && last.is_some_and(|last| last < count);
         assert!(inside && base.is_aligned(), "a run leaves its buffer");
         base.wrapping_add(start)
     }
 
-    /// A view of consecutive elements that must not outlive the next write to them.
+    /// Borrows consecutive elements.
+    ///
+    /// # Safety
+    ///
+    /// If the span is writable, the slice is dropped before the calling method returns.
     #[inline(always)]
-    fn peek<T: Pod>(self, start: usize, len: usize) -> &'a [T] {
-        // SAFETY: `run` checked the bounds and alignment, and any bits are a valid `T`. Whoever
-        // writes through a `Sink` promises that nobody reads those elements meanwhile.
+    unsafe fn borrow<T: Pod>(self, start: usize, len: usize) -> &'a [T] {
+        // SAFETY: `run` checked the bounds and alignment, and any bits are a valid `T`. A writable
+        // span is borrowed only during a read, and a `Sink` never writes what is being read.
         unsafe { std::slice::from_raw_parts(self.run(start, 1, len), len) }
     }
 }
@@ -129,7 +136,8 @@ impl<'a> Source<'a> {
     /// The whole buffer as `T`, for a kernel that never runs in place.
     pub(crate) fn all<T: Pod>(&self) -> &'a [T] {
         assert!(!self.span.writable);
-        self.span.peek(0, self.span.len / size_of::<T>())
+        // SAFETY: the span is read-only.
+        unsafe { self.span.borrow(0, self.span.len / size_of::<T>()) }
     }
 
     /// Hints that consecutive elements, which need not be there, will soon be read.
@@ -146,7 +154,8 @@ impl<'a> Source<'a> {
     #[inline(always)]
     pub(crate) fn load_bits<T: Pod>(&self, start: usize, step: isize, out: &mut [T]) {
         if step == 1 {
-            return out.copy_from_slice(self.span.peek(start, out.len()));
+            // SAFETY: the slice is only copied.
+            return out.copy_from_slice(unsafe { self.span.borrow(start, out.len()) });
         }
         let first = self.span.run::<T>(start, step, out.len());
         for (index, value) in out.iter_mut().enumerate() {
@@ -165,8 +174,10 @@ impl<'a> Source<'a> {
         } else if dtype == T::DTYPE {
             self.load_bits(start, step, out);
         } else if step == 1 || out.len() <= 1 {
-            let (start, len) = (dtype.bytes_for(start), dtype.bytes_for(out.len()));
-            cast::decode(isa, dtype, self.span.peek(start, len), out);
+            let first_byte = dtype.bytes_for(start);
+            // SAFETY: the slice is only decoded.
+            let bytes = unsafe { self.span.borrow(first_byte, dtype.bytes_for(out.len())) };
+            cast::decode(isa, dtype, bytes, out);
         } else {
             with_bits!(dtype.block_bytes(), |Bits| {
                 let mut stage = [0 as Bits; STAGE];
@@ -192,7 +203,8 @@ impl<'a> Source<'a> {
         'a: 's,
     {
         if self.dtype == T::DTYPE && step == 1 && !self.span.writable {
-            return self.span.peek(start, spare.len());
+            // SAFETY: the span is read-only.
+            return unsafe { self.span.borrow(start, spare.len()) };
         }
         self.load(start, step, spare);
         spare
@@ -201,10 +213,9 @@ impl<'a> Source<'a> {
 
 /// Writes an output, from many threads at once.
 ///
-/// # Safety
-///
-/// For each unsafe method, nothing else may read or write the run's elements while the call, or the
-/// slice that it returns, lasts. Tiles that cover different elements of the output ensure that.
+/// Its methods check bounds, but their callers must have *exclusive access* to the elements that
+/// they write: nothing else reads, writes or borrows those elements while the call, or the borrow
+/// that it returns, lasts. A kernel gets that by giving each tile different elements.
 #[derive(Clone, Copy)]
 pub(crate) struct Sink<'a> {
     span: Span<'a>,
@@ -222,22 +233,51 @@ impl<'a> Sink<'a> {
         self.dtype
     }
 
-    pub(crate) fn address(&self) -> *mut u8 {
-        self.span.start
+    pub(super) fn prefetch_address(&self, position: usize) -> PrefetchAddress {
+        PrefetchAddress::new(self.span.start).skip_bytes(self.dtype.bytes_for(position))
     }
 
-    /// Consecutive elements, counted in `T`. See [`Sink`] for safety.
+    /// Borrows `rows` runs of `columns` consecutive elements, which start `stride` apart.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to those runs, counted in `T`.
+    pub(super) unsafe fn rectangle<T: Pod>(
+        &self,
+        start: usize,
+        [rows, columns]: [usize; 2],
+        stride: usize,
+    ) -> RectangleMut<'a, T> {
+        assert!(rows > 0);
+        RectangleMut {
+            start: self.span.run(start, 1, matrix_span(rows, stride, columns)),
+            rows,
+            columns,
+            stride,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Borrows consecutive elements.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to them, counted in `T`.
     #[inline(always)]
     pub(crate) unsafe fn slice<T: Pod>(&self, start: usize, len: usize) -> &'a mut [T] {
-        // SAFETY: `run` checked the bounds and alignment, and the caller has the run to itself.
+        // SAFETY: `run` checked the bounds and alignment, and the caller has exclusive access.
         unsafe { std::slice::from_raw_parts_mut(self.span.run(start, 1, len), len) }
     }
 
-    /// Writes a run's bits. `T` has the size of an element. See [`Sink`] for safety.
+    /// Writes a run's bits, for a `T` that has the size of an element.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the run, counted in `T`.
     #[inline(always)]
     pub(crate) unsafe fn store_bits<T: Pod>(&self, start: usize, step: isize, values: &[T]) {
         let first = self.span.run::<T>(start, step, values.len());
-        // SAFETY: `run` checked both ends of the run, and the caller has it to itself.
+        // SAFETY: `run` checked both ends of the run, and the caller has exclusive access to it.
         unsafe {
             if step == 1 {
                 return first.copy_from_nonoverlapping(values.as_ptr(), values.len());
@@ -248,10 +288,15 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Writes a run, converted from `T`. Blocks are as in [`Source::load`]. See [`Sink`] for safety.
+    /// Writes a run, converted from `T`. For a block dtype, the run is whole blocks with a step of
+    /// 1.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the run, and to every block that it touches.
     pub(crate) unsafe fn store<T: Number>(&self, start: usize, step: isize, values: &[T]) {
         let (isa, dtype) = (self.isa, self.dtype);
-        // SAFETY: each branch touches only the run, which the caller has to itself.
+        // SAFETY: each branch touches only the run, to which the caller has exclusive access.
         unsafe {
             if dtype == T::DTYPE {
                 self.store_bits(start, step, values);
@@ -270,5 +315,42 @@ impl<'a> Sink<'a> {
                 });
             }
         }
+    }
+}
+
+/// An exclusive borrow of a rectangle of an output. It cannot be a slice, because other threads
+/// write the elements between its rows.
+pub(crate) struct RectangleMut<'a, T> {
+    start: *mut T,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+impl<T> RectangleMut<'_, T> {
+    /// Whether it has at least this many rows and columns.
+    #[inline(always)]
+    pub(crate) fn covers(&self, rows: usize, columns: usize) -> bool {
+        rows <= self.rows && columns <= self.columns
+    }
+
+    /// Reborrows it without its first `rows` rows and its first `columns` columns.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self, rows: usize, columns: usize) -> RectangleMut<'_, T> {
+        assert!(self.covers(rows, columns), "a part leaves its rectangle");
+        RectangleMut {
+            start: self.row_start(rows).wrapping_add(columns),
+            rows: self.rows - rows,
+            columns: self.columns - columns,
+            stride: self.stride,
+            borrow: PhantomData,
+        }
+    }
+
+    /// The address of a row. It is valid for writes as far as [`Self::covers`] says.
+    #[inline(always)]
+    pub(crate) fn row_start(&mut self, row: usize) -> *mut T {
+        self.start.wrapping_add(row.wrapping_mul(self.stride))
     }
 }

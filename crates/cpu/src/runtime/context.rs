@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tenside_core::backend::{Buffers, Cancel};
+use tenside_core::backend::{Buffers, Cancel, CompiledKernel};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Operand, Slot};
 use tenside_core::memory::Buffer;
 
+use super::aliasing::{has_distinct_positions, may_donate};
 use super::tile_queue::Shares;
 use super::workers::on_workers;
 use crate::Cpu;
@@ -29,13 +30,20 @@ pub(crate) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
+    /// Calls `run` with the context for one run of `kernel`.
     pub(crate) fn enter(
         cpu: &Cpu,
+        kernel: &CompiledKernel,
         buffers: Buffers<'_>,
         cancel: &Cancel,
-        scratch: usize,
-        kernel: impl FnOnce(&Context<'_>) -> Result<()>,
+        run: impl FnOnce(&Context<'_>) -> Result<()>,
     ) -> Result<()> {
+        assert!(
+            buffers
+                .donor
+                .is_none_or(|donor| may_donate(&kernel.kernel, donor)),
+            "this kernel cannot run in place"
+        );
         let outputs = buffers.outputs.into_iter();
         let outputs = outputs.map(|(slot, buffer)| (slot, Span::writable(buffer)));
         let outputs: SmallVec<[_; 2]> = outputs.collect();
@@ -43,12 +51,12 @@ impl<'a> Context<'a> {
         let inputs = inputs.map(|(slot, buffer)| (slot, Span::read_only(buffer)));
         let donor = buffers.donor.map(|slot| (slot, outputs[0].1));
         let inputs: SmallVec<[_; 4]> = donor.into_iter().chain(inputs).collect();
-        kernel(&Context {
+        run(&Context {
             cpu,
             cancel,
             inputs: &inputs,
             outputs: &outputs,
-            scratch_left: AtomicUsize::new(scratch),
+            scratch_left: AtomicUsize::new(kernel.compiled.scratch_bytes),
         })
     }
 
@@ -65,6 +73,10 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn sink(&self, output: &Operand) -> Sink<'a> {
+        assert!(
+            has_distinct_positions(&output.layout),
+            "an output visits a position twice"
+        );
         Sink::new(find(self.outputs, output), output.dtype, self.isa())
     }
 

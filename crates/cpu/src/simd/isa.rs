@@ -27,16 +27,21 @@ impl InstructionSet {
     }
 }
 
-/// Proof that this CPU has an instruction set. Both x86 sets come with F16C.
+/// Proof that this CPU has F16C, which converts between f16 and f32. pulp's tokens do not cover it.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct F16c(());
+
+/// Proof that this CPU has an instruction set.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     Portable,
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     #[cfg(target_arch = "x86_64")]
-    Avx2(V3),
+    Avx2(V3, F16c),
     #[cfg(target_arch = "x86_64")]
-    Avx512(V4),
+    Avx512(V4, F16c),
 }
 
 impl Isa {
@@ -45,10 +50,10 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("f16c") {
             if let Some(simd) = V4::try_new().filter(|_| cap >= InstructionSet::Avx512) {
-                return Self::Avx512(simd);
+                return Self::Avx512(simd, F16c(()));
             }
             if let Some(simd) = V3::try_new().filter(|_| cap >= InstructionSet::Avx2) {
-                return Self::Avx2(simd);
+                return Self::Avx2(simd, F16c(()));
             }
         }
         #[cfg(target_arch = "aarch64")]
@@ -64,18 +69,19 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
+            Self::Avx2(..) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
+            Self::Avx512(..) => "avx512",
         }
     }
 
+    /// The AVX2 token, if this set includes AVX2. The CPU then has F16C too.
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn avx2(self) -> Option<V3> {
         match self {
             Self::Portable => None,
-            Self::Avx2(simd) => Some(simd),
-            Self::Avx512(simd) => Some(*simd),
+            Self::Avx2(simd, _) => Some(simd),
+            Self::Avx512(simd, _) => Some(*simd),
         }
     }
 
@@ -88,27 +94,34 @@ impl Isa {
     }
 }
 
-/// Hints that this address, which need not be valid, will soon be read.
-#[inline(always)]
-pub(crate) fn prefetch<T>(_address: *const T) {
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+/// A token that [`vectorized!`] passes to its body.
+pub(crate) trait Token: pulp::Simd {
+    /// The AVX2 token, if this one includes it.
     #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    #[inline(always)]
+    fn avx2_token(self) -> Option<V3> {
+        None
     }
 }
 
-/// How many bytes ahead of its reader a stream is asked for.
-#[cfg(target_arch = "x86_64")]
-const STREAM_AHEAD: usize = 6 << 10;
+impl Token for pulp::Scalar {}
 
-/// For a reader that has come to these `len` bytes of a stream.
+#[cfg(target_arch = "aarch64")]
+impl Token for Neon {}
+
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(crate) fn prefetch_stream<T>(start: *const T, len: usize) {
-    for line in 0..len.div_ceil(64) {
-        prefetch(start.wrapping_byte_add(STREAM_AHEAD + 64 * line));
+impl Token for V3 {
+    #[inline(always)]
+    fn avx2_token(self) -> Option<V3> {
+        Some(self)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Token for V4 {
+    #[inline(always)]
+    fn avx2_token(self) -> Option<V3> {
+        Some(*self)
     }
 }
 
@@ -127,11 +140,11 @@ macro_rules! vectorized {
                 $crate::simd::isa::vectorized!(@with token, $simd, $body)
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::isa::Isa::Avx2(token) => {
+            $crate::simd::isa::Isa::Avx2(token, _) => {
                 $crate::simd::isa::vectorized!(@with token, $simd, $body)
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::isa::Isa::Avx512(token) => {
+            $crate::simd::isa::Isa::Avx512(token, _) => {
                 $crate::simd::isa::vectorized!(@with token, $simd, $body)
             }
         }

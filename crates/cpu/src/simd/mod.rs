@@ -4,5 +4,6 @@ pub(crate) mod isa;
 pub(crate) mod lanes;
 pub(crate) mod math;
 pub(crate) mod number;
+pub(crate) mod prefetch;
 pub(crate) mod real;
 pub(crate) mod transpose;

@@ -4,6 +4,13 @@ use bytemuck::Pod;
 
 use super::isa::Isa;
 
+/// How many elements a matrix spans, from its first to its last. `rows` is not 0. The result
+/// saturates, so that a bounds check cannot pass by overflowing.
+#[inline(always)]
+pub(crate) fn matrix_span(rows: usize, stride: usize, columns: usize) -> usize {
+    (rows - 1).saturating_mul(stride).saturating_add(columns)
+}
+
 /// Sets `to[column * to_stride + row]` to `from[row * from_stride + column]`.
 pub(crate) fn transpose<T: Pod>(
     isa: Isa,
@@ -16,15 +23,15 @@ pub(crate) fn transpose<T: Pod>(
     if rows == 0 || columns == 0 {
         return;
     }
-    assert!((rows - 1) * from_stride + columns <= from.len());
-    assert!((columns - 1) * to_stride + rows <= to.len());
+    assert!(matrix_span(rows, from_stride, columns) <= from.len());
+    assert!(matrix_span(columns, to_stride, rows) <= to.len());
     let [done_rows, done_columns] = match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(_) | Isa::Avx512(_) if size_of::<T>() == 4 => {
+        Isa::Avx2(..) | Isa::Avx512(..) if size_of::<T>() == 4 => {
             let whole = [rows & !7, columns & !7];
             let (from, to) = (from.as_ptr().cast(), to.as_mut_ptr().cast());
             // SAFETY: both instruction sets have AVX, and the asserts cover every element.
-            unsafe { x86::eights(whole, from, from_stride, to, to_stride) };
+            unsafe { x86::transpose_avx(whole, from, from_stride, to, to_stride) };
             whole
         }
         _ => [0, 0],
@@ -43,9 +50,14 @@ pub(crate) fn transpose<T: Pod>(
 mod x86 {
     use std::arch::x86_64::*;
 
-    /// Both sizes are multiples of 8, and both pointers are good for matrices of those sizes.
+    /// Transposes in blocks of 8 rows by 4 columns.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has AVX, and both sizes are multiples of 8. `from` is valid for reads of a matrix of
+    /// those sizes, and `to` for writes of its transpose.
     #[target_feature(enable = "avx")]
-    pub(super) unsafe fn eights(
+    pub(super) unsafe fn transpose_avx(
         [rows, columns]: [usize; 2],
         from: *const f32,
         from_stride: usize,

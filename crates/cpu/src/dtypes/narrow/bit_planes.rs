@@ -8,6 +8,8 @@ use std::arch::x86_64::*;
 
 #[cfg(target_arch = "x86_64")]
 use bytemuck::{cast, pod_read_unaligned};
+#[cfg(target_arch = "x86_64")]
+use pulp::x86::V3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Plane {
@@ -47,13 +49,13 @@ impl Plane {
         codes
     }
 
-    /// As [`Self::read`] for 32 codes, moved `up` bits up. The CPU has AVX2.
+    /// Like [`Self::read`] for 32 codes, each shifted left by `up` bits.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub(super) unsafe fn read_avx2(self, block: &[u8], first: usize, up: usize) -> __m256i {
+    pub(super) fn read_avx2(self, _proof: V3, block: &[u8], first: usize, up: usize) -> __m256i {
         let (byte, shift) = self.place(first);
         let mask = (u8::MAX >> (8 - self.bits) << up) as i8;
-        // SAFETY: the caller has found AVX2.
+        // SAFETY: `_proof` shows that the CPU has AVX2.
         unsafe {
             let fields = match self.span {
                 1 => {

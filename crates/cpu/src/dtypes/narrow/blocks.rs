@@ -4,12 +4,11 @@
 //! for each group of 16 or 32. A value is `scale * (code - zero) + offset`.
 
 use bytemuck::{Pod, Zeroable};
-use pulp::Simd;
 use tenside_core::tensor::DType;
 
 use super::bit_planes::Plane;
 use super::small_floats::HALF;
-use crate::simd::isa::{Isa, vectorized};
+use crate::simd::isa::{Isa, Token, vectorized};
 
 /// How a type's codes become values.
 #[derive(Clone, Copy)]
@@ -91,24 +90,20 @@ const fn planes(dtype: DType) -> (Plane, Option<Plane>) {
 
 /// The `nth` 32 codes of some blocks, or of i8. Those of eight bits are signed, as they are stored.
 #[inline(always)]
-pub(crate) fn codes<S: Simd>(_: S, dtype: DType, bytes: &[u8], nth: usize) -> [u8; 32] {
+pub(crate) fn codes(_simd: impl Token, dtype: DType, bytes: &[u8], nth: usize) -> [u8; 32] {
     let (block, first) = match dtype.block_len() {
         256 => (bytes, 32 * nth),
         _ => (&bytes[dtype.bytes_for(32 * nth)..], 0),
     };
     let (low, high) = planes(dtype);
     #[cfg(target_arch = "x86_64")]
-    if !S::IS_SCALAR {
-        // SAFETY: each set of x86's vector instructions that is used has AVX2.
-        return bytemuck::cast(unsafe {
-            let codes = low.read_avx2(block, first, 0);
-            match high {
-                Some(high) => std::arch::x86_64::_mm256_or_si256(
-                    codes,
-                    high.read_avx2(block, first, low.bits()),
-                ),
-                None => codes,
-            }
+    if let Some(simd) = _simd.avx2_token() {
+        let codes = low.read_avx2(simd, block, first, 0);
+        return bytemuck::cast(match high {
+            Some(high) => simd
+                .avx2
+                ._mm256_or_si256(codes, high.read_avx2(simd, block, first, low.bits())),
+            None => codes,
         });
     }
     let mut codes = low.read(block, first);
@@ -247,7 +242,7 @@ impl Codes {
     #[inline(always)]
     pub(crate) fn unpack(
         &mut self,
-        simd: impl Simd,
+        simd: impl Token,
         dtype: DType,
         bytes: &[u8],
         halves: impl Fn([u16; 8]) -> [f32; 8],

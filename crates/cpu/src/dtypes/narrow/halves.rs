@@ -22,9 +22,9 @@ pub(super) fn encode_bf16(value: f32) -> u16 {
 
 pub(super) fn decode_f16(isa: Isa, bits: &[u16], out: &mut [f32]) {
     let done = match isa {
-        // SAFETY: both instruction sets come with F16C.
+        // SAFETY: both variants carry proof of AVX and F16C.
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(_) | Isa::Avx512(_) => unsafe { x86::decode_eights(bits, out) },
+        Isa::Avx2(..) | Isa::Avx512(..) => unsafe { x86::decode_eights(bits, out) },
         _ => 0,
     };
     map_into(isa, &bits[done..], &mut out[done..], |bits| {
@@ -34,9 +34,9 @@ pub(super) fn decode_f16(isa: Isa, bits: &[u16], out: &mut [f32]) {
 
 pub(super) fn encode_f16(isa: Isa, values: &[f32], bits: &mut [u16]) {
     let done = match isa {
-        // SAFETY: both instruction sets come with F16C.
+        // SAFETY: both variants carry proof of AVX and F16C.
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(_) | Isa::Avx512(_) => unsafe { x86::encode_eights(values, bits) },
+        Isa::Avx2(..) | Isa::Avx512(..) => unsafe { x86::encode_eights(values, bits) },
         _ => 0,
     };
     map_into(isa, &values[done..], &mut bits[done..], |value| {

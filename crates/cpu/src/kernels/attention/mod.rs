@@ -252,10 +252,10 @@ impl<T: Real> Job<'_, T> {
                 columns: width,
                 stride: width,
                 add: false,
-                bound_for: None,
             };
             let some_keys = keys.read(block.clone(), 0..size, spaces.spare);
-            self.micro.multiply(some_keys, spaces.queries, size, sums);
+            self.micro
+                .multiply(some_keys, spaces.queries, size, sums, None);
             if let Some(mask) = &self.mask {
                 mask.get(head)
                     .load(block.clone(), queries.clone(), spaces.mask, width);
@@ -286,10 +286,9 @@ impl<T: Real> Job<'_, T> {
                 columns: width,
                 stride: width,
                 add: true,
-                bound_for: None,
             };
             self.micro
-                .multiply(some_values.transposed(), scores, block.len(), sums);
+                .multiply(some_values.transposed(), scores, block.len(), sums, None);
         }
 
         let inverses = running.total.map(|total| {

@@ -51,10 +51,17 @@ pub(crate) fn run(cx: &Context<'_>, convert: &Convert) -> Result<()> {
 trait Carrier<T>: Sync {
     fn load(&self, input: &Reader<'_>, index: usize, stage: &mut [T]);
 
-    /// The caller has these elements of the output to itself.
+    /// # Safety
+    ///
+    /// The caller has exclusive access to these elements of the output.
     unsafe fn store(&self, output: &Writer<'_>, index: usize, values: &[T]);
 
-    /// Both of the above, where the stage may be skipped.
+    /// Loads and stores as many elements as `stage` holds, and skips the stage where it can.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to these elements of the output. An input in the output's
+    /// buffer has the output's layout.
     unsafe fn carry(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]);
 }
 
@@ -66,7 +73,7 @@ impl<T: Pod> Carrier<T> for MoveBits {
     }
 
     unsafe fn store(&self, output: &Writer<'_>, index: usize, values: &[T]) {
-        // SAFETY: the caller has these elements to itself.
+        // SAFETY: the caller has exclusive access to these elements.
         unsafe { output.store_bits(index, values) }
     }
 
@@ -74,7 +81,8 @@ impl<T: Pod> Carrier<T> for MoveBits {
         if input.is_in_place() {
             return;
         }
-        // SAFETY: the caller has these elements to itself, and the input is another buffer.
+        // SAFETY: the caller has exclusive access to these elements, and the input is in another
+        // buffer.
         unsafe {
             match output.direct_bits::<T>(index, stage.len()) {
                 Some(direct) => input.load_bits(index, direct),
@@ -106,13 +114,13 @@ impl<T: Number> Carrier<T> for MoveNumbers<'_, T> {
     }
 
     unsafe fn store(&self, output: &Writer<'_>, index: usize, values: &[T]) {
-        // SAFETY: the caller has these elements to itself.
+        // SAFETY: the caller has exclusive access to these elements.
         unsafe { output.store(index, values) }
     }
 
     unsafe fn carry(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]) {
-        // SAFETY: the caller has these elements to itself, and an input in the same buffer is
-        // staged before they are written.
+        // SAFETY: the caller has exclusive access to these elements. An input in the same buffer is
+        // copied to the stage before they are written.
         unsafe {
             if self.range.is_some() || input.is_in_place() {
                 self.load(input, index, stage);

@@ -80,7 +80,11 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// Evaluates a chunk of the output, which the caller has to itself.
+    /// Evaluates a chunk, and writes it to the output.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to that chunk of the output.
     pub(super) unsafe fn store<T: Functions>(
         &self,
         chunk: Range<usize>,
@@ -94,15 +98,32 @@ impl<'a> Evaluator<'a> {
         // SAFETY: as the caller promises.
         unsafe {
             if is_computed && output.is_direct::<T>(first, chunk.len()) {
-                self.evaluate(chunk, fed, registers, width, Some(output));
+                self.evaluate_into(chunk, fed, registers, width, Some(output));
             } else {
-                output.store(first, self.evaluate(chunk, fed, registers, width, None));
+                output.store(first, self.evaluate(chunk, fed, registers, width));
             }
         }
     }
 
-    /// With an output, whose chunk the caller has to itself, the last node's register is that chunk.
-    pub(super) unsafe fn evaluate<'r, T: Functions>(
+    /// Evaluates a chunk, and leaves the results in a register.
+    pub(super) fn evaluate<'r, T: Functions>(
+        &'r self,
+        chunk: Range<usize>,
+        fed: &'r [T],
+        registers: &'r mut [T],
+        width: usize,
+    ) -> &'r [T] {
+        // SAFETY: no output is given.
+        unsafe { self.evaluate_into(chunk, fed, registers, width, None) }
+    }
+
+    /// Evaluates a chunk. If the output can lend that chunk, the last node writes straight into it.
+    ///
+    /// # Safety
+    ///
+    /// If an output is given, the caller has exclusive access to that chunk of it for as long as it
+    /// keeps the result.
+    unsafe fn evaluate_into<'r, T: Functions>(
         &'r self,
         chunk: Range<usize>,
         fed: &'r [T],
@@ -116,8 +137,8 @@ impl<'a> Evaluator<'a> {
         );
         for (&node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
             let output = output.filter(|_| values.len() == last);
-            // SAFETY: an input that shares the output's buffer has been copied to its register,
-            // since a reader never lends such a one.
+            // SAFETY: the caller has exclusive access to the chunk. No earlier node borrows it,
+            // because a reader copies an input that shares the output's buffer.
             let direct = output.and_then(|to| unsafe { to.direct(chunk.start, chunk.len()) });
             let register = direct.unwrap_or(&mut register[..chunk.len()]);
             values.push(match node {

@@ -12,6 +12,7 @@ use tenside_core::error::Result;
 use tenside_core::kernel::Operand;
 use tenside_core::tensor::{DType, Layout};
 
+use super::destination::Destination;
 use super::epilogue::Epilogue;
 use super::matrix::{Rows, Stack};
 use super::micro::{self, Geometry, Micro, Sums, Vectors};
@@ -25,6 +26,15 @@ use crate::simd::isa::Isa;
 /// Proof that the CPU has AVX512-BF16.
 #[derive(Clone, Copy)]
 struct Pairs(V4);
+
+impl Pairs {
+    fn detect(isa: Isa) -> Option<Self> {
+        match isa {
+            Isa::Avx512(simd, _) if is_x86_feature_detected!("avx512bf16") => Some(Self(simd)),
+            _ => None,
+        }
+    }
+}
 
 impl Vectors<f32> for Pairs {
     type Vector = <V4 as Simd>::f32s;
@@ -61,8 +71,15 @@ impl Vectors<f32> for Pairs {
 }
 
 #[target_feature(enable = "avx512bf16,avx512dq,avx512vl")]
-fn multiply(pairs: Pairs, left: Rows<'_, f32>, panel: &[f32], depth: usize, sums: Sums<'_, f32>) {
-    micro::multiply(pairs, left, panel, depth, sums);
+fn multiply(
+    pairs: Pairs,
+    left: Rows<'_, f32>,
+    panel: &[f32],
+    depth: usize,
+    sums: Sums<'_, f32>,
+    destination: Option<Destination<'_, f32>>,
+) {
+    micro::multiply(pairs, left, panel, depth, sums, destination);
 }
 
 #[target_feature(enable = "avx512bf16,avx512dq,avx512vl")]
@@ -75,9 +92,16 @@ impl Micro<f32> for Pairs {
         Self::GEOMETRY
     }
 
-    fn multiply(&self, left: Rows<'_, f32>, panel: &[f32], depth: usize, sums: Sums<'_, f32>) {
+    fn multiply(
+        &self,
+        left: Rows<'_, f32>,
+        panel: &[f32],
+        depth: usize,
+        sums: Sums<'_, f32>,
+        destination: Option<Destination<'_, f32>>,
+    ) {
         // SAFETY: `self` proves the instructions.
-        unsafe { multiply(*self, left, panel, depth, sums) }
+        unsafe { multiply(*self, left, panel, depth, sums, destination) }
     }
 
     fn dots(&self, few: Rows<'_, f32>, many: Rows<'_, f32>, depth: usize, sums: Sums<'_, f32>) {
@@ -97,9 +121,7 @@ pub(super) struct Bf16Product {
 impl Bf16Product {
     /// `None` unless the CPU and the operands suit.
     pub(super) fn new(cpu: &Cpu, product: &Product, fast: bool) -> Option<Self> {
-        let Isa::Avx512(simd) = cpu.isa else {
-            return None;
-        };
+        let pairs = Pairs::detect(cpu.isa)?;
         let Product { a, b } = product;
         let may_round = a.dtype == DType::Bf16 || (fast && a.dtype != DType::F64);
         // Staging a broadcast `a` would multiply its size.
@@ -107,11 +129,7 @@ impl Bf16Product {
             .layout
             .axes()
             .all(|(size, stride)| size == 1 || stride != 0);
-        if !(may_round
-            && is_dense
-            && b.dtype == DType::Bf16
-            && is_x86_feature_detected!("avx512bf16"))
-        {
+        if !(may_round && is_dense && b.dtype == DType::Bf16) {
             return None;
         }
         let swap = |x: &Operand| x.view(x.layout.swap(x.rank() - 2, x.rank() - 1));
@@ -126,9 +144,9 @@ impl Bf16Product {
             },
             b,
         };
-        let plan = Plan::new(cpu, &Pairs(simd), &paired);
+        let plan = Plan::new(cpu, &pairs, &paired);
         Some(Self {
-            pairs: Pairs(simd),
+            pairs,
             paired,
             plan,
             a: a.clone(),

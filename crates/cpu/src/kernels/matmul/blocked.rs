@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use tenside_core::error::Result;
 
+use super::destination::Destination;
 use super::epilogue::{BAND, Epilogue, most_rows};
 use super::matrix::{Rows, Stack};
-use super::micro::{Geometry, Micro, ROWS, Route, Sums};
+use super::micro::{Geometry, Micro, ROWS, Sums};
 use crate::Cpu;
 use crate::runtime::context::{Context, Scratch};
 use crate::runtime::tiling::{piece, pieces};
@@ -238,7 +239,7 @@ impl Blocking {
                     let destination = is_last.then(|| unsafe {
                         epilogue.destination::<T>(batch, &some, &columns, self.geometry.lanes)
                     });
-                    let destination = destination.flatten();
+                    let mut destination = destination.flatten();
                     for band in pieces(some.clone(), TOGETHER) {
                         let left = match (left.borrow(&band, &depth), &mut worker.band) {
                             (Some(borrowed), _) => borrowed,
@@ -256,11 +257,11 @@ impl Blocking {
                             columns: columns.len(),
                             stride: self.columns,
                             add: pass > 0,
-                            bound_for: destination.map(|all| all.skip(skipped, 0)),
                         };
-                        self.multiply(micro, left, &worker.packed, depth.len(), all);
+                        let to = destination.as_mut().map(|all| all.skip(skipped, 0));
+                        self.multiply(micro, left, &worker.packed, depth.len(), all, to);
                     }
-                    if is_last && destination.is_none_or(|to| to.route != Route::Direct) {
+                    if is_last && destination.is_none_or(|to| to.direct.is_none()) {
                         // SAFETY: as above.
                         unsafe {
                             epilogue.finish(batch, some, columns.clone(), sums, self.columns)
@@ -306,15 +307,16 @@ impl Blocking {
         packed: &[T],
         depth: usize,
         sums: Sums<'_, T>,
+        mut destination: Option<Destination<'_, T>>,
     ) {
         for (panel, columns) in self.panels(sums.columns) {
             let part = Sums {
                 data: &mut sums.data[panel.start..],
                 columns,
-                bound_for: sums.bound_for.map(|all| all.skip(0, panel.start)),
                 ..sums
             };
-            micro.multiply(left, &packed[panel.start * depth..], depth, part);
+            let to = destination.as_mut().map(|all| all.skip(0, panel.start));
+            micro.multiply(left, &packed[panel.start * depth..], depth, part, to);
             left.is_cold = false;
         }
     }

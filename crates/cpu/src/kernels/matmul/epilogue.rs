@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use tenside_core::kernel::{MAX_FUSED_NODES, Operand};
 
-use super::micro::{Destination, Route};
+use super::destination::{Destination, OutputHint};
 use crate::kernels::map::Evaluator;
 use crate::operands::flat::{Reader, Writer};
 use crate::runtime::context::Context;
@@ -104,51 +104,63 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// Where a rectangle of sums goes, which the caller has to itself. If its route is direct, they
-    /// need no finishing.
+    /// Where in the output a rectangle of sums goes, unless the results are not stored. If the
+    /// destination is direct, the sums need no call of [`Self::finish`].
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to that rectangle of the output for as long as it keeps the
+    /// result.
     pub(super) unsafe fn destination<T: Number>(
         &self,
         batch: usize,
         rows: &Range<usize>,
         columns: &Range<usize>,
         lanes: usize,
-    ) -> Option<Destination> {
+    ) -> Option<Destination<'a, T>> {
         let Outlet::Store(output) = &self.outlet else {
             return None;
         };
-        let is_plain = self.scales.is_none() && self.bias.is_none() && self.map.is_none();
-        let (first, route) = if self.transposed {
-            let first = self.index(batch, columns.start, rows.start);
-            (first, Route::Transposed)
+        self.assert_within(rows, columns);
+        let first = if self.transposed {
+            self.index(batch, columns.start, rows.start)
         } else {
-            let first = self.index(batch, rows.start, columns.start);
-            let reach = (rows.len() - 1) * self.columns + columns.len();
-            let is_direct = is_plain
-                && columns.len().is_multiple_of(lanes)
-                && output.is_direct::<T>(first, reach);
-            (
-                first,
-                if is_direct {
-                    Route::Direct
-                } else {
-                    Route::Later
-                },
-            )
+            self.index(batch, rows.start, columns.start)
         };
-        let (start, element_bytes) = output.address(first);
+        let is_plain = self.scales.is_none() && self.bias.is_none() && self.map.is_none();
+        let direct = if is_plain && !self.transposed && columns.len().is_multiple_of(lanes) {
+            // SAFETY: the caller has exclusive access to the rectangle.
+            unsafe { output.direct_rectangle(first, [rows.len(), columns.len()], self.columns) }
+        } else {
+            None
+        };
         Some(Destination {
-            start,
-            element_bytes,
-            stride: self.columns,
-            route,
+            hint: OutputHint::new(output, first, self.columns, self.transposed),
+            direct,
         })
+    }
+
+    /// A rectangle that left its product would wrap around, onto another tile's elements.
+    fn assert_within(&self, rows: &Range<usize>, columns: &Range<usize>) {
+        let mut ends = [rows.end, columns.end];
+        if self.transposed {
+            ends.reverse();
+        }
+        assert!(
+            ends[0] <= self.rows && ends[1] <= self.columns,
+            "a tile leaves its product"
+        );
     }
 
     fn index(&self, batch: usize, row: usize, column: usize) -> usize {
         (batch * self.rows + row) * self.columns + column
     }
 
-    /// Finishes a rectangle of one product, which the caller has to itself.
+    /// Applies the epilogue to a rectangle of one product's sums, and outputs the results.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to that rectangle of the output.
     pub(super) unsafe fn finish<T: Number>(
         &self,
         batch: usize,
@@ -157,6 +169,7 @@ impl<'a> Epilogue<'a> {
         sums: &mut [T],
         stride: usize,
     ) {
+        self.assert_within(&rows, &columns);
         let mut registers;
         let mut map = match &self.map {
             None => None,
@@ -200,6 +213,9 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the block's elements of the output.
     unsafe fn finish_block<T: Number>(
         &self,
         mut block: Block<'_, T>,
@@ -216,7 +232,7 @@ impl<'a> Epilogue<'a> {
             .map(|sums| &sums[..block.columns])
             .zip((block.index..).step_by(self.columns));
         let Some((map, registers)) = map else {
-            // SAFETY: the caller has the block to itself.
+            // SAFETY: the caller has exclusive access to the block.
             return rows.for_each(|(sums, index)| unsafe { self.send(index, sums) });
         };
         for (sums, index) in rows {
@@ -227,7 +243,7 @@ impl<'a> Epilogue<'a> {
                     match &self.outlet {
                         Outlet::Store(output) => map.store(run, sums, registers, STAGE, output),
                         Outlet::Offer(offer) => {
-                            offer(first, map.evaluate(run, sums, registers, STAGE, None));
+                            offer(first, map.evaluate(run, sums, registers, STAGE));
                         }
                     }
                 }
@@ -235,7 +251,9 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// The caller has these elements to itself.
+    /// # Safety
+    ///
+    /// The caller has exclusive access to these elements of the output.
     #[inline(always)]
     unsafe fn send<T: Number>(&self, index: usize, results: &[T]) {
         match &self.outlet {

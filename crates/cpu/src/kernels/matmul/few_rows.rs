@@ -83,7 +83,6 @@ pub(super) fn run<T: Number>(
                     columns: columns.len(),
                     stride: group,
                     add: nth > 0,
-                    bound_for: None,
                 };
                 if let Some(many) = many.borrow(&columns, &span) {
                     micro.dots(few(span.start), many, span.len(), all);

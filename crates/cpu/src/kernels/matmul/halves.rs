@@ -31,11 +31,11 @@ impl Halves {
         depth: usize,
         sums: Sums<'_, f32>,
     ) {
-        // SAFETY: the tokens prove the instructions, which are used only with F16C.
+        // SAFETY: each variant carries proof of its instructions and of F16C.
         unsafe {
             match self.isa {
-                Isa::Avx512(simd) => sixteens(simd, self.is_bf16, few, many, depth, sums),
-                Isa::Avx2(simd) => eights(simd, self.is_bf16, few, many, depth, sums),
+                Isa::Avx512(simd, _) => sixteens(simd, self.is_bf16, few, many, depth, sums),
+                Isa::Avx2(simd, _) => eights(simd, self.is_bf16, few, many, depth, sums),
                 Isa::Portable => unreachable!("`new` found AVX2"),
             }
         }

@@ -3,9 +3,12 @@
 use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use pulp::Simd;
 
+use super::destination::Destination;
 use super::matrix::Rows;
-use crate::simd::isa::{Isa, prefetch, vectorized};
+use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::Number;
+use crate::simd::prefetch::prefetch;
+use crate::simd::transpose::matrix_span;
 
 /// How many rows [`Micro::multiply`] keeps in registers.
 pub(super) const ROWS: usize = 6;
@@ -18,52 +21,6 @@ pub(crate) struct Sums<'a, T> {
     pub(crate) stride: usize,
     /// Whether the product is added to what is there.
     pub(crate) add: bool,
-    /// Where they will end up, which is fetched while they are worked out.
-    pub(crate) bound_for: Option<Destination>,
-}
-
-/// A corner of the output, whose rows are `stride` elements apart.
-#[derive(Clone, Copy)]
-pub(crate) struct Destination {
-    pub(super) start: *mut u8,
-    pub(super) element_bytes: usize,
-    pub(super) stride: usize,
-    pub(super) route: Route,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Route {
-    /// [`Micro::multiply`] stores the sums there itself. Whoever says so has the rectangle to
-    /// itself, and it has whole vectors.
-    Direct,
-    Later,
-    /// Later, with rows as columns.
-    Transposed,
-}
-
-impl Destination {
-    /// The place of a sum.
-    #[inline(always)]
-    pub(super) fn skip(self, rows: usize, columns: usize) -> Self {
-        let elements = match self.route {
-            Route::Transposed => columns * self.stride + rows,
-            _ => rows * self.stride + columns,
-        };
-        Self {
-            start: self.start.wrapping_add(elements * self.element_bytes),
-            ..self
-        }
-    }
-
-    /// Called for each row and each `line`th column, it fetches the whole rectangle.
-    #[inline(always)]
-    fn prefetch(self, row: usize, column: usize, line: usize) {
-        let turn = match self.route {
-            Route::Transposed => row % line,
-            _ => 0,
-        };
-        prefetch(self.skip(row - turn, column + turn).start);
-    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -76,7 +33,6 @@ impl<'a, T: Pod> Sums<'a, T> {
             columns,
             stride,
             add,
-            bound_for,
         } = self;
         Sums {
             data: bytemuck::cast_slice_mut(data),
@@ -84,7 +40,6 @@ impl<'a, T: Pod> Sums<'a, T> {
             columns,
             stride,
             add,
-            bound_for,
         }
     }
 }
@@ -102,7 +57,14 @@ pub(crate) trait Micro<T>: Sync {
     fn geometry(&self) -> Geometry;
 
     /// `left @ panel`, for a dense panel of `depth` rows whose columns are whole vectors.
-    fn multiply(&self, left: Rows<'_, T>, panel: &[T], depth: usize, sums: Sums<'_, T>);
+    fn multiply(
+        &self,
+        left: Rows<'_, T>,
+        panel: &[T],
+        depth: usize,
+        sums: Sums<'_, T>,
+        destination: Option<Destination<'_, T>>,
+    );
 
     /// `few @ many.T`, both with a step of 1.
     fn dots(&self, few: Rows<'_, T>, many: Rows<'_, T>, depth: usize, sums: Sums<'_, T>);
@@ -178,8 +140,16 @@ macro_rules! vectors {
                 panel: &[$number],
                 depth: usize,
                 sums: Sums<'_, $number>,
+                destination: Option<Destination<'_, $number>>,
             ) {
-                vectorized!(*self, |simd| multiply(simd, left, panel, depth, sums));
+                vectorized!(*self, |simd| multiply(
+                    simd,
+                    left,
+                    panel,
+                    depth,
+                    sums,
+                    destination
+                ));
             }
 
             fn dots(
@@ -262,9 +232,10 @@ impl<T> Rows<'_, T> {
     #[inline(always)]
     fn assert_holds(&self, rows: usize, columns: usize) {
         assert!(rows > 0);
-        assert!(
-            columns == 0 || (rows - 1) * self.stride + (columns - 1) * self.step < self.data.len()
-        );
+        if columns > 0 {
+            let row_span = matrix_span(columns, self.step, 1);
+            assert!(matrix_span(rows, self.stride, row_span) <= self.data.len());
+        }
     }
 }
 
@@ -275,24 +246,30 @@ pub(super) fn multiply<T: Number, V: Vectors<T>>(
     panel: &[T],
     depth: usize,
     mut sums: Sums<'_, T>,
+    mut destination: Option<Destination<'_, T>>,
 ) {
+    const { assert!(size_of::<V::Vector>() == V::LANES * size_of::<T>()) };
     left.assert_holds(sums.rows, depth);
-    assert!(panel.len() >= depth * sums.columns && sums.columns <= V::GEOMETRY.panel);
-    assert!((sums.rows - 1) * sums.stride + sums.columns <= sums.data.len());
+    assert!(depth.saturating_mul(sums.columns) <= panel.len() && sums.columns <= V::GEOMETRY.panel);
+    assert!(matrix_span(sums.rows, sums.stride, sums.columns) <= sums.data.len());
+    let direct = destination.as_ref().and_then(|to| to.direct.as_ref());
+    assert!(direct.is_none_or(|to| to.covers(sums.rows, sums.columns)));
     for first in (0..sums.rows).step_by(ROWS) {
         macro_rules! tile {
             ($width:literal) => {
-                // SAFETY: the asserts above cover every row and column.
-                unsafe {
-                    match sums.rows - first {
-                        ..=2 => tile::<T, V, 2, $width>(simd, left, first, panel, depth, &mut sums),
-                        3 | 4 => {
-                            tile::<T, V, 4, $width>(simd, left, first, panel, depth, &mut sums)
-                        }
-                        _ => tile::<T, V, ROWS, $width>(simd, left, first, panel, depth, &mut sums),
-                    }
+                match sums.rows - first {
+                    ..=2 => tile!(2, $width),
+                    3 | 4 => tile!(4, $width),
+                    _ => tile!(ROWS, $width),
                 }
             };
+            ($rows:tt, $width:literal) => {{
+                let to = destination.as_mut();
+                // SAFETY: the asserts above cover every row and column.
+                unsafe {
+                    tile::<T, V, $rows, $width>(simd, left, first, panel, depth, &mut sums, to)
+                }
+            }};
         }
         match sums.columns / V::LANES {
             4 if V::REGISTERS > 16 => tile!(4),
@@ -304,7 +281,12 @@ pub(super) fn multiply<T: Number, V: Vectors<T>>(
     }
 }
 
-/// `R` rows from `first` on, by `W` vectors. The operands hold what their sizes say.
+/// Computes a register tile: `R` rows from `first` on, by `W` vectors.
+///
+/// # Safety
+///
+/// `left` holds `sums.rows` rows of `depth` elements, and `panel` holds `depth` rows of `W`
+/// vectors. `sums` and any direct destination hold `sums.rows` rows of `W` vectors.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
@@ -314,6 +296,7 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     panel: &[T],
     depth: usize,
     sums: &mut Sums<'_, T>,
+    destination: Option<&mut Destination<'_, T>>,
 ) {
     let starts = left.starts::<R>(first, 1, sums.rows);
     let (mut across, mut at) = (panel.as_ptr().cast::<[V::Vector; W]>(), 0usize);
@@ -342,10 +325,10 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
             }
         }
     }
-    if let Some(destination) = sums.bound_for {
+    if let Some(hint) = destination.as_ref().map(|to| to.hint) {
         for row in 0..R {
             for column in (0..W * V::LANES).step_by(line) {
-                destination.prefetch(first + row, column, line);
+                hint.prefetch(first + row, column, line);
             }
         }
     }
@@ -374,14 +357,16 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     for _ in 16 * unrolled..depth {
         step!(left.step);
     }
-    let direct = sums.bound_for.filter(|to| to.route == Route::Direct);
+    let mut direct = destination.and_then(|to| to.direct.as_mut());
     for row in 0..R {
         if first + row < sums.rows {
-            // SAFETY: this row is one of `sums` and of a direct destination, and has `W` vectors.
+            // SAFETY: `sums` and any direct destination have this row, with `W` vectors in it.
             unsafe {
                 let own = sums.data.as_mut_ptr().add((first + row) * sums.stride);
                 let own = own.cast::<V::Vector>();
-                let to = direct.map_or(own, |to| to.skip(first + row, 0).start.cast());
+                let to = direct
+                    .as_mut()
+                    .map_or(own, |to| to.row_start(first + row).cast());
                 for column in 0..W {
                     let total = totals[row][column];
                     to.add(column).write_unaligned(if sums.add {
@@ -395,9 +380,13 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     }
 }
 
-/// `len` elements, which must be there to read and fit, then zeros.
+/// Reads `len` elements, and fills the rest of the result with zeros.
+///
+/// # Safety
+///
+/// `start` is valid for reads of `len` elements, and they fit in a `Whole`.
 #[inline(always)]
-unsafe fn padded<E, Whole: Pod>(start: *const E, len: usize) -> Whole {
+unsafe fn padded<E: Pod, Whole: Pod>(start: *const E, len: usize) -> Whole {
     let mut whole = Whole::zeroed();
     // SAFETY: as the caller promises.
     unsafe {
@@ -423,6 +412,7 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     depth: usize,
     mut sums: Sums<'_, T>,
 ) {
+    const { assert!(size_of::<V::Vector>() == V::LANES * size_of::<T>()) };
     few.assert_holds(sums.rows, depth);
     many.assert_holds(sums.columns, depth);
     assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.few);
@@ -447,9 +437,16 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     }
 }
 
-/// `R` of the few rows against the many's row `first` in each of `C` equal parts. The parts are
-/// long streams, which the hardware fetches faster unprompted unless there is much to do between
-/// loads. Each row holds `depth` elements.
+/// Computes the dot products of `R` of the few rows with `C` of the many rows.
+///
+/// The many rows are cut into `C` equal parts, and this takes row `first` of each. So each part is
+/// read as one long stream. The hardware prefetches those best by itself, unless there is much
+/// arithmetic between loads.
+///
+/// # Safety
+///
+/// `few` holds `sums.rows` rows and `many` holds `sums.columns` rows, each of `depth` consecutive
+/// elements. A `Narrow` has the size of `V::LANES` of the many rows' elements.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn dot_tile<

@@ -3,6 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 mod bf16;
 mod blocked;
+mod destination;
 mod epilogue;
 mod few_rows;
 #[cfg(target_arch = "x86_64")]

@@ -2,6 +2,7 @@
 //!
 //! A long line is sorted in segments, which are then merged. Each stage keeps only what is wanted.
 
+mod outputs;
 pub(super) mod top_k;
 
 use std::ops::Range;
@@ -10,9 +11,10 @@ use bytemuck::{Pod, cast_slice};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Sort};
 
+use self::outputs::SortOutputs;
 use crate::Cpu;
 use crate::dtypes::cast;
-use crate::operands::flat::{Reader, Writer};
+use crate::operands::flat::Reader;
 use crate::operands::strided::with_bits;
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{CHUNK, lines_per_tile, piece, pieces};
@@ -76,8 +78,7 @@ pub(crate) fn run(cx: &Context<'_>, sort: &Sort) -> Result<()> {
         plan: Plan::new(sort),
         input: cx.reader(&sort.input),
         mask: sort.mask.as_ref().map(|mask| cx.reader(mask)),
-        values: sort.values.as_ref().map(|values| cx.writer(values)),
-        indices: sort.indices.as_ref().map(|indices| cx.writer(indices)),
+        outputs: SortOutputs::new(cx, sort),
     };
     if job.plan.len > SEGMENT {
         job.long_lines()
@@ -92,8 +93,7 @@ struct Job<'a> {
     plan: Plan,
     input: Reader<'a>,
     mask: Option<Reader<'a>>,
-    values: Option<Writer<'a>>,
-    indices: Option<Writer<'a>>,
+    outputs: SortOutputs<'a>,
 }
 
 impl Job<'_> {
@@ -235,7 +235,11 @@ impl Job<'_> {
         });
     }
 
-    /// Writes a line's results from the place `first` on, which the caller has to itself.
+    /// Writes a line's results, from its position `first` on.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to those positions of both outputs.
     unsafe fn write(&self, line: usize, first: usize, best: &[Entry]) -> Result<()> {
         let (dtype, first) = (self.sort.input.dtype, line * self.plan.kept + first);
         for (nth, best) in best.chunks(GLANCE).enumerate() {
@@ -244,19 +248,19 @@ impl Job<'_> {
                 self.cx.check()?;
             }
             let first = first + nth * GLANCE;
-            if let Some(output) = &self.indices {
+            if let Some(output) = &self.outputs.indices {
                 let mut indices = [0u64; GLANCE];
                 indices
                     .iter_mut()
                     .zip(best)
                     .for_each(|(index, entry)| *index = entry[1]);
-                // SAFETY: the caller has these places to itself.
+                // SAFETY: the caller has exclusive access to these positions.
                 unsafe { output.store_bits(first, &indices[..best.len()]) };
             }
-            if let Some(output) = &self.values {
+            if let Some(output) = &self.outputs.values {
                 with_bits!(dtype.block_bytes(), |Bits| {
                     let values = self.values_of::<Bits>(line, best);
-                    // SAFETY: the caller has these places to itself.
+                    // SAFETY: the caller has exclusive access to these positions.
                     unsafe { output.store_bits(first, &values[..best.len()]) };
                 });
             }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tenside_core::error::Result;
 use tenside_core::kernel::Sort;
 
+use super::outputs::SortOutputs;
 use crate::operands::flat::Reader;
 use crate::runtime::context::{Context, Scratch};
 use crate::runtime::tiling::{lines_per_tile, piece};
@@ -135,8 +136,7 @@ impl<'a> Sieve<'a> {
 
     /// Writes the sort's outputs, once every score has been offered.
     pub(crate) fn write(&self, cx: &Context<'_>) -> Result<()> {
-        let [values, indices] = [&self.sort.values, &self.sort.indices]
-            .map(|output| output.as_ref().map(|output| cx.writer(output)));
+        let SortOutputs { values, indices } = SortOutputs::new(cx, self.sort);
         let worst = if self.sort.descending {
             f32::NEG_INFINITY
         } else {

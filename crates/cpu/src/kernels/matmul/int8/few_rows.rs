@@ -17,13 +17,18 @@ use crate::kernels::matmul::epilogue::Epilogue;
 use crate::kernels::matmul::matrix::{Rows, Stack};
 use crate::runtime::context::Context;
 use crate::runtime::tiling::piece;
-use crate::simd::isa::{Isa, prefetch_stream};
+use crate::simd::isa::Isa;
+use crate::simd::prefetch::prefetch_stream;
 
 const MOST_ROWS: usize = 4;
 /// A row is never interrupted.
 const MOST_DEPTH: usize = 1 << 20;
 
 /// Sets `sums[row * stride + line]` for each rounded row, and each of `lines` lines of weights.
+///
+/// # Safety
+///
+/// The CPU has AVX2, FMA and F16C.
 type Dots = unsafe fn(V3, &[Rounded], Rows<'_, u8>, [usize; 2], &mut [f32], usize);
 
 #[derive(Clone, Copy)]
@@ -77,7 +82,8 @@ impl FewRows {
             cx.tiles_with(self.tiles(), start, |sums, tile| {
                 let lines = piece(sizes.columns, group, tile);
                 let stored = stored(&weights, lines.start, 0);
-                // SAFETY: `simd` proves AVX2, which is used only with F16C. Tiles do not overlap.
+                // SAFETY: `new` got `simd` from an `Isa`, so the CPU has AVX2, FMA and F16C. Tiles
+                // do not overlap.
                 unsafe {
                     dots(
                         simd,
@@ -116,10 +122,12 @@ fn dots_for(dtype: DType) -> Dots {
                 while let Some(row) = rows.split_off(..per_row) {
                     let mut total = _mm256_setzero_ps();
                     for (part, x) in parts.iter().zip(row) {
-                        total = add_part(simd, DTYPE, part, x, total);
+                        // SAFETY: this function runs only with F16C.
+                        total = unsafe { add_part(simd, DTYPE, part, x, total) };
                     }
                     if DTYPE.block_len() < DEPTH && !rest.is_empty() {
-                        total = add_part(simd, DTYPE, rest, &row[parts.len()], total);
+                        // SAFETY: as above.
+                        total = unsafe { add_part(simd, DTYPE, rest, &row[parts.len()], total) };
                     }
                     sums[place] = pulp::Simd::reduce_sum_f32s(simd, cast(total));
                     place += stride;
@@ -130,16 +138,21 @@ fn dots_for(dtype: DType) -> Dots {
     })
 }
 
-/// `total` and the dot product of up to `DEPTH` weights with `x`, spread over the lanes.
+/// Adds the dot product of up to `DEPTH` weights with `x` to `total`, spread over its lanes.
+///
+/// # Safety
+///
+/// The CPU has F16C.
 #[inline(always)]
-fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) -> __m256 {
+unsafe fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) -> __m256 {
     prefetch_stream(bytes.as_ptr(), dtype.bytes_for(DEPTH));
     if Multiples::are_in(dtype) {
-        return add_block(simd, dtype, bytes, x, total);
+        // SAFETY: the caller has checked for F16C.
+        return unsafe { add_block(simd, dtype, bytes, x, total) };
     }
     let (scheme, x_codes) = (Scheme::of(dtype), cast_ref::<_, [[i8; 32]; 8]>(&x.codes));
     let is_signed = scheme.levels == 256;
-    // SAFETY: `simd` proves AVX2 and FMA, which are used only with F16C.
+    // SAFETY: `simd` proves AVX2 and FMA, and the caller has checked for F16C.
     unsafe {
         let steps = Steps::read(
             dtype,
@@ -175,11 +188,15 @@ fn add_part(simd: V3, dtype: DType, bytes: &[u8], x: &Rounded, total: __m256) ->
     }
 }
 
-/// As [`add_part`], for a block whose groups' products can be scaled and summed as integers.
+/// Like [`add_part`], for a block whose groups' products can be scaled and summed as integers.
+///
+/// # Safety
+///
+/// The CPU has F16C.
 #[inline(always)]
-fn add_block(simd: V3, dtype: DType, block: &[u8], x: &Rounded, total: __m256) -> __m256 {
+unsafe fn add_block(simd: V3, dtype: DType, block: &[u8], x: &Rounded, total: __m256) -> __m256 {
     let (scheme, x_codes) = (Scheme::of(dtype), cast_ref::<_, [[i8; 32]; 8]>(&x.codes));
-    // SAFETY: `simd` proves AVX2 and FMA, which are used only with F16C.
+    // SAFETY: `simd` proves AVX2 and FMA, and the caller has checked for F16C.
     unsafe {
         let steps = Multiples::read(
             dtype,

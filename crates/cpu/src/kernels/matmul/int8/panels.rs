@@ -19,7 +19,8 @@ use crate::kernels::matmul::matrix::{Matrix, Rows, Stack};
 use crate::kernels::matmul::micro::ROWS;
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{piece, pieces};
-use crate::simd::isa::{Isa, prefetch};
+use crate::simd::isa::Isa;
+use crate::simd::prefetch::prefetch;
 
 const WIDTH: usize = 32;
 /// With fewer rows, decoding the weights to f32 is as quick.
@@ -183,8 +184,8 @@ pub(super) struct Panels {
 impl Panels {
     pub(super) fn new(isa: Isa, dtype: DType, sizes: Sizes) -> Option<Self> {
         let vnni = match isa {
-            Isa::Avx512(simd) if is_x86_feature_detected!("avx512vnni") => Some(simd),
-            Isa::Avx2(_) if Scheme::of(dtype).levels < 256 => None,
+            Isa::Avx512(simd, _) if is_x86_feature_detected!("avx512vnni") => Some(simd),
+            Isa::Avx2(..) if Scheme::of(dtype).levels < 256 => None,
             _ => return None,
         };
         let simd = isa.avx2().filter(|_| sizes.rows >= LEAST_ROWS)?;
@@ -270,7 +271,7 @@ impl Panels {
                         stored(weights, lines.start, depth.start),
                         &mut codes[..lines.len()],
                     );
-                    // SAFETY: `simd` proves AVX2, which is used only with F16C.
+                    // SAFETY: `new` got `simd` from an `Isa`, so the CPU has AVX2, FMA and F16C.
                     unsafe { unpack(self.simd, self.dtype, stored, depth.len(), out) };
                     for (nth, panel) in panels.iter().enumerate() {
                         let task = Task {

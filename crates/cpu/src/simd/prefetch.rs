@@ -1,0 +1,45 @@
+//! Asks the CPU to bring memory into its cache early. No address here needs to be valid.
+
+/// Hints that this address, which need not be valid, will soon be read.
+#[inline(always)]
+pub(crate) fn prefetch<T>(_address: *const T) {
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
+/// How many bytes ahead of its reader a stream is asked for.
+#[cfg(target_arch = "x86_64")]
+const STREAM_AHEAD: usize = 6 << 10;
+
+/// For a reader that has come to these `len` bytes of a stream.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn prefetch_stream<T>(start: *const T, len: usize) {
+    for line in 0..len.div_ceil(64) {
+        prefetch(start.wrapping_byte_add(STREAM_AHEAD + 64 * line));
+    }
+}
+
+/// An address that can only be prefetched, so it needs neither a bound nor a lifetime.
+#[derive(Clone, Copy)]
+pub(crate) struct PrefetchAddress(*const u8);
+
+impl PrefetchAddress {
+    pub(crate) fn new(address: *const u8) -> Self {
+        Self(address)
+    }
+
+    #[inline(always)]
+    pub(crate) fn skip_bytes(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(self) {
+        prefetch(self.0);
+    }
+}
