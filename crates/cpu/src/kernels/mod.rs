@@ -1,6 +1,7 @@
 //! Sends each kernel to the module that implements it.
 //!
 //! Each module has a `run`, and a `scratch` that says how many bytes of scratch space a run needs.
+//! Matmul and convolution have a `compile` instead of `scratch`, which also keeps their choices.
 
 mod attention;
 mod convert;
@@ -24,7 +25,7 @@ use crate::Cpu;
 use crate::runtime::context::Context;
 
 pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
-    Compiled::with_scratch(match kernel {
+    let scratch = match kernel {
         Kernel::Map(k) => map::scratch(cpu, k),
         Kernel::Convert(k) => convert::scratch(cpu, k),
         Kernel::Reduce(k) => reduce::scratch(cpu, k),
@@ -32,15 +33,16 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::Gather(k) => gather::scratch(cpu, k),
         Kernel::Scatter(k) => scatter::scratch(cpu, k),
         Kernel::Sort(k) => sort::scratch(cpu, k),
-        Kernel::Matmul(k) => matmul::scratch(cpu, k),
+        Kernel::Matmul(k) => return matmul::compile(cpu, k),
         Kernel::RowNorm(k) => row_norm::scratch(cpu, k),
         Kernel::Attention(k) => attention::scratch(cpu, k),
-        Kernel::Conv(k) => conv::scratch(cpu, k),
+        Kernel::Conv(k) => return conv::compile(cpu, k),
         Kernel::Pool(k) => pool::scratch(cpu, k),
         Kernel::Resample(k) => resample::scratch(cpu, k),
         Kernel::Random(k) => random::scratch(cpu, k),
         Kernel::Transfer(_) => 0,
-    })
+    };
+    Compiled::with_scratch(scratch)
 }
 
 pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
@@ -52,10 +54,10 @@ pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
         Kernel::Gather(k) => gather::run(cx, k),
         Kernel::Scatter(k) => scatter::run(cx, k),
         Kernel::Sort(k) => sort::run(cx, k),
-        Kernel::Matmul(k) => matmul::run(cx, k),
+        Kernel::Matmul(k) => matmul::run(cx, k, kernel.compiled.choices()),
         Kernel::RowNorm(k) => row_norm::run(cx, k),
         Kernel::Attention(k) => attention::run(cx, k),
-        Kernel::Conv(k) => conv::run(cx, k),
+        Kernel::Conv(k) => conv::run(cx, k, kernel.compiled.choices()),
         Kernel::Pool(k) => pool::run(cx, k),
         Kernel::Resample(k) => resample::run(cx, k),
         Kernel::Random(k) => random::run(cx, k),

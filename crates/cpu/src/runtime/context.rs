@@ -64,10 +64,6 @@ impl<'a> Context<'a> {
         self.cpu.isa
     }
 
-    pub(crate) fn cpu(&self) -> &'a Cpu {
-        self.cpu
-    }
-
     pub(crate) fn source(&self, input: &Operand) -> Source<'a> {
         Source::new(find(self.inputs, input), input.dtype, self.isa())
     }

@@ -9,14 +9,14 @@ use bytemuck::cast;
 use pulp::Simd;
 use pulp::x86::V4;
 use tenside_core::error::Result;
-use tenside_core::kernel::Operand;
+use tenside_core::kernel::{Operand, Product};
 use tenside_core::tensor::{DType, Layout};
 
 use super::destination::Destination;
 use super::epilogue::Epilogue;
 use super::matrix::{Rows, Stack};
 use super::micro::{self, Geometry, Micro, Sums, Vectors};
-use super::{Plan, Product};
+use super::strategy::Strategy;
 use crate::Cpu;
 use crate::dtypes::narrow;
 use crate::runtime::context::Context;
@@ -114,7 +114,7 @@ pub(super) struct Bf16Product {
     pairs: Pairs,
     /// Over pairs, with `a` as it is once staged.
     paired: Product,
-    plan: Plan,
+    strategy: Strategy,
     a: Operand,
 }
 
@@ -144,17 +144,17 @@ impl Bf16Product {
             },
             b,
         };
-        let plan = Plan::new(cpu, &pairs, &paired);
+        let strategy = Strategy::new(cpu, &pairs, &paired);
         Some(Self {
             pairs,
             paired,
-            plan,
+            strategy,
             a: a.clone(),
         })
     }
 
     pub(super) fn scratch(&self, cpu: &Cpu) -> usize {
-        DType::Bf16.bytes_for(self.a.count()) + self.plan.scratch::<f32>(cpu)
+        DType::Bf16.bytes_for(self.a.count()) + self.strategy.scratch::<f32>(cpu)
     }
 
     /// A tensor in a mapped file may start between two pairs' places.
@@ -192,6 +192,6 @@ impl Bf16Product {
         )?;
         let a = Stack::new(staged.source(DType::F32, cx.isa()), &self.paired.a.layout);
         let b = Stack::new(cx.source(&self.paired.b), &self.paired.b.layout);
-        self.plan.run(cx, &self.pairs, a, b, epilogue)
+        self.strategy.run(cx, &self.pairs, a, b, epilogue)
     }
 }

@@ -10,7 +10,7 @@ use tenside_core::error::Result;
 
 use super::destination::Destination;
 use super::epilogue::{BAND, Epilogue, most_rows};
-use super::matrix::{Rows, Stack};
+use super::matrix::{Rows, Sizes, Stack};
 use super::micro::{Geometry, Micro, ROWS, Sums};
 use crate::Cpu;
 use crate::runtime::context::{Context, Scratch};
@@ -50,15 +50,6 @@ impl<T: Number> Packs<T> for Stack<'_> {
     ) {
         self.get(batch).load(depth, columns, out, stride);
     }
-}
-
-/// `batches` products of `[rows, depth]` and `[depth, columns]`.
-#[derive(Clone, Copy)]
-pub(crate) struct Sizes {
-    pub(crate) batches: usize,
-    pub(crate) rows: usize,
-    pub(crate) depth: usize,
-    pub(crate) columns: usize,
 }
 
 pub(crate) struct Blocking {

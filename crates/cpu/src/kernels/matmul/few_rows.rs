@@ -3,9 +3,8 @@
 
 use tenside_core::error::Result;
 
-use super::blocked::Sizes;
 use super::epilogue::Epilogue;
-use super::matrix::{Rows, Stack};
+use super::matrix::{Rows, Sizes, Stack};
 use super::micro::{Micro, Sums, dot_group};
 use crate::Cpu;
 use crate::runtime::context::Context;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tenside_core::kernel::Walk;
+use tenside_core::kernel::{Product, Walk};
 use tenside_core::tensor::Layout;
 
 use crate::operands::strided::Source;
@@ -14,6 +14,26 @@ use crate::simd::transpose::transpose;
 const STAGE: usize = 256;
 /// Parts of rows are too short for the hardware to fetch ahead by itself.
 const ROWS_AHEAD: usize = 2;
+
+/// `batches` products of `[rows, depth]` and `[depth, columns]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    pub(crate) batches: usize,
+    pub(crate) rows: usize,
+    pub(crate) depth: usize,
+    pub(crate) columns: usize,
+}
+
+impl Sizes {
+    pub(super) fn of(Product { a, b }: &Product) -> Self {
+        Self {
+            batches: a.shape()[..a.rank() - 2].iter().product(),
+            rows: a.size_from_end(1),
+            depth: a.size_from_end(0),
+            columns: b.size_from_end(0),
+        }
+    }
+}
 
 /// Element `[row, column]` is `data[row * stride + column * step]`.
 #[derive(Clone, Copy)]

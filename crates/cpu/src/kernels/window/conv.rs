@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use tenside_core::backend::Compiled;
 use tenside_core::error::Result;
 use tenside_core::kernel::{Conv, Operand};
 use tenside_core::tensor::{Layout, Shape};
@@ -24,22 +25,30 @@ fn sizes(conv: &Conv) -> Sizes {
     }
 }
 
-pub(crate) fn scratch(cpu: &Cpu, conv: &Conv) -> usize {
-    with_float!(conv.input.dtype, |T| Blocking::new::<T>(
-        cpu,
-        &cpu.isa,
-        sizes(conv),
-        false,
-        false
-    )
-    .scratch(cpu))
+/// Chooses the blocking, which [`run`] is then given.
+pub(crate) fn compile(cpu: &Cpu, conv: &Conv) -> Compiled {
+    let sizes = sizes(conv);
+    let blocking = with_float!(conv.input.dtype, |T| {
+        Blocking::new::<T>(cpu, &cpu.isa, sizes, false, false)
+    });
+    Compiled::with_scratch(blocking.scratch(cpu)).with_choices(blocking, 0)
 }
 
-pub(crate) fn run(cx: &Context<'_>, conv: &Conv) -> Result<()> {
-    with_float!(conv.input.dtype, |T| run_in::<T>(cx, &cx.isa(), conv))
+pub(crate) fn run(cx: &Context<'_>, conv: &Conv, blocking: &Blocking) -> Result<()> {
+    with_float!(conv.input.dtype, |T| run_in::<T>(
+        cx,
+        &cx.isa(),
+        conv,
+        blocking
+    ))
 }
 
-fn run_in<T: Number>(cx: &Context<'_>, micro: &dyn Micro<T>, conv: &Conv) -> Result<()> {
+fn run_in<T: Number>(
+    cx: &Context<'_>,
+    micro: &dyn Micro<T>,
+    conv: &Conv,
+    blocking: &Blocking,
+) -> Result<()> {
     let (sizes, shape) = (sizes(conv), conv.output.shape());
     let grouped = Shape::new([conv.groups, sizes.rows, sizes.depth])?;
     let weights = conv
@@ -65,8 +74,7 @@ fn run_in<T: Number>(cx: &Context<'_>, micro: &dyn Micro<T>, conv: &Conv) -> Res
         source: cx.source(&conv.input),
     };
     let weights = Stack::new(cx.source(&conv.weight), &weights);
-    Blocking::new(cx.cpu(), micro, sizes, false, false)
-        .run(cx, micro, &weights, &patches, &epilogue)
+    blocking.run(cx, micro, &weights, &patches, &epilogue)
 }
 
 /// A matrix for each image and group, with a row for each weight and a column for each result.

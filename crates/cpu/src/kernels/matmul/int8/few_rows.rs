@@ -12,9 +12,8 @@ use crate::Cpu;
 use crate::dtypes::narrow::blocks::{
     self, Multiples, Scheme, Steps, for_thirty_twos, with_block_type,
 };
-use crate::kernels::matmul::blocked::Sizes;
 use crate::kernels::matmul::epilogue::Epilogue;
-use crate::kernels::matmul::matrix::{Rows, Stack};
+use crate::kernels::matmul::matrix::{Rows, Sizes, Stack};
 use crate::runtime::context::Context;
 use crate::runtime::tiling::piece;
 use crate::simd::isa::Isa;
@@ -32,7 +31,7 @@ const MOST_DEPTH: usize = 1 << 20;
 type Dots = unsafe fn(V3, &[Rounded], Rows<'_, u8>, [usize; 2], &mut [f32], usize);
 
 #[derive(Clone, Copy)]
-pub(super) struct FewRows {
+pub(crate) struct FewRows {
     simd: V3,
     dtype: DType,
     sizes: Sizes,

@@ -8,12 +8,11 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast};
 use tenside_core::error::Result;
+use tenside_core::kernel::Product;
 use tenside_core::tensor::{DType, Kind};
 
-use super::Product;
-use super::blocked::Sizes;
 use super::epilogue::Epilogue;
-use super::matrix::{Matrix, Rows, Stack, strides};
+use super::matrix::{Matrix, Rows, Sizes, Stack, strides};
 use crate::Cpu;
 use crate::runtime::context::Context;
 use crate::simd::isa::{Isa, vectorized};
@@ -72,19 +71,14 @@ fn stored<'a>(weights: &Matrix<'a>, line: usize, first: usize) -> Rows<'a, u8> {
     stored.expect("the product was chosen for its strides")
 }
 
-enum Driver {
+pub(super) enum Int8Product {
     FewRows(few_rows::FewRows),
     Panels(panels::Panels),
 }
 
-pub(super) struct Int8Product<'p> {
-    product: &'p Product,
-    driver: Driver,
-}
-
-impl<'p> Int8Product<'p> {
+impl Int8Product {
     /// `None` unless the CPU and the operands suit.
-    pub(super) fn new(cpu: &Cpu, product: &'p Product, fast: bool) -> Option<Self> {
+    pub(super) fn new(cpu: &Cpu, product: &Product, fast: bool) -> Option<Self> {
         let Product { a, b } = product;
         let suits = fast
             && (b.dtype.kind() == Kind::Block || b.dtype == DType::I8)
@@ -92,27 +86,31 @@ impl<'p> Int8Product<'p> {
             && a.dtype != DType::F64
             && matches!(strides(&b.layout), [1, (0..)])
             && a.size_from_end(0) >= 32;
-        let sizes: Sizes = suits.then(|| super::sizes_of(product))?;
-        let panels = || panels::Panels::new(cpu.isa, b.dtype, sizes).map(Driver::Panels);
-        let few_rows = few_rows::FewRows::new(cpu.isa, b.dtype, sizes).map(Driver::FewRows);
-        let driver = few_rows.or_else(panels)?;
-        Some(Self { product, driver })
+        let sizes = suits.then(|| Sizes::of(product))?;
+        let panels = || panels::Panels::new(cpu.isa, b.dtype, sizes).map(Self::Panels);
+        let few_rows = few_rows::FewRows::new(cpu.isa, b.dtype, sizes).map(Self::FewRows);
+        few_rows.or_else(panels)
     }
 
     pub(super) fn scratch(&self, cpu: &Cpu) -> usize {
-        match &self.driver {
-            Driver::FewRows(driver) => driver.scratch(cpu),
-            Driver::Panels(driver) => driver.scratch(cpu),
+        match self {
+            Self::FewRows(driver) => driver.scratch(cpu),
+            Self::Panels(driver) => driver.scratch(cpu),
         }
     }
 
-    pub(super) fn run(&self, cx: &Context<'_>, epilogue: Epilogue<'_>) -> Result<()> {
-        let Product { a, b } = self.product;
+    pub(super) fn run(
+        &self,
+        cx: &Context<'_>,
+        product: &Product,
+        epilogue: Epilogue<'_>,
+    ) -> Result<()> {
+        let Product { a, b } = product;
         let a = Stack::new(cx.source(a), &a.layout);
         let weights = Stack::new(cx.source(b), &b.layout).transposed();
-        match &self.driver {
-            Driver::FewRows(driver) => driver.run(cx, &a, &weights, &epilogue),
-            Driver::Panels(driver) => driver.run(cx, &a, &weights, &epilogue.transposed()),
+        match self {
+            Self::FewRows(driver) => driver.run(cx, &a, &weights, &epilogue),
+            Self::Panels(driver) => driver.run(cx, &a, &weights, &epilogue.transposed()),
         }
     }
 }

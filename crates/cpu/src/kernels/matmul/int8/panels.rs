@@ -13,9 +13,8 @@ use tenside_core::tensor::DType;
 use super::{DEPTH, Rounded, halves, stored};
 use crate::Cpu;
 use crate::dtypes::narrow::blocks::{Codes, Scheme, whole, with_block_type};
-use crate::kernels::matmul::blocked::Sizes;
 use crate::kernels::matmul::epilogue::{BAND, Epilogue};
-use crate::kernels::matmul::matrix::{Matrix, Rows, Stack};
+use crate::kernels::matmul::matrix::{Matrix, Rows, Sizes, Stack};
 use crate::kernels::matmul::micro::ROWS;
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{piece, pieces};
@@ -173,7 +172,7 @@ fn multiply<S: Simd, const FOURS: usize, const R: usize, const W: usize>(
     }
 }
 
-pub(super) struct Panels {
+pub(crate) struct Panels {
     simd: V3,
     /// Set if the CPU has AVX512-VNNI.
     vnni: Option<V4>,
