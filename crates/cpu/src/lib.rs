@@ -1,8 +1,8 @@
 //! The CPU backend.
 //!
 //! `kernels` has a folder for each kernel family. They share `runtime` (threads and scratch space),
-//! `operands` (reads and writes), `dtypes` (conversions) and `simd`. Each of those four imports only
-//! the ones after it.
+//! `operands` (reads and writes), `dtypes` (conversions) and `simd`. Each of those four imports
+//! only the ones after it.
 
 #![allow(unsafe_code)]
 
@@ -25,6 +25,7 @@ pub use self::runtime::workers::linger;
 pub use self::simd::isa::InstructionSet;
 use self::simd::isa::Isa;
 
+/// Runs kernels on the host, with the best instruction set that is allowed.
 pub struct Cpu {
     isa: Isa,
     threads: usize,
@@ -38,11 +39,12 @@ impl Cpu {
         Self { isa, threads, pool }
     }
 
+    /// The name of the instruction set in use.
     pub fn instruction_set(&self) -> &'static str {
         self.isa.name()
     }
 
-    /// The most workers that share this many tiles.
+    /// How many threads work on this many tiles, at most.
     fn workers(&self, tiles: usize) -> usize {
         self.threads.min(tiles)
     }
@@ -73,7 +75,7 @@ impl Backend for Cpu {
     }
 }
 
-/// Does each thing at once.
+/// The CPU queues nothing: each call does its work before it returns.
 impl Queue for &Cpu {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
         self.pool.allocate(bytes)

@@ -8,8 +8,8 @@ use crate::simd::isa::Isa;
 use crate::simd::lanes::map_into;
 use crate::simd::number::Number;
 
-/// How many elements pass through f32 at a time; a multiple of every block's length.
-const STAGE: usize = 256;
+/// How many elements are converted by way of f32 at a time; a multiple of every block's length.
+const STAGE_LEN: usize = 256;
 
 pub(crate) fn decode<T: Number>(isa: Isa, dtype: DType, bytes: &[u8], out: &mut [T]) {
     match dtype {
@@ -26,10 +26,10 @@ pub(crate) fn decode<T: Number>(isa: Isa, dtype: DType, bytes: &[u8], out: &mut 
         DType::F64 => read(isa, bytes, out, T::from_f64),
         _ if T::DTYPE == DType::F32 => narrow::decode(isa, dtype, bytes, cast_slice_mut(out)),
         _ => {
-            let mut stage = [0f32; STAGE];
+            let mut stage = [0f32; STAGE_LEN];
             for (bytes, out) in bytes
-                .chunks(dtype.bytes_for(STAGE))
-                .zip(out.chunks_mut(STAGE))
+                .chunks(dtype.bytes_for(STAGE_LEN))
+                .zip(out.chunks_mut(STAGE_LEN))
             {
                 let stage = &mut stage[..out.len()];
                 narrow::decode(isa, dtype, bytes, stage);
@@ -54,10 +54,10 @@ pub(crate) fn encode<T: Number>(isa: Isa, dtype: DType, values: &[T], bytes: &mu
         DType::F64 => write::<T, f64>(isa, values, bytes, |x| x.as_()),
         _ if T::DTYPE == DType::F32 => narrow::encode(isa, dtype, cast_slice(values), bytes),
         _ => {
-            let mut stage = [0f32; STAGE];
+            let mut stage = [0f32; STAGE_LEN];
             for (values, bytes) in values
-                .chunks(STAGE)
-                .zip(bytes.chunks_mut(dtype.bytes_for(STAGE)))
+                .chunks(STAGE_LEN)
+                .zip(bytes.chunks_mut(dtype.bytes_for(STAGE_LEN)))
             {
                 let stage = &mut stage[..values.len()];
                 if dtype.kind() == Kind::Block {
@@ -71,8 +71,9 @@ pub(crate) fn encode<T: Number>(isa: Isa, dtype: DType, values: &[T], bytes: &mu
     }
 }
 
-/// The bytes of a plain dtype's highest or lowest value, an infinity for floats, padded with zeros.
-pub(crate) fn extreme(isa: Isa, dtype: DType, highest: bool) -> [u64; 1] {
+/// The bytes of a plain dtype's highest or lowest value, padded with zeros. For floats that is an
+/// infinity.
+pub(crate) fn extreme_bits(isa: Isa, dtype: DType, highest: bool) -> [u64; 1] {
     let value = match dtype {
         _ if highest => f64::INFINITY,
         DType::Bool => 0.0,

@@ -9,6 +9,7 @@ use crate::simd::number::Number;
 use crate::simd::prefetch::PrefetchAddress;
 use crate::simd::transpose::matrix_span;
 
+/// Reads an input by row-major index.
 pub(crate) struct Reader<'a> {
     source: Source<'a>,
     walk: Walk,
@@ -33,7 +34,7 @@ impl<'a> Reader<'a> {
         });
     }
 
-    /// As [`Self::load`], for a `T` that has the size of an element and takes its bits.
+    /// Like [`Self::load`], but copies the bits into a `T` that has the size of an element.
     pub(crate) fn load_bits<T: Pod>(&self, index: usize, out: &mut [T]) {
         let step = self.walk.step();
         self.walk.runs(index, out.len(), |start, part| {
@@ -41,7 +42,8 @@ impl<'a> Reader<'a> {
         });
     }
 
-    /// As many elements as `spare` holds: borrowed where possible, else loaded there.
+    /// Reads as many elements as `spare` holds. They are borrowed if possible, and else loaded into
+    /// `spare`.
     #[inline]
     pub(crate) fn read<'s, T: Number>(&'s self, index: usize, spare: &'s mut [T]) -> &'s [T] {
         match self.walk.single_run(index, spare.len()) {

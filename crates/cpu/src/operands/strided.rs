@@ -1,6 +1,6 @@
 //! Bounds-checked reads and writes of evenly strided runs of elements, in any compute type.
 //!
-//! A run is `start`, `step` and a length, in elements of the operand's dtype.
+//! A run is given by a `start`, a `step` and a length, all in elements of the operand's dtype.
 
 use std::marker::PhantomData;
 
@@ -15,9 +15,9 @@ use crate::simd::prefetch::{PrefetchAddress, prefetch};
 use crate::simd::transpose::matrix_span;
 
 /// How many elements of a strided run are converted at a time.
-const STAGE: usize = 128;
-/// Past this many bytes, the hardware has found the run by itself.
-const MOST_PREFETCHED: usize = 2 << 10;
+const STAGE_LEN: usize = 128;
+/// After this many bytes, the hardware prefetcher has detected the run by itself.
+const MAX_PREFETCH_BYTES: usize = 2 << 10;
 
 /// Runs `$body` with `$bits` as the unsigned integer of `$size` bytes.
 macro_rules! with_bits {
@@ -55,7 +55,7 @@ pub(crate) struct Span<'a> {
 }
 
 // SAFETY: a read-only span is a `&[u8]`. A writable one is written only through `Sink`'s unsafe
-// methods, whose callers keep threads apart.
+// methods, whose callers have exclusive access to what they write.
 unsafe impl Send for Span<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Span<'_> {}
@@ -79,7 +79,8 @@ impl<'a> Span<'a> {
         }
     }
 
-    /// The address of a run's first element, once the whole run is known to be inside the span.
+    /// Returns the address of a run's first element. Panics unless the whole run is inside the
+    /// span.
     #[inline(always)]
     fn run<T>(self, start: usize, step: isize, len: usize) -> *mut T {
         let base = self.start.cast::<T>();
@@ -133,19 +134,20 @@ impl<'a> Source<'a> {
         self.span.writable
     }
 
-    /// The whole buffer as `T`, for a kernel that never runs in place.
+    /// Borrows the whole buffer as `T`. Panics if the kernel runs in place.
     pub(crate) fn all<T: Pod>(&self) -> &'a [T] {
         assert!(!self.span.writable);
         // SAFETY: the span is read-only.
         unsafe { self.span.borrow(0, self.span.len / size_of::<T>()) }
     }
 
-    /// Hints that consecutive elements, which need not be there, will soon be read.
+    /// Hints that consecutive elements will soon be read. They may be out of bounds.
     #[inline]
     pub(crate) fn prefetch(&self, start: usize, len: usize) {
-        let (shift, size) = (self.dtype.block_len().ilog2(), self.dtype.block_bytes());
+        let shift = self.dtype.block_len().ilog2();
+        let size = self.dtype.block_bytes();
         let [first, bytes] = [start, len].map(|count| (count >> shift).wrapping_mul(size));
-        for at in (0..bytes.min(MOST_PREFETCHED)).step_by(64) {
+        for at in (0..bytes.min(MAX_PREFETCH_BYTES)).step_by(64) {
             prefetch(self.span.start.wrapping_add(first).wrapping_add(at));
         }
     }
@@ -164,9 +166,10 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Copies a run, converted to `T`. A run of blocks is whole ones, with step 1.
+    /// Copies a run, converted to `T`. For a block dtype, the run is whole blocks with a step of 1.
     pub(crate) fn load<T: Number>(&self, start: usize, step: isize, out: &mut [T]) {
-        let (isa, dtype) = (self.isa, self.dtype);
+        let isa = self.isa;
+        let dtype = self.dtype;
         if step == 0 && out.len() > 1 {
             self.load(start, 1, &mut out[..1]);
             let value = out[0];
@@ -180,9 +183,9 @@ impl<'a> Source<'a> {
             cast::decode(isa, dtype, bytes, out);
         } else {
             with_bits!(dtype.block_bytes(), |Bits| {
-                let mut stage = [0 as Bits; STAGE];
-                for (chunk, out) in out.chunks_mut(STAGE).enumerate() {
-                    let start = start.wrapping_add_signed((chunk * STAGE) as isize * step);
+                let mut stage = [0 as Bits; STAGE_LEN];
+                for (chunk, out) in out.chunks_mut(STAGE_LEN).enumerate() {
+                    let start = start.wrapping_add_signed((chunk * STAGE_LEN) as isize * step);
                     let stage = &mut stage[..out.len()];
                     self.load_bits(start, step, stage);
                     cast::decode(isa, dtype, bytemuck::cast_slice(stage), out);
@@ -191,7 +194,8 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// A run as long as `spare`: borrowed where it already is consecutive `T`, else loaded there.
+    /// Reads a run as long as `spare`. It is borrowed if it is stored as consecutive `T` and the
+    /// kernel is not running in place, and else loaded into `spare`.
     #[inline]
     pub(crate) fn read<'s, T: Number>(
         &self,
@@ -295,7 +299,8 @@ impl<'a> Sink<'a> {
     ///
     /// The caller has exclusive access to the run, and to every block that it touches.
     pub(crate) unsafe fn store<T: Number>(&self, start: usize, step: isize, values: &[T]) {
-        let (isa, dtype) = (self.isa, self.dtype);
+        let isa = self.isa;
+        let dtype = self.dtype;
         // SAFETY: each branch touches only the run, to which the caller has exclusive access.
         unsafe {
             if dtype == T::DTYPE {
@@ -305,9 +310,9 @@ impl<'a> Sink<'a> {
                 cast::encode(isa, dtype, values, bytes);
             } else {
                 with_bits!(dtype.block_bytes(), |Bits| {
-                    let mut stage = [0 as Bits; STAGE];
-                    for (chunk, values) in values.chunks(STAGE).enumerate() {
-                        let start = start.wrapping_add_signed((chunk * STAGE) as isize * step);
+                    let mut stage = [0 as Bits; STAGE_LEN];
+                    for (chunk, values) in values.chunks(STAGE_LEN).enumerate() {
+                        let start = start.wrapping_add_signed((chunk * STAGE_LEN) as isize * step);
                         let stage = &mut stage[..values.len()];
                         cast::encode(isa, dtype, values, bytemuck::cast_slice_mut(stage));
                         self.store_bits(start, step, stage);

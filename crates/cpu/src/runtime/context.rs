@@ -1,4 +1,4 @@
-//! What a running kernel has to hand: its operands' bytes, threads and scratch space.
+//! What a running kernel can use: its operands' bytes, threads and scratch space.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -13,7 +13,7 @@ use tenside_core::kernel::{Operand, Slot};
 use tenside_core::memory::Buffer;
 
 use super::aliasing::{has_distinct_positions, may_donate};
-use super::tile_queue::Shares;
+use super::tile_queue::TileQueue;
 use super::workers::on_workers;
 use crate::Cpu;
 use crate::operands::flat::{Reader, Writer};
@@ -65,7 +65,7 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn source(&self, input: &Operand) -> Source<'a> {
-        Source::new(find(self.inputs, input), input.dtype, self.isa())
+        Source::new(span_of(self.inputs, input), input.dtype, self.isa())
     }
 
     pub(crate) fn sink(&self, output: &Operand) -> Sink<'a> {
@@ -73,7 +73,7 @@ impl<'a> Context<'a> {
             has_distinct_positions(&output.layout),
             "an output visits a position twice"
         );
-        Sink::new(find(self.outputs, output), output.dtype, self.isa())
+        Sink::new(span_of(self.outputs, output), output.dtype, self.isa())
     }
 
     pub(crate) fn reader(&self, input: &Operand) -> Reader<'a> {
@@ -84,24 +84,26 @@ impl<'a> Context<'a> {
         Writer::new(self.sink(output), &output.layout)
     }
 
-    /// For a tile that cannot be kept to a millisecond or two.
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Fails if the call was cancelled or is past its deadline. That is checked between tiles
+    /// anyway, so only a tile that may take over a millisecond or two needs to call this.
+    pub(crate) fn check_cancel(&self) -> Result<()> {
         self.cancel.check()
     }
 
-    /// For the `nth` turn of a loop whose turns take a microsecond or so.
+    /// Calls [`Self::check_cancel`] once in 256 iterations, for a loop whose iterations take about
+    /// a microsecond. `nth` counts them.
     #[inline]
-    pub(crate) fn check_sometimes(&self, nth: usize) -> Result<()> {
+    pub(crate) fn check_cancel_sometimes(&self, nth: usize) -> Result<()> {
         if nth % 256 == 255 {
-            self.check()
+            self.check_cancel()
         } else {
             Ok(())
         }
     }
 
-    /// Runs `body` on each of `0..count`, in any order and on any thread, until one fails or the
-    /// call is cancelled. A tile should take between about 20 µs and 2 ms. A thread mostly gets
-    /// consecutive ones.
+    /// Runs `body` on each tile in `0..count`, in any order and on any thread, until one fails or
+    /// the call is cancelled. A tile should take between about 20 µs and 2 ms. A thread mostly gets
+    /// consecutive tiles.
     pub(crate) fn tiles(
         &self,
         count: usize,
@@ -110,46 +112,53 @@ impl<'a> Context<'a> {
         self.tiles_with(count, || Ok(()), |(), tile| body(tile))
     }
 
-    /// As [`Self::tiles`], with state that each worker makes once.
+    /// Like [`Self::tiles`], with state that each thread makes once and reuses for all its tiles.
     pub(crate) fn tiles_with<S>(
         &self,
         count: usize,
-        start: impl Fn() -> Result<S> + Sync,
+        new_state: impl Fn() -> Result<S> + Sync,
         body: impl Fn(&mut S, usize) -> Result<()> + Sync,
     ) -> Result<()> {
         if count == 1 {
-            return body(&mut start()?, 0);
+            return body(&mut new_state()?, 0);
         }
         let workers = self.cpu.workers(count);
-        let shares = Shares::new(count, workers);
+        let queue = TileQueue::new(count, workers);
         let work = || {
-            let mut tiles = shares.join().peekable();
+            let mut tiles = queue.join().peekable();
             if tiles.peek().is_none() {
                 return Ok(());
             }
-            let mut state = start()?;
-            tiles.try_for_each(|tile| self.check().and_then(|()| body(&mut state, tile)))
+            let mut state = new_state()?;
+            tiles.try_for_each(|tile| self.check_cancel().and_then(|()| body(&mut state, tile)))
         };
-        on_workers(workers, &|| work().inspect_err(|_| shares.clear()))
+        on_workers(workers, &|| {
+            let outcome = work();
+            if outcome.is_err() {
+                queue.clear();
+            }
+            outcome
+        })
     }
 
-    /// As [`Self::tiles_with`], with a tile for each `len` elements of `data`.
+    /// Like [`Self::tiles_with`], with a tile for each `len` elements of `data`.
     pub(crate) fn chunks_with<T: Send, S>(
         &self,
         data: &mut [T],
         len: usize,
-        start: impl Fn() -> Result<S> + Sync,
+        new_state: impl Fn() -> Result<S> + Sync,
         body: impl Fn(&mut S, usize, &mut [T]) -> Result<()> + Sync,
     ) -> Result<()> {
         let count = data.len().div_ceil(len);
         let chunks = Mutex::new(data.chunks_mut(len).enumerate());
-        self.tiles_with(count, start, |state, _| {
+        self.tiles_with(count, new_state, |state, _| {
             let next = chunks.lock().next();
             next.map_or(Ok(()), |(tile, chunk)| body(state, tile, chunk))
         })
     }
 
-    /// Space with unknown contents, on a cache line, out of what the kernel declared.
+    /// Allocates scratch space, which starts on a cache line and has unknown contents. It must fit
+    /// in what the kernel declared.
     pub(crate) fn scratch<T: Pod>(&self, len: usize) -> Result<Scratch<'_, T>> {
         let bytes = len * size_of::<T>();
         if cfg!(debug_assertions) {
@@ -164,11 +173,12 @@ impl<'a> Context<'a> {
     }
 }
 
-fn find<'a>(spans: &[(Slot, Span<'a>)], operand: &Operand) -> Span<'a> {
+fn span_of<'a>(spans: &[(Slot, Span<'a>)], operand: &Operand) -> Span<'a> {
     let found = spans.iter().find(|(slot, _)| *slot == operand.slot);
     found.expect("every operand has a buffer").1
 }
 
+/// A temporary slice, which counts against the declared scratch space until it is dropped.
 pub(crate) struct Scratch<'a, T> {
     buffer: Buffer,
     left: &'a AtomicUsize,
@@ -176,7 +186,7 @@ pub(crate) struct Scratch<'a, T> {
 }
 
 impl<T> Scratch<'_, T> {
-    /// Reads it as an operand would be read.
+    /// Lets a kernel read this space as if it were an input.
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn source(&self, dtype: tenside_core::tensor::DType, isa: Isa) -> Source<'_> {
         Source::new(Span::read_only(&self.buffer), dtype, isa)

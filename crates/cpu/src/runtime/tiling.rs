@@ -1,17 +1,21 @@
-//! Cuts ranges into pieces, and chooses the direction in which to cross a tensor.
+//! Cuts work into tiles, and chooses the order in which to traverse a tensor.
+//!
+//! A *tile* is the unit of work that a thread takes. A *line* is the elements along the axes that a
+//! kernel works on, such as those that one sum adds up.
 
 use std::ops::Range;
 
 use tenside_core::kernel::{Operand, Walk};
 use tenside_core::tensor::Dims;
 
-/// How many elements of light work make a tile.
-pub(crate) const TILE: usize = 32 << 10;
+/// How many elements make a tile, where each takes little work.
+pub(crate) const TILE_LEN: usize = 32 << 10;
 
-/// How many elements are staged at a time, so that several such stages stay in the L1 cache.
-pub(crate) const CHUNK: usize = 512;
+/// How many elements are copied to a staging buffer at a time. Several such buffers fit in the L1
+/// cache.
+pub(crate) const CHUNK_LEN: usize = 512;
 
-/// `range` in pieces of `len`, the last of which may be shorter.
+/// Cuts `range` into pieces of `len`, the last of which may be shorter.
 #[inline]
 pub(crate) fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     let end = range.end;
@@ -28,13 +32,13 @@ pub(crate) fn piece(total: usize, len: usize, nth: usize) -> Range<usize> {
 
 /// How many lines of this length make a tile.
 pub(crate) fn lines_per_tile(len: usize) -> usize {
-    (TILE / len.max(1)).max(1)
+    (TILE_LEN / len.max(1)).max(1)
 }
 
-/// Whether the lines along the last `axes` axes are best crossed side by side, a step of many lines
-/// at a time. That is so when they are short, or when neighbouring lines lie closer than neighbours
-/// within a line.
-pub(crate) fn side_by_side(operand: &Operand, axes: usize) -> bool {
+/// Whether it is faster to go across the lines along the last `axes` axes, taking one element from
+/// each of many lines, than to go along one line at a time. It is when lines are short, or when
+/// neighbouring lines are closer in memory than the elements of a line.
+pub(crate) fn goes_across_lines(operand: &Operand, axes: usize) -> bool {
     let split = operand.rank() - axes;
     let across = Walk::over(&operand.layout, 0..split);
     let along = Walk::over(&operand.layout, split..operand.rank());
@@ -43,7 +47,7 @@ pub(crate) fn side_by_side(operand: &Operand, axes: usize) -> bool {
     across.run_len() >= 8 && (closer || len < 16)
 }
 
-/// Puts the last `axes` axes first, so that row-major order crosses the lines side by side.
-pub(crate) fn turned(operand: &Operand, axes: usize) -> Operand {
+/// Moves the last `axes` axes to the front, so that row-major order goes across the lines.
+pub(crate) fn line_axes_first(operand: &Operand, axes: usize) -> Operand {
     operand.move_to_end(&(0..operand.rank() - axes).collect::<Dims>())
 }

@@ -5,7 +5,7 @@ use pulp::aarch64::Neon;
 #[cfg(target_arch = "x86_64")]
 use pulp::x86::{V3, V4};
 
-/// A cap on the instructions that kernels use, from the least capable up.
+/// An upper limit on the instructions that kernels use. The variants go from least to most capable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum InstructionSet {
     Portable,
@@ -45,7 +45,7 @@ pub(crate) enum Isa {
 }
 
 impl Isa {
-    /// The best that the CPU has, up to `cap`.
+    /// The best instruction set that the CPU has, up to `cap`.
     pub(crate) fn detect(cap: InstructionSet) -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("f16c") {
@@ -85,7 +85,7 @@ impl Isa {
         }
     }
 
-    /// Each one that this CPU has.
+    /// Every instruction set that this CPU has.
     #[cfg(test)]
     pub(crate) fn available() -> Vec<Self> {
         let mut all = Vec::from(InstructionSet::ALL.map(Self::detect));

@@ -4,7 +4,7 @@ use super::isa::{Isa, vectorized};
 
 const LANES: usize = 32;
 
-/// Combines `map(value, index)` over `values`.
+/// Combines `map(value, index)` over `values`. The order depends only on their number.
 #[inline(always)]
 pub(crate) fn fold_indexed<T: Copy, A: Copy>(
     values: &[T],
@@ -27,7 +27,8 @@ pub(crate) fn fold_indexed<T: Copy, A: Copy>(
     for lane in 0..LANES {
         lanes[lane] = combine(lanes[lane], rest[lane]);
     }
-    // Hiding the lanes from the optimiser here keeps the loop above in whole vectors.
+    // Without `black_box`, the optimiser splits the vectors of the loop above to suit the steps
+    // below.
     let lanes = std::hint::black_box(lanes);
     let lanes: [A; 16] = halve(&lanes, &combine);
     let lanes: [A; 8] = halve(&lanes, &combine);
@@ -51,6 +52,7 @@ pub(crate) fn fold<T: Copy, A: Copy>(
     )
 }
 
+/// Combines each lane of the lower half with the matching lane of the upper half.
 #[inline(always)]
 fn halve<A: Copy, const HALF: usize>(lanes: &[A], combine: &impl Fn(A, A) -> A) -> [A; HALF] {
     let mut half = [lanes[0]; HALF];

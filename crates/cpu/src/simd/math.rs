@@ -1,7 +1,7 @@
 //! Elementary functions of f32, without branches so that loops over them vectorise.
 //!
-//! Each keeps its relative accuracy near zero; the tests give the bounds. Results that would be
-//! subnormal through `exp` are 0, because computing with those is many times slower.
+//! Each keeps its relative accuracy near zero; the tests give the bounds. Where `exp` would give a
+//! subnormal it gives 0, because computing with subnormals is many times slower.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use std::f64::consts as wide;
@@ -11,11 +11,11 @@ use pulp::Simd;
 
 /// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
-/// Adding this rounds a small float to an integer, which then stands in the sum's last bits.
+/// Adding this rounds a small float to an integer, and leaves that integer in the sum's low bits.
 const ROUND: f32 = 12_582_912.0;
 const ROUND_WIDE: f64 = 6_755_399_441_055_744.0;
 
-/// Fused wherever the instruction set has that.
+/// `a * b + c`, as one fused operation on every instruction set but the portable one.
 #[inline(always)]
 fn fma<S: Simd>(_: S, a: f32, b: f32, c: f32) -> f32 {
     if S::IS_SCALAR {
@@ -25,7 +25,7 @@ fn fma<S: Simd>(_: S, a: f32, b: f32, c: f32) -> f32 {
     }
 }
 
-/// The coefficients start with the constant.
+/// Evaluates a polynomial. The first coefficient is the constant term.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(simd: S, x: f32, coefficients: [f32; N]) -> f32 {
     let mut sum = coefficients[N - 1];
@@ -64,7 +64,7 @@ fn split_exp<S: Simd>(simd: S, x: f32) -> (i32, f32) {
 pub(crate) fn exp<S: Simd>(simd: S, x: f32) -> f32 {
     const LOWEST: f32 = -87.33;
     let (n, m) = split_exp(simd, x.clamp(LOWEST, 89.0));
-    // 2¹²⁸ is no float, so the power comes in two halves.
+    // 2¹²⁸ overflows f32, so the power is applied in two halves.
     let y = (1.0 + m) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1));
     if x < LOWEST { 0.0 } else { y }
 }
@@ -101,7 +101,7 @@ pub(crate) fn log<S: Simd>(simd: S, x: f32) -> f32 {
 
 #[inline(always)]
 pub(crate) fn log1p<S: Simd>(simd: S, x: f32) -> f32 {
-    // The quotient undoes the rounding of the sum.
+    // The quotient corrects for the rounding error of the sum.
     let sum = 1.0 + x;
     let y = log(simd, sum) * (x / (sum - 1.0));
     if (sum == 1.0) | (sum == f32::INFINITY) {
@@ -123,7 +123,7 @@ pub(crate) fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
     (if x < 0.0 { e } else { 1.0 }) / (1.0 + e)
 }
 
-/// `x * gate`, for a gate that falls to 0 faster than `x` falls. So -infinity gives 0, not NaN.
+/// `x * gate`, for a gate that tends to 0 as `x` tends to -infinity. There it gives 0, not NaN.
 #[inline(always)]
 pub(crate) fn gated<T: Float>(x: T, gate: T) -> T {
     let lowest = T::min_value();
@@ -174,19 +174,19 @@ pub(crate) fn gelu_tanh<S: Simd>(simd: S, x: f32) -> f32 {
     gated(x, sigmoid(simd, inner))
 }
 
-/// Whether [`sin`] and [`cos`] are right for `x`.
+/// Whether [`sin`] and [`cos`] are accurate for `x`.
 #[inline(always)]
 pub(crate) fn is_small_angle(x: f32) -> bool {
     x.abs() < 1e5
 }
 
-/// sin(x + turn·π)
+/// sin(x + phase·π)
 #[inline(always)]
-fn turned_sin<S: Simd>(simd: S, x: f32, turn: f64) -> f32 {
+fn shifted_sin<S: Simd>(simd: S, x: f32, phase: f64) -> f32 {
     // π in two parts, the first of 33 bits.
     const PI: [f64; 2] = [3.141_592_653_468_251_2, 1.215_420_101_301_238_4e-10];
-    let shifted = (f64::from(x) * wide::FRAC_1_PI + turn) + ROUND_WIDE;
-    let turns = (shifted - ROUND_WIDE) - turn;
+    let shifted = (f64::from(x) * wide::FRAC_1_PI + phase) + ROUND_WIDE;
+    let turns = (shifted - ROUND_WIDE) - phase;
     let r = ((f64::from(x) - turns * PI[0]) - turns * PI[1]) as f32;
     let taylor = [
         1.,
@@ -203,15 +203,15 @@ fn turned_sin<S: Simd>(simd: S, x: f32, turn: f64) -> f32 {
 
 #[inline(always)]
 pub(crate) fn sin<S: Simd>(simd: S, x: f32) -> f32 {
-    turned_sin(simd, x, 0.0)
+    shifted_sin(simd, x, 0.0)
 }
 
 #[inline(always)]
 pub(crate) fn cos<S: Simd>(simd: S, x: f32) -> f32 {
-    turned_sin(simd, x, 0.5)
+    shifted_sin(simd, x, 0.5)
 }
 
-/// Whether [`pow`] is right for these.
+/// Whether [`pow`] is accurate for these arguments.
 #[inline(always)]
 pub(crate) fn is_ordinary_power(base: f32, exponent: f32) -> bool {
     (base != 0.0) & (base.abs() < f32::INFINITY) & (exponent.abs() < 1e6)
@@ -266,7 +266,7 @@ mod tests {
     use super::*;
     use crate::simd::isa::{Isa, vectorized};
 
-    /// Spreads evenly over the exponents, and so over the tiny values too.
+    /// Samples every exponent equally often, so that tiny values are covered too.
     fn samples() -> impl Iterator<Item = f32> {
         (0..=u32::MAX).step_by(16_411).map(f32::from_bits)
     }
@@ -311,7 +311,7 @@ mod tests {
     }
 
     #[test]
-    fn pow_is_rounded_from_a_far_closer_result() {
+    fn pow_is_within_about_half_an_ulp() {
         for exponent in [2.0, 3.0, -1.0, 0.0, 0.5, -2.4, 37.0, 999_999.0] {
             for base in samples().filter(|&base| is_ordinary_power(base, exponent)) {
                 let wanted = libm::pow(base.into(), exponent.into());

@@ -6,7 +6,8 @@ use bytemuck::Pod;
 use num_traits::AsPrimitive;
 use tenside_core::tensor::DType;
 
-/// f32, f64, i64, u64, or for matmul i32. Conversions are those of `as`, which are also `to_dtype`'s.
+/// A compute type: f32, f64, i64, u64, or for matmul i32. Conversions work as `as` does, which is
+/// also how `to_dtype` works.
 pub(crate) trait Number:
     Pod
     + Default
@@ -28,14 +29,14 @@ pub(crate) trait Number:
     const ZERO: Self;
     const ONE: Self;
 
-    /// Integers wrap.
+    /// Adds. Integers wrap.
     fn plus(self, other: Self) -> Self;
-    /// Integers wrap.
+    /// Multiplies. Integers wrap.
     fn times(self, other: Self) -> Self;
 
-    /// NaN wins.
+    /// The larger of the two, or NaN if either is NaN.
     #[inline(always)]
-    fn greatest(self, other: Self) -> Self {
+    fn max_or_nan(self, other: Self) -> Self {
         if (self > other) | self.is_nan() {
             self
         } else {
@@ -43,9 +44,9 @@ pub(crate) trait Number:
         }
     }
 
-    /// NaN wins.
+    /// The smaller of the two, or NaN if either is NaN.
     #[inline(always)]
-    fn least(self, other: Self) -> Self {
+    fn min_or_nan(self, other: Self) -> Self {
         if (self < other) | self.is_nan() {
             self
         } else {
@@ -69,12 +70,12 @@ pub(crate) trait Number:
     fn from_i64(value: i64) -> Self;
     fn from_u64(value: u64) -> Self;
 
-    /// Rounds to f32 toward zero, and sets the last bit if anything was lost. Rounding that to a
-    /// narrower float gives what one rounding of `self` would.
+    /// Rounds to odd: toward zero, with the last bit set if anything was lost. Rounding the result
+    /// to a narrower float gives the same as rounding `self` to it directly.
     fn to_f32_odd(self) -> f32;
 }
 
-/// `exact` is a type that holds both the number and its nearest f32.
+/// Implements [`Number`]. `exact` is a type that can hold both the number and its nearest f32.
 macro_rules! number {
     ($number:ty, $dtype:ident, $plus:ident, $times:ident, exact $exact:ty) => {
         impl Number for $number {
@@ -115,8 +116,10 @@ macro_rules! number {
             #[inline(always)]
             fn to_f32_odd(self) -> f32 {
                 let nearest: f32 = self.as_();
-                let (rounded, exact): ($exact, $exact) = (nearest.as_(), self.as_());
-                let (over, under) = (rounded.abs() > exact.abs(), rounded.abs() < exact.abs());
+                let rounded: $exact = nearest.as_();
+                let exact: $exact = self.as_();
+                let over = rounded.abs() > exact.abs();
+                let under = rounded.abs() < exact.abs();
                 f32::from_bits((nearest.to_bits() - u32::from(over)) | u32::from(over | under))
             }
         }
@@ -153,7 +156,7 @@ macro_rules! with_number {
     };
 }
 
-/// As [`with_number!`], with f64 for every float: the type in which long sums are kept.
+/// Like [`with_number!`], with f64 for every float: the type in which long sums are kept.
 macro_rules! with_wide {
     ($dtype:expr, |$number:ident| $body:expr) => {
         match tenside_core::kernel::Compute::of($dtype) {
@@ -173,7 +176,7 @@ macro_rules! with_wide {
     };
 }
 
-/// As [`with_number!`], for a dtype that holds floats.
+/// Like [`with_number!`], for a dtype that holds floats.
 macro_rules! with_float {
     ($dtype:expr, |$number:ident| $body:expr) => {
         if $dtype == tenside_core::tensor::DType::F64 {

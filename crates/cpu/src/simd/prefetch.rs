@@ -11,16 +11,17 @@ pub(crate) fn prefetch<T>(_address: *const T) {
     }
 }
 
-/// How many bytes ahead of its reader a stream is asked for.
+/// How many bytes ahead of a sequential reader to prefetch.
 #[cfg(target_arch = "x86_64")]
-const STREAM_AHEAD: usize = 6 << 10;
+const STREAM_LOOKAHEAD: usize = 6 << 10;
 
-/// For a reader that has come to these `len` bytes of a stream.
+/// Prefetches what a sequential reader will need later, given that it now reads `len` bytes at
+/// `start`.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub(crate) fn prefetch_stream<T>(start: *const T, len: usize) {
     for line in 0..len.div_ceil(64) {
-        prefetch(start.wrapping_byte_add(STREAM_AHEAD + 64 * line));
+        prefetch(start.wrapping_byte_add(STREAM_LOOKAHEAD + 64 * line));
     }
 }
 

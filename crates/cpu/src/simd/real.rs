@@ -1,4 +1,4 @@
-//! What kernels on floats need of f32 and f64 alike.
+//! The operations that float kernels need of both f32 and f64.
 
 use num_traits::Float;
 use pulp::Simd;
@@ -7,7 +7,7 @@ use super::math;
 use super::number::Number;
 
 pub(crate) trait Real: Number + Float {
-    /// As `exp`, in a form that vectorises where there is one.
+    /// Computes eˣ, in a form that vectorises for f32.
     fn exp_in<S: Simd>(self, simd: S) -> Self;
 
     #[inline(always)]
@@ -15,9 +15,10 @@ pub(crate) trait Real: Number + Float {
         self.as_()
     }
 
-    /// NaN loses, which is quicker than [`Number::greatest`].
+    /// The larger of the two, or `self` if `other` is NaN. It is faster than
+    /// [`Number::max_or_nan`].
     #[inline(always)]
-    fn or_larger(self, other: Self) -> Self {
+    fn max_ignoring_nan(self, other: Self) -> Self {
         if other > self { other } else { self }
     }
 }

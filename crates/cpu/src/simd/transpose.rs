@@ -29,7 +29,8 @@ pub(crate) fn transpose<T: Pod>(
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(..) | Isa::Avx512(..) if size_of::<T>() == 4 => {
             let whole = [rows & !7, columns & !7];
-            let (from, to) = (from.as_ptr().cast(), to.as_mut_ptr().cast());
+            let from = from.as_ptr().cast();
+            let to = to.as_mut_ptr().cast();
             // SAFETY: both instruction sets have AVX, and the asserts cover every element.
             unsafe { x86::transpose_avx(whole, from, from_stride, to, to_stride) };
             whole

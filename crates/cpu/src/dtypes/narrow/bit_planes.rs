@@ -1,7 +1,8 @@
-//! The one way in which GGUF's blocks pack small fields into bytes.
+//! Bit planes, with which all of GGUF's block types pack small fields into bytes.
 //!
-//! A plane holds `BITS` bits of each code. Its bytes come in spans of `SPAN`. The lowest bits of a
-//! span's bytes belong to the first `SPAN` codes, the next bits to the next `SPAN`, and so on.
+//! A plane holds `bits` bits of each code. Its bytes come in groups of `span`. The lowest bits of a
+//! group's bytes belong to the first `span` codes, the next bits to the next `span` codes, and so
+//! on.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
@@ -13,7 +14,7 @@ use pulp::x86::V3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Plane {
-    /// Where it starts in its block.
+    /// The plane's byte offset in its block.
     at: usize,
     bits: usize,
     span: usize,
@@ -28,17 +29,18 @@ impl Plane {
         self.bits
     }
 
-    /// Which byte has a code's bits, and how far up.
+    /// The byte that holds a code's bits, and their shift within it.
     #[inline(always)]
     const fn place(self, index: usize) -> (usize, usize) {
-        let (run, fields) = (index / self.span, 8 / self.bits);
+        let run = index / self.span;
+        let fields = 8 / self.bits;
         (
             self.at + run / fields * self.span + index % self.span,
             run % fields * self.bits,
         )
     }
 
-    /// Its bits of `N` codes from `first` on.
+    /// Reads this plane's bits of `N` codes, from code `first` on.
     #[inline(always)]
     pub(super) fn read<const N: usize>(self, block: &[u8], first: usize) -> [u8; N] {
         let mut codes = [0; N];
@@ -49,12 +51,18 @@ impl Plane {
         codes
     }
 
-    /// Like [`Self::read`] for 32 codes, each shifted left by `up` bits.
+    /// Like [`Self::read`] for 32 codes, each shifted left by `left_shift` bits.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub(super) fn read_avx2(self, _proof: V3, block: &[u8], first: usize, up: usize) -> __m256i {
+    pub(super) fn read_avx2(
+        self,
+        _proof: V3,
+        block: &[u8],
+        first: usize,
+        left_shift: usize,
+    ) -> __m256i {
         let (byte, shift) = self.place(first);
-        let mask = (u8::MAX >> (8 - self.bits) << up) as i8;
+        let mask = (u8::MAX >> (8 - self.bits) << left_shift) as i8;
         // SAFETY: `_proof` shows that the CPU has AVX2.
         unsafe {
             let fields = match self.span {
@@ -73,8 +81,8 @@ impl Plane {
                 ),
                 _ => {
                     let bytes = pod_read_unaligned(&block[byte..][..32]);
-                    let by = _mm_cvtsi32_si128(shift.abs_diff(up) as i32);
-                    match shift > up {
+                    let by = _mm_cvtsi32_si128(shift.abs_diff(left_shift) as i32);
+                    match shift > left_shift {
                         true => _mm256_srl_epi16(bytes, by),
                         false => _mm256_sll_epi16(bytes, by),
                     }
@@ -85,7 +93,7 @@ impl Plane {
     }
 }
 
-/// Fills a plane with the codes' bits from `shift` up.
+/// Fills a plane with `BITS` bits of each code, from bit `shift` up.
 #[inline(always)]
 pub(super) fn write<const BITS: usize, const SPAN: usize>(
     plane: &mut [u8],

@@ -1,7 +1,7 @@
-//! Reads GGUF's blocks.
+//! Decodes GGUF's quantised blocks.
 //!
-//! Every type comes to the same thing: a code for each element, and a scale and perhaps an offset
-//! for each group of 16 or 32. A value is `scale * (code - zero) + offset`.
+//! Every block type has a code for each element, and a scale and perhaps an offset for each group
+//! of 16 or 32 elements. A value is `scale * (code - zero) + offset`.
 
 use bytemuck::{Pod, Zeroable};
 use tenside_core::tensor::DType;
@@ -14,9 +14,9 @@ use crate::simd::isa::{Isa, Token, vectorized};
 #[derive(Clone, Copy)]
 pub(crate) struct Scheme {
     pub(crate) group: usize,
-    /// How many codes there are.
+    /// How many different codes there are.
     pub(crate) levels: u16,
-    /// Whether groups have offsets. If not, the middle code is zero.
+    /// Whether groups have offsets. If not, the middle code stands for zero.
     pub(crate) has_offsets: bool,
 }
 
@@ -69,7 +69,7 @@ macro_rules! with_block_type {
 #[cfg(target_arch = "x86_64")]
 pub(crate) use with_block_type;
 
-/// Where a type keeps its codes' low bits, and any others.
+/// The plane that holds the low bits of a type's codes, and the plane for their high bits if any.
 #[inline(always)]
 const fn planes(dtype: DType) -> (Plane, Option<Plane>) {
     match dtype {
@@ -88,7 +88,7 @@ const fn planes(dtype: DType) -> (Plane, Option<Plane>) {
     }
 }
 
-/// The `nth` 32 codes of some blocks, or of i8. Those of eight bits are signed, as they are stored.
+/// Reads the `nth` set of 32 codes from some blocks, or from i8. Eight-bit codes stay signed.
 #[inline(always)]
 pub(crate) fn codes(_simd: impl Token, dtype: DType, bytes: &[u8], nth: usize) -> [u8; 32] {
     let (block, first) = match dtype.block_len() {
@@ -115,10 +115,11 @@ pub(crate) fn codes(_simd: impl Token, dtype: DType, bytes: &[u8], nth: usize) -
     codes
 }
 
-/// Runs `$body` for each `$nth` that [`codes`] has in `$bytes`, with that as a constant.
-macro_rules! for_thirty_twos {
+/// Runs `$body` for each set of 32 codes in `$bytes`, up to eight. The loop is unrolled, so that
+/// `$nth` is a constant.
+macro_rules! for_each_32_codes {
     ($dtype:expr, $bytes:expr, |$nth:ident| $body:expr) => {
-        for_thirty_twos!(@ $dtype, $bytes, $nth, $body, 0 1 2 3 4 5 6 7)
+        for_each_32_codes!(@ $dtype, $bytes, $nth, $body, 0 1 2 3 4 5 6 7)
     };
     (@ $dtype:expr, $bytes:expr, $nth:ident, $body:expr, $($each:literal)+) => {$({
         let $nth: usize = $each;
@@ -129,30 +130,37 @@ macro_rules! for_thirty_twos {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(crate) use for_thirty_twos;
+pub(crate) use for_each_32_codes;
 
-/// The steps of a K type's block, as whole multiples of one scale and one negated offset.
-pub(crate) struct Multiples {
+/// The scales of a K-quant block. Group `i` has the scale `scale * scales[i]`, and the offset
+/// `-offset * offsets[i]`.
+pub(crate) struct SuperBlockScales {
     pub(crate) scale: f32,
     pub(crate) offset: f32,
     pub(crate) scales: [i8; 16],
     pub(crate) offsets: [i8; 16],
 }
 
-impl Multiples {
+impl SuperBlockScales {
     #[inline(always)]
-    pub(crate) const fn are_in(dtype: DType) -> bool {
+    pub(crate) const fn applies_to(dtype: DType) -> bool {
         dtype.block_len() == 256 && Scheme::of(dtype).levels < 256
     }
 
-    /// `halves` converts from f16.
+    /// `decode_f16s` converts from f16.
     #[inline(always)]
-    pub(crate) fn read(dtype: DType, block: &[u8], halves: impl Fn([u16; 8]) -> [f32; 8]) -> Self {
-        let (mut scales, mut offsets) = ([0u8; 16], [0u8; 16]);
+    pub(crate) fn read(
+        dtype: DType,
+        block: &[u8],
+        decode_f16s: impl Fn([u16; 8]) -> [f32; 8],
+    ) -> Self {
+        let mut scales = [0u8; 16];
+        let mut offsets = [0u8; 16];
         let [first, second] = match dtype {
             DType::Q2K => {
                 for (nth, &both) in block[..16].iter().enumerate() {
-                    (scales[nth], offsets[nth]) = (both & 15, both >> 4);
+                    scales[nth] = both & 15;
+                    offsets[nth] = both >> 4;
                 }
                 [80, 82]
             }
@@ -169,14 +177,14 @@ impl Multiples {
                 [208; 2]
             }
             _ => {
-                let both = six_bit_steps(&block[4..16]);
+                let both = six_bit_scales(&block[4..16]);
                 scales[..8].copy_from_slice(&both[0]);
                 offsets[..8].copy_from_slice(&both[1]);
                 [0, 2]
             }
         };
         let half = |at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
-        let [scale, offset, ..] = halves([half(first), half(second), 0, 0, 0, 0, 0, 0]);
+        let [scale, offset, ..] = decode_f16s([half(first), half(second), 0, 0, 0, 0, 0, 0]);
         Self {
             scale,
             offset,
@@ -189,71 +197,77 @@ impl Multiples {
 /// The scale and the offset of each group among up to 256 elements.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Steps {
+pub(crate) struct GroupScales {
     pub(crate) scales: [f32; 16],
     pub(crate) offsets: [f32; 16],
 }
 
-impl Steps {
-    /// Takes whole blocks, or i8. `halves` converts from f16.
+impl GroupScales {
+    /// Reads them from whole blocks, or from i8. `decode_f16s` converts eight values from f16.
     #[inline(always)]
-    pub(crate) fn read(dtype: DType, bytes: &[u8], halves: impl Fn([u16; 8]) -> [f32; 8]) -> Self {
+    pub(crate) fn read(
+        dtype: DType,
+        bytes: &[u8],
+        decode_f16s: impl Fn([u16; 8]) -> [f32; 8],
+    ) -> Self {
         let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
-        let mut steps = Self::zeroed();
+        let mut groups = Self::zeroed();
         match dtype {
-            _ if Multiples::are_in(dtype) => {
-                let whole = Multiples::read(dtype, bytes, halves);
+            _ if SuperBlockScales::applies_to(dtype) => {
+                let super_block = SuperBlockScales::read(dtype, bytes, decode_f16s);
                 for nth in 0..256 / Scheme::of(dtype).group {
-                    steps.scales[nth] = whole.scale * f32::from(whole.scales[nth]);
+                    groups.scales[nth] = super_block.scale * f32::from(super_block.scales[nth]);
                     if Scheme::of(dtype).has_offsets {
-                        steps.offsets[nth] = -(whole.offset * f32::from(whole.offsets[nth]));
+                        groups.offsets[nth] =
+                            -(super_block.offset * f32::from(super_block.offsets[nth]));
                     }
                 }
             }
-            DType::Q8K => steps.scales = [bytemuck::pod_read_unaligned(&bytes[..4]); 16],
-            DType::I8 => steps.scales = [1.0; 16],
+            DType::Q8K => groups.scales = [bytemuck::pod_read_unaligned(&bytes[..4]); 16],
+            DType::I8 => groups.scales = [1.0; 16],
             _ => {
-                // They are gathered first, so that they convert side by side.
-                let (mut scales, mut offsets) = ([0; 8], [0; 8]);
-                for_thirty_twos!(dtype, bytes, |nth| {
+                // Gathering the f16 values first lets one vector instruction convert them all.
+                let mut scales = [0; 8];
+                let mut offsets = [0; 8];
+                for_each_32_codes!(dtype, bytes, |nth| {
                     scales[nth] = half(nth * dtype.block_bytes());
                     offsets[nth] = half(nth * dtype.block_bytes() + 2);
                 });
-                steps.scales[..8].copy_from_slice(&halves(scales));
+                groups.scales[..8].copy_from_slice(&decode_f16s(scales));
                 if Scheme::of(dtype).has_offsets {
-                    steps.offsets[..8].copy_from_slice(&halves(offsets));
+                    groups.offsets[..8].copy_from_slice(&decode_f16s(offsets));
                 }
             }
         }
-        steps
+        groups
     }
 }
 
-/// Up to 256 elements, unpacked.
+/// Up to 256 elements, with an unsigned byte for each code.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct Codes {
+pub(crate) struct Unpacked {
     pub(crate) codes: [[u8; 32]; 8],
-    pub(crate) steps: Steps,
+    pub(crate) groups: GroupScales,
 }
 
-impl Codes {
-    /// Takes what [`Steps::read`] takes, with i8 in whole 32s.
+impl Unpacked {
+    /// Unpacks whole blocks, or a multiple of 32 i8 values.
     #[inline(always)]
     pub(crate) fn unpack(
         &mut self,
         simd: impl Token,
         dtype: DType,
         bytes: &[u8],
-        halves: impl Fn([u16; 8]) -> [f32; 8],
+        decode_f16s: impl Fn([u16; 8]) -> [f32; 8],
     ) {
         let sign = if Scheme::of(dtype).levels == 256 {
             0x80
         } else {
             0
         };
-        self.steps = Steps::read(dtype, bytes, halves);
-        for_thirty_twos!(dtype, bytes, |nth| {
+        self.groups = GroupScales::read(dtype, bytes, decode_f16s);
+        for_each_32_codes!(dtype, bytes, |nth| {
             let mut codes = codes(simd, dtype, bytes, nth);
             for code in &mut codes {
                 *code ^= sign;
@@ -263,10 +277,11 @@ impl Codes {
     }
 }
 
-/// Eight scales and eight offsets. The first four of each have a byte each; the last four have
-/// their low bits in the final bytes and their high bits atop the first four.
+/// Unpacks eight scales and eight offsets of six bits. The first four of each are the low bits of a
+/// byte. The last four have their low four bits in the final bytes, and their high two bits at the
+/// top of the first four's bytes.
 #[inline(always)]
-fn six_bit_steps(bytes: &[u8]) -> [[u8; 8]; 2] {
+fn six_bit_scales(bytes: &[u8]) -> [[u8; 8]; 2] {
     let [scales, offsets, low]: [u32; 3] = bytemuck::pod_read_unaligned(bytes);
     let spread = |first: u32, low: u32| {
         bytemuck::cast([
@@ -277,9 +292,9 @@ fn six_bit_steps(bytes: &[u8]) -> [[u8; 8]; 2] {
     [spread(scales, low), spread(offsets, low >> 4)]
 }
 
-/// Shows the optimiser that a block of 256 is all there.
+/// Slices a block of 256 to its exact length, so that the optimiser can drop later bounds checks.
 #[inline(always)]
-pub(crate) fn whole(dtype: DType, bytes: &[u8]) -> &[u8] {
+pub(crate) fn exact_block(dtype: DType, bytes: &[u8]) -> &[u8] {
     match dtype.block_len() {
         256 => &bytes[..dtype.block_bytes()],
         _ => bytes,
@@ -287,7 +302,7 @@ pub(crate) fn whole(dtype: DType, bytes: &[u8]) -> &[u8] {
 }
 
 #[inline(always)]
-fn halves(bits: [u16; 8]) -> [f32; 8] {
+fn decode_f16s(bits: [u16; 8]) -> [f32; 8] {
     let mut values = [0.0; 8];
     for (value, bits) in values.iter_mut().zip(bits) {
         *value = HALF.decode(bits.into());
@@ -298,18 +313,18 @@ fn halves(bits: [u16; 8]) -> [f32; 8] {
 pub(super) fn decode(isa: Isa, dtype: DType, bytes: &[u8], out: &mut [f32]) {
     with_block_type!(dtype, |DTYPE| vectorized!(isa, |simd| {
         const SCHEME: Scheme = Scheme::of(DTYPE);
-        let mut unpacked = Codes::zeroed();
+        let mut unpacked = Unpacked::zeroed();
         for (bytes, out) in bytes.chunks(DTYPE.bytes_for(256)).zip(out.chunks_mut(256)) {
-            unpacked.unpack(simd, DTYPE, whole(DTYPE, bytes), halves);
-            // Kept in memory, the codes widen straight from there.
-            let Codes { codes, steps } = std::hint::black_box(&unpacked);
-            let Steps { scales, offsets } = steps;
-            let groups = codes
+            unpacked.unpack(simd, DTYPE, exact_block(DTYPE, bytes), decode_f16s);
+            // `black_box` keeps the codes in memory, from where they widen with fewer instructions.
+            let Unpacked { codes, groups } = std::hint::black_box(&unpacked);
+            let GroupScales { scales, offsets } = groups;
+            let group_codes = codes
                 .as_flattened()
                 .as_chunks::<{ SCHEME.group }>()
                 .0
                 .iter();
-            for (nth, (codes, out)) in groups
+            for (nth, (codes, out)) in group_codes
                 .zip(out.as_chunks_mut::<{ SCHEME.group }>().0)
                 .enumerate()
             {

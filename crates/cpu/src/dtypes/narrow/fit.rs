@@ -1,8 +1,8 @@
 //! Chooses a K-quant block's scales and codes, for the least squared error.
 //!
-//! Each group first gets the best line that a search over a few slopes finds. The block stores
-//! those lines as small multiples of two units, so each group then tries the multiples next to its
-//! own. All groups of a block are fitted side by side, one to a vector lane.
+//! First, each group gets the best linear fit that a search over a few scales finds. The block can
+//! store only small multiples of one unit scale and one unit offset, so each group then tries the
+//! multiples nearest to its fit. All groups of a block are fitted at once, one in each vector lane.
 
 use std::ops::RangeInclusive;
 
@@ -16,7 +16,8 @@ use crate::simd::isa::{Isa, vectorized};
 const LANES: usize = 16;
 type Lanes = [f32; LANES];
 
-/// A group's scale and offset are its two steps times the block's two units.
+/// A fitted block. A group's scale is `steps[group][0] * units[0]`, and its offset is the same with
+/// index 1.
 pub(super) struct Fitted {
     pub(super) codes: [u8; 256],
     pub(super) units: [f32; 2],
@@ -25,31 +26,31 @@ pub(super) struct Fitted {
 
 /// `value = scale * code + offset` for each group, where codes count from the zero code.
 #[derive(Clone, Copy)]
-struct Lines {
+struct LinearFits {
     scales: Lanes,
     offsets: Lanes,
 }
 
-/// The best lines so far.
-struct Best {
-    lines: Lines,
+/// Each group's best fit so far, and its squared error.
+struct BestFits {
+    fits: LinearFits,
     errors: Lanes,
 }
 
-impl Best {
-    fn new(lines: Lines) -> Self {
+impl BestFits {
+    fn new(fits: LinearFits) -> Self {
         Self {
-            lines,
+            fits,
             errors: [f32::INFINITY; LANES],
         }
     }
 
-    fn offer(&mut self, lines: &Lines, errors: &Lanes) {
+    fn keep_if_better(&mut self, fits: &LinearFits, errors: &Lanes) {
         for (lane, &error) in errors.iter().enumerate() {
             if error < self.errors[lane] {
                 self.errors[lane] = error;
-                self.lines.scales[lane] = lines.scales[lane];
-                self.lines.offsets[lane] = lines.offsets[lane];
+                self.fits.scales[lane] = fits.scales[lane];
+                self.fits.offsets[lane] = fits.offsets[lane];
             }
         }
     }
@@ -58,7 +59,7 @@ impl Best {
 struct Groups {
     isa: Isa,
     scheme: Scheme,
-    /// A row for each place in a group.
+    /// `rows[i][group]` is element `i` of that group.
     rows: [Lanes; 32],
 }
 
@@ -67,18 +68,22 @@ fn lanes(value: impl Fn(usize) -> f32) -> Lanes {
 }
 
 #[inline(always)]
-fn ratio(above: f32, below: f32) -> f32 {
-    if below == 0.0 { 0.0 } else { above / below }
+fn ratio(numerator: f32, denominator: f32) -> f32 {
+    if denominator == 0.0 {
+        0.0
+    } else {
+        numerator / denominator
+    }
 }
 
 /// The first of the values that lie furthest from zero.
 #[inline(always)]
-pub(super) fn peak(values: &[f32]) -> f32 {
-    let further = |peak: f32, &value: &f32| {
-        if value.abs() > peak.abs() {
+pub(super) fn furthest_from_zero(values: &[f32]) -> f32 {
+    let further = |furthest_from_zero: f32, &value: &f32| {
+        if value.abs() > furthest_from_zero.abs() {
             value
         } else {
-            peak
+            furthest_from_zero
         }
     };
     values.iter().fold(values[0], further)
@@ -89,29 +94,29 @@ impl Groups {
         &self.rows[..self.scheme.group]
     }
 
-    /// The nearest code, or the lowest for NaN.
+    /// The code nearest to `steps`, or the lowest code for NaN.
     #[inline(always)]
     fn code(&self, steps: f32) -> f32 {
-        let (lowest, highest) = (
-            -self.scheme.zero(),
-            f32::from(self.scheme.levels - 1) - self.scheme.zero(),
-        );
+        let lowest = -self.scheme.zero();
+        let highest = f32::from(self.scheme.levels - 1) - self.scheme.zero();
         let steps = if steps > lowest { steps } else { lowest };
         (if steps < highest { steps } else { highest }).round_ties_even()
     }
 
-    /// For the codes that `lines` give: the sums of code, code², code × value, and error².
-    fn sums(&self, lines: &Lines) -> [Lanes; 4] {
+    /// Quantises with `fits`, and returns each group's sums of code, code², code × value, and
+    /// error².
+    fn sums(&self, fits: &LinearFits) -> [Lanes; 4] {
         vectorized!(self.isa, |_| {
-            let (mut inverses, mut sums) = ([0.0; LANES], [[0.0; LANES]; 4]);
-            for (inverse, &scale) in inverses.iter_mut().zip(&lines.scales) {
+            let mut inverses = [0.0; LANES];
+            let mut sums = [[0.0; LANES]; 4];
+            for (inverse, &scale) in inverses.iter_mut().zip(&fits.scales) {
                 *inverse = ratio(1.0, scale);
             }
             for row in self.rows() {
                 for lane in 0..LANES {
-                    let above = row[lane] - lines.offsets[lane];
+                    let above = row[lane] - fits.offsets[lane];
                     let code = self.code(above * inverses[lane]);
-                    let error = above - code * lines.scales[lane];
+                    let error = above - code * fits.scales[lane];
                     sums[0][lane] += code;
                     sums[1][lane] += code * code;
                     sums[2][lane] += code * row[lane];
@@ -122,9 +127,11 @@ impl Groups {
         })
     }
 
-    /// The least-squares lines through the codes that `lines` give. No offset is above zero.
-    fn refit(&self, lines: &Lines, totals: &Lanes) -> Lines {
-        let ([codes, squares, products, _], len) = (self.sums(lines), self.scheme.group as f32);
+    /// Quantises with `fits`, and returns the least-squares fits for those codes. No offset is
+    /// positive.
+    fn refit(&self, fits: &LinearFits, totals: &Lanes) -> LinearFits {
+        let [codes, squares, products, _] = self.sums(fits);
+        let len = self.scheme.group as f32;
         let offsets = lanes(|lane| {
             let above = squares[lane] * totals[lane] - codes[lane] * products[lane];
             let spread = len * squares[lane] - codes[lane] * codes[lane];
@@ -141,39 +148,38 @@ impl Groups {
         });
         let scales =
             lanes(|lane| ratio(products[lane] - offsets[lane] * codes[lane], squares[lane]));
-        Lines { scales, offsets }
+        LinearFits { scales, offsets }
     }
 
-    fn best_lines(&self) -> Lines {
+    fn best_fits(&self) -> LinearFits {
         let fold = |combine: fn(f32, f32) -> f32| {
             lanes(|lane| self.rows().iter().map(|row| row[lane]).fold(0.0, combine))
         };
-        let (least, most, totals) = (
-            fold(f32::min),
-            fold(f32::max),
-            fold(|sum, value| sum + value),
-        );
-        let spanning = |stretch: f32| match self.scheme.has_offsets {
-            true => Lines {
+        let minima = fold(f32::min);
+        let maxima = fold(f32::max);
+        let totals = fold(|sum, value| sum + value);
+        let fit_to_range = |stretch: f32| match self.scheme.has_offsets {
+            true => LinearFits {
                 scales: lanes(|lane| {
-                    (most[lane] - least[lane]) / (f32::from(self.scheme.levels - 1) + stretch)
+                    (maxima[lane] - minima[lane]) / (f32::from(self.scheme.levels - 1) + stretch)
                 }),
-                offsets: least,
+                offsets: minima,
             },
-            // The value furthest from zero takes the lowest code, which has no opposite.
-            false => Lines {
+            // The value furthest from zero gets the lowest code, which is the largest in magnitude.
+            false => LinearFits {
                 scales: lanes(|lane| {
-                    peak(&[least[lane], most[lane]]) / -(self.scheme.zero() + stretch)
+                    furthest_from_zero(&[minima[lane], maxima[lane]])
+                        / -(self.scheme.zero() + stretch)
                 }),
                 offsets: [0.0; LANES],
             },
         };
-        let mut best = Best::new(spanning(0.0));
+        let mut best = BestFits::new(fit_to_range(0.0));
         for stretch in -7..=7 {
-            let lines = self.refit(&spanning(stretch as f32 / 7.0), &totals);
-            best.offer(&lines, &self.sums(&lines)[3]);
+            let fits = self.refit(&fit_to_range(stretch as f32 / 7.0), &totals);
+            best.keep_if_better(&fits, &self.sums(&fits)[3]);
         }
-        best.lines
+        best.fits
     }
 }
 
@@ -197,15 +203,16 @@ pub(super) fn fit_block(isa: Isa, dtype: DType, values: &[f32; 256]) -> Fitted {
     for (nth, &value) in values.iter().enumerate() {
         groups.rows[nth % scheme.group][nth / scheme.group] = value;
     }
-    let ideal = groups.best_lines();
+    let ideal = groups.best_fits();
 
     let (lowest, highest) = step_range(dtype).into_inner();
-    let units = [ideal.scales, ideal.offsets]
-        .map(|all| HALF.decode(HALF.encode(peak(&all) / peak(&[lowest, highest]))));
+    let units = [ideal.scales, ideal.offsets].map(|all| {
+        HALF.decode(HALF.encode(furthest_from_zero(&all) / furthest_from_zero(&[lowest, highest])))
+    });
     let step = |value: f32, unit: f32, nudge: f32| {
         (ratio(value, unit).round() + nudge).clamp(lowest, highest)
     };
-    let near = |nudges: [f32; 2]| Lines {
+    let rounded_fits = |nudges: [f32; 2]| LinearFits {
         scales: ideal
             .scales
             .map(|scale| units[0] * step(scale, units[0], nudges[0])),
@@ -214,14 +221,14 @@ pub(super) fn fit_block(isa: Isa, dtype: DType, values: &[f32; 256]) -> Fitted {
             .map(|offset| units[1] * step(offset, units[1], nudges[1])),
     };
     let nudges = [0.0, -1.0, 1.0];
-    let mut best = Best::new(near([0.0; 2]));
-    for &of_offset in &nudges[..if scheme.has_offsets { 3 } else { 1 }] {
-        for lines in nudges.map(|of_scale| near([of_scale, of_offset])) {
-            best.offer(&lines, &groups.sums(&lines)[3]);
+    let mut best = BestFits::new(rounded_fits([0.0; 2]));
+    for &offset_nudge in &nudges[..if scheme.has_offsets { 3 } else { 1 }] {
+        for fits in nudges.map(|scale_nudge| rounded_fits([scale_nudge, offset_nudge])) {
+            best.keep_if_better(&fits, &groups.sums(&fits)[3]);
         }
     }
 
-    let Lines { scales, offsets } = best.lines;
+    let LinearFits { scales, offsets } = best.fits;
     let code = |nth: usize| {
         let lane = nth / scheme.group;
         (groups.code(ratio(values[nth] - offsets[lane], scales[lane])) + scheme.zero()) as u8

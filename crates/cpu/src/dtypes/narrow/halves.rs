@@ -1,4 +1,4 @@
-//! f16 and bf16.
+//! Converts between f32 and the two 16-bit floats, f16 and bf16.
 
 use super::small_floats::HALF;
 use crate::simd::isa::Isa;
@@ -44,7 +44,7 @@ pub(super) fn encode_f16(isa: Isa, values: &[f32], bits: &mut [u16]) {
     });
 }
 
-/// Each says how many elements it converted.
+/// Each function converts whole groups of eight, and returns how many elements that was.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};

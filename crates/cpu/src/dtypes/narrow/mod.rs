@@ -1,4 +1,5 @@
-//! Converts between f32 and the dtypes that store floats in less: halves, small floats and blocks.
+//! Converts between f32 and the narrower float dtypes: f16, bf16, small floats and quantised
+//! blocks.
 
 mod bit_planes;
 pub(crate) mod blocks;
@@ -43,7 +44,7 @@ pub(crate) fn encode(isa: Isa, dtype: DType, values: &[f32], bytes: &mut [u8]) {
     }
 }
 
-/// The largest finite value of a dtype that saturates only on request.
+/// The value at which a conversion to `dtype` clamps, if it is one that saturates only on request.
 pub(crate) fn saturation_limit(dtype: DType) -> Option<f32> {
     match dtype {
         DType::F8E4M3 => Some(E4M3.largest()),

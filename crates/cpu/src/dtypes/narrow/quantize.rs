@@ -1,11 +1,13 @@
-//! Writes GGUF's blocks. The types of 32, and q8_k, round as ggml's reference encoders do, so their
-//! bytes are the same. The other types leave a choice, which [`super::fit`] makes.
+//! Encodes GGUF's quantised blocks.
+//!
+//! The types with 32 elements in a block, and q8_k, round as ggml's reference encoders do, so their
+//! bytes are the same. For the other K-quants, [`super::fit`] searches for good scales.
 
 use tenside_core::tensor::DType;
 
 use super::bit_planes::write;
 use super::blocks::Scheme;
-use super::fit::{Fitted, fit_block, peak};
+use super::fit::{Fitted, fit_block, furthest_from_zero};
 use super::small_floats::HALF;
 use crate::simd::isa::{Isa, vectorized};
 
@@ -14,14 +16,14 @@ pub(super) fn encode(isa: Isa, dtype: DType, values: &[f32], bytes: &mut [u8]) {
     if dtype.block_len() == 32 {
         return vectorized!(isa, |_| {
             for (block, values) in blocks.zip(values.as_chunks().0) {
-                encode_small(dtype, values, block);
+                encode_block_of_32(dtype, values, block);
             }
         });
     }
     for (block, values) in blocks.zip(values.as_chunks().0) {
         match dtype {
             DType::Q8K => encode_q8_k(values, block),
-            _ => pack_large(dtype, &fit_block(isa, dtype, values), block),
+            _ => pack_k_block(dtype, &fit_block(isa, dtype, values), block),
         }
     }
 }
@@ -37,33 +39,37 @@ fn inverse(scale: f32) -> f32 {
 }
 
 #[inline(always)]
-fn encode_small(dtype: DType, values: &[f32; 32], block: &mut [u8]) {
-    let (scheme, end) = (Scheme::of(dtype), block.len());
+fn encode_block_of_32(dtype: DType, values: &[f32; 32], block: &mut [u8]) {
+    let scheme = Scheme::of(dtype);
+    let end = block.len();
     if scheme.levels == 256 {
-        let scale = peak(values).abs() / 127.0;
-        let (by, mut sum) = (inverse(scale), 0);
+        let scale = furthest_from_zero(values).abs() / 127.0;
+        let factor = inverse(scale);
+        let mut sum = 0;
         for (byte, value) in block[end - 32..].iter_mut().zip(values) {
-            let code = (value * by).round() as i8;
-            (*byte, sum) = (code as u8, sum + i32::from(code));
+            let code = (value * factor).round() as i8;
+            *byte = code as u8;
+            sum += i32::from(code);
         }
         if dtype == DType::Q8_1 {
             put_half(block, 2, sum as f32 * scale);
         }
         return put_half(block, 0, scale);
     }
-    let top = f32::from(scheme.levels - 1);
+    let max_code = f32::from(scheme.levels - 1);
     let (scale, offset) = if scheme.has_offsets {
-        let least = values.iter().copied().fold(f32::INFINITY, f32::min);
-        let most = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        put_half(block, 2, least);
-        ((most - least) / top, least)
+        let min = values.iter().copied().fold(f32::INFINITY, f32::min);
+        let max = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        put_half(block, 2, min);
+        ((max - min) / max_code, min)
     } else {
-        (peak(values) / -scheme.zero(), 0.0)
+        (furthest_from_zero(values) / -scheme.zero(), 0.0)
     };
     put_half(block, 0, scale);
-    let (by, mut codes) = (inverse(scale), [0; 32]);
+    let factor = inverse(scale);
+    let mut codes = [0; 32];
     for (code, value) in codes.iter_mut().zip(values) {
-        *code = ((value - offset) * by + (scheme.zero() + 0.5)).min(top) as u8;
+        *code = ((value - offset) * factor + (scheme.zero() + 0.5)).min(max_code) as u8;
     }
     write::<4, 16>(&mut block[end - 16..], 0, &codes);
     if scheme.levels == 32 {
@@ -72,13 +78,13 @@ fn encode_small(dtype: DType, values: &[f32; 32], block: &mut [u8]) {
 }
 
 fn encode_q8_k(values: &[f32; 256], block: &mut [u8]) {
-    let peak = peak(values);
+    let peak = furthest_from_zero(values);
     if peak == 0.0 {
         return block.fill(0);
     }
-    let by = -127.0 / peak;
-    let codes = values.map(|value| (value * by).round_ties_even() as i8);
-    block[..4].copy_from_slice(&by.recip().to_le_bytes());
+    let factor = -127.0 / peak;
+    let codes = values.map(|value| (value * factor).round_ties_even() as i8);
+    block[..4].copy_from_slice(&factor.recip().to_le_bytes());
     block[4..260].copy_from_slice(bytemuck::cast_slice(&codes));
     for (sum, codes) in block[260..].chunks_mut(2).zip(codes.chunks(16)) {
         sum.copy_from_slice(
@@ -92,7 +98,7 @@ fn encode_q8_k(values: &[f32; 256], block: &mut [u8]) {
     }
 }
 
-fn pack_large(dtype: DType, fitted: &Fitted, block: &mut [u8]) {
+fn pack_k_block(dtype: DType, fitted: &Fitted, block: &mut [u8]) {
     let Fitted {
         codes,
         units: [scale, offset],

@@ -1,13 +1,15 @@
 //! Floats of a few bits, converted without branches so that loops over them vectorise.
 
-/// A sign bit, then exponent and mantissa as in IEEE 754. Codes below are without the sign.
+/// A float format with a sign bit, then exponent and mantissa as in IEEE 754. A *code* is the bits
+/// without the sign.
 pub(super) struct Minifloat {
     exponent_bits: u32,
     mantissa_bits: u32,
     last_finite: u32,
-    /// What values that round past the last finite one become.
+    /// The code for values that round past the last finite one.
     overflow: u32,
-    /// What NaN becomes. For a type that has none, its sign bit is flipped, as in `ml_dtypes`.
+    /// The code for NaN. A type that has no NaN gives zero with the sign flipped, as in
+    /// `ml_dtypes`.
     nan: u32,
 }
 
@@ -36,11 +38,11 @@ impl Minifloat {
     }
 
     #[inline(always)]
-    fn sign_place(&self) -> u32 {
+    fn sign_bit(&self) -> u32 {
         self.exponent_bits + self.mantissa_bits
     }
 
-    /// How much larger f32's exponent bias is.
+    /// How much larger f32's exponent bias is than this format's.
     #[inline(always)]
     fn rebias(&self) -> u32 {
         128 - (1 << (self.exponent_bits - 1))
@@ -54,34 +56,39 @@ impl Minifloat {
 
     #[inline(always)]
     pub(super) fn decode(&self, bits: u32) -> f32 {
-        let code = bits & ((1 << self.sign_place()) - 1);
+        let code = bits & ((1 << self.sign_bit()) - 1);
         let normal = (code << (23 - self.mantissa_bits)).wrapping_add(self.rebias() << 23);
         let subnormal = (code as i32 as f32 * self.unit()).to_bits();
         let is_infinite = (code == self.overflow) & (self.overflow != self.nan);
         let special = if is_infinite { f32::INFINITY } else { f32::NAN }.to_bits();
-        let size = if code >> self.mantissa_bits == 0 {
+        let magnitude = if code >> self.mantissa_bits == 0 {
             subnormal
         } else {
             normal
         };
-        let size = if code > self.last_finite {
+        let magnitude = if code > self.last_finite {
             special
         } else {
-            size
+            magnitude
         };
-        f32::from_bits(size | (bits >> self.sign_place() << 31))
+        f32::from_bits(magnitude | (bits >> self.sign_bit() << 31))
     }
 
     /// Rounds to nearest even.
     #[inline(always)]
     pub(super) fn encode(&self, value: f32) -> u32 {
-        let (size, dropped) = (value.abs().to_bits(), 23 - self.mantissa_bits);
-        let half = ((1u32 << (dropped - 1)) - 1).wrapping_add((size >> dropped) & 1);
-        let normal = size.wrapping_add(half).wrapping_sub(self.rebias() << 23) >> dropped;
-        // In a sum of this size, f32's last bit is worth one subnormal.
+        let magnitude = value.abs().to_bits();
+        let dropped = 23 - self.mantissa_bits;
+        let half = ((1u32 << (dropped - 1)) - 1).wrapping_add((magnitude >> dropped) & 1);
+        let normal = magnitude
+            .wrapping_add(half)
+            .wrapping_sub(self.rebias() << 23)
+            >> dropped;
+        // Adding `base` makes f32's last bit worth one subnormal of this format, which rounds the
+        // value.
         let base = self.unit() * 8_388_608.0;
         let subnormal = (value.abs() + base).to_bits().wrapping_sub(base.to_bits());
-        let code = if size >> 23 <= self.rebias() {
+        let code = if magnitude >> 23 <= self.rebias() {
             subnormal
         } else {
             normal
@@ -92,7 +99,7 @@ impl Minifloat {
             code
         };
         let code = if value.is_nan() { self.nan } else { code };
-        code ^ (value.to_bits() >> 31 << self.sign_place())
+        code ^ (value.to_bits() >> 31 << self.sign_bit())
     }
 }
 

@@ -1,10 +1,10 @@
-//! Attention with a running softmax, so that only a block of scores exists at a time.
+//! Attention with an online softmax, so that only one block of scores exists at a time.
 //!
-//! Queries lie side by side in the vector lanes. Keys and values are then read where they lie, and
-//! the softmax never works across lanes.
+//! Each vector lane holds one query. So keys and values are read without being packed, and the
+//! softmax never works across lanes.
 //!
-//! A hidden key has the weight 0, which does not cancel a value that is NaN or infinite. So a tile
-//! whose results are not all finite is done again, with such values kept out of the product.
+//! A hidden key has the weight 0, but 0 times a NaN or an infinity is NaN. So a tile whose results
+//! are not all finite is computed again, with such values kept out of the matrix product.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use tenside_core::kernel::{Attention, Operand};
 use tenside_core::tensor::DType;
 
 use crate::Cpu;
-use crate::kernels::matmul::{Micro, Rows, Stack, Sums};
+use crate::kernels::matmul::{MatrixStack, MicroKernel, Rows, Sums};
 use crate::operands::flat::Writer;
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{piece, pieces};
@@ -24,25 +24,26 @@ use crate::simd::real::Real;
 use crate::simd::transpose::transpose;
 
 /// How many keys are scored at a time.
-const KEYS: usize = 96;
-/// The most queries in a tile.
-const LANES: usize = 64;
+const KEY_BLOCK_LEN: usize = 96;
+/// A tile has at most this many queries.
+const MAX_TILE_QUERIES: usize = 64;
 
 #[derive(Clone, Copy)]
-struct Plan {
+struct AttentionTiling {
     heads: usize,
     queries: usize,
     keys: usize,
     size: usize,
     value_size: usize,
     lanes: usize,
-    /// Queries in a tile, in whole vectors.
+    /// How many queries a tile has, rounded up to whole vectors.
     width: usize,
 }
 
-impl Plan {
-    fn new<T>(micro: &dyn Micro<T>, attention: &Attention) -> Self {
-        let (output, geometry) = (&attention.output, micro.geometry());
+impl AttentionTiling {
+    fn new<T>(micro: &dyn MicroKernel<T>, attention: &Attention) -> Self {
+        let output = &attention.output;
+        let geometry = micro.geometry();
         let queries = output.size_from_end(1);
         Self {
             heads: output.shape()[..output.rank() - 2].iter().product(),
@@ -53,7 +54,7 @@ impl Plan {
             lanes: geometry.lanes,
             width: queries
                 .next_multiple_of(geometry.lanes)
-                .min(geometry.panel.min(LANES)),
+                .min(geometry.panel.min(MAX_TILE_QUERIES)),
         }
     }
 
@@ -61,9 +62,10 @@ impl Plan {
         self.heads * self.queries.div_ceil(self.width)
     }
 
-    /// The elements in each part of a [`Spaces`], in whole vectors.
-    fn spaces(&self) -> [usize; 5] {
-        let (block, longest) = (self.keys.min(KEYS), self.size.max(self.value_size));
+    /// The length of each of the [`TileBuffers`]. All but the last are whole vectors.
+    fn buffer_lens(&self) -> [usize; 5] {
+        let block = self.keys.min(KEY_BLOCK_LEN);
+        let longest = self.size.max(self.value_size);
         let by_query =
             [self.size, block, block, self.value_size].map(|rows| rows.saturating_mul(self.width));
         let [queries, scores, mask, results] = by_query;
@@ -76,13 +78,15 @@ impl Plan {
         ]
     }
 
-    fn space(&self) -> usize {
-        self.spaces().into_iter().fold(0, usize::saturating_add)
+    fn scratch_len(&self) -> usize {
+        self.buffer_lens()
+            .into_iter()
+            .fold(0, usize::saturating_add)
     }
 }
 
-/// All but the last have a column for each query.
-struct Spaces<'s, T> {
+/// A thread's scratch space. Each buffer but `spare` is a matrix with a column for each query.
+struct TileBuffers<'s, T> {
     queries: &'s mut [T],
     scores: &'s mut [T],
     mask: &'s mut [T],
@@ -90,13 +94,13 @@ struct Spaces<'s, T> {
     spare: &'s mut [T],
 }
 
-impl<'s, T> Spaces<'s, T> {
-    fn new(plan: &Plan, mut all: &'s mut [T]) -> Self {
+impl<'s, T> TileBuffers<'s, T> {
+    fn new(tiling: &AttentionTiling, mut all: &'s mut [T]) -> Self {
         let take = |len| {
             all.split_off_mut(..len)
-                .expect("the space was sized by the same plan")
+                .expect("the space was sized by the same tiling")
         };
-        let [queries, scores, mask, results, spare] = plan.spaces().map(take);
+        let [queries, scores, mask, results, spare] = tiling.buffer_lens().map(take);
         Self {
             queries,
             scores,
@@ -109,9 +113,10 @@ impl<'s, T> Spaces<'s, T> {
 
 pub(crate) fn scratch(cpu: &Cpu, attention: &Attention) -> usize {
     with_float!(attention.query.dtype, |T| {
-        let plan = Plan::new::<T>(&cpu.isa, attention);
-        plan.space()
-            .saturating_mul(cpu.workers(plan.tiles()) * size_of::<T>())
+        let tiling = AttentionTiling::new::<T>(&cpu.isa, attention);
+        tiling
+            .scratch_len()
+            .saturating_mul(cpu.workers(tiling.tiles()) * size_of::<T>())
     })
 }
 
@@ -123,48 +128,52 @@ pub(crate) fn run(cx: &Context<'_>, attention: &Attention) -> Result<()> {
     ))
 }
 
-fn run_in<T: Real>(cx: &Context<'_>, micro: &dyn Micro<T>, attention: &Attention) -> Result<()> {
-    let stack = |x: &Operand| Stack::new(cx.source(x), &x.layout);
-    let job = Job {
+fn run_in<T: Real>(
+    cx: &Context<'_>,
+    micro: &dyn MicroKernel<T>,
+    attention: &Attention,
+) -> Result<()> {
+    let stack = |x: &Operand| MatrixStack::new(cx.source(x), &x.layout);
+    let run = AttentionRun {
         cx,
         micro,
         attention,
-        plan: Plan::new(micro, attention),
+        tiling: AttentionTiling::new(micro, attention),
         queries: stack(&attention.query).transposed(),
         keys: stack(&attention.key),
         values: stack(&attention.value),
         mask: attention.mask.as_ref().map(|mask| stack(mask).transposed()),
         output: cx.writer(&attention.output),
     };
-    let plan = &job.plan;
-    let blocks = plan.queries.div_ceil(plan.width);
+    let tiling = &run.tiling;
+    let blocks = tiling.queries.div_ceil(tiling.width);
     cx.tiles_with(
-        plan.tiles(),
-        || cx.scratch::<T>(plan.space()),
+        tiling.tiles(),
+        || cx.scratch::<T>(tiling.scratch_len()),
         |space, tile| {
-            // A causal head's last queries see the most keys, so they come first.
-            let queries = piece(plan.queries, plan.width, blocks - 1 - tile % blocks);
-            job.attend(tile / blocks, queries, Spaces::new(plan, space))
+            // With a causal mask the last queries take longest, so their tiles start first.
+            let queries = piece(tiling.queries, tiling.width, blocks - 1 - tile % blocks);
+            run.attend(tile / blocks, queries, TileBuffers::new(tiling, space))
         },
     )
 }
 
-struct Job<'a, T> {
+struct AttentionRun<'a, T> {
     cx: &'a Context<'a>,
-    micro: &'a dyn Micro<T>,
+    micro: &'a dyn MicroKernel<T>,
     attention: &'a Attention,
-    plan: Plan,
-    queries: Stack<'a>,
-    keys: Stack<'a>,
-    values: Stack<'a>,
-    mask: Option<Stack<'a>>,
+    tiling: AttentionTiling,
+    queries: MatrixStack<'a>,
+    keys: MatrixStack<'a>,
+    values: MatrixStack<'a>,
+    mask: Option<MatrixStack<'a>>,
     output: Writer<'a>,
 }
 
 /// For each query: its largest score so far, and the sum of its weights relative to that.
-struct Running<T> {
-    largest: [T; LANES],
-    total: [T; LANES],
+struct RunningSoftmax<T> {
+    largest: [T; MAX_TILE_QUERIES],
+    total: [T; MAX_TILE_QUERIES],
 }
 
 /// How values that are not finite reach the results.
@@ -173,24 +182,29 @@ enum NonFinite {
     /// Through the product, like any other value.
     Multiplied,
     /// One at a time, and only for the queries that see them.
-    Screened,
+    AddedSeparately,
 }
 
-impl<T: Real> Job<'_, T> {
-    fn attend(&self, head: usize, queries: Range<usize>, mut spaces: Spaces<'_, T>) -> Result<()> {
-        let value_size = self.plan.value_size;
-        let width = queries.len().next_multiple_of(self.plan.lanes);
+impl<T: Real> AttentionRun<'_, T> {
+    fn attend(
+        &self,
+        head: usize,
+        queries: Range<usize>,
+        mut buffers: TileBuffers<'_, T>,
+    ) -> Result<()> {
+        let value_size = self.tiling.value_size;
+        let width = queries.len().next_multiple_of(self.tiling.lanes);
         let hides_keys = self.mask.is_some() || self.attention.causal_offset.is_some();
-        self.fill_results(head, &queries, &mut spaces, NonFinite::Multiplied)?;
-        if hides_keys && !self.are_finite(&spaces.results[..value_size * width]) {
-            self.fill_results(head, &queries, &mut spaces, NonFinite::Screened)?;
+        self.fill_results(head, &queries, &mut buffers, NonFinite::Multiplied)?;
+        if hides_keys && !self.are_finite(&buffers.results[..value_size * width]) {
+            self.fill_results(head, &queries, &mut buffers, NonFinite::AddedSeparately)?;
         }
 
-        let rows = &mut spaces.spare[..queries.len() * value_size];
+        let rows = &mut buffers.spare[..queries.len() * value_size];
         transpose(
             self.cx.isa(),
             [value_size, queries.len()],
-            spaces.results,
+            buffers.results,
             width,
             rows,
             value_size,
@@ -198,7 +212,7 @@ impl<T: Real> Job<'_, T> {
         // SAFETY: these queries of this head belong to one tile.
         unsafe {
             self.output.store(
-                (head * self.plan.queries + queries.start) * value_size,
+                (head * self.tiling.queries + queries.start) * value_size,
                 rows,
             )
         };
@@ -209,43 +223,42 @@ impl<T: Real> Job<'_, T> {
         &self,
         head: usize,
         queries: &Range<usize>,
-        spaces: &mut Spaces<'_, T>,
+        buffers: &mut TileBuffers<'_, T>,
         non_finite: NonFinite,
     ) -> Result<()> {
-        let (
-            Plan {
-                size, value_size, ..
-            },
-            attention,
-        ) = (self.plan, self.attention);
-        let width = queries.len().next_multiple_of(self.plan.lanes);
+        let AttentionTiling {
+            size, value_size, ..
+        } = self.tiling;
+        let attention = self.attention;
+        let width = queries.len().next_multiple_of(self.tiling.lanes);
         let key_head = head / (attention.query.size_from_end(2) / attention.key.size_from_end(2));
-        let (keys, values) = (self.keys.get(key_head), self.values.get(key_head));
-        let seen = attention.causal_offset.map_or(self.plan.keys, |offset| {
+        let keys = self.keys.get(key_head);
+        let values = self.values.get(key_head);
+        let visible = attention.causal_offset.map_or(self.tiling.keys, |offset| {
             queries
                 .end
                 .saturating_add_signed(offset)
-                .min(self.plan.keys)
+                .min(self.tiling.keys)
         });
 
-        let results = &mut spaces.results[..value_size * width];
+        let results = &mut buffers.results[..value_size * width];
         results.fill(T::ZERO);
         if queries.len() < width {
-            spaces.queries.fill(T::ZERO);
-            spaces.mask.fill(T::ZERO);
+            buffers.queries.fill(T::ZERO);
+            buffers.mask.fill(T::ZERO);
         }
         self.queries
             .get(head)
-            .load(0..size, queries.clone(), spaces.queries, width);
-        let mut running = Running {
-            largest: [T::neg_infinity(); LANES],
-            total: [T::ZERO; LANES],
+            .load(0..size, queries.clone(), buffers.queries, width);
+        let mut running = RunningSoftmax {
+            largest: [T::neg_infinity(); MAX_TILE_QUERIES],
+            total: [T::ZERO; MAX_TILE_QUERIES],
         };
-        for (nth, block) in pieces(0..seen, KEYS).enumerate() {
+        for (nth, block) in pieces(0..visible, KEY_BLOCK_LEN).enumerate() {
             if nth % 8 == 7 {
-                self.cx.check()?;
+                self.cx.check_cancel()?;
             }
-            let scores = &mut spaces.scores[..block.len() * width];
+            let scores = &mut buffers.scores[..block.len() * width];
             let sums = Sums {
                 data: scores,
                 rows: block.len(),
@@ -253,32 +266,33 @@ impl<T: Real> Job<'_, T> {
                 stride: width,
                 add: false,
             };
-            let some_keys = keys.read(block.clone(), 0..size, spaces.spare);
+            let some_keys = keys.read(block.clone(), 0..size, buffers.spare);
             self.micro
-                .multiply(some_keys, spaces.queries, size, sums, None);
+                .multiply(some_keys, buffers.queries, size, sums, None);
             if let Some(mask) = &self.mask {
                 mask.get(head)
-                    .load(block.clone(), queries.clone(), spaces.mask, width);
+                    .load(block.clone(), queries.clone(), buffers.mask, width);
             }
-            self.scale_and_mask(scores, spaces.mask);
+            self.scale_and_mask(scores, buffers.mask);
             if let Some(offset) = attention.causal_offset {
                 for (key, scores) in block.clone().zip(scores.chunks_mut(width)) {
-                    let blind = key as isize - offset - queries.start as isize;
-                    scores[..blind.clamp(0, width as isize) as usize].fill(T::neg_infinity());
+                    let hidden_lanes = key as isize - offset - queries.start as isize;
+                    scores[..hidden_lanes.clamp(0, width as isize) as usize]
+                        .fill(T::neg_infinity());
                 }
             }
-            self.weigh(scores, width, &mut running, results);
-            let some_values = if non_finite == NonFinite::Screened {
-                let staged = &mut spaces.spare[..block.len() * value_size];
+            self.update_softmax(scores, width, &mut running, results);
+            let some_values = if non_finite == NonFinite::AddedSeparately {
+                let staged = &mut buffers.spare[..block.len() * value_size];
                 values.load(block.clone(), 0..value_size, staged, value_size);
                 for (nth, row) in staged.chunks_mut(value_size).enumerate() {
-                    let mask = &spaces.mask[nth * width..][..width];
+                    let mask = &buffers.mask[nth * width..][..width];
                     let seeing = self.lanes_seeing(block.start + nth, queries, mask);
-                    self.screen(row, seeing, &scores[nth * width..][..width], results);
+                    self.add_non_finite(row, seeing, &scores[nth * width..][..width], results);
                 }
                 Rows::dense(staged, value_size)
             } else {
-                values.read(block.clone(), 0..value_size, spaces.spare)
+                values.read(block.clone(), 0..value_size, buffers.spare)
             };
             let sums = Sums {
                 data: results,
@@ -303,7 +317,7 @@ impl<T: Real> Job<'_, T> {
     }
 
     fn are_finite(&self, values: &[T]) -> bool {
-        // Any other number times 0 is 0.
+        // `x * 0` is NaN if `x` is NaN or infinite, and else 0.
         let total = vectorized!(self.cx.isa(), |_| lanes::fold(
             values,
             T::ZERO,
@@ -323,16 +337,16 @@ impl<T: Real> Job<'_, T> {
         let first = self.attention.causal_offset.map_or(0, |offset| {
             (key as isize - offset - queries.start as isize).max(0) as usize
         });
-        let hiding = self.attention.mask.as_ref().map(|mask| match mask.dtype {
+        let hidden_value = self.attention.mask.as_ref().map(|mask| match mask.dtype {
             DType::Bool => T::ZERO,
             _ => T::neg_infinity(),
         });
-        (first..queries.len()).filter(move |&lane| Some(mask[lane]) != hiding)
+        (first..queries.len()).filter(move |&lane| Some(mask[lane]) != hidden_value)
     }
 
-    /// Adds the elements of one value that are not finite to the results of the lanes that see it,
-    /// and leaves zeros in their place.
-    fn screen(
+    /// Adds the non-finite elements of one value row to the results of the queries that see it, and
+    /// replaces those elements with zeros.
+    fn add_non_finite(
         &self,
         value: &mut [T],
         seeing: impl Iterator<Item = usize>,
@@ -367,8 +381,8 @@ impl<T: Real> Job<'_, T> {
                     }
                 }
                 Some(DType::Bool) => {
-                    for (score, &seen) in pairs {
-                        *score = if seen == T::ZERO {
+                    for (score, &visible) in pairs {
+                        *score = if visible == T::ZERO {
                             T::neg_infinity()
                         } else {
                             *score * scale
@@ -376,35 +390,47 @@ impl<T: Real> Job<'_, T> {
                     }
                 }
                 Some(_) => {
-                    for (score, &more) in pairs {
+                    for (score, &addend) in pairs {
                         // The sum would be NaN for a hidden score of NaN or infinity.
-                        let sum = *score * scale + more;
-                        *score = if more == T::neg_infinity() { more } else { sum };
+                        let sum = *score * scale + addend;
+                        *score = if addend == T::neg_infinity() {
+                            addend
+                        } else {
+                            sum
+                        };
                     }
                 }
             }
         });
     }
 
-    /// Turns scores into weights, and brings what came before to the same footing.
-    fn weigh(&self, scores: &mut [T], width: usize, running: &mut Running<T>, results: &mut [T]) {
-        let (mut shifts, mut fading, mut largest) =
-            ([T::ZERO; LANES], [T::ZERO; LANES], running.largest);
+    /// Turns a block of scores into softmax weights, and rescales the earlier totals and results to
+    /// the new largest score.
+    fn update_softmax(
+        &self,
+        scores: &mut [T],
+        width: usize,
+        running: &mut RunningSoftmax<T>,
+        results: &mut [T],
+    ) {
+        let mut shifts = [T::ZERO; MAX_TILE_QUERIES];
+        let mut corrections = [T::ZERO; MAX_TILE_QUERIES];
+        let mut largest = running.largest;
         vectorized!(self.cx.isa(), |simd| {
             for scores in scores.chunks_exact(width) {
                 for (largest, &score) in largest.iter_mut().zip(scores) {
-                    *largest = largest.or_larger(score);
+                    *largest = largest.max_ignoring_nan(score);
                 }
             }
-            for lane in 0..width.min(LANES) {
+            for lane in 0..width.min(MAX_TILE_QUERIES) {
                 shifts[lane] = if largest[lane] == T::neg_infinity() {
                     T::ZERO
                 } else {
                     largest[lane]
                 };
-                fading[lane] = (running.largest[lane] - shifts[lane]).exp_in(simd);
+                corrections[lane] = (running.largest[lane] - shifts[lane]).exp_in(simd);
             }
-            let mut totals = [T::ZERO; LANES];
+            let mut totals = [T::ZERO; MAX_TILE_QUERIES];
             for scores in scores.chunks_exact_mut(width) {
                 for (score, &shift) in scores.iter_mut().zip(&shifts) {
                     *score = *score - shift;
@@ -418,12 +444,12 @@ impl<T: Real> Job<'_, T> {
                     *total = *total + weight;
                 }
             }
-            for lane in 0..LANES {
-                running.total[lane] = running.total[lane] * fading[lane] + totals[lane];
+            for lane in 0..MAX_TILE_QUERIES {
+                running.total[lane] = running.total[lane] * corrections[lane] + totals[lane];
             }
         });
         running.largest = largest;
-        self.rescale(results, &fading[..width]);
+        self.rescale(results, &corrections[..width]);
     }
 
     fn rescale(&self, results: &mut [T], factors: &[T]) {

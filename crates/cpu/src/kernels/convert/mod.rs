@@ -10,45 +10,48 @@ use crate::dtypes::narrow;
 use crate::operands::flat::{Reader, Writer};
 use crate::operands::strided::with_bits;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{TILE, piece, pieces};
+use crate::runtime::tiling::{TILE_LEN, piece, pieces};
 use crate::simd::isa::vectorized;
 use crate::simd::number::{Number, with_number};
 use crate::simd::transpose::transpose;
 
-/// A multiple of every block's length.
-const CHUNK: usize = 1024;
+/// How many elements are copied at a time; a multiple of every block's length.
+const STAGE_LEN: usize = 1024;
 /// The side of a square that is transposed at once.
-const SIDE: usize = 64;
+const SQUARE_SIDE: usize = 64;
 
 pub(crate) fn scratch(cpu: &Cpu, convert: &Convert) -> usize {
     let count = convert.output.count();
-    match crossing_axis(convert) {
-        Some(_) => cpu.workers(count) * 2 * SIDE * SIDE * size_of::<u64>(),
-        None => cpu.workers(count.div_ceil(tile(convert))) * count.min(CHUNK) * size_of::<u64>(),
+    match transpose_axis(convert) {
+        Some(_) => cpu.workers(count) * 2 * SQUARE_SIDE * SQUARE_SIDE * size_of::<u64>(),
+        None => {
+            cpu.workers(count.div_ceil(tile_len(convert))) * count.min(STAGE_LEN) * size_of::<u64>()
+        }
     }
 }
 
 pub(crate) fn run(cx: &Context<'_>, convert: &Convert) -> Result<()> {
-    let (from, to) = (convert.input.dtype, convert.output.dtype);
+    let from = convert.input.dtype;
+    let to = convert.output.dtype;
     if from == to && from != DType::Bool && !convert.saturate {
         return with_bits!(from.block_bytes(), |Bits| copy::<Bits>(
-            cx, convert, &MoveBits
+            cx, convert, &BitCopier
         ));
     }
     let limit = narrow::saturation_limit(to).filter(|_| convert.saturate);
     let compute = match Compute::of(from) {
-        // An integer that f32 rounds is far past the limit.
+        // Any integer that f32 would round is far past the limit, so f32 loses nothing.
         Compute::I64 | Compute::U64 if limit.is_some() => Compute::F32,
         compute => compute,
     };
     with_number!(compute, |T| {
         let range = limit.map(|limit| [T::from_f32(-limit), T::from_f32(limit)]);
-        copy::<T>(cx, convert, &MoveNumbers { cx, range })
+        copy::<T>(cx, convert, &NumberCopier { cx, range })
     })
 }
 
-/// How elements leave the input and enter the output, as `T`.
-trait Carrier<T>: Sync {
+/// Reads elements of the input as `T`, and writes them to the output.
+trait Copier<T>: Sync {
     fn load(&self, input: &Reader<'_>, index: usize, stage: &mut [T]);
 
     /// # Safety
@@ -62,12 +65,12 @@ trait Carrier<T>: Sync {
     ///
     /// The caller has exclusive access to these elements of the output. An input in the output's
     /// buffer has the output's layout.
-    unsafe fn carry(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]);
+    unsafe fn copy(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]);
 }
 
-struct MoveBits;
+struct BitCopier;
 
-impl<T: Pod> Carrier<T> for MoveBits {
+impl<T: Pod> Copier<T> for BitCopier {
     fn load(&self, input: &Reader<'_>, index: usize, stage: &mut [T]) {
         input.load_bits(index, stage);
     }
@@ -77,7 +80,7 @@ impl<T: Pod> Carrier<T> for MoveBits {
         unsafe { output.store_bits(index, values) }
     }
 
-    unsafe fn carry(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]) {
+    unsafe fn copy(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]) {
         if input.is_in_place() {
             return;
         }
@@ -95,19 +98,19 @@ impl<T: Pod> Carrier<T> for MoveBits {
     }
 }
 
-struct MoveNumbers<'a, T> {
+struct NumberCopier<'a, T> {
     cx: &'a Context<'a>,
-    /// Clamps the values.
+    /// The range to which values are clamped, if the conversion saturates.
     range: Option<[T; 2]>,
 }
 
-impl<T: Number> Carrier<T> for MoveNumbers<'_, T> {
+impl<T: Number> Copier<T> for NumberCopier<'_, T> {
     fn load(&self, input: &Reader<'_>, index: usize, stage: &mut [T]) {
         input.load(index, stage);
         if let Some([low, high]) = self.range {
             vectorized!(self.cx.isa(), |_| {
                 for value in stage.iter_mut() {
-                    *value = value.greatest(low).least(high);
+                    *value = value.max_or_nan(low).min_or_nan(high);
                 }
             });
         }
@@ -118,7 +121,7 @@ impl<T: Number> Carrier<T> for MoveNumbers<'_, T> {
         unsafe { output.store(index, values) }
     }
 
-    unsafe fn carry(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]) {
+    unsafe fn copy(&self, input: &Reader<'_>, output: &Writer<'_>, index: usize, stage: &mut [T]) {
         // SAFETY: the caller has exclusive access to these elements. An input in the same buffer is
         // copied to the stage before they are written.
         unsafe {
@@ -134,15 +137,15 @@ impl<T: Number> Carrier<T> for MoveNumbers<'_, T> {
     }
 }
 
-/// Searching for a block's scales is slow.
-fn tile(convert: &Convert) -> usize {
+/// How many elements make a tile. Quantising is slow, so its tiles are smaller.
+fn tile_len(convert: &Convert) -> usize {
     let is_slow = convert.output.dtype.kind() == Kind::Block;
-    if is_slow { TILE / 4 } else { TILE * 2 }
+    if is_slow { TILE_LEN / 4 } else { TILE_LEN * 2 }
 }
 
 /// The axis along which the input is consecutive, if reading it in the output's order would touch
 /// a new cache line for each element.
-fn crossing_axis(Convert { input, output, .. }: &Convert) -> Option<usize> {
+fn transpose_axis(Convert { input, output, .. }: &Convert) -> Option<usize> {
     let unblocked = input.dtype.block_len() == 1 && output.dtype.block_len() == 1;
     let scattered = Walk::new(&input.layout).step().unsigned_abs() >= 8;
     if !(unblocked && scattered && input.size_from_end(0) >= 8) {
@@ -152,49 +155,49 @@ fn crossing_axis(Convert { input, output, .. }: &Convert) -> Option<usize> {
     axes.position(|(size, stride)| size >= 8 && stride == 1)
 }
 
-fn copy<T: Pod + Send>(
-    cx: &Context<'_>,
-    convert: &Convert,
-    carrier: &dyn Carrier<T>,
-) -> Result<()> {
-    if let Some(axis) = crossing_axis(convert) {
-        return copy_in_squares(cx, &convert.input, &convert.output, axis, carrier);
+fn copy<T: Pod + Send>(cx: &Context<'_>, convert: &Convert, copier: &dyn Copier<T>) -> Result<()> {
+    if let Some(axis) = transpose_axis(convert) {
+        return copy_transposed(cx, &convert.input, &convert.output, axis, copier);
     }
-    let (input, output) = (cx.reader(&convert.input), cx.writer(&convert.output));
-    let (count, tile) = (convert.output.count(), tile(convert));
-    let start = || cx.scratch::<T>(count.min(CHUNK));
+    let input = cx.reader(&convert.input);
+    let output = cx.writer(&convert.output);
+    let count = convert.output.count();
+    let tile = tile_len(convert);
+    let start = || cx.scratch::<T>(count.min(STAGE_LEN));
     cx.tiles_with(count.div_ceil(tile), start, |stage, nth| {
-        for chunk in pieces(piece(count, tile, nth), CHUNK) {
+        for chunk in pieces(piece(count, tile, nth), STAGE_LEN) {
             // SAFETY: chunks do not overlap.
-            unsafe { carrier.carry(&input, &output, chunk.start, &mut stage[..chunk.len()]) };
+            unsafe { copier.copy(&input, &output, chunk.start, &mut stage[..chunk.len()]) };
         }
         Ok(())
     })
 }
 
-/// Reads along `axis` and writes along the last axis.
-fn copy_in_squares<T: Pod + Send>(
+/// Copies a square at a time, reading along `axis` and writing along the last axis.
+fn copy_transposed<T: Pod + Send>(
     cx: &Context<'_>,
     input: &Operand,
     output: &Operand,
     axis: usize,
-    carrier: &dyn Carrier<T>,
+    copier: &dyn Copier<T>,
 ) -> Result<()> {
     let last = input.rank() - 1;
-    let (rows, columns) = (input.shape()[axis], input.shape()[last]);
+    let rows = input.shape()[axis];
+    let columns = input.shape()[last];
     let reader = cx.reader(&input.move_to_end(&[last, axis]));
     let writer = cx.writer(&output.move_to_end(&[axis, last]));
-    let span = TILE / SIDE;
-    let (bands, spans) = (rows.div_ceil(SIDE), columns.div_ceil(span));
+    let span = TILE_LEN / SQUARE_SIDE;
+    let bands = rows.div_ceil(SQUARE_SIDE);
+    let spans = columns.div_ceil(span);
     let matrices = input.count() / (rows * columns);
-    let start = || cx.scratch::<T>(2 * SIDE * SIDE);
+    let start = || cx.scratch::<T>(2 * SQUARE_SIDE * SQUARE_SIDE);
     cx.tiles_with(matrices * bands * spans, start, |stages, tile| {
-        let (read, turned) = stages.split_at_mut(SIDE * SIDE);
+        let (read, transposed) = stages.split_at_mut(SQUARE_SIDE * SQUARE_SIDE);
         let first = tile / (bands * spans) * rows * columns;
-        let band = piece(rows, SIDE, tile / spans % bands);
-        for square in pieces(piece(columns, span, tile % spans), SIDE) {
-            for (column, line) in square.clone().zip(read.chunks_mut(SIDE)) {
-                carrier.load(
+        let band = piece(rows, SQUARE_SIDE, tile / spans % bands);
+        for square in pieces(piece(columns, span, tile % spans), SQUARE_SIDE) {
+            for (column, line) in square.clone().zip(read.chunks_mut(SQUARE_SIDE)) {
+                copier.load(
                     &reader,
                     first + column * rows + band.start,
                     &mut line[..band.len()],
@@ -204,14 +207,14 @@ fn copy_in_squares<T: Pod + Send>(
                 cx.isa(),
                 [square.len(), band.len()],
                 read,
-                SIDE,
-                turned,
-                SIDE,
+                SQUARE_SIDE,
+                transposed,
+                SQUARE_SIDE,
             );
-            for (row, line) in band.clone().zip(turned.chunks(SIDE)) {
+            for (row, line) in band.clone().zip(transposed.chunks(SQUARE_SIDE)) {
                 let index = first + row * columns + square.start;
                 // SAFETY: squares do not overlap.
-                unsafe { carrier.store(&writer, index, &line[..square.len()]) };
+                unsafe { copier.store(&writer, index, &line[..square.len()]) };
             }
         }
         Ok(())

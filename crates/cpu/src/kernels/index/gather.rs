@@ -1,4 +1,4 @@
-//! Looks elements up by index.
+//! Gathers elements from a table by index.
 
 use bytemuck::Pod;
 use tenside_core::backend::index_out_of_range;
@@ -10,9 +10,9 @@ use crate::Cpu;
 use crate::operands::flat::Reader;
 use crate::operands::strided::with_bits;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, TILE, piece, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, piece, pieces};
 
-/// Reads indices into an axis, counting them from its start.
+/// Reads indices into an axis. It checks their range, and makes negative ones count from the end.
 pub(crate) struct Indices<'a> {
     reader: Reader<'a>,
     is_u64: bool,
@@ -62,23 +62,26 @@ pub(crate) fn run(cx: &Context<'_>, gather: &Gather) -> Result<()> {
 }
 
 fn run_on<T: Pod + Sync>(cx: &Context<'_>, gather: &Gather) -> Result<()> {
-    let (table, walk) = (cx.source(&gather.table), Walk::new(&gather.table.layout));
+    let table = cx.source(&gather.table);
+    let walk = Walk::new(&gather.table.layout);
     let indices = Indices::new(cx, &gather.indices, gather.length);
-    let repeats = Walk::new(&gather.indices.layout);
-    let row = Some(repeats.run_len()).filter(|&len| len >= 8 && repeats.step() == 0);
-    let (output, count) = (cx.sink(&gather.output), gather.output.count());
+    let index_walk = Walk::new(&gather.indices.layout);
+    let row = Some(index_walk.run_len()).filter(|&len| len >= 8 && index_walk.step() == 0);
+    let output = cx.sink(&gather.output);
+    let count = gather.output.count();
     let shifted =
         |start: usize, index: i64| start.wrapping_add_signed(index as isize * gather.stride);
-    cx.tiles(count.div_ceil(TILE), |nth| {
-        let tile = piece(count, TILE, nth);
+    cx.tiles(count.div_ceil(TILE_LEN), |nth| {
+        let tile = piece(count, TILE_LEN, nth);
         // SAFETY: tiles do not overlap.
         let out = unsafe { output.slice::<T>(tile.start, tile.len()) };
         if let Some(row) = row {
-            // One index serves a whole row, which moves in runs.
+            // The index is broadcast along a row, so the row is copied in whole runs.
             let mut first = tile.start;
             while first < tile.end {
                 let end = tile.end.min((first / row + 1) * row);
-                let (out, index) = (&mut out[first - tile.start..], &mut [0]);
+                let out = &mut out[first - tile.start..];
+                let index = &mut [0];
                 indices.load(first, index)?;
                 walk.runs(first, end - first, |start, part| {
                     table.load_bits(shifted(start, index[0]), walk.step(), &mut out[part]);
@@ -87,8 +90,9 @@ fn run_on<T: Pod + Sync>(cx: &Context<'_>, gather: &Gather) -> Result<()> {
             }
             return Ok(());
         }
-        let (elements, mut stage) = (table.all::<T>(), [0; CHUNK]);
-        for (chunk, out) in pieces(tile, CHUNK).zip(out.chunks_mut(CHUNK)) {
+        let elements = table.all::<T>();
+        let mut stage = [0; CHUNK_LEN];
+        for (chunk, out) in pieces(tile, CHUNK_LEN).zip(out.chunks_mut(CHUNK_LEN)) {
             indices.load(chunk.start, &mut stage[..chunk.len()])?;
             walk.runs(chunk.start, chunk.len(), |mut start, part| {
                 for nth in part {

@@ -1,4 +1,4 @@
-//! Sets or adds elements by index. A line belongs to one thread, which keeps its updates in order.
+//! Sets or adds elements by index. One thread updates each line, so its updates stay in order.
 
 use bytemuck::Pod;
 use tenside_core::error::Result;
@@ -10,7 +10,9 @@ use crate::Cpu;
 use crate::operands::flat::Reader;
 use crate::operands::strided::with_bits;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, lines_per_tile, piece, pieces, side_by_side, turned};
+use crate::runtime::tiling::{
+    CHUNK_LEN, goes_across_lines, line_axes_first, lines_per_tile, piece, pieces,
+};
 
 pub(crate) fn scratch(_: &Cpu, _: &Scatter) -> usize {
     0
@@ -41,41 +43,47 @@ fn run_on<'a, T: Pod>(
         target,
         ..
     } = scatter;
-    let (last, len) = (target.rank() - 1, updates.size_from_end(0));
+    let last = target.rank() - 1;
+    let len = updates.size_from_end(0);
     let lines = target.count() / target.shape()[last];
-    let (starts, stride) = (
-        Walk::over(&target.layout, 0..last),
-        target.layout.strides()[last],
-    );
-    let across = side_by_side(target, 1);
+    let starts = Walk::over(&target.layout, 0..last);
+    let stride = target.layout.strides()[last];
+    let across = goes_across_lines(target, 1);
     let ordered = |operand| {
         if across {
-            turned(operand, 1)
+            line_axes_first(operand, 1)
         } else {
             operand.clone()
         }
     };
     let indices = Indices::new(cx, &ordered(indices), target.shape()[last]);
-    let (updates, target) = (cx.reader(&ordered(updates)), cx.sink(target));
-    let group = if across { CHUNK } else { lines_per_tile(len) };
+    let updates = cx.reader(&ordered(updates));
+    let target = cx.sink(target);
+    let group = if across {
+        CHUNK_LEN
+    } else {
+        lines_per_tile(len)
+    };
     cx.tiles(lines.div_ceil(group), |tile| {
         let group = piece(lines, group, tile);
-        let (mut places, mut values) = ([0; CHUNK], [T::zeroed(); CHUNK]);
-        let apply = |start: usize, place: i64, value: T| {
-            let position = start.wrapping_add_signed(place as isize * stride);
-            // SAFETY: the position lies in a line of this tile.
+        let mut line_indices = [0; CHUNK_LEN];
+        let mut values = [T::zeroed(); CHUNK_LEN];
+        let apply = |start: usize, index: i64, value: T| {
+            let position = start.wrapping_add_signed(index as isize * stride);
+            // SAFETY: the index was checked, so the position is in a line, and each line belongs to
+            // one tile.
             let element = unsafe { &mut target.slice::<T>(position, 1)[0] };
             *element = merge(*element, value);
         };
         if across {
             for step in 0..len {
-                cx.check_sometimes(step)?;
+                cx.check_cancel_sometimes(step)?;
                 let first = step * lines + group.start;
-                indices.load(first, &mut places[..group.len()])?;
+                indices.load(first, &mut line_indices[..group.len()])?;
                 load(&updates, first, &mut values[..group.len()]);
                 starts.runs(group.start, group.len(), |mut start, part| {
                     for nth in part {
-                        apply(start, places[nth], values[nth]);
+                        apply(start, line_indices[nth], values[nth]);
                         start = start.wrapping_add_signed(starts.step());
                     }
                 });
@@ -84,11 +92,11 @@ fn run_on<'a, T: Pod>(
         }
         for line in group {
             let start = starts.position(line);
-            for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK).enumerate() {
-                cx.check_sometimes(nth)?;
-                indices.load(chunk.start, &mut places[..chunk.len()])?;
+            for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK_LEN).enumerate() {
+                cx.check_cancel_sometimes(nth)?;
+                indices.load(chunk.start, &mut line_indices[..chunk.len()])?;
                 load(&updates, chunk.start, &mut values[..chunk.len()]);
-                (0..chunk.len()).for_each(|nth| apply(start, places[nth], values[nth]));
+                (0..chunk.len()).for_each(|nth| apply(start, line_indices[nth], values[nth]));
             }
         }
         Ok(())

@@ -14,7 +14,8 @@ pub(crate) trait Functions: Number {
     fn binary(isa: Isa, function: BinaryFn, a: &[Self], b: &[Self], out: &mut [Self]);
 }
 
-/// Sets each element of `$out` from those of the named slices, whose names the body sees.
+/// Sets each element of `$out` to `$body`, in which each named slice stands for its matching
+/// element.
 macro_rules! each {
     ($isa:ident, $out:ident, $x:ident => $body:expr) => {
         each!($isa, $out, |_| $x => $body)
@@ -36,12 +37,12 @@ macro_rules! each {
 }
 
 /// The functions that are the same for every type.
-fn shared<T: Number>(isa: Isa, function: BinaryFn, a: &[T], b: &[T], out: &mut [T]) {
+fn binary_for_any_type<T: Number>(isa: Isa, function: BinaryFn, a: &[T], b: &[T], out: &mut [T]) {
     match function {
         BinaryFn::Add => each!(isa, out, a, b => a.plus(b)),
         BinaryFn::Multiply => each!(isa, out, a, b => a.times(b)),
-        BinaryFn::Maximum => each!(isa, out, a, b => a.greatest(b)),
-        BinaryFn::Minimum => each!(isa, out, a, b => a.least(b)),
+        BinaryFn::Maximum => each!(isa, out, a, b => a.max_or_nan(b)),
+        BinaryFn::Minimum => each!(isa, out, a, b => a.min_or_nan(b)),
         BinaryFn::Equal => each!(isa, out, a, b => T::from_bool(a == b)),
         BinaryFn::NotEqual => each!(isa, out, a, b => T::from_bool(a != b)),
         BinaryFn::Less => each!(isa, out, a, b => T::from_bool(a < b)),
@@ -49,7 +50,7 @@ fn shared<T: Number>(isa: Isa, function: BinaryFn, a: &[T], b: &[T], out: &mut [
         BinaryFn::And => each!(isa, out, a, b => T::from_bool((a != T::ZERO) & (b != T::ZERO))),
         BinaryFn::Or => each!(isa, out, a, b => T::from_bool((a != T::ZERO) | (b != T::ZERO))),
         BinaryFn::Xor => each!(isa, out, a, b => T::from_bool((a != T::ZERO) ^ (b != T::ZERO))),
-        _ => unreachable!("{function:?} is not asked of {}", T::DTYPE),
+        _ => unreachable!("{function:?} is not defined for {}", T::DTYPE),
     }
 }
 
@@ -84,7 +85,7 @@ macro_rules! float_functions {
                         each!(isa, out, a, b => remainder(a.into(), b.into()) as Self)
                     }
                     BinaryFn::Pow => $pow(isa, a, b, out),
-                    _ => shared(isa, function, a, b, out),
+                    _ => binary_for_any_type(isa, function, a, b, out),
                 }
             }
         }
@@ -114,7 +115,7 @@ fn elementary_f32(isa: Isa, function: UnaryFn, x: &[f32], out: &mut [f32]) {
             each!(isa, out, |simd| x => math::cos(simd, x));
             redo_large_angles(isa, x, out, libm::cosf);
         }
-        _ => unreachable!("{function:?} is the same for every float"),
+        _ => unreachable!("{function:?} is handled by `Functions::unary`"),
     }
 }
 
@@ -161,7 +162,7 @@ fn elementary_f64(_: Isa, function: UnaryFn, x: &[f64], out: &mut [f64]) {
             let inner = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (1.0 + 0.044_715 * x * x);
             math::gated(x, sigmoid(inner))
         },
-        _ => unreachable!("{function:?} is the same for every float"),
+        _ => unreachable!("{function:?} is handled by `Functions::unary`"),
     };
     for (out, &x) in out.iter_mut().zip(x) {
         *out = function(x);
@@ -184,7 +185,7 @@ fn divide_by_wide<T: Float>(a: T, b: T) -> T {
     a * (if b < T::zero() { scale } else { T::one() }) / b.abs()
 }
 
-/// Has the sign of `b`.
+/// The remainder of a floored division, which has the sign of `b`.
 fn remainder(a: f64, b: f64) -> f64 {
     let truncated = a % b;
     if truncated == 0.0 {
@@ -196,7 +197,7 @@ fn remainder(a: f64, b: f64) -> f64 {
     }
 }
 
-/// The floor of the exact quotient, which may be below that of the rounded one.
+/// The floor of the exact quotient, which may be less than the floor of the rounded quotient.
 fn floor_divide(a: f64, b: f64) -> f64 {
     if b == 0.0 {
         return a / b;
@@ -224,17 +225,18 @@ macro_rules! integer_functions {
                         each!(isa, out, x => if $is_negative(x) { !0 } else { (x != 0).into() })
                     }
                     UnaryFn::IsFinite => out.fill(1),
-                    _ => unreachable!("{function:?} is asked of floats only"),
+                    _ => unreachable!("{function:?} is defined only for floats"),
                 }
             }
 
             fn binary(isa: Isa, function: BinaryFn, a: &[Self], b: &[Self], out: &mut [Self]) {
-                // The floor of the quotient, and what that leaves.
+                // The floored quotient and its remainder.
                 let divide = |a: Self, b: Self| {
                     if b == 0 {
                         return (0, 0);
                     }
-                    let (quotient, rest) = (a.wrapping_div(b), a.wrapping_rem(b));
+                    let quotient = a.wrapping_div(b);
+let rest = a.wrapping_rem(b);
                     if rest != 0 && $is_negative(rest) != $is_negative(b) {
                         return (quotient - 1, rest + b);
                     }
@@ -250,7 +252,7 @@ macro_rules! integer_functions {
                     BinaryFn::FloorDivide => each!(isa, out, a, b => divide(a, b).0),
                     BinaryFn::Remainder => each!(isa, out, a, b => divide(a, b).1),
                     BinaryFn::Pow => each!(isa, out, a, b => pow(a, b)),
-                    _ => shared(isa, function, a, b, out),
+                    _ => binary_for_any_type(isa, function, a, b, out),
                 }
             }
         }

@@ -1,4 +1,5 @@
-//! Evaluates an expression a chunk at a time, with a register of that many elements for each node.
+//! Evaluates an elementwise expression a chunk at a time. Each node has a *register*, a buffer that
+//! holds its values for one chunk.
 
 mod functions;
 
@@ -12,7 +13,7 @@ pub(super) use self::functions::Functions;
 use crate::Cpu;
 use crate::operands::flat::{Reader, Writer};
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, TILE, piece, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, piece, pieces};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::with_number;
 
@@ -21,8 +22,8 @@ pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
     let registers = map
         .compute
         .dtype()
-        .bytes_for(map.expr.len() * count.min(CHUNK));
-    cpu.workers(count.div_ceil(TILE)) * registers
+        .bytes_for(map.expr.len() * count.min(CHUNK_LEN));
+    cpu.workers(count.div_ceil(TILE_LEN)) * registers
 }
 
 pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
@@ -30,16 +31,17 @@ pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
 }
 
 fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
-    let (evaluator, output) = (Evaluator::new(cx, map, None), cx.writer(&map.output));
+    let evaluator = Evaluator::new(cx, map, None);
+    let output = cx.writer(&map.output);
     let count = map.output.count();
-    let width = count.min(CHUNK);
+    let width = count.min(CHUNK_LEN);
     let start = || {
         let mut registers = cx.scratch::<T>(map.expr.len() * width)?;
         evaluator.fill_constants(&mut registers, width);
         Ok(registers)
     };
-    cx.tiles_with(count.div_ceil(TILE), start, |registers, tile| {
-        for chunk in pieces(piece(count, TILE, tile), width) {
+    cx.tiles_with(count.div_ceil(TILE_LEN), start, |registers, tile| {
+        for chunk in pieces(piece(count, TILE_LEN, tile), width) {
             // SAFETY: chunks do not overlap.
             unsafe { evaluator.store(chunk, &[], registers, width, &output) };
         }
@@ -50,15 +52,16 @@ fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
 pub(super) struct Evaluator<'a> {
     isa: Isa,
     expr: &'a [Node],
-    /// `None` for those that are fed.
+    /// A reader for each input, or `None` for one whose values the caller supplies.
     inputs: SmallVec<[Option<Reader<'a>>; 3]>,
 }
 
 impl<'a> Evaluator<'a> {
-    /// The elements of the slot `fed` come with each chunk.
-    pub(super) fn new(cx: &Context<'a>, map: &'a Map, fed: Option<Slot>) -> Self {
+    /// Inputs in the slot `supplied` are not read from memory. The caller passes their values with
+    /// each chunk, as an epilogue does with its sums.
+    pub(super) fn new(cx: &Context<'a>, map: &'a Map, supplied: Option<Slot>) -> Self {
         let inputs = map.inputs.iter();
-        let inputs = inputs.map(|x| (Some(x.slot) != fed).then(|| cx.reader(x)));
+        let inputs = inputs.map(|x| (Some(x.slot) != supplied).then(|| cx.reader(x)));
         Self {
             isa: cx.isa(),
             expr: &map.expr,
@@ -66,7 +69,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// There is a register of `width` elements for each node.
+    /// Fills the registers of constant nodes. `registers` has `width` elements for each node.
     pub(super) fn fill_constants<T: Functions>(&self, registers: &mut [T], width: usize) {
         for (node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
             match *node {
@@ -88,7 +91,7 @@ impl<'a> Evaluator<'a> {
     pub(super) unsafe fn store<T: Functions>(
         &self,
         chunk: Range<usize>,
-        fed: &[T],
+        supplied: &[T],
         registers: &mut [T],
         width: usize,
         output: &Writer<'_>,
@@ -98,9 +101,9 @@ impl<'a> Evaluator<'a> {
         // SAFETY: as the caller promises.
         unsafe {
             if is_computed && output.is_direct::<T>(first, chunk.len()) {
-                self.evaluate_into(chunk, fed, registers, width, Some(output));
+                self.evaluate_into(chunk, supplied, registers, width, Some(output));
             } else {
-                output.store(first, self.evaluate(chunk, fed, registers, width));
+                output.store(first, self.evaluate(chunk, supplied, registers, width));
             }
         }
     }
@@ -109,12 +112,12 @@ impl<'a> Evaluator<'a> {
     pub(super) fn evaluate<'r, T: Functions>(
         &'r self,
         chunk: Range<usize>,
-        fed: &'r [T],
+        supplied: &'r [T],
         registers: &'r mut [T],
         width: usize,
     ) -> &'r [T] {
         // SAFETY: no output is given.
-        unsafe { self.evaluate_into(chunk, fed, registers, width, None) }
+        unsafe { self.evaluate_into(chunk, supplied, registers, width, None) }
     }
 
     /// Evaluates a chunk. If the output can lend that chunk, the last node writes straight into it.
@@ -126,15 +129,13 @@ impl<'a> Evaluator<'a> {
     unsafe fn evaluate_into<'r, T: Functions>(
         &'r self,
         chunk: Range<usize>,
-        fed: &'r [T],
+        supplied: &'r [T],
         registers: &'r mut [T],
         width: usize,
         output: Option<&Writer<'r>>,
     ) -> &'r [T] {
-        let (mut values, last) = (
-            SmallVec::<[&[T]; MAX_FUSED_NODES]>::new(),
-            self.expr.len() - 1,
-        );
+        let mut values = SmallVec::<[&[T]; MAX_FUSED_NODES]>::new();
+        let last = self.expr.len() - 1;
         for (&node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
             let output = output.filter(|_| values.len() == last);
             // SAFETY: the caller has exclusive access to the chunk. No earlier node borrows it,
@@ -144,7 +145,7 @@ impl<'a> Evaluator<'a> {
             values.push(match node {
                 Node::Input(nth) => {
                     let input = self.inputs[nth].as_ref();
-                    input.map_or(fed, |input| input.read(chunk.start, register))
+                    input.map_or(supplied, |input| input.read(chunk.start, register))
                 }
                 _ => compute(self.isa, node, chunk.start, &values, register),
             });

@@ -1,7 +1,7 @@
 //! Products of bf16 with AVX-512's dot-product instruction, which takes them two at a time.
 //!
-//! A pair along the depth has the size of an f32, so the f32 drivers move pairs as they would move
-//! floats, and only the multiplication differs.
+//! Two bf16 values that are adjacent along the depth have the size of one f32. So the f32 drivers
+//! move such pairs as if they were floats, and only the micro-kernel differs.
 
 use std::arch::x86_64::{__m512, _mm512_dpbf16_ps};
 
@@ -14,20 +14,20 @@ use tenside_core::tensor::{DType, Layout};
 
 use super::destination::Destination;
 use super::epilogue::Epilogue;
-use super::matrix::{Rows, Stack};
-use super::micro::{self, Geometry, Micro, Sums, Vectors};
+use super::matrix::{MatrixStack, Rows};
+use super::micro::{self, Geometry, MicroKernel, Sums, Vectors};
 use super::strategy::Strategy;
 use crate::Cpu;
 use crate::dtypes::narrow;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, TILE};
+use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN};
 use crate::simd::isa::Isa;
 
 /// Proof that the CPU has AVX512-BF16.
 #[derive(Clone, Copy)]
-struct Pairs(V4);
+struct Avx512Bf16(V4);
 
-impl Pairs {
+impl Avx512Bf16 {
     fn detect(isa: Isa) -> Option<Self> {
         match isa {
             Isa::Avx512(simd, _) if is_x86_feature_detected!("avx512bf16") => Some(Self(simd)),
@@ -36,7 +36,7 @@ impl Pairs {
     }
 }
 
-impl Vectors<f32> for Pairs {
+impl Vectors<f32> for Avx512Bf16 {
     type Vector = <V4 as Simd>::f32s;
     const REGISTERS: usize = 32;
 
@@ -46,7 +46,7 @@ impl Vectors<f32> for Pairs {
     }
 
     #[inline(always)]
-    fn load_some(self, values: &[f32]) -> Self::Vector {
+    fn load_partial(self, values: &[f32]) -> Self::Vector {
         self.0.partial_load_f32s(values)
     }
 
@@ -58,7 +58,8 @@ impl Vectors<f32> for Pairs {
     #[inline(always)]
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
         use std::mem::transmute;
-        let (a, b): (__m512, __m512) = (cast(a), cast(b));
+        let a: __m512 = cast(a);
+        let b: __m512 = cast(b);
         // SAFETY: `self` proves the instruction, and any bits are valid pairs of bf16.
         #[allow(clippy::missing_transmute_annotations)]
         cast(unsafe { _mm512_dpbf16_ps(cast(sum), transmute(a), transmute(b)) })
@@ -72,22 +73,28 @@ impl Vectors<f32> for Pairs {
 
 #[target_feature(enable = "avx512bf16,avx512dq,avx512vl")]
 fn multiply(
-    pairs: Pairs,
+    simd: Avx512Bf16,
     left: Rows<'_, f32>,
     panel: &[f32],
     depth: usize,
     sums: Sums<'_, f32>,
     destination: Option<Destination<'_, f32>>,
 ) {
-    micro::multiply(pairs, left, panel, depth, sums, destination);
+    micro::multiply(simd, left, panel, depth, sums, destination);
 }
 
 #[target_feature(enable = "avx512bf16,avx512dq,avx512vl")]
-fn dots(pairs: Pairs, few: Rows<'_, f32>, many: Rows<'_, f32>, depth: usize, sums: Sums<'_, f32>) {
-    micro::dots(pairs, few, many, |same| same, depth, sums);
+fn dots(
+    simd: Avx512Bf16,
+    few: Rows<'_, f32>,
+    many: Rows<'_, f32>,
+    depth: usize,
+    sums: Sums<'_, f32>,
+) {
+    micro::dots(simd, few, many, |same| same, depth, sums);
 }
 
-impl Micro<f32> for Pairs {
+impl MicroKernel<f32> for Avx512Bf16 {
     fn geometry(&self) -> Geometry {
         Self::GEOMETRY
     }
@@ -111,17 +118,17 @@ impl Micro<f32> for Pairs {
 }
 
 pub(super) struct Bf16Product {
-    pairs: Pairs,
-    /// Over pairs, with `a` as it is once staged.
+    simd: Avx512Bf16,
+    /// The product with each pair seen as one f32. Its `a` is the contiguous copy that a run makes.
     paired: Product,
     strategy: Strategy,
     a: Operand,
 }
 
 impl Bf16Product {
-    /// `None` unless the CPU and the operands suit.
+    /// Returns `None` if the CPU lacks the instruction, or the operands cannot use it.
     pub(super) fn new(cpu: &Cpu, product: &Product, fast: bool) -> Option<Self> {
-        let pairs = Pairs::detect(cpu.isa)?;
+        let simd = Avx512Bf16::detect(cpu.isa)?;
         let Product { a, b } = product;
         let may_round = a.dtype == DType::Bf16 || (fast && a.dtype != DType::F64);
         // Staging a broadcast `a` would multiply its size.
@@ -144,9 +151,9 @@ impl Bf16Product {
             },
             b,
         };
-        let strategy = Strategy::new(cpu, &pairs, &paired);
+        let strategy = Strategy::new(cpu, &simd, &paired);
         Some(Self {
-            pairs,
+            simd,
             paired,
             strategy,
             a: a.clone(),
@@ -157,7 +164,7 @@ impl Bf16Product {
         DType::Bf16.bytes_for(self.a.count()) + self.strategy.scratch::<f32>(cpu)
     }
 
-    /// A tensor in a mapped file may start between two pairs' places.
+    /// Whether `b` is aligned to pairs. A tensor in a mapped file may be aligned to only two bytes.
     pub(super) fn is_aligned(&self, cx: &Context<'_>) -> bool {
         cx.source(&self.paired.b)
             .all::<u8>()
@@ -167,14 +174,15 @@ impl Bf16Product {
     }
 
     pub(super) fn run(&self, cx: &Context<'_>, epilogue: Epilogue<'_>) -> Result<()> {
-        let (input, mut staged) = (cx.reader(&self.a), cx.scratch::<u16>(self.a.count())?);
+        let input = cx.reader(&self.a);
+        let mut staged = cx.scratch::<u16>(self.a.count())?;
         cx.chunks_with(
             &mut staged,
-            TILE,
-            || Ok([0f32; CHUNK]),
+            TILE_LEN,
+            || Ok([0f32; CHUNK_LEN]),
             |stage, tile, halves| {
-                for (nth, halves) in halves.chunks_mut(CHUNK).enumerate() {
-                    let index = tile * TILE + nth * CHUNK;
+                for (nth, halves) in halves.chunks_mut(CHUNK_LEN).enumerate() {
+                    let index = tile * TILE_LEN + nth * CHUNK_LEN;
                     if self.a.dtype == DType::Bf16 {
                         input.load_bits(index, halves);
                     } else {
@@ -190,8 +198,8 @@ impl Bf16Product {
                 Ok(())
             },
         )?;
-        let a = Stack::new(staged.source(DType::F32, cx.isa()), &self.paired.a.layout);
-        let b = Stack::new(cx.source(&self.paired.b), &self.paired.b.layout);
-        self.strategy.run(cx, &self.pairs, a, b, epilogue)
+        let a = MatrixStack::new(staged.source(DType::F32, cx.isa()), &self.paired.a.layout);
+        let b = MatrixStack::new(cx.source(&self.paired.b), &self.paired.b.layout);
+        self.strategy.run(cx, &self.simd, a, b, epilogue)
     }
 }

@@ -1,33 +1,36 @@
-//! The general product. The right operand is packed, a block at a time, into panels that stay in
-//! the L2 cache; the left is read where it lies, or decoded a band of rows at a time.
+//! The blocked driver, for products of any size.
 //!
-//! A sum runs in order through each block of depth, and the blocks are added in order. Their size
-//! follows from the shapes alone, so the number of threads changes no bit.
+//! The right operand is packed, a block at a time, into narrow panels that stay in the L2 cache.
+//! The left operand is read in place, or else decoded a band of rows at a time.
+//!
+//! Each sum runs in order through one block of depth, and the blocks are added in order. The depth
+//! of a block depends only on the shapes, so the thread count never changes a result.
 
 use std::ops::Range;
 
 use tenside_core::error::Result;
 
 use super::destination::Destination;
-use super::epilogue::{BAND, Epilogue, most_rows};
-use super::matrix::{Rows, Sizes, Stack};
-use super::micro::{Geometry, Micro, ROWS, Sums};
+use super::epilogue::{BAND_ROWS, Epilogue, max_finish_rows};
+use super::matrix::{MatrixStack, Rows, Sizes};
+use super::micro::{Geometry, MicroKernel, REGISTER_ROWS, Sums};
 use crate::Cpu;
 use crate::runtime::context::{Context, Scratch};
 use crate::runtime::tiling::{piece, pieces};
 use crate::simd::number::Number;
 
-/// The size of a packed block.
+/// The size of a packed block of the right operand.
 const PACKED_BYTES: usize = 256 << 10;
-/// Packing costs under 2% of a tile with this many rows.
-const MOST_ROWS: usize = 22 * BAND;
-/// How many rows go past the panels together. Decoded, they share the L2 cache with the packed block.
-const TOGETHER: usize = 4 * ROWS;
-/// Fewer multiply-adds than this are not worth another thread's while.
-const LEAST_WORK: f64 = 1e6;
+/// A tile has at most this many rows. By then, packing is under 2% of its time.
+const MAX_ROWS: usize = 22 * BAND_ROWS;
+/// How many rows are multiplied by every panel before the next rows start. Once decoded, they fit
+/// in the L2 cache beside the packed block.
+const ROWS_PER_SWEEP: usize = 4 * REGISTER_ROWS;
+/// A tile with fewer multiply-adds than this is not worth giving to another thread.
+const MIN_TILE_WORK: f64 = 1e6;
 
-/// The right operand of a product.
-pub(crate) trait Packs<T>: Sync {
+/// The right operand of a product, from which panels are packed.
+pub(crate) trait PackSource<T>: Sync {
     /// Copies a rectangle of one matrix to rows that lie `stride` apart.
     fn pack(
         &self,
@@ -39,7 +42,7 @@ pub(crate) trait Packs<T>: Sync {
     );
 }
 
-impl<T: Number> Packs<T> for Stack<'_> {
+impl<T: Number> PackSource<T> for MatrixStack<'_> {
     fn pack(
         &self,
         batch: usize,
@@ -52,91 +55,96 @@ impl<T: Number> Packs<T> for Stack<'_> {
     }
 }
 
+/// How the blocked driver cuts a product into tiles and packed blocks.
 pub(crate) struct Blocking {
     whole: Sizes,
     geometry: Geometry,
     element_bytes: usize,
-    /// Of a tile. `columns` is whole vectors.
+    /// The rows, depth and columns of a block. `columns` is a whole number of vectors.
     rows: usize,
     depth: usize,
     columns: usize,
-    /// How many rows are finished at once.
-    finished: usize,
+    /// How many rows go to the epilogue at once.
+    finish_rows: usize,
 }
 
-struct Worker<'a, T> {
+struct WorkerBuffers<'a, T> {
     packed: Scratch<'a, T>,
-    /// The batch and the first column and depth of what is packed.
-    holds: Option<[usize; 3]>,
+    /// The batch, first column and first depth of the block in `packed`.
+    packed_origin: Option<[usize; 3]>,
     band: Option<Scratch<'a, T>>,
     sums: Scratch<'a, T>,
 }
 
 impl Blocking {
-    /// `streams` says that the right operand's rows are consecutive in memory, and `transposed` that
-    /// the epilogue is.
+    /// `has_consecutive_rows` says that each row of the right operand is consecutive in memory.
+    /// `transposed` says that the epilogue transposes the sums.
     pub(crate) fn new<T>(
         cpu: &Cpu,
-        micro: &dyn Micro<T>,
+        micro: &dyn MicroKernel<T>,
         whole: Sizes,
-        streams: bool,
+        has_consecutive_rows: bool,
         transposed: bool,
     ) -> Self {
         let geometry = micro.geometry();
         let padded = whole.columns.next_multiple_of(geometry.lanes);
-        let (mut columns, most_depth) = if streams && whole.rows <= ROWS && padded >= 512 {
-            // So few rows wait on memory, which is quickest read in long runs.
-            (padded.min(1024), 32)
-        } else {
-            let columns = padded.min(128);
-            let depth = PACKED_BYTES / size_of::<T>() / columns.next_power_of_two();
-            (columns, depth.min(4096))
-        };
-        let even = whole
-            .depth
-            .div_ceil(whole.depth.div_ceil(most_depth).max(1));
-        // Keeps blocks of any dtype whole.
-        let unit = if whole.depth.is_multiple_of(256) {
+        let (mut columns, max_depth) =
+            if has_consecutive_rows && whole.rows <= REGISTER_ROWS && padded >= 512 {
+                // So few rows are limited by memory, which is fastest to read in long runs.
+                (padded.min(1024), 32)
+            } else {
+                let columns = padded.min(128);
+                let depth = PACKED_BYTES / size_of::<T>() / columns.next_power_of_two();
+                (columns, depth.min(4096))
+            };
+        let even_depth = whole.depth.div_ceil(whole.depth.div_ceil(max_depth).max(1));
+        // A multiple of this never splits a quantised block.
+        let depth_unit = if whole.depth.is_multiple_of(256) {
             256
         } else {
             32
         };
-        let depth = even
-            .next_multiple_of(unit)
-            .min(most_depth)
+        let depth = even_depth
+            .next_multiple_of(depth_unit)
+            .min(max_depth)
             .min(whole.depth)
             .max(1);
 
         let work = [whole.batches, whole.rows, whole.depth, padded].map(|size| size as f64);
-        let shares = (work.iter().product::<f64>() / LEAST_WORK) as usize;
-        // With one pass, the tiles down a column share what is packed, so they can be small.
-        let ([wide, fine], unit) = match (cpu.threads, whole.depth <= depth) {
-            (1, _) => ([1, 1], ROWS),
-            (threads, true) if transposed => ([threads, 8 * threads], BAND),
-            (threads, true) => ([threads, 8 * threads], ROWS),
-            (threads, false) => ([2 * threads; 2], ROWS),
+        let useful_tiles = (work.iter().product::<f64>() / MIN_TILE_WORK) as usize;
+        // If one block covers the depth, the tiles in a column reuse one packed block, so small
+        // tiles cost little.
+        let wanted = match (cpu.threads, whole.depth <= depth) {
+            (1, _) => [1, 1],
+            (threads, true) => [threads, 8 * threads],
+            (threads, false) => [2 * threads; 2],
         };
-        let [wide, fine] = [wide, fine].map(|wanted| shares.clamp(1, wanted));
+        let [min_column_tiles, min_tiles] = wanted.map(|wanted| useful_tiles.clamp(1, wanted));
+        let row_unit = if transposed && cpu.threads > 1 && whole.depth <= depth {
+            BAND_ROWS
+        } else {
+            REGISTER_ROWS
+        };
         let tiles = |columns: usize| whole.batches * padded.div_ceil(columns);
-        // The others wait for whoever has the last tile, so a large product gets narrower ones.
+        // Every thread waits for the last tile to finish, so a large product gets narrower tiles.
         if columns == 128
             && whole.depth > depth
             && cpu.threads > 1
-            && tiles(columns) < (shares / 4).min(8 * cpu.threads)
+            && tiles(columns) < (useful_tiles / 4).min(8 * cpu.threads)
         {
             columns = 64;
         }
-        while tiles(columns) < wide && columns > geometry.panel {
+        while tiles(columns) < min_column_tiles && columns > geometry.panel {
             columns = (columns / 2).next_multiple_of(geometry.panel);
         }
         let row_blocks = whole
             .rows
-            .div_ceil(MOST_ROWS)
-            .max(fine.div_ceil(tiles(columns)));
+            .div_ceil(MAX_ROWS)
+            .max(min_tiles.div_ceil(tiles(columns)));
         let rows = whole
             .rows
             .div_ceil(row_blocks)
-            .next_multiple_of(unit)
+            .next_multiple_of(row_unit)
             .min(whole.rows);
         Self {
             whole,
@@ -145,7 +153,7 @@ impl Blocking {
             rows,
             depth,
             columns,
-            finished: most_rows(transposed),
+            finish_rows: max_finish_rows(transposed),
         }
     }
 
@@ -165,11 +173,11 @@ impl Blocking {
         self.whole.depth <= self.depth
     }
 
-    /// The elements in a worker's packed block, band and sums.
-    fn spaces(&self) -> [usize; 3] {
-        let band = self.rows.min(TOGETHER);
+    /// The lengths of a worker's packed block, band and sums.
+    fn buffer_lens(&self) -> [usize; 3] {
+        let band = self.rows.min(ROWS_PER_SWEEP);
         let unfinished = if self.has_one_pass() {
-            self.rows.min(self.finished)
+            self.rows.min(self.finish_rows)
         } else {
             self.rows
         };
@@ -181,22 +189,23 @@ impl Blocking {
     }
 
     pub(crate) fn scratch(&self, cpu: &Cpu) -> usize {
-        cpu.workers(self.tiles()) * self.spaces().iter().sum::<usize>() * self.element_bytes
+        cpu.workers(self.tiles()) * self.buffer_lens().iter().sum::<usize>() * self.element_bytes
     }
 
     pub(crate) fn run<T: Number>(
         &self,
         cx: &Context<'_>,
-        micro: &dyn Micro<T>,
-        left: &Stack<'_>,
-        right: &dyn Packs<T>,
+        micro: &dyn MicroKernel<T>,
+        left: &MatrixStack<'_>,
+        right: &dyn PackSource<T>,
         epilogue: &Epilogue<'_>,
     ) -> Result<()> {
-        let ([down, across], [packed, band_len, sums]) = (self.grid(), self.spaces());
+        let [down, across] = self.grid();
+        let [packed, band_len, sums] = self.buffer_lens();
         let start = || {
-            Ok(Worker {
+            Ok(WorkerBuffers {
                 packed: cx.scratch(packed)?,
-                holds: None,
+                packed_origin: None,
                 band: None,
                 sums: cx.scratch(sums)?,
             })
@@ -204,34 +213,32 @@ impl Blocking {
         cx.tiles_with(self.tiles(), start, |worker, tile| {
             let batch = tile / (down * across);
             let rows = piece(self.whole.rows, self.rows, tile % down);
-            let (left, columns) = (
-                left.get(batch),
-                piece(self.whole.columns, self.columns, tile / down % across),
-            );
+            let left = left.get(batch);
+            let columns = piece(self.whole.columns, self.columns, tile / down % across);
             let passes = self.whole.depth.div_ceil(self.depth).max(1);
             for pass in 0..passes {
                 let depth = piece(self.whole.depth, self.depth, pass);
                 let wanted = Some([batch, columns.start, depth.start]);
-                if std::mem::replace(&mut worker.holds, wanted) != wanted {
+                if std::mem::replace(&mut worker.packed_origin, wanted) != wanted {
                     self.pack(right, batch, &depth, &columns, &mut worker.packed);
                 }
                 let is_last = pass + 1 == passes;
-                for some in pieces(rows.clone(), self.finished) {
-                    if some.start > rows.start || pass % 4 == 3 {
-                        cx.check()?;
+                for group in pieces(rows.clone(), self.finish_rows) {
+                    if group.start > rows.start || pass % 4 == 3 {
+                        cx.check_cancel()?;
                     }
                     let first = if self.has_one_pass() {
                         0
                     } else {
-                        some.start - rows.start
+                        group.start - rows.start
                     };
                     let sums = &mut worker.sums[first * self.columns..];
                     // SAFETY: tiles do not overlap.
                     let destination = is_last.then(|| unsafe {
-                        epilogue.destination::<T>(batch, &some, &columns, self.geometry.lanes)
+                        epilogue.destination::<T>(batch, &group, &columns, self.geometry.lanes)
                     });
                     let mut destination = destination.flatten();
-                    for band in pieces(some.clone(), TOGETHER) {
+                    for band in pieces(group.clone(), ROWS_PER_SWEEP) {
                         let left = match (left.borrow(&band, &depth), &mut worker.band) {
                             (Some(borrowed), _) => borrowed,
                             (None, Some(spare)) => left.read(band.clone(), depth.clone(), spare),
@@ -241,7 +248,7 @@ impl Blocking {
                                 none.insert(cx.scratch(band_len)?),
                             ),
                         };
-                        let skipped = band.start - some.start;
+                        let skipped = band.start - group.start;
                         let all = Sums {
                             data: &mut sums[skipped * self.columns..],
                             rows: band.len(),
@@ -255,7 +262,7 @@ impl Blocking {
                     if is_last && destination.is_none_or(|to| to.direct.is_none()) {
                         // SAFETY: as above.
                         unsafe {
-                            epilogue.finish(batch, some, columns.clone(), sums, self.columns)
+                            epilogue.finish(batch, group, columns.clone(), sums, self.columns)
                         };
                     }
                 }
@@ -274,7 +281,7 @@ impl Blocking {
 
     fn pack<T: Number>(
         &self,
-        right: &dyn Packs<T>,
+        right: &dyn PackSource<T>,
         batch: usize,
         depth: &Range<usize>,
         columns: &Range<usize>,
@@ -283,7 +290,7 @@ impl Blocking {
         for (panel, width) in self.panels(columns.len()) {
             let out = &mut packed[panel.start * depth.len()..][..width * depth.len()];
             if panel.len() < width {
-                // Left as they were, the spare lanes could hold subnormals, which are slow.
+                // The padding lanes could otherwise hold subnormals, which are slow to multiply.
                 out.fill(T::ZERO);
             }
             let panel = columns.start + panel.start..columns.start + panel.end;
@@ -293,7 +300,7 @@ impl Blocking {
 
     fn multiply<T: Number>(
         &self,
-        micro: &dyn Micro<T>,
+        micro: &dyn MicroKernel<T>,
         mut left: Rows<'_, T>,
         packed: &[T],
         depth: usize,

@@ -1,4 +1,5 @@
-//! Scales finished sums, adds the bias, and sends them on their way.
+//! Turns finished sums into results: applies the scales, the bias and any fused map, and then
+//! stores the results or passes them to a top-k.
 
 use std::ops::Range;
 
@@ -14,50 +15,55 @@ use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::Number;
 use crate::simd::transpose::transpose;
 
-/// How many rows are best finished at once; a multiple of the rows in a register tile.
-pub(super) const BAND: usize = 48;
-/// The same if they are transposed, and so the length of the runs that are stored.
-const TALL_BAND: usize = 4 * BAND;
-const STAGE: usize = 192;
+/// How many rows are finished at once; a multiple of the rows in a register tile.
+pub(super) const BAND_ROWS: usize = 48;
+/// How many rows are finished at once if they are transposed. Each column is then stored as one
+/// run.
+const TRANSPOSED_BAND_ROWS: usize = 4 * BAND_ROWS;
+const STAGE_LEN: usize = 192;
 /// How many columns are transposed at a time.
-const TURNED: usize = 16;
+const TRANSPOSED_COLUMNS: usize = 16;
 
-type Registers = [f32; MAX_FUSED_NODES * STAGE];
+type Registers = [f32; MAX_FUSED_NODES * STAGE_LEN];
 
-/// The most rows that [`Epilogue::finish`] takes.
-pub(super) fn most_rows(transposed: bool) -> usize {
-    if transposed { TALL_BAND } else { BAND }
+/// How many rows [`Epilogue::finish`] takes at most.
+pub(super) fn max_finish_rows(transposed: bool) -> usize {
+    if transposed {
+        TRANSPOSED_BAND_ROWS
+    } else {
+        BAND_ROWS
+    }
 }
 
-/// Where results go, by their row-major index.
-pub(crate) enum Outlet<'a> {
+/// Where the results go.
+pub(crate) enum ResultTarget<'a> {
     Store(Writer<'a>),
-    /// Takes consecutive results. The sums are f32.
-    Offer(&'a (dyn Fn(usize, &[f32]) + Sync)),
+    /// Is called with a row-major index and the results from there on. The sums must be f32.
+    TopK(&'a (dyn Fn(usize, &[f32]) + Sync)),
 }
 
 /// The scales or the bias.
-struct Extra<'a> {
+struct ElementwiseOperand<'a> {
     values: Reader<'a>,
-    /// Whether each row of a product has the same.
-    repeats: bool,
+    /// Whether it is broadcast over the rows, so that one read serves them all.
+    is_same_for_all_rows: bool,
 }
 
 pub(crate) struct Epilogue<'a> {
     isa: Isa,
-    scales: Option<Extra<'a>>,
-    bias: Option<Extra<'a>>,
-    /// Is fed the sums, which are f32.
+    scales: Option<ElementwiseOperand<'a>>,
+    bias: Option<ElementwiseOperand<'a>>,
+    /// The fused map, which takes the sums as an input. They must be f32.
     map: Option<Evaluator<'a>>,
-    outlet: Outlet<'a>,
-    /// Of each product, as the output has it.
+    target: ResultTarget<'a>,
+    /// The rows and columns of each product in the output.
     rows: usize,
     columns: usize,
-    /// Whether the sums come as the transpose of that.
+    /// Whether the driver computes the transpose of each product.
     transposed: bool,
 }
 
-/// Sums as the output has them, which start at this row-major index.
+/// A rectangle of sums, oriented as in the output. `index` is the row-major index of its first sum.
 struct Block<'s, T> {
     index: usize,
     rows: usize,
@@ -72,31 +78,31 @@ impl<'a> Epilogue<'a> {
         cx: &Context<'a>,
         [scales, bias]: [Option<&Operand>; 2],
         map: Option<Evaluator<'a>>,
-        outlet: Outlet<'a>,
+        target: ResultTarget<'a>,
         [rows, columns]: [usize; 2],
     ) -> Self {
-        let extra = |operand: &Operand| {
+        let elementwise = |operand: &Operand| {
             let mut axes = operand.layout.axes().rev();
             let last = axes.next().map(|(size, _)| size);
-            Extra {
+            ElementwiseOperand {
                 values: cx.reader(operand),
-                repeats: last == Some(columns)
+                is_same_for_all_rows: last == Some(columns)
                     && axes.all(|(size, stride)| size == 1 || stride == 0),
             }
         };
         Self {
             isa: cx.isa(),
-            scales: scales.map(extra),
-            bias: bias.map(extra),
+            scales: scales.map(elementwise),
+            bias: bias.map(elementwise),
             map,
-            outlet,
+            target,
             rows,
             columns,
             transposed: false,
         }
     }
 
-    /// One that takes the transpose of each product.
+    /// Makes it take the transpose of each product.
     pub(super) fn transposed(self) -> Self {
         Self {
             transposed: true,
@@ -118,7 +124,7 @@ impl<'a> Epilogue<'a> {
         columns: &Range<usize>,
         lanes: usize,
     ) -> Option<Destination<'a, T>> {
-        let Outlet::Store(output) = &self.outlet else {
+        let ResultTarget::Store(output) = &self.target else {
             return None;
         };
         self.assert_within(rows, columns);
@@ -174,8 +180,8 @@ impl<'a> Epilogue<'a> {
         let mut map = match &self.map {
             None => None,
             Some(map) => {
-                registers = [0.0; MAX_FUSED_NODES * STAGE];
-                map.fill_constants(&mut registers, STAGE);
+                registers = [0.0; MAX_FUSED_NODES * STAGE_LEN];
+                map.fill_constants(&mut registers, STAGE_LEN);
                 Some((map, &mut registers))
             }
         };
@@ -197,19 +203,29 @@ impl<'a> Epilogue<'a> {
             let index = self.index(batch, rows.start, columns.start);
             return finish(index, [rows.len(), columns.len()], sums, stride);
         } else if self.columns == 1 && self.scales.is_none() && self.bias.is_none() {
-            // A single row lies as a single column does.
+            // The sums are a single row, which has the same order as the output's single column.
             let index = self.index(batch, columns.start, 0);
             return finish(index, [1, columns.len()], sums, stride);
         }
-        let mut turned = [T::ZERO; TURNED * TALL_BAND];
-        for some in pieces(columns.clone(), TURNED) {
-            let (from, sizes) = (
-                &sums[some.start - columns.start..],
-                [rows.len(), some.len()],
+        let mut transposed = [T::ZERO; TRANSPOSED_COLUMNS * TRANSPOSED_BAND_ROWS];
+        for part in pieces(columns.clone(), TRANSPOSED_COLUMNS) {
+            let from = &sums[part.start - columns.start..];
+            let sizes = [rows.len(), part.len()];
+            transpose(
+                self.isa,
+                sizes,
+                from,
+                stride,
+                &mut transposed,
+                TRANSPOSED_BAND_ROWS,
             );
-            transpose(self.isa, sizes, from, stride, &mut turned, TALL_BAND);
-            let index = self.index(batch, some.start, rows.start);
-            finish(index, [some.len(), rows.len()], &mut turned, TALL_BAND);
+            let index = self.index(batch, part.start, rows.start);
+            finish(
+                index,
+                [part.len(), rows.len()],
+                &mut transposed,
+                TRANSPOSED_BAND_ROWS,
+            );
         }
     }
 
@@ -236,14 +252,19 @@ impl<'a> Epilogue<'a> {
             return rows.for_each(|(sums, index)| unsafe { self.send(index, sums) });
         };
         for (sums, index) in rows {
-            for (sums, first) in cast_slice(sums).chunks(STAGE).zip((index..).step_by(STAGE)) {
+            for (sums, first) in cast_slice(sums)
+                .chunks(STAGE_LEN)
+                .zip((index..).step_by(STAGE_LEN))
+            {
                 let run = first..first + sums.len();
                 // SAFETY: as above.
                 unsafe {
-                    match &self.outlet {
-                        Outlet::Store(output) => map.store(run, sums, registers, STAGE, output),
-                        Outlet::Offer(offer) => {
-                            offer(first, map.evaluate(run, sums, registers, STAGE));
+                    match &self.target {
+                        ResultTarget::Store(output) => {
+                            map.store(run, sums, registers, STAGE_LEN, output)
+                        }
+                        ResultTarget::TopK(push) => {
+                            push(first, map.evaluate(run, sums, registers, STAGE_LEN));
                         }
                     }
                 }
@@ -256,29 +277,34 @@ impl<'a> Epilogue<'a> {
     /// The caller has exclusive access to these elements of the output.
     #[inline(always)]
     unsafe fn send<T: Number>(&self, index: usize, results: &[T]) {
-        match &self.outlet {
-            // SAFETY: as the caller promises.
-            Outlet::Store(output) => unsafe {
+        match &self.target {
+            // SAFETY: the caller has exclusive access to these elements.
+            ResultTarget::Store(output) => unsafe {
                 match output.direct(index, results.len()) {
                     Some(direct) => direct.copy_from_slice(results),
                     None => output.store(index, results),
                 }
             },
-            Outlet::Offer(offer) => offer(index, cast_slice(results)),
+            ResultTarget::TopK(push) => push(index, cast_slice(results)),
         }
     }
 
     fn apply<T: Number>(
         &self,
-        extra: &Extra<'_>,
+        operand: &ElementwiseOperand<'_>,
         block: &mut Block<'_, T>,
         combine: impl Fn(T, T) -> T,
     ) {
-        let (mut spare, together) = ([T::ZERO; STAGE], if extra.repeats { block.rows } else { 1 });
-        for columns in pieces(0..block.columns, STAGE) {
-            for rows in pieces(0..block.rows, together) {
+        let mut spare = [T::ZERO; STAGE_LEN];
+        let rows_at_once = if operand.is_same_for_all_rows {
+            block.rows
+        } else {
+            1
+        };
+        for columns in pieces(0..block.columns, STAGE_LEN) {
+            for rows in pieces(0..block.rows, rows_at_once) {
                 let index = block.index + rows.start * self.columns + columns.start;
-                let values = extra.values.read(index, &mut spare[..columns.len()]);
+                let values = operand.values.read(index, &mut spare[..columns.len()]);
                 vectorized!(self.isa, |_| {
                     for row in rows {
                         let sums = &mut block.sums[row * block.stride + columns.start..];

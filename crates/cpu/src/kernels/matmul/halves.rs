@@ -1,4 +1,4 @@
-//! Dot products of a few f32 rows with f16 or bf16 weights, which widen on their way to registers.
+//! Dot products of a few f32 rows with f16 or bf16 weights, which are widened as they are loaded.
 
 use std::arch::x86_64::*;
 
@@ -17,13 +17,13 @@ pub(super) struct Halves {
 }
 
 impl Halves {
-    /// `None` unless the CPU and the weights' dtype suit.
+    /// Returns `None` unless the CPU has AVX2 and the weights are f16 or bf16.
     pub(super) fn new(isa: Isa, dtype: DType) -> Option<Self> {
         let is_bf16 = dtype == DType::Bf16;
         (isa.avx2().is_some() && (is_bf16 || dtype == DType::F16)).then_some(Self { isa, is_bf16 })
     }
 
-    /// As [`micro::Micro::dots`].
+    /// Like [`micro::MicroKernel::dots`].
     pub(super) fn dots(
         self,
         few: Rows<'_, f32>,
@@ -34,8 +34,8 @@ impl Halves {
         // SAFETY: each variant carries proof of its instructions and of F16C.
         unsafe {
             match self.isa {
-                Isa::Avx512(simd, _) => sixteens(simd, self.is_bf16, few, many, depth, sums),
-                Isa::Avx2(simd, _) => eights(simd, self.is_bf16, few, many, depth, sums),
+                Isa::Avx512(simd, _) => dots_avx512(simd, self.is_bf16, few, many, depth, sums),
+                Isa::Avx2(simd, _) => dots_avx2(simd, self.is_bf16, few, many, depth, sums),
                 Isa::Portable => unreachable!("`new` found AVX2"),
             }
         }
@@ -43,7 +43,7 @@ impl Halves {
 }
 
 #[target_feature(enable = "avx512f,avx512dq,avx512vl,avx512bw")]
-fn sixteens(
+fn dots_avx512(
     simd: V4,
     is_bf16: bool,
     few: Rows<'_, f32>,
@@ -67,7 +67,7 @@ fn sixteens(
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn eights(
+fn dots_avx2(
     simd: V3,
     is_bf16: bool,
     few: Rows<'_, f32>,

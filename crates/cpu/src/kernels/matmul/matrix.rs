@@ -1,4 +1,4 @@
-//! The last two axes of an operand, from which rectangles are borrowed or loaded.
+//! Views an operand's last two axes as matrices, and borrows or loads rectangles of them.
 
 use std::ops::Range;
 
@@ -10,12 +10,12 @@ use crate::runtime::tiling::pieces;
 use crate::simd::number::Number;
 use crate::simd::transpose::transpose;
 
-/// The most columns that are decoded at a time; a multiple of every block's length.
-const STAGE: usize = 256;
-/// Parts of rows are too short for the hardware to fetch ahead by itself.
-const ROWS_AHEAD: usize = 2;
+/// How many columns are decoded at a time; a multiple of every block's length.
+const STAGE_LEN: usize = 256;
+/// How many rows ahead to prefetch. A part of a row is too short for the hardware prefetcher.
+const PREFETCH_ROWS: usize = 2;
 
-/// `batches` products of `[rows, depth]` and `[depth, columns]`.
+/// The sizes of `batches` products, each of `[rows, depth]` and `[depth, columns]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
     pub(crate) batches: usize,
@@ -35,13 +35,13 @@ impl Sizes {
     }
 }
 
-/// Element `[row, column]` is `data[row * stride + column * step]`.
+/// A borrowed matrix, whose element `[row, column]` is `data[row * stride + column * step]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a, T> {
     pub(crate) data: &'a [T],
     pub(crate) stride: usize,
     pub(crate) step: usize,
-    /// Whether the rows are yet to come into the cache.
+    /// Whether the rows are probably not in the cache yet, and so are worth prefetching.
     pub(super) is_cold: bool,
 }
 
@@ -67,13 +67,13 @@ impl<'a, T> Rows<'a, T> {
 
 /// The matrices of an operand, in row-major order of its other axes.
 #[derive(Clone)]
-pub(crate) struct Stack<'a> {
+pub(crate) struct MatrixStack<'a> {
     source: Source<'a>,
     starts: Walk,
     strides: [isize; 2],
 }
 
-/// Of the last two axes, with 0 for one that has a single index.
+/// The strides of the last two axes, with 0 for an axis of size 1.
 pub(super) fn strides(layout: &Layout) -> [isize; 2] {
     [2, 1]
         .map(|from_end| layout.rank() - from_end)
@@ -83,7 +83,7 @@ pub(super) fn strides(layout: &Layout) -> [isize; 2] {
         })
 }
 
-impl<'a> Stack<'a> {
+impl<'a> MatrixStack<'a> {
     pub(crate) fn new(source: Source<'a>, layout: &Layout) -> Self {
         let starts = Walk::over(layout, 0..layout.rank() - 2);
         Self {
@@ -132,10 +132,10 @@ impl<'a> Matrix<'a> {
         self.source.dtype()
     }
 
-    /// The stored bytes from one element on, as `T`, if a row's elements are consecutive and the
-    /// rows ascend.
+    /// Borrows the undecoded bytes from one element on, as `T`. Returns `None` unless each row is
+    /// consecutive and the row stride is not negative.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn stored<T: bytemuck::Pod>(
+    pub(super) fn stored_rows<T: bytemuck::Pod>(
         &self,
         row: usize,
         column: usize,
@@ -148,7 +148,7 @@ impl<'a> Matrix<'a> {
         Some(Rows::dense(&self.source.all()[start..], stride))
     }
 
-    /// The rectangle where it lies, if its rows are consecutive elements of type `T`.
+    /// Borrows a rectangle, if its rows are stored as consecutive elements of type `T`.
     #[inline]
     pub(super) fn borrow<T: Number>(
         &self,
@@ -157,12 +157,12 @@ impl<'a> Matrix<'a> {
     ) -> Option<Rows<'a, T>> {
         let [stride, step] = self.strides;
         let consecutive = step == 1 || columns.len() == 1;
-        let lends = self.source.dtype() == T::DTYPE
+        let can_borrow = self.source.dtype() == T::DTYPE
             && stride >= 0
             && consecutive
             && !rows.is_empty()
             && !columns.is_empty();
-        lends.then(|| {
+        can_borrow.then(|| {
             let data = &self.source.all()[self.position(rows.start, columns.start)..];
             Rows {
                 is_cold: true,
@@ -171,7 +171,8 @@ impl<'a> Matrix<'a> {
         })
     }
 
-    /// The rectangle with a step of 1: borrowed where possible, else loaded into `spare`.
+    /// Reads a rectangle with a step of 1. It is borrowed if possible, and else loaded into
+    /// `spare`.
     #[inline]
     pub(crate) fn read<'s, T: Number>(
         &self,
@@ -214,7 +215,7 @@ impl<'a> Matrix<'a> {
             match borrowed {
                 Some(from) => out.copy_from_slice(&from.data[nth * from.stride..][..columns.len()]),
                 None => {
-                    self.prefetch_row(row + ROWS_AHEAD, &columns);
+                    self.prefetch_row(row + PREFETCH_ROWS, &columns);
                     self.load_row(row, columns.start, out);
                 }
             }
@@ -239,10 +240,10 @@ impl<'a> Matrix<'a> {
                 stride,
             );
         }
-        let mut stage = [T::ZERO; 8 * STAGE];
+        let mut stage = [T::ZERO; 8 * STAGE_LEN];
         for some_rows in pieces(rows.clone(), 8) {
-            for some_columns in pieces(columns.clone(), STAGE) {
-                for (row, line) in some_rows.clone().zip(stage.chunks_mut(STAGE)) {
+            for some_columns in pieces(columns.clone(), STAGE_LEN) {
+                for (row, line) in some_rows.clone().zip(stage.chunks_mut(STAGE_LEN)) {
                     self.load_row(row, some_columns.start, &mut line[..some_columns.len()]);
                 }
                 let corner =
@@ -251,7 +252,7 @@ impl<'a> Matrix<'a> {
                     isa,
                     [some_rows.len(), some_columns.len()],
                     &stage,
-                    STAGE,
+                    STAGE_LEN,
                     &mut out[corner..],
                     stride,
                 );
@@ -259,7 +260,7 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// The row need not be there.
+    /// The row may be out of bounds.
     #[inline]
     fn prefetch_row(&self, row: usize, columns: &Range<usize>) {
         if self.strides[1] == 1 {
@@ -270,15 +271,17 @@ impl<'a> Matrix<'a> {
 
     #[inline]
     fn load_row<T: Number>(&self, row: usize, first: usize, out: &mut [T]) {
-        let (start, block) = (self.position(row, first), self.source.dtype().block_len());
+        let start = self.position(row, first);
+        let block = self.source.dtype().block_len();
         // Every block length is a power of two.
         if (first | out.len()) & (block - 1) == 0 {
             return self.source.load(start, self.strides[1], out);
         }
-        let (mut stage, mut done) = ([T::ZERO; STAGE], 0);
+        let mut stage = [T::ZERO; STAGE_LEN];
+        let mut done = 0;
         while done < out.len() {
             let skipped = (first + done) % block;
-            let len = (out.len() - done).min(STAGE - skipped);
+            let len = (out.len() - done).min(STAGE_LEN - skipped);
             let whole = &mut stage[..(skipped + len).next_multiple_of(block)];
             self.source.load(start + done - skipped, 1, whole);
             out[done..done + len].copy_from_slice(&whole[skipped..][..len]);

@@ -1,4 +1,4 @@
-//! The two innermost loops of every product, written once for any vector type.
+//! The micro-kernels: the two innermost loops of every product, written once for any vector type.
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use pulp::Simd;
@@ -10,22 +10,22 @@ use crate::simd::number::Number;
 use crate::simd::prefetch::prefetch;
 use crate::simd::transpose::matrix_span;
 
-/// How many rows [`Micro::multiply`] keeps in registers.
-pub(super) const ROWS: usize = 6;
+/// How many rows [`MicroKernel::multiply`] keeps in registers.
+pub(super) const REGISTER_ROWS: usize = 6;
 
-/// Where a product goes: `rows` rows, `stride` apart.
+/// A buffer for a rectangle of sums, whose rows start `stride` apart.
 pub(crate) struct Sums<'a, T> {
     pub(crate) data: &'a mut [T],
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) stride: usize,
-    /// Whether the product is added to what is there.
+    /// Whether the product is added to the buffer's contents, or overwrites them.
     pub(crate) add: bool,
 }
 
 #[cfg(target_arch = "x86_64")]
 impl<'a, T: Pod> Sums<'a, T> {
-    /// For generic code that has found `T` to be `U`.
+    /// Renames the element type, for generic code that has checked that `T` is `U`.
     pub(super) fn cast<U: Pod>(self) -> Sums<'a, U> {
         let Self {
             data,
@@ -44,19 +44,21 @@ impl<'a, T: Pod> Sums<'a, T> {
     }
 }
 
+/// The sizes that suit an instruction set's registers.
 #[derive(Clone, Copy)]
 pub(crate) struct Geometry {
     pub(crate) lanes: usize,
-    /// The most columns in a panel.
+    /// How many columns a panel has at most.
     pub(crate) panel: usize,
-    /// The most rows on the left of [`Micro::dots`].
-    pub(super) few: usize,
+    /// How many rows the left operand of [`MicroKernel::dots`] has at most.
+    pub(super) max_few_rows: usize,
 }
 
-pub(crate) trait Micro<T>: Sync {
+pub(crate) trait MicroKernel<T>: Sync {
     fn geometry(&self) -> Geometry;
 
-    /// `left @ panel`, for a dense panel of `depth` rows whose columns are whole vectors.
+    /// Computes `left @ panel`, for a dense panel of `depth` rows and a whole number of vectors in
+    /// width. The results go to `sums`, unless the destination is direct.
     fn multiply(
         &self,
         left: Rows<'_, T>,
@@ -66,7 +68,7 @@ pub(crate) trait Micro<T>: Sync {
         destination: Option<Destination<'_, T>>,
     );
 
-    /// `few @ many.T`, both with a step of 1.
+    /// Computes `few @ many.T`. Both have a step of 1.
     fn dots(&self, few: Rows<'_, T>, many: Rows<'_, T>, depth: usize, sums: Sums<'_, T>);
 }
 
@@ -78,19 +80,19 @@ pub(crate) trait Vectors<T>: Copy {
     const GEOMETRY: Geometry = Geometry {
         lanes: Self::LANES,
         panel: Self::LANES * Self::REGISTERS / 8,
-        few: Self::REGISTERS / 4,
+        max_few_rows: Self::REGISTERS / 4,
     };
 
     fn splat(self, value: T) -> Self::Vector;
-    /// Fewer values than fill a vector, then zeros.
-    fn load_some(self, values: &[T]) -> Self::Vector;
+    /// Loads fewer values than a vector holds, and fills the other lanes with zeros.
+    fn load_partial(self, values: &[T]) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     fn total(self, vector: Self::Vector) -> T;
 }
 
 macro_rules! vectors {
-    ($number:ty, $vector:ident, $splat:ident, $load_some:ident, $add:ident,
+    ($number:ty, $vector:ident, $splat:ident, $load_partial:ident, $add:ident,
      |$simd:ident, $a:ident, $b:ident, $sum:ident| $mul_add:expr, $total:expr) => {
         impl<S: Simd> Vectors<$number> for S {
             type Vector = S::$vector;
@@ -102,8 +104,8 @@ macro_rules! vectors {
             }
 
             #[inline(always)]
-            fn load_some(self, values: &[$number]) -> Self::Vector {
-                self.$load_some(cast_slice(values))
+            fn load_partial(self, values: &[$number]) -> Self::Vector {
+                self.$load_partial(cast_slice(values))
             }
 
             #[inline(always)]
@@ -129,7 +131,7 @@ macro_rules! vectors {
             }
         }
 
-        impl Micro<$number> for Isa {
+        impl MicroKernel<$number> for Isa {
             fn geometry(&self) -> Geometry {
                 vectorized!(*self, |simd| geometry::<$number, _>(simd))
             }
@@ -219,7 +221,8 @@ fn geometry<T, V: Vectors<T>>(_: V) -> Geometry {
 }
 
 impl<T> Rows<'_, T> {
-    /// Where `N` rows start, `gap` apart from `first` on. Past the last of `rows`, that one is repeated.
+    /// The addresses of rows `first`, `first + gap` and so on. Any past `rows` repeats the last
+    /// row.
     #[inline(always)]
     fn starts<const N: usize>(&self, first: usize, gap: usize, rows: usize) -> [*const T; N] {
         let mut starts = [self.data.as_ptr(); N];
@@ -254,13 +257,13 @@ pub(super) fn multiply<T: Number, V: Vectors<T>>(
     assert!(matrix_span(sums.rows, sums.stride, sums.columns) <= sums.data.len());
     let direct = destination.as_ref().and_then(|to| to.direct.as_ref());
     assert!(direct.is_none_or(|to| to.covers(sums.rows, sums.columns)));
-    for first in (0..sums.rows).step_by(ROWS) {
+    for first in (0..sums.rows).step_by(REGISTER_ROWS) {
         macro_rules! tile {
             ($width:literal) => {
                 match sums.rows - first {
                     ..=2 => tile!(2, $width),
                     3 | 4 => tile!(4, $width),
-                    _ => tile!(ROWS, $width),
+                    _ => tile!(REGISTER_ROWS, $width),
                 }
             };
             ($rows:tt, $width:literal) => {{
@@ -299,13 +302,14 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
     destination: Option<&mut Destination<'_, T>>,
 ) {
     let starts = left.starts::<R>(first, 1, sums.rows);
-    let (mut across, mut at) = (panel.as_ptr().cast::<[V::Vector; W]>(), 0usize);
+    let mut panel_row = panel.as_ptr().cast::<[V::Vector; W]>();
+    let mut at = 0usize;
     let mut totals = [[V::Vector::zeroed(); W]; R];
     macro_rules! step {
         ($step:expr) => {{
             // SAFETY: fewer than `depth` steps have been taken along the rows and down the panel.
             unsafe {
-                let vectors = across.read_unaligned();
+                let vectors = panel_row.read_unaligned();
                 for row in 0..R {
                     let value = simd.splat(starts[row].add(at).read());
                     for column in 0..W {
@@ -313,7 +317,8 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
                             simd.mul_add(value, vectors[column], totals[row][column]);
                     }
                 }
-                (across, at) = (across.add(1), at.wrapping_add($step));
+                panel_row = panel_row.add(1);
+                at = at.wrapping_add($step);
             }
         }};
     }
@@ -332,14 +337,14 @@ unsafe fn tile<T: Number, V: Vectors<T>, const R: usize, const W: usize>(
             }
         }
     }
-    // Rows longer than a page are streams, which the hardware fetches faster unprompted.
+    // The hardware prefetches rows longer than a page faster without hints.
     let prefetches = left.is_cold && depth * size_of::<T>() <= 4 << 10;
-    // The next rows are fetched two lines behind these. Rows that lie a power of two apart would
-    // otherwise push these out of their one set of the L1 cache.
-    let ahead = ROWS
+    // The next rows are prefetched two cache lines behind the position in these rows. If the stride
+    // is a power of two, they would otherwise evict these rows from the L1 set that they all share.
+    let ahead = REGISTER_ROWS
         .wrapping_mul(left.stride)
         .wrapping_sub(128 / size_of::<T>());
-    // Unrolled with any other step, the loop runs out of registers for addresses.
+    // With a step other than 1, the unrolled loop would run out of registers for addresses.
     let unrolled = if left.step == 1 { depth / 16 } else { 0 };
     for _ in 0..unrolled {
         if prefetches {
@@ -397,12 +402,13 @@ unsafe fn padded<E: Pod, Whole: Pod>(start: *const E, len: usize) -> Whole {
     whole
 }
 
-/// How many of the many rows [`Micro::dots`] takes at once.
+/// How many of the many rows [`MicroKernel::dots`] takes at once.
 pub(super) fn dot_group(few: usize) -> usize {
     if few <= 2 { 4 } else { 3 }
 }
 
-/// `widen` makes a vector of as many of the many rows' elements.
+/// Implements [`MicroKernel::dots`]. `widen` converts one vector's worth of `many`'s elements to
+/// `T`.
 #[inline(always)]
 pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     simd: V,
@@ -415,7 +421,7 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     const { assert!(size_of::<V::Vector>() == V::LANES * size_of::<T>()) };
     few.assert_holds(sums.rows, depth);
     many.assert_holds(sums.columns, depth);
-    assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.few);
+    assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.max_few_rows);
     assert_eq!(size_of::<Narrow>(), V::LANES * size_of::<E>());
     for first in 0..sums.columns.div_ceil(dot_group(sums.rows)) {
         macro_rules! tile {
@@ -466,10 +472,8 @@ unsafe fn dot_tile<
     sums: &mut Sums<'_, T>,
 ) {
     let part = sums.columns.div_ceil(C);
-    let (rows, columns) = (
-        few.starts::<R>(0, 1, sums.rows),
-        many.starts::<C>(first, part, sums.columns),
-    );
+    let rows = few.starts::<R>(0, 1, sums.rows);
+    let columns = many.starts::<C>(first, part, sums.columns);
     let mut totals = [[V::Vector::zeroed(); C]; R];
     macro_rules! step {
         (|$start:ident| $load_many:expr, $load_few:expr) => {{
@@ -490,7 +494,8 @@ unsafe fn dot_tile<
             }
         }};
     }
-    let (whole, mut at) = (depth - depth % V::LANES, 0);
+    let whole = depth - depth % V::LANES;
+    let mut at = 0;
     while at < whole {
         if R > 2 {
             for start in columns {
@@ -506,7 +511,7 @@ unsafe fn dot_tile<
     if whole < depth {
         step!(
             |start| padded(start.add(whole), depth - whole),
-            simd.load_some(std::slice::from_raw_parts(start.add(whole), depth - whole))
+            simd.load_partial(std::slice::from_raw_parts(start.add(whole), depth - whole))
         );
     }
     let mut results = [[T::ZERO; C]; R];

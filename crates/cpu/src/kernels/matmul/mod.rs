@@ -22,14 +22,14 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{Matmul, Operand, Product};
 use tenside_core::tensor::DType;
 
-pub(super) use self::blocked::{Blocking, Packs};
-pub(super) use self::epilogue::{Epilogue, Outlet};
-pub(super) use self::matrix::{Rows, Sizes, Stack};
-pub(super) use self::micro::{Micro, Sums};
+pub(super) use self::blocked::{Blocking, PackSource};
+pub(super) use self::epilogue::{Epilogue, ResultTarget};
+pub(super) use self::matrix::{MatrixStack, Rows, Sizes};
+pub(super) use self::micro::{MicroKernel, Sums};
 use self::strategy::Strategy;
 use crate::Cpu;
 use crate::kernels::map::Evaluator;
-use crate::kernels::sort::top_k::{self, Sieve};
+use crate::kernels::sort::top_k::{self, TopK};
 use crate::runtime::context::Context;
 
 /// Runs `$body` with `$number` as the type in which the sums are kept. Integer sums wrap, so the
@@ -71,7 +71,7 @@ enum Driver {
     #[cfg(target_arch = "x86_64")]
     Bf16 {
         bf16: Box<bf16::Bf16Product>,
-        /// For weights whose address, which only a run knows, is not aligned to pairs.
+        /// The fallback for weights that are not aligned to pairs. Only a run knows their address.
         unaligned: Strategy,
     },
 }
@@ -104,7 +104,7 @@ impl Driver {
 }
 
 impl MatmulChoices {
-    /// Roughly what it owns on the heap. Each operand is counted as if its layout had spilled there.
+    /// Roughly what it owns on the heap. It assumes that every layout is too long to be inline.
     fn heap_bytes(&self) -> usize {
         let of_layout = |x: &Operand| x.rank() * size_of::<(usize, isize)>();
         let layouts = of_layout(&self.product.a) + of_layout(&self.product.b);
@@ -141,30 +141,30 @@ pub(super) fn run(cx: &Context<'_>, matmul: &Matmul, choices: &MatmulChoices) ->
             matmul,
             choices,
             evaluator(),
-            Outlet::Store(cx.writer(output)),
+            ResultTarget::Store(cx.writer(output)),
         );
     };
-    let mut space = top_k::space(cx, sort)?;
-    let sieve = Sieve::new(cx, sort, &mut space)?;
-    let offer = |index, scores: &[f32]| sieve.offer(index, scores);
-    run_into(cx, matmul, choices, evaluator(), Outlet::Offer(&offer))?;
-    sieve.write(cx)
+    let mut storage = top_k::allocate(cx, sort)?;
+    let best = TopK::new(cx, sort, &mut storage)?;
+    let push = |index, scores: &[f32]| best.push(index, scores);
+    run_into(cx, matmul, choices, evaluator(), ResultTarget::TopK(&push))?;
+    best.write(cx)
 }
 
-/// Sends the product through a map, if there is one, to an outlet in place of its output.
+/// Computes the product, applies the map if there is one, and sends the results to `target`.
 fn run_into<'a>(
     cx: &Context<'a>,
     matmul: &Matmul,
     choices: &MatmulChoices,
     map: Option<Evaluator<'a>>,
-    outlet: Outlet<'a>,
+    target: ResultTarget<'a>,
 ) -> Result<()> {
     let MatmulChoices { product, driver } = choices;
     let extras = [matmul.scales.as_ref(), matmul.bias.as_ref()];
     let sizes = [product.a.size_from_end(1), product.b.size_from_end(0)];
-    let epilogue = Epilogue::new(cx, extras, map, outlet, sizes);
+    let epilogue = Epilogue::new(cx, extras, map, target, sizes);
     let general = |strategy: &Strategy, epilogue| {
-        let [a, b] = [&product.a, &product.b].map(|x| Stack::new(cx.source(x), &x.layout));
+        let [a, b] = [&product.a, &product.b].map(|x| MatrixStack::new(cx.source(x), &x.layout));
         with_sum_type!(matmul, |T| strategy.run::<T>(cx, &cx.isa(), a, b, epilogue))
     };
     match driver {

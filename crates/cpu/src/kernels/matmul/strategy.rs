@@ -6,69 +6,78 @@ use tenside_core::kernel::Product;
 use super::blocked::Blocking;
 use super::epilogue::Epilogue;
 use super::few_rows;
-use super::matrix::{Sizes, Stack, strides};
-use super::micro::Micro;
+use super::matrix::{MatrixStack, Sizes, strides};
+use super::micro::MicroKernel;
 use crate::Cpu;
 use crate::runtime::context::Context;
 use crate::simd::number::Number;
 
-/// An operand as lines along the depth: the rows of `a`, or the columns of `b`.
+/// An operand seen as lines that run along the depth: the rows of `a`, or the columns of `b`.
 #[derive(Clone, Copy)]
 struct Side {
     lines: usize,
-    /// Whether a line's elements are consecutive.
-    along: bool,
-    /// Whether neighbouring lines are.
-    across: bool,
+    /// Whether the elements of a line are adjacent in memory.
+    has_consecutive_depth: bool,
+    /// Whether the matching elements of neighbouring lines are adjacent in memory.
+    has_consecutive_lines: bool,
 }
 
 /// How a product of floats or of integers is computed.
 pub(super) struct Strategy {
-    /// Whether the product is taken as `(b.T @ a.T).T`.
+    /// Whether the product is computed as `(b.T @ a.T).T`.
     swapped: bool,
     sizes: Sizes,
-    /// `None` for the few-row driver.
+    /// The blocked driver's tile sizes, or `None` for the few-rows driver.
     blocking: Option<Blocking>,
 }
 
 impl Strategy {
-    pub(super) fn new<T>(cpu: &Cpu, micro: &dyn Micro<T>, product: &Product) -> Self {
-        let (whole, geometry) = (Sizes::of(product), micro.geometry());
-        let ([a_across, a_along], [b_along, b_across]) =
-            (strides(&product.a.layout), strides(&product.b.layout));
+    pub(super) fn new<T>(cpu: &Cpu, micro: &dyn MicroKernel<T>, product: &Product) -> Self {
+        let whole = Sizes::of(product);
+        let geometry = micro.geometry();
+        let [a_across, a_along] = strides(&product.a.layout);
+        let [b_along, b_across] = strides(&product.b.layout);
         let a = Side {
             lines: whole.rows,
-            along: a_along == 1,
-            across: a_across == 1,
+            has_consecutive_depth: a_along == 1,
+            has_consecutive_lines: a_across == 1,
         };
         let b = Side {
             lines: whole.columns,
-            along: b_along == 1,
-            across: b_across == 1,
+            has_consecutive_depth: b_along == 1,
+            has_consecutive_lines: b_across == 1,
         };
-        let has_few = |left: Side, right: Side| {
-            left.lines <= geometry.few && right.along && whole.depth >= 2 * geometry.lanes
+        let suits_few_rows = |left: Side, right: Side| {
+            left.lines <= geometry.max_few_rows
+                && right.has_consecutive_depth
+                && whole.depth >= 2 * geometry.lanes
         };
 
-        // Rough cycles for each step along the depth.
+        // Estimates the cycles for each step along the depth.
         let cost = |left: Side, right: Side, swapped: bool| {
-            let (rows, columns) = (left.lines as f64, right.lines as f64);
+            let rows = left.lines as f64;
+            let columns = right.lines as f64;
             let vectors = right.lines.div_ceil(geometry.lanes) as f64;
-            let turning = if swapped {
+            let transposing = if swapped {
                 0.5 * rows * columns / whole.depth.max(1) as f64
             } else {
                 0.0
             };
-            if has_few(left, right) {
-                return 0.5 * rows * columns / geometry.lanes as f64 + turning;
+            if suits_few_rows(left, right) {
+                return 0.5 * rows * columns / geometry.lanes as f64 + transposing;
             }
-            let packing = if right.across { 0.15 } else { 0.5 } * columns * (rows / 1024.0).ceil();
-            let staging = if left.along {
+            let packing = if right.has_consecutive_lines {
+                0.15
+            } else {
+                0.5
+            } * columns
+                * (rows / 1024.0).ceil();
+            let staging = if left.has_consecutive_depth {
                 0.0
             } else {
                 0.5 * rows * (columns / 128.0).ceil()
             };
-            0.5 * rows.max(2.0) * vectors.max(1.5) + packing + staging + turning
+            0.5 * rows.max(2.0) * vectors.max(1.5) + packing + staging + transposing
         };
         let swapped = cost(b, a, true) < cost(a, b, false);
         let (left, right) = if swapped { (b, a) } else { (a, b) };
@@ -77,8 +86,8 @@ impl Strategy {
             columns: right.lines,
             ..whole
         };
-        let blocking = (!has_few(left, right))
-            .then(|| Blocking::new(cpu, micro, sizes, right.across, swapped));
+        let blocking = (!suits_few_rows(left, right))
+            .then(|| Blocking::new(cpu, micro, sizes, right.has_consecutive_lines, swapped));
         Self {
             swapped,
             sizes,
@@ -107,9 +116,9 @@ impl Strategy {
     pub(super) fn run<T: Number>(
         &self,
         cx: &Context<'_>,
-        micro: &dyn Micro<T>,
-        a: Stack<'_>,
-        b: Stack<'_>,
+        micro: &dyn MicroKernel<T>,
+        a: MatrixStack<'_>,
+        b: MatrixStack<'_>,
         epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let (left, right, epilogue) = if self.swapped {

@@ -1,6 +1,8 @@
-//! Random numbers from Philox4x32-10, with the seed for its key and an element's index for its
-//! counter. The four words make two fractions: the first alone gives a uniform value, and both give
-//! a normal one by the Box-Muller transform.
+//! Random numbers from Philox4x32-10, with the seed as its key and an element's index as its
+//! counter.
+//!
+//! The four words of output make two fractions. A uniform value uses the first, and a normal value
+//! uses both, in the Box-Muller transform.
 
 use std::f64::consts::TAU;
 
@@ -11,7 +13,7 @@ use tenside_core::tensor::values_within;
 use crate::Cpu;
 use crate::kernels::map::Functions;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, TILE, piece, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, piece, pieces};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::lanes;
 use crate::simd::number::with_float;
@@ -22,24 +24,27 @@ pub(crate) fn scratch(_: &Cpu, _: &Random) -> usize {
 }
 
 pub(crate) fn run(cx: &Context<'_>, random: &Random) -> Result<()> {
-    let (isa, dtype, count) = (cx.isa(), random.output.dtype, random.output.count());
+    let isa = cx.isa();
+    let dtype = random.output.dtype;
+    let count = random.output.count();
     let output = cx.writer(&random.output);
-    cx.tiles(count.div_ceil(TILE), |tile| {
-        let mut fractions = [[0.0; CHUNK]; 2];
-        for chunk in pieces(piece(count, TILE, tile), CHUNK) {
+    cx.tiles(count.div_ceil(TILE_LEN), |tile| {
+        let mut fractions = [[0.0; CHUNK_LEN]; 2];
+        for chunk in pieces(piece(count, TILE_LEN, tile), CHUNK_LEN) {
             let [values, angles] = fractions.each_mut().map(|all| &mut all[..chunk.len()]);
             vectorized!(isa, |_| {
                 for (nth, (value, angle)) in values.iter_mut().zip(&mut *angles).enumerate() {
                     let index = chunk.start.wrapping_add(nth) as u64;
                     let words = philox(random.seed, [index as u32, (index >> 32) as u32, 0, 0]);
-                    (*value, *angle) = (fraction(words[0], words[1]), fraction(words[2], words[3]));
+                    *value = fraction(words[0], words[1]);
+                    *angle = fraction(words[2], words[3]);
                 }
             });
             match random.distribution {
                 Distribution::Uniform { low, high } => {
-                    let (least, most) = values_within(dtype, low, high);
+                    let (min, max) = values_within(dtype, low, high);
                     for value in values.iter_mut() {
-                        *value = (low * (1.0 - *value) + high * *value).min(most).max(least);
+                        *value = (low * (1.0 - *value) + high * *value).min(max).max(min);
                     }
                 }
                 Distribution::Normal { mean, std } => {
@@ -76,7 +81,7 @@ fn philox(key: u64, mut words: [u32; 4]) -> [u32; 4] {
     words
 }
 
-/// At least 0 and below 1.
+/// Makes a number in `[0, 1)` from 52 random bits.
 #[inline(always)]
 fn fraction(high: u32, low: u32) -> f64 {
     let mantissa = (u64::from(high) << 20) | u64::from(low >> 12);
@@ -84,7 +89,7 @@ fn fraction(high: u32, low: u32) -> f64 {
 }
 
 fn box_muller<T: Real + Functions>(isa: Isa, values: &mut [f64], angles: &[f64]) {
-    let mut stages = [[T::ZERO; CHUNK]; 3];
+    let mut stages = [[T::ZERO; CHUNK_LEN]; 3];
     let [given, logs, cosines] = stages.each_mut().map(|all| &mut all[..values.len()]);
     lanes::map_into(isa, values, given, |value| T::from_f64(1.0 - value));
     T::unary(isa, UnaryFn::Log, given, logs);
@@ -99,7 +104,7 @@ fn box_muller<T: Real + Functions>(isa: Isa, values: &mut [f64], angles: &[f64])
 mod tests {
     use super::*;
 
-    /// The known answers that its authors publish with Random123.
+    /// These are the known-answer vectors that its authors publish with Random123.
     #[test]
     fn philox_gives_the_published_words() {
         assert_eq!(

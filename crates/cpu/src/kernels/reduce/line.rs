@@ -1,18 +1,18 @@
 //! Folds one line by itself, for the rare line whose first total overflowed or lost its precision.
 //!
-//! One thread takes the whole line, so the order of its sums follows from its length alone.
+//! One thread folds the whole line, so the order of its sums depends only on its length.
 
 use tenside_core::error::Result;
 
-use super::{Fold, Folds, Job};
+use super::{Fold, FoldLoops, Reduction};
 use crate::operands::flat::Reader;
 use crate::runtime::context::Scratch;
-use crate::runtime::tiling::{CHUNK, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, pieces};
 use crate::simd::number::Number;
 
-pub(super) struct Line<'a> {
-    job: &'a Job<'a>,
-    /// Has the lines one after another, even where the job crosses them side by side.
+pub(super) struct LineFolder<'a> {
+    reduction: &'a Reduction<'a>,
+    /// Reads one line after another, even where the main fold goes across the lines.
     input: Reader<'a>,
     stage: Scratch<'a, f64>,
     /// The index of the line's first element in the input.
@@ -21,23 +21,23 @@ pub(super) struct Line<'a> {
     chunks: usize,
 }
 
-impl<'a> Line<'a> {
-    pub(super) fn new(job: &'a Job<'a>) -> Result<Self> {
+impl<'a> LineFolder<'a> {
+    pub(super) fn new(reduction: &'a Reduction<'a>) -> Result<Self> {
         Ok(Self {
-            job,
-            input: job.cx.reader(&job.reduce.input),
-            stage: job.cx.scratch(CHUNK)?,
+            reduction,
+            input: reduction.cx.reader(&reduction.reduce.input),
+            stage: reduction.cx.scratch(CHUNK_LEN)?,
             start: 0,
             chunks: 0,
         })
     }
 
     pub(super) fn move_to(&mut self, index: usize) -> &mut Self {
-        self.start = index * self.job.plan.len;
+        self.start = index * self.reduction.tiling.len;
         self
     }
 
-    /// The line is not empty.
+    /// The first element of the line, which must not be empty.
     pub(super) fn first(&mut self) -> f64 {
         self.input.read(self.start, &mut self.stage[..1])[0]
     }
@@ -46,11 +46,11 @@ impl<'a> Line<'a> {
         self.fold(&Fold::new(0.0, |x, _, _| term(x), f64::plus))
     }
 
-    pub(super) fn fold(&mut self, fold: &dyn Folds<f64>) -> Result<f64> {
-        let cx = self.job.cx;
+    pub(super) fn fold(&mut self, fold: &dyn FoldLoops<f64>) -> Result<f64> {
+        let cx = self.reduction.cx;
         let mut total = fold.identity();
-        for chunk in pieces(0..self.job.plan.len, CHUNK) {
-            cx.check_sometimes(self.chunks)?;
+        for chunk in pieces(0..self.reduction.tiling.len, CHUNK_LEN) {
+            cx.check_cancel_sometimes(self.chunks)?;
             self.chunks += 1;
             let stage = &mut self.stage[..chunk.len()];
             let values = self.input.read(self.start + chunk.start, stage);

@@ -1,7 +1,7 @@
-//! Reductions, as one or two folds in a 64-bit type.
+//! Reductions, each computed as one or two folds in a 64-bit type.
 //!
-//! A line is the elements that make one result. Long lines are cut into segments, by their shape
-//! alone, so that threads can share them without changing the order of any sum.
+//! A line is the elements that make one result. Long lines are cut into segments that threads can
+//! share. The cuts depend only on the shape, so the thread count never changes the order of a sum.
 
 mod line;
 mod moments;
@@ -13,40 +13,42 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{Reduce, ReduceKind};
 use tenside_core::tensor::DType;
 
-use self::line::Line;
+use self::line::LineFolder;
 use crate::Cpu;
 use crate::operands::flat::{Reader, Writer};
 use crate::runtime::context::{Context, Scratch};
-use crate::runtime::tiling::{CHUNK, TILE, lines_per_tile, piece, pieces, side_by_side, turned};
+use crate::runtime::tiling::{
+    CHUNK_LEN, TILE_LEN, goes_across_lines, line_axes_first, lines_per_tile, piece, pieces,
+};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::lanes;
 use crate::simd::number::{Number, with_wide};
 
 /// Lines are cut into segments only until there are this many tiles.
-const ENOUGH_TILES: usize = 64;
+const TARGET_TILES: usize = 64;
 
-struct Plan {
+struct ReduceTiling {
     lines: usize,
     len: usize,
-    side_by_side: bool,
-    /// Lines in a tile.
+    goes_across_lines: bool,
+    /// How many lines a tile has.
     group: usize,
     segments: usize,
 }
 
-impl Plan {
+impl ReduceTiling {
     fn new(reduce: &Reduce) -> Self {
         let lines = reduce.output.count();
         let len = reduce.input.count() / lines;
-        let side_by_side = side_by_side(&reduce.input, reduce.axes);
-        let least = if side_by_side { CHUNK } else { 1 };
-        let group = lines_per_tile(len).max(least).min(lines);
-        let most = (ENOUGH_TILES / lines.div_ceil(group)).max(1);
-        let segments = (len * group / TILE).clamp(1, most);
+        let goes_across_lines = goes_across_lines(&reduce.input, reduce.axes);
+        let min_group = if goes_across_lines { CHUNK_LEN } else { 1 };
+        let group = lines_per_tile(len).max(min_group).min(lines);
+        let max_segments = (TARGET_TILES / lines.div_ceil(group)).max(1);
+        let segments = (len * group / TILE_LEN).clamp(1, max_segments);
         Self {
             lines,
             len,
-            side_by_side,
+            goes_across_lines,
             group,
             segments,
         }
@@ -58,67 +60,74 @@ impl Plan {
 }
 
 pub(super) fn scratch(cpu: &Cpu, reduce: &Reduce) -> usize {
-    let plan = Plan::new(reduce);
-    let stages = cpu.workers(plan.tiles()) * CHUNK;
-    (2 * plan.tiles() * plan.group + stages) * size_of::<u64>()
+    let tiling = ReduceTiling::new(reduce);
+    let stages = cpu.workers(tiling.tiles()) * CHUNK_LEN;
+    (2 * tiling.tiles() * tiling.group + stages) * size_of::<u64>()
 }
 
 pub(super) fn run(cx: &Context<'_>, reduce: &Reduce) -> Result<()> {
-    let plan = Plan::new(reduce);
-    let input = match plan.side_by_side {
-        true => cx.reader(&turned(&reduce.input, reduce.axes)),
+    let tiling = ReduceTiling::new(reduce);
+    let input = match tiling.goes_across_lines {
+        true => cx.reader(&line_axes_first(&reduce.input, reduce.axes)),
         false => cx.reader(&reduce.input),
     };
     let output = cx.writer(&reduce.output);
-    let job = Job {
+    let reduction = Reduction {
         cx,
         reduce,
-        plan,
+        tiling,
         input,
         output,
     };
     match reduce.kind {
-        ReduceKind::Sum if job.is_of_f64() => moments::sum_over(&job, 1.0),
-        ReduceKind::Mean => moments::sum_over(&job, job.plan.len as f64),
-        ReduceKind::Var { correction } => moments::variance(&job, correction),
-        ReduceKind::Norm { p } => norm::norms(&job, p),
-        ReduceKind::Divisor { p, eps } => norm::divisors(&job, p, eps),
-        kind => with_wide!(reduce.input.dtype, |W| of_any_dtype::<W>(&job, kind)),
+        ReduceKind::Sum if reduction.has_f64_input() => moments::sum_over(&reduction, 1.0),
+        ReduceKind::Mean => moments::sum_over(&reduction, reduction.tiling.len as f64),
+        ReduceKind::Var { correction } => moments::variance(&reduction, correction),
+        ReduceKind::Norm { p } => norm::norms(&reduction, p),
+        ReduceKind::Divisor { p, eps } => norm::divisors(&reduction, p, eps),
+        kind => with_wide!(reduce.input.dtype, |W| reduce_any_dtype::<W>(
+            &reduction, kind
+        )),
     }
 }
 
-fn same<W>(value: W, _: W, _: usize) -> W {
+fn unchanged<W>(value: W, _: W, _: usize) -> W {
     value
 }
 
-fn of_any_dtype<W: Number>(job: &Job<'_>, kind: ReduceKind) -> Result<()> {
-    let (lowest, highest) = (W::from_f64(f64::NEG_INFINITY), W::from_f64(f64::INFINITY));
+fn reduce_any_dtype<W: Number>(reduction: &Reduction<'_>, kind: ReduceKind) -> Result<()> {
+    let lowest = W::from_f64(f64::NEG_INFINITY);
+    let highest = W::from_f64(f64::INFINITY);
     let truth = |x: W, _, _| W::from_bool(x != W::ZERO);
-    let fold: &dyn Folds<W> = match kind {
-        ReduceKind::Sum => &Fold::new(W::ZERO, same, W::plus),
-        ReduceKind::Prod => &Fold::new(W::ONE, same, W::times),
-        ReduceKind::Max | ReduceKind::ArgMax => &Fold::new(lowest, same, W::greatest),
-        ReduceKind::Min | ReduceKind::ArgMin => &Fold::new(highest, same, W::least),
-        ReduceKind::Any => &Fold::new(W::ZERO, truth, W::greatest),
-        _ => &Fold::new(W::ONE, truth, W::least),
+    let fold: &dyn FoldLoops<W> = match kind {
+        ReduceKind::Sum => &Fold::new(W::ZERO, unchanged, W::plus),
+        ReduceKind::Prod => &Fold::new(W::ONE, unchanged, W::times),
+        ReduceKind::Max | ReduceKind::ArgMax => &Fold::new(lowest, unchanged, W::max_or_nan),
+        ReduceKind::Min | ReduceKind::ArgMin => &Fold::new(highest, unchanged, W::min_or_nan),
+        ReduceKind::Any => &Fold::new(W::ZERO, truth, W::max_or_nan),
+        _ => &Fold::new(W::ONE, truth, W::min_or_nan),
     };
-    let results = job.fold(fold, &[])?;
+    let results = reduction.fold(fold, &[])?;
     if !matches!(kind, ReduceKind::ArgMax | ReduceKind::ArgMin) {
-        return job.finish(results, |result| result);
+        return reduction.finish(results, |result| result);
     }
-    // A line that holds a NaN has that for its extreme.
-    let place = |x: W, extreme: W, index: usize| {
+    // If a line holds a NaN, its extreme is NaN, which equals nothing.
+    let index_if_extreme = |x: W, extreme: W, index: usize| {
         if (x == extreme) | x.is_nan() {
             W::from_i64(index as i64)
         } else {
             highest
         }
     };
-    let places = job.fold(&Fold::new(highest, place, W::least), &results)?;
-    job.finish(places, |place| place)
+    let indices = reduction.fold(
+        &Fold::new(highest, index_if_extreme, W::min_or_nan),
+        &results,
+    )?;
+    reduction.finish(indices, |index| index)
 }
 
-/// `map` takes an element, its line's result from an earlier fold, and its index in the line.
+/// Maps each element and combines the results. `map` takes the element, its line's result from an
+/// earlier fold, and its index in the line.
 struct Fold<W, M, C> {
     identity: W,
     map: M,
@@ -135,17 +144,18 @@ impl<W: Number, M: Fn(W, W, usize) -> W, C: Fn(W, W) -> W> Fold<W, M, C> {
     }
 }
 
-/// The inner loops of a [`Fold`], so that the rest is compiled once for each type.
-trait Folds<W>: Sync {
+/// The inner loops of a [`Fold`], as a trait object, so that the code around them is compiled once
+/// for each type and not once for each fold.
+trait FoldLoops<W>: Sync {
     fn identity(&self) -> W;
     fn combine(&self, a: W, b: W) -> W;
     /// Folds part of one line, which starts at `index`.
     fn along(&self, isa: Isa, values: &[W], earlier: W, index: usize) -> W;
-    /// Folds in the element at `index` of each of many lines.
+    /// Folds one element of each of many lines into their totals. Each is at `index` in its line.
     fn across(&self, isa: Isa, totals: &mut [W], values: &[W], earlier: &[W], index: usize);
 }
 
-impl<W, M, C> Folds<W> for Fold<W, M, C>
+impl<W, M, C> FoldLoops<W> for Fold<W, M, C>
 where
     W: Number,
     M: Fn(W, W, usize) -> W + Sync,
@@ -178,38 +188,39 @@ where
     }
 }
 
-struct Job<'a> {
+struct Reduction<'a> {
     cx: &'a Context<'a>,
     reduce: &'a Reduce,
-    plan: Plan,
+    tiling: ReduceTiling,
     input: Reader<'a>,
     output: Writer<'a>,
 }
 
-impl<'a> Job<'a> {
-    /// Sums and squares of narrower floats cannot leave the range of f64, in which they are taken.
-    fn is_of_f64(&self) -> bool {
+impl<'a> Reduction<'a> {
+    /// Only f64 inputs can overflow or underflow, because sums and squares are computed in f64.
+    fn has_f64_input(&self) -> bool {
         self.reduce.input.dtype == DType::F64
     }
 
-    /// The result starts with a value for each line. `earlier` is such a result, or empty.
-    fn fold<W: Number>(&self, fold: &dyn Folds<W>, earlier: &[W]) -> Result<Scratch<'a, W>> {
-        let Plan {
+    /// Folds every line. The first elements of the result are the lines' totals. `earlier` is the
+    /// result of an earlier fold, or empty.
+    fn fold<W: Number>(&self, fold: &dyn FoldLoops<W>, earlier: &[W]) -> Result<Scratch<'a, W>> {
+        let ReduceTiling {
             lines,
             len,
             group,
             segments,
             ..
-        } = self.plan;
+        } = self.tiling;
         let groups = lines.div_ceil(group);
-        let mut totals = self.cx.scratch::<W>(self.plan.tiles() * group)?;
-        let start = || self.cx.scratch::<W>(CHUNK);
+        let mut totals = self.cx.scratch::<W>(self.tiling.tiles() * group)?;
+        let start = || self.cx.scratch::<W>(CHUNK_LEN);
         self.cx
             .chunks_with(&mut totals, group, start, |stage, tile, totals| {
                 let lines = piece(lines, group, tile % groups);
                 let segment = piece(len, len.div_ceil(segments), tile / groups);
                 totals.fill(fold.identity());
-                if self.plan.side_by_side {
+                if self.tiling.goes_across_lines {
                     self.fold_across(fold, earlier, lines, segment, stage, totals)
                 } else {
                     self.fold_along(fold, earlier, lines, segment, stage, totals)
@@ -226,7 +237,7 @@ impl<'a> Job<'a> {
 
     fn fold_along<W: Number>(
         &self,
-        fold: &dyn Folds<W>,
+        fold: &dyn FoldLoops<W>,
         earlier: &[W],
         lines: Range<usize>,
         segment: Range<usize>,
@@ -235,9 +246,9 @@ impl<'a> Job<'a> {
     ) -> Result<()> {
         for (line, total) in lines.zip(totals) {
             let earlier = earlier.get(line).copied().unwrap_or_default();
-            for (nth, chunk) in pieces(segment.clone(), CHUNK).enumerate() {
-                self.cx.check_sometimes(nth)?;
-                let index = line * self.plan.len + chunk.start;
+            for (nth, chunk) in pieces(segment.clone(), CHUNK_LEN).enumerate() {
+                self.cx.check_cancel_sometimes(nth)?;
+                let index = line * self.tiling.len + chunk.start;
                 let values = self.input.read(index, &mut stage[..chunk.len()]);
                 let more = fold.along(self.cx.isa(), values, earlier, chunk.start);
                 *total = fold.combine(*total, more);
@@ -248,17 +259,17 @@ impl<'a> Job<'a> {
 
     fn fold_across<W: Number>(
         &self,
-        fold: &dyn Folds<W>,
+        fold: &dyn FoldLoops<W>,
         earlier: &[W],
         lines: Range<usize>,
         segment: Range<usize>,
         stage: &mut [W],
         totals: &mut [W],
     ) -> Result<()> {
-        for (lines, totals) in pieces(lines, CHUNK).zip(totals.chunks_mut(CHUNK)) {
+        for (lines, totals) in pieces(lines, CHUNK_LEN).zip(totals.chunks_mut(CHUNK_LEN)) {
             for (nth, index) in segment.clone().enumerate() {
-                self.cx.check_sometimes(nth)?;
-                let first = index * self.plan.lines + lines.start;
+                self.cx.check_cancel_sometimes(nth)?;
+                let first = index * self.tiling.lines + lines.start;
                 let values = self.input.read(first, &mut stage[..lines.len()]);
                 let earlier = earlier.get(lines.clone()).unwrap_or(values);
                 fold.across(self.cx.isa(), totals, values, earlier, index);
@@ -267,52 +278,57 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
+    /// Turns each total into a result, and writes it to the output.
     fn finish<W: Number>(
         &self,
         mut totals: Scratch<'_, W>,
-        last: impl Fn(W) -> W + Sync,
+        to_result: impl Fn(W) -> W + Sync,
     ) -> Result<()> {
-        let totals = &mut totals[..self.plan.lines];
+        let totals = &mut totals[..self.tiling.lines];
         self.cx.chunks_with(
             totals,
-            TILE,
+            TILE_LEN,
             || Ok(()),
             |(), tile, totals| {
-                totals.iter_mut().for_each(|total| *total = last(*total));
+                totals
+                    .iter_mut()
+                    .for_each(|total| *total = to_result(*total));
                 // SAFETY: tiles do not overlap.
-                unsafe { self.output.store(tile * TILE, totals) };
+                unsafe { self.output.store(tile * TILE_LEN, totals) };
                 Ok(())
             },
         )
     }
 
-    /// As [`Self::finish`], except that `redo` gives the result of a line whose total is not sound.
-    /// `is_sound` takes the line's index and its total.
+    /// Like [`Self::finish`], except that `redo` recomputes the result of any line whose total is
+    /// not reliable. `is_reliable` takes the line's index and its total.
     fn finish_or_redo(
         &self,
         mut totals: Scratch<'_, f64>,
-        last: impl Fn(f64) -> f64 + Sync,
-        is_sound: impl Fn(usize, f64) -> bool + Sync,
-        redo: impl Fn(&mut Line<'_>, f64) -> Result<f64> + Sync,
+        to_result: impl Fn(f64) -> f64 + Sync,
+        is_reliable: impl Fn(usize, f64) -> bool + Sync,
+        redo: impl Fn(&mut LineFolder<'_>, f64) -> Result<f64> + Sync,
     ) -> Result<()> {
-        let totals = &mut totals[..self.plan.lines];
+        let totals = &mut totals[..self.tiling.lines];
         self.cx.chunks_with(
             totals,
-            TILE,
+            TILE_LEN,
             || Ok(()),
             |(), tile, totals| {
-                let first = tile * TILE;
+                let first = tile * TILE_LEN;
                 let lines = first..first + totals.len();
                 // With no early exit, this loop and the next vectorise.
-                let are_sound = (lines.clone().zip(&*totals))
-                    .fold(true, |all, (index, &total)| all & is_sound(index, total));
-                if are_sound {
-                    totals.iter_mut().for_each(|total| *total = last(*total));
+                let are_reliable = (lines.clone().zip(&*totals))
+                    .fold(true, |all, (index, &total)| all & is_reliable(index, total));
+                if are_reliable {
+                    totals
+                        .iter_mut()
+                        .for_each(|total| *total = to_result(*total));
                 } else {
-                    let mut line = Line::new(self)?;
+                    let mut line = LineFolder::new(self)?;
                     for (index, total) in lines.zip(totals.iter_mut()) {
-                        *total = match is_sound(index, *total) {
-                            true => last(*total),
+                        *total = match is_reliable(index, *total) {
+                            true => to_result(*total),
                             false => redo(line.move_to(index), *total)?,
                         };
                     }

@@ -1,23 +1,25 @@
 //! Vector norms of any order.
 //!
-//! The powers of the elements are summed as they are. If that total has overflowed, or is so small
-//! that terms may have underflowed, the line is summed again in units of its dominant element.
+//! The powers of the elements are first summed without scaling. If that total overflows, or is so
+//! small that terms may have underflowed, the line is summed again, divided by its dominant
+//! element.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::Compute;
 
-use super::{Fold, Folds, Job, Line};
+use super::{Fold, FoldLoops, LineFolder, Reduction};
 use crate::runtime::context::Scratch;
 use crate::simd::number::Number;
 
-/// About the root of the smallest normal number. Terms that underflow are nothing beside it.
-const MIN_SOUND_TOTAL: f64 = 1.5e-154;
+/// About the square root of the smallest normal number. Terms that underflow are negligible beside
+/// it.
+const MIN_RELIABLE_TOTAL: f64 = 1.5e-154;
 
 /// A norm's `p`.
 #[derive(Clone, Copy)]
 struct Order(f64);
 
-/// The norm `unit * root(total)`, which need not be in range itself.
+/// The norm `unit * root(total)`, kept in two parts because the product may be out of range.
 #[derive(Clone, Copy)]
 struct ScaledNorm {
     unit: f64,
@@ -45,45 +47,45 @@ impl Order {
         }
     }
 
-    fn totals<'a>(self, job: &Job<'a>) -> Result<Scratch<'a, f64>> {
-        let fold: &dyn Folds<f64> = match self.0 {
+    fn totals<'a>(self, reduction: &Reduction<'a>) -> Result<Scratch<'a, f64>> {
+        let fold: &dyn FoldLoops<f64> = match self.0 {
             0.0 => &Fold::new(0.0, |x, _, _| f64::from(x != 0.0), f64::plus),
             1.0 => &Fold::new(0.0, magnitude, f64::plus),
             2.0 => &Fold::new(0.0, |x, _, _| x * x, f64::plus),
             f64::INFINITY | f64::NEG_INFINITY => self.dominant(),
             p => &Fold::new(0.0, move |x: f64, _, _| libm::pow(x.abs(), p), f64::plus),
         };
-        job.fold(fold, &[])
+        reduction.fold(fold, &[])
     }
 
-    /// Finds the magnitude that has the largest power.
-    fn dominant(self) -> &'static dyn Folds<f64> {
+    /// A fold that finds the dominant magnitude, the one whose power is largest.
+    fn dominant(self) -> &'static dyn FoldLoops<f64> {
         if self.0 > 0.0 {
             &Fold {
                 identity: 0.0,
                 map: magnitude,
-                combine: f64::greatest,
+                combine: f64::max_or_nan,
             }
         } else {
             &Fold {
                 identity: f64::INFINITY,
                 map: magnitude,
-                combine: f64::least,
+                combine: f64::min_or_nan,
             }
         }
     }
 
-    fn may_leave_range(self, job: &Job<'_>) -> bool {
+    fn may_leave_range(self, reduction: &Reduction<'_>) -> bool {
         match self.0 {
             0.0 | f64::INFINITY | f64::NEG_INFINITY => false,
-            1.0 | 2.0 => job.is_of_f64(),
+            1.0 | 2.0 => reduction.has_f64_input(),
             _ => true,
         }
     }
 
-    /// The unit is the dominant magnitude itself, since a power of two near it would still overflow
-    /// under a large order.
-    fn rescale(self, line: &mut Line<'_>) -> Result<ScaledNorm> {
+    /// Sums a line's powers in units of its dominant magnitude. A nearby power of two would divide
+    /// exactly, but under a large order its powers could still overflow.
+    fn rescale(self, line: &mut LineFolder<'_>) -> Result<ScaledNorm> {
         let unit = line.fold(self.dominant())?;
         let total = if unit == 0.0 || !unit.is_finite() {
             1.0
@@ -100,7 +102,7 @@ impl Order {
         if root.is_normal() {
             norm.unit * scale * root
         } else {
-            // An order between -1 and 1 can take the root of a sound total out of range.
+            // With an order between -1 and 1, the root can be out of range though the total is not.
             self.root(norm.total * self.power(norm.unit * scale))
         }
     }
@@ -112,35 +114,35 @@ fn magnitude(x: f64, _: f64, _: usize) -> f64 {
 }
 
 #[inline]
-fn is_sound(total: f64) -> bool {
-    (MIN_SOUND_TOTAL..=f64::MAX).contains(&total)
+fn is_reliable(total: f64) -> bool {
+    (MIN_RELIABLE_TOTAL..=f64::MAX).contains(&total)
 }
 
-pub(super) fn norms(job: &Job<'_>, p: f64) -> Result<()> {
+pub(super) fn norms(reduction: &Reduction<'_>, p: f64) -> Result<()> {
     let order = Order(p);
-    let totals = order.totals(job)?;
-    if !order.may_leave_range(job) {
-        return job.finish(totals, |total| order.root(total));
+    let totals = order.totals(reduction)?;
+    if !order.may_leave_range(reduction) {
+        return reduction.finish(totals, |total| order.root(total));
     }
-    let redo = |line: &mut Line<'_>, _| {
+    let redo = |line: &mut LineFolder<'_>, _| {
         let norm = order.rescale(line)?;
         Ok(norm.unit * order.root(norm.total))
     };
-    job.finish_or_redo(
+    reduction.finish_or_redo(
         totals,
         |total| order.root(total),
-        |_, total| is_sound(total),
+        |_, total| is_reliable(total),
         redo,
     )
 }
 
 /// The results of [`tenside_core::kernel::ReduceKind::Divisor`].
-pub(super) fn divisors(job: &Job<'_>, p: f64, eps: f64) -> Result<()> {
+pub(super) fn divisors(reduction: &Reduction<'_>, p: f64, eps: f64) -> Result<()> {
     let order = Order(p);
-    let compute = Compute::of(job.reduce.input.dtype);
+    let compute = Compute::of(reduction.reduce.input.dtype);
     let normal = compute.min_normal()..=compute.max_finite();
     let divisor_of = |norm: ScaledNorm| {
-        let divisor = (norm.unit * order.root(norm.total)).greatest(eps);
+        let divisor = (norm.unit * order.root(norm.total)).max_or_nan(eps);
         if normal.contains(&divisor) {
             return divisor;
         }
@@ -148,13 +150,13 @@ pub(super) fn divisors(job: &Job<'_>, p: f64, eps: f64) -> Result<()> {
             true => compute.min_normal(),
             false => compute.min_normal().recip(),
         };
-        -order.scaled(norm, scale).greatest(eps * scale)
+        -order.scaled(norm, scale).max_or_nan(eps * scale)
     };
-    let last = |total| divisor_of(ScaledNorm { unit: 1.0, total });
-    let totals = order.totals(job)?;
-    if !order.may_leave_range(job) {
-        return job.finish(totals, last);
+    let to_result = |total| divisor_of(ScaledNorm { unit: 1.0, total });
+    let totals = order.totals(reduction)?;
+    if !order.may_leave_range(reduction) {
+        return reduction.finish(totals, to_result);
     }
-    let redo = |line: &mut Line<'_>, _| order.rescale(line).map(divisor_of);
-    job.finish_or_redo(totals, last, |_, total| is_sound(total), redo)
+    let redo = |line: &mut LineFolder<'_>, _| order.rescale(line).map(divisor_of);
+    reduction.finish_or_redo(totals, to_result, |_, total| is_reliable(total), redo)
 }

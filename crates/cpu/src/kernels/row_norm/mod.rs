@@ -1,4 +1,5 @@
-//! Softmax and the layer norms. A row is staged whole, and crossed two or three times in cache.
+//! Softmax and the layer norms. Each row is copied to scratch space, and read a few times from
+//! cache.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Operand, RowNorm, RowNormKind};
@@ -12,7 +13,7 @@ use crate::simd::number::with_float;
 use crate::simd::real::Real;
 
 /// How many elements are summed in the compute type before the sum moves to f64.
-const PART: usize = 2048;
+const PART_LEN: usize = 2048;
 
 pub(crate) fn scratch(cpu: &Cpu, norm: &RowNorm) -> usize {
     let len = norm.output.size_from_end(0);
@@ -27,7 +28,8 @@ pub(crate) fn run(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
 
 fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
     let len = norm.output.size_from_end(0);
-    let (rows, group) = (norm.output.count() / len, lines_per_tile(len));
+    let rows = norm.output.count() / len;
+    let group = lines_per_tile(len);
     let stage = |vector: &Operand| -> Result<Scratch<'_, T>> {
         let mut values = cx.scratch(len)?;
         cx.reader(vector).load(0, &mut values);
@@ -35,35 +37,41 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
     };
     let weight = norm.weight.as_ref().map(stage).transpose()?;
     let bias = norm.bias.as_ref().map(stage).transpose()?;
-    let (input, output) = (cx.reader(&norm.input), cx.writer(&norm.output));
+    let input = cx.reader(&norm.input);
+    let output = cx.writer(&norm.output);
     cx.tiles_with(
         rows.div_ceil(group),
         || cx.scratch::<T>(len),
         |values, tile| {
             for first in piece(rows, group, tile).map(|row| row * len) {
-                for (nth, part) in values.chunks_mut(PART).enumerate() {
-                    cx.check_sometimes(nth)?;
-                    input.load(first + nth * PART, part);
+                for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
+                    cx.check_cancel_sometimes(nth)?;
+                    input.load(first + nth * PART_LEN, part);
                 }
                 let Affine { shifts, scale } = match norm.kind {
                     RowNormKind::Softmax => softmax(cx, values)?,
                     RowNormKind::LogSoftmax => log_softmax(cx, values)?,
-                    RowNormKind::Layer { eps } => standardise(cx, values, eps, about_mean)?,
-                    RowNormKind::Rms { eps } => standardise(cx, values, eps, about_zero)?,
+                    RowNormKind::Layer { eps } => standardise(cx, values, eps, moments_about_mean)?,
+                    RowNormKind::Rms { eps } => standardise(cx, values, eps, moments_about_zero)?,
                 };
-                let (shifts, scale) = (shifts.map(T::from_f64), T::from_f64(scale));
-                for (nth, part) in pieces(0..len, PART).enumerate() {
-                    cx.check_sometimes(nth)?;
+                let shifts = shifts.map(T::from_f64);
+                let scale = T::from_f64(scale);
+                for (nth, part) in pieces(0..len, PART_LEN).enumerate() {
+                    cx.check_cancel_sometimes(nth)?;
                     let values = &mut values[part.clone()];
                     vectorized!(cx.isa(), |_| {
                         for value in values.iter_mut() {
                             *value = (*value - shifts[0] - shifts[1]) * scale;
                         }
-                        for (value, &by) in values.iter_mut().zip(rest(&weight, part.start)) {
-                            *value = *value * by;
+                        for (value, &factor) in
+                            values.iter_mut().zip(elements_from(&weight, part.start))
+                        {
+                            *value = *value * factor;
                         }
-                        for (value, &more) in values.iter_mut().zip(rest(&bias, part.start)) {
-                            *value = *value + more;
+                        for (value, &addend) in
+                            values.iter_mut().zip(elements_from(&bias, part.start))
+                        {
+                            *value = *value + addend;
                         }
                     });
                     // SAFETY: each row belongs to one tile.
@@ -76,12 +84,12 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
 }
 
 #[inline(always)]
-fn rest<'v, T: Real>(vector: &'v Option<Scratch<'_, T>>, start: usize) -> &'v [T] {
+fn elements_from<'v, T: Real>(vector: &'v Option<Scratch<'_, T>>, start: usize) -> &'v [T] {
     vector.as_ref().map_or(&[], |values| &values[start..])
 }
 
-/// What remains to be done to a staged row. The shift is in two parts, so that a large one loses
-/// nothing of a small one.
+/// The last step for a row: `(value - shifts[0] - shifts[1]) * scale`. The shift is in two parts,
+/// so that a small part is not rounded away beside a large one.
 struct Affine {
     shifts: [f64; 2],
     scale: f64,
@@ -91,8 +99,8 @@ struct Affine {
 macro_rules! sum {
     ($cx:ident, $values:ident, |$simd:pat_param, $x:ident| $body:expr) => {{
         let mut total = 0.0;
-        for (nth, part) in $values.chunks(PART).enumerate() {
-            $cx.check_sometimes(nth)?;
+        for (nth, part) in $values.chunks(PART_LEN).enumerate() {
+            $cx.check_cancel_sometimes(nth)?;
             total += vectorized!($cx.isa(), |$simd| {
                 lanes::fold(
                     part,
@@ -113,14 +121,14 @@ fn largest<T: Real>(cx: &Context<'_>, values: &[T]) -> T {
         values,
         T::neg_infinity(),
         |x| x,
-        T::or_larger
+        T::max_ignoring_nan
     ))
 }
 
 fn softmax<T: Real>(cx: &Context<'_>, values: &mut [T]) -> Result<Affine> {
     let largest = largest(cx, values);
-    for (nth, part) in values.chunks_mut(PART).enumerate() {
-        cx.check_sometimes(nth)?;
+    for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
+        cx.check_cancel_sometimes(nth)?;
         vectorized!(cx.isa(), |simd| {
             for value in part.iter_mut() {
                 *value = (*value - largest).exp_in(simd);
@@ -136,13 +144,14 @@ fn softmax<T: Real>(cx: &Context<'_>, values: &mut [T]) -> Result<Affine> {
 
 fn log_softmax<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Affine> {
     let largest = largest(cx, values);
-    // Kept apart from the 1 that the largest element gives, a small rest is not rounded away.
-    let is_top = |x: T| x - largest == T::ZERO;
-    let tops = sum!(cx, values, |_, x| T::from_bool(is_top(x)));
+    // The largest element adds 1 to the sum. Leaving that out keeps a small remainder from being
+    // rounded away.
+    let is_largest = |x: T| x - largest == T::ZERO;
+    let largest_count = sum!(cx, values, |_, x| T::from_bool(is_largest(x)));
     let rest = sum!(cx, values, |simd, x| (x - largest).exp_in(simd)
-        - T::from_bool(is_top(x)));
+        - T::from_bool(is_largest(x)));
     Ok(Affine {
-        shifts: [largest.widen(), libm::log1p(tops - 1.0 + rest)],
+        shifts: [largest.widen(), libm::log1p(largest_count - 1.0 + rest)],
         scale: 1.0,
     })
 }
@@ -153,18 +162,20 @@ struct Moments {
     mean_square: f64,
 }
 
-fn about_mean<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
+fn moments_about_mean<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
     let len = values.len() as f64;
-    let rough = T::from_f64(sum!(cx, values, |_, x| x) / len);
-    let fine = sum!(cx, values, |_, x| x - rough) / len;
-    let rest = T::from_f64(fine);
+    let rough_mean = T::from_f64(sum!(cx, values, |_, x| x) / len);
+    let mean_error = sum!(cx, values, |_, x| x - rough_mean) / len;
+    let rest = T::from_f64(mean_error);
     Ok(Moments {
-        centre: [rough.widen(), fine],
-        mean_square: sum!(cx, values, |_, x| (x - rough - rest) * (x - rough - rest)) / len,
+        centre: [rough_mean.widen(), mean_error],
+        mean_square: sum!(cx, values, |_, x| (x - rough_mean - rest)
+            * (x - rough_mean - rest))
+            / len,
     })
 }
 
-fn about_zero<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
+fn moments_about_zero<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
     Ok(Moments {
         centre: [0.0; 2],
         mean_square: sum!(cx, values, |_, x| x * x) / values.len() as f64,
@@ -182,15 +193,15 @@ fn standardise<T: Real>(
     // Below this range, the scale would magnify a subnormal's rounding error into a normal number.
     let safe = (T::epsilon() * T::epsilon()).widen()..=T::max_value().widen();
     let mut moments = measure(cx, values)?;
-    let mut padded = moments.mean_square + eps;
-    if !safe.contains(&padded) {
+    let mut with_eps = moments.mean_square + eps;
+    if !safe.contains(&with_eps) {
         let scaled_eps = rescale(cx, values, eps)?;
         moments = measure(cx, values)?;
-        padded = moments.mean_square + scaled_eps;
+        with_eps = moments.mean_square + scaled_eps;
     }
     Ok(Affine {
         shifts: moments.centre,
-        scale: padded.sqrt().recip(),
+        scale: with_eps.sqrt().recip(),
     })
 }
 
@@ -199,15 +210,15 @@ fn standardise<T: Real>(
 #[cold]
 fn rescale<T: Real>(cx: &Context<'_>, values: &mut [T], eps: f64) -> Result<f64> {
     let mut size = eps.sqrt();
-    for (nth, part) in values.chunks(PART).enumerate() {
-        cx.check_sometimes(nth)?;
-        size = size.max(lanes::fold(part, T::ZERO, T::abs, T::or_larger).widen());
+    for (nth, part) in values.chunks(PART_LEN).enumerate() {
+        cx.check_cancel_sometimes(nth)?;
+        size = size.max(lanes::fold(part, T::ZERO, T::abs, T::max_ignoring_nan).widen());
     }
     let min_normal = T::min_positive_value().widen();
     let exponent = libm::ilogb(size.clamp(min_normal, min_normal.recip()));
     let factor = libm::scalbn(1.0, -exponent);
-    for (nth, part) in values.chunks_mut(PART).enumerate() {
-        cx.check_sometimes(nth)?;
+    for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
+        cx.check_cancel_sometimes(nth)?;
         for value in part {
             *value = *value * T::from_f64(factor);
         }

@@ -1,24 +1,27 @@
-//! Running sums, kept in a 64-bit type. Each chunk is summed from zero and added to the total before
-//! it, so that the rounding errors of a long line do not pile up.
+//! Cumulative sums, kept in a 64-bit type. Each chunk is summed from zero and then added to the
+//! total before it, so that rounding errors do not build up along a long line.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::Scan;
 
 use crate::Cpu;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, lines_per_tile, piece, pieces, side_by_side, turned};
+use crate::runtime::tiling::{
+    CHUNK_LEN, goes_across_lines, line_axes_first, lines_per_tile, piece, pieces,
+};
 use crate::simd::isa::vectorized;
 use crate::simd::number::{Number, with_wide};
 
 pub(crate) fn scratch(cpu: &Cpu, scan: &Scan) -> usize {
-    cpu.workers(scan.output.count().div_ceil(CHUNK).max(2)) * 3 * CHUNK * size_of::<u64>()
+    cpu.workers(scan.output.count().div_ceil(CHUNK_LEN).max(2)) * 3 * CHUNK_LEN * size_of::<u64>()
 }
 
 pub(crate) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
     let len = scan.output.size_from_end(0);
     let lines = scan.output.count() / len;
-    // Writing down one column would touch every page of the output between two looks for a cancel.
-    let goes_across = side_by_side(&scan.input, 1) || side_by_side(&scan.output, 1);
+    // The output's layout counts too. Writing a strided line could touch every page of the output
+    // between two checks for cancellation.
+    let goes_across = goes_across_lines(&scan.input, 1) || goes_across_lines(&scan.output, 1);
     with_wide!(scan.input.dtype, |W| match goes_across {
         true => across::<W>(cx, scan, lines, len),
         false => along::<W>(cx, scan, lines, len),
@@ -26,16 +29,17 @@ pub(crate) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
 }
 
 fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
-    let (input, output) = (cx.reader(&scan.input), cx.writer(&scan.output));
+    let input = cx.reader(&scan.input);
+    let output = cx.writer(&scan.output);
     let group = lines_per_tile(len);
     cx.tiles_with(
         lines.div_ceil(group),
-        || cx.scratch::<W>(CHUNK),
+        || cx.scratch::<W>(CHUNK_LEN),
         |stage, tile| {
             for line in piece(lines, group, tile) {
                 let mut before = W::ZERO;
-                for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK).enumerate() {
-                    cx.check_sometimes(nth)?;
+                for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK_LEN).enumerate() {
+                    cx.check_cancel_sometimes(nth)?;
                     let values = &mut stage[..chunk.len()];
                     input.load(chunk.start, values);
                     let mut total = W::ZERO;
@@ -54,20 +58,20 @@ fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> 
 }
 
 fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
-    let input = cx.reader(&turned(&scan.input, 1));
-    let output = cx.writer(&turned(&scan.output, 1));
+    let input = cx.reader(&line_axes_first(&scan.input, 1));
+    let output = cx.writer(&line_axes_first(&scan.output, 1));
     cx.tiles_with(
-        lines.div_ceil(CHUNK),
-        || cx.scratch::<W>(3 * CHUNK),
+        lines.div_ceil(CHUNK_LEN),
+        || cx.scratch::<W>(3 * CHUNK_LEN),
         |stages, tile| {
-            let group = piece(lines, CHUNK, tile);
+            let group = piece(lines, CHUNK_LEN, tile);
             let (before, rest) = stages[..3 * group.len()].split_at_mut(group.len());
             let (totals, stage) = rest.split_at_mut(group.len());
             before.fill(W::ZERO);
-            for chunk in pieces(0..len, CHUNK) {
+            for chunk in pieces(0..len, CHUNK_LEN) {
                 totals.fill(W::ZERO);
                 for step in chunk {
-                    cx.check_sometimes(step)?;
+                    cx.check_cancel_sometimes(step)?;
                     input.load(step * lines + group.start, stage);
                     vectorized!(cx.isa(), |_| {
                         for ((value, total), before) in

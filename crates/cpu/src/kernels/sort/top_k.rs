@@ -1,5 +1,7 @@
-//! Keeps the best few of each line of f32 scores, which come in any order and from any thread.
-//! Scores and their indices have a total order, so what is kept does not depend on that.
+//! A streaming top-k, for a matmul's epilogue: keeps the best few of each line of f32 scores.
+//!
+//! Scores arrive in any order and from any thread. The result does not depend on that, because
+//! scores with their indices have a total order.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,32 +16,33 @@ use crate::runtime::context::{Context, Scratch};
 use crate::runtime::tiling::{lines_per_tile, piece};
 use crate::simd::isa::{Isa, vectorized};
 
-/// How many scores are looked at together.
-const GLANCE: usize = 128;
+/// How many scores are compared with the threshold at once.
+const CHUNK_LEN: usize = 128;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Entry {
-    /// The score's key, then its index. Less is better.
+    /// The score's key in the high half, and its index in the low half. Lower is better.
     rank: u64,
     score: f32,
     index: u32,
 }
 
-struct Line<'a> {
-    /// No rank from this on can be among the best.
-    bar: AtomicU64,
-    /// How many entries are in use, and room for twice what is kept.
+/// The entries of one line that may still be among its best.
+struct Candidates<'a> {
+    /// An entry whose rank is this or higher cannot be among the best.
+    threshold: AtomicU64,
+    /// How many entries are in use, and room for twice as many as are kept.
     entries: Mutex<(usize, &'a mut [Entry])>,
 }
 
-pub(crate) struct Sieve<'a> {
+pub(crate) struct TopK<'a> {
     isa: Isa,
     sort: &'a Sort,
     len: usize,
     kept: usize,
     mask: Option<Reader<'a>>,
-    lines: Vec<Line<'a>>,
+    lines: Vec<Candidates<'a>>,
 }
 
 fn lines(sort: &Sort) -> usize {
@@ -47,28 +50,30 @@ fn lines(sort: &Sort) -> usize {
 }
 
 pub(crate) fn scratch(sort: &Sort) -> usize {
-    lines(sort).saturating_mul(size_of::<Line>() + 2 * sort.kept() * size_of::<Entry>())
+    lines(sort).saturating_mul(size_of::<Candidates>() + 2 * sort.kept() * size_of::<Entry>())
 }
 
-pub(crate) fn space<'c>(cx: &'c Context<'_>, sort: &Sort) -> Result<Scratch<'c, Entry>> {
+/// Allocates the storage that [`TopK::new`] needs.
+pub(crate) fn allocate<'c>(cx: &'c Context<'_>, sort: &Sort) -> Result<Scratch<'c, Entry>> {
     cx.scratch(lines(sort) * 2 * sort.kept())
 }
 
-/// Orders as a sort does, with NaN as largest. `flip` is all ones to put the largest first.
+/// A key whose unsigned order is that of the scores, with NaN as largest. `flip` is all ones for a
+/// descending order, and else 0.
 #[inline(always)]
 fn key(score: f32, flip: u32) -> u32 {
-    // Adding 0 makes -0 equal to it.
+    // Adding 0 turns -0 into 0, so that the two tie.
     let ordered = (score + 0.0).to_bits() ^ if score < 0.0 { u32::MAX } else { 1 << 31 };
     flip ^ if score.is_nan() { u32::MAX } else { ordered }
 }
 
-impl<'a> Sieve<'a> {
-    pub(crate) fn new(cx: &Context<'a>, sort: &'a Sort, space: &'a mut [Entry]) -> Result<Self> {
+impl<'a> TopK<'a> {
+    pub(crate) fn new(cx: &Context<'a>, sort: &'a Sort, storage: &'a mut [Entry]) -> Result<Self> {
         let mut lines = Vec::with_capacity(lines(sort));
-        for (nth, entries) in space.chunks_mut(2 * sort.kept()).enumerate() {
-            cx.check_sometimes(nth)?;
-            lines.push(Line {
-                bar: AtomicU64::new(u64::MAX),
+        for (nth, entries) in storage.chunks_mut(2 * sort.kept()).enumerate() {
+            cx.check_cancel_sometimes(nth)?;
+            lines.push(Candidates {
+                threshold: AtomicU64::new(u64::MAX),
                 entries: Mutex::new((0, entries)),
             });
         }
@@ -82,19 +87,20 @@ impl<'a> Sieve<'a> {
         })
     }
 
-    /// Takes scores from this row-major index on.
-    pub(crate) fn offer(&self, mut index: usize, mut scores: &[f32]) {
+    /// Adds consecutive scores, the first of which has this row-major index.
+    pub(crate) fn push(&self, mut index: usize, mut scores: &[f32]) {
         while !scores.is_empty() {
             let (some, rest) = scores.split_at(scores.len().min(self.len - index % self.len));
-            self.offer_to(&self.lines[index / self.len], index, some);
-            (index, scores) = (index + some.len(), rest);
+            self.push_to_line(&self.lines[index / self.len], index, some);
+            index += some.len();
+            scores = rest;
         }
     }
 
-    fn offer_to(&self, line: &Line<'_>, index: usize, scores: &[f32]) {
+    fn push_to_line(&self, line: &Candidates<'_>, index: usize, scores: &[f32]) {
         let flip = if self.sort.descending { u32::MAX } else { 0 };
-        for (scores, first) in scores.chunks(GLANCE).zip((index..).step_by(GLANCE)) {
-            let bar = (line.bar.load(Relaxed) >> 32) as u32;
+        for (scores, first) in scores.chunks(CHUNK_LEN).zip((index..).step_by(CHUNK_LEN)) {
+            let threshold = (line.threshold.load(Relaxed) >> 32) as u32;
             let best = vectorized!(self.isa, |_| {
                 let mut best = u32::MAX;
                 for &score in scores {
@@ -102,22 +108,22 @@ impl<'a> Sieve<'a> {
                 }
                 best
             });
-            if best <= bar {
-                self.admit(line, first, scores, flip);
+            if best <= threshold {
+                self.insert(line, first, scores, flip);
             }
         }
     }
 
-    fn admit(&self, line: &Line<'_>, first: usize, scores: &[f32], flip: u32) {
-        let mut seen = [1u8; GLANCE];
+    fn insert(&self, line: &Candidates<'_>, first: usize, scores: &[f32], flip: u32) {
+        let mut unmasked = [1u8; CHUNK_LEN];
         if let Some(mask) = &self.mask {
-            mask.load_bits(first, &mut seen[..scores.len()]);
+            mask.load_bits(first, &mut unmasked[..scores.len()]);
         }
         let (count, entries) = &mut *line.entries.lock();
-        let mut bar = line.bar.load(Relaxed);
-        for ((&score, seen), index) in scores.iter().zip(seen).zip(first % self.len..) {
+        let mut threshold = line.threshold.load(Relaxed);
+        for ((&score, unmasked), index) in scores.iter().zip(unmasked).zip(first % self.len..) {
             let rank = u64::from(key(score, flip)) << 32 | index as u64;
-            if (seen != 0) & (rank < bar) {
+            if (unmasked != 0) & (rank < threshold) {
                 entries[*count] = Entry {
                     rank,
                     score,
@@ -127,14 +133,15 @@ impl<'a> Sieve<'a> {
                 if *count == entries.len() {
                     let worst =
                         entries.select_nth_unstable_by_key(self.kept - 1, |entry| entry.rank);
-                    (*count, bar) = (self.kept, worst.1.rank);
-                    line.bar.store(bar, Relaxed);
+                    *count = self.kept;
+                    threshold = worst.1.rank;
+                    line.threshold.store(threshold, Relaxed);
                 }
             }
         }
     }
 
-    /// Writes the sort's outputs, once every score has been offered.
+    /// Writes the sort's outputs. Every score must have been pushed.
     pub(crate) fn write(&self, cx: &Context<'_>) -> Result<()> {
         let SortOutputs { values, indices } = SortOutputs::new(cx, self.sort);
         let worst = if self.sort.descending {
@@ -152,12 +159,16 @@ impl<'a> Sieve<'a> {
                     let best = found
                         .get(nth)
                         .map(|entry| (entry.score, i64::from(entry.index)));
-                    let ((score, index), place) =
-                        (best.unwrap_or((worst, -1)), line * self.kept + nth);
+                    let (score, index) = best.unwrap_or((worst, -1));
+                    let position = line * self.kept + nth;
                     // SAFETY: each line belongs to one tile.
                     unsafe {
-                        values.iter().for_each(|to| to.store_bits(place, &[score]));
-                        indices.iter().for_each(|to| to.store_bits(place, &[index]));
+                        values
+                            .iter()
+                            .for_each(|to| to.store_bits(position, &[score]));
+                        indices
+                            .iter()
+                            .for_each(|to| to.store_bits(position, &[index]));
                     }
                 }
             }

@@ -1,5 +1,5 @@
-//! Convolution, as a product of each group's weights with the input's patches. The patches are
-//! laid out only as the product packs them.
+//! Convolution, as a matrix product of each group's weights with the input's patches (im2col). The
+//! patch matrix never exists whole: it is built as the product packs its panels.
 
 use std::ops::Range;
 
@@ -10,7 +10,9 @@ use tenside_core::tensor::{Layout, Shape};
 
 use crate::Cpu;
 use crate::kernels::map::Evaluator;
-use crate::kernels::matmul::{Blocking, Epilogue, Micro, Outlet, Packs, Sizes, Stack};
+use crate::kernels::matmul::{
+    Blocking, Epilogue, MatrixStack, MicroKernel, PackSource, ResultTarget, Sizes,
+};
 use crate::operands::strided::Source;
 use crate::runtime::context::Context;
 use crate::simd::number::{Number, with_float};
@@ -45,11 +47,12 @@ pub(crate) fn run(cx: &Context<'_>, conv: &Conv, blocking: &Blocking) -> Result<
 
 fn run_in<T: Number>(
     cx: &Context<'_>,
-    micro: &dyn Micro<T>,
+    micro: &dyn MicroKernel<T>,
     conv: &Conv,
     blocking: &Blocking,
 ) -> Result<()> {
-    let (sizes, shape) = (sizes(conv), conv.output.shape());
+    let sizes = sizes(conv);
+    let shape = conv.output.shape();
     let grouped = Shape::new([conv.groups, sizes.rows, sizes.depth])?;
     let weights = conv
         .weight
@@ -65,26 +68,27 @@ fn run_in<T: Number>(
         .epilogue
         .as_ref()
         .and_then(|epilogue| epilogue.map.as_ref());
-    let outlet = Outlet::Store(cx.writer(map.map_or(&conv.output, |map| &map.output)));
+    let target = ResultTarget::Store(cx.writer(map.map_or(&conv.output, |map| &map.output)));
     let evaluator = map.map(|map| Evaluator::new(cx, map, Some(conv.output.slot)));
-    let epilogue = Epilogue::new(cx, extras, evaluator, outlet, [sizes.rows, sizes.columns]);
+    let epilogue = Epilogue::new(cx, extras, evaluator, target, [sizes.rows, sizes.columns]);
     let patches = Patches {
         conv,
         input: &conv.input.layout,
         source: cx.source(&conv.input),
     };
-    let weights = Stack::new(cx.source(&conv.weight), &weights);
+    let weights = MatrixStack::new(cx.source(&conv.weight), &weights);
     blocking.run(cx, micro, &weights, &patches, &epilogue)
 }
 
-/// A matrix for each image and group, with a row for each weight and a column for each result.
+/// The patch matrix of each image and group. It has a row for each weight of a filter, and a column
+/// for each output pixel.
 struct Patches<'a> {
     conv: &'a Conv,
     input: &'a Layout,
     source: Source<'a>,
 }
 
-impl<T: Number> Packs<T> for Patches<'_> {
+impl<T: Number> PackSource<T> for Patches<'_> {
     fn pack(
         &self,
         batch: usize,
@@ -93,33 +97,37 @@ impl<T: Number> Packs<T> for Patches<'_> {
         out: &mut [T],
         stride: usize,
     ) {
-        let ([down, along], groups) = (&self.conv.windows, self.conv.groups);
-        let (shape, strides) = (self.input.shape(), self.input.strides());
-        let (taps, out_width) = (down.size * along.size, self.conv.output.shape()[3]);
+        let [vertical, horizontal] = &self.conv.windows;
+        let groups = self.conv.groups;
+        let shape = self.input.shape();
+        let strides = self.input.strides();
+        let taps = vertical.size * horizontal.size;
+        let out_width = self.conv.output.shape()[3];
         let first_channel = batch % groups * (shape[1] / groups);
         let image = self.input.offset() as isize + (batch / groups) as isize * strides[0];
-        let step = strides[3].saturating_mul(along.stride as isize);
+        let step = strides[3].saturating_mul(horizontal.stride as isize);
         let direct = (self.source.dtype() == T::DTYPE && step == 1).then(|| self.source.all::<T>());
 
-        // Each turn takes one tap and one row of results, through every channel.
+        // For each tap (a position in the filter) and each row of output pixels, copy every
+        // channel.
         for first in depth.start..depth.end.min(depth.start + taps) {
-            let (tap_y, tap_x) = (
-                first % taps / along.size * down.dilation,
-                first % along.size * along.dilation,
-            );
-            let first_inside = |end: usize| end.saturating_sub(tap_x).div_ceil(along.stride);
-            let inside = first_inside(along.before)..first_inside(along.before + shape[3]);
+            let tap_y = first % taps / horizontal.size * vertical.dilation;
+            let tap_x = first % horizontal.size * horizontal.dilation;
+            let first_inside = |end: usize| end.saturating_sub(tap_x).div_ceil(horizontal.stride);
+            let inside =
+                first_inside(horizontal.before)..first_inside(horizontal.before + shape[3]);
             let mut column = columns.start;
             while column < columns.end {
-                let (out_y, out_x) = (column / out_width, column % out_width);
+                let out_y = column / out_width;
+                let out_x = column % out_width;
                 let len = (out_width - out_x).min(columns.end - column);
-                let y = (out_y * down.stride + tap_y)
-                    .checked_sub(down.before)
+                let y = (out_y * vertical.stride + tap_y)
+                    .checked_sub(vertical.before)
                     .filter(|&y| y < shape[2]);
                 let within = |x: usize| x.clamp(out_x, out_x + len) - out_x;
                 let filled = y.map_or(0..0, |_| within(inside.start)..within(inside.end));
                 let corner = y.filter(|_| !filled.is_empty()).map(|y| {
-                    let x = (out_x + filled.start) * along.stride + tap_x - along.before;
+                    let x = (out_x + filled.start) * horizontal.stride + tap_x - horizontal.before;
                     image + y as isize * strides[2] + x as isize * strides[3]
                 });
                 for (channel, row) in

@@ -1,4 +1,4 @@
-//! Pooling, a row of results at a time: first down the window's rows, then along it.
+//! Pooling, one output row at a time: first combines the window's rows, and then its columns.
 
 use std::ops::Range;
 
@@ -10,13 +10,13 @@ use crate::Cpu;
 use crate::dtypes::cast;
 use crate::operands::flat::Reader;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, lines_per_tile, piece, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, lines_per_tile, piece, pieces};
 use crate::simd::isa::vectorized;
 use crate::simd::number::{Number, with_wide};
 
 pub(crate) fn scratch(cpu: &Cpu, pool: &Pool) -> usize {
     let rows = pool.output.count() / pool.output.size_from_end(0);
-    let each = (pool.input.size_from_end(0) + CHUNK) * size_of::<u64>();
+    let each = (pool.input.size_from_end(0) + CHUNK_LEN) * size_of::<u64>();
     each.saturating_mul(cpu.workers(rows))
 }
 
@@ -24,13 +24,14 @@ pub(crate) fn run(cx: &Context<'_>, pool: &Pool) -> Result<()> {
     let dtype = pool.input.dtype;
     match pool.kind {
         PoolKind::Max => with_wide!(dtype, |W| {
-            let (bits, mut lowest) = (cast::extreme(cx.isa(), dtype, false), [W::ZERO]);
+            let bits = cast::extreme_bits(cx.isa(), dtype, false);
+            let mut lowest = [W::ZERO];
             let bytes = &bytemuck::cast_slice(&bits)[..dtype.block_bytes()];
             cast::decode(cx.isa(), dtype, bytes, &mut lowest);
-            run_in(cx, pool, lowest[0], W::greatest, |largest, _, _| largest)
+            run_in(cx, pool, lowest[0], W::max_or_nan, |largest, _, _| largest)
         }),
         PoolKind::Mean { exclude_padding } => {
-            run_in(cx, pool, 0.0, f64::plus, |sum, down, along| {
+            run_in(cx, pool, 0.0, f64::plus, |sum, y_taps, x_taps| {
                 let count = |taps: &Taps| {
                     if exclude_padding {
                         taps.count
@@ -38,18 +39,19 @@ pub(crate) fn run(cx: &Context<'_>, pool: &Pool) -> Result<()> {
                         taps.padded
                     }
                 };
-                sum / (count(down) as f64 * count(along) as f64)
+                sum / (count(y_taps) as f64 * count(x_taps) as f64)
             })
         }
     }
 }
 
-/// Where one window meets an axis of the input.
+/// The taps of one window on one axis: the input positions that it covers.
 struct Taps {
-    /// From the first tap inside the input to the last.
+    /// The positions from the first tap inside the input to the last.
     span: Range<usize>,
+    /// How many taps are inside the input.
     count: usize,
-    /// With those in the padding.
+    /// How many taps there are, counting those in the padding.
     padded: usize,
 }
 
@@ -61,7 +63,8 @@ impl Taps {
             1 => end.saturating_sub(start).min(window.size),
             by => end.saturating_sub(start).div_ceil(by).min(window.size),
         };
-        let (first, end) = (before(window.before), before(window.before + len));
+        let first = before(window.before);
+        let end = before(window.before + len);
         let place = |tap: usize| start + tap * window.dilation - window.before;
         Self {
             span: if first < end {
@@ -82,9 +85,12 @@ fn run_in<W: Number>(
     combine: impl Fn(W, W) -> W + Sync,
     finish: impl Fn(W, &Taps, &Taps) -> W + Sync,
 ) -> Result<()> {
-    let (height, width) = (pool.input.size_from_end(1), pool.input.size_from_end(0));
-    let (out_height, out_width) = (pool.output.size_from_end(1), pool.output.size_from_end(0));
-    let (input, output) = (cx.reader(&pool.input), cx.writer(&pool.output));
+    let height = pool.input.size_from_end(1);
+    let width = pool.input.size_from_end(0);
+    let out_height = pool.output.size_from_end(1);
+    let out_width = pool.output.size_from_end(0);
+    let input = cx.reader(&pool.input);
+    let output = cx.writer(&pool.output);
     let [vertical, horizontal] = &pool.windows;
     let rows = pool.output.count() / out_width;
     let group = lines_per_tile((width + out_width).saturating_mul(vertical.size));
@@ -92,19 +98,20 @@ fn run_in<W: Number>(
     let may_overflow = matches!(pool.kind, PoolKind::Mean { .. }) && pool.input.dtype == DType::F64;
     cx.tiles_with(
         rows.div_ceil(group),
-        || cx.scratch::<W>(width + CHUNK),
+        || cx.scratch::<W>(width + CHUNK_LEN),
         |space, tile| {
             let (columns, stage) = space.split_at_mut(width);
-            let mut turns = 0..;
-            let mut check = || cx.check_sometimes(turns.next().unwrap_or(0));
+            let mut iterations = 0..;
+            let mut check = || cx.check_cancel_sometimes(iterations.next().unwrap_or(0));
             for row in piece(rows, group, tile) {
-                let down = Taps::new(vertical, height, row % out_height);
+                let y_taps = Taps::new(vertical, height, row % out_height);
                 columns.fill(identity);
-                for y in down.span.clone().step_by(vertical.dilation) {
+                for y in y_taps.span.clone().step_by(vertical.dilation) {
                     let first = (row / out_height * height + y) * width;
-                    for (nth, columns) in columns.chunks_mut(CHUNK).enumerate() {
+                    for (nth, columns) in columns.chunks_mut(CHUNK_LEN).enumerate() {
                         check()?;
-                        let values = input.read(first + nth * CHUNK, &mut stage[..columns.len()]);
+                        let values =
+                            input.read(first + nth * CHUNK_LEN, &mut stage[..columns.len()]);
                         vectorized!(cx.isa(), |_| {
                             for (column, &value) in columns.iter_mut().zip(values) {
                                 *column = combine(*column, value);
@@ -112,23 +119,23 @@ fn run_in<W: Number>(
                         });
                     }
                 }
-                for chunk in pieces(0..out_width, (CHUNK / horizontal.size).max(1)) {
+                for chunk in pieces(0..out_width, (CHUNK_LEN / horizontal.size).max(1)) {
                     check()?;
                     for (x, result) in chunk.clone().zip(stage.iter_mut()) {
-                        let along = Taps::new(horizontal, width, x);
-                        let taps = columns[along.span.clone()]
+                        let x_taps = Taps::new(horizontal, width, x);
+                        let taps = columns[x_taps.span.clone()]
                             .iter()
                             .step_by(horizontal.dilation);
                         let total = taps.fold(identity, |total, &value| combine(total, value));
-                        *result = finish(total, &down, &along);
+                        *result = finish(total, &y_taps, &x_taps);
                     }
                     if may_overflow {
                         let results = chunk.clone().zip(stage.iter_mut());
                         for (x, result) in results.filter(|(_, mean)| !is_finite(**mean)) {
-                            let along = Taps::new(horizontal, width, x);
+                            let x_taps = Taps::new(horizontal, width, x);
                             let plane = row / out_height;
-                            let sum = shrunken_sum(cx, pool, &input, plane, [&down, &along])?;
-                            let mean = finish(W::from_f64(sum), &down, &along);
+                            let sum = scaled_down_sum(cx, pool, &input, plane, [&y_taps, &x_taps])?;
+                            let mean = finish(W::from_f64(sum), &y_taps, &x_taps);
                             *result = mean.times(W::from_f64(SHRINK.recip()));
                         }
                     }
@@ -147,22 +154,22 @@ fn is_finite<W: Number>(value: W) -> bool {
 
 /// The sum of one window, times [`SHRINK`].
 #[cold]
-fn shrunken_sum(
+fn scaled_down_sum(
     cx: &Context<'_>,
     pool: &Pool,
     input: &Reader<'_>,
     plane: usize,
-    [down, along]: [&Taps; 2],
+    [y_taps, x_taps]: [&Taps; 2],
 ) -> Result<f64> {
     let height = pool.input.size_from_end(1);
     let width = pool.input.size_from_end(0);
     let [vertical, horizontal] = &pool.windows;
     let mut sum = 0.0;
-    for y in down.span.clone().step_by(vertical.dilation) {
-        cx.check()?;
+    for y in y_taps.span.clone().step_by(vertical.dilation) {
+        cx.check_cancel()?;
         let first = (plane * height + y) * width;
-        for (nth, x) in along.span.clone().step_by(horizontal.dilation).enumerate() {
-            cx.check_sometimes(nth)?;
+        for (nth, x) in x_taps.span.clone().step_by(horizontal.dilation).enumerate() {
+            cx.check_cancel_sometimes(nth)?;
             sum += input.read::<f64>(first + x, &mut [0.0])[0] * SHRINK;
         }
     }

@@ -1,4 +1,4 @@
-//! Resizes images, a row of results at a time: first blending rows, then along the blend.
+//! Resizes images, one output row at a time: first filters vertically, and then horizontally.
 
 use bytemuck::{Pod, Zeroable};
 use tenside_core::error::Result;
@@ -7,10 +7,10 @@ use tenside_core::kernel::{Filter, Resample};
 use crate::Cpu;
 use crate::operands::strided::with_bits;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK, lines_per_tile, piece, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, lines_per_tile, piece, pieces};
 use crate::simd::isa::vectorized;
 
-/// An input index and its share of a result.
+/// An input index, and its weight in one result.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Tap {
@@ -18,7 +18,7 @@ struct Tap {
     weight: f64,
 }
 
-/// How the results along one axis come from the input.
+/// How one axis is resampled, from `from` elements to `to`.
 struct Axis<'k> {
     resample: &'k Resample,
     from: usize,
@@ -27,7 +27,7 @@ struct Axis<'k> {
 }
 
 impl<'k> Axis<'k> {
-    /// Down, then along.
+    /// The vertical axis, then the horizontal one.
     fn both(resample: &'k Resample) -> [Self; 2] {
         [0, 1].map(|axis| {
             let from = resample.input.size_from_end(1 - axis);
@@ -43,13 +43,13 @@ impl<'k> Axis<'k> {
     }
 
     /// How far the filter reaches to each side, in input elements.
-    fn reach(&self) -> f64 {
-        let reach = if self.resample.filter == Filter::Cubic {
+    fn radius(&self) -> f64 {
+        let radius = if self.resample.filter == Filter::Cubic {
             2.0
         } else {
             1.0
         };
-        reach
+        radius
             * if self.resample.antialias {
                 self.step.max(1.0)
             } else {
@@ -57,11 +57,11 @@ impl<'k> Axis<'k> {
             }
     }
 
-    fn most_taps(&self) -> usize {
+    fn max_taps(&self) -> usize {
         match self.resample.filter {
             Filter::Nearest | Filter::NearestExact => 1,
-            _ if self.resample.antialias => ((2.0 * self.reach()) as usize).min(self.from) + 2,
-            _ => 2 * self.reach() as usize,
+            _ if self.resample.antialias => ((2.0 * self.radius()) as usize).min(self.from) + 2,
+            _ => 2 * self.radius() as usize,
         }
     }
 
@@ -71,12 +71,13 @@ impl<'k> Axis<'k> {
         } else {
             0.0
         };
-        // The step is rounded, which must not take a whole number to the one below.
-        let place = (nth as f64 + half) * self.step * (1.0 + 4.0 * f64::EPSILON);
-        (place as usize).min(self.from - 1)
+        // The step has a rounding error. The nudge keeps a whole position from flooring to the one
+        // below.
+        let position = (nth as f64 + half) * self.step * (1.0 + 4.0 * f64::EPSILON);
+        (position as usize).min(self.from - 1)
     }
 
-    /// Fills `taps` for the `nth` result, and says how many it used.
+    /// Fills `taps` for the `nth` result, and returns how many it filled.
     fn taps(&self, nth: usize, taps: &mut [Tap]) -> usize {
         let Resample {
             filter,
@@ -86,8 +87,8 @@ impl<'k> Axis<'k> {
         } = *self.resample;
         let centre = (nth as f64 + 0.5) * self.step;
         if antialias {
-            let first = ((centre - self.reach() + 0.5) as usize).min(self.from - 1);
-            let end = ((centre + self.reach() + 0.5) as usize).clamp(first + 1, self.from);
+            let first = ((centre - self.radius() + 0.5) as usize).min(self.from - 1);
+            let end = ((centre + self.radius() + 0.5) as usize).clamp(first + 1, self.from);
             let taps = &mut taps[..end - first];
             for (tap, index) in taps.iter_mut().zip(first..) {
                 let distance = (index as f64 + 0.5 - centre) / self.step.max(1.0);
@@ -102,29 +103,29 @@ impl<'k> Axis<'k> {
             }
             return taps.len();
         }
-        let place = if align_corners {
+        let position = if align_corners {
             nth as f64 * self.step
         } else {
             centre - 0.5
         };
-        let place = if filter == Filter::Linear {
-            place.max(0.0)
+        let position = if filter == Filter::Linear {
+            position.max(0.0)
         } else {
-            place
+            position
         };
         for (nth, tap) in taps.iter_mut().enumerate() {
-            let at = place.floor() + 1.0 - self.reach() + nth as f64;
+            let at = position.floor() + 1.0 - self.radius() + nth as f64;
             let index = (at as usize).min(self.from - 1);
             *tap = Tap {
                 index,
-                weight: weight(filter, at - place, -0.75),
+                weight: weight(filter, at - position, -0.75),
             };
         }
         taps.len()
     }
 }
 
-/// The triangle, or Keys's cubic with the given slope at distance 1.
+/// The triangle filter, or Keys's cubic filter with the given slope at distance 1.
 fn weight(filter: Filter, distance: f64, slope: f64) -> f64 {
     let x = distance.abs();
     match filter {
@@ -136,50 +137,51 @@ fn weight(filter: Filter, distance: f64, slope: f64) -> f64 {
 }
 
 pub(crate) fn scratch(cpu: &Cpu, resample: &Resample) -> usize {
-    let [down, along] = Axis::both(resample);
-    let table = along
+    let [vertical, horizontal] = Axis::both(resample);
+    let table = horizontal
         .to
-        .saturating_mul(along.most_taps() * size_of::<Tap>() + size_of::<usize>());
-    let each = (along.from + CHUNK) * size_of::<u64>() + down.most_taps() * size_of::<Tap>();
+        .saturating_mul(horizontal.max_taps() * size_of::<Tap>() + size_of::<usize>());
+    let each =
+        (horizontal.from + CHUNK_LEN) * size_of::<u64>() + vertical.max_taps() * size_of::<Tap>();
     table.saturating_add(
-        cpu.workers(resample.output.count() / along.to)
+        cpu.workers(resample.output.count() / horizontal.to)
             .saturating_mul(each),
     )
 }
 
 pub(crate) fn run(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     match resample.filter {
-        Filter::Linear | Filter::Cubic => blend(cx, resample),
-        _ => with_bits!(resample.input.dtype.block_bytes(), |Bits| pick::<Bits>(
-            cx, resample
-        )),
+        Filter::Linear | Filter::Cubic => resample_filtered(cx, resample),
+        _ => with_bits!(
+            resample.input.dtype.block_bytes(),
+            |Bits| resample_nearest::<Bits>(cx, resample)
+        ),
     }
 }
 
-fn pick<T: Pod + Send>(cx: &Context<'_>, resample: &Resample) -> Result<()> {
-    let [down, along] = Axis::both(resample);
-    let (input, output) = (cx.reader(&resample.input), cx.sink(&resample.output));
-    let mut places = cx.scratch::<usize>(along.to)?;
-    places
+fn resample_nearest<T: Pod + Send>(cx: &Context<'_>, resample: &Resample) -> Result<()> {
+    let [vertical, horizontal] = Axis::both(resample);
+    let input = cx.reader(&resample.input);
+    let output = cx.sink(&resample.output);
+    let mut positions = cx.scratch::<usize>(horizontal.to)?;
+    positions
         .iter_mut()
         .enumerate()
-        .for_each(|(x, place)| *place = along.nearest(x));
-    let places = &*places;
-    let (rows, group) = (
-        resample.output.count() / along.to,
-        lines_per_tile(along.to + along.from),
-    );
+        .for_each(|(x, position)| *position = horizontal.nearest(x));
+    let positions = &*positions;
+    let rows = resample.output.count() / horizontal.to;
+    let group = lines_per_tile(horizontal.to + horizontal.from);
     cx.tiles_with(
         rows.div_ceil(group),
-        || cx.scratch::<T>(along.from),
+        || cx.scratch::<T>(horizontal.from),
         |line, tile| {
             for row in piece(rows, group, tile) {
-                let y = row / down.to * down.from + down.nearest(row % down.to);
-                input.load_bits(y * along.from, line);
+                let y = row / vertical.to * vertical.from + vertical.nearest(row % vertical.to);
+                input.load_bits(y * horizontal.from, line);
                 // SAFETY: each row belongs to one tile.
-                let results = unsafe { output.slice::<T>(row * along.to, along.to) };
-                for (result, &place) in results.iter_mut().zip(places) {
-                    *result = line[place];
+                let results = unsafe { output.slice::<T>(row * horizontal.to, horizontal.to) };
+                for (result, &position) in results.iter_mut().zip(positions) {
+                    *result = line[position];
                 }
             }
             Ok(())
@@ -187,39 +189,46 @@ fn pick<T: Pod + Send>(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     )
 }
 
-fn blend(cx: &Context<'_>, resample: &Resample) -> Result<()> {
-    let [down, along] = Axis::both(resample);
-    let (input, output) = (cx.reader(&resample.input), cx.writer(&resample.output));
-    let most = along.most_taps();
-    let (mut table, mut counts) = (cx.scratch::<Tap>(along.to * most)?, cx.scratch(along.to)?);
-    for (x, (taps, count)) in table.chunks_mut(most).zip(counts.iter_mut()).enumerate() {
-        cx.check_sometimes(x)?;
-        *count = along.taps(x, taps);
+fn resample_filtered(cx: &Context<'_>, resample: &Resample) -> Result<()> {
+    let [vertical, horizontal] = Axis::both(resample);
+    let input = cx.reader(&resample.input);
+    let output = cx.writer(&resample.output);
+    let max_taps = horizontal.max_taps();
+    let mut table = cx.scratch::<Tap>(horizontal.to * max_taps)?;
+    let mut counts = cx.scratch(horizontal.to)?;
+    for (x, (taps, count)) in table
+        .chunks_mut(max_taps)
+        .zip(counts.iter_mut())
+        .enumerate()
+    {
+        cx.check_cancel_sometimes(x)?;
+        *count = horizontal.taps(x, taps);
     }
-    let (table, counts) = (&*table, &*counts);
-    let rows = resample.output.count() / along.to;
+    let table = &*table;
+    let counts = &*counts;
+    let rows = resample.output.count() / horizontal.to;
     let group = lines_per_tile(
-        along
+        horizontal
             .from
-            .saturating_mul(down.most_taps())
+            .saturating_mul(vertical.max_taps())
             .saturating_add(table.len()),
     );
     let start = || {
         Ok((
-            cx.scratch::<f64>(along.from + CHUNK)?,
-            cx.scratch::<Tap>(down.most_taps())?,
+            cx.scratch::<f64>(horizontal.from + CHUNK_LEN)?,
+            cx.scratch::<Tap>(vertical.max_taps())?,
         ))
     };
     cx.tiles_with(rows.div_ceil(group), start, |(space, taps), tile| {
-        let (line, stage) = space.split_at_mut(along.from);
+        let (line, stage) = space.split_at_mut(horizontal.from);
         for row in piece(rows, group, tile) {
             line.fill(0.0);
-            let count = down.taps(row % down.to, taps);
+            let count = vertical.taps(row % vertical.to, taps);
             for (turn, tap) in taps[..count].iter().enumerate() {
-                let first = (row / down.to * down.from + tap.index) * along.from;
-                for (nth, sums) in line.chunks_mut(CHUNK).enumerate() {
-                    cx.check_sometimes(turn + nth)?;
-                    let values = input.read(first + nth * CHUNK, &mut stage[..sums.len()]);
+                let first = (row / vertical.to * vertical.from + tap.index) * horizontal.from;
+                for (nth, sums) in line.chunks_mut(CHUNK_LEN).enumerate() {
+                    cx.check_cancel_sometimes(turn + nth)?;
+                    let values = input.read(first + nth * CHUNK_LEN, &mut stage[..sums.len()]);
                     vectorized!(cx.isa(), |_| {
                         for (sum, &value) in sums.iter_mut().zip(values) {
                             *sum += value * tap.weight;
@@ -227,14 +236,14 @@ fn blend(cx: &Context<'_>, resample: &Resample) -> Result<()> {
                     });
                 }
             }
-            for (nth, chunk) in pieces(0..along.to, CHUNK).enumerate() {
-                cx.check_sometimes(nth)?;
+            for (nth, chunk) in pieces(0..horizontal.to, CHUNK_LEN).enumerate() {
+                cx.check_cancel_sometimes(nth)?;
                 for (x, result) in chunk.clone().zip(stage.iter_mut()) {
-                    let taps = &table[x * most..][..counts[x]];
+                    let taps = &table[x * max_taps..][..counts[x]];
                     *result = taps.iter().map(|tap| line[tap.index] * tap.weight).sum();
                 }
                 // SAFETY: each row belongs to one tile.
-                unsafe { output.store(row * along.to + chunk.start, &stage[..chunk.len()]) };
+                unsafe { output.store(row * horizontal.to + chunk.start, &stage[..chunk.len()]) };
             }
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! Rows rounded to int8, against block or i8 weights, with x86's integer dot products.
+//! Fast products with block or i8 weights. The rows of `a` are quantised to int8, and multiplied
+//! with the weights' codes by x86's integer dot products.
 
 mod few_rows;
 mod panels;
@@ -12,63 +13,66 @@ use tenside_core::kernel::Product;
 use tenside_core::tensor::{DType, Kind};
 
 use super::epilogue::Epilogue;
-use super::matrix::{Matrix, Rows, Sizes, Stack, strides};
+use super::matrix::{Matrix, MatrixStack, Rows, Sizes, strides};
 use crate::Cpu;
 use crate::runtime::context::Context;
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::lanes;
 use crate::simd::real::Real;
 
-/// How many elements of a row share a scale.
-const DEPTH: usize = 256;
+/// How many elements of a row are quantised with one scale.
+const PART_LEN: usize = 256;
 
-/// Up to `DEPTH` elements of a row, then zeros.
+/// Up to `PART_LEN` elements of a row of `a`, quantised and padded with zeros.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Rounded {
-    codes: [i8; DEPTH],
-    /// Of the codes in each of the weights' groups.
+struct QuantizedRow {
+    codes: [i8; PART_LEN],
+    /// The sum of the codes that meet each group of the weights.
     sums: [f32; 16],
-    /// Of the codes in the first half of each 32, and then in the second.
+    /// The sum of the first 16 of each 32 codes, and then of the second 16.
     half_sums: [[i16; 8]; 2],
-    /// The same in each place.
+    /// The scale, repeated to fill a vector.
     scale: [f32; 8],
 }
 
-impl Rounded {
+impl QuantizedRow {
     fn new(isa: Isa, a: &Matrix<'_>, row: usize, depth: Range<usize>, group: usize) -> Self {
-        let (mut values, mut rounded) = ([0f32; DEPTH], Self::zeroed());
-        a.load(row..row + 1, depth, &mut values, DEPTH);
+        let mut values = [0f32; PART_LEN];
+        let mut quantized = Self::zeroed();
+        a.load(row..row + 1, depth, &mut values, PART_LEN);
         vectorized!(isa, |_| {
-            let largest = lanes::fold(&values, 0.0, f32::abs, f32::or_larger);
-            // Through the scale, a NaN or an infinity reaches every result of its row.
-            let poison = lanes::fold(&values, 0.0, |value| value * 0.0, |a, b| a + b);
-            let by = (127.0 / largest).min(f32::MAX);
-            let scale = if largest == 0.0 { 0.0 } else { by.recip() };
-            rounded.scale = [scale + poison; 8];
-            for (code, value) in rounded.codes.iter_mut().zip(values) {
-                // The sum is so large that its last bits are the rounded product.
-                *code = (value * by + 12_582_912.0).to_bits() as i8;
+            let largest = lanes::fold(&values, 0.0, f32::abs, f32::max_ignoring_nan);
+            // NaN if any value is NaN or infinite. Added to the scale, it makes the row's results
+            // NaN.
+            let nan_or_zero = lanes::fold(&values, 0.0, |value| value * 0.0, |a, b| a + b);
+            let factor = (127.0 / largest).min(f32::MAX);
+            let scale = if largest == 0.0 { 0.0 } else { factor.recip() };
+            quantized.scale = [scale + nan_or_zero; 8];
+            for (code, value) in quantized.codes.iter_mut().zip(values) {
+                // Adding 1.5 × 2²³ rounds the product to an integer, and leaves that in the low
+                // bits.
+                *code = (value * factor + 12_582_912.0).to_bits() as i8;
             }
-            for (nth, codes) in rounded.codes.as_chunks::<16>().0.iter().enumerate() {
+            for (nth, codes) in quantized.codes.as_chunks::<16>().0.iter().enumerate() {
                 let sum: i32 = codes.iter().map(|&code| i32::from(code)).sum();
-                rounded.sums[if group == 16 { nth } else { nth / 2 }] += sum as f32;
-                rounded.half_sums[nth % 2][nth / 2] = sum as i16;
+                quantized.sums[if group == 16 { nth } else { nth / 2 }] += sum as f32;
+                quantized.half_sums[nth % 2][nth / 2] = sum as i16;
             }
         });
-        rounded
+        quantized
     }
 }
 
 #[inline]
 #[target_feature(enable = "avx,f16c")]
-fn halves(bits: [u16; 8]) -> [f32; 8] {
+fn decode_f16s(bits: [u16; 8]) -> [f32; 8] {
     cast(_mm256_cvtph_ps(cast(bits)))
 }
 
 fn stored<'a>(weights: &Matrix<'a>, line: usize, first: usize) -> Rows<'a, u8> {
-    let stored = weights.stored(line, first);
-    stored.expect("the product was chosen for its strides")
+    let stored = weights.stored_rows(line, first);
+    stored.expect("`Int8Product::new` checked the strides")
 }
 
 pub(super) enum Int8Product {
@@ -77,16 +81,16 @@ pub(super) enum Int8Product {
 }
 
 impl Int8Product {
-    /// `None` unless the CPU and the operands suit.
+    /// Returns `None` if the CPU lacks the instructions, or the operands cannot use them.
     pub(super) fn new(cpu: &Cpu, product: &Product, fast: bool) -> Option<Self> {
         let Product { a, b } = product;
-        let suits = fast
+        let is_supported = fast
             && (b.dtype.kind() == Kind::Block || b.dtype == DType::I8)
             && a.dtype.is_float()
             && a.dtype != DType::F64
             && matches!(strides(&b.layout), [1, (0..)])
             && a.size_from_end(0) >= 32;
-        let sizes = suits.then(|| Sizes::of(product))?;
+        let sizes = is_supported.then(|| Sizes::of(product))?;
         let panels = || panels::Panels::new(cpu.isa, b.dtype, sizes).map(Self::Panels);
         let few_rows = few_rows::FewRows::new(cpu.isa, b.dtype, sizes).map(Self::FewRows);
         few_rows.or_else(panels)
@@ -106,8 +110,8 @@ impl Int8Product {
         epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let Product { a, b } = product;
-        let a = Stack::new(cx.source(a), &a.layout);
-        let weights = Stack::new(cx.source(b), &b.layout).transposed();
+        let a = MatrixStack::new(cx.source(a), &a.layout);
+        let weights = MatrixStack::new(cx.source(b), &b.layout).transposed();
         match self {
             Self::FewRows(driver) => driver.run(cx, &a, &weights, &epilogue),
             Self::Panels(driver) => driver.run(cx, &a, &weights, &epilogue.transposed()),
