@@ -11,6 +11,8 @@ mod kernels;
 mod operands;
 mod runtime;
 mod simd;
+#[cfg(test)]
+mod testing;
 
 use std::sync::Arc;
 

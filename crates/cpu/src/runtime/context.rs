@@ -165,8 +165,13 @@ impl<'a> Context<'a> {
             let left = self.scratch_left.fetch_sub(bytes, Relaxed);
             assert!(bytes <= left, "a kernel took more scratch than it declared");
         }
+        let mut buffer = self.cpu.pool.allocate(bytes)?;
+        if cfg!(test) {
+            // New memory is mostly zeros, which would hide a read before the first write.
+            buffer.bytes_mut().fill(0xFF);
+        }
         Ok(Scratch {
-            buffer: self.cpu.pool.allocate(bytes)?,
+            buffer,
             left: &self.scratch_left,
             element: PhantomData,
         })

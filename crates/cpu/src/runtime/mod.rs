@@ -5,3 +5,6 @@ pub(crate) mod context;
 mod tile_queue;
 pub(crate) mod tiling;
 pub(crate) mod workers;
+
+#[cfg(test)]
+mod tests;

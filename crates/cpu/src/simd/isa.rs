@@ -85,12 +85,11 @@ impl Isa {
         }
     }
 
-    /// Every instruction set that this CPU has.
+    /// Every instruction set that the tests run on.
     #[cfg(test)]
     pub(crate) fn available() -> Vec<Self> {
-        let mut all = Vec::from(InstructionSet::ALL.map(Self::detect));
-        all.dedup_by_key(|isa| isa.name());
-        all
+        let sets = crate::testing::instruction_sets().into_iter();
+        sets.map(Self::detect).collect()
     }
 }
 

@@ -271,7 +271,7 @@ mod tests {
         (0..=u32::MAX).step_by(16_411).map(f32::from_bits)
     }
 
-    fn assert_close(what: &str, got: f32, wanted: f64, bound: f64) {
+    fn assert_close(what: std::fmt::Arguments<'_>, got: f32, wanted: f64, bound: f64) {
         let rounded = wanted as f32;
         let same = got == rounded || (got.is_nan() && wanted.is_nan());
         let underflows = wanted.abs() < 1e-35 && got.abs() < 1e-35;
@@ -290,7 +290,7 @@ mod tests {
                 for isa in Isa::available() {
                     for x in samples().chain(special).filter(|&x| $domain(x)) {
                         let got = vectorized!(isa, |simd| super::$function(simd, x));
-                        assert_close(&format!("at {x:e}"), got, $reference(f64::from(x)), $bound);
+                        assert_close(format_args!("at {x:e}"), got, $reference(f64::from(x)), $bound);
                     }
                 }
             }
@@ -316,7 +316,7 @@ mod tests {
             for base in samples().filter(|&base| is_ordinary_power(base, exponent)) {
                 let wanted = libm::pow(base.into(), exponent.into());
                 assert_close(
-                    &format!("{base:e} ^ {exponent}"),
+                    format_args!("{base:e} ^ {exponent}"),
                     pow(base, exponent),
                     wanted,
                     6.1e-8,

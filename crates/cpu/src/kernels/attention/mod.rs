@@ -462,3 +462,6 @@ impl<T: Real> AttentionRun<'_, T> {
         });
     }
 }
+
+#[cfg(test)]
+mod tests;

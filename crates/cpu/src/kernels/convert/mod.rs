@@ -220,3 +220,6 @@ fn copy_transposed<T: Pod + Send>(
         Ok(())
     })
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,3 +2,6 @@
 
 pub(crate) mod gather;
 pub(crate) mod scatter;
+
+#[cfg(test)]
+mod tests;

@@ -181,3 +181,6 @@ fn compute<'r, T: Functions>(
     }
     out
 }
+
+#[cfg(test)]
+mod tests;

@@ -177,3 +177,6 @@ fn run_into<'a>(
         Driver::Bf16 { unaligned, .. } => general(unaligned, epilogue),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -101,19 +101,4 @@ fn box_muller<T: Real + Functions>(isa: Isa, values: &mut [f64], angles: &[f64])
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// These are the known-answer vectors that its authors publish with Random123.
-    #[test]
-    fn philox_gives_the_published_words() {
-        assert_eq!(
-            philox(0, [0; 4]),
-            [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]
-        );
-        assert_eq!(
-            philox(u64::MAX, [u32::MAX; 4]),
-            [0x408f_276d, 0x41c8_3b0e, 0xa20b_c7c6, 0x6d54_51fd]
-        );
-    }
-}
+mod tests;

@@ -340,3 +340,6 @@ impl<'a> Reduction<'a> {
         )
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -227,3 +227,6 @@ fn rescale<T: Real>(cx: &Context<'_>, values: &mut [T], eps: f64) -> Result<f64>
     let floor = if eps > 0.0 { min_normal } else { 0.0 };
     Ok((eps * factor * factor).max(floor))
 }
+
+#[cfg(test)]
+mod tests;

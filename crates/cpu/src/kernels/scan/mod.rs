@@ -90,3 +90,6 @@ fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) ->
         },
     )
 }
+
+#[cfg(test)]
+mod tests;

@@ -314,3 +314,6 @@ fn merge(cx: &Context<'_>, a: &[Entry], b: &[Entry], merged: &mut [Entry]) -> Re
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

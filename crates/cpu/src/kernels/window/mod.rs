@@ -3,3 +3,6 @@
 pub(crate) mod conv;
 pub(crate) mod pool;
 pub(crate) mod resample;
+
+#[cfg(test)]
+mod tests;
