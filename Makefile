@@ -15,6 +15,7 @@ IMAGE := .tools/image
 LLAMA := .tools/llama
 GPU_HOST := .tools/gpu-host
 VULKAN := .tools/vulkan
+VALGRIND := .tools/valgrind
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
@@ -37,8 +38,8 @@ test-floors: $(FLOORS)/installed
 	cargo build --locked
 	$(FLOORS)/bin/python -m pytest tests/python/client $(ARGS)
 
-verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN)) gpu-bundle
-	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN)) \
+verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN) $(VALGRIND)) gpu-bundle
+	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN) $(VALGRIND)) \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
 
 soak: dev-tools
@@ -110,6 +111,6 @@ $(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
 $(DEBIAN)/installed: requirements/debian.txt scripts/unpack-debian
 	scripts/install-tools debian
 
-FROM_CONDA := $(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(FLOORS) $(LANGUAGES) $(VULKAN)
+FROM_CONDA := $(PROGRAMS) $(CLUSTER) $(IMAGE) $(LLAMA) $(GPU_HOST) $(FLOORS) $(LANGUAGES) $(VULKAN) $(VALGRIND)
 $(FROM_CONDA:=/installed): .tools/%/installed: requirements/%.conda.txt
 	scripts/install-tools $*
