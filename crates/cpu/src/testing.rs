@@ -552,7 +552,7 @@ pub(crate) fn naive_sort(
     sorted
 }
 
-/// `tests/python/kernels/test_memcheck.py` runs this to show that valgrind would notice such a read.
+/// `tests/python/kernels/test_memcheck.py` runs this to show that valgrind reports such a read.
 #[test]
 #[ignore = "reads out of bounds on purpose"]
 fn a_read_just_past_an_input() {

@@ -290,7 +290,8 @@ mod tests {
                 for isa in Isa::available() {
                     for x in samples().chain(special).filter(|&x| $domain(x)) {
                         let got = vectorized!(isa, |simd| super::$function(simd, x));
-                        assert_close(format_args!("at {x:e}"), got, $reference(f64::from(x)), $bound);
+                        let wanted = $reference(f64::from(x));
+                        assert_close(format_args!("at {x:e}"), got, wanted, $bound);
                     }
                 }
             }

@@ -129,8 +129,9 @@ proptest! {
         let [a, b] = views.map(|view| case.input(DType::I32, &sizes, view));
         let divide = |(a, &b): (&f64, &f64)| if b == 0.0 { 0.0 } else { (a / b).floor() };
         let wanted = Vec::from_iter(a.values.iter().zip(&b.values).map(divide));
+        let quotient = Node::Binary(BinaryFn::FloorDivide, 0, 1);
         let map = Map {
-            expr: [Node::Input(0), Node::Input(1), Node::Binary(BinaryFn::FloorDivide, 0, 1)].into(),
+            expr: [Node::Input(0), Node::Input(1), quotient].into(),
             compute: Compute::I64,
             inputs: [a.operand, b.operand].into(),
             output: case.output(DType::I32, &sizes, View::Contiguous),

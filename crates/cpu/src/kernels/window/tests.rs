@@ -7,6 +7,13 @@ use tenside_core::tensor::DType;
 
 use crate::testing::*;
 
+const FILTERS: &[Filter] = &[
+    Filter::Nearest,
+    Filter::NearestExact,
+    Filter::Linear,
+    Filter::Cubic,
+];
+
 fn window() -> impl Strategy<Value = Window> {
     let parts = (1..4usize, 1..3usize, 1..3usize, 0..3usize, 0..3usize);
     parts.prop_map(|(size, stride, dilation, before, after)| Window {
@@ -24,7 +31,7 @@ fn output_len(window: Window, len: usize) -> usize {
         + 1
 }
 
-/// For each tap of the window at an output pixel: its index in the image, unless it is in the padding.
+/// The image index of each tap of the window at an output pixel, or `None` for one in the padding.
 fn taps(windows: [Window; 2], image: [usize; 2], pixel: usize) -> Vec<Option<usize>> {
     let width = output_len(windows[1], image[1]);
     let [ys, xs] = [(0, pixel / width), (1, pixel % width)].map(|(axis, nth): (usize, usize)| {
@@ -146,7 +153,11 @@ proptest! {
     #![proptest_config(config(20))]
 
     #[test]
-    fn a_convolution_matches_the_naive_one(seed: u64, spec in conv_spec(), dtype in select(FLOATS)) {
+    fn a_convolution_matches_the_naive_one(
+        seed: u64,
+        spec in conv_spec(),
+        dtype in select(FLOATS),
+    ) {
         spec.check(seed, dtype);
     }
 
@@ -185,7 +196,8 @@ proptest! {
             }
         }
         let output = case.output(dtype, &[3, height, width], View::Contiguous);
-        for outputs in case.run(Pool { kind: PoolKind::Max, input: input.operand, windows, output }) {
+        let pool = Pool { kind: PoolKind::Max, input: input.operand, windows, output };
+        for outputs in case.run(pool) {
             assert_same(&outputs[0], &wanted);
         }
     }
@@ -194,7 +206,7 @@ proptest! {
     fn resampling_keeps_a_constant_image_constant(
         from in [1..12usize, 1..12],
         to in [1..12usize, 1..12],
-        filter in select(&[Filter::Nearest, Filter::NearestExact, Filter::Linear, Filter::Cubic][..]),
+        filter in select(FILTERS),
         antialias: bool,
         view in input_view(),
     ) {
