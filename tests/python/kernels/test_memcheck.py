@@ -6,7 +6,6 @@ import re
 import subprocess
 
 import pytest
-
 from serving import ROOT
 
 pytestmark = pytest.mark.verify
@@ -18,9 +17,13 @@ MEMORY_ERROR = 99
 @pytest.fixture(scope="module")
 def rust_tests():
     """The path of the crate's test binary."""
-    words = ["cargo", "test", "--locked", "--package=tenside-cpu", "--lib", "--no-run"]
+    words = ["cargo", "test", "--locked", "--package=tenside-cpu", "--features=valgrind", "--lib"]
     built = subprocess.run(
-        [*words, "--message-format=json"], cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True
+        [*words, "--no-run", "--message-format=json"],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
     )
     messages = map(json.loads, built.stdout.splitlines())
     [binary] = [message["executable"] for message in messages if message.get("executable")]
