@@ -1,0 +1,186 @@
+//! Evaluates an elementwise expression a chunk at a time. Each node has a *register*, a buffer that
+//! holds its values for one chunk.
+
+mod functions;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tenside_core::error::Result;
+use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
+
+pub(super) use self::functions::Functions;
+use crate::Cpu;
+use crate::operands::flat::{Reader, Writer};
+use crate::runtime::context::Context;
+use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, piece, pieces};
+use crate::simd::isa::{Isa, vectorized};
+use crate::simd::number::with_number;
+
+pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
+    let count = map.output.count();
+    let registers = map
+        .compute
+        .dtype()
+        .bytes_for(map.expr.len() * count.min(CHUNK_LEN));
+    cpu.workers(count.div_ceil(TILE_LEN)) * registers
+}
+
+pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
+    with_number!(map.compute, |T| run_in::<T>(cx, map))
+}
+
+fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
+    let evaluator = Evaluator::new(cx, map, None);
+    let output = cx.writer(&map.output);
+    let count = map.output.count();
+    let width = count.min(CHUNK_LEN);
+    let start = || {
+        let mut registers = cx.scratch::<T>(map.expr.len() * width)?;
+        evaluator.fill_constants(&mut registers, width);
+        Ok(registers)
+    };
+    cx.tiles_with(count.div_ceil(TILE_LEN), start, |registers, tile| {
+        for chunk in pieces(piece(count, TILE_LEN, tile), width) {
+            // SAFETY: chunks do not overlap.
+            unsafe { evaluator.store(chunk, &[], registers, width, &output) };
+        }
+        Ok(())
+    })
+}
+
+pub(super) struct Evaluator<'a> {
+    isa: Isa,
+    expr: &'a [Node],
+    /// A reader for each input, or `None` for one whose values the caller supplies.
+    inputs: SmallVec<[Option<Reader<'a>>; 3]>,
+}
+
+impl<'a> Evaluator<'a> {
+    /// Inputs in the slot `supplied` are not read from memory. The caller passes their values with
+    /// each chunk, as an epilogue does with its sums.
+    pub(super) fn new(cx: &Context<'a>, map: &'a Map, supplied: Option<Slot>) -> Self {
+        let inputs = map.inputs.iter();
+        let inputs = inputs.map(|x| (Some(x.slot) != supplied).then(|| cx.reader(x)));
+        Self {
+            isa: cx.isa(),
+            expr: &map.expr,
+            inputs: inputs.collect(),
+        }
+    }
+
+    /// Fills the registers of constant nodes. `registers` has `width` elements for each node.
+    pub(super) fn fill_constants<T: Functions>(&self, registers: &mut [T], width: usize) {
+        for (node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
+            match *node {
+                Node::Constant(Scalar::Float(value)) => register.fill(T::from_f64(value)),
+                Node::Constant(Scalar::Int(value)) => register.fill(match i64::try_from(value) {
+                    Ok(value) => T::from_i64(value),
+                    Err(_) => T::from_u64(value as u64),
+                }),
+                _ => {}
+            }
+        }
+    }
+
+    /// Evaluates a chunk, and writes it to the output.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to that chunk of the output.
+    pub(super) unsafe fn store<T: Functions>(
+        &self,
+        chunk: Range<usize>,
+        supplied: &[T],
+        registers: &mut [T],
+        width: usize,
+        output: &Writer<'_>,
+    ) {
+        let is_computed = !matches!(self.expr.last(), Some(Node::Input(_) | Node::Constant(_)));
+        let first = chunk.start;
+        // SAFETY: as the caller promises.
+        unsafe {
+            if is_computed && output.is_direct::<T>(first, chunk.len()) {
+                self.evaluate_into(chunk, supplied, registers, width, Some(output));
+            } else {
+                output.store(first, self.evaluate(chunk, supplied, registers, width));
+            }
+        }
+    }
+
+    /// Evaluates a chunk, and leaves the results in a register.
+    pub(super) fn evaluate<'r, T: Functions>(
+        &'r self,
+        chunk: Range<usize>,
+        supplied: &'r [T],
+        registers: &'r mut [T],
+        width: usize,
+    ) -> &'r [T] {
+        // SAFETY: no output is given.
+        unsafe { self.evaluate_into(chunk, supplied, registers, width, None) }
+    }
+
+    /// Evaluates a chunk. If the output can lend that chunk, the last node writes straight into it.
+    ///
+    /// # Safety
+    ///
+    /// If an output is given, the caller has exclusive access to that chunk of it for as long as it
+    /// keeps the result.
+    unsafe fn evaluate_into<'r, T: Functions>(
+        &'r self,
+        chunk: Range<usize>,
+        supplied: &'r [T],
+        registers: &'r mut [T],
+        width: usize,
+        output: Option<&Writer<'r>>,
+    ) -> &'r [T] {
+        let mut values = SmallVec::<[&[T]; MAX_FUSED_NODES]>::new();
+        let last = self.expr.len() - 1;
+        for (&node, register) in self.expr.iter().zip(registers.chunks_mut(width)) {
+            let output = output.filter(|_| values.len() == last);
+            // SAFETY: the caller has exclusive access to the chunk. No earlier node borrows it,
+            // because a reader copies an input that shares the output's buffer.
+            let direct = output.and_then(|to| unsafe { to.direct(chunk.start, chunk.len()) });
+            let register = direct.unwrap_or(&mut register[..chunk.len()]);
+            values.push(match node {
+                Node::Input(nth) => {
+                    let input = self.inputs[nth].as_ref();
+                    input.map_or(supplied, |input| input.read(chunk.start, register))
+                }
+                _ => compute(self.isa, node, chunk.start, &values, register),
+            });
+        }
+        values[last]
+    }
+}
+
+fn compute<'r, T: Functions>(
+    isa: Isa,
+    node: Node,
+    first: usize,
+    values: &[&[T]],
+    out: &'r mut [T],
+) -> &'r [T] {
+    match node {
+        Node::Input(_) | Node::Constant(_) => {}
+        Node::Position => vectorized!(isa, |_| {
+            for (out, position) in out.iter_mut().zip(first..) {
+                *out = T::from_i64(position as i64);
+            }
+        }),
+        Node::Unary(function, x) => T::unary(isa, function, values[x], out),
+        Node::Binary(function, a, b) => T::binary(isa, function, values[a], values[b], out),
+        Node::Select(condition, a, b) => vectorized!(isa, |_| {
+            let choices = values[condition]
+                .iter()
+                .zip(values[a].iter().zip(values[b]));
+            for (out, (&condition, (&a, &b))) in out.iter_mut().zip(choices) {
+                *out = if condition != T::ZERO { a } else { b };
+            }
+        }),
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests;

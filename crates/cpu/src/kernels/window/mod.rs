@@ -1,0 +1,8 @@
+//! Kernels that slide a window over the last two axes.
+
+pub(crate) mod conv;
+pub(crate) mod pool;
+pub(crate) mod resample;
+
+#[cfg(test)]
+mod tests;

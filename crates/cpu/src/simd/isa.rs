@@ -1,0 +1,162 @@
+//! Chooses vector instructions at run time, and compiles a loop once for each choice.
+
+#[cfg(target_arch = "aarch64")]
+use pulp::aarch64::Neon;
+#[cfg(target_arch = "x86_64")]
+use pulp::x86::{V3, V4};
+
+/// An upper limit on the instructions that kernels use. The variants go from least to most capable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum InstructionSet {
+    Portable,
+    Neon,
+    Avx2,
+    Avx512,
+}
+
+impl InstructionSet {
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Neon => "neon",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+}
+
+/// Proof that this CPU has F16C, which converts between f16 and f32. pulp's tokens do not cover it.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct F16c(());
+
+/// Proof that this CPU has an instruction set.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    Portable,
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(V3, F16c),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(V4, F16c),
+}
+
+impl Isa {
+    /// The best instruction set that the CPU has, up to `cap`.
+    pub(crate) fn detect(cap: InstructionSet) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("f16c") {
+            if let Some(simd) = V4::try_new().filter(|_| cap >= InstructionSet::Avx512) {
+                return Self::Avx512(simd, F16c(()));
+            }
+            if let Some(simd) = V3::try_new().filter(|_| cap >= InstructionSet::Avx2) {
+                return Self::Avx2(simd, F16c(()));
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(simd) = Neon::try_new().filter(|_| cap >= InstructionSet::Neon) {
+            return Self::Neon(simd);
+        }
+        Self::Portable
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(..) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(..) => "avx512",
+        }
+    }
+
+    /// The AVX2 token, if this set includes AVX2. The CPU then has F16C too.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn avx2(self) -> Option<V3> {
+        match self {
+            Self::Portable => None,
+            Self::Avx2(simd, _) => Some(simd),
+            Self::Avx512(simd, _) => Some(*simd),
+        }
+    }
+
+    /// Every instruction set that the tests run on.
+    #[cfg(test)]
+    pub(crate) fn available() -> Vec<Self> {
+        let sets = crate::testing::instruction_sets().into_iter();
+        sets.map(Self::detect).collect()
+    }
+}
+
+/// A token that [`vectorized!`] passes to its body.
+pub(crate) trait Token: pulp::Simd {
+    /// The AVX2 token, if this one includes it.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn avx2_token(self) -> Option<V3> {
+        None
+    }
+}
+
+impl Token for pulp::Scalar {}
+
+#[cfg(target_arch = "aarch64")]
+impl Token for Neon {}
+
+#[cfg(target_arch = "x86_64")]
+impl Token for V3 {
+    #[inline(always)]
+    fn avx2_token(self) -> Option<V3> {
+        Some(self)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Token for V4 {
+    #[inline(always)]
+    fn avx2_token(self) -> Option<V3> {
+        Some(*self)
+    }
+}
+
+/// `vectorized!(isa, |simd| body)` compiles the body for each instruction set, with `simd` as its
+/// [`pulp::Simd`] token, and runs the one for `isa`. Only code that is inlined into the body gets
+/// the instructions, so what it calls in a loop must be `#[inline(always)]`.
+macro_rules! vectorized {
+    ($isa:expr, |$simd:pat_param| $body:expr) => {
+        match $isa {
+            $crate::simd::isa::Isa::Portable => {
+                let $simd = pulp::Scalar::new();
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::isa::Isa::Neon(token) => {
+                $crate::simd::isa::vectorized!(@with token, $simd, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::isa::Isa::Avx2(token, _) => {
+                $crate::simd::isa::vectorized!(@with token, $simd, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::isa::Isa::Avx512(token, _) => {
+                $crate::simd::isa::vectorized!(@with token, $simd, $body)
+            }
+        }
+    };
+    (@with $token:ident, $simd:pat_param, $body:expr) => {
+        $token.vectorize(
+            #[inline(always)]
+            || {
+                let $simd = $token;
+                $body
+            },
+        )
+    };
+}
+
+pub(crate) use vectorized;
