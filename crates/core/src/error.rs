@@ -131,7 +131,9 @@ impl Error {
     /// them again, so the error stays temporary only if other calls hold enough to cover what is
     /// missing.
     pub fn while_holding(mut self, bytes: u64) -> Self {
-        self.retry_margin = self.retry_margin.and_then(|retry_margin| retry_margin.checked_sub(bytes));
+        self.retry_margin = self
+            .retry_margin
+            .and_then(|retry_margin| retry_margin.checked_sub(bytes));
         if self.retry_margin.is_none() && self.reason == Reason::Overloaded {
             self.reason = Reason::MemoryLimit;
         }

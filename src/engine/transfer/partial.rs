@@ -57,7 +57,7 @@ impl PartialUpload {
         let reservation = call
             .scope
             .budget_for(&header.name)
-            .on(backend.budget())
+            .on_device(backend.budget())
             .reserve_pooled(size as u64)?;
         let gathered_len = match backend.device() {
             Device::Cpu => 0,

@@ -68,10 +68,13 @@ impl Shortage<'_> {
             ),
         };
         let retry_margin = self.temporary.checked_sub(self.missing(wanted));
-        Error { retry_margin, ..error }
-            .with_figure("wanted_bytes", wanted)
-            .with_figure("used_bytes", used)
-            .with_figure("allowed_bytes", limit)
+        Error {
+            retry_margin,
+            ..error
+        }
+        .with_figure("wanted_bytes", wanted)
+        .with_figure("used_bytes", used)
+        .with_figure("allowed_bytes", limit)
     }
 }
 

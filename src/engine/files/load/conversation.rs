@@ -73,7 +73,10 @@ impl Conversation {
     pub(super) fn start(call: &Call, header: LoadStreamHeader) -> Result<Self> {
         let request = header.load.clone().unwrap_or_default();
         let backend = call.backend(call.device(&request.device)?)?;
-        let budget = call.scope.budget_for(&request.prefix).on(backend.budget());
+        let budget = call
+            .scope
+            .budget_for(&request.prefix)
+            .on_device(backend.budget());
         let server = &call.engine.arena.budget;
         let strings = request.include.len() + request.if_version.len();
         let header_bytes = header.encoded_len() + strings * STRING_BYTES;

@@ -198,7 +198,10 @@ impl Call {
             .map(|each| reader.bytes_to_keep(each))
             .fold(0, u64::saturating_add);
         let name = chosen.first().map_or("", |each| &each.name);
-        let budget = self.scope.budget_for(name).on_device(reader.backend.budget());
+        let budget = self
+            .scope
+            .budget_for(name)
+            .on_device(reader.backend.budget());
         budget.reserve(size).map(drop)
     }
 

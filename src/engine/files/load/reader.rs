@@ -131,7 +131,9 @@ impl<O: Origin> Reader<O> {
     /// Reads a piece at a time, so that the host needs no memory for the whole tensor.
     fn read_to_gpu(&self, entry: &Entry, budget: &Arc<Budget>, cancel: &Cancel) -> Result<Storage> {
         let size = entry.size_bytes();
-        let reservation = budget.on_device(self.backend.budget()).reserve(size as u64)?;
+        let reservation = budget
+            .on_device(self.backend.budget())
+            .reserve(size as u64)?;
         let server = &self.call.engine.arena.budget;
         let _stage_room = server.reserve(size.min(PIECE_BYTES) as u64)?;
         let mut stage = vec![0; size.min(PIECE_BYTES)];
