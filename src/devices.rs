@@ -15,6 +15,7 @@ pub(crate) struct Devices {
     /// Set for good once a GPU has failed.
     pub(crate) lost: CancellationToken,
     /// For each GPU; by default a share of its memory.
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
     memory_limit: Option<u64>,
     gpus: RwLock<BTreeMap<Device, Arc<dyn Backend>>>,
     /// Opening takes up to seconds, during which the other GPUs stay within reach.

@@ -1,7 +1,8 @@
 //! Decides where work runs, and stops it when nobody waits for it any more.
 //!
 //! rayon does not preempt, so programs of like length share a lane with threads of its own, and the
-//! operating system shares the cores between lanes. Programs that use a GPU mostly wait, and have one too.
+//! operating system shares the cores between lanes. Programs that use a GPU mostly wait, so they have
+//! a lane of their own.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};

@@ -192,9 +192,9 @@ impl GraphBuilder {
                 },
                 input: self.operand(m.input)?,
             }),
-            Wire::Isnan(m) => self.test(m, Predicate::IsNan)?,
-            Wire::Isfinite(m) => self.test(m, Predicate::IsFinite)?,
-            Wire::LogicalNot(m) => self.test(m, Predicate::IsZero)?,
+            Wire::Isnan(m) => self.classify(m, Predicate::IsNan)?,
+            Wire::Isfinite(m) => self.classify(m, Predicate::IsFinite)?,
+            Wire::LogicalNot(m) => self.classify(m, Predicate::IsZero)?,
             Wire::Relu(m) => Op::from(ops::Relu {
                 input: self.operand(m.input)?,
             }),
@@ -475,9 +475,9 @@ impl GraphBuilder {
         Ok(ops::Unary { function, input }.into())
     }
 
-    fn test(&mut self, m: proto::Unary, predicate: Predicate) -> Result<Op> {
+    fn classify(&mut self, m: proto::Unary, predicate: Predicate) -> Result<Op> {
         let input = self.operand(m.input)?;
-        Ok(ops::Test { predicate, input }.into())
+        Ok(ops::Classify { predicate, input }.into())
     }
 
     fn arithmetic(&mut self, m: proto::Binary, function: BinaryFn) -> Result<Op> {

@@ -173,7 +173,7 @@ mod tests {
     use tenside_core::kernel::UnaryFn;
 
     use super::*;
-    use crate::testing::{Machine, sample};
+    use crate::testing::{TestCpu, sample};
     use crate::{Graph, Program};
 
     fn stored(owner: &Arc<Budget>) -> Arc<Program> {
@@ -186,9 +186,8 @@ mod tests {
         ))
     }
 
-    fn executable(machine: &Machine, program: &Arc<Program>, len: usize) -> Arc<Executable> {
-        machine
-            .plan(program, &[sample(&[len])])
+    fn executable(cpu: &TestCpu, program: &Arc<Program>, len: usize) -> Arc<Executable> {
+        cpu.plan(program, &[sample(&[len])])
             .unwrap()
             .plan
             .executable
@@ -196,11 +195,11 @@ mod tests {
 
     #[test]
     fn shapes_in_turn_are_each_planned_once() {
-        let machine = Machine::new();
-        let program = stored(machine.budget());
+        let cpu = TestCpu::new();
+        let program = stored(cpu.budget());
         let plan_all = || {
             (1..=16)
-                .map(|len| executable(&machine, &program, len))
+                .map(|len| executable(&cpu, &program, len))
                 .collect::<Vec<_>>()
         };
         let first = plan_all();
@@ -215,16 +214,16 @@ mod tests {
 
     #[test]
     fn the_first_plan_is_prepaid_and_the_others_are_charged_up_to_a_bound() {
-        let machine = Machine::new();
-        let owner = machine.budget();
+        let cpu = TestCpu::new();
+        let owner = cpu.budget();
         let program = stored(owner);
-        executable(&machine, &program, 1);
+        executable(&cpu, &program, 1);
         assert_eq!(owner.used(), 0);
-        executable(&machine, &program, 2);
+        executable(&cpu, &program, 2);
         let one_plan = owner.used();
         assert!(one_plan > 0);
         for len in 3..1000 {
-            executable(&machine, &program, len);
+            executable(&cpu, &program, len);
         }
         assert!(owner.used() <= MAX_PLANS as u64 * one_plan);
         drop(program);
@@ -233,15 +232,15 @@ mod tests {
 
     #[test]
     fn cached_plans_give_way_to_other_work_and_a_full_owner_still_plans() {
-        let machine = Machine::new();
-        let owner = machine.budget().child("session", [1 << 20, 0]);
+        let cpu = TestCpu::new();
+        let owner = cpu.budget().child("session", [1 << 20, 0]);
         let program = stored(&owner);
         for len in 1..10 {
-            executable(&machine, &program, len);
+            executable(&cpu, &program, len);
         }
         assert!(owner.used() > 0);
         let _everything = owner.reserve(1 << 20).unwrap();
-        let [once, again] = [(); 2].map(|()| executable(&machine, &program, 5));
+        let [once, again] = [(); 2].map(|()| executable(&cpu, &program, 5));
         assert!(!Arc::ptr_eq(&once, &again));
     }
 }

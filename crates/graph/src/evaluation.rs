@@ -391,23 +391,22 @@ mod tests {
 
     use super::*;
     use crate::Graph;
-    use crate::testing::{Machine, fetching_all, floats, sample};
+    use crate::testing::{TestCpu, fetching_all, floats, sample};
 
     #[test]
     fn a_cached_stage_follows_the_elements_of_each_run() {
-        let machine = Machine::new();
+        let cpu = TestCpu::new();
         let mut graph = Graph::default();
         let x = graph.parameter("x");
         let indices = graph.nonzero(x);
-        let program =
-            Program::with_plan_cache(graph.returning(&[indices]), machine.budget().clone());
+        let program = Program::with_plan_cache(graph.returning(&[indices]), cpu.budget().clone());
         let program = Arc::new(program);
         for (elements, want) in [
             ([0.0, 2.0, 0.0, f32::NAN], &[0, 1, 1, 1][..]),
             ([0.0, -0.0, 0.0, 0.0], &[]),
             ([3.0, 0.0, 1.0, 0.0], &[0, 0, 1, 0]),
         ] {
-            let got = machine
+            let got = cpu
                 .run(&program, &[floats(&[2, 2], elements)], Mode::Fast)
                 .unwrap();
             assert_eq!(got[0].shape, [want.len() / 2, 2]);
@@ -424,7 +423,7 @@ mod tests {
         let independent = graph.unary(UnaryFn::Exp, x);
         let program = Arc::new(Program::new(graph.returning(&[dependent, independent])));
         let dry_run = fetching_all(&program, &[sample(&[5])], Mode::Fast)
-            .dry_run(&Machine::new())
+            .dry_run(&TestCpu::new())
             .unwrap();
         let known = dry_run
             .wanted
@@ -436,15 +435,15 @@ mod tests {
 
     #[test]
     fn a_stored_program_computes_only_the_results_that_are_wanted() {
-        let machine = Machine::new();
+        let cpu = TestCpu::new();
         let mut graph = Graph::default();
         let x = graph.parameter("x");
         let results = [graph.unary(UnaryFn::Exp, x), graph.matmul(x, x)];
-        let program = Program::with_plan_cache(graph.returning(&results), machine.budget().clone());
+        let program = Program::with_plan_cache(graph.returning(&results), cpu.budget().clone());
         let mut evaluation =
             Evaluation::new(program.into(), [sample(&[4, 4])], Device::Cpu, Mode::Fast);
         evaluation.want_output("y0".into(), 0, Delivery::Keep(Payer::Caller));
-        let (_, planned) = evaluation.begin_stage().plan(&machine).unwrap();
+        let (_, planned) = evaluation.begin_stage().plan(&cpu).unwrap();
         assert_eq!(planned.plan.executable.kernels().count(), 1);
     }
 }

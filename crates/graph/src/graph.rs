@@ -132,7 +132,7 @@ impl Graph {
     /// Appends the nodes that `nonzero` starts with, and gives the op that ends it.
     pub fn begin_nonzero(&mut self, input: Value, provenance: &Provenance) -> Result<Op> {
         let predicate = Predicate::IsNonzero;
-        let mask = self.add_unnamed(ops::Test { predicate, input }, provenance)?;
+        let mask = self.add_unnamed(ops::Classify { predicate, input }, provenance)?;
         let count = self.count_true(mask, provenance)?;
         Ok(ops::TrueIndices { mask, count }.into())
     }

@@ -17,12 +17,12 @@ use crate::{
 
 /// The CPU, with the fusions that it accepts narrowed to a list.
 #[derive(Clone)]
-pub(crate) struct Machine {
+pub(crate) struct TestCpu {
     cpu: Arc<Cpu>,
     fusions: Option<Vec<Fusion>>,
 }
 
-impl Backend for Machine {
+impl Backend for TestCpu {
     fn device(&self) -> Device {
         Device::Cpu
     }
@@ -48,7 +48,7 @@ impl Backend for Machine {
     }
 }
 
-impl Backends for Machine {
+impl Backends for TestCpu {
     fn open(&self, _: Device) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(self.clone()))
     }
@@ -68,7 +68,7 @@ impl Fetched {
     }
 }
 
-impl Machine {
+impl TestCpu {
     pub(crate) fn new() -> Self {
         let pool = Pool::new(Budget::server(64 << 20));
         Self {

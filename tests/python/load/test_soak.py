@@ -1,4 +1,4 @@
-"""Under mixed load and misbehaving clients, every answer is right and memory stays bounded and comes back."""
+"""Among misbehaving clients, every answer is right, and memory stays bounded and comes back."""
 
 import contextlib
 import dataclasses

@@ -18,7 +18,8 @@ pub(super) const RULE: Rule = Rule {
     },
 };
 
-/// Storing the first map's result must not round it. It may turn a true value into 1.
+/// Storing the first map's result must not round it. Storing it as bool turns any non-zero value into
+/// 1, which [`nest`] reproduces.
 pub(super) fn may_nest(first: &Map, second: &Map) -> bool {
     let dtype = first.output.dtype;
     first.compute == second.compute

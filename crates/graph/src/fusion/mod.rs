@@ -7,7 +7,9 @@ mod epilogue_map;
 mod map_chain;
 mod matmul_top_k;
 
-use tenside_core::backend::Backends;
+use std::sync::Arc;
+
+use tenside_core::backend::{Backend, Backends};
 use tenside_core::kernel::{Fusion, Kernel, Operand, Slot};
 
 use crate::kernels::KernelGraph;
@@ -18,20 +20,22 @@ const MAX_KERNELS_PASSED: usize = 8;
 
 struct Rule {
     fusion: Fusion,
-    /// Whether it can join a producer to the only consumer of the producer's one output.
+    /// Whether it could join these two, of which the producer has one output. The caller checks
+    /// afterwards that one feeds the other.
     matches: fn(producer: &Kernel, consumer: &Kernel) -> bool,
     /// Joins a pair that it matches.
     apply: fn(producer: Kernel, consumer: Kernel) -> Kernel,
 }
 
-const RULES: [Rule; 4] = [
+const RULES: &[Rule] = &[
     map_chain::RULE,
     epilogue_map::MATMUL_RULE,
     epilogue_map::CONV_RULE,
     matmul_top_k::RULE,
 ];
 
-/// `results` are the slots that outlive the kernels. A fused kernel counts as its last part's step.
+/// `results` are the slots that outlive the kernels. Errors in a fused kernel name the step of its
+/// last part.
 pub(crate) fn fuse(
     graph: &mut KernelGraph,
     results: impl Iterator<Item = Slot>,
@@ -73,22 +77,20 @@ fn find_producer(
         if !passed.is_empty() && !matches!(producer, Kernel::Matmul(_) | Kernel::Conv(_)) {
             return None;
         }
-        let rules: &'static [Rule] = &RULES;
-        let rule = rules
-            .iter()
-            .find(|rule| (rule.matches)(producer, consumer))?;
-        let link = producer.outputs()[0].slot;
-        // A device that cannot be opened is reported when the plan is made.
-        let is_accepted = || {
-            let backend = backends.open(graph.device_of(link));
-            backend.is_ok_and(|backend| backend.accepts(rule.fusion))
-        };
-        let may_join = ends_here(link)
+        let intermediate = producer.outputs()[0].slot;
+        let rule = RULES.iter().find(|rule| {
+            // A device that cannot be opened is reported when the plan is made.
+            let accepts = |backend: Arc<dyn Backend>| backend.accepts(rule.fusion);
+            (rule.matches)(producer, consumer)
+                && backends
+                    .open(graph.device_of(intermediate))
+                    .is_ok_and(accepts)
+        })?;
+        let may_join = ends_here(intermediate)
             && feeds_whole(graph, producer, consumer)
             && passed
                 .iter()
-                .all(|(other, _)| are_independent(producer, other))
-            && is_accepted();
+                .all(|(other, _)| are_independent(producer, other));
         may_join.then_some((place, rule))
     })
 }
@@ -96,13 +98,17 @@ fn find_producer(
 /// Whether the consumer reads all of the producer's output in order, and overwrites nothing that the
 /// producer uses.
 fn feeds_whole(graph: &KernelGraph, producer: &Kernel, consumer: &Kernel) -> bool {
-    let link = producer.outputs()[0];
-    let is_whole = |view: &Operand| view.dtype == link.dtype && graph.is_whole_slot(view);
+    let intermediate = producer.outputs()[0];
+    let is_whole = |view: &Operand| view.dtype == intermediate.dtype && graph.is_whole_slot(view);
     let inputs = consumer.inputs();
-    let mut reads = inputs.iter().filter(|x| x.slot == link.slot).peekable();
+    let mut reads = inputs
+        .iter()
+        .filter(|x| x.slot == intermediate.slot)
+        .peekable();
     let producer_inputs = producer.inputs();
-    let is_used = |slot: Slot| slot == link.slot || producer_inputs.iter().any(|x| x.slot == slot);
-    is_whole(link)
+    let is_used =
+        |slot: Slot| slot == intermediate.slot || producer_inputs.iter().any(|x| x.slot == slot);
+    is_whole(intermediate)
         && reads.peek().is_some()
         && reads.all(|view| is_whole(view))
         && !consumer.outputs().iter().any(|output| is_used(output.slot))
@@ -120,21 +126,20 @@ fn are_independent(first: &Kernel, second: &Kernel) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use tenside_core::kernel::{BinaryFn, UnaryFn};
     use tenside_core::tensor::DType;
 
     use super::*;
-    use crate::testing::{Machine, sample};
+    use crate::testing::{TestCpu, sample};
     use crate::{Argument, Graph, Mode, Program, ops};
 
     /// The kernels that a graph runs as. Their results must have the bits that they have unfused.
-    fn kernels(machine: &Machine, graph: Graph, shapes: &[&[usize]]) -> Vec<String> {
+    fn kernels(cpu: &TestCpu, graph: Graph, shapes: &[&[usize]]) -> Vec<String> {
         let program = Arc::new(Program::new(graph));
         let arguments: Vec<Argument> = shapes.iter().map(|shape| sample(shape)).collect();
+        // A timed run is not fused.
         let [fused, apart] = [Mode::Fast, Mode::Timed { steps: 0 }]
-            .map(|mode| machine.run(&program, &arguments, mode).unwrap());
+            .map(|mode| cpu.run(&program, &arguments, mode).unwrap());
         assert_eq!(fused, apart);
         let describe = |kernel: &Kernel| {
             let text = format!("{kernel:?}");
@@ -149,7 +154,7 @@ mod tests {
             }
             name
         };
-        let plan = machine.plan(&program, &arguments).unwrap().plan;
+        let plan = cpu.plan(&program, &arguments).unwrap().plan;
         plan.executable.kernels().map(describe).collect()
     }
 
@@ -176,7 +181,7 @@ mod tests {
             (&[MatmulMap, MatmulTopK], &["Matmul+map+top_k"]),
         ] {
             assert_eq!(
-                kernels(&Machine::accepting(accepted), search(2), &SEARCH_SHAPES),
+                kernels(&TestCpu::accepting(accepted), search(2), &SEARCH_SHAPES),
                 want
             );
         }
@@ -185,7 +190,7 @@ mod tests {
     #[test]
     fn a_top_k_that_keeps_much_stays_apart() {
         assert_eq!(
-            kernels(&Machine::new(), search(50), &SEARCH_SHAPES),
+            kernels(&TestCpu::new(), search(50), &SEARCH_SHAPES),
             ["Matmul+map", "Sort"]
         );
     }
@@ -195,7 +200,7 @@ mod tests {
         let graph = search(2);
         let results = [graph.nodes[0].results[0], graph.outputs[0].value];
         assert_eq!(
-            kernels(&Machine::new(), graph.returning(&results), &SEARCH_SHAPES),
+            kernels(&TestCpu::new(), graph.returning(&results), &SEARCH_SHAPES),
             ["Matmul", "Map", "Sort"]
         );
     }
@@ -213,7 +218,7 @@ mod tests {
         let weighted = graph.binary(BinaryFn::Multiply, product, weights);
         let shapes: [&[usize]; 3] = [&[3, 8], &[8, 5], &[5]];
         assert_eq!(
-            kernels(&Machine::new(), graph.returning(&[weighted]), &shapes),
+            kernels(&TestCpu::new(), graph.returning(&[weighted]), &shapes),
             ["RowNorm", "Matmul+map"]
         );
     }
@@ -237,7 +242,7 @@ mod tests {
         let active = graph.step(ops::Relu { input });
         let shapes: [&[usize]; 3] = [&[2, 6, 9, 31], &[6, 3, 3, 3], &[6]];
         assert_eq!(
-            kernels(&Machine::new(), graph.returning(&[active]), &shapes),
+            kernels(&TestCpu::new(), graph.returning(&[active]), &shapes),
             ["Conv+map"]
         );
     }
@@ -255,7 +260,7 @@ mod tests {
         let grown = graph.unary(UnaryFn::Exp, half);
         let wave = graph.unary(UnaryFn::Sin, grown);
         assert_eq!(
-            kernels(&Machine::new(), graph.returning(&[wave]), &[&[7]]),
+            kernels(&TestCpu::new(), graph.returning(&[wave]), &[&[7]]),
             ["Convert", "Map", "Map"]
         );
     }

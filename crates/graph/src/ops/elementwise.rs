@@ -65,13 +65,13 @@ debug_fields!(Predicate);
 
 fields! {
     /// Whether each element passes a test.
-    pub struct Test {
+    pub struct Classify {
         pub predicate: Predicate,
         pub input: Value,
     }
 }
 
-impl Operation for Test {
+impl Operation for Classify {
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
         let x = cx.typed(self.input, Class::Plain)?;
         map_one(cx, x, DType::Bool, |f, x| match self.predicate {

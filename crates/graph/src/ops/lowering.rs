@@ -174,7 +174,9 @@ impl<'a> Lowering<'a> {
 /// The dtypes that an operand may have.
 #[derive(Clone, Copy)]
 pub(super) enum Class {
+    /// Bool, integers, and floats of 16 bits or more.
     Plain,
+    /// Those but bool.
     Number,
     Float,
     Integer,

@@ -1,7 +1,7 @@
 //! The ops. Each is a struct of operands and attributes, in its family's file, with the code that
 //! checks it and lowers it to kernels.
 
-// The trait lets each op name its own kind of results.
+// Each `lower` returns a concrete type in place of `impl Into<Results>`.
 #![allow(refining_impl_trait_internal)]
 
 mod attention;
@@ -101,7 +101,7 @@ ops! {
     Copy ToDtype ToDevice Join Pad Tile Triangle
     Take TakeAlongAxis Scatter SliceUpdate
     TrueIndices SortRuns UniqueOfRuns
-    Unary Test Relu Rectifier Arithmetic Compare Where Clip
+    Unary Classify Relu Rectifier Arithmetic Compare Where Clip
     Reduce CumulativeSum TopK Sort
     Matmul QuantizeRows
     Softmax LayerNorm RmsNorm BatchNorm Normalize

@@ -77,7 +77,7 @@ fields! {
         pub weight: Option<Value>,
         /// The first of the normalised axes.
         pub axis: i64,
-        /// `None` takes the machine epsilon of the compute type.
+        /// `None` takes the cpu epsilon of the compute type.
         pub eps: Option<f64>,
     }
 }

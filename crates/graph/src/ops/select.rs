@@ -212,7 +212,7 @@ fn run_lengths(kernels: &mut KernelGraph, firsts: &Operand, total: usize) -> Res
 #[cfg(test)]
 mod tests {
     use crate::Graph;
-    use crate::testing::{Machine, floats};
+    use crate::testing::{TestCpu, floats};
 
     #[test]
     fn unique_gives_values_first_indices_places_and_counts() {
@@ -221,7 +221,7 @@ mod tests {
         let unique = graph.begin_unique(x, 4, &graph.next_step()).unwrap();
         let results = graph.step_with_results(unique);
         let elements = floats(&[2, 3], [3.0, f32::NAN, -0.0, 3.0, 0.0, f32::NAN]);
-        let got = Machine::new()
+        let got = TestCpu::new()
             .run_once(graph.returning(&results), &[elements])
             .unwrap();
         assert_eq!(

@@ -149,7 +149,7 @@ impl Operation for CheckSignature {
 mod tests {
     use super::*;
     use crate::Graph;
-    use crate::testing::{Machine, sample};
+    use crate::testing::{TestCpu, sample};
 
     /// Takes `ids: f32[batch,?]` and `mask: [batch,2]`, and gives `batch`.
     fn run(ids: &[usize], mask: &[usize]) -> Result<Vec<i64>> {
@@ -169,7 +169,7 @@ mod tests {
             size_names: vec!["batch".into()],
         });
         let results =
-            Machine::new().run_once(graph.returning(&[batch]), &[sample(ids), sample(mask)])?;
+            TestCpu::new().run_once(graph.returning(&[batch]), &[sample(ids), sample(mask)])?;
         Ok(results[0].elements())
     }
 

@@ -125,12 +125,12 @@ mod tests {
     use super::*;
     use crate::ops::{ExpandDims, Take};
     use crate::passes::remove_dead_code;
-    use crate::testing::Machine;
+    use crate::testing::TestCpu;
 
     fn folded(mut graph: Graph) -> Graph {
-        let machine = Machine::new();
-        fold_constants(&mut graph, &machine, machine.budget());
-        assert_eq!(machine.budget().used(), 0);
+        let cpu = TestCpu::new();
+        fold_constants(&mut graph, &cpu, cpu.budget());
+        assert_eq!(cpu.budget().used(), 0);
         remove_dead_code(&mut graph);
         graph
     }
@@ -193,7 +193,7 @@ mod tests {
             axis: 0,
             dtype: None,
         });
-        let refusal = Machine::new().run_once(folded(graph.returning(&[picked])), &[]);
+        let refusal = TestCpu::new().run_once(folded(graph.returning(&[picked])), &[]);
         assert_eq!(
             refusal.unwrap_err().message,
             "step 2 (op): index 5 is out of range for an axis of 2"

@@ -18,7 +18,7 @@ pub use self::dead_code::remove_dead_code;
 pub use self::inlining::inline_calls;
 use crate::graph::Graph;
 
-/// Runs every pass that only saves work. `budget` pays for folding constants while that lasts.
+/// Runs every pass that only saves work. `budget` pays for the memory that folding uses.
 pub fn optimise(graph: &mut Graph, backends: &dyn Backends, budget: &Arc<Budget>) {
     remove_dead_code(graph);
     merge_common_subexpressions(graph);

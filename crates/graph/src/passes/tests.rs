@@ -11,7 +11,7 @@ use tenside_core::tensor::DType;
 
 use super::optimise;
 use crate::ops::{self, Elements};
-use crate::testing::{Fetched, Machine, fixed, sample};
+use crate::testing::{Fetched, TestCpu, fixed, sample};
 use crate::{Dim, Graph, Mode, Program, Value};
 
 /// Every value is an f32 matrix with this many rows and columns, so any op can take any of them.
@@ -188,7 +188,7 @@ fn bits(results: &[Fetched]) -> Vec<Vec<u32>> {
 
 #[test]
 fn random_programs_give_the_same_bits_with_passes_on_and_off() {
-    let machine = Machine::new();
+    let cpu = TestCpu::new();
     let side = SIDE as usize;
     let transposed = |nth: usize| ((nth % side * side + nth / side) as f32 * 0.77).cos();
     let arguments = [
@@ -207,22 +207,22 @@ fn random_programs_give_the_same_bits_with_passes_on_and_off() {
     let outcome = runner.run(&(choices, 0..8usize), |(choices, other_result)| {
         let mut graph = graph_of(&choices, other_result);
         let as_written = Arc::new(Program::new(graph.clone()));
-        let want = machine
+        let want = cpu
             .run(&as_written, &arguments, Mode::Timed { steps: 0 })
             .unwrap();
 
         let text = graph.to_string();
-        optimise(&mut graph, &machine, machine.budget());
+        optimise(&mut graph, &cpu, cpu.budget());
         rewritten.fetch_add(usize::from(graph.to_string() != text), Relaxed);
-        let optimised = Arc::new(Program::with_plan_cache(graph, machine.budget().clone()));
+        let optimised = Arc::new(Program::with_plan_cache(graph, cpu.budget().clone()));
         // The second run takes its plans from the cache.
         for _ in 0..2 {
-            let got = machine.run(&optimised, &arguments, Mode::Fast).unwrap();
+            let got = cpu.run(&optimised, &arguments, Mode::Fast).unwrap();
             prop_assert!(bits(&got) == bits(&want), "{text}");
         }
         Ok(())
     });
     outcome.unwrap();
     assert!(rewritten.into_inner() > CASES as usize / 2);
-    assert_eq!(machine.budget().used(), 0);
+    assert_eq!(cpu.budget().used(), 0);
 }

@@ -73,12 +73,12 @@ mod tests {
     use tenside_core::tensor::{DType, Shape};
 
     use super::*;
-    use crate::testing::Machine;
+    use crate::testing::TestCpu;
 
     const LEN: usize = 1000;
 
     /// A plan that converts a constant of `LEN` f32 through these dtypes, and keeps the last.
-    fn conversions(machine: &Machine, dtypes: &[DType], payer: Payer) -> Plan {
+    fn conversions(cpu: &TestCpu, dtypes: &[DType], payer: Payer) -> Plan {
         let mut kernels = KernelGraph::new(Device::Cpu);
         let mut value = kernels.constant(
             DType::F32,
@@ -88,7 +88,7 @@ mod tests {
         for &dtype in dtypes {
             value = kernels.copy_as(&value, dtype).unwrap();
         }
-        Plan::new(machine, kernels, [(value.slot, payer)]).unwrap()
+        Plan::new(cpu, kernels, [(value.slot, payer)]).unwrap()
     }
 
     fn scratch_of(plan: &Plan) -> u64 {
@@ -101,12 +101,12 @@ mod tests {
 
     #[test]
     fn a_buffer_is_freed_after_its_last_use_and_reused_in_place_where_it_fits() {
-        let machine = Machine::new();
+        let cpu = TestCpu::new();
         for (dtypes, bytes_per_element) in [
             (&[DType::I32, DType::F32, DType::U32][..], 4),
             (&[DType::F64, DType::U8, DType::I16], 12),
         ] {
-            let plan = conversions(&machine, dtypes, Payer::Caller);
+            let plan = conversions(&cpu, dtypes, Payer::Caller);
             let tensors = (bytes_per_element * LEN) as u64;
             assert!(
                 (tensors..=tensors + scratch_of(&plan)).contains(&plan.peak_bytes()),
@@ -117,16 +117,16 @@ mod tests {
 
     #[test]
     fn a_run_reserves_its_peak_and_leaves_its_result_with_whoever_pays() {
-        let machine = Machine::new();
-        let session = machine.budget().child("session", [1 << 20, 0]);
+        let cpu = TestCpu::new();
+        let session = cpu.budget().child("session", [1 << 20, 0]);
         for (payer, left_in_session) in [(Payer::Caller, 8 * LEN as u64), (Payer::Server, 0)] {
-            let plan = conversions(&machine, &[DType::F64], payer);
+            let plan = conversions(&cpu, &[DType::F64], payer);
             let peak = plan.peak_bytes();
             let reserved = plan.reserve(&session).unwrap();
-            assert_eq!(machine.budget().used(), peak);
+            assert_eq!(cpu.budget().used(), peak);
             let _results = reserved.execute(&[], &Cancel::default()).unwrap();
             assert_eq!(session.used(), left_in_session);
-            assert_eq!(machine.budget().used(), 8 * LEN as u64);
+            assert_eq!(cpu.budget().used(), 8 * LEN as u64);
         }
     }
 }
