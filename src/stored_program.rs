@@ -9,7 +9,7 @@ use prost::Message;
 use tenside_core::backend::Backends;
 use tenside_core::error::{Result, bail, ensure};
 use tenside_core::memory::Budget;
-use tenside_graph::{Graph, InputKind, Program, Retained, check_known_nodes, passes};
+use tenside_graph::{Allowance, Graph, InputKind, Program, Retained, check_known_nodes, passes};
 
 use crate::proto::{GetProgramResponse, RegisterProgramRequest, Step, TensorType};
 use crate::wire::{GraphBuilder, callees_of};
@@ -132,13 +132,13 @@ impl StoredProgram {
         owner: Arc<Budget>,
     ) -> Result<Self> {
         let mut graph = definition.graph()?;
-        check_known_nodes(&graph)?;
-        let callees = callees_of(&graph);
+        check_known_nodes(&graph, Allowance::new(owner.clone(), 0))?;
         let unoptimised_bytes = graph.size_bytes()
             + graph.operand_count() * 2 * size_of::<String>()
             + definition.step_count * size_of::<Step>()
             + definition.encoded_steps.len();
         passes::optimise(&mut graph, backends, &owner);
+        let callees = callees_of(&graph);
         Ok(Self {
             program: Arc::new(Program::with_plan_cache(graph, owner.clone())),
             callees,
@@ -180,11 +180,17 @@ impl StoredProgram {
             .get()
     }
 
-    /// Keeps the program with these versions of its callees inlined, if its owner has room.
-    pub(crate) fn keep_linked(&self, versions: Vec<u64>, program: Arc<Program>) {
+    /// Keeps the program with these versions of its callees inlined, if its owner has room. It keeps
+    /// `borrowed_bytes` of theirs alive.
+    pub(crate) fn keep_linked(
+        &self,
+        versions: Vec<u64>,
+        program: Arc<Program>,
+        borrowed_bytes: usize,
+    ) {
         let stale = self.linked.lock().take();
         drop(stale);
-        let bytes = program.size_bytes() + size_of_val(&*versions);
+        let bytes = program.size_bytes() + borrowed_bytes + size_of_val(&*versions);
         let retained = Retained::new(program, bytes, &self.owner);
         *self.linked.lock() = retained.map(|program| Linked { versions, program });
     }

@@ -9,34 +9,36 @@ use super::answer::STOCK_CLIENT_MAX_BYTES;
 use super::handles::{HANDLE_HEAD_BYTES, program_handle};
 use super::{Answer, Call};
 use crate::arena::{Conditions, MAX_GENERATED_NAME_BYTES, Role, Value, is_shared};
-use crate::proto;
 use crate::stored_program::{Definition, StoredProgram};
+use crate::{proto, wire};
 
-/// Roughly the nanoseconds that checking and optimising take for each step.
-const COST_PER_STEP: f64 = 3000.0;
-/// Roughly the memory that they take for each step, besides copies of its message.
-const WORKING_BYTES_PER_STEP: usize = 768;
+/// Checking and optimising a graph take about this many times as long as building it.
+const OPTIMISING_FACTOR: f64 = 6.0;
 
 impl Call {
     pub(crate) async fn register_program(
         &self,
         mut request: proto::RegisterProgramRequest,
     ) -> Result<proto::RegisterProgramResponse> {
-        let step_count = request.steps.len();
-        self.limits().check_steps(step_count)?;
+        self.limits().check_steps(request.steps.len())?;
         self.scope.check_bindable([&request.name])?;
         let name = std::mem::take(&mut request.name);
         let conditions = std::mem::take(&mut request.if_version);
-        let working_bytes = request.encoded_len() + step_count * WORKING_BYTES_PER_STEP;
-        let working = self.engine.transit.reserve_working(working_bytes)?;
+        let items =
+            wire::count_items(&request.steps) + request.parameters.len() + request.results.len();
+        let copy = self.engine.transit.reserve_working(request.encoded_len())?;
         let engine = self.engine.clone();
         let owner = self.scope.budget_for(&name);
+        let graph = owner.reserve((items * wire::BYTES_PER_ITEM) as u64)?;
         let store = move |_: &_| {
-            let _working = working;
+            let _memory = (copy, graph);
             StoredProgram::new(Definition::new(request), &engine.devices, owner)
         };
         let program = self
-            .compute(step_count as f64 * COST_PER_STEP, store)
+            .compute(
+                items as f64 * wire::COST_PER_ITEM * OPTIMISING_FACTOR,
+                store,
+            )
             .await?;
         let program = Arc::new(program);
         self.check_may_store(&name, &program)?;

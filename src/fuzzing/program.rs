@@ -10,7 +10,7 @@ use tenside_core::memory::{Budget, Pool};
 use tenside_core::tensor::Device;
 use tenside_cpu::{Cpu, InstructionSet};
 use tenside_graph::{
-    Argument, Delivery, Evaluation, Mode, Payer, Program, check_known_nodes, passes,
+    Allowance, Argument, Delivery, Evaluation, Mode, Payer, Program, check_known_nodes, passes,
 };
 
 use super::expect_no_bug;
@@ -42,13 +42,14 @@ pub fn run(bytes: &[u8]) {
 
 fn execute(request: RunRequest) -> Result<()> {
     let budget = DEVICES.cpu.budget();
+    let allowance = || Allowance::new(budget.clone(), 0);
     let mut builder = GraphBuilder::new(request.inputs.keys().cloned(), &request.parameter_types)?;
     builder.add_steps(request.steps)?;
     let graph = builder.finish(request.fetch.into_iter().chain(request.keep.into_keys()));
     let mut graph = passes::inline_calls(&graph, &mut |name| {
         Err(error!(NameNotFound, "{name:?} is not bound"))
     })?;
-    check_known_nodes(&graph)?;
+    check_known_nodes(&graph, allowance())?;
     // A timed run has no passes, so the flag chooses whether this one has.
     if !request.time_steps {
         passes::optimise(&mut graph, &*DEVICES, budget);
@@ -70,7 +71,7 @@ fn execute(request: RunRequest) -> Result<()> {
     }
     loop {
         let planned;
-        (evaluation, planned) = evaluation.begin_stage().plan(&*DEVICES)?;
+        (evaluation, planned) = evaluation.begin_stage().plan(&*DEVICES, allowance())?;
         let fetch = planned.views_to_fetch();
         let deadline = (planned.plan.cost() > SMALL_COST).then(|| Instant::now() + RUN_TIME);
         let results = planned

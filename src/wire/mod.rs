@@ -4,6 +4,7 @@ mod fields;
 mod literal;
 mod ops;
 mod signature;
+mod size;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use tenside_graph::ops::Op;
 use tenside_graph::{Graph, InputKind, Output, Value};
 
 pub(crate) use self::literal::literal;
+pub(crate) use self::size::{BYTES_PER_ITEM, COST_PER_ITEM, count_items};
 use crate::proto::{Step, TensorType};
 
 const MAX_LABEL_BYTES: usize = 1024;

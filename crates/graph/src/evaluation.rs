@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tenside_core::backend::Backends;
 use tenside_core::error::{Result, error};
 use tenside_core::kernel::{Operand, Scalar};
 use tenside_core::tensor::{DType, Device};
 
+use crate::allowance::Allowance;
 use crate::cache::{ArgumentType, CachedPlan, PlanKey};
 use crate::fusion::fuse;
 use crate::lower::{Argument, Lowerer};
@@ -16,12 +17,15 @@ use crate::plan::{Delivery, Payer, Plan, PlannedValue, Results};
 use crate::program::Program;
 use crate::value::Value;
 
+/// How much reusing results may add to a plan's peak memory.
+const MAX_BYTES_FOR_REUSE: u64 = 64 << 10;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     /// Kernels are fused, and a stored program's plans are cached.
     Fast,
-    /// Each of this many steps runs on its own, and is timed.
-    Timed { steps: usize },
+    /// Each step runs on its own, and is timed.
+    Timed,
 }
 
 /// A value that the caller wants from the run.
@@ -42,6 +46,7 @@ pub struct Evaluation {
     wanted: Vec<Wanted>,
     /// Wanted values that the graph has no part in.
     passed_through: Vec<(Value, Argument)>,
+    paid_by_server: HashSet<Value>,
     next_stage: usize,
     carried_bytes: u64,
 }
@@ -93,6 +98,7 @@ impl Evaluation {
             mode,
             wanted: Vec::new(),
             passed_through: Vec::new(),
+            paid_by_server: HashSet::default(),
             next_stage: 0,
             carried_bytes: 0,
         }
@@ -101,6 +107,9 @@ impl Evaluation {
     /// Asks for one of the graph's outputs.
     pub fn want_output(&mut self, name: String, index: usize, delivery: Delivery) {
         let value = self.program.graph().outputs[index].value;
+        if self.program.has_several_stages() && delivery == Delivery::Keep(Payer::Server) {
+            self.paid_by_server.insert(value);
+        }
         self.wanted.push(Wanted {
             name,
             delivery,
@@ -153,7 +162,7 @@ impl Evaluation {
             arguments.append(&mut self.passed_through);
             self.wanted_outputs()
         } else {
-            stage.outputs.clone()
+            self.carried_outputs(&stage.outputs)
         };
         let cached = match (&self.program.plans, self.mode) {
             (Some(plans), Mode::Fast) => {
@@ -175,6 +184,15 @@ impl Evaluation {
             outputs,
             cached,
         }
+    }
+
+    /// The server pays from the start for a value that it will pay for in the end.
+    fn carried_outputs(&self, outputs: &[(Value, Delivery)]) -> Vec<(Value, Delivery)> {
+        let carry = |&(value, delivery)| match self.paid_by_server.contains(&value) {
+            true => (value, Delivery::Keep(Payer::Server)),
+            false => (value, delivery),
+        };
+        outputs.iter().map(carry).collect()
     }
 
     fn wanted_outputs(&self) -> Vec<(Value, Delivery)> {
@@ -206,45 +224,71 @@ impl Evaluation {
     }
 
     /// Plans as much as can be planned before anything has run.
-    pub fn dry_run(mut self, backends: &dyn Backends) -> Result<DryRun> {
+    pub fn dry_run(mut self, backends: &dyn Backends, allowance: Allowance) -> Result<DryRun> {
         let graph = self.program.graph();
         let take = |value| Some((value, self.available.remove(&value)?));
         let inputs = graph.inputs.iter().map(|input| input.value);
         let mut arguments: Vec<_> = inputs.filter_map(take).collect();
         arguments.append(&mut self.passed_through);
-        let mut lowerer = Lowerer::new(graph, self.device, &arguments)?;
-        let mut numbers = Vec::new();
-        for node in &graph.nodes {
-            lowerer.lower_all([node].into_iter())?;
-            if matches!(node.op, Op::ReadNumber(_)) {
-                numbers.extend(lowerer.forget(node.results[0]));
+        let (plan, places) = self.best_plan(&arguments, allowance, |mut lowerer| {
+            let mut numbers = Vec::new();
+            for node in &graph.nodes {
+                lowerer.lower_all([node].into_iter())?;
+                if matches!(node.op, Op::ReadNumber(_)) {
+                    numbers.extend(lowerer.forget(node.results[0]));
+                }
             }
-        }
-        let mut outputs = Vec::new();
-        let mut places = Vec::new();
-        for wanted in &self.wanted {
-            check_bound(&lowerer, wanted)?;
-            let lowered = lowerer.get(wanted.value).cloned();
-            places.push(lowered.as_ref().map(|known| known.operand.clone()));
-            if let Some(lowered) = lowered {
-                outputs.push(deliver(
-                    &mut lowerer,
-                    lowered,
-                    wanted.delivery,
-                    &wanted.name,
-                )?);
+            let mut outputs = Vec::new();
+            let mut places = Vec::new();
+            for wanted in &self.wanted {
+                check_bound(&lowerer, wanted)?;
+                let lowered = lowerer.get(wanted.value).cloned();
+                places.push(lowered.as_ref().map(|known| known.operand.clone()));
+                if let Some(lowered) = lowered {
+                    outputs.push(deliver(
+                        &mut lowerer,
+                        lowered,
+                        wanted.delivery,
+                        &wanted.name,
+                    )?);
+                }
             }
-        }
-        for number in numbers {
-            let delivery = Delivery::Keep(Payer::Caller);
-            outputs.push(deliver(&mut lowerer, number, delivery, "")?);
-        }
-        let plan = self.compile(lowerer, &outputs, backends)?;
+            for number in numbers {
+                let delivery = Delivery::Keep(Payer::Caller);
+                outputs.push(deliver(&mut lowerer, number, delivery, "")?);
+            }
+            Ok((self.compile(lowerer, &outputs, backends)?, places))
+        })?;
         Ok(DryRun {
             plan,
             is_partial: self.program.has_several_stages(),
             wanted: self.wanted.into_iter().zip(places).collect(),
         })
+    }
+
+    /// Where nodes repeat, it plans both with their results reused and with them computed again.
+    /// Reuse is chosen unless it takes more memory.
+    fn best_plan<'g, T>(
+        &'g self,
+        arguments: &[(Value, Argument)],
+        allowance: Allowance,
+        plan: impl Fn(Lowerer<'g>) -> Result<(Plan, T)>,
+    ) -> Result<(Plan, T)> {
+        let graph = self.program.graph();
+        if graph.earlier_equals.is_empty() {
+            return plan(Lowerer::new(graph, self.device, arguments, allowance)?);
+        }
+        let mut reusing = Lowerer::new(graph, self.device, arguments, allowance.another())?;
+        reusing.reuses_results = true;
+        let as_written = plan(Lowerer::new(graph, self.device, arguments, allowance)?)?;
+        let max_peak = as_written
+            .0
+            .peak_bytes()
+            .saturating_add(MAX_BYTES_FOR_REUSE);
+        let with_reuse = plan(reusing).ok();
+        Ok(with_reuse
+            .filter(|(plan, _)| plan.peak_bytes() <= max_peak)
+            .unwrap_or(as_written))
     }
 
     fn compile(
@@ -266,9 +310,7 @@ impl Evaluation {
             fuse(&mut kernels, result_slots, backends);
         }
         let mut plan = Plan::new(backends, kernels, results)?;
-        if let Mode::Timed { steps } = self.mode {
-            plan.timed_steps = steps;
-        }
+        plan.is_timed = self.mode == Mode::Timed;
         Ok(plan)
     }
 }
@@ -321,7 +363,11 @@ impl Unplanned {
         }
     }
 
-    pub fn plan(self, backends: &dyn Backends) -> Result<(Evaluation, Planned)> {
+    pub fn plan(
+        self,
+        backends: &dyn Backends,
+        allowance: Allowance,
+    ) -> Result<(Evaluation, Planned)> {
         let origins = self.arguments.iter().filter_map(|(_, x)| x.origin());
         let planned = match &self.cached {
             Lookup::Hit(cached) => Planned {
@@ -331,11 +377,12 @@ impl Unplanned {
                         .clone()
                         .chain(cached.own_origins.iter().cloned())
                         .collect(),
-                    timed_steps: 0,
+                    is_timed: false,
+                    _allowance: Allowance::default(),
                 },
                 outputs: cached.outputs.clone(),
             },
-            _ => self.plan_afresh(backends)?,
+            _ => self.plan_afresh(backends, allowance)?,
         };
         if let (Lookup::Miss(key), Some(plans)) = (self.cached, &self.evaluation.program.plans) {
             plans.insert(CachedPlan {
@@ -348,28 +395,30 @@ impl Unplanned {
         Ok((self.evaluation, planned))
     }
 
-    fn plan_afresh(&self, backends: &dyn Backends) -> Result<Planned> {
+    fn plan_afresh(&self, backends: &dyn Backends, allowance: Allowance) -> Result<Planned> {
         let evaluation = &self.evaluation;
-        let graph = evaluation.program.graph();
         let stage = &evaluation.program.stages[evaluation.next_stage];
-        let mut lowerer = Lowerer::new(graph, evaluation.device, &self.arguments)?;
-        lowerer.lower_all(graph.nodes[stage.nodes.clone()].iter())?;
+        let nodes = &evaluation.program.graph().nodes[stage.nodes.clone()];
         let wanted = match evaluation.is_at_last_stage() {
             true => &evaluation.wanted[..],
             false => &[],
         };
-        wanted
-            .iter()
-            .try_for_each(|each| check_bound(&lowerer, each))?;
-        let plan_output = |(nth, &(value, delivery)): (usize, &(Value, Delivery))| {
-            let lowered = lowerer.get(value).expect("every node was lowered").clone();
-            let name = wanted.get(nth).map_or("", |each| &each.name);
-            deliver(&mut lowerer, lowered, delivery, name)
-        };
-        let outputs = self.outputs.iter().enumerate().map(plan_output);
-        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        let (plan, outputs) = evaluation.best_plan(&self.arguments, allowance, |mut lowerer| {
+            lowerer.lower_all(nodes.iter())?;
+            wanted
+                .iter()
+                .try_for_each(|each| check_bound(&lowerer, each))?;
+            let plan_output = |(nth, &(value, delivery)): (usize, &(Value, Delivery))| {
+                let lowered = lowerer.get(value).expect("every node was lowered").clone();
+                let name = wanted.get(nth).map_or("", |each| &each.name);
+                deliver(&mut lowerer, lowered, delivery, name)
+            };
+            let outputs = self.outputs.iter().enumerate().map(plan_output);
+            let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+            Ok((evaluation.compile(lowerer, &outputs, backends)?, outputs))
+        })?;
         Ok(Planned {
-            plan: evaluation.compile(lowerer, &outputs, backends)?,
+            plan,
             outputs: outputs.into(),
         })
     }
@@ -423,7 +472,7 @@ mod tests {
         let independent = graph.unary(UnaryFn::Exp, x);
         let program = Arc::new(Program::new(graph.returning(&[dependent, independent])));
         let dry_run = fetching_all(&program, &[sample(&[5])], Mode::Fast)
-            .dry_run(&TestCpu::new())
+            .dry_run(&TestCpu::new(), Allowance::default())
             .unwrap();
         let known = dry_run
             .wanted
@@ -443,7 +492,35 @@ mod tests {
         let mut evaluation =
             Evaluation::new(program.into(), [sample(&[4, 4])], Device::Cpu, Mode::Fast);
         evaluation.want_output("y0".into(), 0, Delivery::Keep(Payer::Caller));
-        let (_, planned) = evaluation.begin_stage().plan(&cpu).unwrap();
+        let (_, planned) = evaluation
+            .begin_stage()
+            .plan(&cpu, Allowance::default())
+            .unwrap();
         assert_eq!(planned.plan.executable.kernels().count(), 1);
+    }
+
+    /// How many kernels a stored program runs that takes the best of one product twice.
+    fn kernels_of_repeated_search(rows: usize) -> usize {
+        let cpu = TestCpu::new();
+        let mut graph = Graph::default();
+        let [query, table] = ["query", "table"].map(|name| graph.parameter(name));
+        let results = [1, 2].map(|k| {
+            let scores = graph.matmul(query, table);
+            graph.top_k(scores, k)[0]
+        });
+        let mut graph = graph.returning(&results);
+        crate::passes::optimise(&mut graph, &cpu, cpu.budget());
+        let program = Arc::new(Program::with_plan_cache(graph, cpu.budget().clone()));
+        let planned = cpu
+            .plan(&program, &[sample(&[rows, 2]), sample(&[2, 4000])])
+            .unwrap();
+        planned.plan.executable.kernels().count()
+    }
+
+    #[test]
+    fn a_repeated_result_is_reused_unless_that_takes_more_memory() {
+        // One product and two sorts, or two products that store no scores.
+        assert_eq!(kernels_of_repeated_search(1), 3);
+        assert_eq!(kernels_of_repeated_search(200), 2);
     }
 }

@@ -15,6 +15,8 @@ pub struct Graph {
     pub inputs: Vec<Input>,
     pub(crate) nodes: Vec<Node>,
     pub outputs: Vec<Output>,
+    /// For a value that repeats an earlier one, the first that it equals.
+    pub(crate) earlier_equals: foldhash::HashMap<Value, Value>,
     /// The names that errors use for the values, joined. A value may have none.
     names: String,
     /// Where each value's name ends.
@@ -200,6 +202,7 @@ impl Graph {
         size_of_val(&*self.inputs)
             + self.nodes.iter().map(of_node).sum::<usize>()
             + self.outputs.iter().map(of_output).sum::<usize>()
+            + self.earlier_equals.capacity() * 3 * size_of::<Value>()
             + self.names.len()
             + size_of_val(&*self.name_ends)
     }
@@ -216,10 +219,14 @@ impl fmt::Display for Graph {
             writeln!(f, "{value} = {kind} {:?}", self.name_of(value))?;
         }
         for Node { op, results, .. } in &self.nodes {
+            let equal = results
+                .first()
+                .and_then(|first| self.earlier_equals.get(first));
+            let note = equal.map_or(String::new(), |equal| format!("  # equals {equal}"));
             let results: Vec<_> = results.iter().map(Value::to_string).collect();
             match &results[..] {
                 [] => writeln!(f, "{op}")?,
-                _ => writeln!(f, "{} = {op}", results.join(", "))?,
+                _ => writeln!(f, "{} = {op}{note}", results.join(", "))?,
             }
         }
         let mut outputs = self.outputs.iter();

@@ -7,6 +7,12 @@ use tenside_core::error::{Result, error};
 use tenside_core::kernel::{Convert, Kernel, Operand, Provenance, Slot, Transfer};
 use tenside_core::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
+use crate::allowance::Allowance;
+
+/// Roughly what a kernel and a slot take, here and in a plan.
+const KERNEL_BYTES: usize = 640;
+const SLOT_BYTES: usize = 96;
+
 /// Where a slot's bytes come from.
 #[derive(Clone)]
 pub enum Origin {
@@ -39,6 +45,7 @@ pub struct KernelGraph {
     pub(crate) slot_devices: Vec<Device>,
     /// In the order in which they run.
     pub(crate) kernels: Vec<(Kernel, Provenance)>,
+    pub(crate) allowance: Allowance,
 }
 
 impl KernelGraph {
@@ -48,6 +55,17 @@ impl KernelGraph {
             device,
             ..Self::default()
         }
+    }
+
+    /// Pays for the kernels so far, and for this many more.
+    pub(crate) fn cover(&mut self, more_kernels: usize) -> Result<()> {
+        self.allowance
+            .cover(self.size_bytes() + more_kernels * KERNEL_BYTES)
+    }
+
+    /// Roughly the memory that it holds, and that its plan will.
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.kernels.len() * KERNEL_BYTES + self.slot_devices.len() * SLOT_BYTES
     }
 
     /// Drops the kernels that no result depends on. Those that check indices stay, since one that is

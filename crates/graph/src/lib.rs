@@ -27,11 +27,14 @@ pub mod ops;
 
 mod kernels;
 
+mod allowance;
+
 mod value;
 
 #[cfg(test)]
 mod testing;
 
+pub use self::allowance::Allowance;
 pub use self::cache::Retained;
 pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, Unplanned, Wanted};
 pub use self::graph::{Graph, Input, InputKind, Node, Output};

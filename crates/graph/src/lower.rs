@@ -7,6 +7,7 @@ use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::kernel::Scalar;
 use tenside_core::tensor::{Device, Shape, Tensor};
 
+use crate::allowance::Allowance;
 use crate::graph::{Graph, Node};
 use crate::kernels::{KernelGraph, Origin};
 use crate::ops::{Literal, Lowered, LoweredValues, Lowering, Op};
@@ -43,6 +44,8 @@ pub(crate) struct Lowerer<'g> {
     pub(crate) kernels: KernelGraph,
     values: LoweredValues,
     unbound: HashSet<Value>,
+    /// Whether a node that repeats an earlier one takes that one's results.
+    pub(crate) reuses_results: bool,
 }
 
 impl<'g> Lowerer<'g> {
@@ -52,8 +55,10 @@ impl<'g> Lowerer<'g> {
         graph: &'g Graph,
         device: Device,
         arguments: &[(Value, Argument)],
+        allowance: Allowance,
     ) -> Result<Self> {
         let mut kernels = KernelGraph::new(device);
+        kernels.allowance = allowance;
         let mut values = LoweredValues::with_capacity(arguments.len());
         let mut unbound = HashSet::default();
         for (value, argument) in arguments {
@@ -84,6 +89,7 @@ impl<'g> Lowerer<'g> {
             kernels,
             values,
             unbound,
+            reuses_results: false,
         })
     }
 
@@ -112,10 +118,20 @@ impl<'g> Lowerer<'g> {
     }
 
     fn lower(&mut self, node: &Node) -> Result<()> {
-        let operands = operands_of(&node.op);
-        let Some(device) = self.device_for(&operands)? else {
+        if self.reuses_results && self.reuse_earlier_results(node).is_some() {
             return Ok(());
+        }
+        let operands = operands_of(&node.op);
+        if !self.are_known(&operands)? {
+            return Ok(());
+        }
+        let device = match node.op {
+            // These read no element, and give sizes that must not draw a new tensor to a GPU.
+            Op::CheckSignature(_) | Op::ToSize(_) => self.kernels.device,
+            _ => self.device_for(&operands)?,
         };
+        // An op with many operands may make a kernel for each.
+        self.kernels.cover(operands.len())?;
         let first_kernel = self.kernels.kernels.len();
         let values = &mut self.values;
         let results = self.kernels.on(device, |kernels| {
@@ -140,27 +156,44 @@ impl<'g> Lowerer<'g> {
             result.operand.block_axis()?;
             self.values.insert(value, result);
         }
-        Ok(())
+        self.kernels.cover(0)
+    }
+
+    /// Gives `None` unless the node repeats one that has been lowered.
+    fn reuse_earlier_results(&mut self, node: &Node) -> Option<()> {
+        for value in &node.results {
+            let earlier = self.get(*self.graph.earlier_equals.get(value)?)?;
+            self.values.insert(*value, earlier.clone());
+        }
+        node.results.first().map(drop)
+    }
+
+    /// Whether all of the operands have been lowered. Refuses one that is not bound.
+    fn are_known(&self, operands: &[(&str, Value)]) -> Result<bool> {
+        let mut are_known = true;
+        for &(_, value) in operands
+            .iter()
+            .filter(|(_, value)| self.get(*value).is_none())
+        {
+            let name = self.graph.name_of(value);
+            ensure!(
+                !self.is_unbound(value),
+                NameNotFound,
+                "{name:?} is not bound"
+            );
+            are_known = false;
+        }
+        Ok(are_known)
     }
 
     /// An op runs where the tensors that it reads are. If it reads none, it runs where its `like`
-    /// is, or else where its sizes are. Gives `None` if an operand has not been lowered.
-    fn device_for(&self, operands: &[(&str, Value)]) -> Result<Option<Device>> {
+    /// is, or else where its sizes are.
+    fn device_for(&self, operands: &[(&str, Value)]) -> Result<Device> {
         let mut of_read = None;
         let mut of_like = None;
         let mut of_size = None;
-        let mut is_known = true;
         for &(field, value) in operands {
-            let Some(lowered) = self.get(value) else {
-                let name = self.graph.name_of(value);
-                ensure!(
-                    !self.is_unbound(value),
-                    NameNotFound,
-                    "{name:?} is not bound"
-                );
-                is_known = false;
-                continue;
-            };
+            let lowered = &self.values[&value];
             let device = self.kernels.device_of(lowered.operand.slot);
             if lowered.size.is_some() {
                 of_size.get_or_insert(device);
@@ -178,7 +211,7 @@ impl<'g> Lowerer<'g> {
             }
         }
         let device = of_read.map(|(_, device)| device).or(of_like).or(of_size);
-        Ok(is_known.then_some(device.unwrap_or(self.kernels.device)))
+        Ok(device.unwrap_or(self.kernels.device))
     }
 
     /// Puts the operands' dtypes and shapes before an error's message.
@@ -217,8 +250,8 @@ fn operands_of(op: &Op) -> SmallVec<[(&'static str, Value); 5]> {
 
 /// Refuses a graph with a node that would fail for any arguments. Only nodes that depend on nothing
 /// but constants, and parameters with exact types, can be checked.
-pub fn check_known_nodes(graph: &Graph) -> Result<()> {
-    let mut lowerer = Lowerer::new(graph, Device::Cpu, &[])?;
+pub fn check_known_nodes(graph: &Graph, allowance: Allowance) -> Result<()> {
+    let mut lowerer = Lowerer::new(graph, Device::Cpu, &[], allowance)?;
     for node in &graph.nodes {
         match &node.op {
             Op::CheckSignature(signature) => {

@@ -134,8 +134,9 @@ fn only_stage(graph: &Graph, operand_count: usize) -> Stage {
     }
 }
 
-/// Ends a stage before each `ToSize` whose tensor has not been read yet. A stage ends by reading
-/// every tensor so far that any `ToSize` needs. Gives the index of the node after each such stage.
+/// Ends a stage wherever a `ToSize` needs a tensor that has not been read yet. The stage reads every
+/// tensor so far that any `ToSize` needs, and ends with the last of them, so that the nodes since
+/// then can be fused with what follows. Gives the index of the node after each such stage.
 fn insert_reads(graph: &mut Graph) -> Vec<usize> {
     let mut is_size = vec![false; graph.value_count()];
     // For each tensor that must be read, the step that first needs it.
@@ -154,30 +155,37 @@ fn insert_reads(graph: &mut Graph) -> Vec<usize> {
     }
 
     let mut numbers: Vec<Option<Value>> = vec![None; graph.value_count()];
-    let mut defined: Vec<Value> = graph.inputs.iter().map(|input| input.value).collect();
+    let is_read = |value: &Value| readers[value.index()].is_some();
+    let inputs = graph.inputs.iter().map(|input| input.value);
+    let mut unread: Vec<Value> = inputs.filter(is_read).collect();
+    // The arguments are checked before anything runs.
+    let first_op = graph.nodes.first().map(|node| &node.op);
+    let mut earliest_end = usize::from(matches!(first_op, Some(Op::CheckSignature(_))));
     let mut stage_ends = Vec::new();
     for mut node in std::mem::take(&mut graph.nodes) {
         if let Op::ToSize(to_size) = &mut node.op
             && !is_size[to_size.input.index()]
         {
             if numbers[to_size.input.index()].is_none() {
-                for input in defined.drain(..) {
-                    let Some(provenance) = readers[input.index()].take() else {
-                        continue;
-                    };
+                let next_stage = graph.nodes.split_off(earliest_end);
+                for input in unread.drain(..) {
                     let number = graph.new_value("");
                     numbers[input.index()] = Some(number);
                     graph.nodes.push(Node {
                         op: ReadNumber { input }.into(),
                         results: smallvec![number],
-                        provenance,
+                        provenance: readers[input.index()].clone().unwrap_or_default(),
                     });
                 }
                 stage_ends.push(graph.nodes.len());
+                graph.nodes.extend(next_stage);
             }
             to_size.input = numbers[to_size.input.index()].expect("it has just been read");
         }
-        defined.extend(&node.results);
+        if node.results.iter().any(is_read) {
+            unread.extend(node.results.iter().copied().filter(is_read));
+            earliest_end = graph.nodes.len() + 1;
+        }
         graph.nodes.push(node);
     }
     stage_ends
@@ -268,7 +276,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stage_reads_every_number_that_exists_and_passes_on_only_what_is_needed() {
+    fn a_stage_ends_early_with_every_number_that_exists_and_passes_on_only_what_is_needed() {
         let mut graph = Graph::default();
         let [a, b] = ["a", "b"].map(|name| graph.parameter(name));
         let passing = graph.unary(UnaryFn::Exp, a);
@@ -280,10 +288,10 @@ mod tests {
         insta::assert_snapshot!(program.graph(), @r#"
     %0 = parameter "a"
     %1 = parameter "b"
-    %2 = Unary(function=Exp, input=%0)
-    %3 = Unary(function=Sin, input=%2)
     %8 = ReadNumber(input=%0)
     %9 = ReadNumber(input=%1)
+    %2 = Unary(function=Exp, input=%0)
+    %3 = Unary(function=Sin, input=%2)
     %4 = ToSize(input=%8, rounding=Floor)
     %5 = ToSize(input=%9, rounding=Floor)
     %6 = Arithmetic(function=Add, a=%3, b=%5)
@@ -294,6 +302,6 @@ mod tests {
     "#);
         let passed_on = |stage: &Stage| stage.outputs.iter().map(|(value, _)| value.0).collect();
         let passed_on: Vec<Vec<_>> = program.stages.iter().map(passed_on).collect();
-        assert_eq!(passed_on, [&[8, 9, 3][..], &[10, 4], &[]]);
+        assert_eq!(passed_on, [&[8, 9][..], &[10, 4], &[]]);
     }
 }

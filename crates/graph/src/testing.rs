@@ -11,8 +11,8 @@ use tenside_cpu::{Cpu, InstructionSet};
 
 use crate::ops::{self, Elements, Literal, Op, Term};
 use crate::{
-    Argument, Delivery, Dim, Evaluation, Form, Graph, InputKind, Mode, Output, Planned, Program,
-    Value,
+    Allowance, Argument, Delivery, Dim, Evaluation, Form, Graph, InputKind, Mode, Output, Planned,
+    Program, Value,
 };
 
 /// The CPU, with the fusions that it accepts narrowed to a list.
@@ -87,7 +87,7 @@ impl TestCpu {
     /// The plan of a program's first stage.
     pub(crate) fn plan(&self, program: &Arc<Program>, arguments: &[Argument]) -> Result<Planned> {
         let stage = fetching_all(program, arguments, Mode::Fast).begin_stage();
-        Ok(stage.plan(self)?.1)
+        Ok(stage.plan(self, Allowance::default())?.1)
     }
 
     pub(crate) fn run(
@@ -99,7 +99,7 @@ impl TestCpu {
         let mut evaluation = fetching_all(program, arguments, mode);
         loop {
             let planned;
-            (evaluation, planned) = evaluation.begin_stage().plan(self)?;
+            (evaluation, planned) = evaluation.begin_stage().plan(self, Allowance::default())?;
             let fetch = planned.views_to_fetch();
             let reserved = planned.plan.reserve(self.budget())?;
             let results = reserved.execute(&fetch, &Cancel::default())?;

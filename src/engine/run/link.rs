@@ -1,23 +1,23 @@
 //! Gives the program that a run really runs: with its calls inlined, or unoptimised for timing.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, error};
 use tenside_core::memory::Reservation;
+use tenside_graph::ops::Op;
 use tenside_graph::{Graph, Program, passes};
 
 use super::request::preparation_cost;
-use super::resolve::{Callees, Resolved};
+use super::resolve::{Callees, Resolved, stored_callees};
 use crate::arena::Value;
 use crate::engine::Call;
 
-/// Roughly the nanoseconds that copying and optimising take for each operand.
-const COST_PER_OPERAND: f64 = 1000.0;
-/// The least that inlining is taken to cost, which is enough to hand it to another thread.
-const MIN_INLINING_COST: f64 = 1e5;
-
-/// Pays for a graph that was made for one run.
-pub(super) type GraphMemory = Vec<Reservation>;
+/// Roughly the nanoseconds that copying and optimising take for each byte of a graph.
+const COST_PER_BYTE: f64 = 10.0;
+/// Roughly what they take of memory for each operand, besides the graph.
+const WORKING_BYTES_PER_OPERAND: usize = 64;
 
 fn versions_of(callees: &Callees) -> Vec<u64> {
     let bindings = callees.values().map(Option::as_ref);
@@ -26,104 +26,127 @@ fn versions_of(callees: &Callees) -> Vec<u64> {
         .collect()
 }
 
+/// How large a program is with a copy of each callee for each call.
+#[derive(Clone, Copy, Default)]
+struct InlinedSize {
+    /// In the callees.
+    called_steps: usize,
+    bytes: usize,
+}
+
+/// Measures a program without inlining it. What inlining will refuse counts as nothing.
+fn inlined_size<'a>(
+    program: &'a Program,
+    callees: &'a Callees,
+    depth: usize,
+    measured: &mut HashMap<&'a str, InlinedSize>,
+) -> InlinedSize {
+    let graph = program.graph();
+    let operands = program.operand_count() + graph.inputs.len() + graph.outputs.len();
+    let mut size = InlinedSize {
+        called_steps: 0,
+        bytes: graph.size_bytes() + operands * WORKING_BYTES_PER_OPERAND,
+    };
+    for node in graph.nodes() {
+        let Op::Call(call) = &node.op else { continue };
+        let binding = callees.get(&call.program).and_then(Option::as_ref);
+        let Some(Value::Program(callee)) = binding.map(|binding| &binding.value) else {
+            continue;
+        };
+        if !measured.contains_key(&*call.program) && depth < passes::MAX_CALL_DEPTH {
+            // A cycle finds this entry.
+            measured.insert(&call.program, InlinedSize::default());
+            let of_callee = inlined_size(&callee.program, callees, depth + 1, measured);
+            measured.insert(&call.program, of_callee);
+        }
+        let of_callee = measured.get(&*call.program).copied().unwrap_or_default();
+        let steps = of_callee
+            .called_steps
+            .saturating_add(callee.definition.step_count);
+        size.called_steps = size.called_steps.saturating_add(steps);
+        size.bytes = size.bytes.saturating_add(of_callee.bytes);
+    }
+    size
+}
+
 impl Call {
     /// Leaves `resolved` with a program that has no calls, and an argument for each of its inputs.
+    /// Also gives what pays for that program, if it was made for this run.
     pub(super) async fn link(
         &self,
         mut resolved: Resolved,
         is_timed: bool,
-    ) -> Result<(Resolved, GraphMemory)> {
-        let is_rebuilt = is_timed && resolved.stored.is_some();
-        if resolved.callees.is_empty() && !is_rebuilt {
-            return Ok((resolved, GraphMemory::new()));
+    ) -> Result<(Resolved, Option<Reservation>)> {
+        let stored = resolved.stored.as_ref().map(|(stored, _)| stored);
+        let to_rebuild = stored.filter(|_| is_timed);
+        if resolved.callees.is_empty() && to_rebuild.is_none() {
+            return Ok((resolved, None));
         }
-        let stored = resolved.stored.as_ref().filter(|_| !is_timed);
-        let cached = stored.and_then(|(stored, _)| stored.linked(&versions_of(&resolved.callees)));
+        let cached = stored
+            .filter(|_| !is_timed)
+            .and_then(|stored| stored.linked(&versions_of(&resolved.callees)));
         if let Some(program) = cached {
             resolved.replace_program(program);
-            return Ok((resolved, GraphMemory::new()));
+            return Ok((resolved, None));
         }
-        // How often each callee is copied is not known yet, so a program with calls is never
-        // linked on a thread that moves messages.
-        let cost = match resolved.callees.is_empty() {
-            true => preparation_cost(resolved.operand_count() as f64 * COST_PER_OPERAND),
-            false => MIN_INLINING_COST.max(resolved.operand_count() as f64 * COST_PER_OPERAND),
-        };
+        let size = inlined_size(&resolved.program, &resolved.callees, 0, &mut HashMap::new());
+        self.check_called_steps(size.called_steps)?;
+        let rebuilt_bytes = to_rebuild.map_or(0, |stored| stored.unoptimised_bytes);
+        let bytes = size.bytes.saturating_add(rebuilt_bytes);
+        let memory = self.scope.budget().reserve(bytes as u64)?;
         let call = self.clone();
-        let link = move |_: &_| {
-            let mut memory = GraphMemory::new();
-            let program = call.link_afresh(&resolved, is_timed, &mut memory)?;
+        let link = move |cancel: &Cancel| {
+            let program = call.link_afresh(&resolved, is_timed, cancel)?;
             resolved.replace_program(program);
-            Ok((resolved, memory))
+            Ok((resolved, Some(memory)))
         };
-        self.compute(cost, link).await
+        self.compute(preparation_cost(bytes as f64 * COST_PER_BYTE), link)
+            .await
     }
 
     fn link_afresh(
         &self,
         resolved: &Resolved,
         is_timed: bool,
-        memory: &mut GraphMemory,
+        cancel: &Cancel,
     ) -> Result<Arc<Program>> {
         let Resolved {
             program, callees, ..
         } = resolved;
-        let budget = self.scope.budget();
         let Some((stored, _)) = &resolved.stored else {
-            let graph = self.inline_calls(program.graph(), callees, memory)?;
+            let graph = inline_calls(program.graph(), callees, cancel)?;
             return Ok(Arc::new(Program::new(graph)));
         };
         if is_timed {
-            memory.push(budget.reserve(stored.unoptimised_bytes as u64)?);
             let mut graph = stored.definition.graph()?;
+            passes::remove_dead_code(&mut graph);
             if !callees.is_empty() {
-                graph = self.inline_calls(&graph, callees, memory)?;
+                graph = inline_calls(&graph, callees, cancel)?;
             }
             return Ok(Arc::new(Program::new(graph)));
         }
-        let mut graph = self.inline_calls(program.graph(), callees, memory)?;
-        passes::optimise(&mut graph, &self.engine.devices, &budget);
+        let mut graph = inline_calls(program.graph(), callees, cancel)?;
+        passes::optimise(&mut graph, &self.engine.devices, &self.scope.budget());
+        cancel.check()?;
         let linked = Arc::new(Program::with_plan_cache(graph, stored.owner.clone()));
-        stored.keep_linked(versions_of(callees), linked.clone());
+        // A callee's constants are slices of its encoded steps, and so keep all of those alive.
+        let borrowed_bytes =
+            stored_callees(callees).map(|callee| callee.definition.encoded_steps_len());
+        stored.keep_linked(versions_of(callees), linked.clone(), borrowed_bytes.sum());
         Ok(linked)
-    }
-
-    fn inline_calls(
-        &self,
-        graph: &Graph,
-        callees: &Callees,
-        memory: &mut GraphMemory,
-    ) -> Result<Graph> {
-        let budget = self.scope.budget();
-        memory.push(budget.reserve(graph.size_bytes() as u64)?);
-        let mut step_count = 0;
-        passes::inline_calls(graph, &mut |name| {
-            let binding = callees.get(name).and_then(Option::as_ref);
-            let binding = binding.ok_or_else(|| error!(NameNotFound, "{name:?} is not bound"))?;
-            let callee = binding.program(name)?;
-            step_count += callee.definition.step_count;
-            self.check_called_steps(step_count)?;
-            let graph = callee.program.graph();
-            memory.push(budget.reserve(graph.size_bytes() as u64)?);
-            Ok(graph)
-        })
     }
 }
 
-impl Resolved {
-    /// In the program and in one copy of each callee.
-    fn operand_count(&self) -> usize {
-        let of_callees = self
-            .callees
-            .values()
-            .flatten()
-            .map(|binding| match &binding.value {
-                Value::Program(callee) => callee.program.operand_count(),
-                Value::Tensor(_) => 0,
-            });
-        self.program.operand_count() + of_callees.sum::<usize>()
-    }
+fn inline_calls(graph: &Graph, callees: &Callees, cancel: &Cancel) -> Result<Graph> {
+    passes::inline_calls(graph, &mut |name| {
+        cancel.check()?;
+        let binding = callees.get(name).and_then(Option::as_ref);
+        let binding = binding.ok_or_else(|| error!(NameNotFound, "{name:?} is not bound"))?;
+        Ok(binding.program(name)?.program.graph())
+    })
+}
 
+impl Resolved {
     /// The new program has the old one's inputs, and then tensors that the callees name.
     fn replace_program(&mut self, program: Arc<Program>) {
         let graph = program.graph();

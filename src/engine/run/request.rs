@@ -17,8 +17,9 @@ use crate::wire::{self, GraphBuilder, callees_of};
 
 /// Roughly the memory that planning takes for each operand and result.
 pub(super) const BYTES_PER_OPERAND: usize = 256;
-/// Roughly the nanoseconds that it takes to add a step to a graph, and to check a number.
-const COST_PER_STEP: f64 = 500.0;
+/// A graph of up to this size is built before it is paid for.
+const MAX_UNRESERVED_BYTES: usize = 256 << 10;
+/// Roughly the nanoseconds that it takes to check a number.
 const COST_PER_NUMBER: f64 = 4.0;
 /// Preparing a run for up to this many nanoseconds is not handed to another thread, since running
 /// it will be.
@@ -141,8 +142,16 @@ impl Call {
         let device = self.device(&message.device)?;
         self.check_form(&message)?;
         let numbers = count_numbers(&message);
-        let cost = message.steps.len() as f64 * COST_PER_STEP + numbers as f64 * COST_PER_NUMBER;
-        let read = move |_: &_| Request::new(message, device, numbers);
+        let items = wire::count_items(&message.steps);
+        let graph_bytes =
+            Some(items * wire::BYTES_PER_ITEM).filter(|&bytes| bytes > MAX_UNRESERVED_BYTES);
+        let reserve = |bytes| self.scope.budget().reserve(bytes as u64);
+        let memory = graph_bytes.map(reserve).transpose()?;
+        let read = move |_: &_| {
+            let _memory = memory;
+            Request::new(message, device, numbers)
+        };
+        let cost = items as f64 * wire::COST_PER_ITEM + numbers as f64 * COST_PER_NUMBER;
         self.compute(preparation_cost(cost), read).await
     }
 

@@ -14,6 +14,16 @@ use crate::stored_program::StoredProgram;
 /// The programs that a run can reach through calls. A name that is not bound has `None`.
 pub(crate) type Callees = BTreeMap<Arc<str>, Option<Binding>>;
 
+pub(super) fn stored_callees(callees: &Callees) -> impl Iterator<Item = &StoredProgram> {
+    callees
+        .values()
+        .flatten()
+        .filter_map(|binding| match &binding.value {
+            Value::Program(callee) => Some(&**callee),
+            Value::Tensor(_) => None,
+        })
+}
+
 /// What a request's names referred to at one time.
 pub(super) struct Resolved {
     pub(super) program: Arc<Program>,
@@ -87,12 +97,8 @@ impl Reader<'_> {
 
     fn callee_tensors(&mut self, callees: &Callees) -> Result<HashMap<String, Argument>> {
         let mut tensors = HashMap::new();
-        for binding in callees.values().flatten() {
-            if let Value::Program(callee) = &binding.value {
-                for name in callee.resident_names() {
-                    tensors.insert(name.into(), self.resident(name)?);
-                }
-            }
+        for name in stored_callees(callees).flat_map(StoredProgram::resident_names) {
+            tensors.insert(name.into(), self.resident(name)?);
         }
         Ok(tensors)
     }
@@ -178,7 +184,10 @@ impl Call {
             }
             let binding = names.get(&name);
             if let Some(Value::Program(callee)) = binding.map(|binding| &binding.value) {
-                step_count += callee.definition.step_count;
+                // Each of its inputs is looked up while no other call can commit.
+                let graph = callee.program.graph();
+                let names = graph.inputs.len().max(graph.outputs.len());
+                step_count += callee.definition.step_count.max(names);
                 self.check_called_steps(step_count)?;
                 unvisited.extend_from_slice(&callee.callees);
             }

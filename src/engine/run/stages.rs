@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{ReplyRoom, Reservation};
-use tenside_graph::{Evaluation, Mode, Planned, Results};
+use tenside_graph::{Allowance, Evaluation, Mode, Planned};
 
-use super::link::GraphMemory;
 use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
 use super::resolve::{Resolved, Source};
@@ -21,12 +20,16 @@ const COST_PER_OPERAND: f64 = 500.0;
 /// Pays for a run's request, graph and plan. Work on another thread holds it until that ends.
 struct Bookkeeping {
     plan: Reservation,
-    graph: GraphMemory,
+    graph: Option<Reservation>,
 }
 
 impl Bookkeeping {
+    fn allowance(&self) -> Allowance {
+        Allowance::new(self.plan.budget().clone(), self.plan.bytes() as usize)
+    }
+
     fn bytes(&self) -> u64 {
-        self.plan.bytes() + self.graph.iter().map(Reservation::bytes).sum::<u64>()
+        self.plan.bytes() + self.graph.as_ref().map_or(0, Reservation::bytes)
     }
 }
 
@@ -58,16 +61,13 @@ impl Call {
         let updated = std::mem::take(&mut resolved.updated);
         let program_version = resolved.stored.as_ref().map_or(0, |&(_, version)| version);
         let step_count = resolved.step_count(request);
-        let evaluation = resolved.into_evaluation(request, step_count);
+        let evaluation = resolved.into_evaluation(request);
 
         let mut answer = if message.dry_run {
             self.allowed_fetch_bytes(message)?;
             let cost = preparation_cost(program.operand_count() as f64 * COST_PER_OPERAND);
             let engine = self.engine.clone();
-            let plan = move |_: &_| {
-                let _bookkeeping = bookkeeping;
-                evaluation.dry_run(&engine.devices)
-            };
+            let plan = move |_: &_| evaluation.dry_run(&engine.devices, bookkeeping.allowance());
             dry_run_response(message, self.compute(cost, plan).await?).into()
         } else {
             let (finished, room) = if program.has_several_stages() {
@@ -96,7 +96,12 @@ impl Call {
         bookkeeping: Arc<Bookkeeping>,
     ) -> Result<(Finished, Option<ReplyRoom>)> {
         let budget = self.scope.budget();
-        let mut step_times = Vec::new();
+        let timed_steps = if request.message.time_steps {
+            step_count
+        } else {
+            0
+        };
+        let mut step_times = vec![Duration::ZERO; timed_steps];
         loop {
             let planned;
             (evaluation, planned) = self.plan_stage(evaluation, bookkeeping.clone()).await?;
@@ -113,8 +118,10 @@ impl Call {
             let results = self
                 .execute(plan, &budget, fetch, bookkeeping.clone())
                 .await;
-            let mut results = results.map_err(|error| error.while_holding(held))?;
-            add_times(&mut step_times, &mut results);
+            let results = results.map_err(|error| error.while_holding(held))?;
+            for &(step, time) in &results.kernel_times {
+                step_times[step] += time;
+            }
             if is_last {
                 let finished = Finished {
                     wanted: evaluation.into_wanted(),
@@ -140,10 +147,7 @@ impl Call {
         let stage = evaluation.begin_stage();
         let cost = preparation_cost(stage.operands_to_lower() as f64 * COST_PER_OPERAND);
         let engine = self.engine.clone();
-        let plan = move |_: &_| {
-            let _bookkeeping = bookkeeping;
-            stage.plan(&engine.devices)
-        };
+        let plan = move |_: &_| stage.plan(&engine.devices, bookkeeping.allowance());
         self.compute(cost, plan).await
     }
 
@@ -159,14 +163,6 @@ impl Call {
     }
 }
 
-/// Adds a stage's time for each step to the totals.
-fn add_times(totals: &mut Vec<Duration>, results: &mut Results) {
-    totals.resize(results.step_times.len(), Duration::ZERO);
-    for (total, time) in totals.iter_mut().zip(results.step_times.drain(..)) {
-        *total += time;
-    }
-}
-
 impl Resolved {
     /// As the program was written.
     fn step_count(&self, request: &Request) -> usize {
@@ -178,9 +174,9 @@ impl Resolved {
         of_stored.or(of_request).unwrap_or(0)
     }
 
-    fn into_evaluation(self, request: &Request, steps: usize) -> Evaluation {
+    fn into_evaluation(self, request: &Request) -> Evaluation {
         let mode = match request.message.time_steps {
-            true => Mode::Timed { steps },
+            true => Mode::Timed,
             false => Mode::Fast,
         };
         let mut evaluation = Evaluation::new(self.program, self.arguments, request.device, mode);

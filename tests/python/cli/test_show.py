@@ -90,4 +90,4 @@ def test_a_program_shows_its_steps_as_text(tenside, s):
 def test_a_program_shows_its_types_and_its_optimised_graph(tenside, s):
     s.program(lambda x: ts.exp(x) + ts.exp(x), "shared/p", types={"x": "f32[rows, 4]"})
     assert "parameters  x: f32[rows, 4]" in tenside.text("show", "shared/p")
-    assert tenside.text("show", "shared/p", "--graph").count("function=Exp") == 1
+    assert tenside.text("show", "shared/p", "--graph").count("# equals") == 1

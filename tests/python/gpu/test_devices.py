@@ -83,6 +83,24 @@ def test_one_program_may_span_devices(on_stand_in):
     assert (first.tolist(), second.tolist()) == ([2, 4, 6], [-2, -4, -6])
 
 
+def test_typed_parameters_may_be_on_two_devices_and_their_sizes_draw_no_tensor(on_stand_in):
+    declared = {"shape": [{"name": "n"}]}
+    steps = [step("create", "y", dtype="f32", dynamic_shape=[{"name": "n"}], fill=1)]
+    with on_stand_in().session() as session:
+        session.upload("a", np.ones(3), device="cuda:0")
+        types = {"a": declared, "b": declared}
+        fields = dict(arguments={"a": "a"}, parameter_types=types, keep={"y": "y"})
+        assert session.run(steps, {"b": np.ones(3)}, **fields).tensors["y"].device == "cpu"
+
+
+def test_a_large_plan_for_a_gpu_is_charged_to_its_caller(on_stand_in):
+    steps = [step("concat", "y", inputs=["x"] * 20_000)]
+    with on_stand_in().session(memory_limit_bytes=32 * MIB) as session:
+        session.run(steps, {"x": np.ones(1)}, fetch=["y"], dry_run=True)
+        with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
+            session.run(steps, {"x": np.ones(1)}, fetch=["y"], dry_run=True, device="cuda:0")
+
+
 def test_operands_on_two_devices_are_refused(on_stand_in):
     with on_stand_in().session() as session:
         session.upload("a", np.ones(3))

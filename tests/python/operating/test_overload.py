@@ -52,7 +52,7 @@ def test_open_streams_count_as_calls_and_health_does_not(start):
     caller = start("--max-calls=2")
     streams = [OpenRunStream(caller).send() for _ in range(2)]
     assert all(stream.receive() for stream in streams)
-    with shed("many calls"):
+    with shed("limit on calls"):
         caller.call("List")
     check_health(caller)
     streams[0].finish()

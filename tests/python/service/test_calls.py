@@ -4,7 +4,7 @@ import concurrent.futures
 
 import numpy as np
 import pytest
-from service.observing import session_bytes
+from service.observing import MIB, session_bytes
 from wire import refused, step
 
 X = np.float32([1, 2])
@@ -90,6 +90,39 @@ def test_calls_that_double_at_each_level_are_refused_and_hold_nothing(session):
     with refused("LIMIT_EXCEEDED", naming="counting each call"):
         answer(session, "29")
     assert session_bytes(session) == held
+
+
+def test_a_size_gives_what_a_tensor_of_it_gives(session):
+    store(session, "inverse", step("pow", "y", a="x", b_int_value=-1))
+    [direct] = session.fetch([], {"x": np.int64(2)}, ["y"], program="inverse")
+    [called] = session.fetch([step("size_of", "x", input="x"), call("inverse")], {"x": X})
+    np.testing.assert_array_equal(called, direct, strict=True)
+
+
+def test_a_call_that_no_result_needs_is_not_made_even_in_a_timed_run(session):
+    store(session, "outer", call("absent", "unused"), step("negative", "y", input="x"))
+    assert answer(session, "outer") == [-1, -2]
+    assert len(session.run(inputs={"x": X}, program="outer", time_steps=True).step_times) == 2
+
+
+def test_what_a_caller_keeps_alive_of_a_released_callee_is_charged_and_gives_way(alone):
+    unused = step("create", "unused", dtype="u8", shape=[3 * MIB], data=bytes(3 * MIB))
+    with alone.session(memory_limit_bytes=16 * MIB) as session:
+        store(session, "inner", unused, step("create", "y", dtype="u8", data=b"\7"))
+        store(session, "outer", call("inner"))
+        assert answer(session, "outer") == 7
+        session.call("Release", names=["inner"])
+        assert session_bytes(session) > 3 * MIB
+        session.call("Create", name="large", dtype="DTYPE_U8", shape=[15 * MIB], fill=0)
+
+
+def test_copies_of_a_wide_callee_are_refused_before_they_are_made(alone):
+    with alone.session(memory_limit_bytes=64 * MIB) as session:
+        store(session, "wide", step("concat", "y", inputs=["x"] * 15_000))
+        store(session, "outer", *[call("wide", "x")] * 1800, results=["x"])
+        with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED") as caught:
+            session.run(inputs={"x": X}, program="outer")
+        assert int(caught.value.details().split()[0]) > 1024 * MIB
 
 
 def test_a_call_has_one_time_and_may_have_stages(session):

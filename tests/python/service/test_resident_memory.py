@@ -121,6 +121,20 @@ def test_a_stored_program_does_not_keep_its_request(limited):
     assert limited.call("GetProgram", name="shared/0").steps == steps
 
 
+@pytest.mark.parametrize("method", ["Run", "RegisterProgram"])
+@pytest.mark.parametrize("op", ["concat", "reshape"])
+def test_a_step_with_very_many_operands_is_charged_for_each(limited, method, op):
+    lists = {
+        "concat": dict(inputs=["x"] * 600_000),
+        "reshape": dict(input="x", dynamic_shape=[{"name": "x"}] * 600_000),
+    }
+    steps = [step("create", "x", dtype="i64", shape=[1], fill=1), step(op, "y", **lists[op])]
+    fields = {"Run": dict(fetch=["y"]), "RegisterProgram": dict(name="shared/p", results=["y"])}
+    with pytest.raises(grpc.RpcError) as caught:
+        limited.call(method, steps=steps, **fields[method])
+    assert reason_of(caught.value) in ("MEMORY_LIMIT", "LIMIT_EXCEEDED")
+
+
 def test_a_stored_programs_integers_count_as_they_are_held(limited):
     steps = [step("create", "y", dtype="i64", shape=[MIB], int_values=[1] * MIB)]
     with limited.session() as session:

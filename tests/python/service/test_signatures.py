@@ -78,6 +78,15 @@ def test_a_response_says_which_version_of_the_program_answered(session):
     assert session.run(steps, fetch=["y"]).program_version == 0
 
 
+def test_blocks_may_be_declared_along_either_axis(session):
+    fields = dict(parameters=["w"], parameter_types={"w": tensor_type("q8_0", 64, 5)})
+    steps = [step("to_dtype", "y", input="w", dtype="f32")]
+    session.call("RegisterProgram", name="p", steps=steps, results=["y"], **fields)
+    session.call("Create", name="w", dtype="DTYPE_Q8_0", shape=[5, 64], fill=0)
+    session.call("Transpose", name="w", input="w")
+    assert session.run(program="p", arguments={"w": "w"}).outputs["y"].shape == [64, 5]
+
+
 def ones(name, size):
     return step("create", name, dtype="f32", shape=[size], fill=1)
 
@@ -91,6 +100,18 @@ NEVER_RUNS = {
         {},
         "INVALID_ATTRIBUTE",
         "step must not be 0",
+    ),
+    "an axis twice": (
+        [step("transpose", "y", input="x", axes=[0, 0])],
+        {},
+        "INVALID_ATTRIBUTE",
+        "given twice",
+    ),
+    "two open sizes": (
+        [step("reshape", "y", input="x", shape=[-1, -1])],
+        {},
+        "INVALID_SHAPE",
+        "-1",
     ),
     "fixed and dynamic": (
         [step("reshape", "y", input="x", shape=[1], dynamic_shape=[{"value": 1}])],

@@ -59,6 +59,16 @@ def test_each_stage_reserves_its_memory_before_it_runs(alone):
         assert kept.shape == [3 * MIB]
 
 
+def test_a_k_that_comes_with_the_call_keeps_a_search_fused(alone):
+    steps = [
+        step("matmul", "all", a="q", b="table"),
+        step("top_k", ["y", "i"], input="all", dynamic_k="k"),
+    ]
+    inputs = {"q": np.ones((256, 2), np.float32), "table": np.ones((2, 50_000), np.float32)}
+    with alone.session(memory_limit_bytes=16 * MIB) as session:
+        assert session.fetch(steps, inputs | {"k": np.int64(3)})[0].shape == (256, 3)
+
+
 def test_a_reply_that_turns_out_too_large_is_refused_before_the_commit(session):
     steps = [step("nonzero", "y", input="x")]
     with refused("FETCH_TOO_LARGE"):
@@ -67,10 +77,9 @@ def test_a_reply_that_turns_out_too_large_is_refused_before_the_commit(session):
 
 
 def test_the_server_pays_for_an_earlier_stages_result_under_shared(alone):
-    steps = [step("exp", "early", input="large"), *PICK]
-    with alone.session() as session:
-        inputs = {"x": X, "large": np.zeros(MIB // 4, np.float32)}
-        session.run(steps, inputs, keep={"early": "shared/early"}, fetch=["y"])
+    steps = [step("create", "early", dtype="u8", shape=[2 * MIB], fill=1), *PICK]
+    with alone.session(memory_limit_bytes=MIB) as session:
+        session.run(steps, {"x": X}, keep={"early": "shared/early"}, fetch=["y"])
         assert session_bytes(session) == 0
     assert (alone.download("shared/early") == 1).all()
 

@@ -138,8 +138,8 @@ mod tests {
         let program = Arc::new(Program::new(graph));
         let arguments: Vec<Argument> = shapes.iter().map(|shape| sample(shape)).collect();
         // A timed run is not fused.
-        let [fused, apart] = [Mode::Fast, Mode::Timed { steps: 0 }]
-            .map(|mode| cpu.run(&program, &arguments, mode).unwrap());
+        let [fused, apart] =
+            [Mode::Fast, Mode::Timed].map(|mode| cpu.run(&program, &arguments, mode).unwrap());
         assert_eq!(fused, apart);
         let describe = |kernel: &Kernel| {
             let text = format!("{kernel:?}");

@@ -51,7 +51,7 @@ impl Field for AxisType {
 }
 
 impl TypedParameter {
-    /// The one dtype and shape that fit, if there is no choice.
+    /// The one dtype and shape that fit, if there is no choice. Blocks may lie along any axis.
     pub(crate) fn exact_type(&self) -> Option<(DType, Shape)> {
         let len = |axis: &AxisType| match *axis {
             AxisType::Fixed(len) => Some(len),
@@ -63,7 +63,10 @@ impl TypedParameter {
             .iter()
             .map(len)
             .collect::<Option<_>>()?;
-        Some((self.dtype?, Shape::new(lens).ok()?))
+        Some((
+            self.dtype.filter(|dtype| dtype.block_len() == 1)?,
+            Shape::new(lens).ok()?,
+        ))
     }
 }
 

@@ -21,6 +21,11 @@ fields! {
 }
 
 impl Operation for Transpose {
+    fn check(&self) -> Result<()> {
+        // The input must have as many axes as are listed.
+        axes_of(&self.axes, self.axes.len()).map(drop)
+    }
+
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
         let x = cx.input(self.input);
         let rank = x.rank();
@@ -285,7 +290,13 @@ impl Operation for Reshape {
     fn check(&self) -> Result<()> {
         match self.like {
             Some(_) => check_shape(&self.shape, self.like),
-            None => Shape::check_rank(self.shape.len()),
+            None => {
+                let mut given = self.shape.clone();
+                if let Some(open) = given.iter_mut().find(|dim| fixed(**dim) == Some(-1)) {
+                    *open = Dim::Fixed(1);
+                }
+                check_shape(&given, None)
+            }
         }
     }
 

@@ -1,34 +1,32 @@
-//! Where several nodes apply one op to the same operands, keeps the first for all of them.
+//! Finds the nodes that apply the same op to equal operands as an earlier node does.
+//!
+//! They stay in the graph. Reusing a result makes it live longer and can keep it from being fused,
+//! so only a plan, which knows the sizes, can tell whether that pays.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use crate::graph::Graph;
 use crate::ops::{Copy, Create, Op};
-use crate::value::Value;
 
-pub fn merge_common_subexpressions(graph: &mut Graph) {
-    let mut replacements: Vec<_> = (0..graph.value_count() as u32).map(Value).collect();
+pub fn find_common_subexpressions(graph: &mut Graph) {
+    let equals = &mut graph.earlier_equals;
     let mut results_by_text = HashMap::new();
-    graph.nodes.retain_mut(|node| {
-        (node.op).replace_operands(|value| replacements[value.index()]);
-        if !may_merge(&node.op) {
-            return true;
-        }
-        match results_by_text.entry(node.op.to_string()) {
-            Entry::Vacant(first) => {
-                first.insert(node.results.clone());
-                true
-            }
+    for node in graph.nodes.iter().filter(|node| may_merge(&node.op)) {
+        let mut op = node.op.clone();
+        op.replace_operands(|value| equals.get(&value).copied().unwrap_or(value));
+        match results_by_text.entry(op.to_string()) {
+            Entry::Vacant(first) => drop(first.insert(&node.results)),
             Entry::Occupied(first) => {
-                for (own, &earlier) in node.results.iter().zip(first.get()) {
-                    replacements[own.index()] = earlier;
-                }
-                false
+                equals.extend(
+                    node.results
+                        .iter()
+                        .copied()
+                        .zip(first.get().iter().copied()),
+                );
             }
         }
-    });
-    graph.replace_outputs(&replacements);
+    }
 }
 
 fn may_merge(op: &Op) -> bool {
@@ -56,7 +54,7 @@ mod tests {
     use crate::testing::fixed;
 
     #[test]
-    fn equal_chains_become_one() {
+    fn equal_chains_are_found() {
         let mut graph = Graph::default();
         let x = graph.parameter("x");
         let [first, second] = [(); 2].map(|()| {
@@ -65,14 +63,16 @@ mod tests {
         });
         let product = graph.binary(BinaryFn::Multiply, first, second);
         let mut graph = graph.returning(&[product, second]);
-        merge_common_subexpressions(&mut graph);
+        find_common_subexpressions(&mut graph);
         insta::assert_snapshot!(graph, @r#"
     %0 = parameter "x"
     %1 = Unary(function=Exp, input=%0)
     %2 = Arithmetic(function=Add, a=%1, b=1.0)
-    %5 = Arithmetic(function=Multiply, a=%2, b=%2)
+    %3 = Unary(function=Exp, input=%0)  # equals %1
+    %4 = Arithmetic(function=Add, a=%3, b=1.0)  # equals %2
+    %5 = Arithmetic(function=Multiply, a=%2, b=%4)
     result "y0" = %5
-    result "y1" = %2
+    result "y1" = %4
     "#);
     }
 
@@ -98,7 +98,7 @@ mod tests {
                 unless_contiguous: false,
             });
         }
-        merge_common_subexpressions(&mut graph);
-        assert_eq!(graph.nodes.len(), 12);
+        find_common_subexpressions(&mut graph);
+        assert!(graph.earlier_equals.is_empty());
     }
 }

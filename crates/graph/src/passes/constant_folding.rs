@@ -11,6 +11,7 @@ use tenside_core::backend::{Backends, Cancel};
 use tenside_core::memory::Budget;
 use tenside_core::tensor::{Device, Tensor};
 
+use crate::allowance::Allowance;
 use crate::graph::{Graph, Node};
 use crate::lower::{Argument, Lowerer};
 use crate::ops::{Create, Elements, Op};
@@ -19,6 +20,8 @@ use crate::value::{Dim, Value};
 
 /// A constant is copied on each run, and that of a larger tensor costs as much as computing it.
 const MAX_NODE_BYTES: u64 = 64 << 10;
+/// Planning a node with more operands would take longer than the result is worth.
+const MAX_OPERANDS: usize = 64;
 /// What folding may add to one graph.
 const MAX_TOTAL_BYTES: u64 = 1 << 20;
 /// The estimated nanoseconds that folding may take for one graph.
@@ -56,6 +59,7 @@ impl Folder<'_> {
     /// saves work and changes no layout.
     fn fold(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Node>> {
         let is_foldable = !matches!(node.op, Op::ToDevice(_) | Op::Call(_))
+            && node.op.heap_bytes() as u64 <= MAX_NODE_BYTES
             && !node.op.gives_sizes(|_| false)
             && (node.op).all_operands(|value| self.constants.contains_key(&value));
         if !is_foldable {
@@ -65,7 +69,11 @@ impl Folder<'_> {
         node.op.for_each_operand(|_, value| {
             arguments.push((value, Argument::Tensor(self.constants[&value].clone())));
         });
-        let mut lowerer = Lowerer::new(graph, Device::Cpu, &arguments).ok()?;
+        if arguments.len() > MAX_OPERANDS {
+            return None;
+        }
+        let mut lowerer =
+            Lowerer::new(graph, Device::Cpu, &arguments, Allowance::default()).ok()?;
         lowerer.lower_all([node].into_iter()).ok()?;
         let results = node.results.iter();
         let results: Vec<_> = results

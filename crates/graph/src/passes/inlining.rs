@@ -1,6 +1,6 @@
 //! Replaces each call with the nodes of the program that it calls.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use smallvec::smallvec;
@@ -8,11 +8,11 @@ use tenside_core::error::{Result, bail, ensure, error};
 use tenside_core::kernel::{CallSite, Provenance};
 
 use crate::graph::{Graph, InputKind, Node, Output};
-use crate::ops::{Call, Op};
+use crate::ops::{Call, Copy, Op};
 use crate::value::Value;
 
 /// How deep calls may be nested.
-const MAX_CALL_DEPTH: usize = 32;
+pub const MAX_CALL_DEPTH: usize = 32;
 
 /// Gives a graph with no calls. It has the inputs of `graph`, and then the resident tensors that
 /// only its callees name. `find_callee` is asked for each copy that is made, and may refuse it.
@@ -24,6 +24,7 @@ pub fn inline_calls<'a>(
         find_callee,
         flat: Graph::default(),
         residents: HashMap::new(),
+        sizes: HashSet::new(),
         stack: Vec::new(),
     };
     let mut values = vec![Value(0); graph.value_count()];
@@ -46,6 +47,8 @@ struct Inliner<'a, 'c> {
     flat: Graph,
     /// The flat graph's resident inputs, by name.
     residents: HashMap<&'a str, Value>,
+    /// The flat graph's values that are sizes.
+    sizes: HashSet<Value>,
     /// The programs whose nodes are being copied, outermost first.
     stack: Vec<&'a str>,
 }
@@ -82,6 +85,9 @@ impl<'a> Inliner<'a, '_> {
                         provenance,
                     };
                     let results = copy.results.clone();
+                    if copy.op.gives_sizes(|value| self.sizes.contains(&value)) {
+                        self.sizes.extend(&results);
+                    }
                     self.flat.nodes.push(copy);
                     results
                 }
@@ -102,7 +108,7 @@ impl<'a> Inliner<'a, '_> {
     ) -> Result<Vec<Value>> {
         let mut prepare = || {
             let callee = self.admit(&call.program)?;
-            let values = self.bind_inputs(callee, call, callers_values)?;
+            let values = self.bind_inputs(callee, call, callers_values, &caller)?;
             Ok((callee, values, taken_results(callee, call)?))
         };
         let (callee, mut values, results) = prepare().map_err(|error| caller.locate(error))?;
@@ -135,10 +141,26 @@ impl<'a> Inliner<'a, '_> {
         callee: &'a Graph,
         call: &Call,
         callers_values: &[Value],
+        caller: &Provenance,
     ) -> Result<Vec<Value>> {
         let mut arguments: HashMap<&str, Value> = (call.arguments.iter())
             .map(|argument| (&*argument.parameter, callers_values[argument.value.index()]))
             .collect();
+        // Arithmetic on a size follows other rules, so the callee gets a tensor, as it would in a
+        // run of its own.
+        for argument in &call.arguments {
+            let input = callers_values[argument.value.index()];
+            if self.sizes.contains(&input) {
+                let as_tensor = Copy {
+                    input,
+                    unless_contiguous: true,
+                };
+                arguments.insert(
+                    &argument.parameter,
+                    self.flat.add_unnamed(as_tensor, caller)?,
+                );
+            }
+        }
         let program = &call.program;
         let mut values = vec![Value(0); callee.value_count()];
         for input in &callee.inputs {

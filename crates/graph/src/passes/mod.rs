@@ -12,16 +12,16 @@ use std::sync::Arc;
 use tenside_core::backend::Backends;
 use tenside_core::memory::Budget;
 
-pub use self::common_subexpressions::merge_common_subexpressions;
+pub use self::common_subexpressions::find_common_subexpressions;
 pub use self::constant_folding::fold_constants;
 pub use self::dead_code::remove_dead_code;
-pub use self::inlining::inline_calls;
+pub use self::inlining::{MAX_CALL_DEPTH, inline_calls};
 use crate::graph::Graph;
 
 /// Runs every pass that only saves work. `budget` pays for the memory that folding uses.
 pub fn optimise(graph: &mut Graph, backends: &dyn Backends, budget: &Arc<Budget>) {
     remove_dead_code(graph);
-    merge_common_subexpressions(graph);
     fold_constants(graph, backends, budget);
     remove_dead_code(graph);
+    find_common_subexpressions(graph);
 }

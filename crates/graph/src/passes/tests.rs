@@ -207,9 +207,7 @@ fn random_programs_give_the_same_bits_with_passes_on_and_off() {
     let outcome = runner.run(&(choices, 0..8usize), |(choices, other_result)| {
         let mut graph = graph_of(&choices, other_result);
         let as_written = Arc::new(Program::new(graph.clone()));
-        let want = cpu
-            .run(&as_written, &arguments, Mode::Timed { steps: 0 })
-            .unwrap();
+        let want = cpu.run(&as_written, &arguments, Mode::Timed).unwrap();
 
         let text = graph.to_string();
         optimise(&mut graph, &cpu, cpu.budget());

@@ -10,6 +10,7 @@ use tenside_core::tensor::{Device, Dims};
 
 use super::delivery::Payer;
 use super::ledger::{Held, Ledger, SlotUse};
+use crate::allowance::Allowance;
 use crate::kernels::{KernelGraph, Origin};
 
 /// What it takes to start a kernel, in nanoseconds.
@@ -42,7 +43,13 @@ impl Executable {
         graph: KernelGraph,
         origins: &[Origin],
         results: impl IntoIterator<Item = (Slot, Payer)>,
+        allowance: &mut Allowance,
     ) -> Result<Self> {
+        let mut size_bytes = graph.size_bytes();
+        let mut pay_for = |compiled: &Compiled| {
+            size_bytes += compiled.heap_bytes;
+            allowance.cover(size_bytes)
+        };
         let unused = |&device| SlotUse {
             device,
             last_kernel: None,
@@ -80,7 +87,8 @@ impl Executable {
                 executable.cost += bytes.len() as f64 * CONSTANT_BYTE_COST;
             }
             if executable.find_device(slot.device).is_none() {
-                let device = executable.compile_for(backends.open(slot.device)?, origins)?;
+                let device =
+                    executable.compile_for(backends.open(slot.device)?, origins, &mut pay_for)?;
                 executable.devices.push(device);
             }
         }
@@ -88,7 +96,12 @@ impl Executable {
     }
 
     /// Compiles one device's kernels, and follows its memory through the run.
-    fn compile_for(&mut self, backend: Arc<dyn Backend>, origins: &[Origin]) -> Result<DeviceUse> {
+    fn compile_for(
+        &mut self,
+        backend: Arc<dyn Backend>,
+        origins: &[Origin],
+        pay_for: &mut impl FnMut(&Compiled) -> Result<()>,
+    ) -> Result<DeviceUse> {
         let device = backend.device();
         let slots = &self.slots;
         let mut ledger = Ledger::new(origins, slots, device);
@@ -101,6 +114,7 @@ impl Executable {
             if slots[outputs[0].slot.0].device == device && !is_transfer {
                 let compiled = backend.compile(&each.kernel);
                 each.compiled = compiled.map_err(|error| each.provenance.locate(error))?;
+                pay_for(&each.compiled)?;
                 scratch_bytes = each.compiled.scratch_bytes;
                 self.donors[index] = ledger.donor(&each.kernel, index);
                 if let Some(donor) = self.donors[index] {

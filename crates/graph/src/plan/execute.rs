@@ -38,7 +38,8 @@ pub struct Results {
     storage: Vec<Option<Arc<Storage>>>,
     /// In the order in which they were asked for.
     pub fetched: Vec<Bytes>,
-    pub step_times: Vec<Duration>,
+    /// For a timed run, the index of each kernel's step, and how long the kernel took.
+    pub kernel_times: Vec<(usize, Duration)>,
 }
 
 impl Results {
@@ -159,13 +160,12 @@ impl Execution<'_> {
         Ok(())
     }
 
-    /// Runs every kernel. Gives the time of each step, if there are steps to time.
-    fn run_kernels(&mut self, timed_steps: usize, cancel: &Cancel) -> Result<Vec<Duration>> {
-        let mut step_times = vec![Duration::ZERO; timed_steps];
+    /// Runs every kernel. If it is timed, it gives the step and the time of each.
+    fn run_kernels(&mut self, is_timed: bool, cancel: &Cancel) -> Result<Vec<(usize, Duration)>> {
+        let mut kernel_times = Vec::new();
         for (index, kernel) in self.executable.kernels.iter().enumerate() {
             cancel.check()?;
-            let step = kernel.provenance.outermost_step();
-            let Some(time) = step.and_then(|step| step_times.get_mut(step)) else {
+            let Some(step) = kernel.provenance.outermost_step().filter(|_| is_timed) else {
                 self.run_kernel(index, cancel)?;
                 continue;
             };
@@ -174,9 +174,9 @@ impl Execution<'_> {
             for queue in &mut self.queues {
                 queue.finish(&mut [])?;
             }
-            *time += start.elapsed();
+            kernel_times.push((step, start.elapsed()));
         }
-        Ok(step_times)
+        Ok(kernel_times)
     }
 }
 
@@ -231,7 +231,7 @@ impl Reserved {
             buffers: origins.iter().map(|_| None).collect(),
         };
         let mut results = Results {
-            step_times: execution.run_kernels(self.plan.timed_steps, cancel)?,
+            kernel_times: execution.run_kernels(self.plan.is_timed, cancel)?,
             storage: vec![None; origins.len()],
             fetched: vec![Bytes::new(); fetch.len()],
         };

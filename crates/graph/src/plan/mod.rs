@@ -15,6 +15,7 @@ use tenside_core::tensor::Device;
 pub use self::delivery::{Delivery, Form, Payer, PlannedValue, check_rows};
 pub(crate) use self::executable::Executable;
 pub use self::execute::{Reserved, Results};
+use crate::allowance::Allowance;
 use crate::kernels::{KernelGraph, Origin};
 
 /// An executable with the tensors and constants of one run.
@@ -22,8 +23,9 @@ pub struct Plan {
     pub(crate) executable: Arc<Executable>,
     /// Indexed by [`Slot`].
     pub(crate) origins: Vec<Origin>,
-    /// How many steps there are, if their times are wanted.
-    pub(crate) timed_steps: usize,
+    pub(crate) is_timed: bool,
+    /// Pays for an executable that was made for this run.
+    pub(crate) _allowance: Allowance,
 }
 
 impl Plan {
@@ -34,11 +36,13 @@ impl Plan {
         results: impl IntoIterator<Item = (Slot, Payer)>,
     ) -> Result<Self> {
         let origins = std::mem::take(&mut graph.slots);
-        let executable = Executable::compile(backends, graph, &origins, results)?;
+        let mut allowance = std::mem::take(&mut graph.allowance);
+        let executable = Executable::compile(backends, graph, &origins, results, &mut allowance)?;
         Ok(Self {
             executable: Arc::new(executable),
             origins,
-            timed_steps: 0,
+            is_timed: false,
+            _allowance: allowance,
         })
     }
 
