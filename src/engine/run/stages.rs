@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tenside_core::error::{Result, ensure};
-use tenside_core::memory::{ReplyRoom, Reservation};
+use tenside_core::memory::{HeapUse, ReplyRoom, Reservation};
 use tenside_graph::{Allowance, Evaluation, Mode, Planned};
 
 use super::reply::{Finished, dry_run_response};
@@ -21,6 +21,7 @@ const COST_PER_OPERAND: f64 = 500.0;
 struct Bookkeeping {
     plan: Reservation,
     graph: Option<Reservation>,
+    _on_heap: HeapUse,
 }
 
 impl Bookkeeping {
@@ -56,6 +57,7 @@ impl Call {
         let plan_bytes = request.size_bytes() + other_operands * BYTES_PER_OPERAND;
         let bookkeeping = Arc::new(Bookkeeping {
             plan: self.scope.budget().reserve(plan_bytes as u64)?,
+            _on_heap: HeapUse::new(plan_bytes as u64),
             graph: graph_memory,
         });
         let updated = std::mem::take(&mut resolved.updated);

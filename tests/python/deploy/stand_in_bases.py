@@ -48,8 +48,8 @@ class Buildah:
 
 
 def debian_with_rust(tree):
-    """Like the Rust image: Debian 12, a C compiler, and this machine's Rust and trusted roots."""
-    packages = "--include=gcc,libc6-dev"
+    """Like the Rust image: Debian 12, a C compiler, make, and this machine's Rust and roots."""
+    packages = "--include=gcc,libc6-dev,make"
     output("debootstrap", "--variant=minbase", packages, "bookworm", tree, timeout=1800)
     shutil.rmtree(tree / "var/cache/apt")
     rust = pathlib.Path(output("rustc", "--print=sysroot", cwd=ROOT).strip())

@@ -20,10 +20,10 @@ def run(script, server):
 
 
 def test_the_api_pages_tour(alone):
-    [(_, script)] = blocks("docs/api.md", "sh")
+    script = "\n".join(text for _, text in blocks("docs/api.md", "sh"))
     lines = subprocess.check_output(["jq", "-c"], input=run(script, alone.server), text=True)
     answers = [json.loads(line) for line in lines.splitlines()]
-    product, *created, header, values, closed = answers
+    product, *created, header, values, closed, stored = answers
     handles = {answer["tensor"]["name"]: answer["tensor"] for answer in created}
 
     assert product["outputs"]["y"]["values"] == [5, 11, 11, 25]
@@ -32,6 +32,7 @@ def test_the_api_pages_tour(alone):
     assert header["header"]["tensor"]["dtype"] == "DTYPE_F16"
     assert values == {"values": [5, 5, 7, 7, 9, 9]}
     assert closed == {}
+    assert stored["program"]["parameterTypes"]["x"]["shape"] == [{"name": "rows"}, {"value": "4"}]
     assert alone.call("GetServerInfo").session_count == 0
 
 
