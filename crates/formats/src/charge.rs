@@ -75,7 +75,7 @@ impl Charge {
 
     /// Makes room for `count` more items. All of the vector's capacity must have come from this
     /// charge.
-    pub(crate) fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
+    pub fn make_room<T>(&mut self, items: &mut Vec<T>, count: usize) -> Result<()> {
         let wanted = items.len().saturating_add(count);
         let old_capacity = items.capacity();
         if wanted > old_capacity {
@@ -94,13 +94,13 @@ impl Charge {
         Ok(())
     }
 
-    pub(crate) fn zeros(&mut self, len: usize) -> Result<Vec<u8>> {
+    pub fn zeros(&mut self, len: usize) -> Result<Vec<u8>> {
         self.add_allocation(len)?;
         Ok(vec![0; len])
     }
 
     /// Frees a buffer that this was charged for.
-    pub(crate) fn free(&mut self, buffer: Vec<u8>) {
+    pub fn free(&mut self, buffer: Vec<u8>) {
         self.subtract(allocation_bytes(buffer.capacity()));
     }
 }

@@ -2,19 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
-use std::thread;
 
-use parking_lot::Mutex;
 use tenside_core::error::{Error, Result, ensure};
 use tenside_core::tensor::{DType, Shape};
 use zip::ZipArchive;
 
-use crate::files::Section;
+use crate::files::{PIECE_BYTES, Section, read_in_parallel};
 use crate::{file_error, zip_error};
-
-/// One huge page.
-const PIECE_BYTES: usize = 2 << 20;
 
 pub struct Entry {
     pub name: String,
@@ -95,35 +89,20 @@ impl Entry {
     }
 
     /// Reads all of the tensor's bytes as little-endian, and stops if `check` fails between pieces.
-    /// Bytes that need no decoding are read on several threads, because the buffer's page faults
-    /// take as long as the copy.
+    /// Bytes that need no decoding are read on several threads.
     pub fn read_into(
         &self,
         buffer: &mut [u8],
         threads: usize,
         check: impl Fn() -> Result<()> + Sync,
     ) -> Result<()> {
-        let helpers = threads.min(buffer.len() / PIECE_BYTES).saturating_sub(1);
-        let mut pieces = buffer.chunks_mut(PIECE_BYTES);
         let Some((file, start)) = self.local_range() else {
+            let mut pieces = buffer.chunks_mut(PIECE_BYTES);
             return self.read(|elements| {
                 pieces.try_for_each(|piece| check().and_then(|()| elements.fill(piece)))
             });
         };
-        let pieces = Mutex::new(pieces.zip((start..).step_by(PIECE_BYTES)));
-        let work = || {
-            std::iter::from_fn(|| pieces.lock().next()).try_for_each(|(piece, offset)| {
-                check()?;
-                file.read_exact_at(piece, offset).map_err(file_error)
-            })
-        };
-        let outcome = thread::scope(|scope| {
-            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
-            work()?;
-            let mut outcomes = helpers.into_iter().map(|helper| helper.join());
-            outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
-        });
+        let outcome = read_in_parallel(file, start, buffer, threads, check);
         outcome.map_err(|error| self.name_in_error(error))
     }
 

@@ -29,11 +29,11 @@ use std::path::Path;
 pub use self::charge::Charge;
 pub use self::conversion::Conversion;
 pub use self::entry::{Elements, Entry};
-pub use self::files::{Replacement, Root, Section, Source};
+pub use self::files::{LocalFiles, Replacement, Root, Section, Source};
 pub use self::layout::Item;
 pub use self::model::Model;
 pub use self::outline::Outline;
-pub use self::quoted::Quoted;
+pub use self::quoted::{Quoted, first_few};
 use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::tensor::{Dims, Shape};
 
@@ -76,16 +76,16 @@ pub fn json_text(bytes: &[u8]) -> Result<&str> {
 }
 
 /// Names the file in an error.
-fn in_file<T>(path: &Path, outcome: Result<T>) -> Result<T> {
+pub fn in_file<T>(path: &Path, outcome: Result<T>) -> Result<T> {
     outcome.map_err(|error| error.context(format!("{path:?}")))
 }
 
-fn has_extension(path: &Path, extension: &str) -> bool {
+pub fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension()
         .is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
-fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
+pub fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
     ensure!(
         !start.starts_with(b"version https://git-lfs"),
         InvalidFile,

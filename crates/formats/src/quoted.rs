@@ -18,7 +18,7 @@ impl fmt::Display for Quoted<'_> {
 }
 
 /// The first few of some names, with commas between them.
-pub(crate) fn first_few<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+pub fn first_few<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
     let quote = |name: T| Quoted(name.as_ref()).to_string();
     let mut shown: Vec<_> = names.by_ref().take(3).map(quote).collect();

@@ -2,6 +2,9 @@
 
 // From the top layer down. A layer imports only from those below it.
 
+mod import;
+
+mod read;
 mod translate;
 
 pub mod model;
@@ -9,4 +12,6 @@ pub mod model;
 mod element_type;
 
 pub use self::element_type::ElementType;
+pub use self::import::{import, import_file};
+pub use self::read::{MAX_NODES, ReadOptions, read, read_file};
 pub use self::translate::{Axis, Imported, Options, TensorType, translate};

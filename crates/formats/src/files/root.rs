@@ -1,7 +1,7 @@
 //! Resolves a model's paths: in a volume, on this machine, or on a client's.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tenside_core::error::Result;
 
@@ -15,4 +15,10 @@ pub trait Root {
     /// The names in a folder, or `None` if the path is something else. A server's root
     /// reserves their memory first, by adding it to `charge` or in a way of its own.
     fn list(&self, path: &Path, charge: &mut Charge) -> Result<Option<Vec<OsString>>>;
+
+    /// Where a path leads once its links are followed. A client checks its own links, so its root
+    /// leaves the path as it is.
+    fn follow_links(&self, path: &Path) -> Result<PathBuf> {
+        Ok(path.into())
+    }
 }

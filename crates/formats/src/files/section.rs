@@ -5,6 +5,15 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::thread;
+
+use parking_lot::Mutex;
+use tenside_core::error::{Error, Result};
+
+use crate::file_error;
+
+/// One huge page.
+pub(crate) const PIECE_BYTES: usize = 2 << 20;
 
 /// A file's bytes, wherever the file is.
 pub trait Source: Send + Sync {
@@ -76,6 +85,59 @@ impl Section {
             ..self.clone()
         }
     }
+
+    pub fn source(&self) -> &Arc<dyn Source> {
+        &self.source
+    }
+
+    pub fn file_len(&self) -> u64 {
+        self.len
+    }
+
+    /// Fills `buffer` from `offset` on, and stops if `check` fails between pieces. A file on this
+    /// machine is read on several threads.
+    pub fn read_into(
+        &self,
+        offset: u64,
+        buffer: &mut [u8],
+        threads: usize,
+        check: impl Fn() -> Result<()> + Sync,
+    ) -> Result<()> {
+        if let Some(file) = self.source.local_file() {
+            return read_in_parallel(file, offset, buffer, threads, check);
+        }
+        let mut reader = self.at(offset);
+        buffer.chunks_mut(PIECE_BYTES).try_for_each(|piece| {
+            check()?;
+            reader.read_exact(piece).map_err(file_error)
+        })
+    }
+}
+
+/// Threads help because a new buffer's page faults take as long as the copy.
+pub(crate) fn read_in_parallel(
+    file: &File,
+    start: u64,
+    buffer: &mut [u8],
+    threads: usize,
+    check: impl Fn() -> Result<()> + Sync,
+) -> Result<()> {
+    let helpers = threads.min(buffer.len() / PIECE_BYTES).saturating_sub(1);
+    let pieces = buffer.chunks_mut(PIECE_BYTES);
+    let pieces = Mutex::new(pieces.zip((start..).step_by(PIECE_BYTES)));
+    let work = || {
+        std::iter::from_fn(|| pieces.lock().next()).try_for_each(|(piece, offset)| {
+            check()?;
+            file.read_exact_at(piece, offset).map_err(file_error)
+        })
+    };
+    thread::scope(|scope| {
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
+        work()?;
+        let mut outcomes = helpers.into_iter().map(|helper| helper.join());
+        outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
+    })
 }
 
 impl Read for Section {
