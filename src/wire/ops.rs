@@ -1,7 +1,9 @@
 //! Turns each op's message into the typed op, with its defaults filled in.
 
 use tenside_core::error::{Result, bail};
-use tenside_core::kernel::{BinaryFn, Filter, PoolKind, ReduceKind, Scalar, UnaryFn};
+use tenside_core::kernel::{
+    BagMode, BinaryFn, Filter, PoolKind, ReduceKind, Scalar, ScatterMode, UnaryFn,
+};
 use tenside_core::tensor::DType;
 use tenside_graph::Dim;
 use tenside_graph::ops::{self, Frequencies, Op, PadMode, Predicate, Rounding, Term};
@@ -10,9 +12,7 @@ use super::GraphBuilder;
 use super::fields::{WireTerm, choice, dtype_or};
 use super::literal::elements;
 use crate::proto::step::Op as Wire;
-use crate::proto::{
-    self, Precision, ResizeMode, RopeLayout, ScatterMode, WireDType, arange, create, pad, rope,
-};
+use crate::proto::{self, Precision, ResizeMode, RopeLayout, WireDType, arange, create, pad, rope};
 
 impl GraphBuilder {
     /// `outputs` is how many results the step names. Any nodes that the op rests on are added.
@@ -153,12 +153,20 @@ impl GraphBuilder {
                 indices: self.operand(m.indices)?,
                 updates: self.operand(m.updates)?,
                 axis: m.axis.unwrap_or(-1),
-                add: choice::<ScatterMode>(m.mode, "scatter mode")? == ScatterMode::Add,
+                mode: scatter_mode(m.mode)?,
             }),
             Wire::SliceUpdate(m) => Op::from(ops::SliceUpdate {
                 input: self.operand(m.input)?,
                 update: self.operand(m.update)?,
                 ranges: self.ranges(m.ranges)?,
+            }),
+            Wire::EmbeddingBag(m) => Op::from(ops::EmbeddingBag {
+                table: self.operand(m.table)?,
+                indices: self.operand(m.indices)?,
+                offsets: self.optional(m.offsets),
+                weights: self.optional(m.weights),
+                mode: bag_mode(m.mode)?,
+                padding_index: m.padding_index,
             }),
             Wire::Nonzero(m) => {
                 let input = self.operand(m.input)?;
@@ -178,6 +186,15 @@ impl GraphBuilder {
             Wire::Sin(m) => self.unary(m, UnaryFn::Sin)?,
             Wire::Cos(m) => self.unary(m, UnaryFn::Cos)?,
             Wire::Tanh(m) => self.unary(m, UnaryFn::Tanh)?,
+            Wire::Tan(m) => self.unary(m, UnaryFn::Tan)?,
+            Wire::Asin(m) => self.unary(m, UnaryFn::Asin)?,
+            Wire::Acos(m) => self.unary(m, UnaryFn::Acos)?,
+            Wire::Atan(m) => self.unary(m, UnaryFn::Atan)?,
+            Wire::Sinh(m) => self.unary(m, UnaryFn::Sinh)?,
+            Wire::Cosh(m) => self.unary(m, UnaryFn::Cosh)?,
+            Wire::Asinh(m) => self.unary(m, UnaryFn::Asinh)?,
+            Wire::Acosh(m) => self.unary(m, UnaryFn::Acosh)?,
+            Wire::Atanh(m) => self.unary(m, UnaryFn::Atanh)?,
             Wire::Erf(m) => self.unary(m, UnaryFn::Erf)?,
             Wire::Floor(m) => self.unary(m, UnaryFn::Floor)?,
             Wire::Ceil(m) => self.unary(m, UnaryFn::Ceil)?,
@@ -195,6 +212,9 @@ impl GraphBuilder {
             Wire::Isnan(m) => self.classify(m, Predicate::IsNan)?,
             Wire::Isfinite(m) => self.classify(m, Predicate::IsFinite)?,
             Wire::LogicalNot(m) => self.classify(m, Predicate::IsZero)?,
+            Wire::BitwiseInvert(m) => Op::from(ops::BitwiseInvert {
+                input: self.operand(m.input)?,
+            }),
             Wire::Relu(m) => Op::from(ops::Relu {
                 input: self.operand(m.input)?,
             }),
@@ -218,6 +238,13 @@ impl GraphBuilder {
             Wire::Pow(m) => self.arithmetic(m, BinaryFn::Pow)?,
             Wire::Maximum(m) => self.arithmetic(m, BinaryFn::Maximum)?,
             Wire::Minimum(m) => self.arithmetic(m, BinaryFn::Minimum)?,
+            Wire::Fmod(m) => self.arithmetic(m, BinaryFn::Fmod)?,
+            Wire::Atan2(m) => self.arithmetic(m, BinaryFn::Atan2)?,
+            Wire::BitwiseAnd(m) => self.arithmetic(m, BinaryFn::BitwiseAnd)?,
+            Wire::BitwiseOr(m) => self.arithmetic(m, BinaryFn::BitwiseOr)?,
+            Wire::BitwiseXor(m) => self.arithmetic(m, BinaryFn::BitwiseXor)?,
+            Wire::BitwiseLeftShift(m) => self.arithmetic(m, BinaryFn::ShiftLeft)?,
+            Wire::BitwiseRightShift(m) => self.arithmetic(m, BinaryFn::ShiftRight)?,
             Wire::Equal(m) => self.compare(m, BinaryFn::Equal, false)?,
             Wire::NotEqual(m) => self.compare(m, BinaryFn::NotEqual, false)?,
             Wire::Less(m) => self.compare(m, BinaryFn::Less, false)?,
@@ -259,6 +286,10 @@ impl GraphBuilder {
                 input: self.operand(m.input)?,
                 axis: m.axis.unwrap_or(-1),
             }),
+            Wire::CumulativeProd(m) => Op::from(ops::CumulativeProd {
+                input: self.operand(m.input)?,
+                axis: m.axis.unwrap_or(-1),
+            }),
 
             Wire::TopK(m) => Op::from(ops::TopK {
                 input: self.operand(m.input)?,
@@ -283,6 +314,16 @@ impl GraphBuilder {
                 let input = self.operand(m.input)?;
                 self.graph.begin_unique(input, outputs, &self.provenance)?
             }
+            Wire::Searchsorted(m) => Op::from(ops::SearchSorted {
+                sorted: self.operand(m.sorted)?,
+                values: self.operand(m.values)?,
+                right: m.right,
+            }),
+            Wire::Isin(m) => Op::from(ops::IsIn {
+                input: self.operand(m.input)?,
+                members: self.operand(m.members)?,
+            }),
+            Wire::Nms(m) => self.nms(m)?,
 
             Wire::Matmul(m) => Op::from(ops::Matmul {
                 a: self.operand(m.a)?,
@@ -295,6 +336,9 @@ impl GraphBuilder {
                 fast: choice::<Precision>(m.precision, "precision")? == Precision::Fast,
             }),
             Wire::QuantizeRows(m) => Op::from(ops::QuantizeRows {
+                input: self.operand(m.input)?,
+            }),
+            Wire::Det(m) => Op::from(ops::Det {
                 input: self.operand(m.input)?,
             }),
 
@@ -442,6 +486,21 @@ impl GraphBuilder {
             axis: m.axis,
             on_new_axis,
         }))
+    }
+
+    fn nms(&mut self, m: proto::Nms) -> Result<Op> {
+        let float = |number| Term::Scalar(Scalar::Float(number));
+        let integer = |number: i64| Term::Scalar(Scalar::Int(number.into()));
+        let nms = ops::Nms {
+            boxes: self.operand(m.boxes)?,
+            scores: self.operand(m.scores)?,
+            classes: self.optional(m.classes),
+            batched: false,
+            iou_threshold: float(m.iou_threshold),
+            score_threshold: m.score_threshold.map(float),
+            max_count: m.max_count.map(integer),
+        };
+        self.graph.begin_nms(nms, &self.provenance)
     }
 
     fn pad(&mut self, m: proto::Pad) -> Result<Op> {
@@ -592,6 +651,24 @@ impl GraphBuilder {
             result_count,
         }))
     }
+}
+
+fn scatter_mode(number: i32) -> Result<ScatterMode> {
+    Ok(match choice(number, "scatter mode")? {
+        proto::ScatterMode::Unspecified | proto::ScatterMode::Set => ScatterMode::Set,
+        proto::ScatterMode::Add => ScatterMode::Add,
+        proto::ScatterMode::Multiply => ScatterMode::Multiply,
+        proto::ScatterMode::Max => ScatterMode::Max,
+        proto::ScatterMode::Min => ScatterMode::Min,
+    })
+}
+
+fn bag_mode(number: i32) -> Result<BagMode> {
+    Ok(match choice(number, "bag mode")? {
+        proto::BagMode::Unspecified | proto::BagMode::Mean => BagMode::Mean,
+        proto::BagMode::Sum => BagMode::Sum,
+        proto::BagMode::Max => BagMode::Max,
+    })
 }
 
 fn rounding(field: i32) -> Result<Rounding> {

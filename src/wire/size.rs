@@ -40,7 +40,7 @@ fn list_entries(op: &Op) -> usize {
         Op::Tile(m) => m.dynamic_repetitions.len(),
         Op::Resize(m) => m.dynamic_size.len(),
         // These become several nodes.
-        Op::Nonzero(_) | Op::Unique(_) => 4,
+        Op::Nonzero(_) | Op::Unique(_) | Op::Nms(_) => 4,
         _ => 0,
     }
 }

@@ -4,9 +4,9 @@ use std::fmt;
 
 use smallvec::SmallVec;
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::{Provenance, ReduceKind};
+use tenside_core::kernel::{BinaryFn, Provenance, ReduceKind, Scalar};
 
-use crate::ops::{self, Op, Predicate, Rounding};
+use crate::ops::{self, Op, Predicate, Rounding, Term};
 use crate::value::{Dim, Value};
 
 /// Nodes come after those whose results they read.
@@ -137,6 +137,26 @@ impl Graph {
         let mask = self.add_unnamed(ops::Classify { predicate, input }, provenance)?;
         let count = self.count_true(mask, provenance)?;
         Ok(ops::TrueIndices { mask, count }.into())
+    }
+
+    /// Appends the nodes that `nms` starts with, and gives the op that ends it by dropping the -1s.
+    /// `nms` is not batched.
+    pub fn begin_nms(&mut self, nms: ops::Nms, provenance: &Provenance) -> Result<Op> {
+        let input = self.add_unnamed(nms, provenance)?;
+        let is_kept = ops::Compare {
+            function: BinaryFn::NotEqual,
+            a: Term::Value(input),
+            b: Term::Scalar(Scalar::Int(-1)),
+            swapped: false,
+        };
+        let mask = self.add_unnamed(is_kept, provenance)?;
+        let ranges = vec![ops::Range {
+            axis: 0,
+            start: None,
+            stop: Some(self.count_true(mask, provenance)?),
+            step: None,
+        }];
+        Ok(ops::Slice { input, ranges }.into())
     }
 
     /// Appends the nodes that `unique` starts with, and gives the op that ends it.

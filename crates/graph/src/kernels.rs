@@ -75,8 +75,10 @@ impl KernelGraph {
         results.for_each(|slot| is_needed[slot.0] = true);
         self.kernels.reverse();
         self.kernels.retain(|(kernel, _)| {
-            let is_live = matches!(kernel, Kernel::Gather(_) | Kernel::Scatter(_))
-                || kernel.outputs().iter().any(|x| is_needed[x.slot.0]);
+            let is_live = matches!(
+                kernel,
+                Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::EmbeddingBag(_)
+            ) || kernel.outputs().iter().any(|x| is_needed[x.slot.0]);
             if is_live {
                 for operand in kernel.inputs().into_iter().chain(kernel.outputs()) {
                     is_needed[operand.slot.0] = true;

@@ -36,6 +36,11 @@ if np.lib.NumpyVersion(np.__version__) < "2.1.0":
         "clip": lambda x, min=None, max=None: np.clip(x, min, max),
         "var": lambda x, correction=0, **options: np.var(x, ddof=correction, **options),
         "cumulative_sum": cumulative_sum,
+        **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
+        **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
+        **{
+            f"bitwise_{name}": getattr(np, name) for name in ("invert", "left_shift", "right_shift")
+        },
     }
 
 
@@ -170,6 +175,8 @@ case("scatter", lambda n, i: ts.scatter(n, i, np.int32([[9]]), axis=0),
      [N, np.array([[2, 0, 1, 0]])], put(N, np.array([[2, 0, 1, 0]]), 9, 0))
 case("scatter, adding", lambda g: ts.scatter(g, [1, 1], f32([1, 2]), mode="add"), [G],
      G + f32([0, 3, 0, 0]))
+case("scatter, keeping the larger", lambda g: ts.scatter(g, [1, 1], f32([9, 8]), mode="max"), [G],
+     np.maximum(G, f32([-9, 9, -9, -9])))
 case("slice_update", lambda x, g: ts.slice_update(x, np.s_[1:, ..., ::2], g[:2]), [X, G],
      np.concatenate([X[:1], put(X[1:], np.array([[[0, 2]]]), G[:2], -1)]))
 
@@ -178,6 +185,14 @@ for name in ("negative", "abs", "sign", "exp", "expm1", "sin", "cos", "tanh", "f
     like_numpy(name, X)
 for name in ("sqrt", "reciprocal", "log", "log1p"):
     like_numpy(name, POSITIVE)
+for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh"):
+    like_numpy(name, np.tanh(X) / 2)
+like_numpy("acosh", POSITIVE + 1)
+like_numpy("atan2", X, G)
+like_numpy("bitwise_invert", N)
+for name in ("fmod", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift",
+             "bitwise_right_shift"):
+    like_numpy(name, N, np.int32([2, 3, 4, 5]))
 for name in ("isnan", "isfinite", "logical_not"):
     like_numpy(name, f32([0, 1, np.nan, np.inf]))
 case("rsqrt", lambda x: ts.rsqrt(x), [POSITIVE], POSITIVE**-0.5)
@@ -207,6 +222,10 @@ like_numpy("argmax", X)
 like_numpy("argmin", X, axis=0, keepdims=True)
 like_numpy("cumulative_sum", G)
 like_numpy("cumulative_sum", N, axis=0, dtype=np.int16, include_initial=True)
+case("cumulative_prod", lambda g: ts.cumulative_prod(g), [G], np.cumprod(G))
+case("cumulative_prod from 1",
+     lambda n: ts.cumulative_prod(n, axis=0, dtype="i16", include_initial=True), [N],
+     np.insert(np.cumprod(N, 0, np.int16), 0, 1, 0))
 case("top_k", lambda x: ts.top_k(x, 2), [X], (-np.sort(-X)[..., :2], np.argsort(-X)[..., :2]))
 case("top_k of the smallest that pass",
      lambda n: ts.top_k(n, 1, axis=0, mode="smallest", mask=n > 0), [N],
@@ -216,8 +235,21 @@ case("argsort", lambda x: ts.argsort(x, descending=True), [X], np.argsort(-X))
 for index, inverse, counts in itertools.product([False, True], repeat=3):
     like_numpy("unique", PICKS.ravel(), return_index=index, return_inverse=inverse,
                return_counts=counts)
+for side in ("left", "right"):
+    like_numpy("searchsorted", N[1], N, side=side)
+for invert in (False, True):
+    like_numpy("isin", N, np.int32([[6, -1], [9, 2]]), invert=invert)
+BOXES = f32([[0, 0, 4, 4], [1, 0, 5, 4], [9, 9, 11, 11], [0, 0, 4, 5]])
+SCORES = f32([0.6, 0.9, 0.3, 0.7])
+case("nms", lambda b, s: ts.nms(b, s, 0.55), [BOXES, SCORES], np.array([1, 3, 2]))
+case("nms by class",
+     lambda b, s: ts.nms(b, s, 0.4, classes=[1, 0, 0, 0], score_threshold=0.5), [BOXES, SCORES],
+     np.array([1, 0]))
+case("nms with a limit", lambda b, s: ts.nms(b, s, 1, max_count=2), [BOXES, SCORES],
+     np.array([1, 3]))
 
 like_numpy("matmul", X, W.T)
+case("det", lambda w: ts.det(w), [W[:4]], np.linalg.det(W[:4]))
 case("matmul of transposes",
      lambda x, w, b: ts.matmul(x.mT, w, transpose_a=True, transpose_b=True, bias=b), [X, W, B],
      X @ W.T + B)
@@ -228,6 +260,11 @@ case("quantize_rows", lambda w: ts.quantize_rows(w), [W], (ROWS, SCALES))
 case("linear", lambda x, w, b: nn.linear(x, w, b, weight_scales=SCALES), [X, ROWS, B],
      X @ ROWS.T * SCALES + B)
 case("embedding", lambda i, w: nn.embedding(i, w), [PICKS, W], W[PICKS])
+case("embedding_bag", lambda i, w: nn.embedding_bag(i, w), [PICKS, W], W[PICKS].mean(1))
+case("embedding_bag with offsets",
+     lambda w, g: nn.embedding_bag([4, 2, 0, 1], w, [0, 3], mode="sum", per_sample_weights=g,
+                                   padding_idx=2),
+     [W, G], np.stack([G[0] * W[4] + G[2] * W[0], G[3] * W[1]]))
 
 case("relu", lambda x: nn.relu(x), [X], np.maximum(X, 0))
 case("leaky_relu", lambda x: nn.leaky_relu(x, 0.2), [X], np.where(X > 0, X, 0.2 * X))

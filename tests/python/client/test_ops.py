@@ -78,12 +78,26 @@ def test_the_other_operators(s):
 
 
 @pytest.mark.parametrize("apply", [operator.and_, operator.or_, operator.xor, lambda a, _: ~a])
-def test_bitwise_operators_work_on_bool_and_refuse_integers(s, apply):
+def test_bitwise_operators_work_on_bools_and_integers_and_refuse_floats(s, apply):
     a, b = np.array([[False], [True]]), np.array([False, True])
-    assert_same(apply(s.upload(a), s.upload(b)), apply(a, b))
-    assert_same(apply(s.upload(a), True), apply(a, True))
+    for left, right in [(a, b), (a, True), (N, N[0]), (N, 6)]:
+        assert_same(apply(s.upload(left), right), apply(left, right))
     with refused(ts.InvalidArgument, "INVALID_DTYPE"):
-        apply(s.upload(N), s.upload(N))
+        apply(s.upload(G), s.upload(G))
+
+
+@pytest.mark.parametrize("apply", [operator.lshift, operator.rshift])
+def test_a_shift_takes_a_scalar_on_either_side(s, apply):
+    counts = np.int32([0, 1, 5])
+    assert_same(apply(s.upload(N), 2), apply(N, 2))
+    assert_same(apply(-40, s.upload(counts)), apply(-40, counts))
+
+
+def test_embedding_bag_reads_a_table_of_blocks(s):
+    table, bags = s.upload(normal(9, 64)).astype("q8_0"), np.array([[8, 0, 3], [1, 1, 2]])
+    assert_same(ts.nn.embedding_bag(bags, table), table.astype("f32").numpy()[bags].mean(1))
+    with refused(ts.InvalidArgument, "INVALID_SHAPE", "along its rows"):
+        ts.nn.embedding_bag(bags, table.T)
 
 
 @pytest.mark.parametrize("a", [False, True, np.True_])
@@ -173,6 +187,8 @@ def test_temporaries_hide_no_tensor_of_the_session(s):
         lambda x: ts.split(x, [1, 1]),
         lambda x: ts.unique(x, axis=0),
         lambda x: ts.nonzero(x, as_tuple=True),
+        lambda x: ts.searchsorted(G, x, sorter=[0, 1, 2, 3]),
+        lambda x: ts.nn.embedding_bag([0], x[0, 0], [0, 1], include_last_offset=True),
         lambda x: ts.slice_update(x, 0, x[0]),
         lambda x: ts.full(1, 2**63 + 1, dtype="u64"),
     ],
@@ -195,6 +211,7 @@ def test_a_form_that_is_lacking_raises(s, form):
         lambda x: ts.nn.rope(x, np.arange(3), layout="half_split", base=10, frequencies=G[:2]),
         lambda x: ts.matmul(x, x.mT, precision="quick"),
         lambda x: ts.top_k(x, 1, mode="best"),
+        lambda x: ts.searchsorted(G, x, side="after"),
     ],
 )
 def test_what_a_default_of_the_server_would_misread_is_refused(s, misuse):

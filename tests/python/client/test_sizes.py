@@ -13,7 +13,8 @@ DTYPES = ["bool", "u8", "i8", "i16", "u32", "i64", "u64", "f16", "bf16", "f32", 
 BINARY = [
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "maximum"),
     *("minimum", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("logical_and", "logical_or", "logical_xor"),
+    *("logical_and", "logical_or", "logical_xor", "fmod", "atan2", "bitwise_and", "bitwise_or"),
+    *("bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
 ]
 USES = {
     **{name: lambda x, n, name=name: getattr(ts, name)(x, n) for name in BINARY},
@@ -105,6 +106,8 @@ def test_sizes_and_numbers_alone_give_i64_or_f32(s, choices, want):
         (lambda n: n**-1, 4, 0, "divides by zero"),
         (lambda n: (n - 1) ** 0.5, 5, 0, "no finite real result"),
         (lambda n: n**3, 2**20, 2**21, "overflows i64"),
+        (lambda n: 1 << n, 62, 63, "overflows i64"),
+        (lambda n: 8 >> (n - 1), 3, 0, "negative count"),
         (lambda n: 2**n, 62, 64, "overflows i64"),
         (lambda n: n * 2**61 + 2**61, 2, 3, "overflows i64"),
     ],
@@ -136,6 +139,14 @@ def test_arithmetic_on_sizes_is_pythons(s):
 
         got = s.program(each)(np.zeros(1))
         assert [value.item() for value in got] == [function(a, b) for a, b in pairs], name
+
+
+def test_the_bits_of_sizes_are_pythons(s):
+    def bits(n):
+        return [n & 6, 6 & -n, n | 8, 8 | n, n ^ 3, 3 ^ n, ~n, n << 2, 3 << n, -n >> 1, 99 >> n]
+
+    got = s.program(lambda x: [x[0] + each for each in bits(x.shape[0])])(np.zeros(5, int))
+    assert [value.item() for value in got] == bits(5)
 
 
 def test_a_size_costs_no_kernel(s):

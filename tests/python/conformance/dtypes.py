@@ -9,6 +9,7 @@ SIGNED = ("i8", "i16", "i32", "i64")
 INTEGERS = UNSIGNED + SIGNED
 FLOATS = ("f32", "f16", "bf16", "f64")
 NUMBERS = FLOATS + INTEGERS
+BITS = (*INTEGERS, "bool")
 PLAIN = (*NUMBERS, "bool")
 BYTE_FLOATS = ("f8e4m3fn", "f8e5m2")
 # Every dtype whose elements are whole bytes, so that any view of it can be made.

@@ -21,10 +21,15 @@ class Servers:
     by_name: dict
     # As the first, with one thread; for another device, the first again.
     single_threaded: wire.Caller
+    device: str = "cpu"
 
     @property
     def first(self):
         return next(iter(self.by_name.values()))
+
+    def lack(self, op, fields):
+        """Whether they run on a GPU, and the case is one that only the CPU runs."""
+        return self.device != "cpu" and op.cpu_only is not None and op.cpu_only(fields)
 
 
 @contextlib.contextmanager
@@ -159,10 +164,34 @@ def check_case(servers, program):
         assert single[name] == threaded[name], f"{name}: the bits depend on the thread count"
 
 
+def check_unsupported(servers, program, fields):
+    """A GPU refuses an op that it lacks. On an empty operand, which may need no kernel, it may
+    instead be right."""
+    try:
+        servers.first.stub.Run(program.request)
+    except grpc.RpcError as error:
+        assert wire.reason_of(error) == "UNSUPPORTED", f"{wire.reason_of(error)}: {error.details()}"
+        for words in (f"({program.op.name})", "only on the CPU"):
+            assert words in error.details(), f"{words} is not in: {error.details()}"
+    else:
+        assert has_empty_operand(fields), "accepted in place of UNSUPPORTED"
+        check_case(servers, program)
+
+
+def has_empty_operand(fields):
+    return any(array.size == 0 for array in operands_of(fields))
+
+
 def check_refusal(servers, op, refusal):
     program, fields = Program(op), dict(refusal.fields)
     program.add("refused", fields, fields.pop("layouts", [layouts.contiguous]))
-    check_refused(servers, program, refusal.reason)
+    # A bad index is found by the op's kernel, or by a check of its own where there is no work.
+    needs_kernel = refusal.reason == "INDEX_OUT_OF_RANGE" and not has_empty_operand(fields)
+    if needs_kernel and servers.lack(op, fields):
+        program.request.fetch.extend(program.request.steps[-1].outputs)
+        check_unsupported(servers, program, fields)
+    else:
+        check_refused(servers, program, refusal.reason)
 
 
 def check_refused(servers, program, reason):

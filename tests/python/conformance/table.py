@@ -22,6 +22,8 @@ class Op:
     outputs: int = 1
     # The fields of a RegisterProgramRequest for each program that the cases call.
     programs: Sequence[dict] = ()
+    # Takes a case's fields, and says whether a GPU must refuse it with UNSUPPORTED.
+    cpu_only: Callable[[dict], bool] | None = None
 
 
 @dataclasses.dataclass
@@ -30,13 +32,17 @@ class Refusal:
     fields: dict
 
 
-def cases_of(name, reference, dtypes, outputs=1, programs=()):
+def cases_of(name, reference, dtypes, outputs=1, programs=(), cpu_only=None):
     def register(cases):
         assert name not in OPS, f"{name} has two tables"
-        OPS[name] = Op(name, reference, cases, dtypes, outputs, programs)
+        OPS[name] = Op(name, reference, cases, dtypes, outputs, programs, cpu_only)
         return cases
 
     return register
+
+
+def always(_fields):
+    return True
 
 
 def _refusal(reason):

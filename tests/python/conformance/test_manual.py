@@ -13,6 +13,9 @@ from tenside.v1 import step_pb2
 
 GROUPS = {
     "floats": dtypes.FLOATS,
+    "integers": dtypes.INTEGERS,
+    "bits": dtypes.BITS,
+    "all floats": dtypes.FLOATS + dtypes.BYTE_FLOATS,
     "numbers": dtypes.NUMBERS,
     "plain": dtypes.PLAIN,
     "any": dtypes.ADDRESSABLE,

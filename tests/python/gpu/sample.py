@@ -3,6 +3,8 @@
 OPS = [
     *("add", "sum", "cumulative_sum", "take", "scatter", "softmax", "layer_norm", "matmul"),
     *("conv1d", "attention", "max_pool2d", "resize", "random_normal"),
+    # These must be refused.
+    *("tan", "bitwise_and", "cumulative_prod", "isin", "embedding_bag", "nms", "det"),
 ]
 # One for each way in which a kernel keeps its sums in range.
 RANGE_TESTS = [

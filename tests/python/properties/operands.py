@@ -56,6 +56,9 @@ def related_shape(rng, shape, field=None):
         "cell": [*shape[:-1], shape[-1] // 4],
         "b": rng.choice([shape, [*shape[:-2], shape[-1], size], [size, shape[-1]]]),
         "key": [*shape[:-2], size, shape[-1]],
+        "scores": shape[:1],
+        "classes": shape[:1],
+        "offsets": [1],
         "mask": [*shape[:-1], 1],
         "weight": rng.choice([[size, *shape[1:2], *window]] * 2 + [shape[-1:]]),
     }

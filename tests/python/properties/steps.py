@@ -29,11 +29,13 @@ EXTREME_FLOATS += [math.inf, -math.inf, math.nan]
 
 # What makes a step likelier to be valid. Any other operand has the first one's dtype.
 OPERAND_DTYPES = {"indices": INTEGERS, "condition": ["bool"], "mask": ["bool", "bool", "f32"]}
+OPERAND_DTYPES |= {"offsets": INTEGERS, "classes": INTEGERS}
 WEIGHTS = {"b", "weight"}
 VECTORS = {"bias", "mean", "variance", "b_scales", "weight_scales", "frequencies"}
 OPTIONAL = {"like", "mask", "bias", "b_scales", "weight_scales", "data", "values", "int_values"}
+OPTIONAL |= {"offsets", "weights", "classes"}
 NEEDED = {"shape", "strides", "size", "kernel_size", "ranges", "borders", "k", "count", "rows"}
-RANKS = {"conv1d": 3, "conv2d": 4, "attention": 4}
+RANKS = {"conv1d": 3, "conv2d": 4, "attention": 4, "embedding_bag": 2, "nms": 2, "searchsorted": 1}
 RESULTS = {"top_k": 2, "quantize_rows": 2, "lstm_cell": 2}
 # The program that a `call` step runs, as RegisterProgram's fields.
 CALLEE = dict(
@@ -65,8 +67,12 @@ class Drawer:
         self.dtype, self.shape = values.get(self.first) or (draw_dtype(rng), draw_shape(rng, rank))
         if op == "to_size" and not values and self.chance(0.8):
             self.shape = [1] * rng.randrange(3)
+        if op.startswith("bitwise_") and not values and self.chance(0.8):
+            self.dtype = rng.choice(INTEGERS)
         if self.shape and not values and (self.dtype in NARROW or self.chance(0.15)):
             self.shape[-1] = 256 if self.dtype.endswith("k") else rng.choice([32, 64])
+        if op in ("nms", "det") and len(self.shape) > 1 and not values and self.chance(0.8):
+            self.shape[-1] = 4 if op == "nms" else self.shape[-2]
         # All of a step's vectors have one length, which comes from the operand before them.
         self.operands, self.latest, self.vector = 0, self.shape, None
         self.wildness = rng.choice([0, 0, 0.1, 0.4])
@@ -122,7 +128,8 @@ class Drawer:
         return name
 
     def is_given(self, field):
-        if field.name in OPTIONAL or field.name.startswith("dynamic_"):
+        is_operand = field.full_name.endswith("Searchsorted.values")
+        if (field.name in OPTIONAL and not is_operand) or field.name.startswith("dynamic_"):
             return self.chance(0.2)
         is_choice = field.containing_oneof and len(field.containing_oneof.fields) > 1
         if field.type in (Field.TYPE_STRING, Field.TYPE_ENUM) or is_choice:

@@ -79,9 +79,54 @@ def cos(x: Operand, /) -> Tensor:
     return apply_op("cos", input=x)
 
 
+def tan(x: Operand, /) -> Tensor:
+    """The tangent."""
+    return apply_op("tan", input=x)
+
+
+def asin(x: Operand, /) -> Tensor:
+    """The inverse sine."""
+    return apply_op("asin", input=x)
+
+
+def acos(x: Operand, /) -> Tensor:
+    """The inverse cosine."""
+    return apply_op("acos", input=x)
+
+
+def atan(x: Operand, /) -> Tensor:
+    """The inverse tangent."""
+    return apply_op("atan", input=x)
+
+
+def sinh(x: Operand, /) -> Tensor:
+    """The hyperbolic sine."""
+    return apply_op("sinh", input=x)
+
+
+def cosh(x: Operand, /) -> Tensor:
+    """The hyperbolic cosine."""
+    return apply_op("cosh", input=x)
+
+
 def tanh(x: Operand, /) -> Tensor:
     """The hyperbolic tangent."""
     return apply_op("tanh", input=x)
+
+
+def asinh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return apply_op("asinh", input=x)
+
+
+def acosh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return apply_op("acosh", input=x)
+
+
+def atanh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return apply_op("atanh", input=x)
 
 
 def erf(x: Operand, /) -> Tensor:
@@ -119,6 +164,11 @@ def logical_not(x: Operand, /) -> Tensor:
     return apply_op("logical_not", input=x)
 
 
+def bitwise_invert(x: Operand, /) -> Tensor:
+    """`~x`, for integers and bools."""
+    return apply_op("bitwise_invert", input=x)
+
+
 def add(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 + x2`."""
     return apply_op("add", a=x1, b=x2)
@@ -147,6 +197,16 @@ def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
 def remainder(x1: Operand, x2: Operand, /) -> Tensor:
     """The remainder of `floor_divide`. It has the sign of `x2`."""
     return apply_op("remainder", a=x1, b=x2)
+
+
+def fmod(x1: Operand, x2: Operand, /) -> Tensor:
+    """The remainder of a division that rounds toward zero. It has the sign of `x1`."""
+    return apply_op("fmod", a=x1, b=x2)
+
+
+def atan2(x1: Operand, x2: Operand, /) -> Tensor:
+    """The angle of the point (`x2`, `x1`), for floats."""
+    return apply_op("atan2", a=x1, b=x2)
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
@@ -233,6 +293,31 @@ def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
 def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether exactly one is non-zero."""
     return apply_op("logical_xor", a=x1, b=x2)
+
+
+def bitwise_and(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 & x2`, for integers and bools."""
+    return apply_op("bitwise_and", a=x1, b=x2)
+
+
+def bitwise_or(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 | x2`, for integers and bools."""
+    return apply_op("bitwise_or", a=x1, b=x2)
+
+
+def bitwise_xor(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 ^ x2`, for integers and bools."""
+    return apply_op("bitwise_xor", a=x1, b=x2)
+
+
+def bitwise_left_shift(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 << x2`, for integers. A count that is negative or past the width gives 0."""
+    return apply_op("bitwise_left_shift", a=x1, b=x2)
+
+
+def bitwise_right_shift(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 >> x2`, for integers. A count that is negative or past the width gives 0 or -1."""
+    return apply_op("bitwise_right_shift", a=x1, b=x2)
 
 
 @single_rpc

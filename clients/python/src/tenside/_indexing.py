@@ -49,9 +49,9 @@ def scatter(
     /,
     *,
     axis: int = -1,
-    mode: Literal["set", "add"] = "set",
+    mode: Literal["set", "add", "multiply", "max", "min"] = "set",
 ) -> Tensor:
-    """`x` with `updates` set or added where `numpy.put_along_axis` would put them."""
+    """`x` with `updates` applied by `mode`, where `numpy.put_along_axis` would put them."""
     axis = operator.index(axis)
     return apply_op("scatter", input=x, indices=indices, updates=updates, axis=axis, mode=mode)
 

@@ -1,4 +1,4 @@
-"""Matrix multiplication, and i8 quantization of its weights."""
+"""Matrix multiplication, i8 quantization of its weights, and determinants."""
 
 from __future__ import annotations
 
@@ -55,3 +55,8 @@ class QuantizedRows(NamedTuple):
 def quantize_rows(x: Operand, /) -> QuantizedRows:
     """Rounds weights to i8, with an f32 scale for each index of the first axis."""
     return QuantizedRows(*apply_multi_output_op("quantize_rows", 2, input=x))
+
+
+def det(x: Operand, /) -> Tensor:
+    """The determinant of each matrix in the last two axes."""
+    return apply_op("det", input=x)

@@ -124,6 +124,16 @@ class TracedSize:
     __rmod__ = _arithmetic_method("remainder", reflected=True)
     __pow__ = _arithmetic_method("pow")
     __rpow__ = _arithmetic_method("pow", reflected=True)
+    __and__ = _arithmetic_method("bitwise_and")
+    __rand__ = _arithmetic_method("bitwise_and", reflected=True)
+    __or__ = _arithmetic_method("bitwise_or")
+    __ror__ = _arithmetic_method("bitwise_or", reflected=True)
+    __xor__ = _arithmetic_method("bitwise_xor")
+    __rxor__ = _arithmetic_method("bitwise_xor", reflected=True)
+    __lshift__ = _arithmetic_method("bitwise_left_shift")
+    __rlshift__ = _arithmetic_method("bitwise_left_shift", reflected=True)
+    __rshift__ = _arithmetic_method("bitwise_right_shift")
+    __rrshift__ = _arithmetic_method("bitwise_right_shift", reflected=True)
     __floor__ = _rounding_method("floor")
     __ceil__ = _rounding_method("ceil")
     __trunc__ = _rounding_method("truncate")
@@ -136,6 +146,9 @@ class TracedSize:
 
     def __neg__(self) -> TracedSize:
         return self.combine("multiply", self, -1)
+
+    def __invert__(self) -> TracedSize:
+        return self.combine("bitwise_xor", self, -1)
 
     def __pos__(self) -> TracedSize:
         return self

@@ -99,6 +99,19 @@ def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) ->
 
 
 @single_rpc
+def _accumulate(
+    op: str, x: Operand, axis: int | None, dtype: DtypeLike | None, initial: int | None
+) -> Tensor:
+    """Applies a cumulative op. If `initial` is given, it goes before the results."""
+    if axis is None:
+        x = require_rank(x, 1)
+        axis = 0
+    totals = apply_op(op, input=x if dtype is None else astype(x, dtype), axis=axis)
+    if initial is not None:
+        totals = apply_op("pad", input=totals, borders=[{"axis": axis, "before": 1}], fill=initial)
+    return totals if dtype is None else astype(totals, dtype)
+
+
 def cumulative_sum(
     x: Operand,
     /,
@@ -108,13 +121,19 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> Tensor:
     """Running sums, which start with 0 if `include_initial`. Only a vector may omit `axis`."""
-    if axis is None:
-        x = require_rank(x, 1)
-        axis = 0
-    sums = apply_op("cumulative_sum", input=x if dtype is None else astype(x, dtype), axis=axis)
-    if include_initial:
-        sums = apply_op("pad", input=sums, borders=[{"axis": axis, "before": 1}])
-    return sums if dtype is None else astype(sums, dtype)
+    return _accumulate("cumulative_sum", x, axis, dtype, 0 if include_initial else None)
+
+
+def cumulative_prod(
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DtypeLike | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """Running products, which start with 1 if `include_initial`. Only a vector may omit `axis`."""
+    return _accumulate("cumulative_prod", x, axis, dtype, 1 if include_initial else None)
 
 
 class TopK(NamedTuple):

@@ -11,7 +11,6 @@ import numpy as np
 import numpy.typing as npt
 
 from tenside._arrays import Array, Bytes, byte_view, decode_array
-from tenside._bool_operators import record_and, record_not, record_or, record_xor
 from tenside._dlpack import CPU_DEVICE, check_exportable, to_capsule
 from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
 from tenside._eager import run_graph
@@ -98,17 +97,6 @@ def _binary_operator(
             return cast(Tensor, NotImplemented)
         a, b = (other, self) if reflected else (self, other)
         return apply_op(op, a=a, b=b, **attributes)
-
-    return method
-
-
-def _bool_operator(record: Callable[..., Tensor]) -> Callable[[Tensor, Operand], Tensor]:
-    """Builds a method such as `__and__`. These ops commute, so it serves as `__rand__` too."""
-
-    def method(self: Tensor, other: Operand) -> Tensor:
-        if not _is_operand(other):
-            return cast(Tensor, NotImplemented)
-        return _apply_steps(record, self, other)
 
     return method
 
@@ -360,7 +348,7 @@ class Tensor(Value):
         return apply_op("abs", input=self)
 
     def __invert__(self) -> Tensor:
-        return _apply_steps(record_not, self)
+        return apply_op("bitwise_invert", input=self)
 
     __add__ = _binary_operator("add")
     __radd__ = _binary_operator("add", reflected=True)
@@ -378,9 +366,16 @@ class Tensor(Value):
     __rpow__ = _binary_operator("pow", reflected=True)
     __matmul__ = _binary_operator("matmul", precision="full")
     __rmatmul__ = _binary_operator("matmul", reflected=True, precision="full")
-    __and__ = __rand__ = _bool_operator(record_and)
-    __or__ = __ror__ = _bool_operator(record_or)
-    __xor__ = __rxor__ = _bool_operator(record_xor)
+    __and__ = _binary_operator("bitwise_and")
+    __rand__ = _binary_operator("bitwise_and", reflected=True)
+    __or__ = _binary_operator("bitwise_or")
+    __ror__ = _binary_operator("bitwise_or", reflected=True)
+    __xor__ = _binary_operator("bitwise_xor")
+    __rxor__ = _binary_operator("bitwise_xor", reflected=True)
+    __lshift__ = _binary_operator("bitwise_left_shift")
+    __rlshift__ = _binary_operator("bitwise_left_shift", reflected=True)
+    __rshift__ = _binary_operator("bitwise_right_shift")
+    __rrshift__ = _binary_operator("bitwise_right_shift", reflected=True)
     __lt__ = _binary_operator("less")
     __le__ = _binary_operator("less_equal")
     __gt__ = _binary_operator("greater")

@@ -102,7 +102,16 @@ pub enum UnaryFn {
     Log1p,
     Sin,
     Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Sinh,
+    Cosh,
     Tanh,
+    Asinh,
+    Acosh,
+    Atanh,
     Erf,
     Floor,
     Ceil,
@@ -114,8 +123,8 @@ pub enum UnaryFn {
 }
 
 /// Functions of two values, with NumPy's results. Comparisons give 0 or 1. On integers, overflow
-/// wraps, division by 0 gives 0, and a negative power truncates. `Divide` and `DivideByWide` take
-/// only floats.
+/// wraps, division by 0 gives 0, and a negative power truncates. `Divide`, `DivideByWide` and
+/// `Atan2` take only floats, and those from `BitwiseAnd` on only integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BinaryFn {
     Add,
@@ -129,7 +138,10 @@ pub enum BinaryFn {
     DivideByWide,
     FloorDivide,
     Remainder,
+    /// The remainder of a truncated division, which has the sign of the first value.
+    Fmod,
     Pow,
+    Atan2,
     Maximum,
     Minimum,
     Equal,
@@ -139,6 +151,13 @@ pub enum BinaryFn {
     And,
     Or,
     Xor,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
+    /// A shift by a negative count, or by 64 or more, moves every bit out.
+    ShiftLeft,
+    /// Keeps the sign. Counts are as for `ShiftLeft`.
+    ShiftRight,
 }
 
 /// The index of an earlier node.

@@ -11,6 +11,7 @@
 
 mod expr;
 mod fusion;
+mod lookup;
 mod operand;
 mod product;
 mod provenance;
@@ -21,6 +22,7 @@ use smallvec::SmallVec;
 
 pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
 pub use fusion::{Epilogue, Fusion, MAX_FUSED_NODES};
+pub use lookup::{BagMode, EmbeddingBag, Nms, Search, SearchKind};
 pub use operand::{Operand, Slot};
 pub use product::Product;
 pub use provenance::{CallSite, Provenance};
@@ -96,11 +98,18 @@ pub enum ReduceKind {
     All,
 }
 
-/// Running sums along the last axis.
+/// Running sums or products along the last axis.
 #[derive(Debug)]
 pub struct Scan {
+    pub kind: ScanKind,
     pub input: Operand,
     pub output: Operand,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScanKind {
+    Sum,
+    Prod,
 }
 
 /// Each output element is read `index * stride` positions past the table's matching element. A
@@ -117,15 +126,25 @@ pub struct Gather {
     pub output: Operand,
 }
 
-/// Sets or adds `updates[.., j]` at `target[.., indices[.., j]]`, in the order of `j`. Indices are
-/// as in [`Gather`]. The target keeps its other elements. With `add`, the target is not f16 or
-/// bf16.
+/// Applies `updates[.., j]` to `target[.., indices[.., j]]`, in the order of `j`. Indices are as in
+/// [`Gather`]. The target keeps its other elements. Unless the mode is `Set`, the target is not
+/// bool, f16 or bf16.
 #[derive(Debug)]
 pub struct Scatter {
     pub updates: Operand,
     pub indices: Operand,
-    pub add: bool,
+    pub mode: ScatterMode,
     pub target: Operand,
+}
+
+/// What an update does to its element. NaN wins in `Max` and `Min`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScatterMode {
+    Set,
+    Add,
+    Multiply,
+    Max,
+    Min,
 }
 
 /// Sorts the last axis stably, NaN as largest, and keeps as many as the outputs' last axis holds.
@@ -164,6 +183,14 @@ pub struct Matmul {
     pub fast: bool,
     pub output: Operand,
     pub epilogue: Option<Box<Epilogue>>,
+}
+
+/// The determinants of float matrices, which are square and not empty. The output has the input's
+/// other axes.
+#[derive(Debug)]
+pub struct Det {
+    pub input: Operand,
+    pub output: Operand,
 }
 
 /// Normalises floats along the last axis, then applies the weight and the bias, which are vectors
@@ -301,7 +328,11 @@ kernels! {
     Gather(table, indices) -> (output);
     Scatter(updates, indices) -> (target);
     Sort(input, mask) -> (values, indices);
+    Search(sorted, values) -> (output);
+    EmbeddingBag(table, indices, offsets, weights) -> (output);
+    Nms(boxes, classes, order, iou_threshold, max_count) -> (output);
     Matmul(a, b, scales, bias) -> (output);
+    Det(input) -> (output);
     RowNorm(input, weight, bias) -> (output);
     Attention(query, key, value, mask) -> (output);
     Conv(input, weight, scales, bias) -> (output);
@@ -375,6 +406,11 @@ impl Kernel {
                 let rows = count(&k.output) / last(&k.output);
                 touched + rows * last(&k.input) * down + count(&k.output) * along
             }
+            Self::Search(k) => count(&k.output) * 4.0 * (count(&k.sorted) + 2.0).log2(),
+            Self::EmbeddingBag(k) => count(&k.output) + count(&k.indices) * (last(&k.table) + 20.0),
+            // At worst every box is kept.
+            Self::Nms(k) => count(&k.output) * (30.0 + last(&k.output) / 4.0),
+            Self::Det(k) => touched * (4.0 + last(&k.input) / 8.0),
             Self::Convert(k) if !k.output.dtype.is_plain() => touched * 30.0,
             Self::Sort(_) | Self::Random(_) | Self::Resample(_) => touched * 10.0,
             Self::Map(k) => count(&k.output) * k.expr.len() as f64,

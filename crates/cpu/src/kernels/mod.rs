@@ -1,17 +1,21 @@
 //! Sends each kernel to the module that implements it.
 //!
-//! Each module has a `run`, and a `scratch` that says how many bytes of scratch space a run needs.
+//! Each module has a `run`, and most have a `scratch` that says how many bytes of scratch space it needs.
 //! Matmul and convolution have a `compile` instead of `scratch`, which also keeps their choices.
 
 mod attention;
 mod convert;
+mod det;
+mod embedding_bag;
 mod index;
 mod map;
 mod matmul;
+mod nms;
 mod random;
 mod reduce;
 mod row_norm;
 mod scan;
+mod search;
 mod sort;
 mod window;
 
@@ -33,6 +37,8 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::Gather(k) => gather::scratch(cpu, k),
         Kernel::Scatter(k) => scatter::scratch(cpu, k),
         Kernel::Sort(k) => sort::scratch(cpu, k),
+        Kernel::Nms(k) => nms::scratch(cpu, k),
+        Kernel::Det(k) => det::scratch(cpu, k),
         Kernel::Matmul(k) => return matmul::compile(cpu, k),
         Kernel::RowNorm(k) => row_norm::scratch(cpu, k),
         Kernel::Attention(k) => attention::scratch(cpu, k),
@@ -40,7 +46,7 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::Pool(k) => pool::scratch(cpu, k),
         Kernel::Resample(k) => resample::scratch(cpu, k),
         Kernel::Random(k) => random::scratch(cpu, k),
-        Kernel::Transfer(_) => 0,
+        Kernel::Search(_) | Kernel::EmbeddingBag(_) | Kernel::Transfer(_) => 0,
     };
     Compiled::with_scratch(scratch)
 }
@@ -54,6 +60,10 @@ pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
         Kernel::Gather(k) => gather::run(cx, k),
         Kernel::Scatter(k) => scatter::run(cx, k),
         Kernel::Sort(k) => sort::run(cx, k),
+        Kernel::Search(k) => search::run(cx, k),
+        Kernel::EmbeddingBag(k) => embedding_bag::run(cx, k),
+        Kernel::Nms(k) => nms::run(cx, k),
+        Kernel::Det(k) => det::run(cx, k),
         Kernel::Matmul(k) => matmul::run(cx, k, kernel.compiled.choices()),
         Kernel::RowNorm(k) => row_norm::run(cx, k),
         Kernel::Attention(k) => attention::run(cx, k),

@@ -1,6 +1,6 @@
 //! Checks that a run refuses kernels that break the contract, and stops when it is cancelled.
 
-use tenside_core::kernel::{Convert, Operand, Scan};
+use tenside_core::kernel::{Convert, Operand, Scan, ScanKind};
 use tenside_core::tensor::{DType, Layout};
 
 use super::aliasing::has_distinct_positions;
@@ -74,7 +74,15 @@ fn running_a_scan_in_place_is_refused() {
     let input = case.input(DType::F32, &[4], View::Contiguous).operand;
     let output = case.output_over(&input, DType::F32);
     let donor = Some(input.slot);
-    case.run_in_place(Scan { input, output }, donor);
+    let kind = ScanKind::Sum;
+    case.run_in_place(
+        Scan {
+            kind,
+            input,
+            output,
+        },
+        donor,
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Gather and scatter, whose launches report an index that is out of range.
 
-use tenside_core::kernel::{Compute, Gather, Operand, Scatter};
+use tenside_core::kernel::{Compute, Gather, Operand, Scatter, ScatterMode};
 
 use super::{Argument, Bounds, Launch, THREADS, Template, bits, lines_of};
 
@@ -23,8 +23,9 @@ pub(super) fn gather(gather: &Gather) -> Launch {
 }
 
 pub(super) fn scatter(scatter: &Scatter) -> Launch {
+    let adds = scatter.mode == ScatterMode::Add;
     let [updates, target] =
-        [&scatter.updates, &scatter.target].map(|x| if scatter.add { x.clone() } else { bits(x) });
+        [&scatter.updates, &scatter.target].map(|x| if adds { x.clone() } else { bits(x) });
     let (lines, count) = lines_of(&updates, 1);
     // Every thread of a group reads every index, which pays only for a few long lines.
     let group = if lines < THREADS && count >= THREADS {
@@ -40,6 +41,6 @@ pub(super) fn scatter(scatter: &Scatter) -> Launch {
         .size("lines", lines)
         .size("count", count)
         .setting("group", group)
-        .setting("adds", scatter.add)
+        .setting("adds", adds)
         .threads(lines * group)
 }

@@ -1,12 +1,13 @@
 //! Elementwise expressions, of which a conversion is the simplest.
 
 use smallvec::smallvec;
+use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, Compute, Map, Node, Operand, Scalar, UnaryFn};
 use tenside_core::tensor::DType;
 
-use super::{Launch, THREADS, Template, Value, bits};
+use super::{Launch, THREADS, Template, Value, bits, cpu_only};
 
-pub(super) fn map(map: &Map) -> Launch {
+pub(super) fn map(map: &Map) -> Result<Launch> {
     evaluate(map, false)
 }
 
@@ -19,11 +20,11 @@ pub(super) fn convert(input: &Operand, output: &Operand, saturate: bool) -> Laun
         inputs: smallvec![input],
         output,
     };
-    evaluate(&map, saturate)
+    evaluate(&map, saturate).expect("a conversion calls no function")
 }
 
 /// Constants are passed as inputs, so that their values need no variants of their own.
-fn evaluate(map: &Map, saturate: bool) -> Launch {
+fn evaluate(map: &Map, saturate: bool) -> Result<Launch> {
     let count = map.output.count();
     let mut launch = Launch::new(Template::Map, count);
     for (nth, node) in map.expr.iter().enumerate() {
@@ -37,20 +38,20 @@ fn evaluate(map: &Map, saturate: bool) -> Launch {
                 Value::Element
             }
             Node::Position => Value::Position,
-            Node::Unary(function, x) => Value::Call(unary_name(function), smallvec![x]),
-            Node::Binary(function, a, b) => Value::Call(binary_name(function), smallvec![a, b]),
+            Node::Unary(function, x) => Value::Call(unary_name(function)?, smallvec![x]),
+            Node::Binary(function, a, b) => Value::Call(binary_name(function)?, smallvec![a, b]),
             Node::Select(condition, a, b) => Value::Call("choose", smallvec![condition, a, b]),
         };
         launch.formula.push(value);
     }
     let each = if launch.specialised { 8 } else { 1 };
-    launch
+    Ok(launch
         .define("T", map.compute.dtype())
         .define("EACH", each)
         .flat("output", &map.output)
         .size("count", count)
         .setting("saturate", saturate)
-        .blocks(count.div_ceil(each * THREADS))
+        .blocks(count.div_ceil(each * THREADS)))
 }
 
 fn constant_bits(value: Scalar, compute: Compute) -> i64 {
@@ -63,8 +64,8 @@ fn constant_bits(value: Scalar, compute: Compute) -> i64 {
     }
 }
 
-fn unary_name(function: UnaryFn) -> &'static str {
-    match function {
+fn unary_name(function: UnaryFn) -> Result<&'static str> {
+    Ok(match function {
         UnaryFn::Negative => "negative",
         UnaryFn::Abs => "magnitude",
         UnaryFn::Sign => "sign_of",
@@ -87,11 +88,20 @@ fn unary_name(function: UnaryFn) -> &'static str {
         UnaryFn::Silu => "silu",
         UnaryFn::Gelu => "gelu",
         UnaryFn::GeluTanh => "gelu_tanh",
-    }
+        UnaryFn::Tan => return Err(cpu_only("tan")),
+        UnaryFn::Asin => return Err(cpu_only("asin")),
+        UnaryFn::Acos => return Err(cpu_only("acos")),
+        UnaryFn::Atan => return Err(cpu_only("atan")),
+        UnaryFn::Sinh => return Err(cpu_only("sinh")),
+        UnaryFn::Cosh => return Err(cpu_only("cosh")),
+        UnaryFn::Asinh => return Err(cpu_only("asinh")),
+        UnaryFn::Acosh => return Err(cpu_only("acosh")),
+        UnaryFn::Atanh => return Err(cpu_only("atanh")),
+    })
 }
 
-fn binary_name(function: BinaryFn) -> &'static str {
-    match function {
+fn binary_name(function: BinaryFn) -> Result<&'static str> {
+    Ok(match function {
         BinaryFn::Add => "add",
         BinaryFn::Subtract => "subtract",
         BinaryFn::Multiply => "multiply",
@@ -109,5 +119,12 @@ fn binary_name(function: BinaryFn) -> &'static str {
         BinaryFn::And => "both",
         BinaryFn::Or => "either",
         BinaryFn::Xor => "only_one",
-    }
+        BinaryFn::Fmod => return Err(cpu_only("fmod")),
+        BinaryFn::Atan2 => return Err(cpu_only("atan2")),
+        BinaryFn::BitwiseAnd => return Err(cpu_only("bitwise_and")),
+        BinaryFn::BitwiseOr => return Err(cpu_only("bitwise_or")),
+        BinaryFn::BitwiseXor => return Err(cpu_only("bitwise_xor")),
+        BinaryFn::ShiftLeft => return Err(cpu_only("bitwise_left_shift")),
+        BinaryFn::ShiftRight => return Err(cpu_only("bitwise_right_shift")),
+    })
 }

@@ -28,8 +28,8 @@ pub(super) use self::loss::{DeviceLoss, out_of_device_memory};
 pub(super) use self::matmul::{Gemm, Matrices};
 pub(super) use self::variants::VariantCache;
 use tenside_core::backend::{Buffers, Compiled, Queue};
-use tenside_core::error::{Error, Result, ensure};
-use tenside_core::kernel::{Compute, Kernel, Operand, Slot};
+use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::kernel::{Compute, Kernel, Operand, ScanKind, ScatterMode, Slot};
 use tenside_core::memory::Buffer;
 use tenside_core::tensor::{DType, Layout, Shape};
 
@@ -75,12 +75,22 @@ impl KernelLaunches {
             refusal: None,
         };
         match kernel {
-            Kernel::Map(k) => launches.launch(map::map(k)),
+            Kernel::Map(k) => launches.launch(map::map(k)?),
             Kernel::Convert(k) => launches.launch(map::convert(&k.input, &k.output, k.saturate)),
             Kernel::Reduce(k) => fold::reduce(&mut launches, k)?,
-            Kernel::Scan(k) => fold::scan(&mut launches, &k.input, &k.output)?,
+            Kernel::Scan(k) => match k.kind {
+                ScanKind::Sum => fold::scan(&mut launches, &k.input, &k.output)?,
+                ScanKind::Prod => return Err(cpu_only("a cumulative product")),
+            },
             Kernel::Gather(k) => launches.launch(index::gather(k)),
-            Kernel::Scatter(k) => launches.launch(index::scatter(k)),
+            Kernel::Scatter(k) => match k.mode {
+                ScatterMode::Set | ScatterMode::Add => launches.launch(index::scatter(k)),
+                _ => return Err(cpu_only("a scatter that neither sets nor adds")),
+            },
+            Kernel::Search(_) => return Err(cpu_only("binary search")),
+            Kernel::EmbeddingBag(_) => return Err(cpu_only("embedding_bag")),
+            Kernel::Nms(_) => return Err(cpu_only("nms")),
+            Kernel::Det(_) => return Err(cpu_only("det")),
             Kernel::Sort(k) => sort::sort(&mut launches, k)?,
             Kernel::Matmul(k) => matmul::matmul(&mut launches, k)?,
             Kernel::RowNorm(k) => launches.launch(row_norm::row_norm(k)),
@@ -177,6 +187,14 @@ impl SlotBuffers<'_> {
         let found = all.find(|(other, _)| *other == slot);
         found.expect("every operand has a buffer").1
     }
+}
+
+/// The refusal of work that no GPU backend has a kernel for.
+fn cpu_only(work: &str) -> Error {
+    error!(
+        Unsupported,
+        "{work} runs only on the CPU; move its operands there with to_device"
+    )
 }
 
 /// The same elements as integers, which pass through an `i64` unchanged.

@@ -53,6 +53,24 @@ impl Operation for Unary {
     }
 }
 
+fields! {
+    /// Flips each bit of an integer, or negates a bool.
+    pub struct BitwiseInvert {
+        pub input: Value,
+    }
+}
+
+impl Operation for BitwiseInvert {
+    fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        let x = cx.typed(self.input, Class::Bits)?;
+        let ones = Scalar::Int(if x.dtype == DType::Bool { 1 } else { -1 });
+        map_one(cx, x, x.dtype, |f, x| {
+            let ones = f.push(Node::Constant(ones));
+            f.binary(BinaryFn::Subtract, ones, x)
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Predicate {
     IsNan,
@@ -220,12 +238,21 @@ impl Operation for Arithmetic {
             return Ok(Lowered::size(cx, size::combine(self.function, a, b)?));
         }
         let class = match self.function {
-            BinaryFn::Divide => Class::Float,
+            BinaryFn::Divide | BinaryFn::Atan2 => Class::Float,
+            BinaryFn::BitwiseAnd | BinaryFn::BitwiseOr | BinaryFn::BitwiseXor => Class::Bits,
+            BinaryFn::ShiftLeft | BinaryFn::ShiftRight => Class::Integer,
             BinaryFn::Maximum | BinaryFn::Minimum => Class::Plain,
             _ => Class::Number,
         };
         let (mut f, dtype, [a, b]) = formula_of_two(cx, self.a, self.b, class)?;
-        f.binary(self.function, a, b);
+        // Every backend has the logical functions, which give the same for bools.
+        let function = match (self.function, dtype) {
+            (BinaryFn::BitwiseAnd, DType::Bool) => BinaryFn::And,
+            (BinaryFn::BitwiseOr, DType::Bool) => BinaryFn::Or,
+            (BinaryFn::BitwiseXor, DType::Bool) => BinaryFn::Xor,
+            (function, _) => function,
+        };
+        f.binary(function, a, b);
         Ok(f.finish(cx, dtype)?.into())
     }
 }

@@ -1,10 +1,10 @@
 //! Ops that read or write elements by index.
 
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::{self, Gather, Operand};
+use tenside_core::kernel::{self, Gather, Operand, ScatterMode};
 use tenside_core::tensor::{DType, Layout, Shape};
 
-use super::fields::fields;
+use super::fields::{debug_fields, fields};
 use super::lowering::{Class, Lowering, Operation, same_dtype};
 use super::view::{self, Range};
 use crate::kernels::KernelGraph;
@@ -112,7 +112,11 @@ pub(super) fn gather(
 }
 
 /// Fails the run on an index out of range, where there are no elements to move.
-fn check_indices(kernels: &mut KernelGraph, indices: &Operand, length: usize) -> Result<()> {
+pub(super) fn check_indices(
+    kernels: &mut KernelGraph,
+    indices: &Operand,
+    length: usize,
+) -> Result<()> {
     if indices.count() > 0 {
         let table = kernels.constant(DType::U8, Shape::default(), [0][..].into());
         gather(kernels, &table, indices, length, 0, indices.shape().clone())?;
@@ -120,21 +124,22 @@ fn check_indices(kernels: &mut KernelGraph, indices: &Operand, length: usize) ->
     Ok(())
 }
 
+debug_fields!(ScatterMode);
+
 fields! {
     pub struct Scatter {
         pub input: Value,
         pub indices: Value,
         pub updates: Value,
         pub axis: i64,
-        /// Whether an update is added to its element, rather than replacing it.
-        pub add: bool,
+        pub mode: ScatterMode,
     }
 }
 
 impl Operation for Scatter {
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
-        let add = self.add;
-        let x = cx.typed(self.input, if add { Class::Number } else { Class::Plain })?;
+        let sets = self.mode == ScatterMode::Set;
+        let x = cx.typed(self.input, if sets { Class::Plain } else { Class::Number })?;
         let indices = cx.typed(self.indices, Class::Integer)?;
         let updates = cx.input(self.updates);
         same_dtype(x, updates)?;
@@ -147,12 +152,12 @@ impl Operation for Scatter {
             check_indices(cx, indices, x.shape()[axis])?;
             return Ok(x.view(Layout::contiguous(x.shape().clone())));
         }
-        let halves = add && matches!(x.dtype, DType::F16 | DType::Bf16);
+        let halves = !sets && matches!(x.dtype, DType::F16 | DType::Bf16);
         let target = cx.copy_as(x, if halves { DType::F32 } else { x.dtype })?;
         cx.emit(kernel::Scatter {
             updates,
             indices: all_indices,
-            add,
+            mode: self.mode,
             target: target.move_to_end(&[axis]),
         });
         cx.cast(&target, x.dtype)

@@ -180,6 +180,8 @@ pub(super) enum Class {
     Number,
     Float,
     Integer,
+    /// Bool and integers.
+    Bits,
     Bool,
 }
 
@@ -190,6 +192,10 @@ impl Class {
             Self::Number => (dtype.is_float() || dtype.is_integer(), "a plain number"),
             Self::Float => (dtype.is_float(), "f16, bf16, f32 or f64"),
             Self::Integer => (dtype.is_integer(), "an integer dtype"),
+            Self::Bits => (
+                dtype.is_integer() || dtype == DType::Bool,
+                "bool or an integer dtype",
+            ),
             Self::Bool => (dtype == DType::Bool, "bool"),
         };
         ensure!(

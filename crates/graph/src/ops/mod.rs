@@ -7,7 +7,9 @@
 mod attention;
 mod call;
 mod create;
+mod det;
 mod elementwise;
+mod embedding_bag;
 mod fields;
 mod formula;
 mod index;
@@ -15,10 +17,12 @@ mod literal;
 mod lowering;
 mod matmul;
 mod movement;
+mod nms;
 mod normalise;
 mod order;
 mod reduce;
 mod resize;
+mod search;
 mod select;
 mod sequence;
 mod signature;
@@ -33,7 +37,9 @@ use tenside_core::error::Result;
 pub use self::attention::*;
 pub use self::call::*;
 pub use self::create::*;
+pub use self::det::*;
 pub use self::elementwise::*;
+pub use self::embedding_bag::*;
 use self::fields::Field;
 pub use self::index::*;
 pub use self::literal::{Elements, Literal};
@@ -41,10 +47,12 @@ use self::lowering::Operation;
 pub(crate) use self::lowering::{Lowered, LoweredValues, Lowering, Results};
 pub use self::matmul::*;
 pub use self::movement::*;
+pub use self::nms::*;
 pub use self::normalise::*;
 pub use self::order::*;
 pub use self::reduce::*;
 pub use self::resize::*;
+pub use self::search::*;
 pub use self::select::*;
 pub use self::sequence::*;
 pub use self::signature::*;
@@ -99,11 +107,11 @@ ops! {
     SizeOf ToSize ReadNumber CheckSignature Call
     Transpose Slice BroadcastTo Squeeze ExpandDims Split AsStrided Bitcast Reshape Flatten Unflatten
     Copy ToDtype ToDevice Join Pad Tile Triangle
-    Take TakeAlongAxis Scatter SliceUpdate
-    TrueIndices SortRuns UniqueOfRuns
-    Unary Classify Relu Rectifier Arithmetic Compare Where Clip
-    Reduce CumulativeSum TopK Sort
-    Matmul QuantizeRows
+    Take TakeAlongAxis Scatter SliceUpdate EmbeddingBag
+    TrueIndices SortRuns UniqueOfRuns SearchSorted IsIn Nms
+    Unary BitwiseInvert Classify Relu Rectifier Arithmetic Compare Where Clip
+    Reduce CumulativeSum CumulativeProd TopK Sort
+    Matmul QuantizeRows Det
     Softmax LayerNorm RmsNorm BatchNorm Normalize
     Attention Rope LstmCell
     Conv Pool Resize

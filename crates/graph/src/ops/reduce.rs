@@ -1,7 +1,7 @@
-//! Reductions and running sums.
+//! Reductions, and running sums and products.
 
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::{self, Operand, ReduceKind, Scan};
+use tenside_core::kernel::{self, Operand, ReduceKind, Scan, ScanKind};
 use tenside_core::tensor::{DType, Dims, Kind, Layout, Shape};
 
 use super::fields::fields;
@@ -118,13 +118,31 @@ fields! {
 
 impl Operation for CumulativeSum {
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
-        let x = cx.typed(self.input, Class::Plain)?;
-        let axis = x.shape().axis(self.axis)?;
-        let output = cx.output(total_dtype(x.dtype), x.shape().clone())?;
-        cx.emit(Scan {
-            input: x.move_to_end(&[axis]),
-            output: output.move_to_end(&[axis]),
-        });
-        Ok(output)
+        scan(cx, ScanKind::Sum, self.input, self.axis)
     }
+}
+
+fields! {
+    pub struct CumulativeProd {
+        pub input: Value,
+        pub axis: i64,
+    }
+}
+
+impl Operation for CumulativeProd {
+    fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        scan(cx, ScanKind::Prod, self.input, self.axis)
+    }
+}
+
+fn scan(cx: &mut Lowering, kind: ScanKind, input: Value, axis: i64) -> Result<Operand> {
+    let x = cx.typed(input, Class::Plain)?;
+    let axis = x.shape().axis(axis)?;
+    let output = cx.output(total_dtype(x.dtype), x.shape().clone())?;
+    cx.emit(Scan {
+        kind,
+        input: x.move_to_end(&[axis]),
+        output: output.move_to_end(&[axis]),
+    });
+    Ok(output)
 }

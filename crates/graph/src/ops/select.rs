@@ -1,7 +1,7 @@
 //! The parts of `nonzero` and `unique`. Each of those counts in one stage, and picks in the next.
 
 use tenside_core::error::Result;
-use tenside_core::kernel::{self, BinaryFn, Node, Operand, Scalar, Scan};
+use tenside_core::kernel::{self, BinaryFn, Node, Operand, Scalar, Scan, ScanKind, ScatterMode};
 use tenside_core::tensor::{DType, Layout, Shape};
 
 use super::create::steps;
@@ -21,6 +21,7 @@ fn flattened(kernels: &mut KernelGraph, x: &Operand) -> Result<Operand> {
 fn running_count(kernels: &mut KernelGraph, mask: &Operand) -> Result<Operand> {
     let output = kernels.output(DType::I64, mask.shape().clone())?;
     kernels.emit(Scan {
+        kind: ScanKind::Sum,
         input: mask.clone(),
         output: output.clone(),
     });
@@ -40,7 +41,7 @@ fn scattered(
         kernels.emit(kernel::Scatter {
             updates,
             indices,
-            add: false,
+            mode: ScatterMode::Set,
             target: target.clone(),
         });
     }

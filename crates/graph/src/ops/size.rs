@@ -113,15 +113,22 @@ pub(super) fn combine(function: BinaryFn, a: Scalar, b: Scalar) -> Result<Scalar
     let x = a.to_f64();
     let y = b.to_f64();
     let is_inverse = function == Pow && y < 0.0;
-    if (matches!(function, Divide | FloorDivide | Remainder) && y == 0.0)
+    if (matches!(function, Divide | FloorDivide | Remainder | Fmod) && y == 0.0)
         || (is_inverse && x == 0.0)
     {
         return Err(fault("divides by zero"));
     }
+    let is_shift = matches!(function, ShiftLeft | ShiftRight);
+    if is_shift && y < 0.0 {
+        return Err(fault("shifts by a negative count"));
+    }
     match (a, b) {
-        (Scalar::Int(a), Scalar::Int(b)) if function != Divide && !is_inverse => {
+        (Scalar::Int(a), Scalar::Int(b)) if !matches!(function, Divide | Atan2) && !is_inverse => {
             let value = whole(function, a, b).filter(|&value| i64::try_from(value).is_ok());
             value.map(Scalar::Int).ok_or_else(|| fault("overflows i64"))
+        }
+        _ if is_shift || matches!(function, BitwiseAnd | BitwiseOr | BitwiseXor) => {
+            Err(fault("needs integers"))
         }
         _ => match real(function, x, y) {
             value if function == Pow && !value.is_finite() && (x + y).is_finite() => {
@@ -141,10 +148,18 @@ fn whole(function: BinaryFn, a: i128, b: i128) -> Option<i128> {
         BinaryFn::Multiply => a * b,
         BinaryFn::FloorDivide => quotient(),
         BinaryFn::Remainder => a - quotient() * b,
+        BinaryFn::Fmod => a % b,
         // Past 128 only the parity matters, if the answer fits at all.
         BinaryFn::Pow => a.checked_pow(b.min(128 + b % 2) as u32)?,
         BinaryFn::Maximum => a.max(b),
-        _ => a.min(b),
+        BinaryFn::Minimum => a.min(b),
+        BinaryFn::BitwiseAnd => a & b,
+        BinaryFn::BitwiseOr => a | b,
+        BinaryFn::BitwiseXor => a ^ b,
+        // A longer shift changes neither whether the answer fits nor, if it does, what it is.
+        BinaryFn::ShiftLeft => a << b.min(64),
+        BinaryFn::ShiftRight => a >> b.min(64),
+        _ => unreachable!("{function:?} is not arithmetic on whole sizes"),
     })
 }
 
@@ -160,10 +175,13 @@ fn real(function: BinaryFn, a: f64, b: f64) -> f64 {
         BinaryFn::Divide => a / b,
         BinaryFn::FloorDivide => ((a - remainder()) / b).round(),
         BinaryFn::Remainder => remainder(),
+        BinaryFn::Fmod => a % b,
         BinaryFn::Pow => a.powf(b),
+        BinaryFn::Atan2 => a.atan2(b),
         _ if a.is_nan() || b.is_nan() => f64::NAN,
         BinaryFn::Maximum => a.max(b),
-        _ => a.min(b),
+        BinaryFn::Minimum => a.min(b),
+        _ => unreachable!("{function:?} is not arithmetic on real sizes"),
     }
 }
 
@@ -187,6 +205,23 @@ mod tests {
     }
 
     #[test]
+    fn whole_sizes_have_bits_as_in_python() {
+        for (function, a, b, wanted) in [
+            (BinaryFn::BitwiseAnd, -3, 6, 4),
+            (BinaryFn::BitwiseOr, -8, 3, -5),
+            (BinaryFn::BitwiseXor, 5, 6, 3),
+            (BinaryFn::ShiftLeft, -3, 2, -12),
+            (BinaryFn::ShiftLeft, 0, 1000, 0),
+            (BinaryFn::ShiftRight, -3, 1000, -1),
+            (BinaryFn::Fmod, -7, 2, -1),
+        ] {
+            let got = combine(function, Scalar::Int(a), Scalar::Int(b)).unwrap();
+            assert_eq!(got, Scalar::Int(wanted), "{function:?}");
+        }
+        assert!(combine(BinaryFn::BitwiseOr, Scalar::Int(1), Scalar::Float(2.0)).is_err());
+    }
+
+    #[test]
     fn an_answer_that_would_be_wrong_is_an_error() {
         let large = i64::MAX.into();
         for (function, a, b) in [
@@ -194,6 +229,10 @@ mod tests {
             (BinaryFn::Pow, 2, large),
             (BinaryFn::Remainder, 1, 0),
             (BinaryFn::Pow, 0, -1),
+            (BinaryFn::Fmod, 1, 0),
+            (BinaryFn::ShiftLeft, 1, 63),
+            (BinaryFn::ShiftLeft, -1, large),
+            (BinaryFn::ShiftRight, 1, -1),
         ] {
             assert!(
                 combine(function, Scalar::Int(a), Scalar::Int(b)).is_err(),

@@ -77,6 +77,14 @@ def take_along_axis_cases(draw):
     yield bad_attribute(input=draw(), indices=np.array(0))
 
 
+# The modes beyond setting and adding.
+MERGES = {
+    "SCATTER_MODE_MULTIPLY": np.multiply,
+    "SCATTER_MODE_MAX": np.maximum,
+    "SCATTER_MODE_MIN": np.minimum,
+}
+
+
 def scatter(input, indices, updates, axis=-1, mode="SCATTER_MODE_SET"):
     numbered = np.arange(input.size).reshape(input.shape)
     places = np.take_along_axis(numbered, indices.astype(np.int64), axis)
@@ -87,18 +95,18 @@ def scatter(input, indices, updates, axis=-1, mode="SCATTER_MODE_SET"):
         result[changed] = updates[::-1][last]
         return Bits(result.reshape(input.shape))
 
-    def added(start, terms):
+    def merged(start, terms):
         result = start.flatten()
-        np.add.at(result, places, terms)
+        MERGES.get(mode, np.add).at(result, places, terms)
         return result.reshape(input.shape)
 
-    if not is_float(name_of(input)):
-        return Exact(added(input, updates))
-    start, terms = wide(input), wide(updates)
-    return Close(added(start, terms), name_of(input), added(np.abs(start), np.abs(terms)))
+    dtype, start, terms = name_of(input), wide(input), wide(updates)
+    if not is_float(dtype) or mode in ("SCATTER_MODE_MAX", "SCATTER_MODE_MIN"):
+        return Exact(convert(merged(start, terms), dtype), signed_zeros=False)
+    return Close(merged(start, terms), dtype, merged(np.abs(start), np.abs(terms)))
 
 
-@cases_of("scatter", scatter, PLAIN)
+@cases_of("scatter", scatter, PLAIN, cpu_only=lambda fields: fields.get("mode") in MERGES)
 def scatter_cases(draw):
     yield dict(input=draw.bits(3, 5), indices=draw.indices(5, 3, 2), updates=draw.bits(3, 2))
     shapes = [
@@ -122,6 +130,12 @@ def scatter_cases(draw):
         yield dict(set_, input=draw.bits(*input), updates=draw.bits(*updates))
         kind = bad_dtype if draw.dtype == "bool" else dict
         yield kind(**add, input=draw(*input), updates=draw(*updates))
+        for mode in MERGES:
+            values = draw.sprinkled(*updates, share=0.02)
+            if mode == "SCATTER_MODE_MULTIPLY" and draw.is_float:
+                signs = draw.rng.choice([-1, 1], updates)
+                values = draw.of(signs * draw.rng.uniform(0.99, 1.01, updates))
+            yield kind(**fields, mode=mode, input=draw(*input), updates=values)
     for dtype in INTEGERS if draw.dtype == "f32" else []:
         yield dict(input=draw(300), indices=draw.indices(300, 40, dtype=dtype), updates=draw(40))
     for index in OUTSIDE:

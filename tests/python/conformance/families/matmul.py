@@ -12,7 +12,7 @@ from conformance.dtypes import (
     wide,
 )
 from conformance.expectations import BOUNDS, FAST_BOUND, Close, Exact
-from conformance.table import bad_attribute, bad_dtype, bad_shape, cases_of
+from conformance.table import always, bad_attribute, bad_dtype, bad_shape, cases_of
 
 
 def matmul(a, b, bias=None, b_scales=None, dtype=None, precision=None, **swaps):
@@ -135,3 +135,23 @@ def quantize_rows_cases(draw):
         yield dict(input=draw(263 * draw.bulk, 269))
     yield bad_shape(input=draw(5))
     yield bad_shape(input=draw())
+
+
+def det(input):
+    x = wide(input)
+    # Hadamard's bound on the determinant, which the rounding errors are a share of.
+    return Close(np.linalg.det(x), name_of(input), np.linalg.norm(x, axis=-1).prod(axis=-1))
+
+
+@cases_of("det", det, FLOATS, cpu_only=always)
+def det_cases(draw):
+    for shape in [(3, 3), (2, 5, 4, 4), (7, 1, 1), (2, 0, 0), (0, 2, 2)]:
+        yield dict(input=draw(*shape))
+    yield dict(input=draw.small(67, 3, 3))
+    yield dict(input=draw.of(np.eye(9)[draw.rng.permutation(9)]))
+    yield dict(input=draw.of([[1, 2], [np.nan, 3]]), layouts=[])
+    if draw.bulk:
+        yield dict(input=draw.of(np.linalg.qr(draw.rng.standard_normal((3, 211, 211)))[0]))
+        yield dict(input=draw(9001, 2, 2))
+    for shape in [(), (3,), (2, 3)]:
+        yield bad_shape(input=draw(*shape))

@@ -1,11 +1,11 @@
-"""Reductions and running sums."""
+"""Reductions, and running sums and products."""
 
 import math
 
 import numpy as np
 from conformance.dtypes import FLOATS, PLAIN, UNSIGNED, convert, extremes, is_float, name_of, wide
 from conformance.expectations import Close, Exact
-from conformance.table import bad_attribute, bad_shape, cases_of
+from conformance.table import always, bad_attribute, bad_shape, cases_of
 
 SHAPES = [
     ((5, 67), (-1,)),
@@ -208,4 +208,26 @@ def cumulative_sum_cases(draw):
         yield dict(input=draw.of(np.full(200_003, 0.1)), layouts=[])
     if draw.dtype == "f64":
         yield dict(input=np.full((200_003, 17), 0.1), axis=0, layouts=[])
+    yield bad_attribute(input=draw(3, 4), axis=2)
+
+
+def running_products(x, axis=-1):
+    return np.cumprod(x, axis)
+
+
+@cases_of("cumulative_prod", accumulated(running_products), PLAIN, cpu_only=always)
+def cumulative_prod_cases(draw):
+    yield dict(input=factors(draw, (5, 67), (1,)))
+    for shape, axes in SHAPES + EMPTY_AXES + large_shapes(draw):
+        axis = axes[0] if axes else 0
+        if shape:
+            yield dict(input=factors(draw, shape, (axis,)), axis=axis)
+    if draw.is_float:
+        yield dict(input=draw.of(np.where(np.eye(35), np.nan, -1)))
+        # Without the zero before them, these would overflow.
+        for shape, axis in [((1, 2003), 1), ((2003, 19), 0)]:
+            values = np.full(shape, 100)
+            values[0, 0 if axis else ...] = 0
+            yield dict(input=draw.of(values), axis=axis, layouts=[])
+    yield bad_attribute(input=draw())
     yield bad_attribute(input=draw(3, 4), axis=2)

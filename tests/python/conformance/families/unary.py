@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from conformance.dtypes import FLOATS, NUMBERS, PLAIN, convert, float_info, name_of, wide
+from conformance.dtypes import BITS, FLOATS, NUMBERS, PLAIN, convert, float_info, name_of, wide
 from conformance.expectations import Close, Exact
-from conformance.table import cases_of
+from conformance.table import always, cases_of
 
 erf, erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
 
@@ -115,11 +115,25 @@ for name, reference, dtypes in [
     ("isnan", predicate(np.isnan), PLAIN),
     ("isfinite", predicate(np.isfinite), PLAIN),
     ("logical_not", predicate(np.logical_not), PLAIN),
+    ("bitwise_invert", exact(np.invert), BITS),
     ("relu", exact(lambda x: np.maximum(x, 0), signed_zeros=False), NUMBERS),
     ("sigmoid", relative(sigmoid), FLOATS),
     ("silu", lambda input: gated(wide(input), sigmoid(wide(input)), name_of(input)), FLOATS),
 ]:
     cases_of(name, reference, dtypes)(elementwise_cases)
+
+for name, function in dict(
+    tan=np.tan,
+    asin=np.arcsin,
+    acos=np.arccos,
+    atan=np.arctan,
+    sinh=np.sinh,
+    cosh=np.cosh,
+    asinh=np.arcsinh,
+    acosh=np.arccosh,
+    atanh=np.arctanh,
+).items():
+    cases_of(name, relative(function), FLOATS, cpu_only=always)(elementwise_cases)
 
 SLOPES = [dict(negative_slope=slope) for slope in (2.0, -0.5, 0.0)]
 cases_of("leaky_relu", relative(leaky_relu, False), FLOATS)(with_attributes(*SLOPES))

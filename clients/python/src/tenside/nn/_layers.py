@@ -13,6 +13,7 @@ from tenside._errors import InvalidArgument, reject_if_set, unsupported
 from tenside._manipulation import astype, expand_dims, squeeze, unflatten
 from tenside._matmul import Precision, matmul
 from tenside._placeholders import TracedShape, TracedSize
+from tenside._subscripts import as_indices
 from tenside._tensor import (
     Operand,
     Tensor,
@@ -173,6 +174,32 @@ def linear(
 def embedding(input: Operand, weight: Operand, *, dtype: DtypeLike | None = None) -> Tensor:
     """The rows of `weight` at the indices in `input`. `dtype` is as for `take`."""
     return apply_op("take", input=weight, indices=input, axis=0, dtype=dtype)
+
+
+def embedding_bag(
+    input: Operand,
+    weight: Operand,
+    offsets: Operand | None = None,
+    *,
+    mode: Literal["sum", "mean", "max"] = "mean",
+    per_sample_weights: Operand | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The sum, mean or maximum of each bag of `weight`'s rows. An empty bag gives zeros.
+
+    `input` is a matrix of indices with a bag in each row, or a vector that is cut at `offsets`.
+    """
+    reject_if_set(include_last_offset=include_last_offset)
+    return apply_op(
+        "embedding_bag",
+        table=weight,
+        indices=as_indices(input),
+        offsets=as_indices(offsets),
+        weights=per_sample_weights,
+        mode=mode,
+        padding_index=padding_idx,
+    )
 
 
 @single_rpc

@@ -29,6 +29,16 @@ class ScatterMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SCATTER_MODE_UNSPECIFIED: _ClassVar[ScatterMode]
     SCATTER_MODE_SET: _ClassVar[ScatterMode]
     SCATTER_MODE_ADD: _ClassVar[ScatterMode]
+    SCATTER_MODE_MULTIPLY: _ClassVar[ScatterMode]
+    SCATTER_MODE_MAX: _ClassVar[ScatterMode]
+    SCATTER_MODE_MIN: _ClassVar[ScatterMode]
+
+class BagMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BAG_MODE_UNSPECIFIED: _ClassVar[BagMode]
+    BAG_MODE_SUM: _ClassVar[BagMode]
+    BAG_MODE_MEAN: _ClassVar[BagMode]
+    BAG_MODE_MAX: _ClassVar[BagMode]
 
 class Precision(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -62,6 +72,13 @@ PAD_MODE_WRAP: PadMode
 SCATTER_MODE_UNSPECIFIED: ScatterMode
 SCATTER_MODE_SET: ScatterMode
 SCATTER_MODE_ADD: ScatterMode
+SCATTER_MODE_MULTIPLY: ScatterMode
+SCATTER_MODE_MAX: ScatterMode
+SCATTER_MODE_MIN: ScatterMode
+BAG_MODE_UNSPECIFIED: BagMode
+BAG_MODE_SUM: BagMode
+BAG_MODE_MEAN: BagMode
+BAG_MODE_MAX: BagMode
 PRECISION_UNSPECIFIED: Precision
 PRECISION_FULL: Precision
 PRECISION_FAST: Precision
@@ -450,6 +467,22 @@ class SliceUpdate(_message.Message):
     ranges: _containers.RepeatedCompositeFieldContainer[Range]
     def __init__(self, input: _Optional[str] = ..., update: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
 
+class EmbeddingBag(_message.Message):
+    __slots__ = ("table", "indices", "offsets", "weights", "mode", "padding_index")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_INDEX_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    indices: str
+    offsets: str
+    weights: str
+    mode: BagMode
+    padding_index: int
+    def __init__(self, table: _Optional[str] = ..., indices: _Optional[str] = ..., offsets: _Optional[str] = ..., weights: _Optional[str] = ..., mode: _Optional[_Union[BagMode, str]] = ..., padding_index: _Optional[int] = ...) -> None: ...
+
 class Unary(_message.Message):
     __slots__ = ("input",)
     INPUT_FIELD_NUMBER: _ClassVar[int]
@@ -584,6 +617,14 @@ class CumulativeSum(_message.Message):
     axis: int
     def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ...) -> None: ...
 
+class CumulativeProd(_message.Message):
+    __slots__ = ("input", "axis")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    axis: int
+    def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ...) -> None: ...
+
 class TopK(_message.Message):
     __slots__ = ("input", "k", "axis", "smallest", "mask", "dynamic_k")
     INPUT_FIELD_NUMBER: _ClassVar[int]
@@ -609,6 +650,40 @@ class Sort(_message.Message):
     axis: int
     descending: bool
     def __init__(self, input: _Optional[str] = ..., axis: _Optional[int] = ..., descending: bool = ...) -> None: ...
+
+class Searchsorted(_message.Message):
+    __slots__ = ("sorted", "values", "right")
+    SORTED_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    RIGHT_FIELD_NUMBER: _ClassVar[int]
+    sorted: str
+    values: str
+    right: bool
+    def __init__(self, sorted: _Optional[str] = ..., values: _Optional[str] = ..., right: bool = ...) -> None: ...
+
+class Isin(_message.Message):
+    __slots__ = ("input", "members")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    members: str
+    def __init__(self, input: _Optional[str] = ..., members: _Optional[str] = ...) -> None: ...
+
+class Nms(_message.Message):
+    __slots__ = ("boxes", "scores", "iou_threshold", "score_threshold", "max_count", "classes")
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    IOU_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    SCORE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    MAX_COUNT_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    boxes: str
+    scores: str
+    iou_threshold: float
+    score_threshold: float
+    max_count: int
+    classes: str
+    def __init__(self, boxes: _Optional[str] = ..., scores: _Optional[str] = ..., iou_threshold: _Optional[float] = ..., score_threshold: _Optional[float] = ..., max_count: _Optional[int] = ..., classes: _Optional[str] = ...) -> None: ...
 
 class Matmul(_message.Message):
     __slots__ = ("a", "b", "transpose_a", "transpose_b", "bias", "b_scales", "dtype", "precision")

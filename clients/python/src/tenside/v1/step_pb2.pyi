@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Step(_message.Message):
-    __slots__ = ("outputs", "label", "create", "arange", "linspace", "eye", "random_uniform", "random_normal", "size_of", "to_size", "transpose", "slice", "broadcast_to", "squeeze", "expand_dims", "split", "as_strided", "bitcast", "reshape", "flatten", "unflatten", "contiguous", "copy", "to_dtype", "to_device", "concat", "stack", "pad", "tile", "tril", "triu", "take", "take_along_axis", "scatter", "slice_update", "nonzero", "negative", "abs", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isfinite", "logical_not", "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_xor", "where", "clip", "relu", "leaky_relu", "elu", "sigmoid", "silu", "gelu", "sum", "prod", "mean", "var", "max", "min", "any", "all", "vector_norm", "argmax", "argmin", "cumulative_sum", "top_k", "sort", "argsort", "unique", "matmul", "quantize_rows", "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "normalize", "attention", "rope", "lstm_cell", "conv1d", "conv2d", "max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "resize", "call")
+    __slots__ = ("outputs", "label", "create", "arange", "linspace", "eye", "random_uniform", "random_normal", "size_of", "to_size", "transpose", "slice", "broadcast_to", "squeeze", "expand_dims", "split", "as_strided", "bitcast", "reshape", "flatten", "unflatten", "contiguous", "copy", "to_dtype", "to_device", "concat", "stack", "pad", "tile", "tril", "triu", "take", "take_along_axis", "scatter", "slice_update", "nonzero", "embedding_bag", "negative", "abs", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isfinite", "logical_not", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "bitwise_invert", "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_xor", "where", "clip", "fmod", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift", "relu", "leaky_relu", "elu", "sigmoid", "silu", "gelu", "sum", "prod", "mean", "var", "max", "min", "any", "all", "vector_norm", "argmax", "argmin", "cumulative_sum", "cumulative_prod", "top_k", "sort", "argsort", "unique", "searchsorted", "isin", "nms", "matmul", "quantize_rows", "det", "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "normalize", "attention", "rope", "lstm_cell", "conv1d", "conv2d", "max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "resize", "call")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class Step(_message.Message):
     SCATTER_FIELD_NUMBER: _ClassVar[int]
     SLICE_UPDATE_FIELD_NUMBER: _ClassVar[int]
     NONZERO_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_BAG_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_FIELD_NUMBER: _ClassVar[int]
     ABS_FIELD_NUMBER: _ClassVar[int]
     SIGN_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +66,16 @@ class Step(_message.Message):
     ISNAN_FIELD_NUMBER: _ClassVar[int]
     ISFINITE_FIELD_NUMBER: _ClassVar[int]
     LOGICAL_NOT_FIELD_NUMBER: _ClassVar[int]
+    TAN_FIELD_NUMBER: _ClassVar[int]
+    ASIN_FIELD_NUMBER: _ClassVar[int]
+    ACOS_FIELD_NUMBER: _ClassVar[int]
+    ATAN_FIELD_NUMBER: _ClassVar[int]
+    SINH_FIELD_NUMBER: _ClassVar[int]
+    COSH_FIELD_NUMBER: _ClassVar[int]
+    ASINH_FIELD_NUMBER: _ClassVar[int]
+    ACOSH_FIELD_NUMBER: _ClassVar[int]
+    ATANH_FIELD_NUMBER: _ClassVar[int]
+    BITWISE_INVERT_FIELD_NUMBER: _ClassVar[int]
     ADD_FIELD_NUMBER: _ClassVar[int]
     SUBTRACT_FIELD_NUMBER: _ClassVar[int]
     MULTIPLY_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +96,13 @@ class Step(_message.Message):
     LOGICAL_XOR_FIELD_NUMBER: _ClassVar[int]
     WHERE_FIELD_NUMBER: _ClassVar[int]
     CLIP_FIELD_NUMBER: _ClassVar[int]
+    FMOD_FIELD_NUMBER: _ClassVar[int]
+    ATAN2_FIELD_NUMBER: _ClassVar[int]
+    BITWISE_AND_FIELD_NUMBER: _ClassVar[int]
+    BITWISE_OR_FIELD_NUMBER: _ClassVar[int]
+    BITWISE_XOR_FIELD_NUMBER: _ClassVar[int]
+    BITWISE_LEFT_SHIFT_FIELD_NUMBER: _ClassVar[int]
+    BITWISE_RIGHT_SHIFT_FIELD_NUMBER: _ClassVar[int]
     RELU_FIELD_NUMBER: _ClassVar[int]
     LEAKY_RELU_FIELD_NUMBER: _ClassVar[int]
     ELU_FIELD_NUMBER: _ClassVar[int]
@@ -103,12 +121,17 @@ class Step(_message.Message):
     ARGMAX_FIELD_NUMBER: _ClassVar[int]
     ARGMIN_FIELD_NUMBER: _ClassVar[int]
     CUMULATIVE_SUM_FIELD_NUMBER: _ClassVar[int]
+    CUMULATIVE_PROD_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     SORT_FIELD_NUMBER: _ClassVar[int]
     ARGSORT_FIELD_NUMBER: _ClassVar[int]
     UNIQUE_FIELD_NUMBER: _ClassVar[int]
+    SEARCHSORTED_FIELD_NUMBER: _ClassVar[int]
+    ISIN_FIELD_NUMBER: _ClassVar[int]
+    NMS_FIELD_NUMBER: _ClassVar[int]
     MATMUL_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DET_FIELD_NUMBER: _ClassVar[int]
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     LOG_SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     LAYER_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +185,7 @@ class Step(_message.Message):
     scatter: _ops_pb2.Scatter
     slice_update: _ops_pb2.SliceUpdate
     nonzero: _ops_pb2.Unary
+    embedding_bag: _ops_pb2.EmbeddingBag
     negative: _ops_pb2.Unary
     abs: _ops_pb2.Unary
     sign: _ops_pb2.Unary
@@ -182,6 +206,16 @@ class Step(_message.Message):
     isnan: _ops_pb2.Unary
     isfinite: _ops_pb2.Unary
     logical_not: _ops_pb2.Unary
+    tan: _ops_pb2.Unary
+    asin: _ops_pb2.Unary
+    acos: _ops_pb2.Unary
+    atan: _ops_pb2.Unary
+    sinh: _ops_pb2.Unary
+    cosh: _ops_pb2.Unary
+    asinh: _ops_pb2.Unary
+    acosh: _ops_pb2.Unary
+    atanh: _ops_pb2.Unary
+    bitwise_invert: _ops_pb2.Unary
     add: _ops_pb2.Binary
     subtract: _ops_pb2.Binary
     multiply: _ops_pb2.Binary
@@ -202,6 +236,13 @@ class Step(_message.Message):
     logical_xor: _ops_pb2.Binary
     where: _ops_pb2.Where
     clip: _ops_pb2.Clip
+    fmod: _ops_pb2.Binary
+    atan2: _ops_pb2.Binary
+    bitwise_and: _ops_pb2.Binary
+    bitwise_or: _ops_pb2.Binary
+    bitwise_xor: _ops_pb2.Binary
+    bitwise_left_shift: _ops_pb2.Binary
+    bitwise_right_shift: _ops_pb2.Binary
     relu: _ops_pb2.Unary
     leaky_relu: _ops_pb2.LeakyRelu
     elu: _ops_pb2.Elu
@@ -220,12 +261,17 @@ class Step(_message.Message):
     argmax: _ops_pb2.ArgReduce
     argmin: _ops_pb2.ArgReduce
     cumulative_sum: _ops_pb2.CumulativeSum
+    cumulative_prod: _ops_pb2.CumulativeProd
     top_k: _ops_pb2.TopK
     sort: _ops_pb2.Sort
     argsort: _ops_pb2.Sort
     unique: _ops_pb2.Unary
+    searchsorted: _ops_pb2.Searchsorted
+    isin: _ops_pb2.Isin
+    nms: _ops_pb2.Nms
     matmul: _ops_pb2.Matmul
     quantize_rows: _ops_pb2.QuantizeRows
+    det: _ops_pb2.Unary
     softmax: _ops_pb2.Softmax
     log_softmax: _ops_pb2.Softmax
     layer_norm: _ops_pb2.LayerNorm
@@ -243,4 +289,4 @@ class Step(_message.Message):
     avg_pool2d: _ops_pb2.AvgPool
     resize: _ops_pb2.Resize
     call: _ops_pb2.Call
-    def __init__(self, outputs: _Optional[_Iterable[str]] = ..., label: _Optional[str] = ..., create: _Optional[_Union[_ops_pb2.Create, _Mapping]] = ..., arange: _Optional[_Union[_ops_pb2.Arange, _Mapping]] = ..., linspace: _Optional[_Union[_ops_pb2.Linspace, _Mapping]] = ..., eye: _Optional[_Union[_ops_pb2.Eye, _Mapping]] = ..., random_uniform: _Optional[_Union[_ops_pb2.RandomUniform, _Mapping]] = ..., random_normal: _Optional[_Union[_ops_pb2.RandomNormal, _Mapping]] = ..., size_of: _Optional[_Union[_ops_pb2.AxisOf, _Mapping]] = ..., to_size: _Optional[_Union[_ops_pb2.ToSize, _Mapping]] = ..., transpose: _Optional[_Union[_ops_pb2.Transpose, _Mapping]] = ..., slice: _Optional[_Union[_ops_pb2.Slice, _Mapping]] = ..., broadcast_to: _Optional[_Union[_ops_pb2.BroadcastTo, _Mapping]] = ..., squeeze: _Optional[_Union[_ops_pb2.Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[_ops_pb2.ExpandDims, _Mapping]] = ..., split: _Optional[_Union[_ops_pb2.Split, _Mapping]] = ..., as_strided: _Optional[_Union[_ops_pb2.AsStrided, _Mapping]] = ..., bitcast: _Optional[_Union[_ops_pb2.Bitcast, _Mapping]] = ..., reshape: _Optional[_Union[_ops_pb2.Reshape, _Mapping]] = ..., flatten: _Optional[_Union[_ops_pb2.Flatten, _Mapping]] = ..., unflatten: _Optional[_Union[_ops_pb2.Unflatten, _Mapping]] = ..., contiguous: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., copy: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., to_dtype: _Optional[_Union[_ops_pb2.ToDtype, _Mapping]] = ..., to_device: _Optional[_Union[_ops_pb2.ToDevice, _Mapping]] = ..., concat: _Optional[_Union[_ops_pb2.Join, _Mapping]] = ..., stack: _Optional[_Union[_ops_pb2.Join, _Mapping]] = ..., pad: _Optional[_Union[_ops_pb2.Pad, _Mapping]] = ..., tile: _Optional[_Union[_ops_pb2.Tile, _Mapping]] = ..., tril: _Optional[_Union[_ops_pb2.Triangle, _Mapping]] = ..., triu: _Optional[_Union[_ops_pb2.Triangle, _Mapping]] = ..., take: _Optional[_Union[_ops_pb2.Take, _Mapping]] = ..., take_along_axis: _Optional[_Union[_ops_pb2.TakeAlongAxis, _Mapping]] = ..., scatter: _Optional[_Union[_ops_pb2.Scatter, _Mapping]] = ..., slice_update: _Optional[_Union[_ops_pb2.SliceUpdate, _Mapping]] = ..., nonzero: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., negative: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., abs: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sign: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sqrt: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., rsqrt: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., reciprocal: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., exp: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., expm1: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., log: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., log1p: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sin: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., cos: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., tanh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., erf: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., floor: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., ceil: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., round: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., isnan: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., isfinite: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., logical_not: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., add: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., subtract: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., multiply: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., divide: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., floor_divide: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., remainder: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., pow: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., maximum: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., minimum: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., not_equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., less: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., less_equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., greater: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., greater_equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., logical_and: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., logical_or: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., logical_xor: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., where: _Optional[_Union[_ops_pb2.Where, _Mapping]] = ..., clip: _Optional[_Union[_ops_pb2.Clip, _Mapping]] = ..., relu: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., leaky_relu: _Optional[_Union[_ops_pb2.LeakyRelu, _Mapping]] = ..., elu: _Optional[_Union[_ops_pb2.Elu, _Mapping]] = ..., sigmoid: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., silu: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., gelu: _Optional[_Union[_ops_pb2.Gelu, _Mapping]] = ..., sum: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., prod: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., mean: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., var: _Optional[_Union[_ops_pb2.Variance, _Mapping]] = ..., max: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., min: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., any: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., all: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., vector_norm: _Optional[_Union[_ops_pb2.VectorNorm, _Mapping]] = ..., argmax: _Optional[_Union[_ops_pb2.ArgReduce, _Mapping]] = ..., argmin: _Optional[_Union[_ops_pb2.ArgReduce, _Mapping]] = ..., cumulative_sum: _Optional[_Union[_ops_pb2.CumulativeSum, _Mapping]] = ..., top_k: _Optional[_Union[_ops_pb2.TopK, _Mapping]] = ..., sort: _Optional[_Union[_ops_pb2.Sort, _Mapping]] = ..., argsort: _Optional[_Union[_ops_pb2.Sort, _Mapping]] = ..., unique: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., matmul: _Optional[_Union[_ops_pb2.Matmul, _Mapping]] = ..., quantize_rows: _Optional[_Union[_ops_pb2.QuantizeRows, _Mapping]] = ..., softmax: _Optional[_Union[_ops_pb2.Softmax, _Mapping]] = ..., log_softmax: _Optional[_Union[_ops_pb2.Softmax, _Mapping]] = ..., layer_norm: _Optional[_Union[_ops_pb2.LayerNorm, _Mapping]] = ..., rms_norm: _Optional[_Union[_ops_pb2.RmsNorm, _Mapping]] = ..., batch_norm: _Optional[_Union[_ops_pb2.BatchNorm, _Mapping]] = ..., normalize: _Optional[_Union[_ops_pb2.Normalize, _Mapping]] = ..., attention: _Optional[_Union[_ops_pb2.Attention, _Mapping]] = ..., rope: _Optional[_Union[_ops_pb2.Rope, _Mapping]] = ..., lstm_cell: _Optional[_Union[_ops_pb2.LstmCell, _Mapping]] = ..., conv1d: _Optional[_Union[_ops_pb2.Conv, _Mapping]] = ..., conv2d: _Optional[_Union[_ops_pb2.Conv, _Mapping]] = ..., max_pool1d: _Optional[_Union[_ops_pb2.MaxPool, _Mapping]] = ..., max_pool2d: _Optional[_Union[_ops_pb2.MaxPool, _Mapping]] = ..., avg_pool1d: _Optional[_Union[_ops_pb2.AvgPool, _Mapping]] = ..., avg_pool2d: _Optional[_Union[_ops_pb2.AvgPool, _Mapping]] = ..., resize: _Optional[_Union[_ops_pb2.Resize, _Mapping]] = ..., call: _Optional[_Union[_ops_pb2.Call, _Mapping]] = ...) -> None: ...
+    def __init__(self, outputs: _Optional[_Iterable[str]] = ..., label: _Optional[str] = ..., create: _Optional[_Union[_ops_pb2.Create, _Mapping]] = ..., arange: _Optional[_Union[_ops_pb2.Arange, _Mapping]] = ..., linspace: _Optional[_Union[_ops_pb2.Linspace, _Mapping]] = ..., eye: _Optional[_Union[_ops_pb2.Eye, _Mapping]] = ..., random_uniform: _Optional[_Union[_ops_pb2.RandomUniform, _Mapping]] = ..., random_normal: _Optional[_Union[_ops_pb2.RandomNormal, _Mapping]] = ..., size_of: _Optional[_Union[_ops_pb2.AxisOf, _Mapping]] = ..., to_size: _Optional[_Union[_ops_pb2.ToSize, _Mapping]] = ..., transpose: _Optional[_Union[_ops_pb2.Transpose, _Mapping]] = ..., slice: _Optional[_Union[_ops_pb2.Slice, _Mapping]] = ..., broadcast_to: _Optional[_Union[_ops_pb2.BroadcastTo, _Mapping]] = ..., squeeze: _Optional[_Union[_ops_pb2.Squeeze, _Mapping]] = ..., expand_dims: _Optional[_Union[_ops_pb2.ExpandDims, _Mapping]] = ..., split: _Optional[_Union[_ops_pb2.Split, _Mapping]] = ..., as_strided: _Optional[_Union[_ops_pb2.AsStrided, _Mapping]] = ..., bitcast: _Optional[_Union[_ops_pb2.Bitcast, _Mapping]] = ..., reshape: _Optional[_Union[_ops_pb2.Reshape, _Mapping]] = ..., flatten: _Optional[_Union[_ops_pb2.Flatten, _Mapping]] = ..., unflatten: _Optional[_Union[_ops_pb2.Unflatten, _Mapping]] = ..., contiguous: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., copy: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., to_dtype: _Optional[_Union[_ops_pb2.ToDtype, _Mapping]] = ..., to_device: _Optional[_Union[_ops_pb2.ToDevice, _Mapping]] = ..., concat: _Optional[_Union[_ops_pb2.Join, _Mapping]] = ..., stack: _Optional[_Union[_ops_pb2.Join, _Mapping]] = ..., pad: _Optional[_Union[_ops_pb2.Pad, _Mapping]] = ..., tile: _Optional[_Union[_ops_pb2.Tile, _Mapping]] = ..., tril: _Optional[_Union[_ops_pb2.Triangle, _Mapping]] = ..., triu: _Optional[_Union[_ops_pb2.Triangle, _Mapping]] = ..., take: _Optional[_Union[_ops_pb2.Take, _Mapping]] = ..., take_along_axis: _Optional[_Union[_ops_pb2.TakeAlongAxis, _Mapping]] = ..., scatter: _Optional[_Union[_ops_pb2.Scatter, _Mapping]] = ..., slice_update: _Optional[_Union[_ops_pb2.SliceUpdate, _Mapping]] = ..., nonzero: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., embedding_bag: _Optional[_Union[_ops_pb2.EmbeddingBag, _Mapping]] = ..., negative: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., abs: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sign: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sqrt: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., rsqrt: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., reciprocal: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., exp: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., expm1: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., log: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., log1p: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sin: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., cos: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., tanh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., erf: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., floor: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., ceil: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., round: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., isnan: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., isfinite: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., logical_not: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., tan: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., asin: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., acos: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., atan: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., sinh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., cosh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., asinh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., acosh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., atanh: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., bitwise_invert: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., add: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., subtract: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., multiply: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., divide: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., floor_divide: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., remainder: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., pow: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., maximum: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., minimum: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., not_equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., less: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., less_equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., greater: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., greater_equal: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., logical_and: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., logical_or: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., logical_xor: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., where: _Optional[_Union[_ops_pb2.Where, _Mapping]] = ..., clip: _Optional[_Union[_ops_pb2.Clip, _Mapping]] = ..., fmod: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., atan2: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., bitwise_and: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., bitwise_or: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., bitwise_xor: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., bitwise_left_shift: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., bitwise_right_shift: _Optional[_Union[_ops_pb2.Binary, _Mapping]] = ..., relu: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., leaky_relu: _Optional[_Union[_ops_pb2.LeakyRelu, _Mapping]] = ..., elu: _Optional[_Union[_ops_pb2.Elu, _Mapping]] = ..., sigmoid: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., silu: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., gelu: _Optional[_Union[_ops_pb2.Gelu, _Mapping]] = ..., sum: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., prod: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., mean: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., var: _Optional[_Union[_ops_pb2.Variance, _Mapping]] = ..., max: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., min: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., any: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., all: _Optional[_Union[_ops_pb2.Reduce, _Mapping]] = ..., vector_norm: _Optional[_Union[_ops_pb2.VectorNorm, _Mapping]] = ..., argmax: _Optional[_Union[_ops_pb2.ArgReduce, _Mapping]] = ..., argmin: _Optional[_Union[_ops_pb2.ArgReduce, _Mapping]] = ..., cumulative_sum: _Optional[_Union[_ops_pb2.CumulativeSum, _Mapping]] = ..., cumulative_prod: _Optional[_Union[_ops_pb2.CumulativeProd, _Mapping]] = ..., top_k: _Optional[_Union[_ops_pb2.TopK, _Mapping]] = ..., sort: _Optional[_Union[_ops_pb2.Sort, _Mapping]] = ..., argsort: _Optional[_Union[_ops_pb2.Sort, _Mapping]] = ..., unique: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., searchsorted: _Optional[_Union[_ops_pb2.Searchsorted, _Mapping]] = ..., isin: _Optional[_Union[_ops_pb2.Isin, _Mapping]] = ..., nms: _Optional[_Union[_ops_pb2.Nms, _Mapping]] = ..., matmul: _Optional[_Union[_ops_pb2.Matmul, _Mapping]] = ..., quantize_rows: _Optional[_Union[_ops_pb2.QuantizeRows, _Mapping]] = ..., det: _Optional[_Union[_ops_pb2.Unary, _Mapping]] = ..., softmax: _Optional[_Union[_ops_pb2.Softmax, _Mapping]] = ..., log_softmax: _Optional[_Union[_ops_pb2.Softmax, _Mapping]] = ..., layer_norm: _Optional[_Union[_ops_pb2.LayerNorm, _Mapping]] = ..., rms_norm: _Optional[_Union[_ops_pb2.RmsNorm, _Mapping]] = ..., batch_norm: _Optional[_Union[_ops_pb2.BatchNorm, _Mapping]] = ..., normalize: _Optional[_Union[_ops_pb2.Normalize, _Mapping]] = ..., attention: _Optional[_Union[_ops_pb2.Attention, _Mapping]] = ..., rope: _Optional[_Union[_ops_pb2.Rope, _Mapping]] = ..., lstm_cell: _Optional[_Union[_ops_pb2.LstmCell, _Mapping]] = ..., conv1d: _Optional[_Union[_ops_pb2.Conv, _Mapping]] = ..., conv2d: _Optional[_Union[_ops_pb2.Conv, _Mapping]] = ..., max_pool1d: _Optional[_Union[_ops_pb2.MaxPool, _Mapping]] = ..., max_pool2d: _Optional[_Union[_ops_pb2.MaxPool, _Mapping]] = ..., avg_pool1d: _Optional[_Union[_ops_pb2.AvgPool, _Mapping]] = ..., avg_pool2d: _Optional[_Union[_ops_pb2.AvgPool, _Mapping]] = ..., resize: _Optional[_Union[_ops_pb2.Resize, _Mapping]] = ..., call: _Optional[_Union[_ops_pb2.Call, _Mapping]] = ...) -> None: ...

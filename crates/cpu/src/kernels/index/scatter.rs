@@ -1,9 +1,9 @@
-//! Sets or adds elements by index. One thread updates each line, so its updates stay in order.
+//! Updates elements by index. One thread updates each line, so its updates stay in order.
 
 use bytemuck::Pod;
 use tenside_core::error::Result;
-use tenside_core::kernel::{Scatter, Walk};
-use tenside_core::tensor::DType;
+use tenside_core::kernel::{Scatter, ScatterMode, Walk};
+use tenside_core::tensor::{DType, Kind};
 
 use super::gather::Indices;
 use crate::Cpu;
@@ -13,21 +13,40 @@ use crate::runtime::context::Context;
 use crate::runtime::tiling::{
     CHUNK_LEN, goes_across_lines, line_axes_first, lines_per_tile, piece, pieces,
 };
+use crate::simd::number::Number;
 
 pub(crate) fn scratch(_: &Cpu, _: &Scatter) -> usize {
     0
 }
 
 pub(crate) fn run(cx: &Context<'_>, scatter: &Scatter) -> Result<()> {
+    let mode = scatter.mode;
+    let sets = mode == ScatterMode::Set;
     match scatter.target.dtype {
-        DType::F32 if scatter.add => run_on::<f32>(cx, scatter, Reader::load, |old, new| old + new),
-        DType::F64 if scatter.add => run_on::<f64>(cx, scatter, Reader::load, |old, new| old + new),
+        DType::F32 if !sets => run_on::<f32>(cx, scatter, Reader::load, |a, b| merge(mode, a, b)),
+        DType::F64 if !sets => run_on::<f64>(cx, scatter, Reader::load, |a, b| merge(mode, a, b)),
         dtype => with_bits!(dtype.block_bytes(), |Bits| {
-            let keep = if scatter.add { Bits::MAX } else { 0 };
-            run_on::<Bits>(cx, scatter, Reader::load_bits, |old, new| {
-                new.wrapping_add(old & keep)
+            // With their sign bits flipped, signed integers compare as unsigned ones do.
+            let flip = Bits::from(dtype.kind() == Kind::Signed) << (Bits::BITS - 1);
+            run_on::<Bits>(cx, scatter, Reader::load_bits, |old, new| match mode {
+                ScatterMode::Set => new,
+                ScatterMode::Add => old.wrapping_add(new),
+                ScatterMode::Multiply => old.wrapping_mul(new),
+                ScatterMode::Max => (old ^ flip).max(new ^ flip) ^ flip,
+                ScatterMode::Min => (old ^ flip).min(new ^ flip) ^ flip,
             })
         }),
+    }
+}
+
+#[inline(always)]
+fn merge<T: Number>(mode: ScatterMode, old: T, new: T) -> T {
+    match mode {
+        ScatterMode::Set => new,
+        ScatterMode::Add => old.plus(new),
+        ScatterMode::Multiply => old.times(new),
+        ScatterMode::Max => old.max_or_nan(new),
+        ScatterMode::Min => old.min_or_nan(new),
     }
 }
 

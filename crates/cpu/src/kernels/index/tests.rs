@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use tenside_core::kernel::{Gather, Scatter};
+use tenside_core::kernel::{Gather, Scatter, ScatterMode};
 use tenside_core::tensor::DType;
 
 use crate::testing::*;
@@ -42,30 +42,48 @@ fn check_gather(seed: u64, dtype: DType, [len, rows, columns]: [usize; 3], views
     }
 }
 
+const MODES: &[ScatterMode] = &[
+    ScatterMode::Set,
+    ScatterMode::Add,
+    ScatterMode::Multiply,
+    ScatterMode::Max,
+    ScatterMode::Min,
+];
+
 fn check_scatter(
     seed: u64,
     dtype: DType,
     [lines, len, count]: [usize; 3],
-    add: bool,
+    mode: ScatterMode,
     views: [View; 3],
 ) {
     let mut case = Case::new(seed);
     let target = case.input(dtype, &[lines, len], views[0]);
-    let updates = case.input(dtype, &[lines, count], views[1]);
+    let updates = match mode {
+        // A long product of larger integers would wrap.
+        ScatterMode::Multiply => {
+            let draw = |case: &mut Case| [-1.0, 1.0, 1.5][case.below(3)];
+            case.input_with(dtype, &[lines, count], views[1], draw)
+        }
+        _ => case.input(dtype, &[lines, count], views[1]),
+    };
     let indices = random_indices(&mut case, &[lines, count], views[2], len);
     let mut wanted = target.values;
     for (nth, (&index, &update)) in indices.values.iter().zip(&updates.values).enumerate() {
         let element = &mut wanted[nth / count * len + from_start(index, len)];
-        *element = if add {
-            rounded(dtype, &[*element + update])[0]
-        } else {
-            update
+        let exact = match mode {
+            ScatterMode::Set => update,
+            ScatterMode::Add => *element + update,
+            ScatterMode::Multiply => *element * update,
+            ScatterMode::Max => element.max(update),
+            ScatterMode::Min => element.min(update),
         };
+        *element = rounded(dtype, &[exact])[0];
     }
     let scatter = Scatter {
         updates: updates.operand,
         indices: indices.operand,
-        add,
+        mode,
         target: target.operand,
     };
     for outputs in case.run(scatter) {
@@ -91,11 +109,11 @@ proptest! {
         seed: u64,
         dtype in select(&[DType::F32, DType::F64, DType::I32, DType::I64][..]),
         sizes in [1..20usize, 1..30, 1..30],
-        add: bool,
+        mode in select(MODES),
         target in output_view(),
         views in [input_view(), input_view()],
     ) {
-        check_scatter(seed, dtype, sizes, add, [target, views[0], views[1]]);
+        check_scatter(seed, dtype, sizes, mode, [target, views[0], views[1]]);
     }
 }
 
@@ -107,7 +125,13 @@ fn gather_and_scatter_work_across_tiles() {
         [5, 67, 503],
         [View::Padded, View::BroadcastLastAxis],
     );
-    check_scatter(1, DType::F32, [1100, 3, 5], true, [View::Transposed; 3]);
+    check_scatter(
+        1,
+        DType::F32,
+        [1100, 3, 5],
+        ScatterMode::Add,
+        [View::Transposed; 3],
+    );
 }
 
 #[test]

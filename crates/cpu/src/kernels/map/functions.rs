@@ -84,7 +84,11 @@ macro_rules! float_functions {
                     BinaryFn::Remainder => {
                         each!(isa, out, a, b => remainder(a.into(), b.into()) as Self)
                     }
+                    BinaryFn::Fmod => each!(isa, out, a, b => a % b),
                     BinaryFn::Pow => $pow(isa, a, b, out),
+                    BinaryFn::Atan2 => {
+                        each!(isa, out, a, b => libm::atan2(a.into(), b.into()) as Self)
+                    }
                     _ => binary_for_any_type(isa, function, a, b, out),
                 }
             }
@@ -115,7 +119,12 @@ fn elementary_f32(isa: Isa, function: UnaryFn, x: &[f32], out: &mut [f32]) {
             each!(isa, out, |simd| x => math::cos(simd, x));
             redo_large_angles(isa, x, out, libm::cosf);
         }
-        _ => unreachable!("{function:?} is handled by `Functions::unary`"),
+        _ => {
+            let function = scalar_function(function);
+            for (out, &x) in out.iter_mut().zip(x) {
+                *out = function(x.into()) as f32;
+            }
+        }
     }
 }
 
@@ -142,18 +151,36 @@ fn pow_f32(isa: Isa, a: &[f32], b: &[f32], out: &mut [f32]) {
 }
 
 fn elementary_f64(_: Isa, function: UnaryFn, x: &[f64], out: &mut [f64]) {
+    let function = scalar_function(function);
+    for (out, &x) in out.iter_mut().zip(x) {
+        *out = function(x);
+    }
+}
+
+/// An elementary function of one f64. An f32 uses it too, where there is no vectorised form.
+fn scalar_function(function: UnaryFn) -> fn(f64) -> f64 {
     fn sigmoid(x: f64) -> f64 {
         let e = libm::exp(-x.abs());
         (if x < 0.0 { e } else { 1.0 }) / (1.0 + e)
     }
-    let function: fn(f64) -> f64 = match function {
+    match function {
         UnaryFn::Exp => libm::exp,
         UnaryFn::Expm1 => libm::expm1,
         UnaryFn::Log => libm::log,
         UnaryFn::Log1p => libm::log1p,
         UnaryFn::Sin => libm::sin,
         UnaryFn::Cos => libm::cos,
+        UnaryFn::Tan => libm::tan,
+        UnaryFn::Asin => libm::asin,
+        UnaryFn::Acos => libm::acos,
+        UnaryFn::Atan => libm::atan,
+        UnaryFn::Sinh => libm::sinh,
+        UnaryFn::Cosh => libm::cosh,
         UnaryFn::Tanh => libm::tanh,
+        UnaryFn::Asinh => libm::asinh,
+        // libm gives a number for some negative arguments.
+        UnaryFn::Acosh => |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) },
+        UnaryFn::Atanh => libm::atanh,
         UnaryFn::Erf => libm::erf,
         UnaryFn::Sigmoid => sigmoid,
         UnaryFn::Silu => |x| math::gated(x, sigmoid(x)),
@@ -163,9 +190,6 @@ fn elementary_f64(_: Isa, function: UnaryFn, x: &[f64], out: &mut [f64]) {
             math::gated(x, sigmoid(inner))
         },
         _ => unreachable!("{function:?} is handled by `Functions::unary`"),
-    };
-    for (out, &x) in out.iter_mut().zip(x) {
-        *out = function(x);
     }
 }
 
@@ -236,7 +260,7 @@ macro_rules! integer_functions {
                         return (0, 0);
                     }
                     let quotient = a.wrapping_div(b);
-let rest = a.wrapping_rem(b);
+                    let rest = a.wrapping_rem(b);
                     if rest != 0 && $is_negative(rest) != $is_negative(b) {
                         return (quotient - 1, rest + b);
                     }
@@ -247,11 +271,18 @@ let rest = a.wrapping_rem(b);
                     let size = wrapping_pow(base as u64, exponent as u64) as Self;
                     if $is_negative(exponent) && !is_unit { 0 } else { size }
                 };
+                let count = |shift: Self| (shift as u64).min(64) as u32;
                 match function {
                     BinaryFn::Subtract => each!(isa, out, a, b => a.wrapping_sub(b)),
                     BinaryFn::FloorDivide => each!(isa, out, a, b => divide(a, b).0),
                     BinaryFn::Remainder => each!(isa, out, a, b => divide(a, b).1),
+                    BinaryFn::Fmod => each!(isa, out, a, b => a.checked_rem(b).unwrap_or(0)),
                     BinaryFn::Pow => each!(isa, out, a, b => pow(a, b)),
+                    BinaryFn::BitwiseAnd => each!(isa, out, a, b => a & b),
+                    BinaryFn::BitwiseOr => each!(isa, out, a, b => a | b),
+                    BinaryFn::BitwiseXor => each!(isa, out, a, b => a ^ b),
+                    BinaryFn::ShiftLeft => each!(isa, out, a, b => a.unbounded_shl(count(b))),
+                    BinaryFn::ShiftRight => each!(isa, out, a, b => a.unbounded_shr(count(b))),
                     _ => binary_for_any_type(isa, function, a, b, out),
                 }
             }

@@ -1,8 +1,9 @@
-//! Cumulative sums, kept in a 64-bit type. Each chunk is summed from zero and then added to the
-//! total before it, so that rounding errors do not build up along a long line.
+//! Cumulative sums and products, kept in a 64-bit type. Each chunk is summed from zero and then
+//! added to the total before it, so that rounding errors do not build up along a long line.
+//! Products are taken in order, since a chunk's own product could overflow where the line's does not.
 
 use tenside_core::error::Result;
-use tenside_core::kernel::Scan;
+use tenside_core::kernel::{Scan, ScanKind};
 
 use crate::Cpu;
 use crate::runtime::context::Context;
@@ -28,6 +29,29 @@ pub(crate) fn run(cx: &Context<'_>, scan: &Scan) -> Result<()> {
     })
 }
 
+fn identity<W: Number>(kind: ScanKind) -> W {
+    match kind {
+        ScanKind::Sum => W::ZERO,
+        ScanKind::Prod => W::ONE,
+    }
+}
+
+/// Replaces the values with their running totals, which go on from `before`.
+fn accumulate<W: Number>(kind: ScanKind, mut before: W, values: &mut [W]) {
+    if kind == ScanKind::Prod {
+        for value in values {
+            before = before.times(*value);
+            *value = before;
+        }
+        return;
+    }
+    let mut total = W::ZERO;
+    for value in values {
+        total = total.plus(*value);
+        *value = before.plus(total);
+    }
+}
+
 fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> Result<()> {
     let input = cx.reader(&scan.input);
     let output = cx.writer(&scan.output);
@@ -37,17 +61,13 @@ fn along<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) -> 
         || cx.scratch::<W>(CHUNK_LEN),
         |stage, tile| {
             for line in piece(lines, group, tile) {
-                let mut before = W::ZERO;
+                let mut before = identity(scan.kind);
                 for (nth, chunk) in pieces(line * len..(line + 1) * len, CHUNK_LEN).enumerate() {
                     cx.check_cancel_sometimes(nth)?;
                     let values = &mut stage[..chunk.len()];
                     input.load(chunk.start, values);
-                    let mut total = W::ZERO;
-                    for value in values.iter_mut() {
-                        total = total.plus(*value);
-                        *value = before.plus(total);
-                    }
-                    before = before.plus(total);
+                    accumulate(scan.kind, before, values);
+                    before = values[values.len() - 1];
                     // SAFETY: each line belongs to one tile.
                     unsafe { output.store(chunk.start, values) };
                 }
@@ -67,13 +87,20 @@ fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) ->
             let group = piece(lines, CHUNK_LEN, tile);
             let (before, rest) = stages[..3 * group.len()].split_at_mut(group.len());
             let (totals, stage) = rest.split_at_mut(group.len());
-            before.fill(W::ZERO);
+            before.fill(identity(scan.kind));
             for chunk in pieces(0..len, CHUNK_LEN) {
                 totals.fill(W::ZERO);
                 for step in chunk {
                     cx.check_cancel_sometimes(step)?;
                     input.load(step * lines + group.start, stage);
                     vectorized!(cx.isa(), |_| {
+                        if scan.kind == ScanKind::Prod {
+                            for (value, before) in stage.iter_mut().zip(&mut *before) {
+                                *before = before.times(*value);
+                                *value = *before;
+                            }
+                            return;
+                        }
                         for ((value, total), before) in
                             stage.iter_mut().zip(&mut *totals).zip(&*before)
                         {
