@@ -5,6 +5,7 @@ use std::fmt;
 use smallvec::SmallVec;
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::{BinaryFn, Provenance, ReduceKind, Scalar};
+use tenside_core::tensor::Tensor;
 
 use crate::ops::{self, Op, Predicate, Rounding, Term};
 use crate::value::{Dim, Value};
@@ -67,11 +68,11 @@ impl Graph {
     }
 
     /// One more than the highest value. Passes leave gaps below it.
-    pub(crate) fn value_count(&self) -> usize {
+    pub fn value_count(&self) -> usize {
         self.name_ends.len()
     }
 
-    pub(crate) fn new_value(&mut self, name: &str) -> Value {
+    pub fn new_value(&mut self, name: &str) -> Value {
         self.names.push_str(name);
         self.name_ends.push(self.names.len());
         Value(u32::try_from(self.value_count() - 1).expect("limits keep a graph smaller"))
@@ -107,6 +108,25 @@ impl Graph {
         };
         self.nodes.push(node);
         Ok(&self.nodes[self.nodes.len() - 1].results)
+    }
+
+    /// Appends a node whose op has been checked, and whose results came from [`Self::new_value`].
+    pub fn push(&mut self, node: Node) {
+        self.nodes.push(node);
+    }
+
+    /// Removes the nodes from this index on, and gives them.
+    pub fn take_nodes_from(&mut self, first: usize) -> Vec<Node> {
+        self.nodes.split_off(first)
+    }
+
+    /// Calls `visit` with the tensor of each [`ops::Constant`].
+    pub fn for_each_constant(&self, visit: &mut dyn FnMut(&Tensor)) {
+        for node in &self.nodes {
+            if let Op::Constant(constant) = &node.op {
+                visit(&constant.tensor);
+            }
+        }
     }
 
     /// Appends a node with one result, which has no name.

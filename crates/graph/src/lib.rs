@@ -15,6 +15,8 @@ mod cache;
 
 pub mod passes;
 
+mod computation;
+
 mod plan;
 
 mod fusion;
@@ -36,6 +38,7 @@ mod testing;
 
 pub use self::allowance::Allowance;
 pub use self::cache::Retained;
+pub use self::computation::Computation;
 pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, Unplanned, Wanted};
 pub use self::graph::{Graph, Input, InputKind, Node, Output};
 pub use self::kernels::{KernelGraph, Origin};

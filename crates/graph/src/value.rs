@@ -10,7 +10,7 @@ use std::fmt;
 pub struct Value(pub(crate) u32);
 
 impl Value {
-    pub(crate) fn index(self) -> usize {
+    pub fn index(self) -> usize {
         self.0 as usize
     }
 }
@@ -22,9 +22,25 @@ impl fmt::Display for Value {
 }
 
 /// A whole number that a shape depends on: a length, a bound or a count.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dim {
     Fixed(i64),
-    /// A result of `ToSize` or `SizeOf`.
+    /// A size that is whole, such as a result of `ToSize` or `SizeOf`.
     Size(Value),
+}
+
+impl Dim {
+    /// The number, if it is known before a plan is made.
+    pub fn fixed(self) -> Option<i64> {
+        match self {
+            Self::Fixed(number) => Some(number),
+            Self::Size(_) => None,
+        }
+    }
+}
+
+impl From<i64> for Dim {
+    fn from(number: i64) -> Self {
+        Self::Fixed(number)
+    }
 }

@@ -7,6 +7,11 @@ mod import;
 mod read;
 mod translate;
 
+mod ops;
+
+mod node;
+
+mod builder;
 pub mod model;
 
 mod element_type;

@@ -77,6 +77,18 @@ impl Scalar {
     }
 }
 
+impl From<f64> for Scalar {
+    fn from(value: f64) -> Self {
+        Self::Float(value)
+    }
+}
+
+impl From<i64> for Scalar {
+    fn from(value: i64) -> Self {
+        Self::Int(value.into())
+    }
+}
+
 impl fmt::Display for Scalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -125,7 +137,7 @@ pub enum UnaryFn {
 /// Functions of two values, with NumPy's results. Comparisons give 0 or 1. On integers, overflow
 /// wraps, division by 0 gives 0, and a negative power truncates. `Divide`, `DivideByWide` and
 /// `Atan2` take only floats, and those from `BitwiseAnd` on only integers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BinaryFn {
     Add,
     Subtract,

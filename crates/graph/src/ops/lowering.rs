@@ -214,16 +214,8 @@ pub(super) fn check_shape(dims: &[Dim], like: Option<Value>) -> Result<()> {
         InvalidAttribute,
         "give `shape` or `like`, not both"
     );
-    let smallest = dims.iter().map(|&dim| fixed(dim).unwrap_or(0));
+    let smallest = dims.iter().map(|&dim| dim.fixed().unwrap_or(0));
     Shape::from_wire(&smallest.collect::<SmallVec<[i64; 4]>>()).map(drop)
-}
-
-/// The number, if it is known before the op is lowered.
-pub(super) fn fixed(dim: Dim) -> Option<i64> {
-    match dim {
-        Dim::Fixed(number) => Some(number),
-        Dim::Size(_) => None,
-    }
 }
 
 pub(super) fn same_dtype(a: &Operand, b: &Operand) -> Result<()> {

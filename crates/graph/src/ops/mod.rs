@@ -6,6 +6,7 @@
 
 mod attention;
 mod call;
+mod constant;
 mod create;
 mod det;
 mod elementwise;
@@ -36,6 +37,7 @@ use tenside_core::error::Result;
 
 pub use self::attention::*;
 pub use self::call::*;
+pub use self::constant::*;
 pub use self::create::*;
 pub use self::det::*;
 pub use self::elementwise::*;
@@ -87,11 +89,11 @@ macro_rules! ops {
                 match self { $(Self::$name(op) => op,)+ }
             }
 
-            pub(crate) fn check(&self) -> Result<()> {
+            pub fn check(&self) -> Result<()> {
                 match self { $(Self::$name(op) => op.check(),)+ }
             }
 
-            pub(crate) fn result_count(&self) -> usize {
+            pub fn result_count(&self) -> usize {
                 match self { $(Self::$name(op) => op.result_count(),)+ }
             }
 
@@ -103,7 +105,7 @@ macro_rules! ops {
 }
 
 ops! {
-    Create Arange Linspace Eye RandomUniform RandomNormal
+    Constant Create Arange Linspace Eye RandomUniform RandomNormal
     SizeOf ToSize ReadNumber CheckSignature Call
     Transpose Slice BroadcastTo Squeeze ExpandDims Split AsStrided Bitcast Reshape Flatten Unflatten
     Copy ToDtype ToDevice Join Pad Tile Triangle
@@ -119,22 +121,22 @@ ops! {
 
 impl Op {
     /// Calls `visit` with each operand and the name of its field.
-    pub(crate) fn for_each_operand(&self, mut visit: impl FnMut(&'static str, Value)) {
+    pub fn for_each_operand(&self, mut visit: impl FnMut(&'static str, Value)) {
         self.fields().visit("", &mut visit);
     }
 
-    pub(crate) fn replace_operands(&mut self, mut replace: impl FnMut(Value) -> Value) {
+    pub fn replace_operands(&mut self, mut replace: impl FnMut(Value) -> Value) {
         self.fields_mut()
             .visit_mut(&mut |value| *value = replace(*value));
     }
 
-    pub(crate) fn all_operands(&self, mut test: impl FnMut(Value) -> bool) -> bool {
+    pub fn all_operands(&self, mut test: impl FnMut(Value) -> bool) -> bool {
         let mut holds = true;
         self.for_each_operand(|_, value| holds &= test(value));
         holds
     }
 
-    pub(crate) fn heap_bytes(&self) -> usize {
+    pub fn heap_bytes(&self) -> usize {
         self.fields().heap_bytes()
     }
 

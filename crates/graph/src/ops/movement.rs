@@ -9,7 +9,7 @@ use super::elementwise;
 use super::fields::{debug_fields, fields};
 use super::formula::Formula;
 use super::literal::{fill, fit};
-use super::lowering::{Class, Lowering, Operation, fixed, need_rank, same_dtype};
+use super::lowering::{Class, Lowering, Operation, need_rank, same_dtype};
 use crate::kernels::KernelGraph;
 use crate::value::{Dim, Value};
 
@@ -188,7 +188,7 @@ impl Operation for Pad {
             .iter()
             .flat_map(|border| [border.before, border.after]);
         widths
-            .filter_map(fixed)
+            .filter_map(Dim::fixed)
             .try_for_each(|width| border_width(width).map(drop))
     }
 

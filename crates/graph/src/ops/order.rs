@@ -5,7 +5,7 @@ use tenside_core::kernel::{self, Operand};
 use tenside_core::tensor::DType;
 
 use super::fields::fields;
-use super::lowering::{Class, Lowering, Operation, fixed};
+use super::lowering::{Class, Lowering, Operation};
 use crate::value::{Dim, Value};
 
 fn check_k(k: i64) -> Result<usize> {

@@ -5,7 +5,7 @@ use tenside_core::kernel::Operand;
 use tenside_core::tensor::{DType, Dims, Shape};
 
 use super::fields::fields;
-use super::lowering::{Lowering, Operation, check_shape, fixed, need_rank};
+use super::lowering::{Lowering, Operation, check_shape, need_rank};
 use crate::value::{Dim, Value};
 
 fn axes_of(axes: &[i64], rank: usize) -> Result<Dims> {
@@ -62,7 +62,7 @@ fn check_step(step: i64) -> Result<i64> {
 }
 
 pub(super) fn check_ranges(ranges: &[Range]) -> Result<()> {
-    let mut steps = ranges.iter().filter_map(|range| fixed(range.step?));
+    let mut steps = ranges.iter().filter_map(|range| range.step?.fixed());
     steps.try_for_each(|step| check_step(step).map(drop))
 }
 
@@ -292,7 +292,7 @@ impl Operation for Reshape {
             Some(_) => check_shape(&self.shape, self.like),
             None => {
                 let mut given = self.shape.clone();
-                if let Some(open) = given.iter_mut().find(|dim| fixed(**dim) == Some(-1)) {
+                if let Some(open) = given.iter_mut().find(|dim| dim.fixed() == Some(-1)) {
                     *open = Dim::Fixed(1);
                 }
                 check_shape(&given, None)

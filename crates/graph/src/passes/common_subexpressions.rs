@@ -36,6 +36,7 @@ fn may_merge(op: &Op) -> bool {
             elements: Some(elements),
             ..
         }) => elements.is_printed_whole(),
+        Op::Constant(_) => false,
         // It promises storage of its own.
         Op::Copy(Copy {
             unless_contiguous, ..

@@ -9,13 +9,12 @@ use foldhash::HashMap;
 use smallvec::smallvec;
 use tenside_core::backend::{Backends, Cancel};
 use tenside_core::memory::Budget;
-use tenside_core::tensor::{Device, Tensor};
+use tenside_core::tensor::Tensor;
 
 use crate::allowance::Allowance;
+use crate::computation::Computation;
 use crate::graph::{Graph, Node};
-use crate::lower::{Argument, Lowerer};
 use crate::ops::{Create, Elements, Op};
-use crate::plan::{Payer, Plan};
 use crate::value::{Dim, Value};
 
 /// A constant is copied on each run, and that of a larger tensor costs as much as computing it.
@@ -58,49 +57,35 @@ impl Folder<'_> {
     /// Computes a node whose operands are constants. Gives the nodes to replace it with, if that
     /// saves work and changes no layout.
     fn fold(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Node>> {
-        let is_foldable = !matches!(node.op, Op::ToDevice(_) | Op::Call(_))
+        let is_foldable = !matches!(node.op, Op::Constant(_) | Op::ToDevice(_) | Op::Call(_))
             && node.op.heap_bytes() as u64 <= MAX_NODE_BYTES
             && !node.op.gives_sizes(|_| false)
             && (node.op).all_operands(|value| self.constants.contains_key(&value));
         if !is_foldable {
             return None;
         }
-        let mut arguments = Vec::new();
+        let mut operands = Vec::new();
         node.op.for_each_operand(|_, value| {
-            arguments.push((value, Argument::Tensor(self.constants[&value].clone())));
+            operands.push((value, self.constants[&value].clone()));
         });
-        if arguments.len() > MAX_OPERANDS {
+        if operands.len() > MAX_OPERANDS {
             return None;
         }
-        let mut lowerer =
-            Lowerer::new(graph, Device::Cpu, &arguments, Allowance::default()).ok()?;
-        lowerer.lower_all([node].into_iter()).ok()?;
-        let results = node.results.iter();
-        let results: Vec<_> = results
-            .map(|&value| Some(lowerer.get(value)?.operand.clone()))
-            .collect::<Option<_>>()?;
-        let kernels = lowerer.kernels;
+        let computation =
+            Computation::new(graph, node, operands, self.backends, Allowance::default()).ok()?;
         // Filling takes no longer than copying, and can be fused with what follows.
         let is_fill = matches!(node.op, Op::Create(Create { fill: Some(_), .. }));
-        let is_worth_replacing = !kernels.kernels.is_empty()
-            && !is_fill
-            && results.iter().all(|result| kernels.is_whole_slot(result));
+        let is_worth_replacing = computation.fills_its_results() && !is_fill;
 
-        let kept = results.iter().map(|result| (result.slot, Payer::Caller));
-        let plan = Plan::new(self.backends, kernels, kept).ok()?;
+        let plan = computation.plan();
         if plan.peak_bytes() > MAX_NODE_BYTES.min(self.bytes_left) || plan.cost() > self.cost_left {
             return None;
         }
         self.cost_left -= plan.cost();
-        let own_bytes = results
-            .iter()
-            .map(|x| plan.origin(x.slot).own_bytes() as u64);
-        self.bytes_left = self.bytes_left.saturating_sub(own_bytes.sum());
-        let reserved = plan.reserve(self.budget).ok()?;
-        let computed = reserved.execute(&[], &Cancel::default()).ok()?;
-        for (&value, result) in node.results.iter().zip(&results) {
-            self.constants.insert(value, computed.tensor(result));
-        }
+        self.bytes_left = self.bytes_left.saturating_sub(computation.result_bytes());
+        let results = computation.run(self.budget, &Cancel::default()).ok()?;
+        self.constants
+            .extend(node.results.iter().copied().zip(results));
 
         let literal = |&value: &Value| Node {
             op: literal_of(&self.constants[&value]),

@@ -1,14 +1,30 @@
 //! Turns a model into a graph, or says all that keeps it from running.
 
+// From the top layer down. A layer imports only from those below it.
+
+mod translator;
+
+mod refusals;
+mod scope;
+mod signature;
+
+use std::collections::HashSet;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use tenside_core::backend::{Backends, Cancel};
-use tenside_core::error::{Result, bail};
+use tenside_core::error::{Result, ensure, error};
 use tenside_core::memory::Budget;
 use tenside_core::tensor::{DType, Device};
 use tenside_graph::Graph;
 
-use crate::model::Model;
+use self::scope::{Bound, Scope};
+pub use self::signature::{Axis, TensorType};
+use self::signature::{SizeNames, add_parameters, add_result, parameter_type};
+use self::translator::Translator;
+use crate::builder::Builder;
+use crate::model::{self, Model};
+use crate::node::tensor_of;
 
 pub struct Options<'a> {
     /// What the weights of matrix products, convolutions and look-up tables are narrowed to.
@@ -31,21 +47,83 @@ pub struct Imported {
     pub parameter_types: Vec<TensorType>,
     /// One for each of the graph's outputs.
     pub result_types: Vec<TensorType>,
-}
-
-pub struct TensorType {
-    pub dtype: DType,
-    pub shape: Vec<Axis>,
-}
-
-#[derive(Clone)]
-pub enum Axis {
-    Any,
-    Fixed(usize),
-    Named(String),
+    /// The model's nodes, with its functions expanded. Each counts as a step.
+    pub node_count: usize,
 }
 
 /// Frees each of the model's tensors that the graph does not hold as soon as it can.
-pub fn translate(_model: Model, _options: &Options) -> Result<Imported> {
-    bail!(Unsupported, "no op is supported")
+pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
+    let (names, constants): (Vec<_>, Vec<_>) = std::mem::take(&mut model.graph.initializers)
+        .into_iter()
+        .unzip();
+    let stored = constants.iter().filter_map(|each| each.tensor.as_ref());
+    let weight_bytes = stored.map(|tensor| tensor.size_bytes()).sum();
+    let builder = Builder::new(
+        options.backends,
+        options.budget,
+        options.cancel,
+        weight_bytes,
+    );
+    let mut translator = Translator::new(&builder, &model.functions, options.max_nodes);
+    let bind = |constant| tensor_of(&constant).map_or_else(Bound::Unreadable, Bound::Tensor);
+    let bound = constants.into_iter().map(bind);
+    let mut scope = Scope {
+        parent: None,
+        opsets: &model.opsets,
+        call_attributes: &[],
+        depth: 0,
+        names: names.iter().map(String::as_str).zip(bound).collect(),
+    };
+    let (parameter_types, size_names) = bind_inputs(&model.graph, &mut translator, &mut scope)?;
+
+    let outputs = &model.graph.outputs;
+    ensure!(!outputs.is_empty(), InvalidFile, "the model has no outputs");
+    let output_names: Vec<_> = outputs.iter().map(|output| &*output.name).collect();
+    let results = translator.translate_nodes(&model.graph.nodes, &output_names, scope)?;
+    let mut result_types = Vec::new();
+    let mut added = HashSet::new();
+    for (output, result) in outputs.iter().zip(results) {
+        let result_type = match result {
+            _ if !added.insert(&output.name) => continue,
+            Bound::Tensor(tensor) => add_result(&builder, output, &tensor, &size_names),
+            Bound::Absent => Err(error!(InvalidFile, "an output is left out")),
+            Bound::Unreadable(error) => Err(error),
+            Bound::Refused => continue,
+        };
+        let noted = (translator.refusals).note("an output", &output.name, result_type)?;
+        result_types.extend(noted);
+    }
+    translator.refusals.check()?;
+    let node_count = translator.node_count;
+    Ok(Imported {
+        graph: builder.into_state().graph,
+        parameter_types,
+        result_types,
+        node_count,
+    })
+}
+
+/// An input that has an initializer is a weight, and no parameter.
+fn bind_inputs<'m>(
+    graph: &'m model::Graph,
+    translator: &mut Translator,
+    scope: &mut Scope<'m, '_>,
+) -> Result<(Vec<TensorType>, SizeNames)> {
+    let mut names = Vec::new();
+    let mut types = Vec::new();
+    for input in &graph.inputs {
+        if let Entry::Vacant(entry) = scope.names.entry(&input.name) {
+            entry.insert(Bound::Refused);
+            let declared = parameter_type(input);
+            if let Some(declared) = (translator.refusals).note("an input", &input.name, declared)? {
+                names.push(input.name.as_str());
+                types.push(declared);
+            }
+        }
+    }
+    let parameters: Vec<_> = names.iter().copied().zip(&types).collect();
+    let (tensors, size_names) = add_parameters(translator.builder, &parameters)?;
+    let bound = tensors.into_iter().map(Bound::Tensor);
+    scope.names.extend(names.into_iter().zip(bound));
+    Ok((types, size_names))
 }

@@ -1,0 +1,24 @@
+//! Builds a graph from tensors whose dtypes and ranks are known, so that a translation reads like
+//! NumPy code. Constants are folded as they are met, and work on shapes becomes work on sizes.
+
+// From the top layer down. A layer imports only from those below it.
+
+mod elementwise;
+mod index;
+mod reduce;
+
+mod views;
+
+mod sizes;
+
+mod constants;
+
+mod state;
+
+mod tensor;
+
+pub(crate) use self::elementwise::Arg;
+pub(crate) use self::reduce::total_dtype;
+pub(crate) use self::state::{Builder, MaybeDim};
+pub(crate) use self::tensor::Tensor;
+pub(crate) use self::views::{REST, broadcast_shapes, known_shape};

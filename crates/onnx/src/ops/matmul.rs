@@ -1,0 +1,40 @@
+//! Matrix products.
+
+use tenside_core::error::{Result, ensure};
+
+use super::translation::Family;
+use super::translation::Translation::One;
+use crate::builder::{Builder, Tensor};
+use crate::node::Node;
+
+pub(super) const OPS: Family = &[("MatMul", One(matmul)), ("Gemm", One(gemm))];
+
+fn matmul(b: &Builder, node: &Node) -> Result<Tensor> {
+    let [left, right] = [node.input(0)?, node.input(1)?];
+    ensure!(
+        left.dtype() == right.dtype(),
+        InvalidDtype,
+        "{left} and {right} must have one element type"
+    );
+    b.matmul(left, right)
+}
+
+/// `alpha * A @ B + beta * C`
+fn gemm(b: &Builder, node: &Node) -> Result<Tensor> {
+    let operand = |input, attribute| match node.flag(attribute, false)? {
+        true => b.transpose(node.input(input)?, &[1, 0]),
+        false => node.input(input).cloned(),
+    };
+    let [left, right] = [operand(0, "transA")?, operand(1, "transB")?];
+    let bias = match (node.optional(2), node.float_or("beta", 1.0)?) {
+        (None, _) | (_, 0.0) => None,
+        (Some(bias), 1.0) => Some(bias.clone()),
+        (Some(bias), beta) => Some(b.mul(bias, beta)?),
+    };
+    let alpha = node.float_or("alpha", 1.0)?;
+    if alpha == 1.0 {
+        return b.linear(&left, &right, bias.as_ref(), left.dtype());
+    }
+    let scaled = b.mul(b.matmul(&left, &right)?, alpha)?;
+    bias.map_or(Ok(scaled.clone()), |bias| b.add(scaled, bias))
+}

@@ -1,0 +1,95 @@
+//! A translation for each ONNX op, in a file for each family.
+
+mod activation;
+mod create;
+mod einsum;
+mod elementwise;
+mod index;
+mod loss;
+mod matmul;
+mod movement;
+mod reduce;
+mod shape;
+
+mod axes;
+mod translation;
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
+
+use tenside_core::error::{Result, ensure, error};
+use tenside_formats::Quoted;
+
+use self::translation::Family;
+pub(crate) use self::translation::Translation;
+
+struct Domain {
+    name: &'static str,
+    /// The versions whose meaning the translations have been written for.
+    opsets: RangeInclusive<i64>,
+    families: &'static [Family],
+}
+
+const DOMAINS: &[Domain] = &[
+    Domain {
+        name: "",
+        opsets: 7..=29,
+        families: &[
+            activation::OPS,
+            create::OPS,
+            einsum::OPS,
+            elementwise::OPS,
+            index::OPS,
+            loss::OPS,
+            matmul::OPS,
+            movement::OPS,
+            reduce::OPS,
+            shape::OPS,
+        ],
+    },
+    Domain {
+        name: "ai.onnx.ml",
+        opsets: 1..=5,
+        families: &[],
+    },
+    Domain {
+        name: "com.microsoft",
+        opsets: 1..=1,
+        families: &[],
+    },
+];
+
+/// Gives the op's name too.
+pub(crate) fn find(domain: &str, op_type: &str) -> Option<(&'static str, Translation)> {
+    type Ops = HashMap<&'static str, Translation>;
+    static BY_DOMAIN: LazyLock<HashMap<&str, Ops>> = LazyLock::new(|| {
+        let ops_of = |domain: &Domain| domain.families.concat().into_iter().collect();
+        DOMAINS.iter().map(|own| (own.name, ops_of(own))).collect()
+    });
+    let (name, translation) = BY_DOMAIN.get(domain)?.get_key_value(op_type)?;
+    Some((name, *translation))
+}
+
+/// Refuses a version of a domain in which an op could mean something else.
+pub(crate) fn check_opset(domain: &str, opset: Option<i64>) -> Result<i64> {
+    let opset = opset.ok_or_else(|| {
+        let domain = Quoted(domain);
+        error!(InvalidFile, "the model gives no opset for {domain}")
+    })?;
+    for Domain { opsets, .. } in DOMAINS.iter().filter(|own| own.name == domain) {
+        ensure!(
+            opsets.contains(&opset),
+            Unsupported,
+            "opset {opset} is outside {} to {}",
+            opsets.start(),
+            opsets.end()
+        );
+    }
+    Ok(opset)
+}
+
+/// Any other op would see the bytes that hold them.
+pub(crate) fn takes_four_bit_integers(op_type: &str) -> bool {
+    ["Cast", "DequantizeLinear", "QuantizeLinear"].contains(&op_type)
+}
