@@ -143,7 +143,7 @@ pub(super) fn matmul(launches: &mut KernelLaunches, matmul: &Matmul) -> Result<(
             compute,
             inputs: [sums].into_iter().chain(matmul.bias.clone()).collect(),
             output: matmul.output.clone(),
-        }));
+        })?);
     }
     Ok(())
 }

@@ -26,7 +26,7 @@ fields! {
 
 impl Operation for TopK {
     fn check(&self) -> Result<()> {
-        check_k(fixed(self.k).unwrap_or(0)).map(drop)
+        check_k(self.k.fixed().unwrap_or(0)).map(drop)
     }
 
     fn result_count(&self) -> usize {

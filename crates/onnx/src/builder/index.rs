@@ -83,7 +83,12 @@ impl Builder<'_> {
     }
 
     /// A vector with the rank of `like`, so that it broadcasts along every axis but this one.
-    pub(crate) fn along_axis_of(&self, vector: &Tensor, like: &Tensor, axis: i64) -> Result<Tensor> {
+    pub(crate) fn along_axis_of(
+        &self,
+        vector: &Tensor,
+        like: &Tensor,
+        axis: i64,
+    ) -> Result<Tensor> {
         let mut shape = vec![Dim::Fixed(1); like.rank()];
         [shape[like.axis(axis)?]] = vector.dims()?;
         self.reshape(vector, &shape)

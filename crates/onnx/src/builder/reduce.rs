@@ -50,7 +50,10 @@ impl Builder<'_> {
             keepdims,
         };
         match kind {
-            Sum | Prod => self.cast(&self.emit(reduce, total_dtype(x.dtype()), shape)?, x.dtype()),
+            Sum | Prod => self.cast(
+                &self.emit(reduce, total_dtype(x.dtype()), shape)?,
+                x.dtype(),
+            ),
             ArgMax | ArgMin => self.emit(reduce, DType::I64, shape),
             Any | All => self.emit(reduce, DType::Bool, shape),
             _ => self.emit(reduce, x.dtype(), shape),

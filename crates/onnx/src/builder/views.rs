@@ -62,7 +62,10 @@ fn rest_of(from: &[Dim], to: &[Dim]) -> MaybeDim {
 /// The first index, the step and the count of a slice whose bounds are fixed.
 fn fixed_slice(len: Dim, range: &Range) -> Option<[i64; 3]> {
     let len = len.fixed()?;
-    let step = range.step.map_or(Some(1), Dim::fixed).filter(|&by| by != 0)?;
+    let step = range
+        .step
+        .map_or(Some(1), Dim::fixed)
+        .filter(|&by| by != 0)?;
     let (from, to) = if step > 0 { (0, len) } else { (len - 1, -1) };
     let bound = |given: Option<Dim>, default| {
         let Some(given) = given else {

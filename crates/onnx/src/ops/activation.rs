@@ -12,26 +12,47 @@ use crate::node::{Node, unsupported_setting};
 
 pub(super) const OPS: Family = &[
     ("Relu", One(|b, node| relu(b, node.input(0)?))),
-    ("LeakyRelu", One(|b, node| rectifier(b, node.input(0)?, None, node.float_or("alpha", 0.01)?))),
+    (
+        "LeakyRelu",
+        One(|b, node| rectifier(b, node.input(0)?, None, node.float_or("alpha", 0.01)?)),
+    ),
     ("PRelu", One(prelu)),
-    ("Elu", One(|b, node| elu(b, node.input(0)?, node.float_or("alpha", 1.0)?))),
+    (
+        "Elu",
+        One(|b, node| elu(b, node.input(0)?, node.float_or("alpha", 1.0)?)),
+    ),
     ("Selu", One(|b, node| widened(b, node, selu))),
     ("Celu", One(|b, node| widened(b, node, celu))),
     ("ThresholdedRelu", One(thresholded_relu)),
     ("Shrink", One(|b, node| widened(b, node, shrink))),
-    ("Sigmoid", One(|b, node| b.unary(UnaryFn::Sigmoid, node.input(0)?))),
+    (
+        "Sigmoid",
+        One(|b, node| b.unary(UnaryFn::Sigmoid, node.input(0)?)),
+    ),
     ("HardSigmoid", One(|b, node| widened(b, node, hard_sigmoid))),
     ("HardSwish", One(|b, node| widened(b, node, hard_swish))),
-    ("Softplus", One(|b, node| widened(b, node, |b, _, x| softplus(b, x)))),
+    (
+        "Softplus",
+        One(|b, node| widened(b, node, |b, _, x| softplus(b, x))),
+    ),
     ("Softsign", One(|b, node| widened(b, node, softsign))),
     ("Mish", One(|b, node| widened(b, node, mish))),
     ("Gelu", One(|b, node| gelu(b, node, node.input(0)?))),
     ("Swish", One(|b, node| widened(b, node, swish))),
     ("GeGLU", One(|b, node| gated(b, node, gelu))),
     ("SwiGLU", One(|b, node| gated(b, node, swish))),
-    ("Softmax", One(|b, node| along_axis(b, node, |x, axis| b.softmax(x, axis, false)))),
-    ("LogSoftmax", One(|b, node| along_axis(b, node, |x, axis| b.softmax(x, axis, true)))),
-    ("Hardmax", One(|b, node| along_axis(b, node, |x, axis| hardmax(b, x, axis)))),
+    (
+        "Softmax",
+        One(|b, node| along_axis(b, node, |x, axis| b.softmax(x, axis, false))),
+    ),
+    (
+        "LogSoftmax",
+        One(|b, node| along_axis(b, node, |x, axis| b.softmax(x, axis, true))),
+    ),
+    (
+        "Hardmax",
+        One(|b, node| along_axis(b, node, |x, axis| hardmax(b, x, axis))),
+    ),
 ];
 
 type Activation = fn(&Builder, &Node, &Tensor) -> Result<Tensor>;

@@ -16,10 +16,22 @@ pub(super) const OPS: Family = &[
     ("Range", One(range)),
     ("EyeLike", One(eye_like)),
     ("OneHot", One(one_hot)),
-    ("RandomUniform", One(|b, node| of_shape(b, node, random_uniform))),
-    ("RandomNormal", One(|b, node| of_shape(b, node, random_normal))),
-    ("RandomUniformLike", One(|b, node| like_input(b, node, random_uniform))),
-    ("RandomNormalLike", One(|b, node| like_input(b, node, random_normal))),
+    (
+        "RandomUniform",
+        One(|b, node| of_shape(b, node, random_uniform)),
+    ),
+    (
+        "RandomNormal",
+        One(|b, node| of_shape(b, node, random_normal)),
+    ),
+    (
+        "RandomUniformLike",
+        One(|b, node| like_input(b, node, random_uniform)),
+    ),
+    (
+        "RandomNormalLike",
+        One(|b, node| like_input(b, node, random_normal)),
+    ),
     ("Bernoulli", One(bernoulli)),
     ("Multinomial", One(multinomial)),
 ];
@@ -58,7 +70,11 @@ fn range(b: &Builder, node: &Node) -> Result<Tensor> {
     // Halves are always widened.
     node.has_no_effect("stash_type");
     let dtype = node.input(0)?.dtype();
-    let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
+    let wide = if dtype.is_float() {
+        DType::F64
+    } else {
+        DType::I64
+    };
     let scalar = |input| b.cast(&b.reshape(node.input(input)?, &[])?, wide);
     let [start, limit, delta] = [scalar(0)?, scalar(1)?, scalar(2)?];
     let count = if dtype.is_float() {
@@ -116,7 +132,12 @@ fn of_shape(b: &Builder, node: &Node, draw: Draw) -> Result<Tensor> {
 
 fn like_input(b: &Builder, node: &Node, draw: Draw) -> Result<Tensor> {
     let x = node.input(0)?;
-    draw(b, node, node.dtype("dtype")?.unwrap_or(x.dtype()), x.shape())
+    draw(
+        b,
+        node,
+        node.dtype("dtype")?.unwrap_or(x.dtype()),
+        x.shape(),
+    )
 }
 
 /// A node without a seed takes its place in the model, so that no two draw the same numbers.
@@ -125,7 +146,13 @@ fn seed(b: &Builder, node: &Node) -> Result<u64> {
     Ok(node.float("seed")?.map_or(place as u64, f64::to_bits))
 }
 
-fn uniform(b: &Builder, node: &Node, dtype: DType, shape: &[Dim], [low, high]: [f64; 2]) -> Result<Tensor> {
+fn uniform(
+    b: &Builder,
+    node: &Node,
+    dtype: DType,
+    shape: &[Dim],
+    [low, high]: [f64; 2],
+) -> Result<Tensor> {
     let draw = ops::RandomUniform {
         dtype,
         shape: shape.to_vec(),

@@ -86,7 +86,9 @@ fn einsum(b: &Builder, node: &Node) -> Result<Tensor> {
         });
     }
     let product = product.filter(|product| product.labels.len() == wanted.len());
-    product.ok_or_else(|| invalid(&equation))?.arrange(b, &wanted)
+    product
+        .ok_or_else(|| invalid(&equation))?
+        .arrange(b, &wanted)
 }
 
 impl Term {
@@ -99,7 +101,12 @@ impl Term {
         let axes: Option<Vec<_>> = (labels.iter())
             .map(|&label| Some(self.place(label)? as i64))
             .collect();
-        let unknown = || error!(InvalidAttribute, "the result has a label that no operand has");
+        let unknown = || {
+            error!(
+                InvalidAttribute,
+                "the result has a label that no operand has"
+            )
+        };
         b.transpose(&self.tensor, &axes.ok_or_else(unknown)?)
     }
 

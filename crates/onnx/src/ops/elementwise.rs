@@ -16,7 +16,10 @@ pub(super) const OPS: Family = &[
     ("Neg", One(|b, node| unary(b, node, UnaryFn::Negative))),
     ("Sign", One(|b, node| unary(b, node, UnaryFn::Sign))),
     ("Sqrt", One(|b, node| unary(b, node, UnaryFn::Sqrt))),
-    ("Reciprocal", One(|b, node| unary(b, node, UnaryFn::Reciprocal))),
+    (
+        "Reciprocal",
+        One(|b, node| unary(b, node, UnaryFn::Reciprocal)),
+    ),
     ("Exp", One(|b, node| unary(b, node, UnaryFn::Exp))),
     ("Expm1", One(|b, node| unary(b, node, UnaryFn::Expm1))),
     ("Log", One(|b, node| unary(b, node, UnaryFn::Log))),
@@ -40,7 +43,10 @@ pub(super) const OPS: Family = &[
     ("Add", One(|b, node| binary(b, node, BinaryFn::Add))),
     ("Sub", One(|b, node| binary(b, node, BinaryFn::Subtract))),
     ("Mul", One(|b, node| binary(b, node, BinaryFn::Multiply))),
-    ("Div", One(|b, node| divide(b, node.input(0)?, node.input(1)?))),
+    (
+        "Div",
+        One(|b, node| divide(b, node.input(0)?, node.input(1)?)),
+    ),
     ("Mod", One(modulo)),
     ("Pow", One(pow)),
     ("Sum", One(|b, node| fold(b, node, BinaryFn::Add))),
@@ -48,25 +54,67 @@ pub(super) const OPS: Family = &[
     ("Min", One(|b, node| fold(b, node, BinaryFn::Minimum))),
     ("Mean", One(mean)),
     ("Clip", One(clip)),
-    ("BitwiseAnd", One(|b, node| binary(b, node, BinaryFn::BitwiseAnd))),
-    ("BitwiseOr", One(|b, node| binary(b, node, BinaryFn::BitwiseOr))),
-    ("BitwiseXor", One(|b, node| binary(b, node, BinaryFn::BitwiseXor))),
+    (
+        "BitwiseAnd",
+        One(|b, node| binary(b, node, BinaryFn::BitwiseAnd)),
+    ),
+    (
+        "BitwiseOr",
+        One(|b, node| binary(b, node, BinaryFn::BitwiseOr)),
+    ),
+    (
+        "BitwiseXor",
+        One(|b, node| binary(b, node, BinaryFn::BitwiseXor)),
+    ),
     ("BitwiseNot", One(bitwise_not)),
     ("BitShift", One(bit_shift)),
     ("Not", One(|b, node| b.not(node.input(0)?))),
-    ("And", One(|b, node| compare(b, node, BinaryFn::And, [0, 1]))),
+    (
+        "And",
+        One(|b, node| compare(b, node, BinaryFn::And, [0, 1])),
+    ),
     ("Or", One(|b, node| compare(b, node, BinaryFn::Or, [0, 1]))),
-    ("Xor", One(|b, node| compare(b, node, BinaryFn::Xor, [0, 1]))),
-    ("Equal", One(|b, node| compare(b, node, BinaryFn::Equal, [0, 1]))),
-    ("Less", One(|b, node| compare(b, node, BinaryFn::Less, [0, 1]))),
-    ("Greater", One(|b, node| compare(b, node, BinaryFn::Less, [1, 0]))),
-    ("LessOrEqual", One(|b, node| compare(b, node, BinaryFn::LessEqual, [0, 1]))),
-    ("GreaterOrEqual", One(|b, node| compare(b, node, BinaryFn::LessEqual, [1, 0]))),
-    ("IsNaN", One(|b, node| b.classify(Predicate::IsNan, &plain(b, node.input(0)?)?))),
+    (
+        "Xor",
+        One(|b, node| compare(b, node, BinaryFn::Xor, [0, 1])),
+    ),
+    (
+        "Equal",
+        One(|b, node| compare(b, node, BinaryFn::Equal, [0, 1])),
+    ),
+    (
+        "Less",
+        One(|b, node| compare(b, node, BinaryFn::Less, [0, 1])),
+    ),
+    (
+        "Greater",
+        One(|b, node| compare(b, node, BinaryFn::Less, [1, 0])),
+    ),
+    (
+        "LessOrEqual",
+        One(|b, node| compare(b, node, BinaryFn::LessEqual, [0, 1])),
+    ),
+    (
+        "GreaterOrEqual",
+        One(|b, node| compare(b, node, BinaryFn::LessEqual, [1, 0])),
+    ),
+    (
+        "IsNaN",
+        One(|b, node| b.classify(Predicate::IsNan, &plain(b, node.input(0)?)?)),
+    ),
     ("IsInf", One(is_inf)),
-    ("Where", One(|b, node| b.select(node.input(0)?, node.input(1)?, node.input(2)?))),
-    ("Cast", One(|b, node| cast(b, node, node.required("to", Node::dtype)?))),
-    ("CastLike", One(|b, node| cast(b, node, node.input(1)?.dtype()))),
+    (
+        "Where",
+        One(|b, node| b.select(node.input(0)?, node.input(1)?, node.input(2)?)),
+    ),
+    (
+        "Cast",
+        One(|b, node| cast(b, node, node.required("to", Node::dtype)?)),
+    ),
+    (
+        "CastLike",
+        One(|b, node| cast(b, node, node.input(1)?.dtype())),
+    ),
     ("BitCast", One(bit_cast)),
     ("Dropout", Many(dropout)),
 ];
@@ -180,7 +228,13 @@ fn bit_shift(b: &Builder, node: &Node) -> Result<Tensor> {
 
 fn is_inf(b: &Builder, node: &Node) -> Result<Tensor> {
     let x = plain(b, node.input(0)?)?;
-    let detects = |name, infinity| Ok(if node.flag(name, true)? { infinity } else { f64::NAN });
+    let detects = |name, infinity| {
+        Ok(if node.flag(name, true)? {
+            infinity
+        } else {
+            f64::NAN
+        })
+    };
     let positive: Result<f64> = detects("detect_positive", f64::INFINITY);
     let negative = detects("detect_negative", f64::NEG_INFINITY);
     // Nothing equals NaN.
@@ -230,7 +284,11 @@ fn dropout(b: &Builder, node: &Node) -> Result<Vec<Tensor>> {
         "training_mode must be a constant that is false"
     );
     let x = node.input(0)?;
-    let mask_dtype = if node.opset < 10 { x.dtype() } else { DType::Bool };
+    let mask_dtype = if node.opset < 10 {
+        x.dtype()
+    } else {
+        DType::Bool
+    };
     let mask = b.broadcast_to(&b.scalar(mask_dtype, 1)?, x.shape())?;
     Ok(vec![x.clone(), mask])
 }

@@ -11,7 +11,10 @@ use crate::builder::{Builder, Tensor, known_shape};
 use crate::node::{Node, unsupported_setting};
 
 pub(super) const OPS: Family = &[
-    ("Gather", One(|b, node| b.take(node.input(0)?, node.input(1)?, node.int_or("axis", 0)?))),
+    (
+        "Gather",
+        One(|b, node| b.take(node.input(0)?, node.input(1)?, node.int_or("axis", 0)?)),
+    ),
     ("GatherElements", One(gather_elements)),
     ("GatherND", One(gather_nd)),
     ("Scatter", One(scatter_elements)),
@@ -19,7 +22,10 @@ pub(super) const OPS: Family = &[
     ("ScatterND", One(scatter_nd)),
     ("TensorScatter", One(tensor_scatter)),
     ("Compress", One(compress)),
-    ("NonZero", One(|b, node| b.transpose(&b.nonzero(node.input(0)?)?, &[1, 0]))),
+    (
+        "NonZero",
+        One(|b, node| b.transpose(&b.nonzero(node.input(0)?)?, &[1, 0])),
+    ),
     ("TopK", Many(top_k)),
     ("Unique", Many(unique)),
 ];
@@ -32,14 +38,20 @@ fn covered_part(b: &Builder, x: &Tensor, indices: &Tensor, axis: i64) -> Result<
         "the indices {indices} must have the rank of {x}"
     );
     let indexed = x.axis(axis)? as i64;
-    let mut others = (0..).zip(indices.shape()).filter(|(own, _)| *own != indexed);
+    let mut others = (0..)
+        .zip(indices.shape())
+        .filter(|(own, _)| *own != indexed);
     others.try_fold(x.clone(), |part, (own, &len)| b.narrow(&part, own, 0, len))
 }
 
 fn gather_elements(b: &Builder, node: &Node) -> Result<Tensor> {
     let indices = node.input(1)?;
     let axis = node.int_or("axis", 0)?;
-    b.take_along(&covered_part(b, node.input(0)?, indices, axis)?, indices, axis)
+    b.take_along(
+        &covered_part(b, node.input(0)?, indices, axis)?,
+        indices,
+        axis,
+    )
 }
 
 fn scatter_mode(node: &Node) -> Result<ScatterMode> {

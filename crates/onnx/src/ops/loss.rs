@@ -9,7 +9,10 @@ use crate::builder::{Builder, Tensor};
 use crate::node::{Node, unsupported_setting};
 
 pub(super) const OPS: Family = &[
-    ("NegativeLogLikelihoodLoss", One(|b, node| negative_log_likelihood(b, node, node.input(0)?))),
+    (
+        "NegativeLogLikelihoodLoss",
+        One(|b, node| negative_log_likelihood(b, node, node.input(0)?)),
+    ),
     ("SoftmaxCrossEntropyLoss", Many(softmax_cross_entropy)),
 ];
 

@@ -26,7 +26,10 @@ pub(super) const OPS: Family = &[
 fn concat(b: &Builder, node: &Node) -> Result<Tensor> {
     let axis = node.required("axis", Node::int)?;
     let mut parts = node.inputs()?;
-    let is_needed = |x: &Tensor| x.dim(axis).map_or(x.fixed_count() != Some(0), |len| len != 0.into());
+    let is_needed = |x: &Tensor| {
+        x.dim(axis)
+            .map_or(x.fixed_count() != Some(0), |len| len != 0.into())
+    };
     if parts.iter().any(is_needed) {
         parts.retain(is_needed);
     }
@@ -62,8 +65,14 @@ fn pad(b: &Builder, node: &Node) -> Result<Tensor> {
     let widths = b.sizes(&b.reshape(&widths, &[Dim::Fixed(2 * axes.len() as i64)])?)?;
     let (before, after) = widths.split_at(axes.len());
     let none = vec![Dim::Fixed(0); x.rank()];
-    let widths = [axes.spread(b, before, &none)?, axes.spread(b, after, &none)?];
-    let fill = match node.optional(2).filter(|fill| fill.fixed_count() != Some(0)) {
+    let widths = [
+        axes.spread(b, before, &none)?,
+        axes.spread(b, after, &none)?,
+    ];
+    let fill = match node
+        .optional(2)
+        .filter(|fill| fill.fixed_count() != Some(0))
+    {
         Some(fill) => b.reshape(fill, &[])?,
         None => b.scalar(x.dtype(), node.float_or("value", 0.0)?)?,
     };
@@ -154,7 +163,12 @@ fn depth_to_space(b: &Builder, node: &Node) -> Result<Tensor> {
         false => ([channels, side, side], [0, 1, 4, 2, 5, 3]),
     };
     let blocks = b.reshape(x, &[&[batch][..], &parts, &[height, width]].concat())?;
-    let shape = [batch, channels, b.size_mul(height, side)?, b.size_mul(width, side)?];
+    let shape = [
+        batch,
+        channels,
+        b.size_mul(height, side)?,
+        b.size_mul(width, side)?,
+    ];
     b.reshape(&b.transpose(&blocks, &order)?, &shape)
 }
 
@@ -169,7 +183,10 @@ fn space_to_depth(b: &Builder, node: &Node) -> Result<Tensor> {
         false => [0, 1, 3, 5, 2, 4],
     };
     let depth = b.size_product(&[channels, side, side])?;
-    b.reshape(&b.transpose(&blocks, &order)?, &[batch, depth, rows, columns])
+    b.reshape(
+        &b.transpose(&blocks, &order)?,
+        &[batch, depth, rows, columns],
+    )
 }
 
 fn reverse_sequence(b: &Builder, node: &Node) -> Result<Tensor> {

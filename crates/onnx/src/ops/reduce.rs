@@ -14,20 +14,47 @@ use crate::builder::{Builder, Tensor, total_dtype};
 use crate::node::Node;
 
 pub(super) const OPS: Family = &[
-    ("ReduceSum", One(|b, node| reduce(b, node, |b, x, axes| b.sum(x, axes, true)))),
+    (
+        "ReduceSum",
+        One(|b, node| reduce(b, node, |b, x, axes| b.sum(x, axes, true))),
+    ),
     ("ReduceProd", One(|b, node| reduce(b, node, product))),
     ("ReduceMean", One(|b, node| reduce(b, node, mean))),
-    ("ReduceMax", One(|b, node| reduce(b, node, |b, x, axes| extreme(b, ReduceKind::Max, x, axes)))),
-    ("ReduceMin", One(|b, node| reduce(b, node, |b, x, axes| extreme(b, ReduceKind::Min, x, axes)))),
+    (
+        "ReduceMax",
+        One(|b, node| reduce(b, node, |b, x, axes| extreme(b, ReduceKind::Max, x, axes))),
+    ),
+    (
+        "ReduceMin",
+        One(|b, node| reduce(b, node, |b, x, axes| extreme(b, ReduceKind::Min, x, axes))),
+    ),
     ("ReduceL1", One(|b, node| reduce(b, node, l1))),
     ("ReduceL2", One(|b, node| reduce(b, node, l2))),
-    ("ReduceSumSquare", One(|b, node| reduce(b, node, sum_of_squares))),
+    (
+        "ReduceSumSquare",
+        One(|b, node| reduce(b, node, sum_of_squares)),
+    ),
     ("ReduceLogSum", One(|b, node| reduce(b, node, log_sum))),
-    ("ReduceLogSumExp", One(|b, node| reduce(b, node, log_sum_exp))),
-    ("ArgMax", One(|b, node| arg_extreme(b, node, ReduceKind::ArgMax))),
-    ("ArgMin", One(|b, node| arg_extreme(b, node, ReduceKind::ArgMin))),
-    ("CumSum", One(|b, node| scan(b, node, 0, |b, x, axis| b.cumulative_sum(x, axis)))),
-    ("CumProd", One(|b, node| scan(b, node, 1, cumulative_product))),
+    (
+        "ReduceLogSumExp",
+        One(|b, node| reduce(b, node, log_sum_exp)),
+    ),
+    (
+        "ArgMax",
+        One(|b, node| arg_extreme(b, node, ReduceKind::ArgMax)),
+    ),
+    (
+        "ArgMin",
+        One(|b, node| arg_extreme(b, node, ReduceKind::ArgMin)),
+    ),
+    (
+        "CumSum",
+        One(|b, node| scan(b, node, 0, |b, x, axis| b.cumulative_sum(x, axis))),
+    ),
+    (
+        "CumProd",
+        One(|b, node| scan(b, node, 1, cumulative_product)),
+    ),
 ];
 
 /// Reduces some axes, which may be none, and keeps them with length 1. Its result may be wider.
@@ -102,7 +129,12 @@ pub(super) fn extreme(b: &Builder, kind: ReduceKind, x: &Tensor, axes: &[i64]) -
     };
     let borders = axes.iter().map(border).collect::<Result<_>>()?;
     let worst = limits(x.dtype())[usize::from(kind == ReduceKind::Min)];
-    b.reduce(kind, &b.pad(x, borders, PadMode::Constant, worst)?, axes, true)
+    b.reduce(
+        kind,
+        &b.pad(x, borders, PadMode::Constant, worst)?,
+        axes,
+        true,
+    )
 }
 
 fn l1(b: &Builder, x: &Tensor, axes: &[i64]) -> Result<Tensor> {

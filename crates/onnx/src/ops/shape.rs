@@ -2,8 +2,8 @@
 
 use tenside_core::error::{Result, ensure};
 use tenside_core::tensor::Shape;
-use tenside_graph::ops::{self, Range};
 use tenside_graph::Dim;
+use tenside_graph::ops::{self, Range};
 
 use super::axes::Axes;
 use super::translation::Family;
@@ -13,7 +13,10 @@ use crate::node::Node;
 
 pub(super) const OPS: Family = &[
     ("Shape", One(shape)),
-    ("Size", One(|b, node| b.size_scalar(b.size_product(node.input(0)?.shape())?))),
+    (
+        "Size",
+        One(|b, node| b.size_scalar(b.size_product(node.input(0)?.shape())?)),
+    ),
     ("Reshape", One(reshape)),
     ("Flatten", One(flatten)),
     ("Squeeze", One(squeeze)),
@@ -121,7 +124,8 @@ fn expand(b: &Builder, node: &Node) -> Result<Tensor> {
     let lens = padded(x.shape()).into_iter().zip(padded(&given));
     let expanded = b.broadcast_to(x, &lens.map(length).collect::<Result<Vec<_>>>()?)?;
     // A fixed length other than 1 cannot have changed, and later ops may need to know it.
-    let known = |(own, &len): (Dim, &Dim)| own.fixed().filter(|&own| own != 1).map_or(len, Dim::Fixed);
+    let known =
+        |(own, &len): (Dim, &Dim)| own.fixed().filter(|&own| own != 1).map_or(len, Dim::Fixed);
     let lens = padded(x.shape()).into_iter().zip(expanded.shape());
     b.reshape(&expanded, &lens.map(known).collect::<Vec<_>>())
 }
@@ -148,8 +152,13 @@ fn slice(b: &Builder, node: &Node) -> Result<Tensor> {
         InvalidShape,
         "starts, ends, axes and steps must have one length"
     );
-    let spread = |given: &[Dim], default| axes.spread(b, given, &vec![Dim::Fixed(default); x.rank()]);
-    let [starts, stops, steps] = [spread(&starts, 0)?, spread(&stops, i64::MAX)?, spread(&steps, 1)?];
+    let spread =
+        |given: &[Dim], default| axes.spread(b, given, &vec![Dim::Fixed(default); x.rank()]);
+    let [starts, stops, steps] = [
+        spread(&starts, 0)?,
+        spread(&stops, i64::MAX)?,
+        spread(&steps, 1)?,
+    ];
     let mut ranges = Vec::new();
     for (axis, &len) in x.shape().iter().enumerate() {
         let start = match steps[axis] {
@@ -185,7 +194,10 @@ fn split(b: &Builder, node: &Node) -> Result<Vec<Tensor>> {
             let each = b.size_div_ceil(total, count)?;
             let part = |nth| match node.opset {
                 ..18 => Ok(each),
-                _ => b.size_max(b.size_min(b.size_sub(total, b.size_mul(each, nth)?)?, each)?, 0),
+                _ => b.size_max(
+                    b.size_min(b.size_sub(total, b.size_mul(each, nth)?)?, each)?,
+                    0,
+                ),
             };
             (0..count).map(part).collect::<Result<_>>()?
         }

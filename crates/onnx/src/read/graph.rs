@@ -78,7 +78,10 @@ impl<'r, 'a> Parser<'r, 'a> {
                     self.wire.charge.push(&mut functions, function)?;
                 }
                 // These hold text. A file of another message, such as a tensor, may have numbers.
-                2..=4 | 6 => self.wire.end_of(field).and_then(|_| self.wire.skip(field))?,
+                2..=4 | 6 => self
+                    .wire
+                    .end_of(field)
+                    .and_then(|_| self.wire.skip(field))?,
                 _ => self.wire.skip(field)?,
             }
         }
@@ -98,7 +101,11 @@ impl<'r, 'a> Parser<'r, 'a> {
             .iter()
             .map(|each| (&each.name, &each.domain, &each.overload));
         if let Some((name, ..)) = self.first_repeat(keys)? {
-            bail!(InvalidFile, "the function {} is defined twice", Quoted(name));
+            bail!(
+                InvalidFile,
+                "the function {} is defined twice",
+                Quoted(name)
+            );
         }
         let mut model = Model {
             opsets,

@@ -31,12 +31,7 @@ fn float(number: u64, value: f32) -> Vec<u8> {
 
 fn bytes(number: u64, value: impl AsRef<[u8]>) -> Vec<u8> {
     let value = value.as_ref();
-    [
-        &varint(number << 3 | 2),
-        &varint(value.len() as u64),
-        value,
-    ]
-    .concat()
+    [&varint(number << 3 | 2), &varint(value.len() as u64), value].concat()
 }
 
 fn message(number: u64, fields: &[Vec<u8>]) -> Vec<u8> {
@@ -152,7 +147,11 @@ fn each_typed_field_gives_the_bytes_of_raw_data_in_any_order() {
 fn a_large_tensor_needs_memory_for_one_copy() {
     let data: Vec<_> = (0..9_000_000u32).map(|at| (at % 251) as u8).collect();
     let file = model_of(&[message(5, &[int(1, 9_000_000), int(2, 2), bytes(9, &data)])]);
-    let within = |limit| in_a_file(&file, |path| read_within(path, limit, 1, &Cancel::default()));
+    let within = |limit| {
+        in_a_file(&file, |path| {
+            read_within(path, limit, 1, &Cancel::default())
+        })
+    };
     assert!(elements(&within(9_200_000).unwrap(), 0) == data);
     assert_refused(within(8_000_000), Reason::MemoryLimit, "9000000 bytes");
 }
@@ -250,7 +249,12 @@ fn a_long_chain_in_reverse_is_sorted_without_recursion() {
     let mut graph: Vec<_> = (0..30_000).rev().map(link).collect();
     graph.push(input("0"));
     let nodes = read_bytes(&model_of(&graph)).unwrap().graph.nodes;
-    assert!(nodes.iter().zip(0..).all(|(node, nth)| node.inputs[0] == nth.to_string()));
+    assert!(
+        nodes
+            .iter()
+            .zip(0..)
+            .all(|(node, nth)| node.inputs[0] == nth.to_string())
+    );
 }
 
 #[test]
@@ -303,7 +307,10 @@ fn empty_messages_are_charged_for_what_they_become() {
 
 #[test]
 fn every_shorter_file_is_cut_short_and_no_changed_byte_panics() {
-    let weights = message(5, &[int(1, 2), int(2, 7), packed(7, &[1, -1]), bytes(8, "w")]);
+    let weights = message(
+        5,
+        &[int(1, 2), int(2, 7), packed(7, &[1, -1]), bytes(8, "w")],
+    );
     let file = model_of(&[node(&["w"], "y", &[subgraph(&[])]), weights]);
     read_bytes(&file).unwrap();
     for len in 1..file.len() {
@@ -370,7 +377,11 @@ fn external_data_must_be_whole_and_inside_the_folder() {
         ("pointer", Reason::InvalidFile, "Git LFS"),
         ("", Reason::InvalidFile, "no path"),
         ("../outside", Reason::PathOutsideVolume, "outside the"),
-        (outside.to_str().unwrap(), Reason::PathOutsideVolume, "outside the"),
+        (
+            outside.to_str().unwrap(),
+            Reason::PathOutsideVolume,
+            "outside the",
+        ),
         ("link", Reason::PathOutsideVolume, "a link that leads"),
     ];
     for (location, reason, words) in cases {

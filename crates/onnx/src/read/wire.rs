@@ -27,7 +27,9 @@ pub(super) enum Value {
     Fixed32(u32),
     Fixed64(u64),
     /// The bytes from here up to this position in the file.
-    Bytes { end: u64 },
+    Bytes {
+        end: u64,
+    },
 }
 
 pub(super) struct Wire<'a> {

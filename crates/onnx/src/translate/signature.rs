@@ -99,7 +99,10 @@ pub(super) fn add_parameters(
     };
     let tensors = signature.parameters.iter().zip(parameters).map(describe);
     let tensors = tensors.collect::<Result<_>>()?;
-    Ok((tensors, sizes.into_iter().zip(signature.size_names).collect()))
+    Ok((
+        tensors,
+        sizes.into_iter().zip(signature.size_names).collect(),
+    ))
 }
 
 /// Makes a tensor one of the graph's outputs. Its type is the one that it really has, since files

@@ -63,7 +63,7 @@ impl<'m, 'b> Translator<'m, 'b> {
     ) -> Result<Vec<Bound>> {
         let mut last_uses = HashMap::new();
         for (index, node) in nodes.iter().enumerate() {
-            for_each_read(node, &mut |name| drop(last_uses.insert(name, index)));
+            for_each_read(node, &mut |name| last_uses.extend([(name, index)]));
         }
         last_uses.extend(outputs.iter().map(|&name| (name, nodes.len())));
         scope.names.retain(|name, _| last_uses.contains_key(name));
@@ -126,7 +126,8 @@ impl<'m, 'b> Translator<'m, 'b> {
             return Ok(None);
         };
         ensure!(
-            ops::takes_four_bit_integers(name) || !tensors.iter().flatten().any(Tensor::is_four_bit),
+            ops::takes_four_bit_integers(name)
+                || !tensors.iter().flatten().any(Tensor::is_four_bit),
             Unsupported,
             "it does not take 4-bit integers"
         );

@@ -99,13 +99,13 @@ fn across<W: Number>(cx: &Context<'_>, scan: &Scan, lines: usize, len: usize) ->
                                 *before = before.times(*value);
                                 *value = *before;
                             }
-                            return;
-                        }
-                        for ((value, total), before) in
-                            stage.iter_mut().zip(&mut *totals).zip(&*before)
-                        {
-                            *total = total.plus(*value);
-                            *value = before.plus(*total);
+                        } else {
+                            for ((value, total), before) in
+                                stage.iter_mut().zip(&mut *totals).zip(&*before)
+                            {
+                                *total = total.plus(*value);
+                                *value = before.plus(*total);
+                            }
                         }
                     });
                     // SAFETY: each line belongs to one tile.
