@@ -150,7 +150,9 @@ impl<'a> Builder<'a> {
                 None => Dim::Size(self.emit_size(ops::SizeOf { input, axis })?),
             };
             match len {
-                Dim::Fixed(len) => { ensure!(len >= 0, InvalidShape, "a length of {len} is negative"); }
+                Dim::Fixed(len) => {
+                    ensure!(len >= 0, InvalidShape, "a length of {len} is negative");
+                }
                 Dim::Size(size) => drop(self.state().lengths.insert(size)),
             }
             shape.push(len);

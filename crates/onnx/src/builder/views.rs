@@ -120,6 +120,15 @@ impl Builder<'_> {
         (same.fixed_count() == x.fixed_count()).then_some(same)
     }
 
+    /// The same elements, stored in row-major order.
+    pub(crate) fn contiguous(&self, x: &Tensor) -> Result<Tensor> {
+        let copy = ops::Copy {
+            input: self.value(x)?,
+            unless_contiguous: true,
+        };
+        self.emit_like(copy, x)
+    }
+
     /// All of the elements, as a vector.
     pub(crate) fn flatten(&self, x: &Tensor) -> Result<Tensor> {
         self.reshape(x, &[self.size_product(x.shape())?])

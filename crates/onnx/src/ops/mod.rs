@@ -1,6 +1,7 @@
 //! A translation for each ONNX op, in a file for each family.
 
 mod activation;
+mod conv_transpose;
 mod create;
 mod einsum;
 mod elementwise;
@@ -8,11 +9,16 @@ mod index;
 mod loss;
 mod matmul;
 mod movement;
+mod normalise;
+mod pool;
 mod reduce;
 mod shape;
 
+mod conv;
+
 mod axes;
 mod translation;
+mod window;
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -37,6 +43,8 @@ const DOMAINS: &[Domain] = &[
         opsets: 7..=29,
         families: &[
             activation::OPS,
+            conv::OPS,
+            conv_transpose::OPS,
             create::OPS,
             einsum::OPS,
             elementwise::OPS,
@@ -44,6 +52,8 @@ const DOMAINS: &[Domain] = &[
             loss::OPS,
             matmul::OPS,
             movement::OPS,
+            normalise::OPS,
+            pool::OPS,
             reduce::OPS,
             shape::OPS,
         ],
