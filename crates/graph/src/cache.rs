@@ -17,6 +17,8 @@ use crate::value::Value;
 
 /// How many plans a program keeps besides its first.
 const MAX_PLANS: usize = 64;
+/// A program with many stages keeps this many for each.
+const MAX_PLANS_PER_STAGE: usize = 4;
 /// What an entry takes besides its key and its plan.
 const ENTRY_BYTES: usize = 512;
 
@@ -60,6 +62,7 @@ impl<T: Send + Sync + 'static> Retained<T> {
 pub(crate) struct PlanKey {
     pub(crate) stage: usize,
     pub(crate) device: Device,
+    pub(crate) is_timed: bool,
     pub(crate) arguments: Vec<ArgumentType>,
     /// The values that outlive the stage.
     pub(crate) outputs: Vec<(Value, Delivery)>,
@@ -124,17 +127,19 @@ pub(crate) struct PlanCache {
     pub(crate) prepaid_bytes: usize,
     /// By the hashes of their keys, so that a plan that is dropped takes its key with it.
     others: OnceLock<Mutex<Cache<u64, Retained<CachedPlan>>>>,
+    max_others: usize,
     hasher: foldhash::quality::RandomState,
     /// Pays for the others.
     owner: Arc<Budget>,
 }
 
 impl PlanCache {
-    pub(crate) fn new(owner: Arc<Budget>, prepaid_bytes: usize) -> Self {
+    pub(crate) fn new(owner: Arc<Budget>, prepaid_bytes: usize, stage_count: usize) -> Self {
         Self {
             first: OnceLock::new(),
             prepaid_bytes,
             others: OnceLock::new(),
+            max_others: MAX_PLANS.max(MAX_PLANS_PER_STAGE * stage_count),
             hasher: Default::default(),
             owner,
         }
@@ -161,7 +166,7 @@ impl PlanCache {
         if let Some(retained) = Retained::new(plan, bytes, &self.owner) {
             let others = self
                 .others
-                .get_or_init(|| Mutex::new(Cache::new(MAX_PLANS)));
+                .get_or_init(|| Mutex::new(Cache::new(self.max_others)));
             others.lock().insert(hash, retained);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use tenside_core::backend::Backends;
 use tenside_core::error::{Result, error};
 use tenside_core::kernel::{Operand, Scalar};
@@ -10,11 +10,13 @@ use tenside_core::tensor::{DType, Device};
 
 use crate::allowance::Allowance;
 use crate::cache::{ArgumentType, CachedPlan, PlanKey};
+use crate::frames::Frames;
 use crate::fusion::fuse;
 use crate::lower::{Argument, Lowerer};
 use crate::ops::{Lowered, Op};
 use crate::plan::{Delivery, Payer, Plan, PlannedValue, Results};
 use crate::program::Program;
+use crate::stages::Role;
 use crate::value::Value;
 
 /// How much reusing results may add to a plan's peak memory.
@@ -37,18 +39,14 @@ pub struct Wanted {
 }
 
 pub struct Evaluation {
-    program: Arc<Program>,
+    frames: Frames,
     /// Where new tensors go, unless their operands are elsewhere.
     device: Device,
     mode: Mode,
-    /// The arguments, and the results of earlier stages, that are still needed.
-    available: HashMap<Value, Argument>,
     wanted: Vec<Wanted>,
     /// Wanted values that the graph has no part in.
     passed_through: Vec<(Value, Argument)>,
     paid_by_server: HashSet<Value>,
-    next_stage: usize,
-    carried_bytes: u64,
 }
 
 /// A stage with its arguments.
@@ -90,24 +88,25 @@ impl Evaluation {
         device: Device,
         mode: Mode,
     ) -> Self {
-        let inputs = program.graph().inputs.iter().map(|input| input.value);
         Self {
-            available: inputs.zip(arguments).collect(),
-            program,
+            frames: Frames::new(program, arguments),
             device,
             mode,
             wanted: Vec::new(),
             passed_through: Vec::new(),
             paid_by_server: HashSet::default(),
-            next_stage: 0,
-            carried_bytes: 0,
         }
+    }
+
+    /// The program whose stage is being planned or run.
+    fn program(&self) -> &Arc<Program> {
+        &self.frames.current().program
     }
 
     /// Asks for one of the graph's outputs.
     pub fn want_output(&mut self, name: String, index: usize, delivery: Delivery) {
-        let value = self.program.graph().outputs[index].value;
-        if self.program.has_several_stages() && delivery == Delivery::Keep(Payer::Server) {
+        let value = self.program().graph().outputs[index].value;
+        if self.program().has_several_stages() && delivery == Delivery::Keep(Payer::Server) {
             self.paid_by_server.insert(value);
         }
         self.wanted.push(Wanted {
@@ -119,7 +118,7 @@ impl Evaluation {
 
     /// Asks for something that is not the graph's to be delivered along with its outputs.
     pub fn want_argument(&mut self, name: String, argument: Argument, delivery: Delivery) {
-        let index = self.program.graph().value_count() + self.passed_through.len();
+        let index = self.program().graph().value_count() + self.passed_through.len();
         let value = Value(index as u32);
         self.passed_through.push((value, argument));
         self.wanted.push(Wanted {
@@ -139,36 +138,31 @@ impl Evaluation {
 
     /// No less than what the results of earlier stages take.
     pub fn carried_bytes(&self) -> u64 {
-        self.carried_bytes
+        self.frames.carried_bytes()
     }
 
     /// Whether the stage that is being planned or run is the last.
     pub fn is_at_last_stage(&self) -> bool {
-        self.next_stage + 1 == self.program.stages.len()
+        !self.frames.is_nested() && self.frames.outermost.is_at_last_stage()
     }
 
     /// Gathers the next stage's arguments, and looks for a cached plan.
     pub fn begin_stage(mut self) -> Unplanned {
-        let stage = &self.program.stages[self.next_stage];
-        let mut arguments = Vec::with_capacity(stage.inputs.len());
-        for input in &stage.inputs {
-            let argument = match input.is_last_use {
-                true => self.available.remove(&input.value),
-                false => self.available.get(&input.value).cloned(),
-            };
-            arguments.push((input.value, argument.expect("an earlier stage left it")));
-        }
+        let mut arguments = self.frames.current_mut().take_arguments();
         let outputs = if self.is_at_last_stage() {
             arguments.append(&mut self.passed_through);
             self.wanted_outputs()
         } else {
-            self.carried_outputs(&stage.outputs)
+            self.carried_outputs()
         };
-        let cached = match (&self.program.plans, self.mode) {
-            (Some(plans), Mode::Fast) => {
+        let is_timed = self.mode == Mode::Timed;
+        let cached = match &self.program().plans {
+            // A subprogram may run many times in one timed run.
+            Some(plans) if !is_timed || self.frames.is_nested() => {
                 let key = PlanKey {
-                    stage: self.next_stage,
+                    stage: self.frames.current().stage_index,
                     device: self.device,
+                    is_timed,
                     arguments: arguments.iter().map(|(_, x)| ArgumentType::of(x)).collect(),
                     outputs: outputs.clone(),
                 };
@@ -186,13 +180,18 @@ impl Evaluation {
         }
     }
 
-    /// The server pays from the start for a value that it will pay for in the end.
-    fn carried_outputs(&self, outputs: &[(Value, Delivery)]) -> Vec<(Value, Delivery)> {
-        let carry = |&(value, delivery)| match self.paid_by_server.contains(&value) {
+    /// What later stages read, and then the handover. The server pays from the start for a value
+    /// that it will pay for in the end.
+    fn carried_outputs(&self) -> Vec<(Value, Delivery)> {
+        let stage = self.frames.current().stage();
+        let is_servers = |value| !self.frames.is_nested() && self.paid_by_server.contains(&value);
+        let carry = |&(value, delivery)| match is_servers(value) {
             true => (value, Delivery::Keep(Payer::Server)),
             false => (value, delivery),
         };
-        outputs.iter().map(carry).collect()
+        let hand_over = |&(value, role): &(Value, Role)| (value, role.delivery());
+        let handover = stage.handover.iter().map(hand_over);
+        stage.outputs.iter().map(carry).chain(handover).collect()
     }
 
     fn wanted_outputs(&self) -> Vec<(Value, Delivery)> {
@@ -202,31 +201,38 @@ impl Evaluation {
 
     /// Takes the results of a stage that is not the last.
     pub fn end_stage(&mut self, outputs: &[PlannedValue], results: &Results) {
-        let stage = &self.program.stages[self.next_stage];
         let mut fetched = results.fetched.iter();
-        for (&(value, delivery), output) in stage.outputs.iter().zip(outputs) {
+        let mut argument_of = |output: &PlannedValue, may_be_size: bool| {
             let tensor = results.tensor(&output.delivered);
             let device = tensor.storage.device();
-            let argument = match (delivery, output.size) {
+            match (output.delivery, output.size) {
                 (Delivery::Fetch(_), _) => {
                     let bytes = fetched.next().expect("the number was fetched");
                     Argument::Size(number_from(bytes, tensor.dtype), device)
                 }
-                (_, Some(size)) => Argument::Size(size, device),
-                (_, None) => {
-                    self.carried_bytes += tensor.storage.nameless_bytes();
-                    Argument::Tensor(tensor)
-                }
-            };
-            self.available.insert(value, argument);
+                (_, Some(size)) if may_be_size => Argument::Size(size, device),
+                _ => Argument::Tensor(tensor),
+            }
+        };
+        let frame = self.frames.current_mut();
+        let stage = &frame.program.stages[frame.stage_index];
+        let (carried, handed_over) = outputs.split_at(stage.outputs.len());
+        for (&(value, _), output) in stage.outputs.iter().zip(carried) {
+            let argument = argument_of(output, true);
+            frame.carried_bytes += argument.nameless_bytes();
+            frame.available.insert(value, argument);
         }
-        self.next_stage += 1;
+        let handover = stage.handover.iter().zip(handed_over);
+        let handover = handover.map(|(&(_, role), x)| argument_of(x, role == Role::Captured));
+        let handover = handover.collect();
+        self.frames.advance(handover);
     }
 
     /// Plans as much as can be planned before anything has run.
     pub fn dry_run(mut self, backends: &dyn Backends, allowance: Allowance) -> Result<DryRun> {
-        let graph = self.program.graph();
-        let take = |value| Some((value, self.available.remove(&value)?));
+        let mut available = std::mem::take(&mut self.frames.outermost.available);
+        let graph = self.frames.outermost.program.graph();
+        let take = |value| Some((value, available.remove(&value)?));
         let inputs = graph.inputs.iter().map(|input| input.value);
         let mut arguments: Vec<_> = inputs.filter_map(take).collect();
         arguments.append(&mut self.passed_through);
@@ -261,7 +267,7 @@ impl Evaluation {
         })?;
         Ok(DryRun {
             plan,
-            is_partial: self.program.has_several_stages(),
+            is_partial: self.program().has_several_stages(),
             wanted: self.wanted.into_iter().zip(places).collect(),
         })
     }
@@ -274,7 +280,7 @@ impl Evaluation {
         allowance: Allowance,
         plan: impl Fn(Lowerer<'g>) -> Result<(Plan, T)>,
     ) -> Result<(Plan, T)> {
-        let graph = self.program.graph();
+        let graph = self.program().graph();
         if graph.earlier_equals.is_empty() {
             return plan(Lowerer::new(graph, self.device, arguments, allowance)?);
         }
@@ -304,7 +310,7 @@ impl Evaluation {
         });
         let result_slots = results.clone().map(|(slot, _)| slot);
         if self.mode == Mode::Fast {
-            if self.program.plans.is_some() {
+            if self.program().plans.is_some() {
                 kernels.remove_dead_kernels(result_slots.clone());
             }
             fuse(&mut kernels, result_slots, backends);
@@ -359,7 +365,7 @@ impl Unplanned {
     pub fn operands_to_lower(&self) -> usize {
         match self.cached {
             Lookup::Hit(_) => 0,
-            _ => self.evaluation.program.stages[self.evaluation.next_stage].operand_count,
+            _ => self.evaluation.frames.current().stage().operand_count,
         }
     }
 
@@ -377,14 +383,14 @@ impl Unplanned {
                         .clone()
                         .chain(cached.own_origins.iter().cloned())
                         .collect(),
-                    is_timed: false,
+                    is_timed: cached.key.is_timed,
                     _allowance: Allowance::default(),
                 },
                 outputs: cached.outputs.clone(),
             },
             _ => self.plan_afresh(backends, allowance)?,
         };
-        if let (Lookup::Miss(key), Some(plans)) = (self.cached, &self.evaluation.program.plans) {
+        if let (Lookup::Miss(key), Some(plans)) = (self.cached, &self.evaluation.program().plans) {
             plans.insert(CachedPlan {
                 key,
                 executable: planned.plan.executable.clone(),
@@ -397,8 +403,8 @@ impl Unplanned {
 
     fn plan_afresh(&self, backends: &dyn Backends, allowance: Allowance) -> Result<Planned> {
         let evaluation = &self.evaluation;
-        let stage = &evaluation.program.stages[evaluation.next_stage];
-        let nodes = &evaluation.program.graph().nodes[stage.nodes.clone()];
+        let stage = evaluation.frames.current().stage();
+        let nodes = &evaluation.program().graph().nodes[stage.nodes.clone()];
         let wanted = match evaluation.is_at_last_stage() {
             true => &evaluation.wanted[..],
             false => &[],
@@ -409,7 +415,12 @@ impl Unplanned {
                 .iter()
                 .try_for_each(|each| check_bound(&lowerer, each))?;
             let plan_output = |(nth, &(value, delivery)): (usize, &(Value, Delivery))| {
-                let lowered = lowerer.get(value).expect("every node was lowered").clone();
+                let mut lowered = lowerer.get(value).expect("every node was lowered").clone();
+                let handed_over = nth.checked_sub(stage.outputs.len());
+                let handed_over = handed_over.and_then(|nth| stage.handover.get(nth));
+                if matches!(handed_over, Some((_, Role::Piece))) {
+                    lowered = lowerer.kernels.alone_in_slot(&lowered.operand)?.into();
+                }
                 let name = wanted.get(nth).map_or("", |each| &each.name);
                 deliver(&mut lowerer, lowered, delivery, name)
             };

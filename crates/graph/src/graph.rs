@@ -1,14 +1,18 @@
 //! A program as typed ops on numbered values. It depends on no shape and no device.
 
 use std::fmt;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::{BinaryFn, Provenance, ReduceKind, Scalar};
 use tenside_core::tensor::Tensor;
 
-use crate::ops::{self, Op, Predicate, Rounding, Term};
+use crate::ops::{self, Closure, Op, Predicate, Rounding, Subgraph, Term};
 use crate::value::{Dim, Value};
+
+/// How deep subgraphs may be nested.
+pub const MAX_NESTING: usize = 64;
 
 /// Nodes come after those whose results they read.
 #[derive(Clone, Default)]
@@ -16,6 +20,10 @@ pub struct Graph {
     pub inputs: Vec<Input>,
     pub(crate) nodes: Vec<Node>,
     pub outputs: Vec<Output>,
+    /// Indexed by [`Subgraph`]. Each numbers its own values, and reads no outer ones.
+    pub(crate) subgraphs: Vec<Arc<Graph>>,
+    /// How many levels of subgraphs it has at most.
+    nesting: usize,
     /// For a value that repeats an earlier one, the first that it equals.
     pub(crate) earlier_equals: foldhash::HashMap<Value, Value>,
     /// The names that errors use for the values, joined. A value may have none.
@@ -93,6 +101,7 @@ impl Graph {
     ) -> Result<&[Value]> {
         let op = op.into();
         op.check()?;
+        self.check_closures(&op)?;
         ensure!(
             op.result_count() == names.len(),
             InvalidProgram,
@@ -120,12 +129,15 @@ impl Graph {
         self.nodes.split_off(first)
     }
 
-    /// Calls `visit` with the tensor of each [`ops::Constant`].
+    /// Calls `visit` with the tensor of each [`ops::Constant`], in its subgraphs too.
     pub fn for_each_constant(&self, visit: &mut dyn FnMut(&Tensor)) {
         for node in &self.nodes {
             if let Op::Constant(constant) = &node.op {
                 visit(&constant.tensor);
             }
+        }
+        for subgraph in &self.subgraphs {
+            subgraph.for_each_constant(visit);
         }
     }
 
@@ -204,6 +216,100 @@ impl Graph {
         Ok(unique.into())
     }
 
+    /// Takes a graph for one `If` or `Loop` to run. It must name no tensor and call no program.
+    pub fn add_subgraph(&mut self, graph: Self) -> Result<Subgraph> {
+        ensure!(
+            graph.nesting < MAX_NESTING,
+            LimitExceeded,
+            "branches and loops are nested past the limit of {MAX_NESTING}"
+        );
+        ensure!(
+            (graph.inputs.iter()).all(|input| input.kind == InputKind::Parameter)
+                && !(graph.nodes.iter()).any(|node| matches!(node.op, Op::Call(_))),
+            InvalidProgram,
+            "a branch or a loop cannot refer to a name"
+        );
+        self.nesting = self.nesting.max(graph.nesting + 1);
+        self.subgraphs.push(Arc::new(graph));
+        Ok(Subgraph(self.subgraphs.len() - 1))
+    }
+
+    /// Moves the nodes from `first_node` on to a new subgraph, which captures the other values that
+    /// they read. No node defines the `inputs`, which come before those.
+    pub fn enclose(
+        &mut self,
+        first_node: usize,
+        inputs: &[Value],
+        outputs: &[Value],
+    ) -> Result<Closure> {
+        let mut nested = Self::default();
+        let mut inner = foldhash::HashMap::default();
+        for &input in inputs {
+            inner.insert(input, nested.add_input("", InputKind::Parameter));
+        }
+        let mut captured = Vec::new();
+        let mut read = |nested: &mut Self, inner: &mut foldhash::HashMap<_, _>, outer| {
+            *inner.entry(outer).or_insert_with(|| {
+                captured.push(outer);
+                nested.add_input("", InputKind::Parameter)
+            })
+        };
+        for mut node in self.nodes.split_off(first_node) {
+            (node.op).replace_operands(|outer| read(&mut nested, &mut inner, outer));
+            for closure in node.op.closures_mut() {
+                let moved = std::mem::take(&mut self.subgraphs[closure.graph.0]);
+                closure.graph = nested.add_subgraph(Arc::unwrap_or_clone(moved))?;
+            }
+            for result in &mut node.results {
+                let outer = std::mem::replace(result, nested.new_value(""));
+                inner.insert(outer, *result);
+            }
+            nested.nodes.push(node);
+        }
+        for &outer in outputs {
+            let value = read(&mut nested, &mut inner, outer);
+            let name = String::new();
+            nested.outputs.push(Output { name, value });
+        }
+        let graph = self.add_subgraph(nested)?;
+        Ok(Closure { graph, captured })
+    }
+
+    pub fn subgraph(&self, Subgraph(index): Subgraph) -> &Self {
+        &self.subgraphs[index]
+    }
+
+    /// Those that its own nodes run.
+    pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Self> {
+        self.subgraphs.iter_mut().map(Arc::make_mut)
+    }
+
+    /// Refuses a control op whose subgraphs have other inputs or outputs than it needs.
+    fn check_closures(&self, op: &Op) -> Result<()> {
+        let check = |closure: &Closure, own_inputs: usize, outputs: usize| {
+            let inputs = own_inputs + closure.captured.len();
+            let fits =
+                |graph: &Arc<Self>| graph.inputs.len() == inputs && graph.outputs.len() == outputs;
+            ensure!(
+                self.subgraphs.get(closure.graph.0).is_some_and(fits),
+                InvalidProgram,
+                "it needs a subgraph with {inputs} inputs and {outputs} outputs"
+            );
+            Ok(())
+        };
+        match op {
+            Op::If(op) => {
+                check(&op.then, 0, op.result_count)?;
+                check(&op.otherwise, 0, op.result_count)
+            }
+            Op::Loop(each) => {
+                let outputs = usize::from(each.condition.is_some()) + op.result_count();
+                check(&each.body, 1 + each.carried.len(), outputs)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Makes each output the replacement of its value. `replacements` is indexed by value.
     pub(crate) fn replace_outputs(&mut self, replacements: &[Value]) {
         for output in &mut self.outputs {
@@ -211,8 +317,14 @@ impl Graph {
         }
     }
 
-    /// How many operands and results the nodes have. Planning takes time and memory in proportion.
+    /// How many operands and results the nodes have, with those of its subgraphs. Planning takes
+    /// time and memory in proportion.
     pub fn operand_count(&self) -> usize {
+        let nested = self.subgraphs.iter().map(|graph| graph.operand_count());
+        self.own_operand_count() + nested.sum::<usize>()
+    }
+
+    pub(crate) fn own_operand_count(&self) -> usize {
         let mut count = 0;
         for node in &self.nodes {
             node.op.for_each_operand(|_, _| count += 1);
@@ -239,7 +351,9 @@ impl Graph {
                 + label.map_or(0, |label| 2 * size_of::<usize>() + label.len())
         };
         let of_output = |output: &Output| size_of::<Output>() + output.name.len();
+        let of_subgraph = |graph: &Arc<Self>| size_of::<Self>() + graph.size_bytes();
         size_of_val(&*self.inputs)
+            + self.subgraphs.iter().map(of_subgraph).sum::<usize>()
             + self.nodes.iter().map(of_node).sum::<usize>()
             + self.outputs.iter().map(of_output).sum::<usize>()
             + self.earlier_equals.capacity() * 3 * size_of::<Value>()
@@ -248,7 +362,7 @@ impl Graph {
     }
 }
 
-/// A line for each input, node and output.
+/// A line for each input, node and output. A node's subgraphs follow it, indented.
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for &Input { value, kind } in &self.inputs {
@@ -267,6 +381,12 @@ impl fmt::Display for Graph {
             match &results[..] {
                 [] => writeln!(f, "{op}")?,
                 _ => writeln!(f, "{} = {op}{note}", results.join(", "))?,
+            }
+            for closure in op.closures() {
+                writeln!(f, "  #{}:", closure.graph.0)?;
+                let text = self.subgraph(closure.graph).to_string();
+                text.lines()
+                    .try_for_each(|line| writeln!(f, "    {line}"))?;
             }
         }
         let mut outputs = self.outputs.iter();

@@ -226,6 +226,16 @@ impl KernelGraph {
         Ok(output)
     }
 
+    /// The input itself if it is all of a new slot, or else a copy on its device.
+    pub(crate) fn alone_in_slot(&mut self, input: &Operand) -> Result<Operand> {
+        if self.is_whole_slot(input) {
+            return Ok(input.clone());
+        }
+        self.on(self.device_of(input.slot), |kernels| {
+            kernels.copy_as(input, input.dtype)
+        })
+    }
+
     /// The input itself if it has this dtype already.
     pub fn cast(&mut self, input: &Operand, dtype: DType) -> Result<Operand> {
         if input.dtype == dtype {

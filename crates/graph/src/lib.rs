@@ -9,7 +9,13 @@
 
 mod evaluation;
 
+mod frames;
+
+mod loops;
+
 mod program;
+
+mod stages;
 
 mod cache;
 
@@ -40,7 +46,7 @@ pub use self::allowance::Allowance;
 pub use self::cache::Retained;
 pub use self::computation::Computation;
 pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, Unplanned, Wanted};
-pub use self::graph::{Graph, Input, InputKind, Node, Output};
+pub use self::graph::{Graph, Input, InputKind, MAX_NESTING, Node, Output};
 pub use self::kernels::{KernelGraph, Origin};
 pub use self::lower::{Argument, check_known_nodes};
 pub use self::plan::{Delivery, Form, Payer, Plan, PlannedValue, Reserved, Results, check_rows};

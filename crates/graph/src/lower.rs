@@ -37,6 +37,22 @@ impl Argument {
             Self::Size(..) | Self::Unbound => None,
         }
     }
+
+    /// The number that a stage has read.
+    pub(crate) fn number(&self) -> f64 {
+        match self {
+            Self::Size(number, _) => number.to_f64(),
+            _ => unreachable!("a number is handed over as a size"),
+        }
+    }
+
+    /// The memory that only runs in flight keep alive.
+    pub(crate) fn nameless_bytes(&self) -> u64 {
+        match self {
+            Self::Tensor(tensor) => tensor.storage.nameless_bytes(),
+            _ => 0,
+        }
+    }
 }
 
 pub(crate) struct Lowerer<'g> {
@@ -122,7 +138,8 @@ impl<'g> Lowerer<'g> {
             return Ok(());
         }
         let operands = operands_of(&node.op);
-        if !self.are_known(&operands)? {
+        // A control node's results are known only once its subgraphs have run.
+        if !self.are_known(&operands)? || node.op.is_control() {
             return Ok(());
         }
         let device = match node.op {

@@ -113,9 +113,10 @@ impl Call {
         let Resolved {
             program, callees, ..
         } = resolved;
+        let for_one_run = |graph| Arc::new(Program::with_loop_plans(graph, &self.scope.budget()));
         let Some((stored, _)) = &resolved.stored else {
             let graph = inline_calls(program.graph(), callees, cancel)?;
-            return Ok(Arc::new(Program::new(graph)));
+            return Ok(for_one_run(graph));
         };
         if is_timed {
             let mut graph = stored.definition.graph()?;
@@ -123,7 +124,7 @@ impl Call {
             if !callees.is_empty() {
                 graph = inline_calls(&graph, callees, cancel)?;
             }
-            return Ok(Arc::new(Program::new(graph)));
+            return Ok(for_one_run(graph));
         }
         let mut graph = inline_calls(program.graph(), callees, cancel)?;
         passes::optimise(&mut graph, &self.engine.devices, &self.scope.budget());

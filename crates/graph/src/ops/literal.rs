@@ -171,6 +171,20 @@ impl Literal {
         })
     }
 
+    /// An i64 or an f64 of rank 0.
+    pub(crate) fn scalar(number: Scalar) -> Self {
+        let (dtype, bytes) = match number {
+            Scalar::Int(value) => (DType::I64, (value as i64).to_le_bytes()),
+            Scalar::Float(value) => (DType::F64, value.to_le_bytes()),
+        };
+        Self {
+            dtype,
+            shape: Shape::default(),
+            given_as: dtype,
+            bytes: Bytes::copy_from_slice(&bytes),
+        }
+    }
+
     /// Adds a slot that holds the elements as they were given.
     pub(crate) fn as_given(&self, kernels: &mut KernelGraph) -> Operand {
         kernels.constant(self.given_as, self.shape.clone(), self.bytes.clone())

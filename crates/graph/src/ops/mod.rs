@@ -7,6 +7,7 @@
 mod attention;
 mod call;
 mod constant;
+mod control;
 mod create;
 mod det;
 mod elementwise;
@@ -38,6 +39,7 @@ use tenside_core::error::Result;
 pub use self::attention::*;
 pub use self::call::*;
 pub use self::constant::*;
+pub use self::control::*;
 pub use self::create::*;
 pub use self::det::*;
 pub use self::elementwise::*;
@@ -117,6 +119,7 @@ ops! {
     Softmax LayerNorm RmsNorm BatchNorm Normalize
     Attention Rope LstmCell
     Conv Pool Resize
+    If Loop Fail
 }
 
 impl Op {

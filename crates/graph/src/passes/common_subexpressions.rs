@@ -10,6 +10,7 @@ use crate::graph::Graph;
 use crate::ops::{Copy, Create, Op};
 
 pub fn find_common_subexpressions(graph: &mut Graph) {
+    graph.subgraphs_mut().for_each(find_common_subexpressions);
     let equals = &mut graph.earlier_equals;
     let mut results_by_text = HashMap::new();
     for node in graph.nodes.iter().filter(|node| may_merge(&node.op)) {
@@ -41,7 +42,7 @@ fn may_merge(op: &Op) -> bool {
         Op::Copy(Copy {
             unless_contiguous, ..
         }) => *unless_contiguous,
-        _ => true,
+        _ => !op.is_control(),
     }
 }
 

@@ -21,7 +21,7 @@ use crate::value::{Dim, Value};
 const MAX_NODE_BYTES: u64 = 64 << 10;
 /// Planning a node with more operands would take longer than the result is worth.
 const MAX_OPERANDS: usize = 64;
-/// What folding may add to one graph.
+/// What folding may add to one graph and its subgraphs.
 const MAX_TOTAL_BYTES: u64 = 1 << 20;
 /// The estimated nanoseconds that folding may take for one graph.
 const MAX_TOTAL_COST: f64 = 10e6;
@@ -36,12 +36,7 @@ pub fn fold_constants(graph: &mut Graph, backends: &dyn Backends, budget: &Arc<B
         bytes_left: MAX_TOTAL_BYTES,
         cost_left: MAX_TOTAL_COST,
     };
-    for node in std::mem::take(&mut graph.nodes) {
-        match folder.fold(graph, &node) {
-            Some(literals) => graph.nodes.extend(literals),
-            None => graph.nodes.push(node),
-        }
-    }
+    folder.fold_graph(graph);
 }
 
 struct Folder<'a> {
@@ -54,10 +49,24 @@ struct Folder<'a> {
 }
 
 impl Folder<'_> {
+    fn fold_graph(&mut self, graph: &mut Graph) {
+        for node in std::mem::take(&mut graph.nodes) {
+            match self.fold(graph, &node) {
+                Some(literals) => graph.nodes.extend(literals),
+                None => graph.nodes.push(node),
+            }
+        }
+        self.constants.clear();
+        for subgraph in graph.subgraphs_mut() {
+            self.fold_graph(subgraph);
+        }
+    }
+
     /// Computes a node whose operands are constants. Gives the nodes to replace it with, if that
     /// saves work and changes no layout.
     fn fold(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Node>> {
         let is_foldable = !matches!(node.op, Op::Constant(_) | Op::ToDevice(_) | Op::Call(_))
+            && !node.op.is_control()
             && node.op.heap_bytes() as u64 <= MAX_NODE_BYTES
             && !node.op.gives_sizes(|_| false)
             && (node.op).all_operands(|value| self.constants.contains_key(&value));

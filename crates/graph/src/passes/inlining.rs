@@ -20,6 +20,15 @@ pub fn inline_calls<'a>(
     graph: &'a Graph,
     find_callee: &mut dyn FnMut(&str) -> Result<&'a Graph>,
 ) -> Result<Graph> {
+    flatten(graph, find_callee, None)
+}
+
+/// `site` is the call that a subgraph is copied for.
+fn flatten<'a>(
+    graph: &'a Graph,
+    find_callee: &mut dyn FnMut(&str) -> Result<&'a Graph>,
+    site: Option<&Arc<CallSite>>,
+) -> Result<Graph> {
     let mut inliner = Inliner {
         find_callee,
         flat: Graph::default(),
@@ -35,7 +44,7 @@ pub fn inline_calls<'a>(
             InputKind::Resident => inliner.resident(name),
         };
     }
-    inliner.copy_nodes(graph, &mut values, None)?;
+    inliner.copy_nodes(graph, &mut values, site)?;
     let mut flat = inliner.flat;
     flat.outputs.clone_from(&graph.outputs);
     flat.replace_outputs(&values);
@@ -78,6 +87,10 @@ impl<'a> Inliner<'a, '_> {
                 op => {
                     let mut op = op.clone();
                     op.replace_operands(|value| values[value.index()]);
+                    for closure in op.closures_mut() {
+                        let copy = flatten(graph.subgraph(closure.graph), self.find_callee, site)?;
+                        closure.graph = self.flat.add_subgraph(copy)?;
+                    }
                     let names = node.results.iter().map(|&value| graph.name_of(value));
                     let copy = Node {
                         op,
