@@ -1,22 +1,29 @@
 //! A translation for each ONNX op, in a file for each family.
 
 mod activation;
+mod attention;
 mod conv_transpose;
 mod create;
 mod einsum;
 mod elementwise;
+mod grouped_matmul;
 mod index;
+mod log_cum_sum_exp;
 mod loss;
 mod matmul;
 mod movement;
 mod normalise;
 mod pool;
+mod quantize;
 mod reduce;
+mod rotary;
 mod shape;
 
 mod conv;
 
 mod axes;
+mod heads;
+mod quantization;
 mod translation;
 mod window;
 
@@ -43,18 +50,23 @@ const DOMAINS: &[Domain] = &[
         opsets: 7..=29,
         families: &[
             activation::OPS,
+            attention::OPS,
             conv::OPS,
             conv_transpose::OPS,
             create::OPS,
             einsum::OPS,
             elementwise::OPS,
+            grouped_matmul::OPS,
             index::OPS,
+            log_cum_sum_exp::OPS,
             loss::OPS,
             matmul::OPS,
             movement::OPS,
             normalise::OPS,
             pool::OPS,
+            quantize::OPS,
             reduce::OPS,
+            rotary::OPS,
             shape::OPS,
         ],
     },
