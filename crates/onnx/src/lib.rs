@@ -8,6 +8,7 @@ mod read;
 mod translate;
 
 mod ops;
+mod passes;
 
 mod node;
 

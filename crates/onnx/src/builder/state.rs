@@ -91,10 +91,6 @@ impl<'a> Builder<'a> {
         self.state.borrow_mut()
     }
 
-    pub(crate) fn into_state(self) -> State {
-        self.state.into_inner()
-    }
-
     /// Says where the next nodes come from. A constant's earlier values are no longer valid.
     pub(crate) fn begin_step(&self, provenance: Provenance) {
         let mut state = self.state();

@@ -25,6 +25,7 @@ use self::translator::Translator;
 use crate::builder::Builder;
 use crate::model::{self, Model};
 use crate::node::tensor_of;
+use crate::passes;
 
 pub struct Options<'a> {
     /// What the weights of matrix products, convolutions and look-up tables are narrowed to.
@@ -53,6 +54,7 @@ pub struct Imported {
 
 /// Frees each of the model's tensors that the graph does not hold as soon as it can.
 pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
+    passes::check_narrow_dtype(options.dtype)?;
     let (names, constants): (Vec<_>, Vec<_>) = std::mem::take(&mut model.graph.initializers)
         .into_iter()
         .unzip();
@@ -95,8 +97,15 @@ pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
     }
     translator.refusals.check()?;
     let node_count = translator.node_count;
+    passes::recognise_layers(&builder)?;
+    let mut graph = std::mem::take(&mut builder.state().graph);
+    let converter = Builder::new(options.backends, options.budget, options.cancel, usize::MAX);
+    passes::arrange_weights(&mut graph, &converter, options.dtype)?;
+    if options.device != Device::Cpu {
+        passes::place_weights(&mut graph, &converter, options.device)?;
+    }
     Ok(Imported {
-        graph: builder.into_state().graph,
+        graph,
         parameter_types,
         result_types,
         node_count,

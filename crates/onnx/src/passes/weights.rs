@@ -1,0 +1,180 @@
+//! Gives each weight the layout, the dtype and the device that it is kept with.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use tenside_core::error::{Result, ensure, error};
+use tenside_core::kernel::Provenance;
+use tenside_core::tensor::{self, DType, Device, Layout, Shape, Storage};
+use tenside_graph::ops::{self, Op};
+use tenside_graph::{Graph, Value};
+
+use crate::builder::{Builder, Tensor};
+
+/// A table with fewer elements than this is not narrowed, since it may hold settings.
+const MIN_NARROWED_TABLE: usize = 1 << 14;
+
+/// How the ops that read a constant use it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// The right operand of a matrix product.
+    Matrix,
+    /// A convolution's weights.
+    Filters,
+    /// Rows that are looked up.
+    Table,
+    Other,
+}
+
+fn role_of(op: &Op, field: &str) -> Role {
+    match (op, field) {
+        (Op::Matmul(op), "b") if !op.transpose_b && op.b_scales.is_none() => Role::Matrix,
+        (Op::Conv(op), "weight") if op.weight_scales.is_none() => Role::Filters,
+        (Op::Take(op), "input") if op.axis == 0 && op.dtype.is_some() => Role::Table,
+        _ => Role::Other,
+    }
+}
+
+/// Calls `convert` with each constant of a graph and its subgraphs, and keeps what it gives.
+fn convert_constants(
+    graph: &mut Graph,
+    convert: &mut dyn FnMut(tensor::Tensor, Role) -> Result<tensor::Tensor>,
+) -> Result<()> {
+    let mut roles: HashMap<Value, Role> = HashMap::new();
+    for node in graph.nodes() {
+        node.op.for_each_operand(|field, value| {
+            let role = role_of(&node.op, field);
+            if *roles.entry(value).or_insert(role) != role {
+                roles.insert(value, Role::Other);
+            }
+        });
+    }
+    roles.extend(graph.outputs.iter().map(|own| (own.value, Role::Other)));
+    for index in 0..graph.nodes().len() {
+        let result = graph.nodes()[index].results.first();
+        let role = result.and_then(|value| roles.get(value)).copied();
+        if let Op::Constant(ops::Constant { tensor }) = graph.op_mut(index) {
+            *tensor = convert(tensor.clone(), role.unwrap_or(Role::Other))?;
+        }
+    }
+    (graph.subgraphs_mut()).try_for_each(|subgraph| convert_constants(subgraph, convert))
+}
+
+/// Converts each view of a storage once, so that weights that were shared stay shared.
+struct Converter<'c, 'b> {
+    builder: &'c Builder<'b>,
+    /// The weak reference keeps the address from being used again, but not the elements alive.
+    done: HashMap<(*const Storage, Layout, DType, DType), (Weak<Storage>, tensor::Tensor)>,
+}
+
+impl Converter<'_, '_> {
+    /// `op` makes a tensor of this dtype and of the input's shape.
+    fn convert(
+        &mut self,
+        input: tensor::Tensor,
+        dtype: DType,
+        op: impl FnOnce(Value) -> Op,
+    ) -> Result<tensor::Tensor> {
+        let storage = Arc::downgrade(&input.storage);
+        let key = (storage.as_ptr(), input.layout.clone(), input.dtype, dtype);
+        if let Some((_, converted)) = self.done.get(&key) {
+            return Ok(converted.clone());
+        }
+        let b = self.builder;
+        let x = Tensor::from_constant(input);
+        let result = b.emit(op(b.value(&x)?), dtype, x.shape().to_vec())?;
+        b.begin_step(Provenance::default());
+        let converted = result.as_constant().cloned();
+        let converted = converted.ok_or_else(|| error!(Internal, "{x} was not converted"))?;
+        self.done.insert(key, (storage, converted.clone()));
+        Ok(converted)
+    }
+
+    /// Rows that are contiguous, and narrowed if they can be.
+    fn rows(&mut self, rows: tensor::Tensor, narrow: Option<DType>) -> Result<tensor::Tensor> {
+        let is_smaller = |dtype: &DType| {
+            let size = dtype.size_bytes(rows.layout.shape());
+            size.is_ok_and(|size| size < rows.size_bytes())
+        };
+        match narrow.filter(is_smaller) {
+            Some(dtype) => self.convert(rows, dtype, |input| {
+                Op::ToDtype(ops::ToDtype {
+                    input,
+                    dtype: Some(dtype),
+                    like: None,
+                    saturate: false,
+                })
+            }),
+            None if rows.layout.is_contiguous() => Ok(rows),
+            None => self.convert(rows.clone(), rows.dtype, |input| {
+                Op::Copy(ops::Copy {
+                    input,
+                    unless_contiguous: false,
+                })
+            }),
+        }
+    }
+}
+
+fn transposed(matrix: tensor::Tensor) -> tensor::Tensor {
+    tensor::Tensor {
+        layout: matrix.layout.swap(0, 1),
+        ..matrix
+    }
+}
+
+/// Refuses a dtype that no weights can be narrowed to.
+pub(crate) fn check_narrow_dtype(narrow: Option<DType>) -> Result<()> {
+    for dtype in narrow.iter() {
+        ensure!(
+            dtype.holds_floats(),
+            InvalidDtype,
+            "weights are narrowed to floats or blocks, not to {dtype}"
+        );
+    }
+    Ok(())
+}
+
+/// Stores a matrix with each column's elements together, which is what products with few rows read
+/// fastest. `builder` only computes, and must fold without a limit on time.
+pub(crate) fn arrange_weights(
+    graph: &mut Graph,
+    builder: &Builder,
+    narrow: Option<DType>,
+) -> Result<()> {
+    let mut converter = Converter {
+        builder,
+        done: HashMap::new(),
+    };
+    convert_constants(graph, &mut |weight, role| {
+        let is_broadcast = weight.size_bytes() > weight.storage.buffer().bytes().len();
+        let is_large = weight.layout.count() >= MIN_NARROWED_TABLE;
+        match (role, weight.layout.rank()) {
+            _ if is_broadcast || !weight.dtype.is_float() => Ok(weight),
+            (Role::Matrix, 2) => converter.rows(transposed(weight), narrow).map(transposed),
+            (Role::Table, 2) if is_large => converter.rows(weight, narrow),
+            (Role::Filters, _) => converter.rows(weight, narrow.filter(|own| own.is_plain())),
+            _ => Ok(weight),
+        }
+    })
+}
+
+/// Moves each constant's whole storage, so that views of it keep their layouts.
+pub(crate) fn place_weights(graph: &mut Graph, builder: &Builder, device: Device) -> Result<()> {
+    let mut converter = Converter {
+        builder,
+        done: HashMap::new(),
+    };
+    convert_constants(graph, &mut |weight, _| {
+        let bytes = tensor::Tensor {
+            layout: Layout::contiguous(Shape::new([weight.storage.buffer().bytes().len()])?),
+            storage: weight.storage,
+            dtype: DType::U8,
+        };
+        let to_device = |input| Op::ToDevice(ops::ToDevice { input, device });
+        Ok(tensor::Tensor {
+            storage: converter.convert(bytes, DType::U8, to_device)?.storage,
+            ..weight
+        })
+    })
+}
