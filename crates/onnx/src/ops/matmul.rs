@@ -21,9 +21,9 @@ fn matmul(b: &Builder, node: &Node) -> Result<Tensor> {
 
 /// `alpha * A @ B + beta * C`
 fn gemm(b: &Builder, node: &Node) -> Result<Tensor> {
-    let operand = |input, attribute| match node.flag(attribute, false)? {
-        true => b.transpose(node.input(input)?, &[1, 0]),
-        false => node.input(input).cloned(),
+    let operand = |input, attribute| match (node.input(input)?, node.flag(attribute, false)?) {
+        (x, true) if x.rank() > 1 => b.move_axis(x, -1, -2),
+        (x, _) => Ok(x.clone()),
     };
     let [left, right] = [operand(0, "transA")?, operand(1, "transB")?];
     let bias = match (node.optional(2), node.float_or("beta", 1.0)?) {

@@ -1,6 +1,7 @@
 //! Ops that join, repeat, pad or reorder elements.
 
 use tenside_core::error::{Result, ensure};
+use tenside_core::kernel::Scalar;
 use tenside_core::tensor::DType;
 use tenside_graph::Dim;
 use tenside_graph::ops::{self, Border, PadMode};
@@ -85,30 +86,32 @@ fn pad(b: &Builder, node: &Node) -> Result<Tensor> {
     b.select(&is_inside, padded, fill)
 }
 
-/// `widths` has those before each axis, and those after. A negative one removes elements.
+/// `widths` has those before each axis, and those after. A negative one removes elements: first, if
+/// the border is made of elements, and otherwise last, so that it can remove the other border too.
 fn pad_or_crop(
     b: &Builder,
     x: &Tensor,
     widths: &[Vec<Dim>; 2],
     mode: PadMode,
-    fill: tenside_core::kernel::Scalar,
+    fill: Scalar,
 ) -> Result<Tensor> {
-    let mut cropped = x.clone();
     let mut borders = Vec::new();
-    for (index, &len) in x.shape().iter().enumerate() {
-        let axis = index as i64;
-        let before = b.size_max(widths[0][index], 0)?;
-        let after = b.size_max(widths[1][index], 0)?;
-        let cut_before = b.size_sub(before, widths[0][index])?;
-        let cut = b.size_add(cut_before, b.size_sub(after, widths[1][index])?)?;
-        cropped = b.narrow(&cropped, axis, cut_before, b.size_sub(len, cut)?)?;
-        borders.push(Border {
-            axis,
-            before,
-            after,
-        });
+    let mut cuts = Vec::new();
+    for (axis, (&start, &end)) in (0..).zip(widths[0].iter().zip(&widths[1])) {
+        let [before, after] = [b.size_max(start, 0)?, b.size_max(end, 0)?];
+        borders.push(Border { axis, before, after });
+        cuts.push((axis, b.size_sub(before, start)?, b.size_sub(after, end)?));
     }
-    b.pad(&cropped, borders, mode, fill)
+    let crop = |whole: Tensor| {
+        cuts.iter().try_fold(whole, |rest, &(axis, before, after)| {
+            let len = b.size_sub(rest.dim(axis)?, b.size_add(before, after)?)?;
+            b.narrow(&rest, axis, before, len)
+        })
+    };
+    match mode {
+        PadMode::Constant => crop(b.pad(x, borders, mode, fill)?),
+        _ => b.pad(&crop(x.clone())?, borders, mode, fill),
+    }
 }
 
 fn center_crop_pad(b: &Builder, node: &Node) -> Result<Tensor> {

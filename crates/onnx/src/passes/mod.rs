@@ -7,6 +7,7 @@ mod activations;
 mod attention;
 mod linear;
 mod norms;
+mod softmax;
 mod weights;
 
 mod rewriter;
@@ -23,6 +24,8 @@ const RULES: &[Rule] = &[
     activations::silu,
     norms::norm,
     norms::affine,
+    softmax::softmax,
+    softmax::log_softmax,
     linear::matmul_bias,
     linear::batch_norm,
     linear::channel_affine,

@@ -3,7 +3,7 @@
 use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, ReduceKind, UnaryFn};
 use tenside_graph::Value;
-use tenside_graph::ops::{Arithmetic, LayerNorm, Op, Reduce, RmsNorm, Term, Unary};
+use tenside_graph::ops::{Arithmetic, LayerNorm, Op, Reduce, RmsNorm, Term};
 
 use super::rewriter::{Rewriter, either_order, shifted, values_of, want};
 use crate::builder::Tensor;
@@ -23,13 +23,6 @@ fn mean_of_last_axes(graph: &Rewriter, value: Value) -> Option<(Value, i64)> {
     (axes.into_iter().eq(first..0)).then_some((input, first))
 }
 
-fn unary_input(graph: &Rewriter, value: Value, wanted: UnaryFn) -> Option<Value> {
-    match graph.producer(value)? {
-        Op::Unary(Unary { function, input }) if function == wanted => Some(input),
-        _ => None,
-    }
-}
-
 /// The `x` of `1 / x`.
 fn inverted(graph: &Rewriter, value: Value) -> Option<Value> {
     match graph.producer(value)? {
@@ -38,7 +31,7 @@ fn inverted(graph: &Rewriter, value: Value) -> Option<Value> {
             a: Term::Scalar(one),
             b: Term::Value(x),
         }) if one.to_f64() == 1.0 => Some(x),
-        _ => unary_input(graph, value, UnaryFn::Reciprocal),
+        _ => graph.input_of(value, UnaryFn::Reciprocal),
     }
 }
 
@@ -58,7 +51,7 @@ fn uncentred(graph: &Rewriter, value: Value, axis: i64) -> Option<Value> {
 
 fn norm_of(graph: &Rewriter, op: &Op) -> Option<Op> {
     let [dividend, divisor] = quotient(graph, op)?;
-    let radicand = unary_input(graph, divisor, UnaryFn::Sqrt)?;
+    let radicand = graph.input_of(divisor, UnaryFn::Sqrt)?;
     let (mean_square, eps) = shifted(&graph.producer(radicand)?).filter(|(_, eps)| *eps >= 0.0)?;
     let (square, axis) = mean_of_last_axes(graph, mean_square)?;
     let [base, same] = values_of(&graph.producer(square)?, BinaryFn::Multiply)?;

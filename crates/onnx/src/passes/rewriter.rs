@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use tenside_core::error::Result;
-use tenside_core::kernel::BinaryFn;
-use tenside_graph::ops::{Arithmetic, Op, Term};
+use tenside_core::kernel::{BinaryFn, UnaryFn};
+use tenside_graph::ops::{Arithmetic, Op, Term, Unary};
 use tenside_graph::{Value, passes};
 
 use crate::builder::{Builder, Tensor};
@@ -118,6 +118,14 @@ impl Rewriter<'_, '_> {
     pub(super) fn producer(&self, value: Value) -> Option<Op> {
         let index = *self.producers.get(&value)?;
         Some(self.builder.state().graph.nodes()[index].op.clone())
+    }
+
+    /// The `x` of a value that is `wanted(x)`.
+    pub(super) fn input_of(&self, value: Value, wanted: UnaryFn) -> Option<Value> {
+        match self.producer(value)? {
+            Op::Unary(Unary { function, input }) if function == wanted => Some(input),
+            _ => None,
+        }
     }
 
     /// The op that computes a value, if only one operand reads that.
