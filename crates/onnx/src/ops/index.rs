@@ -1,13 +1,13 @@
 //! The gather and scatter families, and ops that pick or order elements.
 
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::ScatterMode;
+use tenside_core::kernel::{BinaryFn, ScatterMode};
 use tenside_core::tensor::DType;
 use tenside_graph::ops::{self, Range};
 
 use super::translation::Family;
 use super::translation::Translation::{Many, One};
-use crate::builder::{Builder, Tensor, known_shape};
+use crate::builder::{Builder, Tensor, known_shape, total_dtype};
 use crate::node::{Node, unsupported_setting};
 
 pub(super) const OPS: Family = &[
@@ -54,15 +54,30 @@ fn gather_elements(b: &Builder, node: &Node) -> Result<Tensor> {
     )
 }
 
-fn scatter_mode(node: &Node) -> Result<ScatterMode> {
-    Ok(match node.string_or("reduction", "none")? {
+/// Scatters with the node's `reduction`.
+fn scatter(b: &Builder, node: &Node, [x, indices, updates]: [&Tensor; 3], axis: i64) -> Result<Tensor> {
+    let mode = match node.string_or("reduction", "none")? {
         "none" => ScatterMode::Set,
         "add" => ScatterMode::Add,
         "mul" => ScatterMode::Multiply,
         "max" => ScatterMode::Max,
         "min" => ScatterMode::Min,
+        "mean" => return scatter_mean(b, [x, indices, updates], axis),
         other => return Err(unsupported_setting("reduction", other)),
-    })
+    };
+    b.scatter(x, indices, updates, axis, mode)
+}
+
+/// The element that was there counts too. A mean of integers is rounded down.
+fn scatter_mean(b: &Builder, [x, indices, updates]: [&Tensor; 3], axis: i64) -> Result<Tensor> {
+    let (wide, divide) = match x.dtype() {
+        dtype if dtype.is_float() => (DType::F64, BinaryFn::Divide),
+        dtype => (total_dtype(dtype), BinaryFn::FloorDivide),
+    };
+    let add = |to: &Tensor, terms: &Tensor| b.scatter(to, indices, terms, axis, ScatterMode::Add);
+    let sums = add(&b.cast(x, wide)?, &b.cast(updates, wide)?)?;
+    let counts = add(&b.full(wide, x.shape(), 1)?, &b.scalar(wide, 1)?)?;
+    b.cast(&b.arithmetic(divide, sums, counts)?, x.dtype())
 }
 
 fn scatter_elements(b: &Builder, node: &Node) -> Result<Tensor> {
@@ -70,7 +85,7 @@ fn scatter_elements(b: &Builder, node: &Node) -> Result<Tensor> {
     let indices = node.input(1)?;
     let axis = node.int_or("axis", 0)?;
     let part = covered_part(b, x, indices, axis)?;
-    let updated = b.scatter(&part, indices, node.input(2)?, axis, scatter_mode(node)?)?;
+    let updated = scatter(b, node, [&part, indices, node.input(2)?], axis)?;
     if part.shape() == x.shape() {
         return Ok(updated);
     }
@@ -130,7 +145,7 @@ fn scatter_nd(b: &Builder, node: &Node) -> Result<Tensor> {
     let places = b.along_axis_of(&b.flatten(&places)?, &rows, 0)?;
     let shape = [&places.shape()[..1], &rows.shape()[1..]].concat();
     let updates = b.reshape(node.input(2)?, &shape)?;
-    let updated = b.scatter(&rows, &places, &updates, 0, scatter_mode(node)?)?;
+    let updated = scatter(b, node, [&rows, &places, &updates], 0)?;
     b.reshape(&updated, x.shape())
 }
 
