@@ -124,6 +124,11 @@ impl Graph {
         self.nodes.push(node);
     }
 
+    /// The op of the node with this index. Its replacement must have as many results.
+    pub fn op_mut(&mut self, index: usize) -> &mut Op {
+        &mut self.nodes[index].op
+    }
+
     /// Removes the nodes from this index on, and gives them.
     pub fn take_nodes_from(&mut self, first: usize) -> Vec<Node> {
         self.nodes.split_off(first)

@@ -55,7 +55,12 @@ fn gather_elements(b: &Builder, node: &Node) -> Result<Tensor> {
 }
 
 /// Scatters with the node's `reduction`.
-fn scatter(b: &Builder, node: &Node, [x, indices, updates]: [&Tensor; 3], axis: i64) -> Result<Tensor> {
+fn scatter(
+    b: &Builder,
+    node: &Node,
+    [x, indices, updates]: [&Tensor; 3],
+    axis: i64,
+) -> Result<Tensor> {
     let mode = match node.string_or("reduction", "none")? {
         "none" => ScatterMode::Set,
         "add" => ScatterMode::Add,

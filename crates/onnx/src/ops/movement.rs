@@ -99,7 +99,11 @@ fn pad_or_crop(
     let mut cuts = Vec::new();
     for (axis, (&start, &end)) in (0..).zip(widths[0].iter().zip(&widths[1])) {
         let [before, after] = [b.size_max(start, 0)?, b.size_max(end, 0)?];
-        borders.push(Border { axis, before, after });
+        borders.push(Border {
+            axis,
+            before,
+            after,
+        });
         cuts.push((axis, b.size_sub(before, start)?, b.size_sub(after, end)?));
     }
     let crop = |whole: Tensor| {

@@ -112,10 +112,20 @@ pub(super) fn attention(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Op
     want!(Some((scores, mask)) = masked_product_of(graph, scores));
     want!(Some(value) = graph.tensor(value));
     let b = graph.builder;
-    let Scores { query, transposed_key, shape, scale } = scores;
+    let Scores {
+        query,
+        transposed_key,
+        shape,
+        scale,
+    } = scores;
     let rank = result.rank();
     want!([&query, &transposed_key, &value].map(Tensor::rank) == [rank; 3] && rank >= 3);
-    want!(scale.is_finite() && !mask.as_ref().is_some_and(|own| may_stretch(&shape, own.shape())));
+    want!(
+        scale.is_finite()
+            && !mask
+                .as_ref()
+                .is_some_and(|own| may_stretch(&shape, own.shape()))
+    );
     let [query_heads, key_heads, value_heads] =
         [&query, &transposed_key, &value].map(|x| x.shape()[rank - 3]);
     want!(!may_stretch(&[query_heads], &[key_heads]));

@@ -82,7 +82,10 @@ pub(super) fn batch_norm(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<O
     want!(Some(bias) = vector(norm.bias, 0.0));
     let scale = b.div(weight, b.unary(UnaryFn::Sqrt, &b.add(variance, norm.eps)?)?)?;
     let shift = b.sub(bias, b.mul(mean, &scale)?)?;
-    let both = [b.cast(&scale, result.dtype())?, b.cast(&shift, result.dtype())?];
+    let both = [
+        b.cast(&scale, result.dtype())?,
+        b.cast(&shift, result.dtype())?,
+    ];
     fold(graph, conv, both.map(Some), result)
 }
 
