@@ -67,6 +67,46 @@ impl Builder<'_> {
         }
     }
 
+    /// `size * factor`, rounded first as an f32 product is, and then down.
+    pub(crate) fn size_scale(&self, size: Dim, factor: f32) -> Result<Dim> {
+        if let Dim::Fixed(number) = size {
+            return Ok(Dim::Fixed((number as f32 * factor) as i64));
+        }
+        let real = |function, a, b| {
+            let size = self.emit_size(ops::Arithmetic { function, a, b });
+            size.map(Term::Value)
+        };
+        let times = |a, b: f64| real(BinaryFn::Multiply, a, Term::Scalar(b.into()));
+        let product = times(term_of(size), factor.into())?;
+        // Veltkamp's splitting rounds an f64 to its first 24 bits.
+        let shifted = times(product, f64::from((1 << 29) + 1))?;
+        let rounded = ops::Arithmetic {
+            function: BinaryFn::Subtract,
+            a: shifted,
+            b: real(BinaryFn::Subtract, shifted, product)?,
+        };
+        self.round_size(rounded, Rounding::Floor)
+    }
+
+    /// The square root, rounded up.
+    pub(crate) fn size_sqrt_ceil(&self, size: Dim) -> Result<Dim> {
+        if let Dim::Fixed(number) = size {
+            return Ok(Dim::Fixed((number as f64).sqrt().ceil() as i64));
+        }
+        let root = ops::Arithmetic {
+            function: BinaryFn::Pow,
+            a: term_of(size),
+            b: Term::Scalar(0.5.into()),
+        };
+        self.round_size(root, Rounding::Ceil)
+    }
+
+    fn round_size(&self, real: ops::Arithmetic, rounding: Rounding) -> Result<Dim> {
+        let input = self.emit_size(real)?;
+        self.emit_size(ops::ToSize { input, rounding })
+            .map(Dim::Size)
+    }
+
     pub(crate) fn size_product(&self, sizes: &[Dim]) -> Result<Dim> {
         (sizes.iter()).try_fold(Dim::Fixed(1), |product, &size| self.size_mul(product, size))
     }

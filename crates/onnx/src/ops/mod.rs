@@ -16,13 +16,19 @@ mod normalise;
 mod pool;
 mod quantize;
 mod reduce;
+mod resize;
+mod roi;
 mod rotary;
+mod sampling;
 mod shape;
+mod signal;
 
 mod conv;
 
 mod axes;
+mod fourier;
 mod heads;
+mod interpolation;
 mod quantization;
 mod translation;
 mod window;
@@ -66,8 +72,12 @@ const DOMAINS: &[Domain] = &[
             pool::OPS,
             quantize::OPS,
             reduce::OPS,
+            resize::OPS,
+            roi::OPS,
             rotary::OPS,
+            sampling::OPS,
             shape::OPS,
+            signal::OPS,
         ],
     },
     Domain {

@@ -160,6 +160,14 @@ fn average_pool(b: &Builder, node: &Node) -> Result<Tensor> {
     let x = node.input(0)?;
     let (windows, ceil_mode) = settings(b, node, x)?;
     let exclude_padding = !node.flag("count_include_pad", false)?;
+    // ONNX's reference counts the taps that overhang the padding, and ONNX Runtime does not. Without
+    // dilations PyTorch, whose exports these are, settles it in ONNX Runtime's favour.
+    let is_disputed = |window: &Window| window.dilation > 1 && window.stride > 1;
+    ensure!(
+        exclude_padding || !ceil_mode || !windows.iter().any(is_disputed),
+        Unsupported,
+        "runtimes disagree on count_include_pad with both ceil_mode and dilations"
+    );
     let is_fixed = fixed_padding(&windows).is_some();
     let kind = PoolKind::Mean { exclude_padding };
     if is_fixed && windows.len() <= 2 {
