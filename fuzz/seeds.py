@@ -4,8 +4,11 @@ import gzip
 import json
 import pathlib
 import random
+import re
 import sys
 
+import numpy as np
+from imports import onnx_files
 from operating.raw import (
     DATA,
     END_HEADERS,
@@ -19,6 +22,7 @@ from operating.raw import (
 from properties.damage import damage
 from properties.models import sound_models
 from properties.steps import OPS, add_step
+from serving import ROOT
 from tenside.v1 import service_pb2
 
 # As in src/bundle.rs.
@@ -57,6 +61,31 @@ def folders(rng):
         for _ in range(50):
             chosen = rng.sample(files, rng.randint(1, 5))
             yield SEPARATOR.join(name.encode() + b"\n" + content for name, content in chosen)
+
+
+def onnx_models(rng):
+    """Each name in the translator's source that could be an op's, on a few operands."""
+    sources = (ROOT / "crates/onnx/src").rglob("*.rs")
+    ops = {op for path in sources for op in re.findall(r'"([A-Z]\w+)"', path.read_text())}
+    operands = {
+        "w": np.ones((2, 2), np.float32),
+        "filter": np.ones((2, 2, 1, 1), np.float32),
+        "scale": np.array(0.5, np.float32),
+        "axes": np.array([1]),
+        "shape": np.array([2, -1]),
+    }
+    for op in sorted(ops) * 8:
+        inputs = ["x", *rng.choices(["x", *operands], k=rng.randrange(3))]
+        weights = [onnx_files.tensor(name, x) for name, x in operands.items() if name in inputs]
+        attributes = rng.choice([{}, {}, {"axis": 1}, {"alpha": 0.5}, {"to": 7}])
+        x = onnx_files.value("x", "n", *[2] * rng.randrange(4))
+        nodes = [onnx_files.node(op, inputs, "y", **attributes)]
+        yield onnx_files.model(nodes, weights, [x], [onnx_files.field(1, "y")])
+    weights = onnx_files.external("w", (2, 2), "data"), onnx_files.external("b", (2,), "data", 16)
+    for files in [[onnx_files.filled(1)], [onnx_files.linear(*weights, 2), bytes(24)]]:
+        yield SEPARATOR.join(files)
+        for _ in range(50):
+            yield SEPARATOR.join(damage(rng, content) for content in files)
 
 
 def connections(rng):
@@ -111,6 +140,7 @@ SEEDS = {
     "safetensors": lambda rng: models(rng, "safetensors"),
     "numpy": lambda rng: models(rng, "numpy"),
     "folder": folders,
+    "onnx": onnx_models,
     "tokens": lambda _: [b"# who\r\na read 0123456789abcdef # why\nb\twrite 0123456789+/abc==\n"],
 }
 

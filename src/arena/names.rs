@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tenside_core::error::{Result, bail};
 use tenside_core::memory::{HeapUse, Reservation};
-use tenside_core::tensor::Tensor;
+use tenside_core::tensor::{Storage, Tensor};
 
 use crate::stored_program::StoredProgram;
 
@@ -18,6 +18,16 @@ pub(crate) fn is_shared(name: &str) -> bool {
 pub(crate) enum Value {
     Tensor(Tensor),
     Program(Arc<StoredProgram>),
+}
+
+impl Value {
+    /// A tensor's storage, or a model's.
+    fn storage(&self) -> &[Arc<Storage>] {
+        match self {
+            Self::Tensor(tensor) => std::slice::from_ref(&tensor.storage),
+            Self::Program(program) => program.weights(),
+        }
+    }
 }
 
 /// One version of a name's value.
@@ -52,16 +62,16 @@ pub(super) struct Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        if let Value::Tensor(tensor) = &self.binding.value {
-            tensor.storage.remove_name();
+        for storage in self.binding.value.storage() {
+            storage.remove_name();
         }
     }
 }
 
 impl Entry {
     pub(super) fn new(binding: Binding, mut bookkeeping: Reservation) -> Self {
-        if let Value::Tensor(tensor) = &binding.value {
-            tensor.storage.add_name();
+        for storage in binding.value.storage() {
+            storage.add_name();
         }
         bookkeeping.set_lasting(true);
         Self {
@@ -79,7 +89,7 @@ impl Entry {
         }
     }
 
-    /// Roughly the memory that an entry holds, apart from a tensor's elements.
+    /// Roughly the memory that an entry holds, apart from its storage.
     pub(super) fn size_bytes(name: &str, value: &Value) -> u64 {
         let own = match value {
             Value::Tensor(tensor) => 256 + 16 * tensor.layout.rank(),

@@ -6,6 +6,7 @@ mod download;
 mod failure;
 mod health;
 mod hints;
+mod import;
 mod info;
 mod list;
 mod local;
@@ -16,6 +17,7 @@ mod remove;
 mod run;
 mod serve;
 mod show;
+mod signature;
 mod steps;
 mod upload;
 mod workload;
@@ -34,6 +36,7 @@ use self::failure::Outcome;
     after_help = "\
 Examples:
   tenside serve
+  tenside import model.onnx --name shared/detector
   tenside upload model.safetensors --prefix shared/minilm/
   tenside show shared/minilm/pooler.dense.weight
 
@@ -42,6 +45,8 @@ Examples:
 enum Command {
     /// Run the server
     Serve(Box<serve::Serve>),
+    /// Store an ONNX model on a server as a program, or check that it can run
+    Import(import::Import),
     /// Stream the tensors of a safetensors, GGUF, .npy or .npz file, or a model folder, to a server
     Upload(upload::Upload),
     /// Write a server's tensors to a safetensors, GGUF or .npy file
@@ -73,6 +78,7 @@ impl Command {
         let outcome = runtime.block_on(async {
             match self {
                 Self::Serve(command) => command.execute().await,
+                Self::Import(command) => command.execute().await,
                 Self::Upload(command) => command.execute().await,
                 Self::Download(command) => command.execute().await,
                 Self::Ls(command) => command.execute().await,

@@ -1,6 +1,7 @@
 //! What commands print: tables, JSON, errors and progress bars.
 
 use std::io::Write;
+use std::path::Path;
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -73,12 +74,11 @@ pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
             program.parameters.join(", "),
             program.results.join(", ")
         );
-        [
-            program.name.clone(),
-            signature,
-            format!("{} steps", program.step_count),
-            String::new(),
-        ]
+        let (amount, device) = match &program.model {
+            Some(model) => (size(model.weight_bytes), model.device.clone()),
+            None => (format!("{} steps", program.step_count), String::new()),
+        };
+        [program.name.clone(), signature, amount, device]
     });
     let mut rows: Vec<_> = names
         .tensors
@@ -96,6 +96,15 @@ pub(super) fn print_tensors(tensors: Vec<TensorHandle>, json: bool) -> Outcome {
         ..ListResponse::default()
     };
     print_names(&names, json)
+}
+
+/// Shows the progress of sending `path`, given the bytes that are done and the total.
+pub(super) fn file_progress(path: &Path) -> impl FnMut(u64, u64) + use<> {
+    let bar = progress_bar(0).with_message(printable(&path.to_string_lossy()));
+    move |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    }
 }
 
 /// A progress bar that shows only if standard error is a terminal, and is cleared when it drops.

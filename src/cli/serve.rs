@@ -16,6 +16,7 @@ use crate::server::{Config, Flags, Server};
 Examples:
   tenside serve
   tenside serve --listen unix:///run/tenside.sock --memory-limit 8GiB --threads 2
+  tenside serve --model embed=./all-MiniLM-L6-v2
   tenside serve --volume models=/models --preload preload.json")]
 pub(super) struct Serve {
     /// off, error, warn, info, debug or trace; logs go to standard error

@@ -4,22 +4,18 @@ use std::collections::BTreeSet;
 
 use prost_reflect::{DynamicMessage, MapKey, Value};
 use tenside_core::error::Reason;
-use tenside_core::memory::{Budget, Pool};
 use tenside_core::tensor::DType;
-use tenside_cpu::{Cpu, InstructionSet};
 
 use super::Outcome;
 use super::output::{print_json, print_table, size};
 use super::preview::preview;
 use super::remote::Remote;
+use super::signature::program_facts;
 use crate::client::Client;
-use crate::devices::Devices;
-use crate::proto::size::Kind;
 use crate::proto::{
-    GetProgramRequest, GetProgramResponse, GetTensorRequest, RegisterProgramRequest, Size, Step,
-    TensorHandle, TensorType, WireDType, descriptor,
+    GetProgramRequest, GetProgramResponse, GetTensorRequest, Step, TensorHandle, WireDType,
+    descriptor,
 };
-use crate::stored_program::{Definition, StoredProgram};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -41,15 +37,20 @@ pub(super) struct Show {
 impl Show {
     pub(super) async fn execute(self) -> Outcome {
         let (client, name) = (self.remote.connect().await?, self.name);
+        let as_program = GetProgramRequest {
+            name: name.clone(),
+            with_graph: self.graph,
+            ..GetProgramRequest::default()
+        };
         if self.graph {
-            return print_graph(client.get_program(GetProgramRequest { name }).await?);
+            let text = client.get_program(as_program).await?.graph;
+            return print_table(text.lines().map(|line| [line.to_owned()]));
         }
-        let request = GetTensorRequest { name: name.clone() };
-        match client.get_tensor(request).await {
+        match client.get_tensor(GetTensorRequest { name }).await {
             Ok(reply) if self.remote.json => print_json(&reply),
             Ok(reply) => print_tensor(&client, &reply.tensor.unwrap_or_default()).await,
             Err(error) if error.reason() == Some(Reason::WrongKind.as_str()) => {
-                match client.get_program(GetProgramRequest { name }).await? {
+                match client.get_program(as_program).await? {
                     reply if self.remote.json => print_json(&reply),
                     reply => print_program(reply),
                 }
@@ -72,57 +73,15 @@ async fn print_tensor(client: &Client, tensor: &TensorHandle) -> Outcome {
         ("device", tensor.device.clone()),
         ("size", format!("{own} of {held} {holder}")),
     ];
-    print_sections(facts, preview(client, tensor, dtype).await?)
+    let facts = facts.map(|(label, value)| [label.into(), value]);
+    print_sections(facts.into(), preview(client, tensor, dtype).await?)
 }
 
 fn print_program(reply: GetProgramResponse) -> Outcome {
-    let program = reply.program.unwrap_or_default();
-    let parameter = |name: &String| match program.parameter_types.get(name) {
-        Some(declared) => format!("{name}: {}", describe_type(declared)),
-        None => name.clone(),
-    };
-    let parameters: Vec<_> = program.parameters.iter().map(parameter).collect();
-    let facts = [
-        ("name", program.name.clone()),
-        ("version", program.version.to_string()),
-        ("parameters", parameters.join(", ")),
-        ("results", program.results.join(", ")),
-    ];
     let width = reply.steps.len().to_string().len();
     let line = |(nth, step)| format!("{nth:width$}  {}", describe_step(step));
-    print_sections(facts, reply.steps.iter().enumerate().map(line).collect())
-}
-
-/// Runs the server's passes here, so it shows what a server of this command's release would run.
-fn print_graph(reply: GetProgramResponse) -> Outcome {
-    let handle = reply.program.unwrap_or_default();
-    let definition = Definition::new(RegisterProgramRequest {
-        parameters: handle.parameters,
-        parameter_types: handle.parameter_types,
-        steps: reply.steps,
-        results: handle.results,
-        ..RegisterProgramRequest::default()
-    });
-    let budget = Budget::server(u64::MAX);
-    let cpu = Cpu::new(InstructionSet::Avx512, 1, Pool::new(budget.clone()));
-    let stored = StoredProgram::new(definition, &Devices::new(cpu, None), budget)?;
-    let text = stored.program.graph().to_string();
-    print_table(text.lines().map(|line| [line.to_owned()]))
-}
-
-/// As in `i64[batch, length]`.
-fn describe_type(declared: &TensorType) -> String {
-    let dtype = DType::from_wire(declared.dtype).map_or("", DType::name);
-    if declared.any_shape {
-        return format!("{dtype}[...]");
-    }
-    let axis = |size: &Size| match &size.kind {
-        Some(Kind::Value(len)) => len.to_string(),
-        Some(Kind::Name(name)) => name.clone(),
-        None => "?".into(),
-    };
-    let axes: Vec<_> = declared.shape.iter().map(axis).collect();
-    format!("{dtype}[{}]", axes.join(", "))
+    let lines = reply.steps.iter().enumerate().map(line).collect();
+    print_sections(program_facts(&reply.program.unwrap_or_default()), lines)
 }
 
 fn describe_step(step: &Step) -> String {
@@ -164,8 +123,11 @@ fn collect_texts(field: &Value, texts: &mut Vec<String>) {
     }
 }
 
-fn print_sections<const N: usize>(facts: [(&str, String); N], lines: Vec<String>) -> Outcome {
-    print_table(facts.map(|(label, value)| [label.into(), value]))?;
+fn print_sections(facts: Vec<[String; 2]>, lines: Vec<String>) -> Outcome {
+    print_table(facts)?;
+    if lines.is_empty() {
+        return Ok(());
+    }
     let lines = [String::new()].into_iter().chain(lines);
     print_table(lines.map(|line| [line]))
 }

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use tenside_core::error::{Result, ensure};
 use tenside_core::tensor::DType;
-use tenside_formats::file_error;
 
 use super::Outcome;
-use super::output::{print_tensors, printable, progress_bar};
+use super::local::check_exists;
+use super::output::{file_progress, print_tensors};
 use super::remote::Remote;
 use crate::proto::{LoadRequest, WireDType};
 
@@ -46,10 +46,7 @@ pub(super) struct Upload {
 
 impl Upload {
     pub(super) async fn execute(self) -> Outcome {
-        // Checked here, because the server's error would name only the path's last component.
-        if let Err(cause) = self.path.metadata() {
-            return Err(file_error(cause).context(format!("{:?}", self.path)).into());
-        }
+        check_exists(&self.path)?;
         let client = self.remote.connect().await?;
         if client.session_id().is_none() {
             ensure_shared(&self.prefix)?;
@@ -63,13 +60,8 @@ impl Upload {
             device: self.device.unwrap_or_default(),
             ..LoadRequest::default()
         };
-        let bar = progress_bar(0).with_message(printable(&self.path.to_string_lossy()));
-        let show_progress = move |done, total| {
-            bar.set_length(total);
-            bar.set_position(done);
-        };
         let loaded = client
-            .upload_file(&self.path, request, show_progress)
+            .upload_file(&self.path, request, file_progress(&self.path))
             .await?;
         print_tensors(loaded.tensors.into_values().collect(), self.remote.json)
     }

@@ -1,4 +1,4 @@
-//! Loads a model: from one of the server's volumes, or from this machine.
+//! Loads a model's tensors, or imports a model: from one of the server's volumes, or from this machine.
 
 use std::io;
 use std::path::Path;
@@ -12,7 +12,9 @@ use super::offer::Offer;
 use super::{Client, Error, answer};
 use crate::proto::load_stream_request::Part as Answer;
 use crate::proto::load_stream_response::Part;
-use crate::proto::{LoadRequest, LoadResponse, LoadStreamHeader, LoadStreamRequest};
+use crate::proto::{
+    ImportRequest, ImportResponse, LoadRequest, LoadResponse, LoadStreamHeader, LoadStreamRequest,
+};
 use crate::transport::{chunk_head, framed};
 
 impl Client {
@@ -33,7 +35,7 @@ impl Client {
         &self,
         path: impl AsRef<Path>,
         mut request: LoadRequest,
-        mut progress: impl FnMut(u64, u64),
+        progress: impl FnMut(u64, u64),
     ) -> Result<LoadResponse, Error> {
         let offer = Offer::new(path.as_ref());
         request.path = offer.name().into();
@@ -41,6 +43,43 @@ impl Client {
             load: Some(with_whole_reply(request)),
             ..LoadStreamHeader::default()
         };
+        match self.serve_files(offer, header, progress).await? {
+            Part::Loaded(reply) => Ok(reply),
+            _ => Err(no_answer()),
+        }
+    }
+
+    /// As [`Self::import`], for an ONNX file or its folder on this machine. Leave the request's
+    /// `volume` and `path` empty. The server can read only the model and the external data that it
+    /// names.
+    ///
+    /// `progress` is told how many bytes the server has, and the size of the files that it has
+    /// opened so far.
+    pub async fn import_file(
+        &self,
+        path: impl AsRef<Path>,
+        mut request: ImportRequest,
+        progress: impl FnMut(u64, u64),
+    ) -> Result<ImportResponse, Error> {
+        let offer = Offer::of_onnx(path.as_ref());
+        request.path = offer.name().into();
+        let header = LoadStreamHeader {
+            model: Some(request),
+            ..LoadStreamHeader::default()
+        };
+        match self.serve_files(offer, header, progress).await? {
+            Part::Imported(reply) => Ok(reply),
+            _ => Err(no_answer()),
+        }
+    }
+
+    /// Answers the questions of a LoadStream, and gives its last message.
+    async fn serve_files(
+        &self,
+        offer: Offer,
+        header: LoadStreamHeader,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Part, Error> {
         let (questions, unanswered) = mpsc::unbounded_channel();
         let (answers, unsent) = mpsc::channel(4);
         drop(answers.try_send(message(Answer::Header(header))));
@@ -50,14 +89,17 @@ impl Client {
         let mut responses = answer(stub.load_stream(self.request(stream::empty())).await)?;
         while let Some(response) = responses.message().await.map_err(Error::from_status)? {
             match response.part {
-                Some(Part::Loaded(reply)) => return Ok(reply),
+                Some(last @ (Part::Loaded(_) | Part::Imported(_))) => return Ok(last),
                 Some(Part::Progress(now)) => progress(now.done_bytes, now.total_bytes),
                 question => drop(questions.send(question)),
             }
         }
-        let cut_short = Status::data_loss("the load ended without its answer");
-        Err(Error::from_status(cut_short))
+        Err(no_answer())
     }
+}
+
+fn no_answer() -> Error {
+    Error::from_status(Status::data_loss("the load ended without its answer"))
 }
 
 fn with_whole_reply(mut request: LoadRequest) -> LoadRequest {

@@ -32,6 +32,7 @@ mod element;
 mod error;
 mod load;
 mod offer;
+mod onnx_files;
 mod transfer;
 
 use futures_util::{Stream, TryStreamExt};
@@ -195,6 +196,8 @@ impl Client {
         list = list(ListRequest) -> ListResponse;
         /// Drops names.
         release = release(ReleaseRequest) -> ReleaseResponse;
+        /// Stores an ONNX model from one of the server's volumes as a program.
+        import = import(ImportRequest) -> ImportResponse;
         /// Writes tensors to a file in one of the server's volumes.
         save = save(SaveRequest) -> SaveResponse;
     }

@@ -10,11 +10,14 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
+use super::onnx_files::OnnxFiles;
 use crate::proto::path_info::Kind;
 use crate::proto::{FileRead, PathInfo};
 
 /// The most that a server may ask for at once.
 const MAX_READ_BYTES: u64 = 1 << 20;
+/// Some exporters write a file for each tensor. The server reads one after another.
+const MAX_OPEN_ONNX_FILES: usize = 64;
 
 /// The files that the server may read. The server's paths are relative to the parent of the path
 /// that the user named. Links are the user's own, and are followed wherever they lead.
@@ -25,6 +28,8 @@ pub(super) struct Offer {
     is_folder: bool,
     /// Whether the named file may be a shard, and an index lies beside it.
     may_be_indexed: bool,
+    /// For an import, this says what is on offer.
+    onnx: Option<OnnxFiles>,
     /// The open files, keyed by the server's paths, each with its metadata from when it was opened.
     files: HashMap<Bytes, (File, Metadata)>,
 }
@@ -53,8 +58,15 @@ impl Offer {
                 && name.contains(|character: char| character.is_ascii_digit())
                 && has_index(),
             name,
+            onnx: None,
             files: HashMap::new(),
         }
+    }
+
+    pub(super) fn of_onnx(path: &Path) -> Self {
+        let mut offer = Self::new(path);
+        offer.onnx = Some(OnnxFiles::new(path, &offer.name));
+        offer
     }
 
     pub(super) fn name(&self) -> &str {
@@ -104,7 +116,11 @@ impl Offer {
             kind: kind.into(),
             ..PathInfo::default()
         };
-        let Some(path) = self.resolve(asked) else {
+        let resolved = match &mut self.onnx {
+            Some(onnx) => onnx.resolve(asked)?,
+            None => self.resolve(asked),
+        };
+        let Some(path) = resolved else {
             return Ok(of_kind(Kind::Withheld));
         };
         let found = match path.metadata() {
@@ -127,6 +143,7 @@ impl Offer {
             return Ok(of_kind(Kind::Other));
         }
         if !self.files.contains_key(asked) {
+            self.close_data_files()?;
             let file = File::open(path)?;
             let opened = file.metadata()?;
             self.files.insert(asked.clone(), (file, opened));
@@ -135,6 +152,16 @@ impl Offer {
             size_bytes: self.files[asked].1.len(),
             ..of_kind(Kind::File)
         })
+    }
+
+    fn close_data_files(&mut self) -> io::Result<()> {
+        if let Some(onnx) = &self.onnx
+            && self.files.len() >= MAX_OPEN_ONNX_FILES
+        {
+            self.check_unchanged()?;
+            self.files.retain(|asked, _| onnx.is_model(asked));
+        }
+        Ok(())
     }
 
     fn list(&self, asked: &[u8], folder: &Path) -> io::Result<Vec<Bytes>> {

@@ -1,10 +1,8 @@
-//! Describes what a name refers to, for a reply.
+//! Describes a tensor, for a reply.
 
 use tenside_core::tensor::{DType, Device, Layout, Tensor};
 
-use crate::proto::WireDType;
-use crate::proto::{ProgramHandle, TensorHandle};
-use crate::stored_program::StoredProgram;
+use crate::proto::{TensorHandle, WireDType};
 
 /// The most that a handle takes in a reply besides its contents: a key and a length.
 pub(super) const HANDLE_HEAD_BYTES: usize = 5;
@@ -40,17 +38,5 @@ pub(super) fn tensor_handle(name: String, version: u64, tensor: &Tensor) -> Tens
         storage_bytes: buffer.len() as u64,
         mapped: buffer.is_mapped(),
         ..view_handle(name, tensor.dtype, &tensor.layout, tensor.storage.device())
-    }
-}
-
-pub(super) fn program_handle(name: String, version: u64, program: &StoredProgram) -> ProgramHandle {
-    let definition = &program.definition;
-    ProgramHandle {
-        name,
-        version,
-        parameters: definition.parameters.clone(),
-        results: definition.results.clone(),
-        step_count: definition.step_count as u64,
-        parameter_types: definition.parameter_types.clone(),
     }
 }

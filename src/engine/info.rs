@@ -100,6 +100,7 @@ impl Call {
                 max_queue: limits.max_queue as u64,
                 max_transit_bytes: limits.max_transit_bytes,
                 stall_timeout: wire_duration(limits.stall_timeout),
+                max_model_nodes: tenside_onnx::MAX_NODES as u64,
             }),
             memory_used_bytes: engine.arena.budget.used(),
             memory_overhead_bytes: engine.arena.budget.overhead(),

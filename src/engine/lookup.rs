@@ -4,7 +4,7 @@ use prost::Message;
 use tenside_core::error::Result;
 
 use super::answer::STOCK_CLIENT_MAX_BYTES;
-use super::handles::{HANDLE_HEAD_BYTES, program_handle, tensor_handle};
+use super::handles::{HANDLE_HEAD_BYTES, tensor_handle};
 use super::{Answer, Call};
 use crate::arena::{Binding, Changes, Conditions, Value};
 use crate::proto;
@@ -53,7 +53,7 @@ impl Call {
                         page.tensors.push(handle);
                     }
                     Value::Program(program) => {
-                        let handle = program_handle(name.clone(), *version, program);
+                        let handle = program.handle(name.clone(), *version);
                         if !fits(handle.encoded_len()) {
                             return Ok(page);
                         }

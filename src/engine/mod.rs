@@ -32,6 +32,7 @@ use self::files::{ResumableLoads, Volumes};
 pub(crate) use self::metrics::GaugeHold;
 use self::metrics::Metrics;
 use self::phase::{Lifecycle, Phase, shutting_down};
+pub(crate) use self::preload::ModelSpec;
 pub(crate) use self::run::OneStep;
 use self::scheduler::{Scheduler, waiting_for};
 pub(crate) use self::transfer::DownloadPart;

@@ -1,6 +1,7 @@
-//! Carries out a `--preload` file, as calls without a session.
+//! Carries out `--model` and a `--preload` file, as calls without a session.
 
 use std::path::Path;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use tenside_core::error::{Error, Result, ensure};
@@ -13,7 +14,35 @@ use crate::proto::{Preload, from_json};
 /// The newest version of the file format. Every older one must go on working.
 const FORMAT_VERSION: u32 = 1;
 
+/// `NAME=PATH`
+#[derive(Clone, Debug)]
+pub(crate) struct ModelSpec {
+    /// Starts with `shared/`.
+    pub(crate) name: String,
+    path: String,
+}
+
+impl FromStr for ModelSpec {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.strip_prefix("shared/").unwrap_or(text);
+        let parts = text.split_once('=');
+        let parts = parts.filter(|(name, path)| !name.is_empty() && !path.is_empty());
+        let (name, path) = parts.ok_or("a model is NAME=PATH")?;
+        Ok(Self {
+            name: format!("shared/{name}"),
+            path: path.into(),
+        })
+    }
+}
+
 impl Engine {
+    pub(crate) async fn import_model(self: &Arc<Self>, model: ModelSpec) -> Result<()> {
+        let call = self.call(Caller::SERVER, None)?;
+        call.import_local(model.name, model.path).await
+    }
+
     pub(crate) async fn preload(self: &Arc<Self>, path: &Path) -> Result<()> {
         let json = tokio::fs::read(path).await.map_err(file_error)?;
         #[derive(serde::Deserialize)]
@@ -36,6 +65,11 @@ impl Engine {
         };
         for (index, load) in preload.loads.into_iter().enumerate() {
             call.load(load).await.map_err(within("loads", index))?;
+        }
+        for (index, import) in preload.imports.into_iter().enumerate() {
+            call.import(import)
+                .await
+                .map_err(within("imports", index))?;
         }
         for (index, run) in preload.runs.into_iter().enumerate() {
             call.run(run).await.map_err(within("runs", index))?;

@@ -1,12 +1,14 @@
 //! RegisterProgram and GetProgram.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use prost::Message;
 use tenside_core::error::{Result, bail, ensure};
+use tenside_graph::Graph;
 
 use super::answer::STOCK_CLIENT_MAX_BYTES;
-use super::handles::{HANDLE_HEAD_BYTES, program_handle};
+use super::handles::HANDLE_HEAD_BYTES;
 use super::{Answer, Call};
 use crate::arena::{Conditions, MAX_GENERATED_NAME_BYTES, Role, Value, is_shared};
 use crate::stored_program::{Definition, StoredProgram};
@@ -14,6 +16,8 @@ use crate::{proto, wire};
 
 /// Checking and optimising a graph take about this many times as long as building it.
 const OPTIMISING_FACTOR: f64 = 6.0;
+/// Roughly the nanoseconds that printing a graph takes for each of its bytes.
+const PRINTING_COST_PER_BYTE: f64 = 5.0;
 
 impl Call {
     pub(crate) async fn register_program(
@@ -46,11 +50,11 @@ impl Call {
             self.scope
                 .bind(name, Value::Program(program.clone()), &conditions)?;
         Ok(proto::RegisterProgramResponse {
-            program: Some(program_handle(name, binding.version, &program)),
+            program: Some(program.handle(name, binding.version)),
         })
     }
 
-    fn check_may_store(&self, name: &str, program: &StoredProgram) -> Result<()> {
+    pub(super) fn check_may_store(&self, name: &str, program: &StoredProgram) -> Result<()> {
         let private = program.free_names().find(|name| !is_shared(name));
         if let (true, Some(private)) = (is_shared(name), private) {
             bail!(
@@ -66,7 +70,7 @@ impl Call {
             InvalidProgram,
             "{name:?} would call itself"
         );
-        let largest_handle = program_handle(name.into(), u64::MAX, program);
+        let largest_handle = program.handle(name.into(), u64::MAX);
         let reply_len = largest_handle.encoded_len() + HANDLE_HEAD_BYTES + MAX_GENERATED_NAME_BYTES;
         ensure!(
             reply_len <= STOCK_CLIENT_MAX_BYTES || self.scope.caller.role == Role::Server,
@@ -76,20 +80,51 @@ impl Call {
         Ok(())
     }
 
-    pub(crate) fn get_program(
+    pub(crate) async fn get_program(
         &self,
         request: proto::GetProgramRequest,
     ) -> Result<Answer<proto::GetProgramResponse>> {
         let binding = self.find(&request.name, &Conditions::new())?;
-        let program = binding.program(&request.name)?;
-        let handle = program_handle(request.name, binding.version, program);
-        let reply_len =
-            HANDLE_HEAD_BYTES + handle.encoded_len() + program.definition.encoded_steps_len();
-        let room = (self.engine.transit).reserve_reply(reply_len, program.unoptimised_bytes)?;
-        let message = proto::GetProgramResponse {
-            program: Some(handle),
-            steps: program.definition.steps(),
+        let program = binding.program(&request.name)?.clone();
+        let graph_bytes = match request.with_graph || request.with_nodes {
+            true => program.program.graph().size_bytes(),
+            false => 0,
         };
-        Ok(Answer { message, room })
+        let engine = self.engine.clone();
+        let describe = move |_: &_| {
+            let _text = engine.transit.reserve_working(2 * graph_bytes)?;
+            let graph = program.program.graph();
+            let mut message = proto::GetProgramResponse {
+                program: Some(program.handle(request.name, binding.version)),
+                ..Default::default()
+            };
+            if request.with_graph {
+                message.graph = graph.to_string();
+            }
+            if request.with_nodes && program.model.is_some() {
+                message.nodes = model_nodes(graph);
+            }
+            let reply_len = message.encoded_len() + program.definition.encoded_steps_len();
+            let copies_len = program.unoptimised_bytes + graph_bytes;
+            let room = engine.transit.reserve_reply(reply_len, copies_len)?;
+            message.steps = program.definition.steps();
+            Ok(Answer { message, room })
+        };
+        self.compute(graph_bytes as f64 * PRINTING_COST_PER_BYTE, describe)
+            .await
     }
+}
+
+fn model_nodes(graph: &Graph) -> Vec<proto::ModelNode> {
+    let provenances = graph.nodes().iter().map(|node| &node.provenance);
+    let steps = provenances.filter_map(|from| Some((from.step?, from.label.as_deref())));
+    let describe = |((step, op), label): ((usize, &str), Option<&str>)| proto::ModelNode {
+        step: step as u64,
+        op: op.into(),
+        label: label.unwrap_or_default().into(),
+    };
+    BTreeMap::from_iter(steps)
+        .into_iter()
+        .map(describe)
+        .collect()
 }

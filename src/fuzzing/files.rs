@@ -18,7 +18,7 @@ const MAX_TENSOR_BYTES: usize = 1 << 20;
 const MEMORY_LIMIT: u64 = 64 << 20;
 
 /// Whatever path an index of shards names, it leads to one of these or nowhere.
-struct Folder<'a>(&'a [(&'a str, &'a [u8])]);
+pub(super) struct Folder<'a>(pub(super) &'a [(&'a str, &'a [u8])]);
 
 impl Root for Folder<'_> {
     fn open(&self, path: &Path) -> Result<Section> {

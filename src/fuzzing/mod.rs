@@ -3,11 +3,13 @@
 mod files;
 mod frames;
 mod messages;
+mod model;
 mod program;
 
 pub use self::files::load;
 pub use self::frames::filter_frames;
 pub use self::messages::read_messages;
+pub use self::model::import;
 pub use self::program::run;
 use tenside_core::error::{Reason, Result};
 

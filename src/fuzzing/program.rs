@@ -10,7 +10,8 @@ use tenside_core::memory::{Budget, Pool};
 use tenside_core::tensor::Device;
 use tenside_cpu::{Cpu, InstructionSet};
 use tenside_graph::{
-    Allowance, Argument, Delivery, Evaluation, Mode, Payer, Program, check_known_nodes, passes,
+    Allowance, Argument, Delivery, Evaluation, Graph, Mode, Payer, Program, check_known_nodes,
+    passes,
 };
 
 use super::expect_no_bug;
@@ -28,7 +29,7 @@ const SMALL_COST: f64 = 1e5;
 /// What any other plan gets, so a kernel that never looks at its deadline shows as a hang too.
 const RUN_TIME: Duration = Duration::from_millis(2);
 
-static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
+pub(super) static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
     let pool = Pool::new(Budget::server(MEMORY_BYTES));
     Devices::new(Cpu::new(InstructionSet::Avx512, 1, pool), None)
 });
@@ -59,6 +60,13 @@ fn execute(request: RunRequest) -> Result<()> {
         .map(|x| x.map(Argument::Literal))
         .collect::<Result<_>>()?;
     arguments.resize(graph.inputs.len(), Argument::Unbound);
+    evaluate(graph, arguments)
+}
+
+/// Plans and runs each stage of a graph, for all of its outputs.
+pub(super) fn evaluate(graph: Graph, arguments: Vec<Argument>) -> Result<()> {
+    let budget = DEVICES.cpu.budget();
+    let allowance = || Allowance::new(budget.clone(), 0);
     let output_count = graph.outputs.len();
     let mut evaluation = Evaluation::new(
         Program::new(graph).into(),

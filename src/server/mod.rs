@@ -40,7 +40,7 @@ use self::access::Access;
 #[cfg(fuzzing)]
 pub(crate) use self::access::Tokens;
 pub use self::config::Config;
-pub(crate) use self::config::Flags;
+pub(crate) use self::config::{Flags, default_memory_limit};
 use self::connection::Connections;
 #[cfg(fuzzing)]
 pub(crate) use self::frames::FrameFilter;
@@ -80,8 +80,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Opens the volumes and the monitoring port, runs the preload files, and then binds the other
-    /// addresses.
+    /// Opens the volumes and the monitoring port, imports the models, runs the preload files, and then
+    /// binds the other addresses.
     pub async fn bind(Config(flags): Config) -> Result<Self, Error> {
         keep_freed_frames();
         let access = Access::open(&flags.access)?;
@@ -100,6 +100,10 @@ impl Server {
         if let Some(address) = &flags.monitor_listen {
             let started = Monitor::start(address, engine.clone(), health.clone()).await;
             monitor = Some(started.map_err(|cause| cannot_listen(address, cause))?);
+        }
+        for model in &flags.model {
+            let imported = engine.import_model(model.clone()).await;
+            imported.map_err(|error| Error(format!("--model {:?}: {error}", model.name)))?;
         }
         for path in &flags.preload {
             let loaded = engine.preload(path).await;

@@ -85,11 +85,12 @@ pub(super) fn dispatch(
         "Download" => download(admitted, requests).boxed(),
 
         "GetTensor" => unary!(|call, m| -> GetTensorResponse { call.get_tensor(m)? }),
-        "GetProgram" => unary!(|call, m| -> GetProgramResponse { call.get_program(m)? }),
+        "GetProgram" => unary!(|call, m| -> GetProgramResponse { call.get_program(m).await? }),
         "List" => unary!(|call, m| -> ListResponse { call.list(m)? }),
         "Release" => unary!(|call, m| -> ReleaseResponse { call.release(m)? }),
 
         "Load" => unary!(|call, m| -> LoadResponse { call.load(m).await? }),
+        "Import" => unary!(|call, m| -> ImportResponse { call.import(m).await? }),
         "LoadStream" => load_stream(admitted, requests).boxed(),
         "Save" => unary!(|call, m| -> SaveResponse { call.save(m).await? }),
 

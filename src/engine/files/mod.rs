@@ -1,4 +1,4 @@
-//! Reads and writes files: Load, LoadStream and Save.
+//! Reads and writes files: Load, Import, LoadStream and Save.
 
 mod load;
 mod save;

@@ -1,4 +1,5 @@
-//! The folders that the operator has opened to Load and Save. No path or link leads out of one.
+//! The folders that the operator has opened to Load, Import and Save. No path or link leads out of
+//! one.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -179,5 +180,11 @@ impl Root for Volume {
             charge.push(&mut names, name)?;
         }
         Ok(Some(names))
+    }
+
+    /// The result starts with `/`, which stands for the volume.
+    fn follow_links(&self, path: &Path) -> Result<PathBuf> {
+        let target = self.folder.canonicalize(or_here(path));
+        Ok(Path::new("/").join(target.map_err(volume_error)?))
     }
 }

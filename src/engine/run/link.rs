@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenside_core::backend::Cancel;
-use tenside_core::error::{Result, error};
+use tenside_core::error::{Result, ensure, error};
 use tenside_core::memory::Reservation;
 use tenside_graph::ops::Op;
 use tenside_graph::{Graph, Program, passes};
+use tenside_onnx::MAX_NODES;
 
 use super::request::preparation_cost;
 use super::resolve::{Callees, Resolved, stored_callees};
@@ -31,6 +32,8 @@ fn versions_of(callees: &Callees) -> Vec<u64> {
 struct InlinedSize {
     /// In the callees.
     called_steps: usize,
+    /// In the callees that are models.
+    called_nodes: usize,
     bytes: usize,
 }
 
@@ -44,8 +47,8 @@ fn inlined_size<'a>(
     let graph = program.graph();
     let operands = program.operand_count() + graph.inputs.len() + graph.outputs.len();
     let mut size = InlinedSize {
-        called_steps: 0,
         bytes: graph.size_bytes() + operands * WORKING_BYTES_PER_OPERAND,
+        ..InlinedSize::default()
     };
     for node in graph.nodes() {
         let Op::Call(call) = &node.op else { continue };
@@ -60,10 +63,13 @@ fn inlined_size<'a>(
             measured.insert(&call.program, of_callee);
         }
         let of_callee = measured.get(&*call.program).copied().unwrap_or_default();
+        let own_nodes = callee.definition.step_count - callee.written_steps();
         let steps = of_callee
             .called_steps
-            .saturating_add(callee.definition.step_count);
+            .saturating_add(callee.written_steps());
+        let nodes = of_callee.called_nodes.saturating_add(own_nodes);
         size.called_steps = size.called_steps.saturating_add(steps);
+        size.called_nodes = size.called_nodes.saturating_add(nodes);
         size.bytes = size.bytes.saturating_add(of_callee.bytes);
     }
     size
@@ -91,6 +97,11 @@ impl Call {
         }
         let size = inlined_size(&resolved.program, &resolved.callees, 0, &mut HashMap::new());
         self.check_called_steps(size.called_steps)?;
+        ensure!(
+            size.called_nodes <= MAX_NODES,
+            LimitExceeded,
+            "the models that are called have more than the limit of {MAX_NODES} nodes, counting each call"
+        );
         let rebuilt_bytes = to_rebuild.map_or(0, |stored| stored.unoptimised_bytes);
         let bytes = size.bytes.saturating_add(rebuilt_bytes);
         let memory = self.scope.budget().reserve(bytes as u64)?;
@@ -114,7 +125,9 @@ impl Call {
             program, callees, ..
         } = resolved;
         let for_one_run = |graph| Arc::new(Program::with_loop_plans(graph, &self.scope.budget()));
-        let Some((stored, _)) = &resolved.stored else {
+        // A model keeps only its optimised graph, since the other would hold weights that no run reads.
+        let stored = resolved.stored.as_ref().map(|(stored, _)| stored);
+        let Some(stored) = stored.filter(|stored| stored.model.is_none()) else {
             let graph = inline_calls(program.graph(), callees, cancel)?;
             return Ok(for_one_run(graph));
         };
@@ -130,10 +143,8 @@ impl Call {
         passes::optimise(&mut graph, &self.engine.devices, &self.scope.budget());
         cancel.check()?;
         let linked = Arc::new(Program::with_plan_cache(graph, stored.owner.clone()));
-        // A callee's constants are slices of its encoded steps, and so keep all of those alive.
-        let borrowed_bytes =
-            stored_callees(callees).map(|callee| callee.definition.encoded_steps_len());
-        stored.keep_linked(versions_of(callees), linked.clone(), borrowed_bytes.sum());
+        let called: Vec<_> = stored_callees(callees).collect();
+        stored.keep_linked(versions_of(callees), linked.clone(), &called);
         Ok(linked)
     }
 }

@@ -187,7 +187,7 @@ impl Call {
                 // Each of its inputs is looked up while no other call can commit.
                 let graph = callee.program.graph();
                 let names = graph.inputs.len().max(graph.outputs.len());
-                step_count += callee.definition.step_count.max(names);
+                step_count += callee.written_steps().max(names);
                 self.check_called_steps(step_count)?;
                 unvisited.extend_from_slice(&callee.callees);
             }

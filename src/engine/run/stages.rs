@@ -181,7 +181,12 @@ impl Resolved {
             true => Mode::Timed,
             false => Mode::Fast,
         };
-        let mut evaluation = Evaluation::new(self.program, self.arguments, request.device, mode);
+        let model = self
+            .stored
+            .as_ref()
+            .and_then(|(stored, _)| stored.model.as_ref());
+        let device = model.map_or(request.device, |model| model.device);
+        let mut evaluation = Evaluation::new(self.program, self.arguments, device, mode);
         for (name, delivery, source) in self.wanted {
             match source {
                 Source::Output(index) => evaluation.want_output(name, index, delivery),

@@ -14,7 +14,7 @@ const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 /// buffers and page tables.
 const MIN_HEADROOM: u64 = 80 << 20;
 
-pub(super) fn default_memory_limit() -> Result<u64, Error> {
+pub(crate) fn default_memory_limit() -> Result<u64, Error> {
     let unknown = |cause| {
         Error(format!(
             "cannot tell how much memory there is ({cause}); give --memory-limit"

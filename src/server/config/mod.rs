@@ -3,6 +3,7 @@
 mod available_memory;
 mod limits;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -14,10 +15,11 @@ use sysinfo::System;
 use tenside_core::tensor::Device;
 use tenside_cpu::InstructionSet;
 
+pub(crate) use self::available_memory::default_memory_limit;
 use self::limits::LimitFlags;
 use super::Error;
 use super::access::AccessFlags;
-use crate::engine::{Settings, VolumeSpec};
+use crate::engine::{ModelSpec, Settings, VolumeSpec};
 
 /// A server's settings.
 #[derive(Debug)]
@@ -46,7 +48,7 @@ pub(crate) struct Flags {
     )]
     pub(super) listen: Vec<String>,
 
-    /// A folder for Load and Save, read-only unless marked; may be repeated, or be a list with semicolons
+    /// A folder for Load, Import and Save, read-only unless marked; may be repeated, or be a list with semicolons
     #[arg(
         long,
         env = "TENSIDE_VOLUME",
@@ -54,6 +56,15 @@ pub(crate) struct Flags {
         value_delimiter = ';'
     )]
     volume: Vec<VolumeSpec>,
+
+    /// An ONNX file or its folder, to import as shared/NAME before listening; may be repeated, or be a list with semicolons
+    #[arg(
+        long,
+        env = "TENSIDE_MODEL",
+        value_name = "NAME=PATH",
+        value_delimiter = ';'
+    )]
+    pub(super) model: Vec<ModelSpec>,
 
     /// A JSON file of weights and programs to put under shared/ before listening; may be repeated, or be a list with semicolons
     #[arg(
@@ -140,6 +151,12 @@ fn default_replica() -> String {
 
 impl Flags {
     pub(super) fn settings(&self) -> Result<Settings, Error> {
+        let mut names = HashSet::new();
+        if let Some(ModelSpec { name, .. }) =
+            self.model.iter().find(|each| !names.insert(&each.name))
+        {
+            return Err(Error::new(format!("--model gives {name:?} twice")));
+        }
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         Ok(Settings {
             replica: self.replica.clone().unwrap_or_else(default_replica),

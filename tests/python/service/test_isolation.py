@@ -69,7 +69,7 @@ def test_every_call_of_the_service_is_tried_here_or_reads_no_name():
     tried = {label.split()[0] for label in READS}
     tried |= {"GetProgram", "RegisterProgram", "List", "Release", "Upload", "GetUpload"}
     nameless = {"GetServerInfo", "CreateSession", "GetSession", "CloseSession", "Create"}
-    nameless |= {"Load", "LoadStream"}
+    nameless |= {"Load", "Import", "LoadStream"}
     service = service_pb2.DESCRIPTOR.services_by_name["TensorService"]
     assert set(service.methods_by_name) == tried | nameless
 

@@ -22,6 +22,7 @@ import grpc
 from tenside._connection import Caller, translate_errors
 from tenside._errors import DataLoss, DeadlineExceeded, Error
 from tenside._offer import Offer
+from tenside._onnx_offer import OnnxOffer
 from tenside._retry import RetryPolicy, is_transient
 from tenside._transfer import Progress, chunk_prefix
 from tenside.v1 import service_pb2 as pb
@@ -40,28 +41,50 @@ def upload_file(
     """Uploads `path` with the options in `request`. Raises `OSError` if a file cannot be read."""
     with contextlib.closing(Offer(path)) as offer:
         request.path = offer.name
-        header = pb.LoadStreamHeader(load=request, load_id=secrets.token_hex(16), checksum=checksum)
-        retries = RetryPolicy(caller)
-        furthest = 0
-        while True:
-            attempt = _Attempt(caller, offer, header)
-            try:
-                return attempt.run(progress)
-            except Error as error:
-                if attempt.is_cancelled:
-                    raise
-                if attempt.failure is not None:
-                    raise attempt.failure from None
-                if error.reason == "FILE_NOT_FOUND":
-                    raise FileNotFoundError(errno.ENOENT, f"in {path.parent}: {error}") from None
-                # A whole model may take longer than the deadline of one call.
-                timed_out_with_progress = (
-                    isinstance(error, DeadlineExceeded) and attempt.done_bytes > furthest
-                )
-                if attempt.is_confirmed or not (is_transient(error) or timed_out_with_progress):
-                    raise
-                furthest = max(furthest, attempt.done_bytes)
-                retries.wait(furthest, error)
+        header = pb.LoadStreamHeader(load=request, checksum=checksum)
+        return _serve_files(caller, offer, header, progress).loaded
+
+
+def import_file(
+    caller: Caller,
+    path: pathlib.Path,
+    request: pb.ImportRequest,
+    checksum: bool,
+    progress: Progress | None,
+) -> pb.ImportResponse:
+    """Like `upload_file`, for an ONNX model."""
+    with contextlib.closing(OnnxOffer(path)) as offer:
+        request.path = offer.name
+        header = pb.LoadStreamHeader(model=request, checksum=checksum)
+        return _serve_files(caller, offer, header, progress).imported
+
+
+def _serve_files(
+    caller: Caller, offer: Offer, header: pb.LoadStreamHeader, progress: Progress | None
+) -> pb.LoadStreamResponse:
+    """Answers the server's questions, and returns its last message."""
+    header.load_id = secrets.token_hex(16)
+    retries = RetryPolicy(caller)
+    furthest = 0
+    while True:
+        attempt = _Attempt(caller, offer, header)
+        try:
+            return attempt.run(progress)
+        except Error as error:
+            if attempt.is_cancelled:
+                raise
+            if attempt.failure is not None:
+                raise attempt.failure from None
+            if error.reason == "FILE_NOT_FOUND":
+                raise FileNotFoundError(errno.ENOENT, f"in {offer.path.parent}: {error}") from None
+            # A whole model may take longer than the deadline of one call.
+            timed_out_with_progress = (
+                isinstance(error, DeadlineExceeded) and attempt.done_bytes > furthest
+            )
+            if attempt.is_confirmed or not (is_transient(error) or timed_out_with_progress):
+                raise
+            furthest = max(furthest, attempt.done_bytes)
+            retries.wait(furthest, error)
 
 
 class _Attempt:
@@ -85,7 +108,7 @@ class _Attempt:
         # The exception that was raised while answering a question, if any.
         self.failure: Exception | None = None
 
-    def run(self, progress: Progress | None) -> pb.LoadResponse:
+    def run(self, progress: Progress | None) -> pb.LoadStreamResponse:
         with translate_errors:
             stream = self._caller.channel.load_stream(self._requests(), **self._caller.options())
             try:
@@ -101,11 +124,11 @@ class _Attempt:
                 with self._file_lock:
                     self._is_finished = True
 
-    def _read_responses(self, stream: Any, progress: Progress | None) -> pb.LoadResponse:
+    def _read_responses(self, stream: Any, progress: Progress | None) -> pb.LoadStreamResponse:
         for message in stream:
             response = pb.LoadStreamResponse.FromString(message)
-            if response.HasField("loaded"):
-                return response.loaded
+            if response.WhichOneof("part") in ("loaded", "imported"):
+                return response
             if not response.HasField("progress"):
                 self._questions.put(response)
                 continue

@@ -23,7 +23,7 @@ class Offer:
     """One file and its shards, or a folder's model files. Files stay open until `close`."""
 
     def __init__(self, path: pathlib.Path) -> None:
-        self._path = path
+        self.path = path
         self._is_folder = stat.S_ISDIR(path.stat().st_mode)
         # A path such as `.` has no last part of its own.
         name = path.resolve().name if path.name in ("", "..") else path.name
@@ -60,8 +60,7 @@ class Offer:
         if not stat.S_ISREG(mode):
             return pb.PathInfo(kind=pb.PathInfo.KIND_OTHER)
         if asked not in self._files:
-            file = io.FileIO(path)
-            self._files[asked] = (file, os.fstat(file.fileno()))
+            self._open(asked, path)
         return pb.PathInfo(kind=pb.PathInfo.KIND_FILE, size_bytes=self._files[asked][1].st_size)
 
     def read(self, read: pb.FileRead) -> memoryview:
@@ -87,6 +86,10 @@ class Offer:
             if (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns):
                 raise OSError(f"{file.name} changed while it was read")
 
+    def _open(self, asked: bytes, path: pathlib.Path) -> None:
+        file = io.FileIO(path)
+        self._files[asked] = (file, os.fstat(file.fileno()))
+
     def _resolve(self, asked: str) -> pathlib.Path | None:
         """Where a path of the server's leads, if it is on offer."""
         if asked.startswith("/") or "\0" in asked:
@@ -94,12 +97,12 @@ class Offer:
         parts = [part for part in asked.split("/") if part not in ("", ".")]
         starts_with_name = bool(parts) and os.fsencode(parts[0]) == self.name.encode()
         if starts_with_name and len(parts) == 1:
-            return self._path
+            return self.path
         if self._is_folder:
             is_offered = starts_with_name and _is_model_file(parts[1:])
-            return _below(self._path, parts[1:]) if is_offered else None
+            return below(self.path, parts[1:]) if is_offered else None
         if not parts or (len(parts) == 1 and self._may_belong_to_model(parts[0].lower())):
-            return _below(self._path.parent, parts)
+            return below(self.path.parent, parts)
         return None
 
     def _is_listed(self, name: str) -> bool:
@@ -133,7 +136,8 @@ def _without_digits(name: str) -> str:
     return re.sub("[0-9]", "", name)
 
 
-def _below(folder: pathlib.Path, parts: Sequence[str]) -> pathlib.Path | None:
+def below(folder: pathlib.Path, parts: Sequence[str]) -> pathlib.Path | None:
+    """The path that `parts` make within a folder, unless one is hidden or could lead outside."""
     # Hidden names are never a model's, and `..` is one of them.
     if any(part.startswith(".") for part in parts):
         return None

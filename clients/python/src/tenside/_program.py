@@ -34,6 +34,10 @@ def pack_single_result(values: list[Any]) -> Any:
     return values[0]
 
 
+def _pack_by_name(names: Sequence[str], values: list[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
 @dataclasses.dataclass(frozen=True)
 class StepTime:
     """How long one step of a program took on the server. `label` says where it came from."""
@@ -79,13 +83,15 @@ class ProgramSignature:
 
     @classmethod
     def from_handle(cls, handle: pb.ProgramHandle) -> ProgramSignature:
-        """The signature of a program that was not traced here. Several results form a tuple."""
-        pack_results = tuple if len(handle.results) > 1 else pack_single_result
+        """The signature of a program that was not traced here. A model's results form a dict."""
+        pack_results: PackResults = tuple if len(handle.results) > 1 else pack_single_result
+        if handle.HasField("model"):
+            pack_results = functools.partial(_pack_by_name, tuple(handle.results))
         return cls(handle, tuple(handle.parameters), pack_results)
 
 
 class Program:
-    """A stored program, from `Session.program` or `Session.get_program`.
+    """A stored program, from `Session.program`, `Session.import_model` or `Session.get_program`.
 
     As with tensors, a program with a generated name is released when Python drops it. A program
     with a chosen name follows that name: each call runs what the name is bound to at the time.
@@ -119,6 +125,13 @@ class Program:
         handle = self._signature.handle
         declared = handle.parameter_types
         return {name: format_type(declared[name]) for name in handle.parameters if name in declared}
+
+    @property
+    def result_types(self) -> dict[str, str]:
+        """The type of each of a model's results. Other programs declare none."""
+        handle = self._signature.handle
+        declared = handle.result_types
+        return {name: format_type(declared[name]) for name in handle.results if name in declared}
 
     @property
     def version(self) -> int:
@@ -244,8 +257,11 @@ class Program:
         return self._send(self._signature, request, _run_inputs(self._signature, args, kwargs))
 
     def time_steps(self, /, *args: Operand, **kwargs: Operand) -> list[StepTime]:
-        """Runs the program, discards its results, and returns each step's time on the server."""
-        stored = _look_up(self._session, self.name)
+        """Runs the program, discards its results, and returns each step's time on the server.
+
+        A model's steps are those of its nodes that still do work after the import.
+        """
+        stored = _look_up(self._session, self.name, with_nodes=True)
         self._update_signature(stored.program)
         request = pb.RunRequest(
             program=self.name,
@@ -256,16 +272,14 @@ class Program:
         inputs = _run_inputs(self._signature, args, kwargs)
         response = self._send(self._signature, request, inputs)
         self._session.release([handle.name for handle in response.tensors.values()])
-        if len(response.step_times) != len(stored.steps):
+        if len(response.step_times) != stored.program.step_count:
             raise Unimplemented("this server does not time steps", "UNSUPPORTED")
+        seconds = [duration.ToNanoseconds() / 1e9 for duration in response.step_times]
+        if stored.program.HasField("model"):
+            return [StepTime(node.op, (), seconds[node.step], node.label) for node in stored.nodes]
         return [
-            StepTime(
-                str(step.WhichOneof("op")),
-                tuple(step.outputs),
-                duration.ToNanoseconds() / 1e9,
-                step.label,
-            )
-            for step, duration in zip(stored.steps, response.step_times, strict=True)
+            StepTime(str(step.WhichOneof("op")), tuple(step.outputs), time, step.label)
+            for step, time in zip(stored.steps, seconds, strict=True)
         ]
 
     def _refresh_signature(self) -> None:
@@ -279,7 +293,7 @@ class Program:
     def _update_signature(self, handle: pb.ProgramHandle) -> None:
         """Switches to the version in `handle`, whose parameters and results may be different."""
         known = self._signature
-        if (handle.parameters, handle.results) == (known.handle.parameters, known.handle.results):
+        if _calling_convention(handle) == _calling_convention(known.handle):
             self._signature = dataclasses.replace(known, handle=handle)
         else:
             self._signature = ProgramSignature.from_handle(handle)
@@ -311,6 +325,11 @@ class Program:
         program's own name, unless that was generated.
         """
         stored = _look_up(self._session, self.name)
+        if stored.program.HasField("model"):
+            raise InvalidArgument(
+                f"{self.name!r} is an imported model, which has no steps: import its file instead",
+                "INVALID_PROGRAM",
+            )
         if name is None:
             name = "" if self.name.startswith("%") else self.name
         request = pb.RegisterProgramRequest(
@@ -342,9 +361,20 @@ def get_program(session: SessionCore, name: str) -> Program:
     return Program(session, ProgramSignature.from_handle(_look_up(session, name).program))
 
 
-def _look_up(session: SessionCore, name: str) -> pb.GetProgramResponse:
-    stored: pb.GetProgramResponse = session.call("GetProgram", pb.GetProgramRequest(name=name))
+def new_program(session: SessionCore, handle: pb.ProgramHandle, name: str | None) -> Program:
+    """A program that has just been stored. Without a chosen `name`, it is released when dropped."""
+    keep_alive = None if name else session.lease.own(handle.name)
+    return Program(session, ProgramSignature.from_handle(handle), keep_alive)
+
+
+def _look_up(session: SessionCore, name: str, *, with_nodes: bool = False) -> pb.GetProgramResponse:
+    request = pb.GetProgramRequest(name=name, with_nodes=with_nodes)
+    stored: pb.GetProgramResponse = session.call("GetProgram", request)
     return stored
+
+
+def _calling_convention(handle: pb.ProgramHandle) -> tuple[object, ...]:
+    return handle.parameters, handle.results, handle.HasField("model")
 
 
 def _run_inputs(

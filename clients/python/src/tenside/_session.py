@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,11 +13,12 @@ from tenside._arrays import encode_upload
 from tenside._dtypes import DtypeLike, to_wire
 from tenside._errors import Aborted, InvalidArgument
 from tenside._graph import is_tracing
-from tenside._load_stream import upload_file
-from tenside._program import Program, get_program
+from tenside._load_stream import import_file, upload_file
+from tenside._program import Program, get_program, new_program
 from tenside._run import as_run_input, run
 from tenside._session_core import SessionCore, entered_sessions
 from tenside._tensor import Operand, Tensor
+from tenside._torch_export import exported
 from tenside._tracing import trace_program
 from tenside._transfer import Progress
 from tenside.v1 import service_pb2 as pb
@@ -201,8 +203,53 @@ class Session:
         return trace_program(self._core, function, name, parameters, types or {}, if_version)
 
     def get_program(self, name: str) -> Program:
-        """Finds the program that any client stored as `name`. Several results come as a tuple."""
+        """Finds the program that any client stored as `name`.
+
+        A model's results come as a dict. Several results of another program come as a tuple.
+        """
         return get_program(self._core, name)
+
+    def import_model(
+        self,
+        model: str | os.PathLike[str] | Any,
+        name: str | None = None,
+        *,
+        example: Any = None,
+        dtype: DtypeLike | None = None,
+        device: str | None = None,
+        volume: str | None = None,
+        export_options: Mapping[str, Any] | None = None,
+        checksum: bool = False,
+        progress: Progress | None = None,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Program:
+        """Stores a model as a program, which returns a dict with the model's own output names.
+
+        `model` is an ONNX file or its folder: on this machine, or in the server's `volume`. It may
+        also be a torch module, which `torch.onnx.export` calls with `example`: a tuple of
+        arguments, or a dict of them by name. `export_options` go to that function.
+
+        `dtype` narrows the weights. The model runs on `device`. `checksum` and `progress` are as
+        for `upload`.
+        """
+        wire_dtype = None if dtype is None else to_wire(dtype)
+        request = pb.ImportRequest(
+            name=name, dtype=wire_dtype, device=device, volume=volume, if_version=if_version
+        )
+        is_path = isinstance(model, str | os.PathLike)
+        if is_path and (example is not None or export_options):
+            raise InvalidArgument("`example` and `export_options` are only for a torch module")
+        if volume is not None:
+            request.path = os.fspath(model)
+            return new_program(self._core, self._core.call("Import", request).program, name)
+        with (
+            contextlib.nullcontext(pathlib.Path(model))
+            if is_path
+            else exported(model, example, export_options or {})
+        ) as path:
+            self._core.lease.release_dropped()
+            imported = import_file(self._core.caller, path, request, checksum, progress)
+        return new_program(self._core, imported.program, name)
 
     def load(
         self,

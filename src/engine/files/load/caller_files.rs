@@ -34,6 +34,8 @@ pub(super) struct CallerFiles {
     thread: FileThread,
     reads: Arc<Mutex<ReadAhead>>,
     progress: Mutex<LoadProgress>,
+    /// Tells the caller which of its files a client offers.
+    offered: &'static str,
     /// The memory of the tensors that have been read, or are being read.
     pub(super) tensor_bytes: Arc<AtomicU64>,
 }
@@ -49,12 +51,14 @@ impl CallerFiles {
         to_caller: mpsc::UnboundedSender<ToCaller>,
         thread: FileThread,
         chunk_bytes: u64,
+        offered: &'static str,
     ) -> Self {
         Self {
             reads: Arc::new(Mutex::new(ReadAhead::new(to_caller.clone(), chunk_bytes))),
             to_caller,
             thread,
             progress: Mutex::default(),
+            offered,
             tensor_bytes: Arc::default(),
         }
     }
@@ -75,10 +79,7 @@ impl CallerFiles {
         match found.kind {
             Kind::File | Kind::Folder | Kind::Other => Ok(found),
             Kind::Missing => Err(file_error(io::ErrorKind::NotFound.into())),
-            Kind::Withheld => bail!(
-                PathOutsideVolume,
-                "the caller sends only safetensors, GGUF and index files of the folder that was named, or the named file and its shards beside it"
-            ),
+            Kind::Withheld => bail!(PathOutsideVolume, "the caller sends only {}", self.offered),
             Kind::Unspecified => bail!(InvalidRequest, "the answer to `look_up` has no `kind`"),
         }
     }

@@ -28,8 +28,7 @@ use crate::engine::Answer;
 use crate::proto::load_stream_request::Part as Reply;
 use crate::proto::load_stream_response::Part;
 use crate::proto::{
-    FileRead, LoadProgress, LoadResponse, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse,
-    PathInfo,
+    FileRead, LoadProgress, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse, PathInfo,
 };
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
@@ -40,6 +39,9 @@ pub(super) const MAX_UNREAD_MESSAGES: usize = 64;
 /// The memory that a string in a list takes beyond its bytes, with the allocator's overhead.
 const STRING_BYTES: usize = 64;
 
+const OFFERED_TO_LOAD: &str = "safetensors, GGUF and index files of the folder that was named, or the named file and its shards beside it";
+const OFFERED_TO_IMPORT: &str = "the ONNX file and the external data that it names, if that is not hidden and no link leads outside the model's folder";
+
 /// Both directions of one stream.
 pub(super) struct CallerStream {
     pub(super) requests: BoxStream<'static, Result<LoadStreamRequest>>,
@@ -47,7 +49,8 @@ pub(super) struct CallerStream {
 }
 
 pub(super) enum Outcome {
-    Finished(Result<Answer<LoadResponse>>),
+    /// With the stream's last message.
+    Finished(Result<Answer<Part>>),
     /// The stream has failed, but a new one could resume the load.
     Broken(Error),
 }
@@ -55,7 +58,7 @@ pub(super) enum Outcome {
 pub(super) struct Conversation {
     call: Call,
     header: LoadStreamHeader,
-    load: BoxFuture<'static, Result<Answer<LoadResponse>>>,
+    load: BoxFuture<'static, Result<Answer<Part>>>,
     outgoing: mpsc::UnboundedReceiver<ToCaller>,
     /// The open questions, oldest first.
     unanswered: VecDeque<Question>,
@@ -71,14 +74,23 @@ pub(super) struct Conversation {
 
 impl Conversation {
     pub(super) fn start(call: &Call, header: LoadStreamHeader) -> Result<Self> {
-        let request = header.load.clone().unwrap_or_default();
-        let backend = call.backend(call.device(&request.device)?)?;
-        let budget = call
-            .scope
-            .budget_for(&request.prefix)
-            .on_device(backend.budget());
+        let load = header.load.clone().unwrap_or_default();
+        let model = header.model.clone();
+        let (budget, strings, offered) = match &model {
+            // A model is on the host until it has been read whole.
+            Some(model) => (
+                call.import_budget(model),
+                model.if_version.len(),
+                OFFERED_TO_IMPORT,
+            ),
+            None => {
+                let backend = call.backend(call.device(&load.device)?)?;
+                let budget = call.scope.budget_for(&load.prefix);
+                let strings = load.include.len() + load.if_version.len();
+                (budget.on_device(backend.budget()), strings, OFFERED_TO_LOAD)
+            }
+        };
         let server = &call.engine.arena.budget;
-        let strings = request.include.len() + request.if_version.len();
         let header_bytes = header.encoded_len() + strings * STRING_BYTES;
         let header_copies = server.reserve(2 * header_bytes as u64)?;
 
@@ -86,10 +98,21 @@ impl Conversation {
         let thread_ended = thread.ended.clone();
         let (sender, outgoing) = mpsc::unbounded_channel();
         let chunk_bytes = (call.limits().max_message_bytes / 2).clamp(1, MAX_CHUNK_BYTES);
-        let files = Arc::new(CallerFiles::new(sender, thread, chunk_bytes as u64));
+        let files = Arc::new(CallerFiles::new(
+            sender,
+            thread,
+            chunk_bytes as u64,
+            offered,
+        ));
         let tensor_bytes = files.tensor_bytes.clone();
         let loader = call.clone();
-        let load = AssertUnwindSafe(async move { loader.load_from(files, request).await })
+        let load = async move {
+            Ok(match model {
+                Some(model) => loader.import_from(files, model).await?.map(Part::Imported),
+                None => loader.load_from(files, load).await?.map(Part::Loaded),
+            })
+        };
+        let load = AssertUnwindSafe(load)
             .catch_unwind()
             .map(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())));
         Ok(Self {

@@ -1,9 +1,11 @@
-//! Load and LoadStream: read a model's tensors, then bind them all in one commit.
+//! Load and LoadStream: read a model's tensors, then bind them all in one commit. `import` stores
+//! an ONNX model from the same places.
 
 mod caller_files;
 mod conversation;
 mod detached;
 mod file_thread;
+mod import;
 mod question;
 mod read_ahead;
 mod reader;
@@ -20,7 +22,7 @@ use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{Budget, HeapUse, ReplyRoom, Reservation};
 use tenside_core::tensor::{DType, Device, Tensor};
-use tenside_formats::{Conversion, Entry, Model, Root};
+use tenside_formats::{Conversion, Entry, LocalFiles, Model, Root};
 use tenside_graph::{KernelGraph, Payer, Plan};
 
 use self::reader::{Chosen, Reader};
@@ -57,7 +59,8 @@ trait Origin: Root + Send + Sync + 'static {
         call.blocking(work)
     }
 
-    /// Called with the total size of the chosen tensors, before any is read.
+    /// Called with the total size of the chosen tensors, before any is read. An import calls it
+    /// again for each file that it opens.
     fn expect_bytes(&self, _total: u64) {}
 
     /// Called with the memory that a tensor will take, just before it is read.
@@ -77,6 +80,8 @@ impl Origin for Volume {
         self.is_mapped()
     }
 }
+
+impl Origin for LocalFiles {}
 
 impl Call {
     pub(crate) async fn load(&self, request: LoadRequest) -> Result<Answer<LoadResponse>> {

@@ -11,9 +11,7 @@ use super::detached::Detached;
 use super::resumable::LoadOwner;
 use crate::engine::Answer;
 use crate::proto::load_stream_request::Part;
-use crate::proto::{
-    LoadResponse, LoadStreamHeader, LoadStreamRequest, LoadStreamResponse, load_stream_response,
-};
+use crate::proto::{LoadStreamHeader, LoadStreamRequest, LoadStreamResponse, load_stream_response};
 
 impl Call {
     pub(crate) async fn load_stream(
@@ -26,13 +24,15 @@ impl Call {
             bail!(InvalidRequest, "a LoadStream starts with a header");
         };
         self.limits().check_name(&header.load_id)?;
+        let volume = match (&header.load, &header.model) {
+            (Some(load), None) => Some(&load.volume),
+            (None, Some(model)) => Some(&model.volume),
+            _ => None,
+        };
         ensure!(
-            header
-                .load
-                .as_ref()
-                .is_some_and(|load| load.volume.is_empty()),
+            volume.is_some_and(String::is_empty),
             InvalidRequest,
-            "the header needs a `load` with no `volume`; Load reads the server's volumes"
+            "the header needs either a `load` or a `model`, with no `volume`; Load and Import read the server's volumes"
         );
         let (responses, unread) = mpsc::channel(MAX_UNREAD_MESSAGES);
         let stream = CallerStream {
@@ -127,10 +127,8 @@ impl Call {
     }
 }
 
-async fn finish(stream: CallerStream, outcome: Result<Answer<LoadResponse>>) {
-    let wrap = |reply| LoadStreamResponse {
-        part: Some(load_stream_response::Part::Loaded(reply)),
-    };
+async fn finish(stream: CallerStream, outcome: Result<Answer<load_stream_response::Part>>) {
+    let wrap = |part| LoadStreamResponse { part: Some(part) };
     let last = outcome.map(|answer| answer.map(wrap));
     drop(stream.responses.send(last).await);
 }

@@ -78,7 +78,7 @@ class VolumeInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., writable: bool = ..., mapped: bool = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_rank", "max_message_bytes", "chunk_bytes", "default_fetch_bytes", "max_steps", "max_name_bytes", "max_names", "max_sessions", "default_ttl", "max_ttl", "max_run_time", "memory_limit_bytes", "session_memory_limit_bytes", "upload_ttl", "max_connections", "max_streams", "max_calls", "max_queue", "max_transit_bytes", "stall_timeout")
+    __slots__ = ("max_rank", "max_message_bytes", "chunk_bytes", "default_fetch_bytes", "max_steps", "max_name_bytes", "max_names", "max_sessions", "default_ttl", "max_ttl", "max_run_time", "memory_limit_bytes", "session_memory_limit_bytes", "upload_ttl", "max_connections", "max_streams", "max_calls", "max_queue", "max_transit_bytes", "stall_timeout", "max_model_nodes")
     MAX_RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class Limits(_message.Message):
     MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
     MAX_TRANSIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     STALL_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_NODES_FIELD_NUMBER: _ClassVar[int]
     max_rank: int
     max_message_bytes: int
     chunk_bytes: int
@@ -119,7 +120,8 @@ class Limits(_message.Message):
     max_queue: int
     max_transit_bytes: int
     stall_timeout: _duration_pb2.Duration
-    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_limit_bytes: _Optional[int] = ..., session_memory_limit_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_connections: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_calls: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_transit_bytes: _Optional[int] = ..., stall_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    max_model_nodes: int
+    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., default_fetch_bytes: _Optional[int] = ..., max_steps: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_sessions: _Optional[int] = ..., default_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_run_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., memory_limit_bytes: _Optional[int] = ..., session_memory_limit_bytes: _Optional[int] = ..., upload_ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_connections: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_calls: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_transit_bytes: _Optional[int] = ..., stall_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., max_model_nodes: _Optional[int] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "ttl", "device", "memory_limit_bytes", "memory_used_bytes", "name_count", "device_memory_used_bytes")
@@ -493,8 +495,15 @@ class RunError(_message.Message):
     def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ProgramHandle(_message.Message):
-    __slots__ = ("name", "version", "parameters", "results", "step_count", "parameter_types")
+    __slots__ = ("name", "version", "parameters", "results", "step_count", "parameter_types", "result_types", "model")
     class ParameterTypesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.TensorType
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.TensorType, _Mapping]] = ...) -> None: ...
+    class ResultTypesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -507,13 +516,25 @@ class ProgramHandle(_message.Message):
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     STEP_COUNT_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_TYPES_FIELD_NUMBER: _ClassVar[int]
+    RESULT_TYPES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     parameters: _containers.RepeatedScalarFieldContainer[str]
     results: _containers.RepeatedScalarFieldContainer[str]
     step_count: int
     parameter_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[str]] = ..., step_count: _Optional[int] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ...) -> None: ...
+    result_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
+    model: ModelInfo
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[str]] = ..., step_count: _Optional[int] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., result_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("device", "weight_bytes")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    weight_bytes: int
+    def __init__(self, device: _Optional[str] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class RegisterProgramRequest(_message.Message):
     __slots__ = ("name", "parameters", "steps", "results", "if_version", "parameter_types")
@@ -672,18 +693,36 @@ class GetTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorHandle, _Mapping]] = ...) -> None: ...
 
 class GetProgramRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "with_graph", "with_nodes")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    WITH_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    WITH_NODES_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    with_graph: bool
+    with_nodes: bool
+    def __init__(self, name: _Optional[str] = ..., with_graph: bool = ..., with_nodes: bool = ...) -> None: ...
 
 class GetProgramResponse(_message.Message):
-    __slots__ = ("program", "steps")
+    __slots__ = ("program", "steps", "graph", "nodes")
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
     program: ProgramHandle
     steps: _containers.RepeatedCompositeFieldContainer[_step_pb2.Step]
-    def __init__(self, program: _Optional[_Union[ProgramHandle, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ...) -> None: ...
+    graph: str
+    nodes: _containers.RepeatedCompositeFieldContainer[ModelNode]
+    def __init__(self, program: _Optional[_Union[ProgramHandle, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., graph: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ModelNode, _Mapping]]] = ...) -> None: ...
+
+class ModelNode(_message.Message):
+    __slots__ = ("step", "op", "label")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    op: str
+    label: str
+    def __init__(self, step: _Optional[int] = ..., op: _Optional[str] = ..., label: _Optional[str] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("prefix", "page_size", "page_token")
@@ -787,6 +826,37 @@ class LoadResponse(_message.Message):
     omitted_metadata_count: int
     def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., omitted_metadata: _Optional[_Iterable[str]] = ..., tensor_count: _Optional[int] = ..., omitted_handles: bool = ..., omitted_metadata_count: _Optional[int] = ...) -> None: ...
 
+class ImportRequest(_message.Message):
+    __slots__ = ("volume", "path", "name", "dtype", "device", "if_version", "check_only")
+    class IfVersionEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    VOLUME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    volume: str
+    path: str
+    name: str
+    dtype: _tensor_pb2.Dtype
+    device: str
+    if_version: _containers.ScalarMap[str, int]
+    check_only: bool
+    def __init__(self, volume: _Optional[str] = ..., path: _Optional[str] = ..., name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ..., check_only: bool = ...) -> None: ...
+
+class ImportResponse(_message.Message):
+    __slots__ = ("program",)
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    program: ProgramHandle
+    def __init__(self, program: _Optional[_Union[ProgramHandle, _Mapping]] = ...) -> None: ...
+
 class LoadStreamRequest(_message.Message):
     __slots__ = ("header", "chunk", "path_info", "confirmed", "failure", "cancel", "sha256")
     HEADER_FIELD_NUMBER: _ClassVar[int]
@@ -806,14 +876,16 @@ class LoadStreamRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[LoadStreamHeader, _Mapping]] = ..., chunk: _Optional[bytes] = ..., path_info: _Optional[_Union[PathInfo, _Mapping]] = ..., confirmed: bool = ..., failure: _Optional[str] = ..., cancel: bool = ..., sha256: _Optional[str] = ...) -> None: ...
 
 class LoadStreamHeader(_message.Message):
-    __slots__ = ("load", "load_id", "checksum")
+    __slots__ = ("load", "load_id", "checksum", "model")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     LOAD_ID_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     load: LoadRequest
     load_id: str
     checksum: bool
-    def __init__(self, load: _Optional[_Union[LoadRequest, _Mapping]] = ..., load_id: _Optional[str] = ..., checksum: bool = ...) -> None: ...
+    model: ImportRequest
+    def __init__(self, load: _Optional[_Union[LoadRequest, _Mapping]] = ..., load_id: _Optional[str] = ..., checksum: bool = ..., model: _Optional[_Union[ImportRequest, _Mapping]] = ...) -> None: ...
 
 class PathInfo(_message.Message):
     __slots__ = ("kind", "size_bytes", "names")
@@ -840,18 +912,20 @@ class PathInfo(_message.Message):
     def __init__(self, kind: _Optional[_Union[PathInfo.Kind, str]] = ..., size_bytes: _Optional[int] = ..., names: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class LoadStreamResponse(_message.Message):
-    __slots__ = ("look_up", "read", "confirm", "progress", "loaded")
+    __slots__ = ("look_up", "read", "confirm", "progress", "loaded", "imported")
     LOOK_UP_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     CONFIRM_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
+    IMPORTED_FIELD_NUMBER: _ClassVar[int]
     look_up: bytes
     read: FileRead
     confirm: bool
     progress: LoadProgress
     loaded: LoadResponse
-    def __init__(self, look_up: _Optional[bytes] = ..., read: _Optional[_Union[FileRead, _Mapping]] = ..., confirm: bool = ..., progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[LoadResponse, _Mapping]] = ...) -> None: ...
+    imported: ImportResponse
+    def __init__(self, look_up: _Optional[bytes] = ..., read: _Optional[_Union[FileRead, _Mapping]] = ..., confirm: bool = ..., progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[LoadResponse, _Mapping]] = ..., imported: _Optional[_Union[ImportResponse, _Mapping]] = ...) -> None: ...
 
 class FileRead(_message.Message):
     __slots__ = ("path", "ranges")
@@ -920,13 +994,15 @@ class SaveResponse(_message.Message):
     def __init__(self, size_bytes: _Optional[int] = ...) -> None: ...
 
 class Preload(_message.Message):
-    __slots__ = ("format_version", "loads", "runs", "programs")
+    __slots__ = ("format_version", "loads", "runs", "programs", "imports")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     PROGRAMS_FIELD_NUMBER: _ClassVar[int]
+    IMPORTS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     loads: _containers.RepeatedCompositeFieldContainer[LoadRequest]
     runs: _containers.RepeatedCompositeFieldContainer[RunRequest]
     programs: _containers.RepeatedCompositeFieldContainer[RegisterProgramRequest]
-    def __init__(self, format_version: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[LoadRequest, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[RunRequest, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[RegisterProgramRequest, _Mapping]]] = ...) -> None: ...
+    imports: _containers.RepeatedCompositeFieldContainer[ImportRequest]
+    def __init__(self, format_version: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[LoadRequest, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[RunRequest, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[RegisterProgramRequest, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportRequest, _Mapping]]] = ...) -> None: ...

@@ -121,6 +121,11 @@ class TensorServiceStub(object):
                 request_serializer=tenside_dot_v1_dot_service__pb2.LoadRequest.SerializeToString,
                 response_deserializer=tenside_dot_v1_dot_service__pb2.LoadResponse.FromString,
                 )
+        self.Import = channel.unary_unary(
+                '/tenside.v1.TensorService/Import',
+                request_serializer=tenside_dot_v1_dot_service__pb2.ImportRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_service__pb2.ImportResponse.FromString,
+                )
         self.LoadStream = channel.stream_stream(
                 '/tenside.v1.TensorService/LoadStream',
                 request_serializer=tenside_dot_v1_dot_service__pb2.LoadStreamRequest.SerializeToString,
@@ -282,9 +287,17 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Import(self, request, context):
+        """Stores an ONNX model from one of the server's volumes as a program, which holds its weights.
+        Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def LoadStream(self, request_iterator, context):
-        """As Load, for a file on the caller's machine. The server asks for the bytes that it needs, and
-        the caller answers. Since revision 2.
+        """As Load or Import, for a file on the caller's machine. The server asks for the bytes that it
+        needs, and the caller answers. Since revision 2.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -399,6 +412,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=tenside_dot_v1_dot_service__pb2.LoadRequest.FromString,
                     response_serializer=tenside_dot_v1_dot_service__pb2.LoadResponse.SerializeToString,
+            ),
+            'Import': grpc.unary_unary_rpc_method_handler(
+                    servicer.Import,
+                    request_deserializer=tenside_dot_v1_dot_service__pb2.ImportRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_service__pb2.ImportResponse.SerializeToString,
             ),
             'LoadStream': grpc.stream_stream_rpc_method_handler(
                     servicer.LoadStream,
@@ -763,6 +781,23 @@ class TensorService(object):
         return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/Load',
             tenside_dot_v1_dot_service__pb2.LoadRequest.SerializeToString,
             tenside_dot_v1_dot_service__pb2.LoadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Import(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/Import',
+            tenside_dot_v1_dot_service__pb2.ImportRequest.SerializeToString,
+            tenside_dot_v1_dot_service__pb2.ImportResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -1,0 +1,52 @@
+//! What an imported model has that other programs do not: weights, and a device.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tenside_core::tensor::{Device, Storage};
+use tenside_graph::Graph;
+
+use super::linked::Linked;
+
+pub(crate) struct Model {
+    pub(crate) device: Device,
+    /// Each is listed once.
+    pub(super) weights: Vec<Arc<Storage>>,
+    pub(super) weight_bytes: u64,
+    /// The programs that it has been inlined into.
+    borrowers: Mutex<Vec<Weak<Linked>>>,
+}
+
+impl Model {
+    pub(super) fn new(graph: &Graph, device: Device) -> Self {
+        let mut weights = Vec::new();
+        graph.for_each_constant(&mut |tensor| weights.push(tensor.storage.clone()));
+        weights.sort_unstable_by_key(Arc::as_ptr);
+        weights.dedup_by_key(|storage| Arc::as_ptr(storage));
+        let sizes = weights.iter().map(|storage| storage.buffer().len() as u64);
+        Self {
+            device,
+            weight_bytes: sizes.sum(),
+            weights,
+            borrowers: Mutex::default(),
+        }
+    }
+
+    pub(super) fn add_borrower(&self, linked: &Arc<Linked>) {
+        let mut borrowers = self.borrowers.lock();
+        if borrowers.len() == borrowers.capacity() {
+            borrowers.retain(|borrower| borrower.strong_count() > 0);
+            let live = borrowers.len();
+            borrowers.reserve(live);
+        }
+        borrowers.push(Arc::downgrade(linked));
+    }
+}
+
+/// An idle caller would otherwise keep the weights of a model that has been replaced or released.
+impl Drop for Model {
+    fn drop(&mut self) {
+        let borrowers = self.borrowers.get_mut().iter().filter_map(Weak::upgrade);
+        borrowers.for_each(|linked| linked.drop_program());
+    }
+}
