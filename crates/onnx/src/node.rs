@@ -156,6 +156,14 @@ impl<'a> Node<'a> {
         Ok(self.int(name)?.unwrap_or(default))
     }
 
+    /// Accepts an integer attribute only where it is absent or has this value.
+    pub(crate) fn only_supports(&self, name: &str, supported: i64) -> Result<()> {
+        match self.int_or(name, supported)? {
+            given if given == supported => Ok(()),
+            other => Err(unsupported_setting(name, other)),
+        }
+    }
+
     pub(crate) fn flag(&self, name: &str, default: bool) -> Result<bool> {
         Ok(self.int(name)?.map_or(default, |number| number != 0))
     }

@@ -76,4 +76,6 @@ def assert_agree(got, wanted, tolerance=1e-4):
         else:
             wide = expected.astype(float)
             largest = np.abs(wide[np.isfinite(wide)]).max(initial=0)
-            np.testing.assert_allclose(actual.astype(float), wide, 0, tolerance * largest, True, name)
+            np.testing.assert_allclose(
+                actual.astype(float), wide, 0, tolerance * largest, True, name
+            )

@@ -3,7 +3,7 @@
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::ReduceKind;
 use tenside_core::tensor::{DType, Kind, Shape};
-use tenside_graph::{Dim, ops};
+use tenside_graph::{Dim, Value, ops};
 
 use super::state::Builder;
 use super::tensor::{Source, Tensor};
@@ -116,10 +116,29 @@ impl Builder<'_> {
             transpose_a: false,
             transpose_b: false,
             bias: self.optional_value(bias)?,
-            b_scales: None,
+            b_scales: self.unit_scales(a, b, -1)?,
             dtype: (dtype != a.dtype() || dtype == DType::I8).then_some(dtype),
             fast: false,
         };
         self.emit(matmul, dtype, shape)
+    }
+
+    /// Where a float input meets i8 weights, the scales that leave those as they are: a 1 for each
+    /// output channel, which lie along `axis`.
+    pub(crate) fn unit_scales(
+        &self,
+        x: &Tensor,
+        weights: &Tensor,
+        axis: i64,
+    ) -> Result<Option<Value>> {
+        if !x.dtype().is_float() || weights.dtype() != DType::I8 {
+            return Ok(None);
+        }
+        let channels = match weights.rank() {
+            1 => Dim::Fixed(1),
+            _ => weights.dim(axis)?,
+        };
+        self.value(&self.full(DType::F32, &[channels], 1)?)
+            .map(Some)
     }
 }

@@ -77,7 +77,12 @@ pub(super) fn relu(b: &Builder, x: &Tensor) -> Result<Tensor> {
     b.emit_like(ops::Relu { input: b.value(x)? }, x)
 }
 
-fn rectifier(b: &Builder, x: &Tensor, curve: Option<UnaryFn>, factor: f64) -> Result<Tensor> {
+pub(super) fn rectifier(
+    b: &Builder,
+    x: &Tensor,
+    curve: Option<UnaryFn>,
+    factor: f64,
+) -> Result<Tensor> {
     let rectifier = ops::Rectifier {
         input: b.value(x)?,
         curve,

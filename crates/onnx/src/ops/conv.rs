@@ -18,7 +18,7 @@ pub(super) const OPS: Family = &[
     ("CausalConvWithState", Many(causal_conv_with_state)),
 ];
 
-/// Convolves floats as the node's attributes say.
+/// Convolves floats as the node's attributes say. The weights may be of i8.
 pub(super) fn convolve(
     b: &Builder,
     node: &Node,
@@ -85,7 +85,7 @@ pub(super) fn slide(
         input: b.value(x)?,
         weight: b.value(weight)?,
         bias: b.optional_value(bias)?,
-        weight_scales: None,
+        weight_scales: b.unit_scales(x, weight, 0)?,
         stride: windows.iter().map(|window| window.stride).collect(),
         padding,
         dilation: windows.iter().map(|window| window.dilation).collect(),

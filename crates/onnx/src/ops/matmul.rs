@@ -20,7 +20,7 @@ fn matmul(b: &Builder, node: &Node) -> Result<Tensor> {
 }
 
 /// `alpha * A @ B + beta * C`
-fn gemm(b: &Builder, node: &Node) -> Result<Tensor> {
+pub(super) fn gemm(b: &Builder, node: &Node) -> Result<Tensor> {
     let operand = |input, attribute| match (node.input(input)?, node.flag(attribute, false)?) {
         (x, true) if x.rank() > 1 => b.move_axis(x, -1, -2),
         (x, _) => Ok(x.clone()),

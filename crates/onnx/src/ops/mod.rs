@@ -8,9 +8,11 @@ mod einsum;
 mod elementwise;
 mod grouped_matmul;
 mod index;
+mod integer_products;
 mod log_cum_sum_exp;
 mod loss;
 mod matmul;
+mod microsoft;
 mod movement;
 mod normalise;
 mod pool;
@@ -64,9 +66,11 @@ const DOMAINS: &[Domain] = &[
             elementwise::OPS,
             grouped_matmul::OPS,
             index::OPS,
+            integer_products::OPS,
             log_cum_sum_exp::OPS,
             loss::OPS,
             matmul::OPS,
+            microsoft::layer_norm::DEFAULT_DOMAIN_OPS,
             movement::OPS,
             normalise::OPS,
             pool::OPS,
@@ -88,7 +92,14 @@ const DOMAINS: &[Domain] = &[
     Domain {
         name: "com.microsoft",
         opsets: 1..=1,
-        families: &[],
+        families: &[
+            microsoft::attention::OPS,
+            microsoft::block_weights::OPS,
+            microsoft::fused::OPS,
+            microsoft::group_query::OPS,
+            microsoft::layer_norm::OPS,
+            microsoft::qlinear::OPS,
+        ],
     },
 ];
 
@@ -123,5 +134,11 @@ pub(crate) fn check_opset(domain: &str, opset: Option<i64>) -> Result<i64> {
 
 /// Any other op would see the bytes that hold them.
 pub(crate) fn takes_four_bit_integers(op_type: &str) -> bool {
-    ["Cast", "DequantizeLinear", "QuantizeLinear"].contains(&op_type)
+    [
+        "Cast",
+        "DequantizeLinear",
+        "GatherBlockQuantized",
+        "QuantizeLinear",
+    ]
+    .contains(&op_type)
 }

@@ -16,7 +16,10 @@ use crate::node::Node;
 
 pub(super) const OPS: Family = &[
     ("MaxPool", Many(max_pool)),
-    ("AveragePool", One(average_pool)),
+    (
+        "AveragePool",
+        One(|b, node| average_pool(b, node, node.input(0)?)),
+    ),
     ("LpPool", One(lp_pool)),
     (
         "GlobalMaxPool",
@@ -156,8 +159,7 @@ fn taps_inside(b: &Builder, window: &Window, len: Dim, count: Dim) -> Result<Ten
     b.clip(&b.clip(&window.taps(b, count)?, first, last)?, 0, end)
 }
 
-fn average_pool(b: &Builder, node: &Node) -> Result<Tensor> {
-    let x = node.input(0)?;
+pub(super) fn average_pool(b: &Builder, node: &Node, x: &Tensor) -> Result<Tensor> {
     let (windows, ceil_mode) = settings(b, node, x)?;
     let exclude_padding = !node.flag("count_include_pad", false)?;
     // ONNX's reference counts the taps that overhang the padding, and ONNX Runtime does not. Without
