@@ -15,6 +15,7 @@ mod matmul;
 mod microsoft;
 mod movement;
 mod normalise;
+mod packing;
 mod pool;
 mod quantize;
 mod reduce;
@@ -70,6 +71,7 @@ const DOMAINS: &[Domain] = &[
             log_cum_sum_exp::OPS,
             loss::OPS,
             matmul::OPS,
+            packing::OPS,
             microsoft::layer_norm::DEFAULT_DOMAIN_OPS,
             movement::OPS,
             normalise::OPS,
