@@ -16,6 +16,7 @@ LLAMA := .tools/llama
 GPU_HOST := .tools/gpu-host
 VULKAN := .tools/vulkan
 VALGRIND := .tools/valgrind
+MODELS := .tools/models
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
@@ -38,7 +39,7 @@ test-floors: $(FLOORS)/installed
 	cargo build --locked
 	$(FLOORS)/bin/python -m pytest tests/python/client $(ARGS)
 
-verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN) $(VALGRIND)) gpu-bundle
+verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN) $(VALGRIND) $(MODELS)) gpu-bundle
 	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN) $(VALGRIND)) \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
 
@@ -103,8 +104,8 @@ $(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .to
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 
-.tools/ggml/installed: requirements/ggml.txt | $(DEV)/installed
-	scripts/install-tools ggml
+.tools/ggml/installed $(MODELS)/installed: .tools/%/installed: requirements/%.txt | $(DEV)/installed
+	scripts/install-tools $*
 
 $(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed
 
