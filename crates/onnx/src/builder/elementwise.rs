@@ -7,9 +7,8 @@ use tenside_graph::Dim;
 use tenside_graph::ops::{self, Predicate, Term};
 
 use super::sizes::term_of;
-use super::state::{Builder, MaybeDim};
+use super::state::Builder;
 use super::tensor::{Source, Tensor};
-use super::views::broadcast_shapes;
 
 /// Arithmetic on sizes is tracked only with numbers below this, which cannot make it overflow.
 const MAX_TRACKED_MAGNITUDE: u64 = 1 << 31;
@@ -80,11 +79,6 @@ fn common_dtype(a: &Arg, b: &Arg) -> Result<DType> {
     (tensor.map(Tensor::dtype)).ok_or_else(|| error!(Internal, "neither operand is a tensor"))
 }
 
-fn common_shape(operands: &[&Arg]) -> Result<Vec<MaybeDim>> {
-    let mut tensors = operands.iter().filter_map(|x| x.tensor());
-    tensors.try_fold(Vec::new(), |shape, x| broadcast_shapes(&shape, x.shape()))
-}
-
 macro_rules! binary_methods {
     ($($(#[$doc:meta])* $name:ident = $method:ident($function:ident);)+) => {
         $($(#[$doc])*
@@ -136,7 +130,7 @@ impl Builder<'_> {
         {
             return Ok(sizes);
         }
-        let shape = common_shape(&[&a, &b])?;
+        let shape = self.common_shape(&[&a, &b])?;
         let [a, b] = self.terms(&a, &b)?;
         self.emit(ops::Arithmetic { function, a, b }, dtype, shape)
     }
@@ -164,7 +158,7 @@ impl Builder<'_> {
         {
             return Ok(sizes);
         }
-        let shape = common_shape(&[&a, &b])?;
+        let shape = self.common_shape(&[&a, &b])?;
         let [a, b] = self.terms(&a, &b)?;
         let compare = ops::Compare {
             function,
@@ -194,7 +188,7 @@ impl Builder<'_> {
         if let Some(sizes) = self.map_sizes(dtype, operands, on_sizes)? {
             return Ok(sizes);
         }
-        let shape = common_shape(&operands)?;
+        let shape = self.common_shape(&operands)?;
         let [a, b] = self.terms(&a, &b)?;
         let condition = self.value(condition)?;
         self.emit(ops::Where { condition, a, b }, dtype, shape)
@@ -248,6 +242,13 @@ impl Builder<'_> {
         }
     }
 
+    fn common_shape(&self, operands: &[&Arg]) -> Result<Vec<Dim>> {
+        let mut tensors = operands.iter().filter_map(|x| x.tensor());
+        tensors.try_fold(Vec::new(), |shape, x| {
+            self.broadcast_shapes(&shape, x.shape())
+        })
+    }
+
     /// A constant with one element becomes a scalar, where that leaves the result's shape as it is.
     fn terms(&self, a: &Arg, b: &Arg) -> Result<[Term; 2]> {
         let term = |own: &Arg, other: &Arg| match own {
@@ -286,7 +287,7 @@ impl Builder<'_> {
                 Arg::Size(size) => Some(vec![*size]),
             })
             .collect();
-        let shape: Vec<_> = common_shape(&operands)?.into_iter().flatten().collect();
+        let shape = self.common_shape(&operands)?;
         let count = shape.iter().filter_map(|len| len.fixed()).product::<i64>() as usize;
         let suits = |column: &Vec<Dim>| [1, count].contains(&column.len()) && are_small(column);
         let Some(columns) = columns.filter(|all| all.iter().all(suits)) else {

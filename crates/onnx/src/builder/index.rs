@@ -8,7 +8,6 @@ use tenside_graph::{Dim, ops};
 
 use super::state::Builder;
 use super::tensor::{Source, Tensor};
-use super::views::{broadcast_shapes, known_shape};
 
 impl Builder<'_> {
     /// Replaces an axis by the shape of `indices`, as `numpy.take` does.
@@ -52,14 +51,18 @@ impl Builder<'_> {
             InvalidShape,
             "the indices {indices} must have the rank of {x}"
         );
-        let mut others = known_shape(x.shape());
-        others[x.axis(axis)?] = Some(Dim::Fixed(1));
+        let mut others = x.shape().to_vec();
+        others[x.axis(axis)?] = Dim::Fixed(1);
         let take = ops::TakeAlongAxis {
             input: self.value(x)?,
             indices: self.value(indices)?,
             axis,
         };
-        self.emit(take, x.dtype(), broadcast_shapes(&others, indices.shape())?)
+        self.emit(
+            take,
+            x.dtype(),
+            self.broadcast_shapes(&others, indices.shape())?,
+        )
     }
 
     /// `x` with elements changed, as `numpy.put_along_axis` would change them. On the other axes, the

@@ -21,4 +21,4 @@ pub(crate) use self::elementwise::Arg;
 pub(crate) use self::reduce::total_dtype;
 pub(crate) use self::state::{Builder, MaybeDim};
 pub(crate) use self::tensor::Tensor;
-pub(crate) use self::views::{REST, broadcast_shapes, known_shape};
+pub(crate) use self::views::{REST, known_shape};

@@ -7,7 +7,6 @@ use tenside_graph::{Dim, Value, ops};
 
 use super::state::Builder;
 use super::tensor::{Source, Tensor};
-use super::views::{broadcast_shapes, known_shape};
 
 /// The dtype in which Tenside gives a sum or a product.
 pub(crate) fn total_dtype(dtype: DType) -> DType {
@@ -105,10 +104,10 @@ impl Builder<'_> {
             "{a} and {b} cannot be multiplied"
         );
         let batch = |x: &Tensor| x.shape()[..x.rank().saturating_sub(2)].to_vec();
-        let mut shape = broadcast_shapes(&known_shape(&batch(a)), &batch(b))?;
-        shape.extend(a.dim(-2).ok().map(Some));
+        let mut shape = self.broadcast_shapes(&batch(a), &batch(b))?;
+        shape.extend(a.dim(-2).ok());
         if b.rank() > 1 {
-            shape.push(Some(b.dim(-1)?));
+            shape.push(b.dim(-1)?);
         }
         let matmul = ops::Matmul {
             a: self.value(a)?,

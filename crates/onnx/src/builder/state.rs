@@ -56,6 +56,8 @@ pub(crate) struct State {
     pub(super) unplaced: HashMap<Value, tensor::Tensor>,
     /// The arithmetic on sizes so far, so that equal sizes are the same value.
     pub(super) computed_sizes: HashMap<(BinaryFn, Dim, Dim), Value>,
+    /// Each length that came from broadcasting, with each of the two that it came from.
+    pub(super) broadcast_from: HashSet<[Dim; 2]>,
     /// The sizes that are never negative.
     pub(super) lengths: HashSet<Value>,
     folding_cost_left: f64,
@@ -75,6 +77,7 @@ impl<'a> Builder<'a> {
             charge: Charge::new(budget),
             unplaced: HashMap::new(),
             computed_sizes: HashMap::new(),
+            broadcast_from: HashSet::new(),
             lengths: HashSet::new(),
             folding_cost_left: BASE_FOLDING_COST + weight_bytes as f64 * FOLDING_COST_PER_BYTE,
         };

@@ -12,29 +12,6 @@ use super::tensor::{Source, Tensor};
 /// In a shape for [`Builder::reshape`], the length that is worked out from the others.
 pub(crate) const REST: Dim = Dim::Fixed(-1);
 
-/// The shape that two shapes broadcast to.
-pub(crate) fn broadcast_shapes(a: &[MaybeDim], b: &[Dim]) -> Result<Vec<MaybeDim>> {
-    use Dim::Fixed;
-    let rank = a.len().max(b.len());
-    let length = |axis: usize| {
-        let left = (axis + a.len()).checked_sub(rank);
-        let right = (axis + b.len()).checked_sub(rank);
-        let left = left.map_or(Some(Fixed(1)), |axis| a[axis]);
-        match (left, right.map_or(Fixed(1), |axis| b[axis])) {
-            (only, Fixed(1)) => Ok(only),
-            (Some(Fixed(1)), only) => Ok(Some(only)),
-            (Some(left), right) if left == right => Ok(Some(left)),
-            (Some(Fixed(left)), Fixed(right)) => Err(error!(
-                InvalidShape,
-                "lengths of {left} and {right} do not broadcast"
-            )),
-            (Some(Fixed(len)), _) | (_, Fixed(len)) => Ok(Some(Fixed(len))),
-            _ => Ok(None),
-        }
-    };
-    (0..rank).map(length).collect()
-}
-
 pub(crate) fn known_shape(shape: &[Dim]) -> Vec<MaybeDim> {
     shape.iter().copied().map(Some).collect()
 }
@@ -88,6 +65,39 @@ fn is_whole(len: Dim, range: &Range) -> bool {
 }
 
 impl Builder<'_> {
+    /// The shape that two shapes broadcast to. Only the op that broadcasts them checks lengths that
+    /// are not fixed.
+    pub(crate) fn broadcast_shapes(&self, a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
+        let rank = a.len().max(b.len());
+        let len_in = |shape: &[Dim], axis: usize| {
+            let own = (axis + shape.len()).checked_sub(rank);
+            own.map_or(Dim::Fixed(1), |own| shape[own])
+        };
+        let length = |axis| self.broadcast_lens(len_in(a, axis), len_in(b, axis));
+        (0..rank).map(length).collect()
+    }
+
+    fn broadcast_lens(&self, a: Dim, b: Dim) -> Result<Dim> {
+        use Dim::Fixed;
+        match (a, b) {
+            (only, Fixed(1)) | (Fixed(1), only) => Ok(only),
+            _ if a == b => Ok(a),
+            (Fixed(a), Fixed(b)) => Err(error!(
+                InvalidShape,
+                "lengths of {a} and {b} do not broadcast"
+            )),
+            (Fixed(len), _) | (_, Fixed(len)) => Ok(Fixed(len)),
+            _ if self.state().broadcast_from.contains(&[a, b]) => Ok(a),
+            _ if self.state().broadcast_from.contains(&[b, a]) => Ok(b),
+            _ => {
+                let unless_empty = self.size_min(self.size_min(a, b)?, 1)?;
+                let len = self.size_mul(self.size_max(a, b)?, unless_empty)?;
+                self.state().broadcast_from.extend([[len, a], [len, b]]);
+                Ok(len)
+            }
+        }
+    }
+
     /// One length may be [`REST`].
     pub(crate) fn reshape(&self, x: &Tensor, shape: &[Dim]) -> Result<Tensor> {
         Shape::check_rank(shape.len())?;

@@ -8,6 +8,9 @@ mod refusals;
 mod scope;
 mod signature;
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;

@@ -1,0 +1,302 @@
+//! Translates small models, written as text, and looks at their graphs.
+
+use std::sync::Arc;
+
+use tenside_core::backend::{Backend, Backends};
+use tenside_core::error::Reason;
+use tenside_core::memory::Pool;
+use tenside_cpu::{Cpu, InstructionSet};
+use tenside_graph::Dim;
+
+use super::*;
+use crate::element_type::ElementType;
+use crate::model::{Attribute, Constant, Dimension, Function, Node, Opset, ValueInfo, ValueType};
+
+const FLOAT: ElementType = ElementType(1);
+
+struct OnlyCpu(Arc<Cpu>);
+
+impl Backends for OnlyCpu {
+    fn open(&self, _: Device) -> Result<Arc<dyn Backend>> {
+        Ok(self.0.clone())
+    }
+}
+
+/// As in `y = Softmax x axis=-1`. A value with a `.` is a float, and one with a `,` a list.
+fn node(line: &str) -> Node {
+    let (outputs, call) = line.split_once(" = ").unwrap();
+    let mut words = call.split(' ');
+    let mut node = Node {
+        op_type: words.next().unwrap().into(),
+        outputs: outputs.split_whitespace().map(String::from).collect(),
+        ..Node::default()
+    };
+    for word in words {
+        let Some((name, value)) = word.split_once('=') else {
+            node.inputs.push(word.into());
+            continue;
+        };
+        let attribute = if value.contains(',') {
+            Attribute::Ints(value.split_terminator(',').flat_map(str::parse).collect())
+        } else if value.contains('.') {
+            Attribute::Float(value.parse().unwrap())
+        } else {
+            Attribute::Int(value.parse().unwrap())
+        };
+        node.attributes.push((name.into(), attribute));
+    }
+    node
+}
+
+fn opsets() -> Vec<Opset> {
+    vec![Opset {
+        domain: String::new(),
+        version: 17,
+    }]
+}
+
+/// A model with the f32 input `x`, whose lengths are numbers or names, and the output `y`.
+fn model(shape: &str, lines: &str) -> Model {
+    let dimension =
+        |len: &str| (len.parse()).map_or(Dimension::Named(len.into()), Dimension::Fixed);
+    let input = ValueInfo {
+        name: "x".into(),
+        value_type: ValueType::Tensor {
+            element_type: FLOAT,
+            shape: Some(shape.split(',').map(dimension).collect()),
+        },
+    };
+    let output = ValueInfo {
+        name: "y".into(),
+        value_type: ValueType::Undeclared,
+    };
+    let graph = model::Graph {
+        nodes: lines.trim().lines().map(node).collect(),
+        initializers: Vec::new(),
+        inputs: vec![input],
+        outputs: vec![output],
+    };
+    Model {
+        opsets: opsets(),
+        graph,
+        functions: Vec::new(),
+    }
+}
+
+/// Each weight is full of halves. Gives the graph, and the memory that it holds.
+fn import(
+    mut model: Model,
+    weights: &[(&str, &[i64])],
+    dtype: Option<DType>,
+) -> Result<(Graph, u64)> {
+    let pool = Pool::new(Budget::server(256 << 20));
+    let cpu = OnlyCpu(Arc::new(Cpu::new(InstructionSet::Portable, 1, pool)));
+    let options = Options {
+        dtype,
+        device: Device::Cpu,
+        max_nodes: 1000,
+        backends: &cpu,
+        budget: cpu.0.budget(),
+        cancel: &Cancel::default(),
+    };
+    for (name, lens) in weights {
+        let builder = Builder::new(&cpu, options.budget, options.cancel, 0);
+        let shape: Vec<_> = lens.iter().copied().map(Dim::Fixed).collect();
+        let weight = Constant {
+            element_type: FLOAT,
+            tensor: builder
+                .full(DType::F32, &shape, 0.5)?
+                .as_constant()
+                .cloned(),
+        };
+        model.graph.initializers.push((name.to_string(), weight));
+    }
+    let graph = translate(model, &options)?.graph;
+    Ok((graph, options.budget.used()))
+}
+
+/// The ops that may need kernels, with the function of each elementwise one.
+fn ops_of(shape: &str, lines: &str, weights: &[(&str, &[i64])]) -> String {
+    let (graph, _) = import(model(shape, lines), weights, None).unwrap();
+    let name = |node: &tenside_graph::Node| {
+        let text = node.op.to_string();
+        let name = text
+            .split_once("function=")
+            .map_or(&*text, |(_, rest)| rest);
+        name.split(['(', ',']).next().unwrap().to_string()
+    };
+    let mut names: Vec<_> = graph.nodes().iter().map(name).collect();
+    let free = ["CheckSignature", "Constant", "Reshape", "Transpose"];
+    names.retain(|name| !free.contains(&name.as_str()));
+    names.join(" ")
+}
+
+#[test]
+fn work_on_shapes_leaves_only_sizes() {
+    let lines = "
+        shape = Shape x
+        first = Constant value_ints=0,
+        batch = Gather shape first
+        rest = Constant value_ints=-1,4
+        target = Concat batch rest axis=0
+        y = Reshape x target";
+    let (graph, _) = import(model("batch,6,2", lines), &[], None).unwrap();
+    let reshape = &graph.nodes()[1..];
+    assert_eq!(reshape.len(), 1, "{graph}");
+    assert_eq!(
+        reshape[0].op.to_string(),
+        "Reshape(input=%0, shape=[%1, -1, 4])"
+    );
+}
+
+#[test]
+fn a_layer_norm_is_recognised_with_its_weight_and_bias_only_over_the_last_axes() {
+    let lines = |axis| {
+        format!(
+            "mean = ReduceMean x axes={axis},
+            centred = Sub x mean
+            two = Constant value_float=2.0
+            square = Pow centred two
+            variance = ReduceMean square axes={axis},
+            eps = Constant value_float=0.001
+            sum = Add variance eps
+            deviation = Sqrt sum
+            unit = Div centred deviation
+            scaled = Mul w unit
+            y = Add scaled b"
+        )
+    };
+    let weights: [(_, &[_]); 2] = [("w", &[8]), ("b", &[8])];
+    assert_eq!(ops_of("n,8", &lines(1), &weights), "LayerNorm");
+    assert!(!ops_of("n,8", &lines(0), &weights).contains("Norm"));
+}
+
+#[test]
+fn a_weight_with_rows_of_its_own_stays_outside_an_rms_norm() {
+    let lines = "
+        square = Mul x x
+        mean = ReduceMean square axes=-1,
+        eps = Constant value_float=0.001
+        sum = Add mean eps
+        root = Sqrt sum
+        inverse = Reciprocal root
+        unit = Mul x inverse
+        y = Mul unit w";
+    assert_eq!(ops_of("4,8", lines, &[("w", &[8])]), "RmsNorm");
+    assert_eq!(ops_of("4,8", lines, &[("w", &[4, 8])]), "RmsNorm Multiply");
+}
+
+#[test]
+fn gelu_is_recognised_however_it_is_grouped_and_only_with_its_own_constants() {
+    let gelu = |root: f32, product: &str| {
+        let lines = format!(
+            "root = Constant value_float={root}
+            one = Constant value_float=1.0
+            half = Constant value_float=0.5
+            scaled = Div x root
+            curve = Erf scaled
+            gate = Add curve one
+            {product}"
+        );
+        ops_of("n", &lines, &[])
+    };
+    for product in [
+        "a = Mul x gate\ny = Mul a half",
+        "a = Mul half x\ny = Mul gate a",
+        "a = Mul gate half\ny = Mul x a",
+    ] {
+        assert_eq!(gelu(2f32.sqrt(), product), "Gelu");
+        assert!(!gelu(1.41, product).contains("Gelu"));
+    }
+}
+
+#[test]
+fn silu_needs_the_sigmoid_of_its_own_factor() {
+    assert_eq!(ops_of("n", "s = Sigmoid x\ny = Mul s x", &[]), "Silu");
+    let other = ops_of("n", "r = Relu x\ns = Sigmoid r\ny = Mul s x", &[]);
+    assert_eq!(other, "Relu Sigmoid Multiply");
+}
+
+#[test]
+fn attention_is_recognised_unless_its_weights_are_read_elsewhere() {
+    let lines = |last: &str| {
+        format!(
+            "heads = Transpose x perm=0,2,1,3
+            keys = Transpose x perm=0,2,3,1
+            scores = MatMul heads keys
+            root = Constant value_float=2.0
+            scaled = Div scores root
+            masked = Add mask scaled
+            weights = Softmax masked axis=3
+            mixed = MatMul weights heads
+            {last}"
+        )
+    };
+    let ops = |last| ops_of("n,4,2,4", &lines(last), &[("mask", &[4, 4])]);
+    assert_eq!(ops("y = Transpose mixed perm=0,2,1,3"), "Attention");
+    assert!(!ops("y = Add mixed weights").contains("Attention"));
+}
+
+#[test]
+fn batch_norm_is_folded_into_a_convolution_whose_old_weights_are_freed() {
+    let lines = "c = Conv x w\ny = BatchNormalization c v v v v";
+    let weights: [(_, &[_]); 2] = [("w", &[64, 64, 3, 3]), ("v", &[64])];
+    assert_eq!(ops_of("1,64,8,8", lines, &weights), "Conv");
+    let (_graph, held) = import(model("1,64,8,8", lines), &weights, None).unwrap();
+    assert!((147_456..150_000).contains(&held), "{held}");
+}
+
+#[test]
+fn a_narrowed_weight_that_two_nodes_share_is_held_once() {
+    let model = model("n,256", "a = MatMul x w\ny = MatMul a w");
+    let (_graph, held) = import(model, &[("w", &[256, 256])], Some(DType::Q8_0)).unwrap();
+    assert!((69_632..72_000).contains(&held), "{held}");
+}
+
+#[test]
+fn a_constant_that_would_be_large_is_left_to_each_run() {
+    let lines = "
+        zero = Constant value_int=0
+        one = Constant value_int=1
+        many = Constant value_int=100000000
+        y = Range zero many one";
+    assert_eq!(ops_of("n", lines, &[]), "Arange");
+}
+
+#[test]
+fn a_refusal_counts_every_op_that_is_not_supported_and_names_a_node_of_each() {
+    let lines = "
+        a = Novel x
+        b = Novel a
+        c = Relu x leak=1
+        y = Other b c";
+    let refusal = import(model("n", lines), &[], None).err().unwrap();
+    assert_eq!(refusal.reason, Reason::Unsupported);
+    assert_eq!(
+        refusal.message,
+        r#"the model uses what Tenside does not support: "Novel" (2 times, first at "a"); "Other" (once, at "y"); "Relu" (once, at "c"): the attribute "leak" is not supported"#
+    );
+}
+
+#[test]
+fn functions_that_call_themselves_or_multiply_are_refused() {
+    let with_functions = |bodies: Vec<String>| {
+        let mut model = model("n", "y = F0 x");
+        model.functions = (bodies.iter().enumerate())
+            .map(|(nth, body)| Function {
+                name: format!("F{nth}"),
+                opsets: opsets(),
+                inputs: vec!["x".into()],
+                outputs: vec!["y".into()],
+                nodes: body.lines().map(node).collect(),
+                ..Function::default()
+            })
+            .collect();
+        import(model, &[], None).err().unwrap()
+    };
+    let endless = with_functions(vec!["y = F0 x".into()]);
+    assert!(endless.message.contains("call themselves"), "{endless}");
+    let doubling = (1..30).map(|next| format!("a = F{next} x\ny = F{next} a"));
+    let huge = with_functions(doubling.chain(["y = Relu x".into()]).collect());
+    assert!(huge.message.contains("limit of 1000 nodes"), "{huge}");
+}
