@@ -205,6 +205,13 @@ impl<'a> Node<'a> {
         })
     }
 
+    pub(crate) fn strings(&self, name: &str) -> Result<Option<&'a [String]>> {
+        self.typed(name, "a list of strings", |attribute| match attribute {
+            Attribute::Strings(texts) => Some(&texts[..]),
+            _ => None,
+        })
+    }
+
     pub(crate) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let constant = self.typed(name, "a tensor", |attribute| match attribute {
             Attribute::Tensor(constant) => Some(constant),

@@ -48,6 +48,14 @@ def single_node(op, inputs, weights=None, outputs=("y",), opset=OPSET, shapes=No
     return model_of([only], inputs, outputs, weights, opset, shapes)
 
 
+def ml_node(op, inputs, outputs=("y",), opset=3, **options):
+    """As `single_node`, for an op of `ai.onnx.ml` in this version of that domain."""
+    model = single_node(op, inputs, outputs=outputs, domain="ai.onnx.ml", **options)
+    [imported] = [each for each in model.opset_import if each.domain == "ai.onnx.ml"]
+    imported.version = opset
+    return model
+
+
 def runtime_session(path, optimised=True):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

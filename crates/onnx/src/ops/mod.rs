@@ -4,6 +4,7 @@ mod activation;
 mod attention;
 mod conv_transpose;
 mod create;
+mod det;
 mod einsum;
 mod elementwise;
 mod grouped_matmul;
@@ -13,7 +14,9 @@ mod log_cum_sum_exp;
 mod loss;
 mod matmul;
 mod microsoft;
+mod ml;
 mod movement;
+mod nms;
 mod normalise;
 mod packing;
 mod pool;
@@ -63,6 +66,7 @@ const DOMAINS: &[Domain] = &[
             conv::OPS,
             conv_transpose::OPS,
             create::OPS,
+            det::OPS,
             einsum::OPS,
             elementwise::OPS,
             grouped_matmul::OPS,
@@ -74,6 +78,7 @@ const DOMAINS: &[Domain] = &[
             packing::OPS,
             microsoft::layer_norm::DEFAULT_DOMAIN_OPS,
             movement::OPS,
+            nms::OPS,
             normalise::OPS,
             pool::OPS,
             quantize::OPS,
@@ -89,7 +94,7 @@ const DOMAINS: &[Domain] = &[
     Domain {
         name: "ai.onnx.ml",
         opsets: 1..=5,
-        families: &[],
+        families: &[ml::OPS],
     },
     Domain {
         name: "com.microsoft",
