@@ -8,7 +8,7 @@ from onnx_models.graphs import assert_agree, model_of, node, single_node
 pytestmark = pytest.mark.ci
 
 TRANSFORMS = {
-    "fft": dict(),
+    "fft": {},
     "ifft": dict(inverse=1),
     "rfft": dict(onesided=1),
     "irfft": dict(inverse=1, onesided=1),
