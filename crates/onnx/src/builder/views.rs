@@ -2,7 +2,7 @@
 
 use tenside_core::error::{Result, ensure, error};
 use tenside_core::kernel::Scalar;
-use tenside_core::tensor::Shape;
+use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Dim;
 use tenside_graph::ops::{self, Border, PadMode, Range};
 
@@ -36,8 +36,8 @@ fn rest_of(from: &[Dim], to: &[Dim]) -> MaybeDim {
     }
 }
 
-/// The first index, the step and the count of a slice whose bounds are fixed.
-fn fixed_slice(len: Dim, range: &Range) -> Option<[i64; 3]> {
+/// The length of a slice whose bounds are fixed.
+fn sliced_len(len: Dim, range: &Range) -> MaybeDim {
     let len = len.fixed()?;
     let step = range
         .step
@@ -55,7 +55,7 @@ fn fixed_slice(len: Dim, range: &Range) -> Option<[i64; 3]> {
     let start = bound(range.start, from)?;
     let distance = ((bound(range.stop, to)? - start) * step.signum()).max(0);
     let count = distance.unsigned_abs().div_ceil(step.unsigned_abs());
-    Some([start, step, count as i64])
+    Some(Dim::Fixed(count as i64))
 }
 
 fn is_whole(len: Dim, range: &Range) -> bool {
@@ -130,6 +130,24 @@ impl Builder<'_> {
         (same.fixed_count() == x.fixed_count()).then_some(same)
     }
 
+    /// The sizes in their new places, if `x` holds sizes and `rearrange` can be folded.
+    fn rearranged_sizes(
+        &self,
+        x: &Tensor,
+        rearrange: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Option<Tensor>> {
+        let Source::Sizes(sizes) = x.source() else {
+            return Ok(None);
+        };
+        let places = self.arange(DType::I64, sizes.len() as i64)?;
+        let moved = rearrange(&self.reshape(&places, x.shape())?)?;
+        let pick = |places: Vec<i64>| {
+            let picked = places.iter().map(|&place| sizes[place as usize]);
+            self.tensor_of_sizes(x.dtype(), moved.shape().to_vec(), picked.collect())
+        };
+        self.known_ints(&moved)?.map(pick).transpose()
+    }
+
     /// The same elements, stored in row-major order.
     pub(crate) fn contiguous(&self, x: &Tensor) -> Result<Tensor> {
         let copy = ops::Copy {
@@ -154,6 +172,9 @@ impl Builder<'_> {
         let order = Shape::axes_of_rank(axes.iter().copied(), x.rank())?;
         if order.is_sorted() {
             return Ok(x.clone());
+        }
+        if let Some(sizes) = self.rearranged_sizes(x, |places| self.transpose(places, axes))? {
+            return Ok(sizes);
         }
         let transpose = ops::Transpose {
             input: self.value(x)?,
@@ -227,16 +248,15 @@ impl Builder<'_> {
         if ranges.is_empty() {
             return Ok(x.clone());
         }
-        if let (Source::Sizes(sizes), [len]) = (x.source(), x.shape())
-            && let Some([start, step, count]) = fixed_slice(*len, &ranges[0])
+        if let Some(sizes) =
+            self.rearranged_sizes(x, |places| self.slice(places, ranges.clone()))?
         {
-            let picked = (0..count).map(|nth| sizes[(start + nth * step) as usize]);
-            return self.tensor_of_sizes(x.dtype(), vec![Dim::Fixed(count)], picked.collect());
+            return Ok(sizes);
         }
         let mut shape = known_shape(x.shape());
         for range in &ranges {
             let axis = x.axis(range.axis)?;
-            shape[axis] = fixed_slice(x.shape()[axis], range).map(|[.., count]| count.into());
+            shape[axis] = sliced_len(x.shape()[axis], range);
         }
         let input = self.value(x)?;
         self.emit(ops::Slice { input, ranges }, x.dtype(), shape)

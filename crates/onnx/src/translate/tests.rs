@@ -150,6 +150,36 @@ fn work_on_shapes_leaves_only_sizes() {
 }
 
 #[test]
+fn sizes_stay_sizes_when_they_are_reordered_as_in_pytorchs_pads() {
+    let lines = "
+        shape = Shape x
+        flat = Concat shape shape axis=0
+        rows = Constant value_ints=2,2
+        pairs = Reshape flat rows
+        last = Constant value_ints=-1,
+        past = Constant value_ints=-3,
+        axes = Constant value_ints=0,
+        reversed = Slice pairs last past axes last
+        columns = Transpose reversed
+        pads = Reshape columns last
+        y = Pad x pads";
+    assert_eq!(ops_of("n,m", lines, &[]), "Pad");
+}
+
+#[test]
+fn the_usual_convolutions_and_resizing_are_one_op_with_their_weights_prepared() {
+    let ops = |lines, weight| ops_of("n,4,8,8", lines, &[("w", weight), ("b", &[4])]);
+    assert_eq!(ops("y = Conv x w b pads=1,1,1,1", &[4, 4, 3, 3]), "Conv");
+    let transposed = "y = ConvTranspose x w b strides=2,2";
+    assert_eq!(ops(transposed, &[4, 4, 2, 2]), "Conv");
+    let doubled = "
+        factors = Constant value_ints=1,1,2,2
+        scales = Cast factors to=1
+        y = Resize x  scales";
+    assert_eq!(ops(doubled, &[]), "Resize");
+}
+
+#[test]
 fn a_layer_norm_is_recognised_with_its_weight_and_bias_only_over_the_last_axes() {
     let lines = |axis| {
         format!(
