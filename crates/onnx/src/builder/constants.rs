@@ -3,7 +3,7 @@
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::Scalar;
 use tenside_core::tensor::DType;
-use tenside_graph::ops::{self, Elements, Term};
+use tenside_graph::ops::{self, Elements, Op, Term};
 use tenside_graph::{Dim, Value};
 
 use super::state::Builder;
@@ -11,6 +11,8 @@ use super::tensor::{Source, Tensor};
 
 /// The most elements that an op may take from a constant as its settings.
 const MAX_READ_ELEMENTS: usize = 1 << 16;
+/// How far back the node that made a tensor is looked for.
+const MAX_NODES_SEARCHED: usize = 256;
 
 impl Builder<'_> {
     /// What an op's operand holds for this tensor. It is valid during the present step.
@@ -139,6 +141,31 @@ impl Builder<'_> {
             _ => self.read(x, DType::I64, |word| i64::from_le_bytes(word).into()),
         };
         Ok(numbers?.map(|numbers| numbers[0]))
+    }
+
+    /// The number that every element is, if it is a short constant or has just been broadcast from one.
+    pub(crate) fn known_fill(&self, x: &Tensor) -> Result<Option<i64>> {
+        let mut source = x.clone();
+        if let Source::Value(value) = *x.source() {
+            let state = self.state();
+            let producer = |value| {
+                let mut recent = state.graph.nodes().iter().rev().take(MAX_NODES_SEARCHED);
+                Some(&recent.find(|node| node.results[..] == [value])?.op)
+            };
+            if let Some(Op::BroadcastTo(broadcast)) = producer(value)
+                && let Some(Op::Constant(constant)) = producer(broadcast.input)
+            {
+                source = Tensor::from_constant(constant.tensor.clone());
+            }
+        }
+        if !matches!(source.fixed_count(), Some(count) if count as usize <= MAX_READ_ELEMENTS) {
+            return Ok(None);
+        }
+        let all = self.known_ints(&source)?.unwrap_or_default();
+        Ok(all
+            .first()
+            .copied()
+            .filter(|first| all.iter().all(|other| other == first)))
     }
 
     fn read<T>(

@@ -3,6 +3,7 @@
 
 // From the top layer down. A layer imports only from those below it.
 
+mod control;
 mod elementwise;
 mod index;
 mod reduce;
@@ -15,8 +16,10 @@ mod constants;
 
 mod state;
 
+mod facts;
 mod tensor;
 
+pub(crate) use self::control::{Arm, Trip};
 pub(crate) use self::elementwise::Arg;
 pub(crate) use self::reduce::total_dtype;
 pub(crate) use self::state::{Builder, MaybeDim};

@@ -147,7 +147,7 @@ impl Builder<'_> {
             && self.is_never_negative(a)
             && self.is_never_negative(b)
         {
-            self.state().lengths.insert(value);
+            self.state().lengths.learn(value, ());
         }
         Ok(chosen)
     }
@@ -155,7 +155,7 @@ impl Builder<'_> {
     pub(crate) fn is_never_negative(&self, size: Dim) -> bool {
         match size {
             Dim::Fixed(number) => number >= 0,
-            Dim::Size(value) => self.state().lengths.contains(&value),
+            Dim::Size(value) => self.state().lengths.get(&value).is_some(),
         }
     }
 
@@ -197,8 +197,10 @@ impl Builder<'_> {
             _ => !are_natural.contains(&false),
         };
         let mut state = self.state();
-        state.computed_sizes.insert(key, size);
-        state.lengths.extend(is_natural.then_some(size));
+        state.computed_sizes.learn(key, size);
+        if is_natural {
+            state.lengths.learn(size, ());
+        }
         Ok(Dim::Size(size))
     }
 

@@ -13,6 +13,7 @@ use tenside_formats::Charge;
 use tenside_graph::ops::{self, Op};
 use tenside_graph::{Allowance, Computation, Dim, Graph, Node, Value};
 
+use super::facts::Facts;
 use super::tensor::Tensor;
 
 /// A node is folded if its results take no more than this,
@@ -55,11 +56,11 @@ pub(crate) struct State {
     /// Constants that have a value, but get a node only once one that is not folded reads them.
     pub(super) unplaced: HashMap<Value, tensor::Tensor>,
     /// The arithmetic on sizes so far, so that equal sizes are the same value.
-    pub(super) computed_sizes: HashMap<(BinaryFn, Dim, Dim), Value>,
+    pub(super) computed_sizes: Facts<(BinaryFn, Dim, Dim), Value>,
     /// Each length that came from broadcasting, with each of the two that it came from.
     pub(super) broadcast_from: HashSet<[Dim; 2]>,
     /// The sizes that are never negative.
-    pub(super) lengths: HashSet<Value>,
+    pub(super) lengths: Facts<Value, ()>,
     folding_cost_left: f64,
 }
 
@@ -76,9 +77,9 @@ impl<'a> Builder<'a> {
             provenance: Provenance::default(),
             charge: Charge::new(budget),
             unplaced: HashMap::new(),
-            computed_sizes: HashMap::new(),
+            computed_sizes: Facts::new(),
             broadcast_from: HashSet::new(),
-            lengths: HashSet::new(),
+            lengths: Facts::new(),
             folding_cost_left: BASE_FOLDING_COST + weight_bytes as f64 * FOLDING_COST_PER_BYTE,
         };
         Self {
@@ -152,7 +153,7 @@ impl<'a> Builder<'a> {
                 Dim::Fixed(len) => {
                     ensure!(len >= 0, InvalidShape, "a length of {len} is negative");
                 }
-                Dim::Size(size) => drop(self.state().lengths.insert(size)),
+                Dim::Size(size) => self.state().lengths.learn(size, ()),
             }
             shape.push(len);
         }
@@ -227,7 +228,8 @@ impl<'a> Builder<'a> {
     /// Gives `None` unless the node reads only constants, and is within the limits on folding.
     fn fold(&self, node: &Node) -> Result<Option<Vec<tensor::Tensor>>> {
         let mut state = self.state();
-        if !node.op.all_operands(|x| state.unplaced.contains_key(&x)) {
+        let is_left_to_runs = node.op.is_control() || matches!(node.op, Op::Fail(_));
+        if is_left_to_runs || !node.op.all_operands(|x| state.unplaced.contains_key(&x)) {
             return Ok(None);
         }
         let mut operands = Vec::new();

@@ -21,6 +21,7 @@ mod normalise;
 mod packing;
 mod pool;
 mod quantize;
+mod recurrent;
 mod reduce;
 mod resize;
 mod roi;
@@ -29,6 +30,7 @@ mod sampling;
 mod shape;
 mod signal;
 
+mod cells;
 mod conv;
 
 mod axes;
@@ -82,6 +84,7 @@ const DOMAINS: &[Domain] = &[
             normalise::OPS,
             pool::OPS,
             quantize::OPS,
+            recurrent::OPS,
             reduce::OPS,
             resize::OPS,
             roi::OPS,
@@ -106,6 +109,7 @@ const DOMAINS: &[Domain] = &[
             microsoft::group_query::OPS,
             microsoft::layer_norm::OPS,
             microsoft::qlinear::OPS,
+            recurrent::MICROSOFT_OPS,
         ],
     },
 ];

@@ -4,9 +4,13 @@
 
 mod translator;
 
+mod sequence_ops;
+
 mod refusals;
 mod scope;
 mod signature;
+
+mod sequence;
 
 #[cfg(test)]
 mod tests;
@@ -84,13 +88,14 @@ pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
     let outputs = &model.graph.outputs;
     ensure!(!outputs.is_empty(), InvalidFile, "the model has no outputs");
     let output_names: Vec<_> = outputs.iter().map(|output| &*output.name).collect();
-    let results = translator.translate_nodes(&model.graph.nodes, &output_names, scope)?;
+    let results = translator.translate_nodes(&model.graph.nodes, &output_names, scope, None)?;
     let mut result_types = Vec::new();
     let mut added = HashSet::new();
     for (output, result) in outputs.iter().zip(results) {
         let result_type = match result {
             _ if !added.insert(&output.name) => continue,
             Bound::Tensor(tensor) => add_result(&builder, output, &tensor, &size_names),
+            Bound::Sequence(_) => Err(error!(Unsupported, "it is a sequence, not a tensor")),
             Bound::Absent => Err(error!(InvalidFile, "an output is left out")),
             Bound::Unreadable(error) => Err(error),
             Bound::Refused => continue,

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use tenside_core::error::{Error, Result, error};
 use tenside_formats::Quoted;
 
+use super::sequence::Sequence;
 use crate::builder::Tensor;
 use crate::model::{Attribute, Node, Opset};
 
@@ -12,6 +13,7 @@ use crate::model::{Attribute, Node, Opset};
 #[derive(Clone)]
 pub(super) enum Bound {
     Tensor(Tensor),
+    Sequence(Sequence),
     /// An optional input that a function's caller left out.
     Absent,
     /// A constant of an element type that is not supported. A node that reads it is refused.
@@ -26,12 +28,21 @@ pub(super) struct Scope<'m, 'p> {
     pub(super) opsets: &'m [Opset],
     /// In a function, the attributes of its call, with its defaults.
     pub(super) call_attributes: &'p [(&'m str, &'m Attribute)],
-    /// How many calls and subgraphs it is inside.
+    /// How many calls it is inside.
     pub(super) depth: usize,
     pub(super) names: HashMap<&'m str, Bound>,
 }
 
 impl<'m> Scope<'m, '_> {
+    /// A scope that has these names, and sees all of this one's.
+    pub(super) fn child(&self, names: impl IntoIterator<Item = (&'m str, Bound)>) -> Scope<'m, '_> {
+        Scope {
+            parent: Some(self),
+            names: names.into_iter().collect(),
+            ..*self
+        }
+    }
+
     pub(super) fn get(&self, name: &str) -> Result<Bound> {
         match (self.names.get(name), self.parent) {
             _ if name.is_empty() => Ok(Bound::Absent),
