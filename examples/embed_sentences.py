@@ -44,7 +44,11 @@ def embed(weights: Mapping[str, ts.Tensor], ids: ts.Tensor, mask: ts.Tensor) -> 
         )
         hidden = ts.nn.gelu(linear(x, f"{layer}.intermediate.dense"))
         x = norm(linear(hidden, f"{layer}.output.dense") + x, f"{layer}.output")
-    # The mean and the sum have one direction.
+    return pool(x, mask)
+
+
+def pool(x: ts.Tensor, mask: ts.Tensor) -> ts.Tensor:
+    """The unit vector along the mean of the tokens that count, which is also along their sum."""
     return ts.nn.normalize(ts.sum(ts.where(mask[..., None], x, 0), axis=1), dim=-1)
 
 

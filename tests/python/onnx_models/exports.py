@@ -79,7 +79,9 @@ def t5_encoder():
     from transformers import T5Config, T5EncoderModel
 
     sizes = {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_heads": 4, "num_layers": 2}
-    config = T5Config(vocab_size=500, feed_forward_proj="gated-gelu", **sizes)
+    # The dynamo exporter fails on T5's other form of attention.
+    options = {"feed_forward_proj": "gated-gelu", "attn_implementation": "eager"}
+    config = T5Config(vocab_size=500, **options, **sizes)
     return text_network(T5EncoderModel(config))
 
 

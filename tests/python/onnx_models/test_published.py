@@ -5,6 +5,7 @@ import pytest
 from onnx_models.exports import floats
 from onnx_models.graphs import assert_agree, runtime_answer, runtime_session
 from serving import ROOT
+from wire import Caller
 
 from examples import embed_sentences
 
@@ -28,6 +29,21 @@ def minilm_inputs(sentences):
 def test_minilm(check_against_runtime):
     path = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     check_against_runtime(path, *map(minilm_inputs, SENTENCES))
+
+
+def test_minilm_runs_kernels_in_no_more_steps_than_the_hand_written_example(s, caller):
+    def busy_steps(program, inputs):
+        times = (
+            Caller(caller.channel, s.id)
+            .run((), inputs, program=program.name, time_steps=True)
+            .step_times
+        )
+        return sum(each.ToNanoseconds() > 0 for each in times)
+
+    ids, mask = embed_sentences.tokenize(SENTENCES[1])
+    imported = s.import_model(from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), name="onnx")
+    written = busy_steps(embed_sentences.store(s), {"ids": ids, "mask": mask})
+    assert 0 < busy_steps(imported, minilm_inputs(SENTENCES[1])) <= written
 
 
 def picture_of_text(batch, height, width):

@@ -76,7 +76,10 @@ CASES = {
     "pad and crop": ["y = Pad x widths half"],
     "tile by sizes": [*SHAPE, "y = Tile x shape"],
     "a product of sizes": [*SHAPE, "y = ReduceProd shape"],
-    "the extreme of an empty axis": ["none = Slice x first first second", "y = ReduceMin none second"],
+    "the extreme of an empty axis": [
+        "none = Slice x first first second",
+        "y = ReduceMin none second",
+    ],
     "flatten": [("y = Flatten x", {"axis": 2})],
     "the last index": ["y = Gather x last"],
     "the last largest": [("y = ArgMax x", {"axis": 1, "select_last_index": 1})],

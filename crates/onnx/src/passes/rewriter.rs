@@ -31,7 +31,7 @@ pub(super) struct Rewriter<'r, 'b> {
     pub(super) builder: &'r Builder<'b>,
     /// The index of each value's node, among those that have been put back.
     producers: HashMap<Value, usize>,
-    /// How many operands and outputs read each value's elements.
+    /// For each value that an output depends on, how many operands and outputs read its elements.
     readers: HashMap<Value, usize>,
     /// How many of the graph's nodes `producers` covers.
     indexed: usize,
@@ -45,7 +45,7 @@ pub(super) fn rewrite(builder: &Builder, rules: &[Rule]) -> Result<()> {
         readers: HashMap::new(),
         indexed: 0,
     };
-    passes::remove_dead_code(&mut builder.state().graph);
+    // Dead nodes stay for now, since a shape that a rule uses may come from one.
     rewriter.count_readers();
     let mut replacements = HashMap::new();
     let nodes = builder.state().graph.take_nodes_from(0);
@@ -54,10 +54,10 @@ pub(super) fn rewrite(builder: &Builder, rules: &[Rule]) -> Result<()> {
         (node.op).replace_operands(|value| *replacements.get(&value).unwrap_or(&value));
         builder.begin_step(node.provenance.clone());
         if let [old] = node.results[..]
+            && let Some(&readers) = rewriter.readers.get(&old)
             && let Some(new) = rewriter.apply(rules, &node.op, old)?
         {
             replacements.insert(old, new);
-            let readers = rewriter.readers.get(&old).copied().unwrap_or(0);
             *rewriter.readers.entry(new).or_default() += readers;
         } else {
             builder.state().graph.push(node);
@@ -75,13 +75,17 @@ pub(super) fn rewrite(builder: &Builder, rules: &[Rule]) -> Result<()> {
 impl Rewriter<'_, '_> {
     fn count_readers(&mut self) {
         let graph = &self.builder.state().graph;
-        let mut count = |value| *self.readers.entry(value).or_default() += 1;
-        for node in graph.nodes() {
-            if !matches!(node.op, Op::SizeOf(_)) {
-                node.op.for_each_operand(|_, value| count(value));
+        let readers = &mut self.readers;
+        for output in &graph.outputs {
+            *readers.entry(output.value).or_default() += 1;
+        }
+        for node in graph.nodes().iter().rev() {
+            if node.results.iter().any(|value| readers.contains_key(value)) {
+                let reads_elements = usize::from(!matches!(node.op, Op::SizeOf(_)));
+                let count = |_, value| *readers.entry(value).or_default() += reads_elements;
+                node.op.for_each_operand(count);
             }
         }
-        graph.outputs.iter().for_each(|output| count(output.value));
     }
 
     fn index_new_nodes(&mut self) {
