@@ -7,7 +7,7 @@ use tenside_graph::ops::{self, Closure, Gathered};
 use tenside_graph::{Dim, Value};
 
 use super::state::{Builder, MaybeDim};
-use super::tensor::Tensor;
+use super::tensor::{Source, Tensor};
 use super::views::known_shape;
 
 /// A dtype, and the lengths that are known outside a subgraph.
@@ -89,6 +89,14 @@ impl Builder<'_> {
         self.place(self.value(x)?)
     }
 
+    /// The value of a condition or a count. A size needs no kernels to store it first.
+    fn deciding_value(&self, x: &Tensor) -> Result<Value> {
+        match x.source() {
+            Source::Sizes(sizes) if let [Dim::Size(only)] = sizes[..] => Ok(only),
+            _ => self.value(x),
+        }
+    }
+
     fn enclose<'t>(
         &self,
         start: &Start,
@@ -144,7 +152,7 @@ impl Builder<'_> {
         let op = ops::If {
             then: self.closure_of(then, types.len())?,
             otherwise: self.closure_of(otherwise, types.len())?,
-            condition: self.value(condition)?,
+            condition: self.deciding_value(condition)?,
             result_count: types.len(),
         };
         self.emit_all(op, types)
@@ -232,8 +240,8 @@ impl Builder<'_> {
             types.push((dtype, lens));
         }
         let op = ops::Loop {
-            max_trips: self.optional_value(max_trips)?,
-            condition: self.optional_value(condition.as_ref())?,
+            max_trips: max_trips.map(|x| self.deciding_value(x)).transpose()?,
+            condition: condition.map(|x| self.deciding_value(&x)).transpose()?,
             carried: (initial.iter().map(|x| self.value(x))).collect::<Result<_>>()?,
             gathered,
             body,

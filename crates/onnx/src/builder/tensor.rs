@@ -66,6 +66,14 @@ impl Tensor {
         &self.0.source
     }
 
+    /// Is `None` unless kernels compute it.
+    pub(crate) fn as_value(&self) -> Option<Value> {
+        match self.source() {
+            Source::Value(value) => Some(*value),
+            _ => None,
+        }
+    }
+
     pub(crate) fn as_constant(&self) -> Option<&tensor::Tensor> {
         match self.source() {
             Source::Constant(tensor) => Some(tensor),

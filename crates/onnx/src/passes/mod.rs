@@ -13,10 +13,11 @@ mod weights;
 mod rewriter;
 
 use tenside_core::error::Result;
+use tenside_graph::passes::remove_dead_code;
 
 use self::rewriter::{Rule, rewrite};
 pub(crate) use self::weights::{arrange_weights, check_narrow_dtype, place_weights};
-use crate::builder::Builder;
+use crate::builder::{Builder, Tensor};
 
 /// A rule sees what the rules have made of the nodes before the one that it is given.
 const RULES: &[Rule] = &[
@@ -34,5 +35,30 @@ const RULES: &[Rule] = &[
 ];
 
 pub(crate) fn recognise_layers(builder: &Builder) -> Result<()> {
-    rewrite(builder, RULES)
+    let outputs: Vec<_> = (builder.state().graph.outputs.iter())
+        .map(|output| output.value)
+        .collect();
+    let replacements = rewrite(builder, RULES, 0, &outputs)?;
+    let graph = &mut builder.state().graph;
+    for output in &mut graph.outputs {
+        output.value = *replacements.get(&output.value).unwrap_or(&output.value);
+    }
+    remove_dead_code(graph);
+    Ok(())
+}
+
+/// For the nodes from `first_node` on, which are about to become a subgraph with these outputs.
+pub(crate) fn recognise_nested_layers(
+    builder: &Builder,
+    first_node: usize,
+    outputs: Vec<&mut Tensor>,
+) -> Result<()> {
+    let values: Vec<_> = outputs.iter().filter_map(|x| x.as_value()).collect();
+    let replacements = rewrite(builder, RULES, first_node, &values)?;
+    for output in outputs {
+        if let Some(&new) = output.as_value().and_then(|old| replacements.get(&old)) {
+            *output = Tensor::from_value(new, output.dtype(), output.shape().to_vec());
+        }
+    }
+    Ok(())
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, UnaryFn};
+use tenside_graph::Value;
 use tenside_graph::ops::{Arithmetic, Op, Term, Unary};
-use tenside_graph::{Value, passes};
 
 use crate::builder::{Builder, Tensor};
 
@@ -37,18 +37,24 @@ pub(super) struct Rewriter<'r, 'b> {
     indexed: usize,
 }
 
-/// For each node, the first rule that gives a replacement is used.
-pub(super) fn rewrite(builder: &Builder, rules: &[Rule]) -> Result<()> {
+/// Rewrites the nodes from `first_node` on, of whose results only the `outputs` are read later. For
+/// each node, the first rule that gives a replacement is used. Gives the replacements.
+pub(super) fn rewrite(
+    builder: &Builder,
+    rules: &[Rule],
+    first_node: usize,
+    outputs: &[Value],
+) -> Result<HashMap<Value, Value>> {
     let mut rewriter = Rewriter {
         builder,
         producers: HashMap::new(),
         readers: HashMap::new(),
-        indexed: 0,
+        indexed: first_node,
     };
     // Dead nodes stay for now, since a shape that a rule uses may come from one.
-    rewriter.count_readers();
+    rewriter.count_readers(outputs);
     let mut replacements = HashMap::new();
-    let nodes = builder.state().graph.take_nodes_from(0);
+    let nodes = builder.state().graph.take_nodes_from(first_node);
     for mut node in nodes {
         builder.cancel.check()?;
         (node.op).replace_operands(|value| *replacements.get(&value).unwrap_or(&value));
@@ -64,22 +70,17 @@ pub(super) fn rewrite(builder: &Builder, rules: &[Rule]) -> Result<()> {
         }
         rewriter.index_new_nodes();
     }
-    let graph = &mut builder.state().graph;
-    for output in &mut graph.outputs {
-        output.value = *replacements.get(&output.value).unwrap_or(&output.value);
-    }
-    passes::remove_dead_code(graph);
-    Ok(())
+    Ok(replacements)
 }
 
 impl Rewriter<'_, '_> {
-    fn count_readers(&mut self) {
+    fn count_readers(&mut self, outputs: &[Value]) {
         let graph = &self.builder.state().graph;
         let readers = &mut self.readers;
-        for output in &graph.outputs {
-            *readers.entry(output.value).or_default() += 1;
+        for &output in outputs {
+            *readers.entry(output).or_default() += 1;
         }
-        for node in graph.nodes().iter().rev() {
+        for node in graph.nodes()[self.indexed..].iter().rev() {
             if node.results.iter().any(|value| readers.contains_key(value)) {
                 let reads_elements = usize::from(!matches!(node.op, Op::SizeOf(_)));
                 let count = |_, value| *readers.entry(value).or_default() += reads_elements;

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use tenside_core::error::{Result, bail, ensure, error};
+use tenside_core::error::{Error, Result, bail, ensure, error};
 use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Dim;
 
@@ -284,7 +284,7 @@ impl Sequence {
     }
 }
 
-fn only_appending() -> tenside_core::error::Error {
+fn only_appending() -> Error {
     error!(
         Unsupported,
         "a loop can only append to a sequence that it carries"

@@ -1,6 +1,7 @@
-//! The ops that take or give a sequence.
+//! The ops that take or give a sequence, or that ask whether there is a value.
 
 use tenside_core::error::{Result, bail};
+use tenside_core::tensor::DType;
 
 use super::scope::Bound;
 use super::sequence::Sequence;
@@ -39,6 +40,14 @@ pub(super) const OPS: &[(&str, SequenceOp)] = &[
         let axis = node.required("axis", Node::int)?;
         let joined = given(first)?.joined(b, axis, node.flag("new_axis", false)?);
         joined.map(Bound::Tensor)
+    }),
+    ("OptionalHasElement", |b, node, first| {
+        let is_there = first.is_some() || node.optional(0).is_some();
+        (b.scalar(DType::Bool, i64::from(is_there))).map(Bound::Tensor)
+    }),
+    ("OptionalGetElement", |_, node, first| match first {
+        Some(sequence) => Ok(Bound::Sequence(sequence.clone())),
+        None => node.input(0).cloned().map(Bound::Tensor),
     }),
 ];
 

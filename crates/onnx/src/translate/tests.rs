@@ -330,3 +330,66 @@ fn functions_that_call_themselves_or_multiply_are_refused() {
     let huge = with_functions(doubling.chain(["y = Relu x".into()]).collect());
     assert!(huge.message.contains("limit of 1000 nodes"), "{huge}");
 }
+
+/// `chosen` is `Exp` of `x` if that has one row, and else the `y` of `otherwise`.
+fn with_branch(shape: &str, otherwise: &str, after: &str) -> Result<Graph> {
+    let branch = |name: &str, lines: &str| {
+        let mut graph = model("1", lines).graph;
+        graph.inputs.clear();
+        (name.to_string(), Attribute::Graph(Box::new(graph)))
+    };
+    let lines = format!(
+        "rows = Shape x end=1
+        one = Constant value_ints=1,
+        single = Equal rows one
+        chosen = If single
+        {after}"
+    );
+    let mut model = model(shape, &lines);
+    for node in model.graph.nodes.iter_mut().filter(|x| x.op_type == "If") {
+        node.attributes = vec![
+            branch("then_branch", "y = Exp x"),
+            branch("else_branch", otherwise),
+        ];
+    }
+    Ok(import(model, &[], None)?.0)
+}
+
+#[test]
+fn layers_are_recognised_in_a_branch_and_a_known_branch_is_no_node() {
+    let silu = "s = Sigmoid x\ny = Mul s x";
+    let text = |shape| {
+        with_branch(shape, silu, "y = Neg chosen")
+            .unwrap()
+            .to_string()
+    };
+    let [open, known] = ["n,4", "2,4"].map(text);
+    assert!(open.contains("If(") && open.contains("Exp"), "{open}");
+    assert!(!known.contains("If(") && !known.contains("Exp"), "{known}");
+    for text in [open, known] {
+        assert!(text.contains("Silu") && !text.contains("Sigmoid"), "{text}");
+    }
+}
+
+#[test]
+fn a_size_from_inside_a_branch_is_worked_out_again_outside() {
+    let doubled = "twice = Add rows rows\ny = Expand x twice";
+    let after = "twice = Add rows rows\ny = Expand chosen twice";
+    let graph = with_branch("n,1", doubled, after).unwrap();
+    let is_sum = |line: &&str| line.contains("function=Add, a=%1, b=%1");
+    let text = graph.to_string();
+    let outer = text.lines().filter(|line| !line.starts_with(' '));
+    assert_eq!(outer.filter(is_sum).count(), 1, "{text}");
+}
+
+#[test]
+fn what_follows_branches_of_different_ranks_goes_inside_them() {
+    let graph = with_branch(
+        "n,4",
+        "y = Unsqueeze x one",
+        "y = Transpose chosen perm=1,0",
+    );
+    let text = graph.unwrap().to_string();
+    let inside = |op| (text.lines()).any(|line| line.starts_with(' ') && line.contains(op));
+    assert!(inside("Transpose(") && inside("Fail("), "{text}");
+}

@@ -7,6 +7,7 @@ use super::{Rest, Translator, tensors_of};
 use crate::builder::{Arm, Builder, Tensor, Trip};
 use crate::model::{self, Attribute, Graph, ValueInfo, ValueType};
 use crate::node::{Node, tensor_of, unsupported_setting};
+use crate::passes::recognise_nested_layers;
 use crate::translate::scope::{Bound, Scope};
 use crate::translate::sequence::Sequence;
 
@@ -125,6 +126,26 @@ impl<'m> Translator<'m, '_> {
         self.translate_nodes(&graph.nodes, &outputs, scope, rest)
     }
 
+    /// As [`Self::translate_subgraph`], for nodes that the passes will not find in the outer graph.
+    fn translate_nested(
+        &mut self,
+        graph: &'m Graph,
+        inputs: Vec<Bound>,
+        outer: &Scope<'m, '_>,
+        rest: Option<Rest<'m, '_>>,
+    ) -> Result<Vec<Bound>> {
+        let first_node = self.builder.state().graph.nodes().len();
+        let mut results = self.translate_subgraph(graph, inputs, outer, rest)?;
+        let tensors = results.iter_mut().map(|result| match result {
+            Bound::Tensor(tensor) => Some(tensor),
+            _ => None,
+        });
+        if let Some(outputs) = tensors.collect() {
+            recognise_nested_layers(self.builder, first_node, outputs)?;
+        }
+        Ok(results)
+    }
+
     /// With a `rest`, the branches are joined after that. This and the next two give `None` if a
     /// subgraph was refused.
     pub(super) fn translate_if(
@@ -157,7 +178,7 @@ impl<'m> Translator<'m, '_> {
         let mut arm = |graph| -> Result<Option<Arm>> {
             let mut refusal = Refusal::default();
             let arm = b.arm(|| {
-                let results = self.translate_subgraph(graph, Vec::new(), scope, rest)?;
+                let results = self.translate_nested(graph, Vec::new(), scope, rest)?;
                 refusal.check(&results)?;
                 match results.iter().any(|x| matches!(x, Bound::Sequence(_))) {
                     true => Err(branches_differ()),
@@ -215,7 +236,7 @@ impl<'m> Translator<'m, '_> {
                     as_declared(b, &b.scalar(DType::Bool, 1)?, graph.inputs.get(1))?,
                 ];
                 inputs.extend(before.iter().cloned());
-                let mut outputs = self.translate_subgraph(graph, inputs, scope, None)?;
+                let mut outputs = self.translate_nested(graph, inputs, scope, None)?;
                 refusal.check(&outputs)?;
                 let rows = tensors(outputs.split_off(1 + before.len()))?;
                 let after = outputs.split_off(1);
@@ -311,7 +332,7 @@ impl<'m> Translator<'m, '_> {
         let mut refusal = Refusal::default();
         let results = b.scan(len, &inputs, initial, |state, rows| {
             let inputs = state.iter().chain(rows).cloned().map(Bound::Tensor);
-            let outputs = self.translate_subgraph(graph, inputs.collect(), scope, None)?;
+            let outputs = self.translate_nested(graph, inputs.collect(), scope, None)?;
             refusal.check(&outputs)?;
             tensors(outputs)
         });
