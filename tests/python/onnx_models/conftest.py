@@ -31,7 +31,7 @@ def path_of(tmp_path):
 
 @pytest.fixture
 def check_against_runtime(s, path_of):
-    """Imports a model, and compares it with ONNX Runtime on each dict of inputs. Gives the model."""
+    """Imports a model and gives it, after comparing it with ONNX Runtime on each dict of inputs."""
 
     def check(model, *calls, tolerance=1e-4, optimised=True):
         path = path_of(model)

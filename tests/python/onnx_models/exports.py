@@ -174,7 +174,7 @@ def unsettle(module, example):
 
 
 def export(name, exporter, path):
-    """Writes a network with the exporter "dynamo" or "torchscript". Gives inputs to call it with."""
+    """Writes a network with the exporter "dynamo" or "torchscript", and gives its calls."""
     import torch
 
     torch.manual_seed(0)

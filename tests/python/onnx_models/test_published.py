@@ -33,12 +33,8 @@ def test_minilm(check_against_runtime):
 
 def test_minilm_runs_kernels_in_no_more_steps_than_the_hand_written_example(s, caller):
     def busy_steps(program, inputs):
-        times = (
-            Caller(caller.channel, s.id)
-            .run((), inputs, program=program.name, time_steps=True)
-            .step_times
-        )
-        return sum(each.ToNanoseconds() > 0 for each in times)
+        timed = Caller(caller.channel, s.id).run((), inputs, program=program.name, time_steps=True)
+        return sum(each.ToNanoseconds() > 0 for each in timed.step_times)
 
     ids, mask = embed_sentences.tokenize(SENTENCES[1])
     imported = s.import_model(from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), name="onnx")
@@ -81,6 +77,7 @@ def test_silero_vad_over_several_frames(s, batch, rate, samples):
 
 
 def test_piper_without_noise(check_against_runtime):
+    """ONNX Runtime's answer is up to 1.5e-4 from the one in f64. Two such may differ by 3e-4."""
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
     def call(length):
@@ -88,4 +85,5 @@ def test_piper_without_noise(check_against_runtime):
         scales = np.array([0, 1, 0], np.float32)
         return {"input": phonemes, "input_lengths": np.array([length]), "scales": scales}
 
-    check_against_runtime(from_hub("rhasspy/piper-voices", voice), call(12), call(31))
+    path = from_hub("rhasspy/piper-voices", voice)
+    check_against_runtime(path, call(12), call(31), tolerance=3e-4)

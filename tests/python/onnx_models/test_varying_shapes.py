@@ -76,7 +76,7 @@ CASES = {
     "pad and crop": ["y = Pad x widths half"],
     "tile by sizes": [*SHAPE, "y = Tile x shape"],
     "a product of sizes": [*SHAPE, "y = ReduceProd shape"],
-    "the extreme of an empty axis": [
+    "the least of none": [
         "none = Slice x first first second",
         "y = ReduceMin none second",
     ],

@@ -60,11 +60,14 @@ fn convert_constants(
     (graph.subgraphs_mut()).try_for_each(|subgraph| convert_constants(subgraph, convert))
 }
 
+/// A view of a storage with its dtype, and the dtype that it is converted to.
+type Conversion = (*const Storage, Layout, DType, DType);
+
 /// Converts each view of a storage once, so that weights that were shared stay shared.
 struct Converter<'c, 'b> {
     builder: &'c Builder<'b>,
     /// The weak reference keeps the address from being used again, but not the elements alive.
-    done: HashMap<(*const Storage, Layout, DType, DType), (Weak<Storage>, tensor::Tensor)>,
+    done: HashMap<Conversion, (Weak<Storage>, tensor::Tensor)>,
 }
 
 impl Converter<'_, '_> {
@@ -125,7 +128,7 @@ fn transposed(matrix: tensor::Tensor) -> tensor::Tensor {
 
 /// Refuses a dtype that no weights can be narrowed to.
 pub(crate) fn check_narrow_dtype(narrow: Option<DType>) -> Result<()> {
-    for dtype in narrow.iter() {
+    if let Some(dtype) = narrow {
         ensure!(
             dtype.holds_floats(),
             InvalidDtype,
