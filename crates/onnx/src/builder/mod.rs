@@ -22,6 +22,6 @@ mod tensor;
 pub(crate) use self::control::{Arm, Trip};
 pub(crate) use self::elementwise::Arg;
 pub(crate) use self::reduce::total_dtype;
-pub(crate) use self::state::{Builder, MaybeDim};
+pub(crate) use self::state::Builder;
 pub(crate) use self::tensor::Tensor;
 pub(crate) use self::views::{REST, known_shape};
