@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 
 use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{HeapUse, ReplyRoom, Reservation};
+use tenside_core::tensor::Device;
 use tenside_graph::{Allowance, Evaluation, Mode, Planned};
 
 use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
-use super::resolve::{Resolved, Source};
+use super::resolve::{Resolved, Source, stored_callees};
 use super::step_events::add_step_events;
 use crate::engine::{Answer, Call};
 use crate::proto::RunResponse;
+use crate::stored_program::StoredProgram;
 
 /// Roughly the nanoseconds that planning takes for each operand and result.
 const COST_PER_OPERAND: f64 = 500.0;
@@ -176,16 +178,27 @@ impl Resolved {
         of_stored.or(of_request).unwrap_or(0)
     }
 
+    /// A model runs where it was imported to. So does a program that calls models, if they agree and
+    /// the request names no device.
+    fn device(&self, request: &Request) -> Device {
+        let device_of = |stored: &StoredProgram| Some(stored.model.as_ref()?.device);
+        let own = self
+            .stored
+            .as_ref()
+            .and_then(|(stored, _)| device_of(stored));
+        let mut called = stored_callees(&self.callees).filter_map(device_of);
+        let common = called.next().filter(|&first| {
+            request.message.device.is_empty() && called.all(|other| other == first)
+        });
+        own.or(common).unwrap_or(request.device)
+    }
+
     fn into_evaluation(self, request: &Request) -> Evaluation {
         let mode = match request.message.time_steps {
             true => Mode::Timed,
             false => Mode::Fast,
         };
-        let model = self
-            .stored
-            .as_ref()
-            .and_then(|(stored, _)| stored.model.as_ref());
-        let device = model.map_or(request.device, |model| model.device);
+        let device = self.device(request);
         let mut evaluation = Evaluation::new(self.program, self.arguments, device, mode);
         for (name, delivery, source) in self.wanted {
             match source {

@@ -1,11 +1,13 @@
 """An import is one commit, its weights are its owner's, and they go when its name does."""
 
 import concurrent.futures
+import contextlib
 import threading
 
 import numpy as np
 import pytest
 import tenside as ts
+from client.relay import Relay
 from imports.onnx_files import filled, write
 from operating.conftest import TOKENS
 from service.observing import eventually, server_bytes
@@ -91,6 +93,17 @@ def test_a_cancelled_import_binds_nothing_and_frees_what_it_had(served, s, large
         s.import_model(large, "shared/m", progress=give_up)
     assert not s.list()
     eventually(lambda: server_bytes(served) == before)
+
+
+def test_an_import_resumes_after_a_broken_connection(served, tmp_path):
+    path = write(tmp_path / "m.onnx", filled(1, 6 * WIDTH, WIDTH))
+    with contextlib.closing(Relay(served.server.address)) as relay:
+        relay.cuts["up"].append(5 * WEIGHT_BYTES)
+        with ts.connect(relay.address) as client, client.session() as s:
+            model = s.import_model(path)
+            # From the start it would be 11.
+            assert relay.cuts["up"] == [] and relay.passed["up"] < 9 * WEIGHT_BYTES
+            assert np.all(model(np.tile(ROW, 6))["logits"] == 6 * WIDTH + 1)
 
 
 def test_a_file_that_changes_meanwhile_is_refused(s, tmp_path):

@@ -123,7 +123,8 @@ def test_only_a_path_or_a_module_is_a_model(s, path):
 
 
 @pytest.mark.ci
-def test_a_torch_module_is_exported_in_evaluation_mode_for_any_batch(s):
+@pytest.mark.parametrize("options", [None, {"dynamo": False}], ids=["newer", "older"])
+def test_a_torch_module_is_exported_in_evaluation_mode_for_any_batch(s, options):
     import torch
 
     torch.manual_seed(0)
@@ -131,8 +132,8 @@ def test_a_torch_module_is_exported_in_evaluation_mode_for_any_batch(s):
     x = torch.randn(5, 4)
     with pytest.raises(ts.InvalidArgument, match="needs `example`"):
         s.import_model(module)
-    for example in [(x[:2],), x[:2], {"input": x[:2]}]:
-        head = s.import_model(module.train(), name="head", example=example)
+    for example in [(x[:2],), x[:1], {"input": x[:2]}]:
+        head = s.import_model(module.train(), name="head", example=example, export_options=options)
         assert module[1].training
         [result] = head(input=x).values()
         np.testing.assert_allclose(result, module.eval()(x).detach(), atol=1e-6)

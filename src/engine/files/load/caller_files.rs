@@ -144,7 +144,7 @@ impl Origin for CallerFiles {
         let step = (progress.total_bytes / PROGRESS_STEPS)
             .clamp(MIN_PROGRESS_STEP_BYTES, MAX_PROGRESS_STEP_BYTES);
         let steps_before = progress.done_bytes / step;
-        progress.done_bytes += more;
+        progress.done_bytes = progress.done_bytes.saturating_add(more);
         if progress.done_bytes / step > steps_before || progress.done_bytes == progress.total_bytes
         {
             self.report(*progress);
