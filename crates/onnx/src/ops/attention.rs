@@ -1,4 +1,4 @@
-//! ONNX's own attention op.
+//! ONNX's own attention ops.
 
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::Scalar;
@@ -131,4 +131,29 @@ fn hide_by_position(
         }
     }
     Ok(())
+}
+
+/// `modify` applies the subgraph in the attribute of that name.
+pub(crate) fn flex_attention(
+    b: &Builder,
+    node: &Node,
+    mut modify: impl FnMut(&str, Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let operands = [node.input(0)?, node.input(1)?, node.input(2)?].map(Tensor::clone);
+    let mut attention = Attention::new(operands)?;
+    attention.scale = node.float("scale")?;
+    let precision = node.dtype("softmax_precision")?;
+    attention.in_f64 = precision == Some(DType::F64);
+    let is_given = |name| node.attribute(name).is_some();
+    if !is_given("score_mod") && !is_given("prob_mod") {
+        return attention.output(b);
+    }
+    let mut modified = |name, x: Tensor| match is_given(name) {
+        true => b.reshape(&modify(name, x.clone())?, x.shape()),
+        false => Ok(x),
+    };
+    let scores = attention.scores(b)?;
+    let scores = b.cast(&scores, precision.unwrap_or(scores.dtype()))?;
+    let weights = b.softmax(&modified("score_mod", scores)?, -1, false)?;
+    attention.output_of(b, &modified("prob_mod", weights)?)
 }

@@ -10,6 +10,7 @@ mod elementwise;
 mod grouped_matmul;
 mod index;
 mod integer_products;
+mod linear_attention;
 mod log_cum_sum_exp;
 mod loss;
 mod matmul;
@@ -48,6 +49,7 @@ use std::sync::LazyLock;
 use tenside_core::error::{Result, ensure, error};
 use tenside_formats::Quoted;
 
+pub(crate) use self::attention::flex_attention;
 use self::translation::Family;
 pub(crate) use self::translation::Translation;
 
@@ -74,14 +76,15 @@ const DOMAINS: &[Domain] = &[
             grouped_matmul::OPS,
             index::OPS,
             integer_products::OPS,
+            linear_attention::OPS,
             log_cum_sum_exp::OPS,
             loss::OPS,
             matmul::OPS,
-            packing::OPS,
             microsoft::layer_norm::DEFAULT_DOMAIN_OPS,
             movement::OPS,
             nms::OPS,
             normalise::OPS,
+            packing::OPS,
             pool::OPS,
             quantize::OPS,
             recurrent::OPS,
@@ -98,6 +101,11 @@ const DOMAINS: &[Domain] = &[
         name: "ai.onnx.ml",
         opsets: 1..=5,
         families: &[ml::OPS],
+    },
+    Domain {
+        name: "ai.onnx.preview",
+        opsets: 1..=1,
+        families: &[],
     },
     Domain {
         name: "com.microsoft",

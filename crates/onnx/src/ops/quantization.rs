@@ -32,9 +32,13 @@ impl Quantization {
 
     /// The one whose u8 codes span the elements of `x`, and zero.
     pub(super) fn spanning(b: &Builder, x: &Tensor) -> Result<Self> {
-        let flat = b.flatten(x)?;
-        let [low, high] = [ReduceKind::Min, ReduceKind::Max]
-            .map(|kind| b.reshape(&extreme(b, kind, &flat, &[0])?, &[]));
+        // An axis that may be empty is padded, so the others are reduced first.
+        let is_never_empty = |&axis: &i64| matches!(x.dim(axis), Ok(Dim::Fixed(1..)));
+        let first_axes: Vec<_> = (0..x.rank() as i64).filter(is_never_empty).collect();
+        let [low, high] = [ReduceKind::Min, ReduceKind::Max].map(|kind| {
+            let rest = b.flatten(&b.reduce(kind, x, &first_axes, false)?)?;
+            b.reshape(&extreme(b, kind, &rest, &[0])?, &[])
+        });
         let low = b.minimum(low?, 0)?;
         let span = b.sub(b.maximum(high?, 0)?, &low)?;
         let scale = b.select(&b.equal(&span, 0)?, 1, b.div(&span, 255)?)?;

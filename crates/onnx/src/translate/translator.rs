@@ -230,7 +230,7 @@ impl<'m, 'b> Translator<'m, 'b> {
             _ => Vec::new(),
         };
         let tensors = tensors_of(inputs)?.unwrap_or_default();
-        let opset = ops::check_opset("", scope.opset(""))?;
+        let opset = ops::check_opset(&node.domain, scope.opset(&node.domain))?;
         self.begin_step(node, name);
         let view = Node::new(opset, tensors, &scope.attributes_of(node), &node.outputs);
         let results = match (name, on_sequence) {
@@ -241,6 +241,7 @@ impl<'m, 'b> Translator<'m, 'b> {
             }
             ("If", _) => self.translate_if(node, &view, scope, rest)?,
             ("Loop", _) => self.translate_loop(node, &view, carried, scope)?,
+            ("FlexAttention", _) => self.translate_flex_attention(node, &view, scope)?,
             _ => self.translate_scan(node, &view, scope)?,
         };
         // What was refused in a subgraph has been noted.
@@ -320,6 +321,9 @@ impl<'m, 'b> Translator<'m, 'b> {
 
 /// The op's name, if it has subgraphs or works on sequences.
 fn structural_op(node: &model::Node) -> Option<&'static str> {
+    if node.domain == "ai.onnx.preview" && node.op_type == "FlexAttention" {
+        return Some("FlexAttention");
+    }
     let on_sequences = sequence_ops::OPS.iter().map(|(name, _)| *name);
     let mut names = control::OPS.into_iter().chain(on_sequences);
     names.find(|name| node.domain.is_empty() && node.op_type == *name)

@@ -67,18 +67,18 @@ fn matmul_n_bits(b: &Builder, node: &Node) -> Result<Tensor> {
     );
     let blocks = b.size_div_ceil(depth, block_len)?;
     let rows_of = |x: &Tensor| b.reshape(x, &[columns.into(), REST]);
+    let per_block = |x: &Tensor| b.reshape(x, &[columns.into(), blocks, 1.into()]);
     let zero_point = match node.optional(3) {
         None => b.scalar(DType::U8, 1 << (bits - 1))?,
         Some(given) if given.dtype() == DType::U8 => {
-            b.narrow(&unpack(b, &rows_of(given)?, bits)?, 1, 0, blocks)?
+            per_block(&b.narrow(&unpack(b, &rows_of(given)?, bits)?, 1, 0, blocks)?)?
         }
-        Some(given) => rows_of(given)?,
+        Some(given) => per_block(given)?,
     };
     let each_block = Quantization {
-        scale: rows_of(node.input(2)?)?,
+        scale: per_block(node.input(2)?)?,
         zero_point: Some(zero_point),
-    }
-    .map(|own| b.unsqueeze(&b.broadcast_to(own, &[columns.into(), blocks])?, &[2]))?;
+    };
     let codes = unpack(b, &rows_of(packed)?, bits)?;
     let codes = b.reshape(&codes, &[columns.into(), blocks, block_len.into()])?;
     let repacked = match depth % BLOCK_LEN == 0 && block_len % BLOCK_LEN == 0 {

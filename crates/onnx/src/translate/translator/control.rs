@@ -1,4 +1,4 @@
-//! `If`, `Loop` and `Scan`, whose subgraphs are translated in a scope of their own.
+//! `If`, `Loop`, `Scan` and `FlexAttention`, whose subgraphs are translated in a scope of their own.
 
 use tenside_core::error::{Error, Result, bail, ensure, error};
 use tenside_core::tensor::DType;
@@ -7,6 +7,7 @@ use super::{Rest, Translator, tensors_of};
 use crate::builder::{Arm, Builder, Tensor, Trip};
 use crate::model::{self, Attribute, Graph, ValueInfo, ValueType};
 use crate::node::{Node, tensor_of, unsupported_setting};
+use crate::ops::flex_attention;
 use crate::passes::recognise_nested_layers;
 use crate::translate::scope::{Bound, Scope};
 use crate::translate::sequence::Sequence;
@@ -345,5 +346,30 @@ impl<'m> Translator<'m, '_> {
             results.push(b.move_axis(&in_direction(b, x, direction)?, 0, axis)?);
         }
         Ok(Some(results.into_iter().map(Bound::Tensor).collect()))
+    }
+
+    pub(super) fn translate_flex_attention(
+        &mut self,
+        node: &'m model::Node,
+        view: &Node,
+        scope: &Scope<'m, '_>,
+    ) -> Result<Option<Vec<Bound>>> {
+        let mut refusal = Refusal::default();
+        let result = flex_attention(self.builder, view, |name, x| {
+            let graph = subgraph(scope, node, view, name)?;
+            let outputs = self.translate_subgraph(graph, vec![Bound::Tensor(x)], scope, None)?;
+            refusal.check(&outputs)?;
+            self.begin_step(node, "FlexAttention");
+            match &tensors(outputs)?[..] {
+                [only] => Ok(only.clone()),
+                _ => bail!(InvalidFile, "{name} must have one output"),
+            }
+        });
+        if refusal.has_happened {
+            return Ok(None);
+        }
+        let result = result.map_err(final_error)?;
+        view.check_all_read()?;
+        Ok(Some(vec![Bound::Tensor(result)]))
     }
 }
