@@ -15,6 +15,8 @@ use crate::model::{Attribute, Constant, Function, Graph, Model, Node, Opset};
 
 /// How many subgraphs may enclose one another.
 const MAX_NESTING: usize = 32;
+/// The most attributes of one node or function, which are searched one by one.
+const MAX_ATTRIBUTES: usize = 256;
 /// The IR version from which a model must name its opsets.
 const FIRST_IR_WITH_OPSETS: i64 = 3;
 
@@ -210,7 +212,7 @@ impl<'r, 'a> Parser<'r, 'a> {
                             (name, Some(default))
                         }
                     };
-                    self.wire.charge.push(&mut function.attributes, attribute)?;
+                    self.push_attribute(&mut function.attributes, attribute)?;
                 }
                 7 => self.push_node(field, &mut function.nodes)?,
                 9 => self.push_opset(field, &mut function.opsets)?,
@@ -248,7 +250,7 @@ impl<'r, 'a> Parser<'r, 'a> {
                 4 => node.op_type = self.wire.string(field)?,
                 5 => {
                     let attribute = self.attribute(field)?;
-                    self.wire.charge.push(&mut node.attributes, attribute)?;
+                    self.push_attribute(&mut node.attributes, attribute)?;
                 }
                 7 => node.domain = self.domain(field)?,
                 8 => node.overload = self.wire.string(field)?,
@@ -264,6 +266,15 @@ impl<'r, 'a> Parser<'r, 'a> {
             );
         }
         self.wire.charge.push(nodes, node)
+    }
+
+    fn push_attribute<T>(&mut self, attributes: &mut Vec<T>, attribute: T) -> Result<()> {
+        ensure!(
+            attributes.len() < MAX_ATTRIBUTES,
+            LimitExceeded,
+            "a node or a function has more attributes than the limit of {MAX_ATTRIBUTES}"
+        );
+        self.wire.charge.push(attributes, attribute)
     }
 
     fn attribute(&mut self, message: Field) -> Result<(String, Attribute)> {

@@ -189,6 +189,17 @@ fn a_sparse_tensor_is_made_dense() {
 }
 
 #[test]
+fn a_node_has_a_limit_on_attributes() {
+    let with_attributes = |count: usize| {
+        let attribute = |nth: usize| message(5, &[bytes(1, nth.to_string()), int(3, 1)]);
+        let attributes: Vec<_> = (0..count).map(attribute).collect();
+        read_bytes(&model_of(&[node(&[], "y", &attributes)]))
+    };
+    assert!(with_attributes(256).is_ok());
+    assert_refused(with_attributes(257), Reason::LimitExceeded, "limit of 256");
+}
+
+#[test]
 fn an_attribute_needs_its_type_or_its_value() {
     let attributes = [
         message(5, &[bytes(1, "a"), int(3, -4)]),

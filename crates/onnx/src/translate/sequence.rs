@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use tenside_core::error::{Error, Result, bail, ensure, error};
+use tenside_core::memory::Reservation;
 use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Dim;
 
@@ -17,6 +18,8 @@ pub(super) struct Sequence {
     segments: Rc<[Segment]>,
     /// Is set if the sequence is the parts of this.
     split: Option<Rc<Split>>,
+    /// Pays for the segments, which each op on a sequence copies.
+    _room: Option<Rc<Reservation>>,
 }
 
 #[derive(Clone)]
@@ -78,19 +81,21 @@ impl Split {
 }
 
 impl Sequence {
-    pub(super) fn of(tensors: Vec<Tensor>) -> Result<Self> {
-        Self::of_segments(tensors.into_iter().map(Segment::One).collect())
+    pub(super) fn of(b: &Builder, tensors: Vec<Tensor>) -> Result<Self> {
+        Self::of_segments(b, tensors.into_iter().map(Segment::One).collect())
     }
 
-    fn of_segments(segments: Vec<Segment>) -> Result<Self> {
+    fn of_segments(b: &Builder, segments: Vec<Segment>) -> Result<Self> {
         ensure!(
             segments.len() <= MAX_LISTED,
             LimitExceeded,
             "a sequence is past the limit of {MAX_LISTED} tensors"
         );
+        let room = b.budget.reserve(size_of_val(&segments[..]) as u64)?;
         Ok(Self {
             segments: segments.into(),
             split: None,
+            _room: Some(room.into()),
         })
     }
 
@@ -135,7 +140,7 @@ impl Sequence {
             count,
         });
         let segments = match count.fixed().map(|count| count as usize) {
-            Some(0) => Rc::default(),
+            Some(0) => Vec::new(),
             Some(count @ ..=MAX_LISTED) => {
                 let lens = split.lens.as_ref().map(|lens| b.sizes(lens));
                 let parts = b.split(
@@ -149,11 +154,11 @@ impl Sequence {
                     .map(|x| b.squeeze(x, dropped).map(Segment::One));
                 parts.collect::<Result<_>>()?
             }
-            _ => [Segment::Parts(split.clone())].into(),
+            _ => vec![Segment::Parts(split.clone())],
         };
         Ok(Self {
-            segments,
             split: Some(split),
+            ..Self::of_segments(b, segments)?
         })
     }
 
@@ -214,7 +219,7 @@ impl Sequence {
         };
         let mut segments = self.segments.to_vec();
         segments.insert(index, Segment::One(x.clone()));
-        Self::of_segments(segments)
+        Self::of_segments(b, segments)
     }
 
     /// With no position, it erases the last tensor.
@@ -222,7 +227,7 @@ impl Sequence {
         let mut all = self.listed()?;
         let last = b.scalar(DType::I64, -1)?;
         all.remove(index_of(b, position.unwrap_or(&last), all.len(), 0)?);
-        Self::of(all)
+        Self::of(b, all)
     }
 
     pub(super) fn joined(&self, b: &Builder, axis: i64, on_new_axis: bool) -> Result<Tensor> {
@@ -244,7 +249,7 @@ impl Sequence {
     pub(super) fn before_trip() -> Self {
         Self {
             segments: [Segment::Earlier(Rc::new(0))].into(),
-            split: None,
+            ..Self::default()
         }
     }
 
@@ -254,7 +259,7 @@ impl Sequence {
             ([Segment::Earlier(own), new @ ..], [Segment::Earlier(given)])
                 if Rc::ptr_eq(own, given) =>
             {
-                Self::of_segments(new.to_vec())?
+                Self::of_segments(b, new.to_vec())?
             }
             _ => return Err(only_appending()),
         };
@@ -271,7 +276,7 @@ impl Sequence {
     }
 
     /// This sequence after a loop that gathered the pieces of [`Self::pieces_since`].
-    pub(super) fn after_loop(&self, gathered: &[Tensor]) -> Result<Self> {
+    pub(super) fn after_loop(&self, b: &Builder, gathered: &[Tensor]) -> Result<Self> {
         let [concatenated @ .., stacked, counts] = gathered else {
             return Ok(self.clone());
         };
@@ -280,7 +285,7 @@ impl Sequence {
             stacked: stacked.clone(),
             counts: counts.clone(),
         }));
-        Self::of_segments(self.segments.iter().cloned().chain([appended]).collect())
+        Self::of_segments(b, self.segments.iter().cloned().chain([appended]).collect())
     }
 }
 
@@ -314,4 +319,36 @@ fn index_of(b: &Builder, position: &Tensor, len: usize, spare: usize) -> Result<
             "a sequence of {len} has no position {position}"
         )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tenside_core::backend::{Backend, Backends, Cancel};
+    use tenside_core::error::Reason;
+    use tenside_core::memory::Budget;
+    use tenside_core::tensor::Device;
+
+    use super::*;
+
+    struct NoBackends;
+
+    impl Backends for NoBackends {
+        fn open(&self, _: Device) -> Result<Arc<dyn Backend>> {
+            unreachable!("nothing is computed")
+        }
+    }
+
+    #[test]
+    fn each_copy_of_a_sequence_is_charged_while_it_lives() {
+        let (budget, cancel) = (Budget::server(1 << 20), Cancel::default());
+        let b = Builder::new(&NoBackends, &budget, &cancel, 0);
+        let x = Tensor::from_value(b.state().graph.new_value(""), DType::F32, Vec::new());
+        let long = Sequence::of(&b, vec![x.clone(); 4000]).unwrap();
+        let copies = || (0..100).map(|_| long.insert(&b, &x, None));
+        let all_at_once: Result<Vec<_>> = copies().collect();
+        assert_eq!(all_at_once.err().unwrap().reason, Reason::MemoryLimit);
+        assert!(copies().all(|copy| copy.is_ok()));
+    }
 }

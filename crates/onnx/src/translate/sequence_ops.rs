@@ -16,8 +16,8 @@ pub(super) const OPS: &[(&str, SequenceOp)] = &[
         node.has_no_effect("dtype");
         Ok(Bound::Sequence(Sequence::default()))
     }),
-    ("SequenceConstruct", |_, node, _| {
-        Sequence::of(node.inputs()?).map(Bound::Sequence)
+    ("SequenceConstruct", |b, node, _| {
+        Sequence::of(b, node.inputs()?).map(Bound::Sequence)
     }),
     ("SplitToSequence", |b, node, _| {
         Sequence::split(b, node).map(Bound::Sequence)

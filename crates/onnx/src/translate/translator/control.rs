@@ -281,7 +281,7 @@ impl<'m> Translator<'m, '_> {
             };
             let own = gathered.by_ref().take(piece_counts.next().unwrap_or(0));
             outputs.push(Bound::Sequence(
-                sequence.after_loop(&own.collect::<Vec<_>>())?,
+                sequence.after_loop(b, &own.collect::<Vec<_>>())?,
             ));
         }
         outputs.extend(gathered.map(Bound::Tensor));
