@@ -7,6 +7,7 @@ use tenside_core::tensor::DType;
 use tenside_graph::Dim;
 use tenside_graph::ops::{self, Rounding, Term};
 
+use super::facts::Facts;
 use super::state::Builder;
 use super::tensor::{Source, Tensor};
 
@@ -202,6 +203,14 @@ impl Builder<'_> {
             state.lengths.learn(size, ());
         }
         Ok(Dim::Size(size))
+    }
+
+    /// Adds nodes among earlier ones, where a size that has been computed may not exist yet.
+    pub(crate) fn without_computed_sizes<T>(&self, build: impl FnOnce() -> T) -> T {
+        let computed = std::mem::replace(&mut self.state().computed_sizes, Facts::new());
+        let built = build();
+        self.state().computed_sizes = computed;
+        built
     }
 
     /// An i64 vector of sizes.

@@ -74,6 +74,19 @@ impl Tensor {
         }
     }
 
+    /// The values of the graph that its elements and its lengths are.
+    pub(crate) fn values(&self) -> impl Iterator<Item = Value> {
+        let elements = match self.source() {
+            Source::Sizes(sizes) => &sizes[..],
+            _ => &[],
+        };
+        let sizes = (elements.iter().chain(self.shape())).filter_map(|size| match size {
+            Dim::Size(value) => Some(*value),
+            Dim::Fixed(_) => None,
+        });
+        sizes.chain(self.as_value())
+    }
+
     pub(crate) fn as_constant(&self) -> Option<&tensor::Tensor> {
         match self.source() {
             Source::Constant(tensor) => Some(tensor),

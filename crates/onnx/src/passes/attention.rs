@@ -130,10 +130,18 @@ pub(super) fn attention(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Op
         [&query, &transposed_key, &value].map(|x| x.shape()[rank - 3]);
     want!(!may_stretch(&[query_heads], &[key_heads]));
     want!(!may_stretch(&[key_heads], &[value_heads]) && !may_stretch(&[value_heads], &[key_heads]));
+    // A number of heads that varies may be 1 in a run, and the products would then broadcast it.
+    let with_all_heads = |x: &Tensor| {
+        let mut shape = x.shape().to_vec();
+        if shape[rank - 3].fixed().is_none() {
+            shape[rank - 3] = result.shape()[rank - 3];
+        }
+        b.value(&b.broadcast_to(x, &shape)?)
+    };
     let attention = Attention {
-        query: b.value(&query)?,
-        key: b.value(&b.move_axis(&transposed_key, -1, -2)?)?,
-        value: b.value(&value)?,
+        query: with_all_heads(&query)?,
+        key: with_all_heads(&b.move_axis(&transposed_key, -1, -2)?)?,
+        value: with_all_heads(&value)?,
         mask: b.optional_value(mask.as_ref())?,
         heads: 0,
         causal: false,
@@ -149,6 +157,7 @@ fn is_transposed(graph: &Rewriter, mut value: Value) -> bool {
         value = match graph.producer(value) {
             Some(Op::Transpose(_)) => return true,
             Some(Op::Reshape(view)) => view.input,
+            Some(Op::BroadcastTo(view)) => view.input,
             Some(Op::Slice(view)) => view.input,
             Some(Op::Split(view)) => view.input,
             _ => break,

@@ -53,7 +53,7 @@ pub(crate) fn recognise_nested_layers(
     first_node: usize,
     outputs: Vec<&mut Tensor>,
 ) -> Result<()> {
-    let values: Vec<_> = outputs.iter().filter_map(|x| x.as_value()).collect();
+    let values: Vec<_> = outputs.iter().flat_map(|x| x.values()).collect();
     let replacements = rewrite(builder, RULES, first_node, &values)?;
     for output in outputs {
         if let Some(&new) = output.as_value().and_then(|old| replacements.get(&old)) {

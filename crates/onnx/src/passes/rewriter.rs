@@ -61,7 +61,8 @@ pub(super) fn rewrite(
         builder.begin_step(node.provenance.clone());
         if let [old] = node.results[..]
             && let Some(&readers) = rewriter.readers.get(&old)
-            && let Some(new) = rewriter.apply(rules, &node.op, old)?
+            && let Some(new) =
+                builder.without_computed_sizes(|| rewriter.apply(rules, &node.op, old))?
         {
             replacements.insert(old, new);
             *rewriter.readers.entry(new).or_default() += readers;
