@@ -288,7 +288,8 @@ impl Builder<'_> {
             })
             .collect();
         let shape = self.common_shape(&operands)?;
-        let count = shape.iter().filter_map(|len| len.fixed()).product::<i64>() as usize;
+        let lens = shape.iter().filter_map(|len| len.fixed());
+        let count = lens.fold(1, i64::saturating_mul) as usize;
         let suits = |column: &Vec<Dim>| [1, count].contains(&column.len()) && are_small(column);
         let Some(columns) = columns.filter(|all| all.iter().all(suits)) else {
             return Ok(None);

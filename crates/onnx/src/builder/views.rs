@@ -271,6 +271,11 @@ impl Builder<'_> {
         len: impl Into<Dim>,
     ) -> Result<Tensor> {
         let [start, len] = [start.into(), len.into()];
+        ensure!(
+            !matches!(len, Dim::Fixed(..0)),
+            InvalidShape,
+            "axis {axis} of {x} cannot be cut to a negative length"
+        );
         let range = Range {
             axis,
             start: Some(start),

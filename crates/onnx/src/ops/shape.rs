@@ -86,7 +86,9 @@ fn squeeze_all(b: &Builder, x: &Tensor) -> Result<Tensor> {
         input: b.value(&b.emit(squeeze, x.dtype(), shape.clone())?)?,
         axes: (0..shape.len() as i64).collect(),
     };
-    b.emit(same_rank, x.dtype(), shape)
+    // The lengths are read from the result, so that it is also checked if only its shape is used.
+    let lens = shape.iter().map(|len| len.fixed().map(Dim::Fixed));
+    b.emit(same_rank, x.dtype(), lens)
 }
 
 fn unsqueeze(b: &Builder, node: &Node) -> Result<Tensor> {
