@@ -130,7 +130,8 @@ def scatter_cases(draw):
         yield dict(set_, input=draw.bits(*input), updates=draw.bits(*updates))
         kind = bad_dtype if draw.dtype == "bool" else dict
         yield kind(**add, input=draw(*input), updates=draw(*updates))
-        for mode in MERGES:
+        # The modes share their tiling, so one dtype is enough for the large shapes.
+        for mode in MERGES if np.prod(updates) < 1000 or draw.dtype == "bf16" else []:
             values = draw.sprinkled(*updates, share=0.02)
             if mode == "SCATTER_MODE_MULTIPLY" and draw.is_float:
                 signs = draw.rng.choice([-1, 1], updates)

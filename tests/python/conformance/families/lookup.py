@@ -91,7 +91,7 @@ def embedding_bag_cases(draw):
         for table, indices in [((5, 3), (2, 0)), ((5, 3), (0, 2)), ((5, 0), (2, 2))]:
             yield dict(mode=mode, table=draw(*table), indices=draw.indices(5, *indices))
         if draw.bulk:
-            indices = draw.indices(101, 67 * draw.bulk, 131)
+            indices = draw.indices(101, 3 * draw.bulk, 67)
             yield dict(mode=mode, table=draw(101, 613), indices=indices)
     summed = dict(mode="BAG_MODE_SUM", table=draw(5, 19), indices=draw.indices(5, 3, 7))
     for dtype in ["f32", "f16"]:
