@@ -32,13 +32,13 @@ def test_nms_keeps_what_torchvision_keeps(s):
     import torch
     import torchvision
 
-    boxes, [scores] = (array[0] for array in scene(1, 1, 3000).values())
+    [boxes] = scene(1, 1, 3000)["boxes"]
     boxes[:, 2:] = boxes[:, :2] + boxes[:, 2:] / 4
+    # torchvision leaves the order of equal scores open, so these all differ.
+    scores = np.float32(np.random.default_rng(1).permutation(3000))
     classes = np.arange(3000) % 5
     tensors = [torch.from_numpy(array) for array in (boxes, scores, classes)]
-    plain = torchvision.ops.nms(*tensors[:2], 0.3)
-    assert ts.nms(s.upload(boxes), scores, 0.3).numpy().tolist() == plain.tolist()
-    batched = torchvision.ops.batched_nms(*tensors, 0.3)
-    assert (
-        ts.nms(s.upload(boxes), scores, 0.3, classes=classes).numpy().tolist() == batched.tolist()
-    )
+    plain = ts.nms(s.upload(boxes), scores, 0.3)
+    assert plain.numpy().tolist() == torchvision.ops.nms(*tensors[:2], 0.3).tolist()
+    by_class = ts.nms(s.upload(boxes), scores, 0.3, classes=classes)
+    assert by_class.numpy().tolist() == torchvision.ops.batched_nms(*tensors, 0.3).tolist()
