@@ -55,6 +55,31 @@ def test_the_run_time_limit_stops_the_work(start, timeout):
         assert names(session) == {}
 
 
+# Each has one line, bag or matrix, which one thread works on for far longer than the limit below.
+SERIAL_WORK = {
+    "nms": [
+        step("random_normal", "boxes", shape=[1 << 20, 4]),
+        step("random_normal", "scores", shape=[1 << 20]),
+        step("nms", "y", boxes="boxes", scores="scores", iou_threshold=1),
+    ],
+    "embedding_bag": [
+        step("random_normal", "table", shape=[1, 4]),
+        step("create", "zero", dtype="i64", int_fill=0),
+        step("broadcast_to", "bag", input="zero", shape=[1, 1 << 40]),
+        step("embedding_bag", "y", table="table", indices="bag"),
+    ],
+    "det": [step("eye", "matrix", dtype="f16", rows=5000), step("det", "y", input="matrix")],
+}
+
+
+@pytest.mark.parametrize("op", SERIAL_WORK)
+def test_the_run_time_limit_stops_work_that_has_one_tile(start, op):
+    caller = start("--threads=2", "--max-run-time=1s")
+    with refused("RUN_TIME_LIMIT", "DEADLINE_EXCEEDED"):
+        caller.fetch(SERIAL_WORK[op], {})
+    assert_stops(caller)
+
+
 def test_short_calls_are_answered_while_long_work_fills_every_thread(alone):
     x = np.eye(64, dtype=np.float32)
     with alone.session() as session:
