@@ -3,7 +3,7 @@
 use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, ReduceKind, UnaryFn};
 use tenside_graph::Value;
-use tenside_graph::ops::{Op, Reduce};
+use tenside_graph::ops::{Border, Op, PadMode, Reduce};
 
 use super::rewriter::{Rewriter, values_of, want};
 use crate::builder::Tensor;
@@ -21,12 +21,23 @@ fn reduced(graph: &Rewriter, value: Value, wanted: ReduceKind) -> Option<(Value,
     }
 }
 
+/// Whether `padded` is `x` with -infinity after it on this axis, as a maximum has for an empty one.
+fn guards(graph: &Rewriter, padded: Value, x: Value, axis: i64) -> bool {
+    let Some((Op::Pad(pad), tensor)) = graph.producer(padded).zip(graph.tensor(x)) else {
+        return false;
+    };
+    let is_on_axis = |border: &Border| tensor.axis(border.axis).ok() == tensor.axis(axis).ok();
+    (pad.input, pad.mode, pad.fill) == (x, PadMode::Constant, f64::NEG_INFINITY.into())
+        && pad.borders.iter().all(is_on_axis)
+}
+
 /// For `sum(exp(x - max(x)))`, gives `x`, the difference and its exponential, and the axis.
 fn denominator(graph: &Rewriter, sum: Value) -> Option<([Value; 3], i64)> {
     let (exponential, axis) = reduced(graph, sum, ReduceKind::Sum)?;
     let difference = graph.input_of(exponential, UnaryFn::Exp)?;
     let [x, largest] = values_of(&graph.producer(difference)?, BinaryFn::Subtract)?;
-    let is_stable = reduced(graph, largest, ReduceKind::Max)? == (x, axis);
+    let (searched, searched_axis) = reduced(graph, largest, ReduceKind::Max)?;
+    let is_stable = searched_axis == axis && (searched == x || guards(graph, searched, x, axis));
     is_stable.then_some(([x, difference, exponential], axis))
 }
 

@@ -241,6 +241,20 @@ fn gelu_is_recognised_however_it_is_grouped_and_only_with_its_own_constants() {
 }
 
 #[test]
+fn softmax_is_recognised_over_an_axis_of_any_length() {
+    let lines = "
+        largest = ReduceMax x axes=1,
+        shifted = Sub x largest
+        terms = Exp shifted
+        axes = Constant value_ints=1,
+        sum = ReduceSum terms axes
+        y = Div terms sum";
+    for shape in ["2,5", "2,n"] {
+        assert_eq!(ops_of(shape, lines, &[]), "Softmax");
+    }
+}
+
+#[test]
 fn silu_needs_the_sigmoid_of_its_own_factor() {
     assert_eq!(ops_of("n", "s = Sigmoid x\ny = Mul s x", &[]), "Silu");
     let other = ops_of("n", "r = Relu x\ns = Sigmoid r\ny = Mul s x", &[]);
