@@ -223,8 +223,10 @@ def test_small_replies_that_nobody_reads_are_held_back(limited):
     fetches = framed(service_pb2.RunStreamRequest(run={"fetch": ["shared/x"]})) * 200
     with RawConnection(limited.server.address) as connection:
         connection.open_windows()
-        for _ in range(250):
-            connection.call("RunStream", fetches)
+        # If sending takes over 2 s, the server may close the connection for reading nothing.
+        with contextlib.suppress(ConnectionError):
+            for _ in range(250):
+                connection.call("RunStream", fetches)
         eventually(lambda: is_idle(limited.server))
         limited.run(inputs={"x": np.ones(MIB, np.uint8)}, fetch=["x"])
 
