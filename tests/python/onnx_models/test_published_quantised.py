@@ -122,6 +122,27 @@ def nudge(model, seed):
     return model
 
 
+def with_real_end_bins(model):
+    """Zeroes the imaginary parts of an STFT's first and last bins, as they are in exact arithmetic.
+
+    ONNX Runtime leaves rounding noise there, whose sign makes Kokoro's angle either pi or -pi.
+    """
+    from onnx import helper, numpy_helper
+
+    sizes = {weight.name: weight.dims for weight in model.graph.initializer}
+    for index, stft in reversed(list(enumerate(model.graph.node))):
+        if stft.op_type == "STFT":
+            name, [length] = stft.output[0], sizes[stft.input[2]]
+            is_kept = np.ones((length // 2 + 1, 2), bool)
+            is_kept[[0, -1], 1] = False
+            for suffix, array in [("is_kept", is_kept), ("zero", np.float32(0))]:
+                model.graph.initializer.append(numpy_helper.from_array(array, f"{name}/{suffix}"))
+            stft.output[0] = f"{name}/noisy"
+            operands = [f"{name}/{suffix}" for suffix in ["is_kept", "noisy", "zero"]]
+            model.graph.node.insert(index + 1, helper.make_node("Where", operands, [name]))
+    return model
+
+
 def mean_spectrum(waveform):
     """In decibels. Rounding moves a waveform's phase, and even its length."""
     frames = np.lib.stride_tricks.sliding_window_view(np.asarray(waveform)[0], 256)[::64]
@@ -141,7 +162,7 @@ def test_whole(s, path_of, repository, file, make_calls):
     calls = make_calls()
 
     def runtime_answers(model):
-        peer = runtime_session(path_of(model))
+        peer = runtime_session(path_of(with_real_end_bins(model)))
         return [runtime_answer(peer, inputs) for inputs in calls]
 
     imported = s.import_model(path_of(load(repository, file)), name="model")
