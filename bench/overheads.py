@@ -139,10 +139,13 @@ def shapes_row(subject: Subject, steps: int, rounds: int) -> list[str]:
     w = inline(np.eye(4, dtype=np.float32))
     inputs = [{"x": inline(np.ones((1 + nth, 4), np.float32)), "w": w} for nth in range(SHAPES)]
     requests = [pb.RunRequest(program=program.name, inputs=each) for each in inputs]
-    turns = {str(nth): subject.prepare(*[each] * SHAPES) for nth, each in enumerate(requests)}
-    times = compare(turns | {"in turn": subject.prepare(*requests)}, rounds)
-    in_turn = times.pop("in turn")
-    steady = statistics.mean(times.values())
+    # Each shape's turn is next to one of all shapes, so that a drift in speed falls on both alike.
+    turns = {}
+    for nth, each in enumerate(requests):
+        turns[f"steady {nth}"] = subject.prepare(*[each] * SHAPES)
+        turns[f"in turn {nth}"] = subject.prepare(*requests)
+    times = list(compare(turns, rounds).values())
+    steady, in_turn = statistics.mean(times[::2]), statistics.mean(times[1::2])
     cells = (f"{seconds / SHAPES * 1e6:.0f}" for seconds in (steady, in_turn))
     return [str(steps), *cells, f"{in_turn / steady:.2f}"]
 
