@@ -322,3 +322,10 @@ def test_what_is_not_implemented_is_refused(
     model = model_of([only], {"x": floats(1, 3, 4)}, weights={"w": floats(4, 12)})
     with pytest.raises(ts.Unimplemented, match=f"com.microsoft.{op}.*{cause}"):
         s.import_model(path_of(model), name="model")
+
+
+def test_the_domain_needs_no_opset(check_against_runtime, floats):
+    inputs = {"x": floats(2, 3)}
+    model = model_of([node("Gelu", "x", **MICROSOFT)], inputs)
+    del model.opset_import[1:]
+    check_against_runtime(model, inputs)

@@ -135,6 +135,8 @@ pub(crate) fn find(domain: &str, op_type: &str) -> Option<(&'static str, Transla
 
 /// Refuses a version of a domain in which an op could mean something else.
 pub(crate) fn check_opset(domain: &str, opset: Option<i64>) -> Result<i64> {
+    // ONNX Runtime's optimiser can leave out the only version that its domain has.
+    let opset = opset.or((domain == "com.microsoft").then_some(1));
     let opset = opset.ok_or_else(|| {
         let domain = Quoted(domain);
         error!(InvalidFile, "the model gives no opset for {domain}")
