@@ -41,21 +41,25 @@ impl Walk {
     }
 
     /// Sizes and strides, innermost first.
+    #[inline]
     pub fn axes(&self) -> &[(usize, isize)] {
         &self.axes
     }
 
     /// The length of a whole run.
+    #[inline]
     pub fn run_len(&self) -> usize {
         self.axes[0].0
     }
 
     /// The distance between a run's elements.
+    #[inline]
     pub fn step(&self) -> isize {
         self.axes[0].1
     }
 
     /// The position in storage of the element with this row-major index.
+    #[inline]
     #[inline]
     pub fn position(&self, mut index: usize) -> usize {
         let mut position = self.offset as isize;
@@ -70,6 +74,7 @@ impl Walk {
     }
 
     /// The position of the element at `index`, if `len` elements from there on lie in one run.
+    #[inline]
     #[inline]
     pub fn single_run(&self, index: usize, len: usize) -> Option<usize> {
         let within = self.axes.len() == 1 || index % self.run_len() + len <= self.run_len();

@@ -73,6 +73,7 @@ impl Buffer {
         matches!(self.backing, Backing::Mapped(..))
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         let bytes = match &self.backing {
             Backing::Heap(buffer) => buffer.bytes(),
@@ -83,6 +84,7 @@ impl Buffer {
         &bytes[..self.len]
     }
 
+    #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let bytes = match &mut self.backing {
             Backing::Heap(buffer) => buffer.bytes_mut(),

@@ -1,4 +1,6 @@
 //! Element types, and how many bytes they take.
+//!
+//! Kernels in another crate call these methods on constants in their inner loops, hence `#[inline]`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -33,16 +35,19 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $name,)+ }
             }
 
+            #[inline]
             pub const fn kind(self) -> Kind {
                 match self { $(Self::$variant => Kind::$kind,)+ }
             }
 
             /// How many elements are stored together; 1 where each has bytes of its own.
+            #[inline]
             pub const fn block_len(self) -> usize {
                 match self { $(Self::$variant => $elements,)+ }
             }
 
             /// The size of a block, which for most dtypes is one element.
+            #[inline]
             pub const fn block_bytes(self) -> usize {
                 match self { $(Self::$variant => $bytes,)+ }
             }
@@ -83,25 +88,30 @@ dtypes! {
 
 impl DType {
     /// Whether it is f16, bf16, f32 or f64.
+    #[inline]
     pub fn is_float(self) -> bool {
         self.kind() == Kind::Float
     }
 
+    #[inline]
     pub fn is_integer(self) -> bool {
         matches!(self.kind(), Kind::Unsigned | Kind::Signed)
     }
 
     /// Whether every op can compute on it, as opposed to small floats and blocks.
+    #[inline]
     pub fn is_plain(self) -> bool {
         !matches!(self.kind(), Kind::SmallFloat | Kind::Block)
     }
 
     /// Whether its values are floats, however they are stored.
+    #[inline]
     pub fn holds_floats(self) -> bool {
         self.is_float() || !self.is_plain()
     }
 
     /// What the address of its first element must be a multiple of.
+    #[inline]
     pub fn alignment(self) -> usize {
         if self.is_plain() {
             self.block_bytes()
@@ -111,6 +121,7 @@ impl DType {
     }
 
     /// The size of `count` elements. `count` is a whole number of blocks, and fits in a [`Shape`].
+    #[inline]
     pub const fn bytes_for(self, count: usize) -> usize {
         count / self.block_len() * self.block_bytes()
     }

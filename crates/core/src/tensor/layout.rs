@@ -41,6 +41,7 @@ impl Layout {
         &self.shape
     }
 
+    #[inline]
     pub fn strides(&self) -> &[isize] {
         &self.strides
     }
@@ -49,10 +50,12 @@ impl Layout {
         self.offset
     }
 
+    #[inline]
     pub fn rank(&self) -> usize {
         self.shape.rank()
     }
 
+    #[inline]
     pub fn count(&self) -> usize {
         self.shape.count()
     }

@@ -54,11 +54,13 @@ impl Shape {
         self.iter().map(|&size| size as i64).collect()
     }
 
+    #[inline]
     pub fn rank(&self) -> usize {
         self.0.len()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn count(&self) -> usize {
         self.iter().product()
     }
