@@ -7,8 +7,6 @@ from onnx_models.graphs import assert_agree, runtime_answer, runtime_session
 from serving import ROOT
 from wire import Caller
 
-from examples import embed_sentences
-
 pytestmark = pytest.mark.verify
 
 PACKAGES = ROOT / ".tools/models"
@@ -22,6 +20,8 @@ def from_hub(repository, file):
 
 
 def minilm_inputs(sentences):
+    from examples import embed_sentences
+
     ids, mask = embed_sentences.tokenize(sentences)
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * ids}
 
@@ -32,6 +32,8 @@ def test_minilm(check_against_runtime):
 
 
 def test_minilm_runs_kernels_in_no_more_steps_than_the_hand_written_example(s, caller):
+    from examples import embed_sentences
+
     def busy_steps(program, inputs):
         timed = Caller(caller.channel, s.id).run((), inputs, program=program.name, time_steps=True)
         return sum(each.ToNanoseconds() > 0 for each in timed.step_times)

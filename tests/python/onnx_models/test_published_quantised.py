@@ -13,8 +13,6 @@ import numpy as np
 import pytest
 from onnx_models.graphs import assert_agree, runtime_answer, runtime_session
 
-from examples import embed_sentences
-
 pytestmark = pytest.mark.verify
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -36,6 +34,8 @@ def load(repository, file):
 
 def sentences():
     def call(texts):
+        from examples import embed_sentences
+
         ids, mask = embed_sentences.tokenize(texts)
         return {
             "input_ids": ids,

@@ -60,7 +60,6 @@ impl Walk {
 
     /// The position in storage of the element with this row-major index.
     #[inline]
-    #[inline]
     pub fn position(&self, mut index: usize) -> usize {
         let mut position = self.offset as isize;
         for &(size, stride) in &self.axes {
@@ -74,7 +73,6 @@ impl Walk {
     }
 
     /// The position of the element at `index`, if `len` elements from there on lie in one run.
-    #[inline]
     #[inline]
     pub fn single_run(&self, index: usize, len: usize) -> Option<usize> {
         let within = self.axes.len() == 1 || index % self.run_len() + len <= self.run_len();
