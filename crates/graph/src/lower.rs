@@ -143,8 +143,8 @@ impl<'g> Lowerer<'g> {
             return Ok(());
         }
         let device = match node.op {
-            // These read no element, and give sizes that must not draw a new tensor to a GPU.
-            Op::CheckSignature(_) | Op::ToSize(_) => self.kernels.device,
+            // It reads no element, and gives sizes that must not draw a new tensor to a GPU.
+            Op::CheckSignature(_) => self.kernels.device,
             _ => self.device_for(&operands)?,
         };
         // An op with many operands may make a kernel for each.
