@@ -14,6 +14,12 @@ use crate::builder::{Builder, Tensor};
 /// A table with fewer elements than this is not narrowed, since it may hold settings.
 const MIN_NARROWED_TABLE: usize = 1 << 14;
 
+/// A weight exists twice while it is rearranged. So that this adds little to an import's memory, it
+/// is done only for one that is no more than this share of all of them,
+const MAX_REARRANGED_SHARE: f64 = 0.2;
+/// or no larger than this.
+const ALWAYS_REARRANGED_BYTES: usize = 1 << 20;
+
 /// How the ops that read a constant use it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -93,8 +99,13 @@ impl Converter<'_, '_> {
         Ok(converted)
     }
 
-    /// Rows that are contiguous, and narrowed if they can be.
-    fn rows(&mut self, rows: tensor::Tensor, narrow: Option<DType>) -> Result<tensor::Tensor> {
+    /// Rows that are narrowed if they can be, and contiguous unless that takes too large a copy.
+    fn rows(
+        &mut self,
+        rows: tensor::Tensor,
+        narrow: Option<DType>,
+        max_copy_bytes: usize,
+    ) -> Result<tensor::Tensor> {
         let is_smaller = |dtype: &DType| {
             let size = dtype.size_bytes(rows.layout.shape());
             size.is_ok_and(|size| size < rows.size_bytes())
@@ -108,7 +119,7 @@ impl Converter<'_, '_> {
                     saturate: false,
                 })
             }),
-            None if rows.layout.is_contiguous() => Ok(rows),
+            None if rows.layout.is_contiguous() || rows.size_bytes() > max_copy_bytes => Ok(rows),
             None => self.convert(rows.clone(), rows.dtype, |input| {
                 Op::Copy(ops::Copy {
                     input,
@@ -144,19 +155,23 @@ pub(crate) fn arrange_weights(
     graph: &mut Graph,
     builder: &Builder,
     narrow: Option<DType>,
+    file_weight_bytes: usize,
 ) -> Result<()> {
+    let share = file_weight_bytes as f64 * MAX_REARRANGED_SHARE;
+    let max_copy_bytes = ALWAYS_REARRANGED_BYTES.max(share as usize);
     let mut converter = Converter {
         builder,
         done: HashMap::new(),
     };
+    let mut rows = |weight, narrow| converter.rows(weight, narrow, max_copy_bytes);
     convert_constants(graph, &mut |weight, role| {
         let is_broadcast = weight.size_bytes() > weight.storage.buffer().bytes().len();
         let is_large = weight.layout.count() >= MIN_NARROWED_TABLE;
         match (role, weight.layout.rank()) {
             _ if is_broadcast || !weight.dtype.is_float() => Ok(weight),
-            (Role::Matrix, 2) => converter.rows(transposed(weight), narrow).map(transposed),
-            (Role::Table, 2) if is_large => converter.rows(weight, narrow),
-            (Role::Filters, _) => converter.rows(weight, narrow.filter(|own| own.is_plain())),
+            (Role::Matrix, 2) => rows(transposed(weight), narrow).map(transposed),
+            (Role::Table, 2) if is_large => rows(weight, narrow),
+            (Role::Filters, _) => rows(weight, narrow.filter(|own| own.is_plain())),
             _ => Ok(weight),
         }
     })
