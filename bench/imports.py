@@ -56,7 +56,8 @@ def minilm_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
             label: subject.prepare(service_pb2.RunRequest(program=program.name, inputs=inputs))
             for label, program in programs.items()
         }
-        if not np.allclose(*(program(ids, mask) for program in programs.values()), atol=1e-5):
+        first, second = (program(ids, mask) for program in programs.values())
+        if not np.allclose(first, second, atol=1e-5):
             raise RuntimeError("the two programs gave other embeddings")
         written, imported = compare(turns, settings.rounds).values()
         label = "\N{MULTIPLICATION SIGN}".join(map(str, shape))
