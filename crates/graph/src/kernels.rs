@@ -43,6 +43,8 @@ pub struct KernelGraph {
     pub(crate) slots: Vec<Origin>,
     /// The device that holds each slot.
     pub(crate) slot_devices: Vec<Device>,
+    /// The slots that pass their order of axes on to results, in ascending order.
+    pub(crate) ordered_slots: Vec<usize>,
     /// In the order in which they run.
     pub(crate) kernels: Vec<(Kernel, Provenance)>,
     pub(crate) allowance: Allowance,

@@ -33,6 +33,8 @@ mod graph;
 
 pub mod ops;
 
+mod memory_order;
+
 mod kernels;
 
 mod allowance;

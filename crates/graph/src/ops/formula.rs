@@ -68,27 +68,46 @@ impl Formula {
     }
 
     pub(super) fn finish_as(
-        self,
+        mut self,
         kernels: &mut KernelGraph,
         dtype: DType,
         shape: Shape,
     ) -> Result<Operand> {
-        let output = kernels.output(dtype, shape)?;
-        self.write(kernels, &output)?;
+        self.broadcast_inputs(&shape)?;
+        let order = kernels.inherited_order(&self.inputs);
+        let Some(order) = order.filter(|_| !self.expr.contains(&Node::Position)) else {
+            let output = kernels.output(dtype, shape)?;
+            self.emit(kernels, output.clone());
+            return Ok(output);
+        };
+        let output = kernels.ordered_output(dtype, &shape, &order)?;
+        for input in &mut self.inputs {
+            *input = order.arrange(input);
+        }
+        self.emit(kernels, order.arrange(&output));
         Ok(output)
     }
 
     /// Evaluates it into a view, to whose shape its inputs broadcast.
     pub(super) fn write(mut self, kernels: &mut KernelGraph, output: &Operand) -> Result<()> {
+        self.broadcast_inputs(output.shape())?;
+        self.emit(kernels, output.clone());
+        Ok(())
+    }
+
+    fn broadcast_inputs(&mut self, shape: &Shape) -> Result<()> {
         for input in &mut self.inputs {
-            *input = input.broadcast_to(output.shape())?;
+            *input = input.broadcast_to(shape)?;
         }
+        Ok(())
+    }
+
+    fn emit(self, kernels: &mut KernelGraph, output: Operand) {
         kernels.emit(Map {
             expr: self.expr,
             compute: self.compute,
             inputs: self.inputs,
-            output: output.clone(),
+            output,
         });
-        Ok(())
     }
 }
