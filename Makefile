@@ -17,6 +17,8 @@ GPU_HOST := .tools/gpu-host
 VULKAN := .tools/vulkan
 VALGRIND := .tools/valgrind
 MODELS := .tools/models
+GGML := .tools/ggml
+OPENVINO := .tools/openvino
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
@@ -74,9 +76,9 @@ format: dev-tools
 	$(DEV)/bin/ruff check --fix-only
 	$(DEV)/bin/ruff format
 
-bench: $(DEV)/installed .tools/ggml/installed
+bench: $(addsuffix /installed,$(DEV) $(GGML) $(OPENVINO) $(MODELS))
 	cargo build --locked --release --bin tenside --example bench-driver
-	PYTHONPATH=clients/python/src:.tools/ggml $(DEV)/bin/python -m bench \
+	PYTHONPATH=clients/python/src:$(GGML):$(OPENVINO) $(DEV)/bin/python -m bench \
 		--build "$(RELEASE)" $(ARGS)
 
 gpu-bundle: .tools/uv/installed
@@ -104,7 +106,7 @@ $(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .to
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 
-.tools/ggml/installed $(MODELS)/installed: .tools/%/installed: requirements/%.txt | $(DEV)/installed
+$(addsuffix /installed,$(GGML) $(OPENVINO) $(MODELS)): .tools/%/installed: requirements/%.txt | $(DEV)/installed
 	scripts/install-tools $*
 
 $(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed

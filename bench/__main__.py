@@ -11,7 +11,7 @@ from bench.report import describe_machine
 from bench.turns import Score, Settings
 
 # Each is a module with `run(settings)`, which prints its section.
-GROUPS = ["matmul", "narrow", "search", "elementwise", "minilm", "imports", "transfer", "load"]
+GROUPS = ["models", "matmul", "narrow", "search", "elementwise", "imports", "transfer", "load"]
 GROUPS += ["calls", "overheads", "fairness"]
 ON_REQUEST = ["gpu"]
 
@@ -37,6 +37,8 @@ def main() -> None:
     for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = str(arguments.threads)
 
+    # PyTorch then asks for huge pages, as Tenside and NumPy do.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     print(describe_machine(arguments.threads, arguments.rounds), flush=True)
     scores: list[Score] = []

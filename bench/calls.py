@@ -97,7 +97,7 @@ def from_rust(settings: Settings, subject: Subject) -> dict[str, float]:
 
 
 def rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
-    for name, measure, target in (("Python", from_python, 1.3), ("Rust", from_rust, 0.7)):
+    for name, measure, target in (("Python", from_python, 1.3), ("Rust", from_rust, 0.6)):
         (_, ours), (peer, theirs) = measure(settings, subject).items()
         ratio = settings.score(f"a small call from {name}: {peer}", theirs / ours, target)
         yield [f"{name}, against {peer}", f"{ours * 1e6:.1f}", f"{theirs * 1e6:.1f}", ratio]

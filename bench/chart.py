@@ -22,7 +22,7 @@ def draw(scores: Sequence[Score], path: Path) -> None:
         end = max(score.ratio, score.target)
         axes.annotate(f"  {score.ratio:.2f}", (end, row), va="center", fontsize=8)
     axes.axvline(1, color="grey", linewidth=0.5)
-    axes.set(xlabel="the peer's time over Tenside's", ylim=(len(scores) - 0.4, -0.6))
+    axes.set(xlabel="the peer's time or memory over Tenside's", ylim=(len(scores) - 0.4, -0.6))
     axes.margins(x=0.08)
     axes.tick_params(labelsize=8)
     axes.legend(loc="lower right")

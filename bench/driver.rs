@@ -3,6 +3,8 @@
 //! Each line of input is an order: a kind of work, and for how many seconds to repeat it. Each line
 //! of output is the seconds that the repeats took.
 
+mod fma_peak;
+
 use std::error::Error;
 use std::sync::OnceLock;
 use std::time::Instant;
@@ -40,6 +42,8 @@ enum Work {
     /// The path of a file of f32, which is the same in every order.
     Upload(String),
     Download(String),
+    /// A number of threads, which do multiply-adds in this process. The time is that of one.
+    Fma(String),
 }
 
 /// Does the work at least once. Checking its answer, and freeing that, are not timed.
@@ -142,6 +146,10 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
                 |(_, got)| got == array,
             )
             .await
+        }
+        Work::Fma(threads) => {
+            let time = fma_peak::seconds_per_multiply_add(threads.parse()?, seconds);
+            Ok(vec![time.ok_or("this CPU has no vector FMA")?])
         }
     }
 }

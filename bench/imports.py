@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from tenside.v1 import service_pb2
 
-from bench.minilm import ONNX_MODEL
+from bench.model_files import MINILM, model_file
 from bench.peer import Peer, start_peer
 from bench.report import print_section, with_version
 from bench.subject import Subject, inline, open_stub, start_subject
@@ -22,7 +22,7 @@ TOKEN_SHAPES = [(1, 16), (1, 128), (16, 64)]
 FILES = [(30, 2048), (1_000, 8), (10_000, 8)]
 
 MINILM_METHOD = f"""
-{ONNX_MODEL} is imported and called by a program that pools its result as the example does. Both
+{MINILM} is imported and called by a program that pools its result as the example does. Both
 programs are timed from the Rust client through a Unix socket.
 """
 
@@ -36,7 +36,7 @@ def minilm_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
     session = subject.session
     file = hf_hub_download(embed_sentences.MODEL, "model.safetensors")
     weights = session.upload_file(file, prefix="shared/minilm/")
-    model = session.import_model(hf_hub_download(ONNX_MODEL, "onnx/model.onnx"), name="shared/onnx")
+    model = session.import_model(model_file("minilm"), name="shared/onnx")
     programs = {
         "written": session.program(
             lambda ids, mask: embed_sentences.embed(weights, ids, mask != 0), name="shared/written"

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -13,12 +14,12 @@ from numpy.typing import NDArray
 from tenside.v1 import ops_pb2, service_pb2, step_pb2
 
 from bench.peer import Peer, Work, start_peer
-from bench.report import print_section, with_version
+from bench.report import cpu_features, print_section, with_version
 from bench.subject import Subject, start_subject
 from bench.turns import Settings, Turn, compare
 
 Array = NDArray[Any]
-# One library's products, each ready to be called.
+# One library's products, each ready to be called. They all write into one result.
 Products = list[Callable[[], Any]]
 
 SHAPES = [
@@ -30,20 +31,31 @@ SHAPES = [
     (8, 4096, 4096),
     (32, 384, 100_000),
 ]
+# Few rows, and sizes that fill no tile.
+ODD_SHAPES = [
+    (2, 4099, 3001),
+    (5, 1023, 9001),
+    (17, 3072, 8191),
+    (31, 769, 3073),
+    (47, 2501, 1001),
+    (64, 1537, 4097),
+]
+
+# Without one of these, PyTorch's bf16 product is several times slower than its f32 one.
+BF16_FEATURES = {"avx512_bf16", "amx_bf16", "bf16"}
 
 METHOD = """
 Tenside is timed from the Rust client through a Unix socket, with its operands resident and its
-results kept. The libraries are timed in their own processes, ONNX Runtime holding its weights.
+results kept. The libraries are timed in their own processes and write into a reused result,
+and ONNX Runtime packs its weights once.
 Work under a millisecond is shown twice: a call for each product, and 10 ms of products on distinct
 `x` in one call. The mean takes the second.
 """
 
 
 def numpy_products(xs: Array, w: Array, threads: int) -> Products:
-    def product(x: Array) -> Callable[[], Any]:
-        return lambda: x @ w.T
-
-    return [product(x) for x in xs]
+    y = np.empty((xs.shape[1], len(w)), w.dtype)
+    return [functools.partial(np.matmul, x, w.T, out=y) for x in xs]
 
 
 def torch_products(xs: Array, w: Array, threads: int) -> Products:
@@ -51,12 +63,10 @@ def torch_products(xs: Array, w: Array, threads: int) -> Products:
 
     torch.set_num_threads(threads)
     dtype = getattr(torch, w.dtype.name)
-    weights = torch.tensor(w.astype(np.float32), dtype=dtype)
-
-    def product(x: torch.Tensor) -> Callable[[], Any]:
-        return lambda: x @ weights.T
-
-    return [product(torch.tensor(x.astype(np.float32), dtype=dtype)) for x in xs]
+    weights = torch.tensor(w.astype(np.float32), dtype=dtype).T
+    y = torch.empty(xs.shape[1], len(w), dtype=dtype)
+    operands = (torch.tensor(x.astype(np.float32), dtype=dtype) for x in xs)
+    return [functools.partial(torch.mm, x, weights, out=y) for x in operands]
 
 
 def onnx_products(xs: Array, w: Array, threads: int) -> Products:
@@ -74,9 +84,18 @@ def onnx_products(xs: Array, w: Array, threads: int) -> Products:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    y = np.empty((xs.shape[1], len(w)), np.float32)
 
     def product(x: Array) -> Callable[[], Any]:
-        return lambda: session.run(None, {"x": x})[0]
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+
+        def run() -> Array:
+            session.run_with_iobinding(binding)
+            return y
+
+        return run
 
     return [product(x) for x in xs]
 
@@ -95,35 +114,32 @@ class Contest:
     dtype: Any
     libraries: list[str]
     against: str
-    target: float
-    """For the geometric mean."""
+    shapes: list[tuple[int, int, int]]
+    mean_target: float
+    lowest_target: float | None
 
 
-CONTESTS = [
-    Contest("f32", np.float32, [*LIBRARIES], "the best library", 1.05),
-    Contest("bf16", ml_dtypes.bfloat16, [PYTORCH], "PyTorch", 0.95),
-]
+F32 = Contest("f32", np.float32, [*LIBRARIES], "the best library", SHAPES + ODD_SHAPES, 1.05, 0.9)
+BF16 = Contest("bf16", ml_dtypes.bfloat16, [PYTORCH], "PyTorch", SHAPES, 0.95, None)
 
 
-def check(who: str, answers: list[Any], expected: NDArray[np.float64]) -> None:
-    arrays = [y if isinstance(y, np.ndarray) else y.double().numpy() for y in answers]
-    bound = 1e-5 if answers[0].itemsize == 4 else 4e-3
-    error = np.linalg.norm(np.stack(arrays).astype(np.float64) - expected)
-    if not error < bound * np.linalg.norm(expected):
-        raise RuntimeError(f"{who} gave a wrong product")
+def check(who: str, answers: Iterable[Any], expected: NDArray[np.float64]) -> None:
+    for y, wanted in zip(answers, expected, strict=True):
+        bound = 1e-5 if y.itemsize == 4 else 4e-3
+        array = y.astype(np.float64) if isinstance(y, np.ndarray) else y.double().numpy()
+        if not np.linalg.norm(array - wanted) < bound * np.linalg.norm(wanted):
+            raise RuntimeError(f"{who} gave a wrong product")
 
 
 def library_work(
     name: str, xs: Array, w: Array, expected: NDArray[np.float64], threads: int
 ) -> Work:
     products = LIBRARIES[name](xs, w, threads)
-    check(name, [product() for product in products], expected)
+    check(name, (product() for product in products), expected)
 
-    def work() -> object:
-        # Holding every result, as Tenside does, would charge the library for fresh pages.
-        for product in products[:-1]:
+    def work() -> None:
+        for product in products:
             product()
-        return products[-1]()
 
     return work
 
@@ -172,7 +188,7 @@ def row(shape: tuple[int, int, int], note: str, seconds: dict[str, float]) -> li
 
 def rows(settings: Settings, peers: dict[str, Peer], contest: Contest) -> Iterator[list[str]]:
     ratios = []
-    for shape in SHAPES:
+    for shape in contest.shapes:
         seconds = measure(settings, peers, contest.dtype, shape, 1)
         if (fastest := min(seconds.values())) < 1e-3:
             yield row(shape, ", a call each", seconds)
@@ -182,13 +198,20 @@ def rows(settings: Settings, peers: dict[str, Peer], contest: Contest) -> Iterat
         else:
             yield row(shape, "", seconds)
         ratios.append(ratio(seconds))
-    work = f"{contest.name} matmul, mean of seven shapes: {contest.against}"
-    mean = settings.score(work, statistics.geometric_mean(ratios), contest.target)
-    yield ["geometric mean", *[""] * (1 + len(peers)), mean]
+    work = f"{contest.name} matmul, mean of {len(ratios)} shapes: {contest.against}"
+    blanks = [""] * (1 + len(peers))
+    mean = settings.score(work, statistics.geometric_mean(ratios), contest.mean_target)
+    yield ["geometric mean", *blanks, mean]
+    if contest.lowest_target:
+        work = f"{contest.name} matmul, lowest ratio: {contest.against}"
+        yield ["lowest", *blanks, settings.score(work, min(ratios), contest.lowest_target)]
 
 
 def run(settings: Settings) -> None:
-    for contest, method in zip(CONTESTS, (METHOD, "The same, with bf16 results."), strict=True):
+    sections = [(F32, METHOD)]
+    if BF16_FEATURES & cpu_features():
+        sections.append((BF16, "The same, with bf16 results."))
+    for contest, method in sections:
         with contextlib.ExitStack() as stack:
             peers = {name: stack.enter_context(start_peer()) for name in contest.libraries}
             head = ["m, k, n", "Tenside", *peers, "Tenside / best"]

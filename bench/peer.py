@@ -1,6 +1,7 @@
 """Times a library in a process of its own, where no other library's threads or heap meet it."""
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -24,7 +25,7 @@ _work: Work
 class Peer:
     def __init__(self, process: ProcessPoolExecutor) -> None:
         self._process = process
-        self._pid = self.call(os.getpid)
+        self.pid = self.call(os.getpid)
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._process.submit(function, *args, **kwargs).result()
@@ -35,12 +36,18 @@ class Peer:
         The work replaces what was prepared before.
         """
         self.call(_prepare, functools.partial(setup, *args, **kwargs))
-        wait_until_asleep(self._pid)
+        wait_until_asleep(self.pid)
         return self._turn
+
+    def result(self) -> object:
+        """Does the prepared work once, and gives what it returns."""
+        result = self.call(_do_work)
+        wait_until_asleep(self.pid)
+        return result
 
     def _turn(self) -> float:
         seconds = self.call(_time_work)
-        wait_until_asleep(self._pid)
+        wait_until_asleep(self.pid)
         return seconds
 
 
@@ -50,9 +57,22 @@ def start_peer() -> Iterator[Peer]:
         yield Peer(process)
 
 
+def reuse_freed_memory() -> None:
+    """Makes this process's `malloc` keep large blocks, as Tenside's pool does. An op that cannot
+    write into a given result then pays for no page faults either."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    mallopt = ctypes.CDLL(None).mallopt
+    if not (mallopt(m_trim_threshold, 2**31 - 1) and mallopt(m_mmap_max, 0)):
+        raise RuntimeError("malloc cannot be told to keep freed memory")
+
+
 def _prepare(setup: Callable[[], Work]) -> None:
     global _work
     _work = setup()
+
+
+def _do_work() -> object:
+    return _work()
 
 
 def _time_work() -> float:

@@ -8,10 +8,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
-def describe_machine(threads: int, rounds: int) -> str:
+def _cpu_info() -> dict[str, str]:
     fields = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    cpu = {key.strip(): value.strip() for key, _, value in fields}
-    sets = [name for name in ("avx2", "avx512f") if name in cpu.get("flags", "").split()]
+    return {key.strip(): value.strip() for key, _, value in fields}
+
+
+def cpu_features() -> set[str]:
+    cpu = _cpu_info()
+    return set(cpu.get("flags", cpu.get("Features", "")).split())
+
+
+def describe_machine(threads: int, rounds: int) -> str:
+    cpu = _cpu_info()
+    sets = [name for name in ("avx2", "avx512f", "avx512_vnni") if name in cpu_features()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return _paragraph(
         f"{cpu.get('model name', 'Unnamed CPU')} ({', '.join([platform.machine(), *sets])}), "

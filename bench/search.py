@@ -10,7 +10,7 @@ import tenside as ts
 from numpy.typing import NDArray
 from tenside.v1 import service_pb2
 
-from bench.peer import Work, start_peer
+from bench.peer import Work, reuse_freed_memory, start_peer
 from bench.report import print_section, with_version
 from bench.subject import Subject, inline, start_subject
 from bench.turns import Settings, Turn, compare
@@ -24,7 +24,7 @@ ROWS, WIDTH, BEST = 1_000_000, 384, 10
 METHOD = """
 Tenside is timed from the Rust client through a Unix socket. Its table is resident, the queries come
 with the call, and the scores and rows come back. The libraries are timed in their own processes,
-and must find the same rows.
+where freed memory is reused, and must find the same rows.
 """
 
 NARROW_METHOD = """
@@ -78,6 +78,7 @@ LIBRARIES = {
 
 @functools.cache
 def library_search(name: str, threads: int) -> Search:
+    reuse_freed_memory()
     return LIBRARIES[name](threads)
 
 
@@ -102,7 +103,7 @@ def tenside_turn(subject: Subject, dtype: str, count: int) -> tuple[Turn, NDArra
 def library_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
         peers = {name: stack.enter_context(start_peer()) for name in LIBRARIES}
-        for count, target in ((1, 1.3), (32, 1.8)):
+        for count, target in ((1, 1.3), (32, 1.9)):
             turn, found = tenside_turn(subject, "f32", count)
             turns = {"Tenside": turn}
             for name, peer in peers.items():

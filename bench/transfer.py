@@ -19,7 +19,7 @@ from bench.turns import Settings, Turn, best_of_three, compare
 SIZE = 1 << 30
 # Flight's speed depends on the size of its batches, so it gets a choice.
 BATCH_MIB = [1, 8]
-TARGETS = {"Rust": 1.8, "Python": 1.0}
+TARGETS = {"upload": {"Rust": 1.8, "Python": 1.3}, "download": {"Rust": 1.8, "Python": 1.0}}
 
 METHOD = """
 Each client sends an f32 array from its memory to a server in another process, where it replaces the
@@ -105,7 +105,7 @@ def rows(settings: Settings, direction: str, path: Path) -> Iterator[list[str]]:
         turns = {name: best_of_three(turn) for name, turn in turns.items()}
         speeds = {name: SIZE / time / 1e9 for name, time in compare(turns, settings.rounds).items()}
     theirs = [speeds[str(batch_mib)] for batch_mib in BATCH_MIB]
-    for client, target in TARGETS.items():
+    for client, target in TARGETS[direction].items():
         work, ours = f"{direction} from {client}", speeds[client]
         ratio = settings.score(f"1 GiB {work}: Arrow Flight", ours / max(theirs), target)
         yield [work, *(f"{figure:.2f}" for figure in (ours, *theirs)), ratio]
@@ -115,5 +115,5 @@ def run(settings: Settings) -> None:
     path = settings.folder / "array"
     np.random.default_rng(0).random(SIZE // 4, np.float32).tofile(path)
     peers = [f"{with_version('Flight', 'pyarrow')}, {size} MiB batches" for size in BATCH_MIB]
-    both = (row for way in ("upload", "download") for row in rows(settings, way, path))
+    both = (row for way in TARGETS for row in rows(settings, way, path))
     print_section("1 GiB transfers, GB/s", METHOD, ["", "Tenside", *peers, "Tenside / best"], both)
