@@ -13,6 +13,7 @@ mod expr;
 mod fusion;
 mod lookup;
 mod operand;
+mod packed;
 mod product;
 mod provenance;
 mod walk;
@@ -24,6 +25,7 @@ pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
 pub use fusion::{Epilogue, Fusion, MAX_FUSED_NODES};
 pub use lookup::{BagMode, EmbeddingBag, Nms, Search, SearchKind};
 pub use operand::{Operand, Slot};
+pub use packed::{PANEL_WIDTH, PackedConv};
 pub use product::Product;
 pub use provenance::{CallSite, Provenance};
 pub use walk::Walk;
@@ -336,6 +338,7 @@ kernels! {
     RowNorm(input, weight, bias) -> (output);
     Attention(query, key, value, mask) -> (output);
     Conv(input, weight, scales, bias) -> (output);
+    PackedConv(input, weight, bias) -> (output);
     Pool(input) -> (output);
     Resample(input) -> (output);
     Random() -> (output);
@@ -346,6 +349,7 @@ impl Kernel {
         match self {
             Self::Matmul(matmul) => matmul.epilogue.as_deref(),
             Self::Conv(conv) => conv.epilogue.as_deref(),
+            Self::PackedConv(conv) => conv.epilogue.as_deref(),
             _ => None,
         }
     }
@@ -399,6 +403,9 @@ impl Kernel {
             Self::Conv(k) => {
                 let depth = count(&k.weight) / k.weight.shape()[0] as f64;
                 products(count(&k.output) * depth) + count(&k.output) * for_each_sum
+            }
+            Self::PackedConv(k) => {
+                products(count(&k.output) * k.depth() as f64) + count(&k.output) * for_each_sum
             }
             Self::Pool(k) => {
                 // Each output row reads whole input rows, whatever the stride.

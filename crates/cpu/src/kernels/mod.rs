@@ -11,6 +11,7 @@ mod index;
 mod map;
 mod matmul;
 mod nms;
+mod packed;
 mod random;
 mod reduce;
 mod row_norm;
@@ -43,6 +44,7 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::RowNorm(k) => row_norm::scratch(cpu, k),
         Kernel::Attention(k) => attention::scratch(cpu, k),
         Kernel::Conv(k) => return conv::compile(cpu, k),
+        Kernel::PackedConv(k) => return packed::compile(cpu, k),
         Kernel::Pool(k) => pool::scratch(cpu, k),
         Kernel::Resample(k) => resample::scratch(cpu, k),
         Kernel::Random(k) => random::scratch(cpu, k),
@@ -68,6 +70,7 @@ pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
         Kernel::RowNorm(k) => row_norm::run(cx, k),
         Kernel::Attention(k) => attention::run(cx, k),
         Kernel::Conv(k) => conv::run(cx, k, kernel.compiled.choices()),
+        Kernel::PackedConv(k) => packed::run(cx, k, kernel.compiled.choices()),
         Kernel::Pool(k) => pool::run(cx, k),
         Kernel::Resample(k) => resample::run(cx, k),
         Kernel::Random(k) => random::run(cx, k),

@@ -27,11 +27,11 @@ pub(crate) fn prefetch_stream<T>(start: *const T, len: usize) {
 
 /// An address that can only be prefetched, so it needs neither a bound nor a lifetime.
 #[derive(Clone, Copy)]
-pub(crate) struct PrefetchAddress(*const u8);
+pub(crate) struct PrefetchAddress(usize);
 
 impl PrefetchAddress {
     pub(crate) fn new(address: *const u8) -> Self {
-        Self(address)
+        Self(address.addr())
     }
 
     #[inline(always)]
@@ -41,6 +41,6 @@ impl PrefetchAddress {
 
     #[inline(always)]
     pub(crate) fn prefetch(self) {
-        prefetch(self.0);
+        prefetch(std::ptr::without_provenance::<u8>(self.0));
     }
 }

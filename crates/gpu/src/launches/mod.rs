@@ -91,6 +91,7 @@ impl KernelLaunches {
             Kernel::EmbeddingBag(_) => return Err(cpu_only("embedding_bag")),
             Kernel::Nms(_) => return Err(cpu_only("nms")),
             Kernel::Det(_) => return Err(cpu_only("det")),
+            Kernel::PackedConv(_) => return Err(cpu_only("a product with packed weights")),
             Kernel::Sort(k) => sort::sort(&mut launches, k)?,
             Kernel::Matmul(k) => matmul::matmul(&mut launches, k)?,
             Kernel::RowNorm(k) => launches.launch(row_norm::row_norm(k)),

@@ -74,7 +74,11 @@ fn find_producer(
     let mut candidates = latest_first.take(1 + MAX_KERNELS_PASSED);
     candidates.find_map(|(place, (producer, _))| {
         let passed = &graph.kernels[place + 1..];
-        if !passed.is_empty() && !matches!(producer, Kernel::Matmul(_) | Kernel::Conv(_)) {
+        let may_move = matches!(
+            producer,
+            Kernel::Matmul(_) | Kernel::Conv(_) | Kernel::PackedConv(_)
+        );
+        if !passed.is_empty() && !may_move {
             return None;
         }
         let intermediate = producer.outputs()[0].slot;

@@ -22,6 +22,7 @@ mod movement;
 mod nms;
 mod normalise;
 mod order;
+mod packed;
 mod reduce;
 mod resize;
 mod search;
@@ -54,6 +55,7 @@ pub use self::movement::*;
 pub use self::nms::*;
 pub use self::normalise::*;
 pub use self::order::*;
+pub use self::packed::*;
 pub use self::reduce::*;
 pub use self::resize::*;
 pub use self::search::*;
@@ -119,6 +121,7 @@ ops! {
     Softmax LayerNorm RmsNorm BatchNorm Normalize
     Attention Rope LstmCell
     Conv Pool Resize
+    PackedMatmul PackedConv
     If Loop Fail
 }
 

@@ -39,7 +39,7 @@ fn or<'a>(given: &'a [i64], default: &'a [i64]) -> &'a [i64] {
     if given.is_empty() { default } else { given }
 }
 
-fn windows(
+pub(super) fn windows(
     sizes: &[usize],
     stride: &[i64],
     padding: &[i64],
@@ -68,7 +68,7 @@ fn span(window: &Window) -> usize {
 }
 
 /// How many windows fit along each of the last axes of `x`.
-fn counts(x: &Operand, windows: &[Window], ceil_mode: bool) -> Result<Dims> {
+pub(super) fn counts(x: &Operand, windows: &[Window], ceil_mode: bool) -> Result<Dims> {
     let lengths = &x.shape()[x.rank() - windows.len()..];
     let count = |(&len, window): (&usize, &Window)| {
         let padded = len + window.before + window.after;
@@ -89,22 +89,27 @@ fn counts(x: &Operand, windows: &[Window], ceil_mode: bool) -> Result<Dims> {
     lengths.iter().zip(windows).map(count).collect()
 }
 
-fn two_windows(windows: &[Window]) -> [Window; 2] {
-    let unit = Window {
-        size: 1,
-        stride: 1,
-        dilation: 1,
-        before: 0,
-        after: 0,
-    };
+pub(super) const UNIT_WINDOW: Window = Window {
+    size: 1,
+    stride: 1,
+    dilation: 1,
+    before: 0,
+    after: 0,
+};
+
+pub(super) fn two_windows(windows: &[Window]) -> [Window; 2] {
     [
-        if windows.len() == 2 { windows[0] } else { unit },
+        if windows.len() == 2 {
+            windows[0]
+        } else {
+            UNIT_WINDOW
+        },
         windows[windows.len() - 1],
     ]
 }
 
 /// `x` with two spatial axes, where it has `rank`.
-fn planar(x: &Operand, rank: usize) -> Operand {
+pub(super) fn planar(x: &Operand, rank: usize) -> Operand {
     if rank == 2 {
         x.clone()
     } else {

@@ -116,7 +116,7 @@ impl Builder<'_> {
             transpose_b: false,
             bias: self.optional_value(bias)?,
             b_scales: self.unit_scales(a, b, -1)?,
-            dtype: (dtype != a.dtype() || dtype == DType::I8).then_some(dtype),
+            dtype: ([a.dtype(), b.dtype()] != [dtype; 2] || dtype == DType::I8).then_some(dtype),
             fast: false,
         };
         self.emit(matmul, dtype, shape)

@@ -3,12 +3,14 @@
 
 // From the top layer down. A layer imports only from those below it.
 
+mod weights;
+
 mod activations;
 mod attention;
 mod linear;
 mod norms;
+mod packing;
 mod softmax;
-mod weights;
 
 mod rewriter;
 

@@ -9,6 +9,7 @@ use tenside_core::tensor::{self, DType, Device, Layout, Shape, Storage};
 use tenside_graph::ops::{self, Op};
 use tenside_graph::{Graph, Value};
 
+use super::packing::{PackingLimits, pack_weights};
 use crate::builder::{Builder, Tensor};
 
 /// A table with fewer elements than this is not narrowed, since it may hold settings.
@@ -19,6 +20,9 @@ const MIN_NARROWED_TABLE: usize = 1 << 14;
 const MAX_REARRANGED_SHARE: f64 = 0.2;
 /// or no larger than this.
 const ALWAYS_REARRANGED_BYTES: usize = 1 << 20;
+
+/// The zeros in packed weights add no more than this share to them, or [`ALWAYS_REARRANGED_BYTES`].
+const MAX_PADDING_SHARE: f64 = 0.05;
 
 /// How the ops that read a constant use it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -149,16 +153,25 @@ pub(crate) fn check_narrow_dtype(narrow: Option<DType>) -> Result<()> {
     Ok(())
 }
 
-/// Stores a matrix with each column's elements together, which is what products with few rows read
-/// fastest. `builder` only computes, and must fold without a limit on time.
+/// Packs the f32 weights of a model for the CPU. Any other matrix is stored with each column's
+/// elements together, which is what products with few rows read fastest. `builder` only computes,
+/// and must fold without a limit on time.
 pub(crate) fn arrange_weights(
     graph: &mut Graph,
     builder: &Builder,
     narrow: Option<DType>,
+    device: Device,
     file_weight_bytes: usize,
 ) -> Result<()> {
-    let share = file_weight_bytes as f64 * MAX_REARRANGED_SHARE;
-    let max_copy_bytes = ALWAYS_REARRANGED_BYTES.max(share as usize);
+    let share = |part: f64| ALWAYS_REARRANGED_BYTES.max((file_weight_bytes as f64 * part) as usize);
+    let max_copy_bytes = share(MAX_REARRANGED_SHARE);
+    if device == Device::Cpu && narrow.is_none_or(|dtype| dtype == DType::F32) {
+        let limits = PackingLimits {
+            max_weight_bytes: max_copy_bytes,
+            padding_bytes: share(MAX_PADDING_SHARE),
+        };
+        pack_weights(graph, builder, limits)?;
+    }
     let mut converter = Converter {
         builder,
         done: HashMap::new(),

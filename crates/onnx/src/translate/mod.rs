@@ -108,7 +108,13 @@ pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
     passes::recognise_layers(&builder)?;
     let mut graph = std::mem::take(&mut builder.state().graph);
     let converter = Builder::new(options.backends, options.budget, options.cancel, usize::MAX);
-    passes::arrange_weights(&mut graph, &converter, options.dtype, weight_bytes)?;
+    passes::arrange_weights(
+        &mut graph,
+        &converter,
+        options.dtype,
+        options.device,
+        weight_bytes,
+    )?;
     if options.device != Device::Cpu {
         passes::place_weights(&mut graph, &converter, options.device)?;
     }

@@ -1,0 +1,247 @@
+//! Turns a small block of sums into results: adds the bias, applies any fused map, and stores them.
+//!
+//! The commonest maps take one pass, in `one_pass`. Any other is evaluated a node at a time.
+
+mod one_pass;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tenside_core::error::Result;
+use tenside_core::kernel::{Epilogue, MAX_FUSED_NODES, Map, Node, Operand, Scalar, Walk};
+use tenside_core::tensor::DType;
+
+use self::one_pass::OnePass;
+use crate::kernels::map::Functions;
+use crate::operands::flat::{Reader, Writer};
+use crate::operands::strided::RectangleMut;
+use crate::runtime::context::{Context, Scratch};
+use crate::simd::isa::Isa;
+use crate::simd::number::Number;
+use crate::simd::prefetch::{PrefetchAddress, prefetch};
+
+/// The most sums in a block, with the padding of its rows.
+pub(super) const MAX_BLOCK_LEN: usize = 512;
+
+/// A block of sums. Each row is `width` long, a whole number of vectors, and starts with the sums
+/// of `columns`.
+pub(super) struct Sums<'s> {
+    pub(super) data: &'s mut [f32],
+    pub(super) width: usize,
+    pub(super) pixels: Range<usize>,
+    pub(super) columns: Range<usize>,
+}
+
+/// One of a fused map's inputs.
+enum Input<'a> {
+    Sums,
+    /// It has an element for each column, and is the same for all pixels.
+    Columns(&'a [f32]),
+    /// It lies as the sums would.
+    Matrix(&'a [f32]),
+    Other(Reader<'a>),
+}
+
+pub(super) struct Finisher<'a> {
+    isa: Isa,
+    /// How many columns each pixel has.
+    filters: usize,
+    /// The bias, and the whole map unless there is an `expr`.
+    one_pass: OnePass<'a>,
+    expr: Option<&'a [Node]>,
+    inputs: SmallVec<[Input<'a>; 4]>,
+    output: Writer<'a>,
+    /// Where the results start, if they are contiguous.
+    first_result: Option<PrefetchAddress>,
+}
+
+/// A thread's space for the values of a map's nodes.
+pub(super) struct Registers<'a>(Option<Scratch<'a, f32>>);
+
+fn map_of(epilogue: Option<&Epilogue>) -> Option<&Map> {
+    epilogue.and_then(|epilogue| epilogue.map.as_ref())
+}
+
+impl<'a> Registers<'a> {
+    pub(super) fn scratch(epilogue: Option<&Epilogue>) -> usize {
+        map_of(epilogue).map_or(0, |map| map.expr.len() * size_of::<[f32; MAX_BLOCK_LEN]>())
+    }
+
+    pub(super) fn new(cx: &'a Context<'_>, epilogue: Option<&Epilogue>) -> Result<Self> {
+        let Some(map) = map_of(epilogue) else {
+            return Ok(Self(None));
+        };
+        let mut all = cx.scratch(map.expr.len() * MAX_BLOCK_LEN)?;
+        for (node, register) in map.expr.iter().zip(all.chunks_mut(MAX_BLOCK_LEN)) {
+            // An input's padding is never loaded, and must not hold subnormals, which are slow.
+            match *node {
+                Node::Constant(value) => register.fill(constant(value)),
+                Node::Input(_) => register.fill(0.0),
+                _ => {}
+            }
+        }
+        Ok(Self(Some(all)))
+    }
+}
+
+/// A constant's value, as a map kernel would convert it.
+fn constant(value: Scalar) -> f32 {
+    match value {
+        Scalar::Float(value) => value as f32,
+        Scalar::Int(value) => value as f32,
+    }
+}
+
+impl<'a> Finisher<'a> {
+    /// `sums` is the kernel's own output, whose last axis is the columns.
+    pub(super) fn new(
+        cx: &Context<'a>,
+        sums: &Operand,
+        bias: Option<&'a [f32]>,
+        epilogue: Option<&'a Epilogue>,
+    ) -> Self {
+        let filters = sums.size_from_end(0);
+        let input = |x: &Operand| {
+            let elements = |len| &cx.source(x).all::<f32>()[x.layout.offset()..][..len];
+            match (x.dtype, Walk::new(&x.layout).axes()) {
+                _ if x.slot == sums.slot => Input::Sums,
+                (DType::F32, &[(len, 1)]) => Input::Matrix(elements(len)),
+                (DType::F32, &[(len, 1), (_, 0)]) if len == filters => {
+                    Input::Columns(elements(len))
+                }
+                _ => Input::Other(cx.reader(x)),
+            }
+        };
+        let map = map_of(epilogue);
+        let inputs: SmallVec<_> = map.iter().flat_map(|map| &map.inputs).map(input).collect();
+        let results = map.map_or(sums, |map| &map.output);
+        let output = cx.writer(results);
+        let is_contiguous = results.layout.is_contiguous();
+        let only_bias = OnePass::adding(bias);
+        let whole = match map {
+            _ if !is_contiguous || results.dtype != DType::F32 => None,
+            Some(map) => only_bias.followed_by(&map.expr, &inputs),
+            None => Some(only_bias),
+        };
+        let copy: &[Node] = &[];
+        Self {
+            isa: cx.isa(),
+            filters,
+            one_pass: whole.unwrap_or(only_bias),
+            expr: (whole.is_none()).then(|| map.map_or(copy, |map| &map.expr)),
+            inputs,
+            first_result: is_contiguous.then(|| output.prefetch_address(0)),
+            output,
+        }
+    }
+
+    /// Hints that this block will soon be finished.
+    #[inline]
+    pub(super) fn prefetch(&self, pixels: &Range<usize>, columns: &Range<usize>) {
+        let lines = |each: &dyn Fn(usize), per_line: usize| {
+            for pixel in pixels.clone() {
+                let mut column = columns.start;
+                while column < columns.end {
+                    each(pixel * self.filters + column);
+                    column += per_line;
+                }
+            }
+        };
+        for input in &self.inputs {
+            if let Input::Matrix(all) = input {
+                lines(&|index| prefetch(all.as_ptr().wrapping_add(index)), 16);
+            }
+        }
+        if let Some(first) = self.first_result {
+            let bytes = self.output.element_bytes();
+            lines(&|index| first.skip_bytes(index * bytes).prefetch(), 16);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the block's part of the output.
+    pub(super) unsafe fn finish(&self, sums: Sums<'_>, registers: &mut Registers<'_>) {
+        assert!(sums.columns.end <= self.filters && sums.columns.len() <= sums.width);
+        let Some(expr) = self.expr else {
+            let first = sums.pixels.start * self.filters + sums.columns.start;
+            let sizes = [sums.pixels.len(), sums.columns.len()];
+            // SAFETY: the caller has exclusive access to this rectangle.
+            let to = unsafe { self.output.direct_rectangle(first, sizes, self.filters) };
+            let to: RectangleMut<'_, f32> = to.expect("the results are contiguous f32");
+            return self.one_pass.apply(self.isa, sums, self.filters, Some(to));
+        };
+        let block = Sums {
+            data: &mut *sums.data,
+            pixels: sums.pixels.clone(),
+            columns: sums.columns.clone(),
+            ..sums
+        };
+        if self.one_pass.has_bias() {
+            self.one_pass.apply(self.isa, block, self.filters, None);
+        }
+        let registers = registers.0.as_deref_mut().unwrap_or_default();
+        let results = self.evaluate(expr, &sums, registers);
+        for (pixel, row) in sums.pixels.clone().zip(results.chunks(sums.width)) {
+            let first = pixel * self.filters + sums.columns.start;
+            // SAFETY: the caller has exclusive access to this row of the block.
+            unsafe { self.output.store(first, &row[..sums.columns.len()]) };
+        }
+    }
+
+    /// Gives the map's results, laid out as the sums are. An empty expression gives the sums.
+    fn evaluate<'r>(
+        &self,
+        expr: &[Node],
+        sums: &'r Sums<'_>,
+        registers: &'r mut [f32],
+    ) -> &'r [f32] {
+        let len = sums.pixels.len() * sums.width;
+        let mut values = SmallVec::<[&[f32]; MAX_FUSED_NODES]>::new();
+        for (&node, register) in expr.iter().zip(registers.chunks_exact_mut(MAX_BLOCK_LEN)) {
+            let out = &mut register[..len];
+            let mut load = |row: &dyn Fn(usize, &mut [f32])| {
+                for (pixel, out) in sums.pixels.clone().zip(out.chunks_mut(sums.width)) {
+                    let first = pixel * self.filters + sums.columns.start;
+                    row(first, &mut out[..sums.columns.len()]);
+                }
+            };
+            match node {
+                Node::Input(nth) => match &self.inputs[nth] {
+                    Input::Sums => {
+                        values.push(&sums.data[..len]);
+                        continue;
+                    }
+                    Input::Columns(all) => {
+                        load(&|_, out| out.copy_from_slice(&all[sums.columns.clone()]));
+                    }
+                    Input::Matrix(all) => {
+                        load(&|first, out| out.copy_from_slice(&all[first..][..out.len()]));
+                    }
+                    Input::Other(reader) => load(&|first, out| reader.load(first, out)),
+                },
+                Node::Constant(_) => {}
+                Node::Position => load(&|first, out| {
+                    for (out, position) in out.iter_mut().zip(first..) {
+                        *out = f32::from_i64(position as i64);
+                    }
+                }),
+                Node::Unary(function, x) => f32::unary(self.isa, function, values[x], out),
+                Node::Binary(function, a, b) => {
+                    f32::binary(self.isa, function, values[a], values[b], out);
+                }
+                Node::Select(test, a, b) => select(self.isa, [test, a, b].map(|x| values[x]), out),
+            }
+            values.push(out);
+        }
+        values.last().copied().unwrap_or(sums.data)
+    }
+}
+
+fn select(isa: Isa, [tests, a, b]: [&[f32]; 3], out: &mut [f32]) {
+    crate::simd::isa::vectorized!(isa, |_| {
+        for (out, (&test, (&a, &b))) in out.iter_mut().zip(tests.iter().zip(a.iter().zip(b))) {
+            *out = if test != 0.0 { a } else { b };
+        }
+    });
+}

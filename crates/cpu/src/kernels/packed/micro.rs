@@ -1,0 +1,307 @@
+//! The register tile: a few pixels times a few panels of weights.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use pulp::Simd;
+use tenside_core::kernel::PANEL_WIDTH;
+
+use super::image::Patches;
+use crate::simd::isa::{Isa, vectorized};
+use crate::simd::prefetch::PrefetchAddress;
+
+/// How many panels [`multiply`] takes at most.
+pub(super) const MAX_PANELS: usize = 4;
+/// How many steps along the depth the innermost loop takes at a time.
+const UNROLL: usize = 4;
+
+/// An instruction set, with the vectors that hold one row of a panel.
+pub(super) trait Panels: Simd {
+    type Panel: Pod + AsRef<[Self::f32s]> + AsMut<[Self::f32s]>;
+    /// Whether a row is a single register, so that a tile can span several panels.
+    const IS_WIDE: bool = size_of::<Self::f32s>() == size_of::<Self::Panel>();
+}
+
+impl Panels for pulp::Scalar {
+    type Panel = [f32; PANEL_WIDTH];
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Panels for pulp::aarch64::Neon {
+    type Panel = [Self::f32s; 4];
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Panels for pulp::x86::V3 {
+    type Panel = [Self::f32s; 2];
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Panels for pulp::x86::V4 {
+    type Panel = [Self::f32s; 1];
+}
+
+/// How many pixels a register tile has, beside this many panels.
+#[inline(always)]
+pub(super) fn tile_rows<S: Panels>(_: S, panels: usize) -> usize {
+    match panels {
+        _ if S::IS_SCALAR => 2,
+        ..MAX_PANELS if S::IS_WIDE => 8,
+        _ => 6,
+    }
+}
+
+/// Runs `$body` with `$rows` as the smallest height of a register tile that holds `$count` rows.
+macro_rules! with_tile_rows {
+    ($simd:ty, $count:expr, $most:literal, |$rows:ident| $body:expr) => {
+        match $count {
+            1 => with_tile_rows!(@ 1, $rows, $body),
+            _ if <$simd>::IS_SCALAR => with_tile_rows!(@ 2, $rows, $body),
+            2 => with_tile_rows!(@ 2, $rows, $body),
+            3 | 4 => with_tile_rows!(@ 4, $rows, $body),
+            7.. if $most == 8 && <$simd>::IS_WIDE => with_tile_rows!(@ 8, $rows, $body),
+            _ => with_tile_rows!(@ 6, $rows, $body),
+        }
+    };
+    (@ $value:literal, $rows:ident, $body:expr) => {{
+        const $rows: usize = $value;
+        $body
+    }};
+}
+
+pub(super) use with_tile_rows;
+
+/// The same stretch of depth in neighbouring panels.
+#[derive(Clone, Copy)]
+pub(super) struct Block<'a> {
+    pub(super) data: &'a [f32],
+    pub(super) panels: usize,
+    /// The distance between panels.
+    pub(super) stride: usize,
+}
+
+/// Memory that is prefetched while a tile is computed: `lines` cache lines for each [`UNROLL`] steps.
+#[derive(Clone, Copy)]
+pub(super) struct Lookahead {
+    pub(super) address: PrefetchAddress,
+    pub(super) lines: usize,
+}
+
+/// Spreads the prefetching of the next block of weights over the tiles that use this one, so that
+/// memory is busy while the core computes.
+pub(super) struct WeightPrefetcher {
+    next: PrefetchAddress,
+    panel_bytes: usize,
+    /// What one tile prefetches for each of its `lines`.
+    share_bytes: usize,
+    lines: usize,
+    /// In shares, of which a panel has [`UNROLL`].
+    shares: Range<usize>,
+}
+
+impl WeightPrefetcher {
+    /// `tiles` is how many register tiles are computed before `next` is needed.
+    pub(super) fn new(next: Block<'_>, depth: usize, tiles: usize) -> Self {
+        let shares = next.panels * UNROLL;
+        Self {
+            next: PrefetchAddress::new(next.data.as_ptr().cast()),
+            panel_bytes: next.stride * size_of::<f32>(),
+            share_bytes: depth / UNROLL * size_of::<[f32; PANEL_WIDTH]>(),
+            lines: shares.div_ceil(tiles).next_power_of_two().min(UNROLL),
+            shares: 0..shares,
+        }
+    }
+
+    #[inline(always)]
+    fn for_next_tile(&mut self) -> Lookahead {
+        let share = self.shares.start;
+        let skipped = share / UNROLL * self.panel_bytes + share % UNROLL * self.share_bytes;
+        let lines = self.lines.min(self.shares.len());
+        self.shares.start += lines;
+        Lookahead {
+            address: self.next.skip_bytes(skipped),
+            lines,
+        }
+    }
+}
+
+/// The most rows that [`multiply`] takes, and how many register tiles it makes of them.
+pub(super) fn geometry(isa: Isa, panels: usize) -> (usize, usize) {
+    fn of<S: Panels>(simd: S, panels: usize) -> (usize, usize) {
+        (tile_rows(simd, panels), if S::IS_WIDE { 1 } else { panels })
+    }
+    vectorized!(isa, |simd| of(simd, panels))
+}
+
+/// Multiplies some of the patches by a block. `sums` has a row of whole panels for each of them.
+/// The products overwrite it, or are added to it.
+pub(super) fn multiply(
+    isa: Isa,
+    patches: &Patches<'_, f32>,
+    rows: Range<usize>,
+    block: &Block<'_>,
+    sums: &mut [f32],
+    add: bool,
+    prefetcher: &mut WeightPrefetcher,
+) {
+    assert!(rows.start < rows.end && rows.end <= patches.pixels());
+    assert!((1..=MAX_PANELS).contains(&block.panels) && block.stride <= isize::MAX as usize / 4);
+    assert!((block.panels - 1) * block.stride + patches.depth() * PANEL_WIDTH <= block.data.len());
+    let sums = &mut sums[..rows.len() * block.panels * PANEL_WIDTH];
+    // SAFETY: the asserts above cover the rows and the block.
+    vectorized!(isa, |simd| unsafe {
+        multiply_in(simd, patches, rows, block, sums, add, prefetcher)
+    });
+}
+
+/// # Safety
+///
+/// `rows` are among the patches, the block has as much depth as they do, and `sums` has room for them.
+#[inline(always)]
+unsafe fn multiply_in<S: Panels>(
+    simd: S,
+    patches: &Patches<'_, f32>,
+    rows: Range<usize>,
+    block: &Block<'_>,
+    sums: &mut [f32],
+    add: bool,
+    prefetcher: &mut WeightPrefetcher,
+) {
+    assert!(rows.len() <= tile_rows(simd, block.panels));
+    macro_rules! tile {
+        ($most:literal, $first:expr, $panels:literal) => {
+            with_tile_rows!(S, rows.len(), $most, |R| {
+                let mut lookahead = prefetcher.for_next_tile();
+                let mut totals = [[S::Panel::zeroed(); $panels]; R];
+                // SAFETY: `Patches` vouches for its addresses, and the caller for the rest.
+                unsafe {
+                    let mut weights = block.data.as_ptr().add($first * block.stride);
+                    for (len, addresses) in patches.segments() {
+                        let mut starts = [std::ptr::null(); R];
+                        for (nth, start) in starts.iter_mut().enumerate() {
+                            // A row past the end repeats the last one.
+                            let row = (rows.start + nth).min(rows.end - 1);
+                            let address = *addresses.get_unchecked(row);
+                            *start = std::ptr::with_exposed_provenance(address);
+                        }
+                        let panels = (weights, block.stride);
+                        accumulate(simd, starts, panels, len, &mut totals, &mut lookahead);
+                        weights = weights.add(len * PANEL_WIDTH);
+                    }
+                    let corner = sums.as_mut_ptr().cast::<S::Panel>().add($first);
+                    store(simd, &totals, rows.len(), corner, block.panels, add);
+                }
+            })
+        };
+    }
+    if S::IS_WIDE {
+        match block.panels {
+            1 => tile!(8, 0, 1),
+            2 => tile!(8, 0, 2),
+            3 => tile!(8, 0, 3),
+            _ => tile!(6, 0, 4),
+        }
+    } else {
+        for panel in 0..block.panels {
+            tile!(6, panel, 1);
+        }
+    }
+}
+
+/// Adds the products of `R` rows and `P` panels to `totals`, in order along the depth.
+///
+/// # Safety
+///
+/// Each of `starts` is valid for `len` reads. So is each panel, for `len` of its rows. They start at
+/// `weights`, and lie `stride` apart.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize>(
+    simd: S,
+    starts: [*const f32; R],
+    (mut weights, stride): (*const f32, usize),
+    len: usize,
+    totals: &mut [[S::Panel; P]; R],
+    lookahead: &mut Lookahead,
+) {
+    let mut at = 0;
+    macro_rules! step {
+        () => {{
+            // SAFETY: fewer than `len` steps have been taken.
+            unsafe {
+                let mut panels = [S::Panel::zeroed(); P];
+                for nth in 0..P {
+                    let row = weights.add(nth * stride);
+                    panels[nth] = row.cast::<S::Panel>().read_unaligned();
+                }
+                for row in 0..R {
+                    let value = simd.splat_f32s(starts[row].add(at).read());
+                    for nth in 0..P {
+                        let (sums, vectors) = (totals[row][nth].as_mut(), panels[nth].as_ref());
+                        for lane in 0..vectors.len() {
+                            sums[lane] = simd.mul_add_e_f32s(value, vectors[lane], sums[lane]);
+                        }
+                    }
+                }
+                weights = weights.add(PANEL_WIDTH);
+                at = at.wrapping_add(1);
+            }
+        }};
+    }
+    for _ in 0..len / UNROLL {
+        if lookahead.lines > 0 {
+            lookahead.address.prefetch();
+            if lookahead.lines > 1 {
+                lookahead.address.skip_bytes(64).prefetch();
+                if lookahead.lines > 2 {
+                    lookahead.address.skip_bytes(128).prefetch();
+                    lookahead.address.skip_bytes(192).prefetch();
+                }
+            }
+            lookahead.address = lookahead.address.skip_bytes(64 * lookahead.lines);
+        }
+        step!();
+        step!();
+        step!();
+        step!();
+    }
+    for _ in 0..len % UNROLL {
+        step!();
+    }
+}
+
+/// Writes the first `rows` rows of `totals`, or adds them to what is there.
+///
+/// # Safety
+///
+/// `corner` is valid for that many rows of `P` panels, which start `stride` panels apart.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub(super) unsafe fn store<S: Panels, const R: usize, const P: usize>(
+    simd: S,
+    totals: &[[S::Panel; P]; R],
+    rows: usize,
+    corner: *mut S::Panel,
+    stride: usize,
+    add: bool,
+) {
+    for row in 0..R {
+        if row < rows {
+            for nth in 0..P {
+                let mut total = totals[row][nth];
+                // SAFETY: this is one of the caller's rows and panels.
+                unsafe {
+                    let to = corner.add(row * stride + nth);
+                    if add {
+                        let earlier = to.read_unaligned();
+                        let (sums, earlier) = (total.as_mut(), earlier.as_ref());
+                        for lane in 0..earlier.len() {
+                            sums[lane] = simd.add_f32s(earlier[lane], sums[lane]);
+                        }
+                    }
+                    to.write_unaligned(total);
+                }
+            }
+        }
+    }
+}
