@@ -124,6 +124,13 @@ impl Token for V4 {
     }
 }
 
+/// Makes a closure `FnOnce` and no more. Any other is called through a shim that the compiler may not
+/// inline, and its body then lacks the instructions.
+#[inline(always)]
+pub(crate) fn called_once<R>(body: impl FnOnce() -> R) -> impl FnOnce() -> R {
+    body
+}
+
 /// `vectorized!(isa, |simd| body)` compiles the body for each instruction set, with `simd` as its
 /// [`pulp::Simd`] token, and runs the one for `isa`. Only code that is inlined into the body gets
 /// the instructions, so what it calls in a loop must be `#[inline(always)]`.
@@ -149,13 +156,13 @@ macro_rules! vectorized {
         }
     };
     (@with $token:ident, $simd:pat_param, $body:expr) => {
-        $token.vectorize(
+        $token.vectorize($crate::simd::isa::called_once(
             #[inline(always)]
             || {
                 let $simd = $token;
                 $body
             },
-        )
+        ))
     };
 }
 
