@@ -19,10 +19,12 @@ const MIN_NARROWED_TABLE: usize = 1 << 14;
 /// is done only for one that is no more than this share of all of them,
 const MAX_REARRANGED_SHARE: f64 = 0.2;
 /// or no larger than this.
-const ALWAYS_REARRANGED_BYTES: usize = 1 << 20;
+const ALWAYS_REARRANGED_BYTES: usize = 16 << 20;
 
-/// The zeros in packed weights add no more than this share to them, or [`ALWAYS_REARRANGED_BYTES`].
+/// The zeros in packed weights add no more than this share to all the weights,
 const MAX_PADDING_SHARE: f64 = 0.05;
+/// or no more than this.
+const ALWAYS_ALLOWED_PADDING_BYTES: usize = 1 << 20;
 
 /// How the ops that read a constant use it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -163,12 +165,12 @@ pub(crate) fn arrange_weights(
     device: Device,
     file_weight_bytes: usize,
 ) -> Result<()> {
-    let share = |part: f64| ALWAYS_REARRANGED_BYTES.max((file_weight_bytes as f64 * part) as usize);
-    let max_copy_bytes = share(MAX_REARRANGED_SHARE);
+    let share = |part: f64| (file_weight_bytes as f64 * part) as usize;
+    let max_copy_bytes = share(MAX_REARRANGED_SHARE).max(ALWAYS_REARRANGED_BYTES);
     if device == Device::Cpu && narrow.is_none_or(|dtype| dtype == DType::F32) {
         let limits = PackingLimits {
             max_weight_bytes: max_copy_bytes,
-            padding_bytes: share(MAX_PADDING_SHARE),
+            padding_bytes: share(MAX_PADDING_SHARE).max(ALWAYS_ALLOWED_PADDING_BYTES),
         };
         pack_weights(graph, builder, limits)?;
     }

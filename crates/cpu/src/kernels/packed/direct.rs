@@ -11,7 +11,7 @@ use tenside_core::kernel::{PANEL_WIDTH, PackedConv};
 use super::Job;
 use super::finish::{Registers, Sums};
 use super::image::{Images, Stretch};
-use super::micro::{self, Block, MAX_PANELS, WeightPrefetcher};
+use super::micro::{self, Block, MAX_PANELS, Target, WeightPrefetcher};
 use crate::Cpu;
 use crate::runtime::context::{Context, Scratch};
 use crate::runtime::tiling::{piece, pieces};
@@ -220,24 +220,29 @@ impl<'a> Worker<'a> {
                 depth,
             };
             let patches = job.images.patches(&stretch, &ZEROS, &mut self.table);
+            let mut multiply = |rows, sums: &mut [f32], results| {
+                let add = nth > 0;
+                let target = &mut Target { sums, add, results };
+                micro::multiply(isa, &patches, rows, &block, target, &mut prefetcher);
+            };
+            // SAFETY: these results are the caller's tile.
+            let results = is_last.then(|| unsafe { job.finisher.results(&pixels, &columns) });
+            if !matches!(results, Some(None)) {
+                multiply(0..pixels.len(), &mut self.sums, results.flatten());
+                continue;
+            }
             for rows in pieces(0..pixels.len(), tile_rows) {
-                let first = if nth == 0 && is_last { 0 } else { rows.start };
-                let data = &mut self.sums[first * width..][..rows.len() * width];
-                let own = pixels.start + rows.start..pixels.start + rows.end;
-                if is_last {
-                    job.finisher.prefetch(&own, &columns);
-                }
-                micro::multiply(isa, &patches, rows, &block, data, nth > 0, &mut prefetcher);
-                if is_last {
-                    let sums = Sums {
-                        data,
-                        width,
-                        pixels: own,
-                        columns: columns.clone(),
-                    };
-                    // SAFETY: these sums are part of the caller's tile.
-                    unsafe { job.finisher.finish(sums, &mut self.registers) };
-                }
+                let first = if nth == 0 { 0 } else { rows.start };
+                let sums = Sums {
+                    data: &mut self.sums[first * width..][..rows.len() * width],
+                    width,
+                    pixels: pixels.start + rows.start..pixels.start + rows.end,
+                    columns: columns.clone(),
+                };
+                job.finisher.prefetch(&sums.pixels, &columns);
+                multiply(rows, sums.data, None);
+                // SAFETY: these sums are part of the caller's tile.
+                unsafe { job.finisher.finish(sums, &mut self.registers) };
             }
         }
         Ok(())

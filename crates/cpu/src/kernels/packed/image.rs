@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use tenside_core::kernel::{Operand, Window};
 
 use crate::runtime::context::Context;
+use crate::simd::transpose::matrix_span;
 
 /// An input of `[batch, height, width, channels]`, with the windows that slide over it.
 pub(super) struct Images<'a, T> {
@@ -111,6 +112,14 @@ impl<'a, T: Pod> Images<'a, T> {
             .then(|| &self.data[image * by_image + y * by_row + x * by_pixel..])
     }
 
+    /// The output columns for which this tap of the window's row is not in the padding.
+    fn columns_inside(&self, tap: usize) -> Range<usize> {
+        let window = &self.windows[1];
+        let reach = tap * window.dilation;
+        let first_from = |x: usize| x.saturating_sub(reach).div_ceil(window.stride);
+        first_from(window.before)..first_from(window.before + self.width)
+    }
+
     /// How many taps of a window's row follow each other in memory: all of them, or one.
     fn taps_per_segment(&self, group_channels: usize) -> usize {
         let window = &self.windows[1];
@@ -151,24 +160,40 @@ impl<'a, T: Pod> Images<'a, T> {
             first_row % out_height,
             pixels.start % out_width,
         ];
-        for (segment, starts) in segments.zip(table.chunks_exact_mut(pixels.len())) {
+        for (segment, mut starts) in segments.zip(table.chunks_exact_mut(pixels.len())) {
             let skipped = depth.start.saturating_sub(segment * segment_len);
             let len = segment_len.min(depth.end - segment * segment_len) - skipped;
             let tap_y = segment * taps / self.windows[1].size;
             let tap_x = segment * taps % self.windows[1].size;
+            let inside = self.columns_inside(tap_x);
+            let step = self.windows[1].stride.wrapping_mul(self.strides[2]);
+            let padding = padding[..len].as_ptr().expose_provenance();
             let [mut image, mut y, mut x] = first;
-            for start in starts {
-                let pixel = self.at(image, self.place(0, y, tap_y), self.place(1, x, tap_x));
-                let elements = pixel.map_or(padding, |all| &all[channels.start + skipped..]);
-                *start = elements[..len].as_ptr().expose_provenance();
-                x += 1;
-                if x == out_width {
-                    x = 0;
-                    y += 1;
-                    if y == out_height {
-                        y = 0;
-                        image += 1;
+            while let Some(row) = starts.split_off_mut(..starts.len().min(out_width - x))
+                && !row.is_empty()
+            {
+                let within = |bound: usize| bound.clamp(x, x + row.len()) - x;
+                let filled = within(inside.start)..within(inside.end);
+                let first_x = self.place(1, x + filled.start, tap_x);
+                let pixel = self.at(image, self.place(0, y, tap_y), first_x);
+                if pixel.is_none() || filled.len() < row.len() {
+                    row.fill(padding);
+                }
+                if let Some(all) = pixel.filter(|_| !filled.is_empty()) {
+                    let span = matrix_span(filled.len(), step, len);
+                    let mut address = all[channels.start + skipped..][..span]
+                        .as_ptr()
+                        .expose_provenance();
+                    for start in &mut row[filled] {
+                        *start = address;
+                        address = address.wrapping_add(step.wrapping_mul(size_of::<T>()));
                     }
+                }
+                x = 0;
+                y += 1;
+                if y == out_height {
+                    y = 0;
+                    image += 1;
                 }
             }
         }

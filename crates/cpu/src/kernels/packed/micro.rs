@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-use pulp::Simd;
+use bytemuck::Zeroable;
 use tenside_core::kernel::PANEL_WIDTH;
 
+use super::finish::Results;
 use super::image::Patches;
+use super::panel::{Panels, tile_row};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::prefetch::PrefetchAddress;
 
@@ -14,32 +15,6 @@ use crate::simd::prefetch::PrefetchAddress;
 pub(super) const MAX_PANELS: usize = 4;
 /// How many steps along the depth the innermost loop takes at a time.
 const UNROLL: usize = 4;
-
-/// An instruction set, with the vectors that hold one row of a panel.
-pub(super) trait Panels: Simd {
-    type Panel: Pod + AsRef<[Self::f32s]> + AsMut<[Self::f32s]>;
-    /// Whether a row is a single register, so that a tile can span several panels.
-    const IS_WIDE: bool = size_of::<Self::f32s>() == size_of::<Self::Panel>();
-}
-
-impl Panels for pulp::Scalar {
-    type Panel = [f32; PANEL_WIDTH];
-}
-
-#[cfg(target_arch = "aarch64")]
-impl Panels for pulp::aarch64::Neon {
-    type Panel = [Self::f32s; 4];
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Panels for pulp::x86::V3 {
-    type Panel = [Self::f32s; 2];
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Panels for pulp::x86::V4 {
-    type Panel = [Self::f32s; 1];
-}
 
 /// How many pixels a register tile has, beside this many panels.
 #[inline(always)]
@@ -125,7 +100,7 @@ impl WeightPrefetcher {
     }
 }
 
-/// The most rows that [`multiply`] takes, and how many register tiles it makes of them.
+/// How many rows a register tile has, and how many such tiles lie side by side.
 pub(super) fn geometry(isa: Isa, panels: usize) -> (usize, usize) {
     fn of<S: Panels>(simd: S, panels: usize) -> (usize, usize) {
         (tile_rows(simd, panels), if S::IS_WIDE { 1 } else { panels })
@@ -133,78 +108,106 @@ pub(super) fn geometry(isa: Isa, panels: usize) -> (usize, usize) {
     vectorized!(isa, |simd| of(simd, panels))
 }
 
-/// Multiplies some of the patches by a block. `sums` has a row of whole panels for each of them.
-/// The products overwrite it, or are added to it.
+/// Where the products of [`multiply`] go.
+pub(super) struct Target<'t> {
+    /// A row of whole panels for each patch.
+    pub(super) sums: &'t mut [f32],
+    /// Whether the products are added to `sums`.
+    pub(super) add: bool,
+    /// If it is given, it gets the totals, and `sums` stays as it is.
+    pub(super) results: Option<Results<'t>>,
+}
+
+/// Multiplies some of the patches by a block.
 pub(super) fn multiply(
     isa: Isa,
     patches: &Patches<'_, f32>,
     rows: Range<usize>,
     block: &Block<'_>,
-    sums: &mut [f32],
-    add: bool,
+    target: &mut Target<'_>,
     prefetcher: &mut WeightPrefetcher,
 ) {
     assert!(rows.start < rows.end && rows.end <= patches.pixels());
     assert!((1..=MAX_PANELS).contains(&block.panels) && block.stride <= isize::MAX as usize / 4);
     assert!((block.panels - 1) * block.stride + patches.depth() * PANEL_WIDTH <= block.data.len());
-    let sums = &mut sums[..rows.len() * block.panels * PANEL_WIDTH];
-    // SAFETY: the asserts above cover the rows and the block.
+    if target.add || target.results.is_none() {
+        assert!(rows.len() * block.panels * PANEL_WIDTH <= target.sums.len());
+    }
+    if let Some(results) = &target.results {
+        let [pixels, columns] = results.sizes();
+        assert!(pixels == rows.len() && columns.div_ceil(PANEL_WIDTH) == block.panels);
+    }
+    // SAFETY: the asserts above cover the rows, the block and the target.
     vectorized!(isa, |simd| unsafe {
-        multiply_in(simd, patches, rows, block, sums, add, prefetcher)
+        multiply_in(simd, patches, rows, block, target, prefetcher)
     });
 }
 
 /// # Safety
 ///
-/// `rows` are among the patches, the block has as much depth as they do, and `sums` has room for them.
+/// `rows` are among the patches, the block has as much depth as they do, and the target fits both.
 #[inline(always)]
 unsafe fn multiply_in<S: Panels>(
     simd: S,
     patches: &Patches<'_, f32>,
     rows: Range<usize>,
     block: &Block<'_>,
-    sums: &mut [f32],
-    add: bool,
+    target: &mut Target<'_>,
     prefetcher: &mut WeightPrefetcher,
 ) {
-    assert!(rows.len() <= tile_rows(simd, block.panels));
-    macro_rules! tile {
-        ($most:literal, $first:expr, $panels:literal) => {
-            with_tile_rows!(S, rows.len(), $most, |R| {
-                let mut lookahead = prefetcher.for_next_tile();
-                let mut totals = [[S::Panel::zeroed(); $panels]; R];
-                // SAFETY: `Patches` vouches for its addresses, and the caller for the rest.
-                unsafe {
-                    let mut weights = block.data.as_ptr().add($first * block.stride);
-                    for (len, addresses) in patches.segments() {
-                        let mut starts = [std::ptr::null(); R];
-                        for (nth, start) in starts.iter_mut().enumerate() {
-                            // A row past the end repeats the last one.
-                            let row = (rows.start + nth).min(rows.end - 1);
-                            let address = *addresses.get_unchecked(row);
-                            *start = std::ptr::with_exposed_provenance(address);
-                        }
-                        let panels = (weights, block.stride);
-                        accumulate(simd, starts, panels, len, &mut totals, &mut lookahead);
-                        weights = weights.add(len * PANEL_WIDTH);
+    let height = tile_rows(simd, block.panels);
+    let mut first = 0;
+    while first < rows.len() {
+        let count = height.min(rows.len() - first);
+        macro_rules! tile {
+            ($most:literal, $panel:expr, $panels:literal) => {
+                with_tile_rows!(S, count, $most, |R| {
+                    let column = $panel * PANEL_WIDTH;
+                    if let Some(results) = &target.results {
+                        results.prefetch::<R, $panels>(first + R, column);
                     }
-                    let corner = sums.as_mut_ptr().cast::<S::Panel>().add($first);
-                    store(simd, &totals, rows.len(), corner, block.panels, add);
-                }
-            })
-        };
-    }
-    if S::IS_WIDE {
-        match block.panels {
-            1 => tile!(8, 0, 1),
-            2 => tile!(8, 0, 2),
-            3 => tile!(8, 0, 3),
-            _ => tile!(6, 0, 4),
+                    let mut lookahead = prefetcher.for_next_tile();
+                    let mut totals = [[S::Panel::zeroed(); $panels]; R];
+                    // SAFETY: `Patches` vouches for its addresses, and the caller for the rest.
+                    unsafe {
+                        let mut weights = block.data.as_ptr().add($panel * block.stride);
+                        for (len, addresses) in patches.segments() {
+                            let addresses = addresses.as_ptr().add(rows.start + first);
+                            let mut starts = [std::ptr::null(); R];
+                            for (nth, start) in starts.iter_mut().enumerate() {
+                                let address = addresses.add(tile_row::<R>(nth, count)).read();
+                                *start = std::ptr::with_exposed_provenance(address);
+                            }
+                            let panels = (weights, block.stride);
+                            accumulate(simd, starts, panels, len, &mut totals, &mut lookahead);
+                            weights = weights.add(len * PANEL_WIDTH);
+                        }
+                        let sums = target.sums.as_mut_ptr().cast::<S::Panel>();
+                        let corner = sums.wrapping_add(first * block.panels + $panel);
+                        if target.add {
+                            add_earlier(simd, &mut totals, count, corner, block.panels);
+                        }
+                        match &target.results {
+                            Some(results) => results.store(simd, totals, count, [first, column]),
+                            None => store(&totals, count, corner, block.panels),
+                        }
+                    }
+                })
+            };
         }
-    } else {
-        for panel in 0..block.panels {
-            tile!(6, panel, 1);
+        if S::IS_WIDE {
+            match block.panels {
+                1 => tile!(8, 0, 1),
+                2 => tile!(8, 0, 2),
+                3 => tile!(8, 0, 3),
+                _ => tile!(6, 0, 4),
+            }
+        } else {
+            for panel in 0..block.panels {
+                tile!(6, panel, 1);
+            }
         }
+        first += count;
     }
 }
 
@@ -270,38 +273,49 @@ pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize>(
     }
 }
 
-/// Writes the first `rows` rows of `totals`, or adds them to what is there.
+/// Adds the sums of earlier blocks to a tile that has `count` rows.
 ///
 /// # Safety
 ///
 /// `corner` is valid for that many rows of `P` panels, which start `stride` panels apart.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-pub(super) unsafe fn store<S: Panels, const R: usize, const P: usize>(
+pub(super) unsafe fn add_earlier<S: Panels, const R: usize, const P: usize>(
     simd: S,
-    totals: &[[S::Panel; P]; R],
-    rows: usize,
-    corner: *mut S::Panel,
+    totals: &mut [[S::Panel; P]; R],
+    count: usize,
+    corner: *const S::Panel,
     stride: usize,
-    add: bool,
 ) {
     for row in 0..R {
-        if row < rows {
-            for nth in 0..P {
-                let mut total = totals[row][nth];
-                // SAFETY: this is one of the caller's rows and panels.
-                unsafe {
-                    let to = corner.add(row * stride + nth);
-                    if add {
-                        let earlier = to.read_unaligned();
-                        let (sums, earlier) = (total.as_mut(), earlier.as_ref());
-                        for lane in 0..earlier.len() {
-                            sums[lane] = simd.add_f32s(earlier[lane], sums[lane]);
-                        }
-                    }
-                    to.write_unaligned(total);
-                }
+        for nth in 0..P {
+            let at = tile_row::<R>(row, count) * stride + nth;
+            // SAFETY: this is one of the caller's rows and panels.
+            let earlier = unsafe { corner.add(at).read_unaligned() };
+            let (sums, earlier) = (totals[row][nth].as_mut(), earlier.as_ref());
+            for lane in 0..earlier.len() {
+                sums[lane] = simd.add_f32s(earlier[lane], sums[lane]);
             }
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`add_earlier`].
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub(super) unsafe fn store<Panel: Copy, const R: usize, const P: usize>(
+    totals: &[[Panel; P]; R],
+    count: usize,
+    corner: *mut Panel,
+    stride: usize,
+) {
+    for row in 0..R {
+        for nth in 0..P {
+            let at = tile_row::<R>(row, count) * stride + nth;
+            // SAFETY: this is one of the caller's rows and panels.
+            unsafe { corner.add(at).write_unaligned(totals[row][nth]) };
         }
     }
 }

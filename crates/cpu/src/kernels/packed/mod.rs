@@ -8,6 +8,7 @@ mod direct;
 mod finish;
 mod image;
 mod micro;
+mod panel;
 mod winograd;
 
 use tenside_core::backend::Compiled;

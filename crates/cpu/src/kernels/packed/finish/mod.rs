@@ -1,29 +1,35 @@
 //! Turns a small block of sums into results: adds the bias, applies any fused map, and stores them.
 //!
-//! The commonest maps take one pass, in `one_pass`. Any other is evaluated a node at a time.
+//! The commonest maps are applied in registers, by [`Results`]. Any other is evaluated a node at a time.
 
 mod one_pass;
+mod results;
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 use tenside_core::error::Result;
-use tenside_core::kernel::{Epilogue, MAX_FUSED_NODES, Map, Node, Operand, Scalar, Walk};
+use tenside_core::kernel::{
+    Epilogue, MAX_FUSED_NODES, Map, Node, Operand, PANEL_WIDTH, Scalar, Walk,
+};
 use tenside_core::tensor::DType;
 
 use self::one_pass::OnePass;
+pub(super) use self::results::Results;
+use super::panel::Panels;
 use crate::kernels::map::Functions;
 use crate::operands::flat::{Reader, Writer};
-use crate::operands::strided::RectangleMut;
 use crate::runtime::context::{Context, Scratch};
-use crate::simd::isa::Isa;
+use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::Number;
 use crate::simd::prefetch::{PrefetchAddress, prefetch};
 
 /// The most sums in a block, with the padding of its rows.
 pub(super) const MAX_BLOCK_LEN: usize = 512;
+/// The longest row of a block.
+pub(super) const MAX_BLOCK_WIDTH: usize = 4 * PANEL_WIDTH;
 
-/// A block of sums. Each row is `width` long, a whole number of vectors, and starts with the sums
+/// A block of sums. Each row is `width` long, a whole number of panels, and starts with the sums
 /// of `columns`.
 pub(super) struct Sums<'s> {
     pub(super) data: &'s mut [f32],
@@ -158,28 +164,62 @@ impl<'a> Finisher<'a> {
         }
     }
 
+    /// A rectangle of the output, if sums can be finished in registers.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the rectangle for as long as it keeps the result.
+    #[inline]
+    pub(super) unsafe fn results(
+        &self,
+        pixels: &Range<usize>,
+        columns: &Range<usize>,
+    ) -> Option<Results<'a>> {
+        assert!(columns.end <= self.filters);
+        if self.expr.is_some() {
+            return None;
+        }
+        let first = pixels.start * self.filters + columns.start;
+        let sizes = [pixels.len(), columns.len()];
+        // SAFETY: the caller has exclusive access to this rectangle.
+        let to = unsafe { self.output.direct_rectangle(first, sizes, self.filters) }?;
+        let corner = [pixels.start, columns.start];
+        Some(Results::new(
+            &self.one_pass,
+            to,
+            corner,
+            sizes,
+            self.filters,
+        ))
+    }
+
     /// # Safety
     ///
     /// The caller has exclusive access to the block's part of the output.
     pub(super) unsafe fn finish(&self, sums: Sums<'_>, registers: &mut Registers<'_>) {
-        assert!(sums.columns.end <= self.filters && sums.columns.len() <= sums.width);
-        let Some(expr) = self.expr else {
-            let first = sums.pixels.start * self.filters + sums.columns.start;
-            let sizes = [sums.pixels.len(), sums.columns.len()];
-            // SAFETY: the caller has exclusive access to this rectangle.
-            let to = unsafe { self.output.direct_rectangle(first, sizes, self.filters) };
-            let to: RectangleMut<'_, f32> = to.expect("the results are contiguous f32");
-            return self.one_pass.apply(self.isa, sums, self.filters, Some(to));
-        };
-        let block = Sums {
-            data: &mut *sums.data,
-            pixels: sums.pixels.clone(),
-            columns: sums.columns.clone(),
-            ..sums
-        };
-        if self.one_pass.has_bias() {
-            self.one_pass.apply(self.isa, block, self.filters, None);
+        let width = sums.width;
+        assert!(sums.columns.len().next_multiple_of(PANEL_WIDTH) <= width);
+        let block = &mut sums.data[..sums.pixels.len() * width];
+        // SAFETY: as the caller promises.
+        if let Some(results) = unsafe { self.results(&sums.pixels, &sums.columns) } {
+            return vectorized!(self.isa, |simd| store_block(simd, block, width, &results));
         }
+        let mut bias = [0.0; MAX_BLOCK_WIDTH];
+        if let Some(all) = self.one_pass.bias {
+            bias[..sums.columns.len()].copy_from_slice(&all[sums.columns.clone()]);
+        }
+        vectorized!(self.isa, |_| {
+            let panels = bias[..width].as_chunks::<PANEL_WIDTH>().0;
+            for row in block.chunks_exact_mut(width) {
+                for (sums, bias) in row.as_chunks_mut::<PANEL_WIDTH>().0.iter_mut().zip(panels) {
+                    for (sum, bias) in sums.iter_mut().zip(bias) {
+                        // As in `Results::store`.
+                        *sum += bias + 0.0;
+                    }
+                }
+            }
+        });
+        let expr = self.expr.unwrap_or_default();
         let registers = registers.0.as_deref_mut().unwrap_or_default();
         let results = self.evaluate(expr, &sums, registers);
         for (pixel, row) in sums.pixels.clone().zip(results.chunks(sums.width)) {
@@ -239,9 +279,35 @@ impl<'a> Finisher<'a> {
 }
 
 fn select(isa: Isa, [tests, a, b]: [&[f32]; 3], out: &mut [f32]) {
-    crate::simd::isa::vectorized!(isa, |_| {
+    vectorized!(isa, |_| {
         for (out, (&test, (&a, &b))) in out.iter_mut().zip(tests.iter().zip(a.iter().zip(b))) {
             *out = if test != 0.0 { a } else { b };
         }
     });
+}
+
+/// Finishes the sums in `block`, whose rows are `width` long.
+#[inline(always)]
+fn store_block<S: Panels>(simd: S, block: &[f32], width: usize, results: &Results<'_>) {
+    const HEIGHT: usize = 4;
+    let [rows, columns] = results.sizes();
+    assert!(columns.next_multiple_of(PANEL_WIDTH) <= width && rows * width <= block.len());
+    for column in (0..columns.div_ceil(PANEL_WIDTH)).map(|panel| panel * PANEL_WIDTH) {
+        // SAFETY: the assert above covers each row and panel, and they are all among the results.
+        unsafe {
+            let panel = |row: usize| {
+                let from = block.as_ptr().add(row * width + column);
+                from.cast::<S::Panel>().read_unaligned()
+            };
+            let mut row = 0;
+            while row + HEIGHT <= rows {
+                let totals = [panel(row), panel(row + 1), panel(row + 2), panel(row + 3)];
+                results.store(simd, totals, HEIGHT, [row, column]);
+                row += HEIGHT;
+            }
+            for row in row..rows {
+                results.store(simd, [panel(row)], 1, [row, column]);
+            }
+        }
+    }
 }

@@ -20,7 +20,8 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{PANEL_WIDTH, PackedConv};
 
 use super::finish::Sums;
-use super::micro::{self, Lookahead, Panels, with_tile_rows};
+use super::micro::{self, Lookahead, with_tile_rows};
+use super::panel::{Panels, tile_row};
 use super::{Job, direct};
 use crate::Cpu;
 use crate::runtime::context::Scratch;
@@ -336,13 +337,14 @@ impl Tile<'_, '_> {
                         with_tile_rows!(S, rows, 8, |R| {
                             let mut starts = [inputs.as_ptr(); R];
                             for nth in 0..R {
-                                // A row past the end repeats the last one.
-                                let square = first + if nth + 1 < R { nth } else { rows - 1 };
+                                let square = first + tile_row::<R>(nth, rows);
                                 starts[nth] = starts[nth].wrapping_add(square * BLOCK_CHANNELS);
                             }
                             let mut totals = [[S::Panel::zeroed(); $panels]; R];
                             let own = (weights[$panel * PANEL_LEN..].as_ptr(), PANEL_LEN);
-                            let to = products[first * STRIP_PANELS + $panel..].as_mut_ptr();
+                            let to = products[first * STRIP_PANELS + $panel..]
+                                .as_mut_ptr()
+                                .cast();
                             let mut lookahead = upcoming.next();
                             let len = channels.len();
                             // SAFETY: the asserts above cover every square, panel and channel.
@@ -355,8 +357,10 @@ impl Tile<'_, '_> {
                                     &mut totals,
                                     &mut lookahead,
                                 );
-                                let add = channels.start > 0;
-                                micro::store(simd, &totals, rows, to.cast(), STRIP_PANELS, add);
+                                if channels.start > 0 {
+                                    micro::add_earlier(simd, &mut totals, rows, to, STRIP_PANELS);
+                                }
+                                micro::store(&totals, rows, to, STRIP_PANELS);
                             }
                         })
                     };
