@@ -85,6 +85,8 @@ pub(crate) enum View {
     Reversed,
     BroadcastFirstAxis,
     BroadcastLastAxis,
+    /// The second axis is the innermost in memory.
+    ChannelsLast,
 }
 
 const OUTPUT_VIEWS: &[View] = &[
@@ -116,6 +118,7 @@ impl View {
         match self {
             Self::Contiguous | Self::Reversed => {}
             Self::Transposed => stored.swap(last.saturating_sub(1), last),
+            Self::ChannelsLast => stored[1..].rotate_left(1),
             Self::Padded => stored[last] += 3,
             Self::Strided => stored[last] *= 2,
             Self::BroadcastFirstAxis => stored[0] = 1,
@@ -132,6 +135,7 @@ impl View {
         match self {
             Self::Contiguous => stored,
             Self::Transposed => stored.swap(last.saturating_sub(1), last),
+            Self::ChannelsLast => stored.move_to_end(&Vec::from_iter(1..last)),
             Self::Padded => stored.narrow(last, 3, sizes[last]),
             Self::Strided => stored.stride_through(last, 1, sizes[last], 2),
             Self::Reversed => (0..=last).fold(stored, reverse),
@@ -185,6 +189,7 @@ macro_rules! codecs {
 
 codecs! {
     Bool u8: |x| u8::from(x != 0.0), f64::from;
+    U8 u8: |x| x as u8, f64::from;
     I8 i8: |x| x as i8, f64::from;
     I32 i32: |x| x as i32, f64::from;
     I64 i64: |x| x as i64, |x| x as f64;

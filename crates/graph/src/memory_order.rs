@@ -21,6 +21,13 @@ impl MemoryOrder {
         Self([0].into_iter().chain(2..rank).chain([1]).collect())
     }
 
+    /// For `[batch.., heads, tokens, size]`, which is stored as `[batch.., tokens, heads, size]`.
+    pub(crate) fn heads_inside(rank: usize) -> Self {
+        let mut order = Self::row_major(rank);
+        order.0.swap(rank - 3, rank - 2);
+        order
+    }
+
     pub(crate) fn row_major(rank: usize) -> Self {
         Self((0..rank).collect())
     }

@@ -42,6 +42,19 @@ impl<'a> Reader<'a> {
         });
     }
 
+    /// Like [`Self::read`], but gives the bits as a `T` that has the size of an element.
+    #[inline]
+    pub(crate) fn read_bits<'s, T: Pod>(&'s self, index: usize, spare: &'s mut [T]) -> &'s [T] {
+        let len = spare.len();
+        let start = self.walk.single_run(index, len);
+        let borrowed =
+            start.and_then(|start| self.source.borrow_bits(start, self.walk.step(), len));
+        borrowed.unwrap_or_else(|| {
+            self.load_bits(index, spare);
+            spare
+        })
+    }
+
     /// Reads as many elements as `spare` holds. They are borrowed if possible, and else loaded into
     /// `spare`.
     #[inline]

@@ -213,6 +213,18 @@ impl<'a> Source<'a> {
         self.load(start, step, spare);
         spare
     }
+
+    /// Borrows the bits of a run, if it is consecutive and the kernel is not running in place.
+    #[inline]
+    pub(super) fn borrow_bits<T: Pod>(
+        &self,
+        start: usize,
+        step: isize,
+        len: usize,
+    ) -> Option<&'a [T]> {
+        // SAFETY: the span is read-only.
+        (step == 1 && !self.span.writable).then(|| unsafe { self.span.borrow(start, len) })
+    }
 }
 
 /// Writes an output, from many threads at once.
@@ -246,7 +258,7 @@ impl<'a> Sink<'a> {
     /// # Safety
     ///
     /// The caller has exclusive access to those runs, counted in `T`.
-    pub(super) unsafe fn rectangle<T: Pod>(
+    pub(crate) unsafe fn rectangle<T: Pod>(
         &self,
         start: usize,
         [rows, columns]: [usize; 2],

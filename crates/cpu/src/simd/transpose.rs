@@ -35,6 +35,15 @@ pub(crate) fn transpose<T: Pod>(
             unsafe { x86::transpose_avx(whole, from, from_stride, to, to_stride) };
             whole
         }
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2(..) | Isa::Avx512(..) if size_of::<T>() == 1 => {
+            let whole = [rows & !7, columns & !7];
+            let from = from.as_ptr().cast();
+            let to = to.as_mut_ptr().cast();
+            // SAFETY: as above.
+            unsafe { x86::transpose_bytes(whole, from, from_stride, to, to_stride) };
+            whole
+        }
         _ => [0, 0],
     };
     let first_column = if done_rows == rows { done_columns } else { 0 };
@@ -50,6 +59,50 @@ pub(crate) fn transpose<T: Pod>(
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+
+    /// Transposes in blocks of 8 by 8.
+    ///
+    /// # Safety
+    ///
+    /// As for [`transpose_avx`].
+    #[target_feature(enable = "avx")]
+    pub(super) unsafe fn transpose_bytes(
+        [rows, columns]: [usize; 2],
+        from: *const u8,
+        from_stride: usize,
+        to: *mut u8,
+        to_stride: usize,
+    ) {
+        for row in (0..rows).step_by(8) {
+            for column in (0..columns).step_by(8) {
+                // SAFETY: these 8 rows of 8 columns lie within the matrix.
+                let pair = |nth: usize| unsafe {
+                    let upper = from.add((row + nth) * from_stride + column);
+                    _mm_unpacklo_epi8(
+                        _mm_loadu_si64(upper),
+                        _mm_loadu_si64(upper.add(from_stride)),
+                    )
+                };
+                let [a, b, c, d] = [pair(0), pair(2), pair(4), pair(6)];
+                let left = (_mm_unpacklo_epi16(a, b), _mm_unpacklo_epi16(c, d));
+                let right = (_mm_unpackhi_epi16(a, b), _mm_unpackhi_epi16(c, d));
+                let lines: [u64; 8] = bytemuck::cast([
+                    _mm_unpacklo_epi32(left.0, left.1),
+                    _mm_unpackhi_epi32(left.0, left.1),
+                    _mm_unpacklo_epi32(right.0, right.1),
+                    _mm_unpackhi_epi32(right.0, right.1),
+                ]);
+                for (nth, line) in lines.into_iter().enumerate() {
+                    // SAFETY: as above, transposed.
+                    unsafe {
+                        to.add((column + nth) * to_stride + row)
+                            .cast::<u64>()
+                            .write_unaligned(line)
+                    };
+                }
+            }
+        }
+    }
 
     /// Transposes in blocks of 8 rows by 4 columns.
     ///

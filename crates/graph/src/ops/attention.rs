@@ -7,6 +7,7 @@ use tenside_core::tensor::{DType, Shape};
 use super::fields::fields;
 use super::lowering::{Class, Lowering, Operation, need_rank, same_dtype};
 use crate::kernels::KernelGraph;
+use crate::memory_order::MemoryOrder;
 use crate::value::Value;
 
 /// `[.., length, heads * size]` as `[.., heads, length, size]`, which never needs a copy.
@@ -112,7 +113,13 @@ impl Operation for Attention {
         } else {
             stack_of(&[heads, queries, value_size])?
         };
-        let output = cx.output(query.dtype, shape)?;
+        // With the heads inside the queries in memory, joining the heads afterwards needs no copy.
+        let output = if !packed && cx.is_ordered(&query) {
+            let order = MemoryOrder::heads_inside(shape.rank());
+            cx.ordered_output(query.dtype, &shape, &order)?
+        } else {
+            cx.output(query.dtype, shape)?
+        };
         let kernel = kernel::Attention {
             query: stacked(&query)?,
             key: stacked(&key)?,

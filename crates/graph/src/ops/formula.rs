@@ -6,6 +6,7 @@ use tenside_core::kernel::{BinaryFn, Compute, Expr, Map, Node, NodeId, Operand, 
 use tenside_core::tensor::{DType, Shape};
 
 use crate::kernels::KernelGraph;
+use crate::memory_order::MemoryOrder;
 
 /// The value of a formula is that of the node added last.
 pub(super) struct Formula {
@@ -81,17 +82,19 @@ impl Formula {
             return Ok(output);
         };
         let output = kernels.ordered_output(dtype, &shape, &order)?;
-        for input in &mut self.inputs {
-            *input = order.arrange(input);
-        }
-        self.emit(kernels, order.arrange(&output));
+        self.emit_in_order(kernels, &output, &order);
         Ok(output)
     }
 
     /// Evaluates it into a view, to whose shape its inputs broadcast.
     pub(super) fn write(mut self, kernels: &mut KernelGraph, output: &Operand) -> Result<()> {
         self.broadcast_inputs(output.shape())?;
-        self.emit(kernels, output.clone());
+        match kernels.inherited_order([output]) {
+            Some(order) if !self.expr.contains(&Node::Position) => {
+                self.emit_in_order(kernels, output, &order);
+            }
+            _ => self.emit(kernels, output.clone()),
+        }
         Ok(())
     }
 
@@ -100,6 +103,13 @@ impl Formula {
             *input = input.broadcast_to(shape)?;
         }
         Ok(())
+    }
+
+    fn emit_in_order(mut self, kernels: &mut KernelGraph, output: &Operand, order: &MemoryOrder) {
+        for input in &mut self.inputs {
+            *input = order.arrange(input);
+        }
+        self.emit(kernels, order.arrange(output));
     }
 
     fn emit(self, kernels: &mut KernelGraph, output: Operand) {

@@ -22,6 +22,7 @@ mod movement;
 mod nms;
 mod normalise;
 mod order;
+mod ordered;
 mod packed;
 mod reduce;
 mod resize;

@@ -68,7 +68,8 @@ impl Operation for ToDtype {
             Some(axis) if crosses(axis) => cx.copy_as(x, DType::F32)?,
             _ => x.clone(),
         };
-        let output = cx.output(dtype, x.shape().clone())?;
+        let plain = dtype.is_plain().then_some(&x);
+        let output = cx.output_after(plain, dtype, x.shape().clone())?;
         cx.convert(&output, &x, self.saturate)?;
         Ok(output)
     }
@@ -132,7 +133,7 @@ fn join(kernels: &mut KernelGraph, parts: &[Operand], axis: usize) -> Result<Ope
         );
         len = len.saturating_add(shape[axis]);
     }
-    let output = kernels.output(parts[0].dtype, first.with(axis, len)?)?;
+    let output = kernels.output_after(parts, parts[0].dtype, first.with(axis, len)?)?;
     let mut start = 0;
     for part in parts {
         kernels.assign(&output.narrow(axis, start, part.shape()[axis]), part)?;
@@ -224,7 +225,10 @@ fn pad_with(
     for &(axis, before, after) in borders {
         shape = shape.with(axis, shape[axis].saturating_add(before + after))?;
     }
-    let output = kernels.output(x.dtype, shape)?;
+    if shape == *x.shape() && (x.layout.is_contiguous() || kernels.is_ordered(x)) {
+        return Ok(x.clone());
+    }
+    let output = kernels.output_after([x], x.dtype, shape)?;
     let mut inside = output.clone();
     for &(axis, before, after) in borders {
         let len = x.shape()[axis];

@@ -8,6 +8,7 @@ use super::fields::fields;
 use super::formula::Formula;
 use super::lowering::{Class, Lowering, Operation, need_rank, need_vector};
 use super::reduce;
+use crate::memory_order::MemoryOrder;
 use crate::value::Value;
 
 fn check_eps(eps: f64) -> Result<()> {
@@ -32,7 +33,7 @@ impl Operation for Softmax {
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
         let x = cx.typed(self.input, Class::Float)?;
         let axis = x.shape().axis(self.axis)?;
-        let output = cx.output(x.dtype, x.shape().clone())?;
+        let output = cx.output_after([x], x.dtype, x.shape().clone())?;
         cx.emit(RowNorm {
             kind: if self.log {
                 RowNormKind::LogSoftmax
@@ -121,7 +122,10 @@ fn over_last_axes(
         weight: vector(weight)?,
         bias: vector(bias)?,
         input: cx.reshape(x, &rows)?,
-        output: cx.output(x.dtype, rows)?,
+        output: match cx.is_ordered(x) {
+            true => cx.ordered_output(x.dtype, &rows, &MemoryOrder::row_major(rows.rank()))?,
+            false => cx.output(x.dtype, rows)?,
+        },
     };
     let output = kernel.output.view(Layout::contiguous(x.shape().clone()));
     cx.emit(kernel);

@@ -69,7 +69,8 @@ impl Operation for Resize {
             }
         });
         let mut pass = |input: &Operand, dtype, sizes: [usize; 2], steps| {
-            let output = cx.output(dtype, x.shape().splice(x.rank() - 2..x.rank(), &sizes)?)?;
+            let shape = x.shape().splice(x.rank() - 2..x.rank(), &sizes)?;
+            let output = cx.window_output(input, 2, dtype, shape)?;
             cx.emit(Resample {
                 filter,
                 input: input.clone(),

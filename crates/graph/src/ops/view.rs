@@ -306,7 +306,7 @@ impl Operation for Reshape {
             Some(like) => shape_holding(x.count(), &like.shape().to_wire())?,
             None => shape_holding(x.count(), &cx.dims(&self.shape))?,
         };
-        cx.reshape(x, &shape)
+        cx.reshape_in_order(x, &shape)
     }
 }
 

@@ -235,7 +235,7 @@ impl Operation for Pool {
         need_rank(x, rank)?;
         let sizes = counts(x, windows, ceil_mode)?;
         let shape: Shape = x.shape().splice(x.rank() - rank..x.rank(), &sizes)?;
-        let output = cx.output(x.dtype, shape)?;
+        let output = cx.window_output(x, rank, x.dtype, shape)?;
         // Every window meets only padding, however long the input's other axes are.
         if x.count() == 0 {
             let value = match kind {
@@ -251,12 +251,15 @@ impl Operation for Pool {
             cx.assign(&output, &element.broadcast_to(output.shape())?)?;
             return Ok(output);
         }
-        let planes = planar(&output, rank);
+        let mut planes = planar(&output, rank);
+        if planes.layout.is_contiguous() {
+            planes.layout = Layout::contiguous(planes.shape().clone());
+        }
         cx.emit(kernel::Pool {
             kind,
             input: planar(x, rank),
             windows: two_windows(windows),
-            output: planes.view(Layout::contiguous(planes.shape().clone())),
+            output: planes,
         });
         Ok(output)
     }

@@ -30,9 +30,13 @@ fn conv_transpose(b: &Builder, node: &Node) -> Result<Tensor> {
     let strides: Vec<_> = windows.iter().map(|own| Dim::Fixed(own.stride)).collect();
     let filters = b.size_mul(weight.dim(1)?, groups)?;
     let weight = weight_by_phase(b, weight, &windows, groups)?;
+    let phase_count = b.size_product(&strides)?;
     let by_phase = |bias| {
-        let column = b.reshape(bias, &[filters, Dim::Fixed(1)])?;
-        b.flatten(&b.broadcast_to(&column, &[filters, b.size_product(&strides)?])?)
+        let (own, repeated) = match groups {
+            1 => ([Dim::Fixed(1), filters], [phase_count, filters]),
+            _ => ([filters, Dim::Fixed(1)], [filters, phase_count]),
+        };
+        b.flatten(&b.broadcast_to(&b.reshape(bias, &own)?, &repeated)?)
     };
     let bias = node.optional(2).map(by_phase).transpose()?;
 
@@ -47,10 +51,14 @@ fn conv_transpose(b: &Builder, node: &Node) -> Result<Tensor> {
 
     let counts = spatial_lens(&phases)?;
     let mut shape = vec![x.dim(0)?, filters];
-    let apart = b.reshape(&phases, &[&shape, &strides, counts].concat())?;
-    let mut order = vec![0, 1];
-    for (axis, (&count, &stride)) in (2..).zip(counts.iter().zip(&strides)) {
-        order.extend([axis + rank as i64, axis]);
+    let (channels, filter_axis, first_phase_axis) = match groups {
+        1 => ([&strides[..], &[filters]].concat(), rank as i64 + 1, 1),
+        _ => ([&[filters], &strides[..]].concat(), 1, 2),
+    };
+    let apart = b.reshape(&phases, &[&shape[..1], &channels, counts].concat())?;
+    let mut order = vec![0, filter_axis];
+    for (nth, (&count, &stride)) in (0..).zip(counts.iter().zip(&strides)) {
+        order.extend([2 + rank as i64 + nth, first_phase_axis + nth]);
         shape.push(b.size_mul(count, stride)?);
     }
     let interleaved = b.reshape(&b.transpose(&apart, &order)?, &shape)?;
@@ -121,7 +129,8 @@ fn phase_window(b: &Builder, window: &Window, size: Dim) -> Result<(Window, Dim)
 }
 
 /// Turns `[channels, filters / groups, sizes...]` into
-/// `[filters * phases, channels / groups, taps of a phase...]`, with the taps reversed.
+/// `[filters * phases, channels / groups, taps of a phase...]`, with the taps reversed. With one
+/// group the phases come before the filters, so that channels-last results interleave in long runs.
 fn weight_by_phase(
     b: &Builder,
     weight: &Tensor,
@@ -148,8 +157,9 @@ fn weight_by_phase(
     for axis in tap_axes.clone() {
         weight = b.flip(&weight, axis)?;
     }
-    let mut order = vec![0, 2];
+    let mut order = vec![0];
     order.extend(tap_axes.clone().map(|axis| axis + 1));
+    order.insert(if groups == 1 { order.len() } else { 1 }, 2);
     order.push(1);
     order.extend(tap_axes);
     let weight = b.contiguous(&b.transpose(&weight, &order)?)?;

@@ -1,10 +1,15 @@
 //! Copies between layouts and dtypes.
 
+mod rectangles;
+
+use std::cmp::Reverse;
+
 use bytemuck::Pod;
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Convert, Operand, Walk};
-use tenside_core::tensor::{DType, Kind};
+use tenside_core::tensor::{DType, Dims, Kind};
 
+use self::rectangles::Rectangles;
 use crate::Cpu;
 use crate::dtypes::narrow;
 use crate::operands::flat::{Reader, Writer};
@@ -21,7 +26,12 @@ const STAGE_LEN: usize = 1024;
 const SQUARE_SIDE: usize = 64;
 
 pub(crate) fn scratch(cpu: &Cpu, convert: &Convert) -> usize {
+    let arranged = in_output_order(convert);
+    let convert = arranged.as_ref().unwrap_or(convert);
     let count = convert.output.count();
+    if let Some(rectangles) = Rectangles::new(convert) {
+        return rectangles.scratch(cpu);
+    }
     match transpose_axis(convert) {
         Some(_) => cpu.workers(count) * 2 * SQUARE_SIDE * SQUARE_SIDE * size_of::<u64>(),
         None => {
@@ -31,9 +41,14 @@ pub(crate) fn scratch(cpu: &Cpu, convert: &Convert) -> usize {
 }
 
 pub(crate) fn run(cx: &Context<'_>, convert: &Convert) -> Result<()> {
+    let arranged = in_output_order(convert);
+    let convert = arranged.as_ref().unwrap_or(convert);
     let from = convert.input.dtype;
     let to = convert.output.dtype;
-    if from == to && from != DType::Bool && !convert.saturate {
+    if let Some(rectangles) = Rectangles::new(convert) {
+        return rectangles.copy(cx);
+    }
+    if copies_bits(convert) {
         return with_bits!(from.block_bytes(), |Bits| copy::<Bits>(
             cx, convert, &BitCopier
         ));
@@ -47,6 +62,29 @@ pub(crate) fn run(cx: &Context<'_>, convert: &Convert) -> Result<()> {
     with_number!(compute, |T| {
         let range = limit.map(|limit| [T::from_f32(-limit), T::from_f32(limit)]);
         copy::<T>(cx, convert, &NumberCopier { cx, range })
+    })
+}
+
+fn copies_bits(convert: &Convert) -> bool {
+    let dtype = convert.input.dtype;
+    dtype == convert.output.dtype && dtype != DType::Bool && !convert.saturate
+}
+
+/// The same conversion with its axes in the order of the output's memory, if they are not yet.
+fn in_output_order(convert: &Convert) -> Option<Convert> {
+    let Convert { input, output, .. } = convert;
+    if output.layout.is_contiguous() || input.dtype.block_len() > 1 || output.dtype.block_len() > 1
+    {
+        return None;
+    }
+    let mut order: Dims = (0..output.rank())
+        .filter(|&axis| output.shape()[axis] > 1)
+        .collect();
+    order.sort_by_key(|&axis| Reverse(output.layout.strides()[axis].unsigned_abs()));
+    Some(Convert {
+        input: input.move_to_end(&order),
+        output: output.move_to_end(&order),
+        saturate: convert.saturate,
     })
 }
 

@@ -80,3 +80,53 @@ fn a_transposing_copy_works_across_tiles() {
         None,
     );
 }
+
+#[test]
+fn a_copy_moves_channels_last_and_back() {
+    use View::{ChannelsLast, Contiguous, Padded};
+    for dtype in [DType::F32, DType::I8, DType::F16] {
+        for channels in [2, 3, 4, 19, 70] {
+            for [from, to] in [
+                [Contiguous, ChannelsLast],
+                [ChannelsLast, Contiguous],
+                [ChannelsLast, Padded],
+            ] {
+                check(1, [dtype; 2], &[2, channels, 3, 25], from, Some(to));
+            }
+        }
+    }
+    check(
+        1,
+        [DType::F32; 2],
+        &[1, 3, 50, 60],
+        Contiguous,
+        Some(ChannelsLast),
+    );
+    check(
+        1,
+        [DType::I8, DType::F32],
+        &[2, 9, 3, 5],
+        ChannelsLast,
+        Some(ChannelsLast),
+    );
+}
+
+#[test]
+fn short_runs_of_every_length_are_copied_whole() {
+    for len in 2..70 {
+        check(
+            1,
+            [DType::I8; 2],
+            &[3, len],
+            View::Padded,
+            Some(View::Contiguous),
+        );
+    }
+    check(
+        1,
+        [DType::F32; 2],
+        &[2100, 2],
+        View::Contiguous,
+        Some(View::Padded),
+    );
+}

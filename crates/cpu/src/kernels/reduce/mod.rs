@@ -3,6 +3,7 @@
 //! A line is the elements that make one result. Long lines are cut into segments that threads can
 //! share. The cuts depend only on the shape, so the thread count never changes the order of a sum.
 
+mod columns;
 mod line;
 mod moments;
 mod norm;
@@ -80,7 +81,7 @@ pub(super) fn run(cx: &Context<'_>, reduce: &Reduce) -> Result<()> {
         output,
     };
     match reduce.kind {
-        ReduceKind::Sum if reduction.has_f64_input() => moments::sum_over(&reduction, 1.0),
+        ReduceKind::Sum if reduce.input.dtype.is_float() => moments::sum_over(&reduction, 1.0),
         ReduceKind::Mean => moments::sum_over(&reduction, reduction.tiling.len as f64),
         ReduceKind::Var { correction } => moments::variance(&reduction, correction),
         ReduceKind::Norm { p } => norm::norms(&reduction, p),
@@ -188,6 +189,10 @@ where
     }
 }
 
+/// Takes some lines, a segment of them, a stage, and the totals into which it folds them.
+type FoldTile<'f, W> =
+    dyn Fn(Range<usize>, Range<usize>, &mut [W], &mut [W]) -> Result<()> + Sync + 'f;
+
 struct Reduction<'a> {
     cx: &'a Context<'a>,
     reduce: &'a Reduce,
@@ -205,6 +210,21 @@ impl<'a> Reduction<'a> {
     /// Folds every line. The first elements of the result are the lines' totals. `earlier` is the
     /// result of an earlier fold, or empty.
     fn fold<W: Number>(&self, fold: &dyn FoldLoops<W>, earlier: &[W]) -> Result<Scratch<'a, W>> {
+        self.fold_tiles(fold, &|lines, segment, stage, totals| {
+            if self.tiling.goes_across_lines {
+                self.fold_across(fold, earlier, lines, segment, stage, totals)
+            } else {
+                self.fold_along(fold, earlier, lines, segment, stage, totals)
+            }
+        })
+    }
+
+    /// Like [`Self::fold`], with `fold_tile` for the work of one tile.
+    fn fold_tiles<W: Number>(
+        &self,
+        fold: &dyn FoldLoops<W>,
+        fold_tile: &FoldTile<'_, W>,
+    ) -> Result<Scratch<'a, W>> {
         let ReduceTiling {
             lines,
             len,
@@ -220,11 +240,7 @@ impl<'a> Reduction<'a> {
                 let lines = piece(lines, group, tile % groups);
                 let segment = piece(len, len.div_ceil(segments), tile / groups);
                 totals.fill(fold.identity());
-                if self.tiling.goes_across_lines {
-                    self.fold_across(fold, earlier, lines, segment, stage, totals)
-                } else {
-                    self.fold_along(fold, earlier, lines, segment, stage, totals)
-                }
+                fold_tile(lines, segment, stage, totals)
             })?;
         let (first, rest) = totals.split_at_mut(groups * group);
         for segment in rest.chunks(first.len()) {

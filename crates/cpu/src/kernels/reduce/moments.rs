@@ -3,12 +3,12 @@
 use tenside_core::error::Result;
 use tenside_core::kernel::SHRINK;
 
-use super::{Fold, LineFolder, Reduction, unchanged};
+use super::{Fold, LineFolder, Reduction, columns, unchanged};
 use crate::simd::number::Number;
 
 /// Each line's sum, divided by `divisor`.
 pub(super) fn sum_over(reduction: &Reduction<'_>, divisor: f64) -> Result<()> {
-    let sums = reduction.fold(&Fold::new(0.0, unchanged, f64::plus), &[])?;
+    let sums = columns::sums(reduction)?;
     if !reduction.has_f64_input() {
         return reduction.finish(sums, |sum| sum / divisor);
     }

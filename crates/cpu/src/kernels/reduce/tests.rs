@@ -112,3 +112,17 @@ fn threads_share_the_segments_of_long_lines() {
         View::Transposed,
     );
 }
+
+#[test]
+fn channels_last_images_are_averaged_across_bands_and_groups_of_channels() {
+    for channels in [8, 43] {
+        check(
+            1,
+            ReduceKind::Mean,
+            DType::F32,
+            &[2, channels, 9, 9],
+            2,
+            View::ChannelsLast,
+        );
+    }
+}

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Filter, Resample};
 
+use super::images::Images;
 use crate::Cpu;
 use crate::operands::strided::with_bits;
 use crate::runtime::context::Context;
@@ -141,12 +142,11 @@ pub(crate) fn scratch(cpu: &Cpu, resample: &Resample) -> usize {
     let table = horizontal
         .to
         .saturating_mul(horizontal.max_taps() * size_of::<Tap>() + size_of::<usize>());
-    let each =
-        (horizontal.from + CHUNK_LEN) * size_of::<u64>() + vertical.max_taps() * size_of::<Tap>();
-    table.saturating_add(
-        cpu.workers(resample.output.count() / horizontal.to)
-            .saturating_mul(each),
-    )
+    let channels = Images::new(&resample.input, &resample.output).channels;
+    let elements = horizontal.from * channels + CHUNK_LEN.max(channels);
+    let each = elements * size_of::<u64>() + vertical.max_taps() * size_of::<Tap>();
+    let rows = resample.output.count() / (horizontal.to * channels);
+    table.saturating_add(cpu.workers(rows).saturating_mul(each))
 }
 
 pub(crate) fn run(cx: &Context<'_>, resample: &Resample) -> Result<()> {
@@ -161,38 +161,46 @@ pub(crate) fn run(cx: &Context<'_>, resample: &Resample) -> Result<()> {
 
 fn resample_nearest<T: Pod + Send>(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     let [vertical, horizontal] = Axis::both(resample);
-    let input = cx.reader(&resample.input);
-    let output = cx.sink(&resample.output);
+    let images = Images::new(&resample.input, &resample.output);
+    let channels = images.channels;
+    let input = cx.reader(&images.input);
+    let output = cx.sink(&images.output);
     let mut positions = cx.scratch::<usize>(horizontal.to)?;
     positions
         .iter_mut()
         .enumerate()
         .for_each(|(x, position)| *position = horizontal.nearest(x));
     let positions = &*positions;
-    let rows = resample.output.count() / horizontal.to;
-    let group = lines_per_tile(horizontal.to + horizontal.from);
-    cx.tiles_with(
-        rows.div_ceil(group),
-        || cx.scratch::<T>(horizontal.from),
-        |line, tile| {
-            for row in piece(rows, group, tile) {
-                let y = row / vertical.to * vertical.from + vertical.nearest(row % vertical.to);
-                input.load_bits(y * horizontal.from, line);
-                // SAFETY: each row belongs to one tile.
-                let results = unsafe { output.slice::<T>(row * horizontal.to, horizontal.to) };
+    let [row_len, out_row_len] = [horizontal.from, horizontal.to].map(|width| width * channels);
+    let rows = resample.output.count() / out_row_len;
+    let group = lines_per_tile(row_len + out_row_len);
+    let start = || cx.scratch::<T>(row_len);
+    cx.tiles_with(rows.div_ceil(group), start, |spare, tile| {
+        for row in piece(rows, group, tile) {
+            let y = row / vertical.to * vertical.from + vertical.nearest(row % vertical.to);
+            let line = input.read_bits(y * row_len, spare);
+            // SAFETY: each row belongs to one tile.
+            let results = unsafe { output.slice::<T>(row * out_row_len, out_row_len) };
+            if channels == 1 {
                 for (result, &position) in results.iter_mut().zip(positions) {
                     *result = line[position];
                 }
+            } else {
+                for (pixel, &position) in results.chunks_exact_mut(channels).zip(positions) {
+                    pixel.copy_from_slice(&line[position * channels..][..channels]);
+                }
             }
-            Ok(())
-        },
-    )
+        }
+        Ok(())
+    })
 }
 
 fn resample_filtered(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     let [vertical, horizontal] = Axis::both(resample);
-    let input = cx.reader(&resample.input);
-    let output = cx.writer(&resample.output);
+    let images = Images::new(&resample.input, &resample.output);
+    let channels = images.channels;
+    let input = cx.reader(&images.input);
+    let output = cx.writer(&images.output);
     let max_taps = horizontal.max_taps();
     let mut table = cx.scratch::<Tap>(horizontal.to * max_taps)?;
     let mut counts = cx.scratch(horizontal.to)?;
@@ -206,26 +214,23 @@ fn resample_filtered(cx: &Context<'_>, resample: &Resample) -> Result<()> {
     }
     let table = &*table;
     let counts = &*counts;
-    let rows = resample.output.count() / horizontal.to;
-    let group = lines_per_tile(
-        horizontal
-            .from
-            .saturating_mul(vertical.max_taps())
-            .saturating_add(table.len()),
-    );
+    let row_len = horizontal.from * channels;
+    let rows = resample.output.count() / (horizontal.to * channels);
+    let reads = horizontal.from.saturating_mul(vertical.max_taps());
+    let group = lines_per_tile(reads.saturating_add(table.len()).saturating_mul(channels));
     let start = || {
         Ok((
-            cx.scratch::<f64>(horizontal.from + CHUNK_LEN)?,
+            cx.scratch::<f64>(row_len + CHUNK_LEN.max(channels))?,
             cx.scratch::<Tap>(vertical.max_taps())?,
         ))
     };
     cx.tiles_with(rows.div_ceil(group), start, |(space, taps), tile| {
-        let (line, stage) = space.split_at_mut(horizontal.from);
+        let (line, stage) = space.split_at_mut(row_len);
         for row in piece(rows, group, tile) {
             line.fill(0.0);
             let count = vertical.taps(row % vertical.to, taps);
             for (turn, tap) in taps[..count].iter().enumerate() {
-                let first = (row / vertical.to * vertical.from + tap.index) * horizontal.from;
+                let first = (row / vertical.to * vertical.from + tap.index) * row_len;
                 for (nth, sums) in line.chunks_mut(CHUNK_LEN).enumerate() {
                     cx.check_cancel_sometimes(turn + nth)?;
                     let values = input.read(first + nth * CHUNK_LEN, &mut stage[..sums.len()]);
@@ -236,16 +241,41 @@ fn resample_filtered(cx: &Context<'_>, resample: &Resample) -> Result<()> {
                     });
                 }
             }
-            for (nth, chunk) in pieces(0..horizontal.to, CHUNK_LEN).enumerate() {
+            for (nth, chunk) in pieces(0..horizontal.to, (CHUNK_LEN / channels).max(1)).enumerate()
+            {
                 cx.check_cancel_sometimes(nth)?;
-                for (x, result) in chunk.clone().zip(stage.iter_mut()) {
-                    let taps = &table[x * max_taps..][..counts[x]];
-                    *result = taps.iter().map(|tap| line[tap.index] * tap.weight).sum();
-                }
+                let results = &mut stage[..chunk.len() * channels];
+                vectorized!(cx.isa(), |_| {
+                    for (x, pixel) in chunk.clone().zip(results.chunks_exact_mut(channels)) {
+                        filter_pixel(line, &table[x * max_taps..][..counts[x]], pixel);
+                    }
+                });
                 // SAFETY: each row belongs to one tile.
-                unsafe { output.store(row * horizontal.to + chunk.start, &stage[..chunk.len()]) };
+                unsafe { output.store((row * horizontal.to + chunk.start) * channels, results) };
             }
         }
         Ok(())
     })
+}
+
+/// Sets each channel of `pixel` to the weighted sum of the pixels of `line` that the taps name.
+#[inline(always)]
+fn filter_pixel(line: &[f64], taps: &[Tap], pixel: &mut [f64]) {
+    const LANES: usize = 8;
+    let channels = pixel.len();
+    let (groups, rest) = pixel.as_chunks_mut::<LANES>();
+    for (nth, group) in groups.iter_mut().enumerate() {
+        let mut sums = [-0.0; LANES];
+        for tap in taps {
+            let values = &line[tap.index * channels + nth * LANES..][..LANES];
+            for (sum, value) in sums.iter_mut().zip(values) {
+                *sum += value * tap.weight;
+            }
+        }
+        *group = sums;
+    }
+    for (result, channel) in rest.iter_mut().zip(groups.len() * LANES..) {
+        let term = |tap: &Tap| line[tap.index * channels + channel] * tap.weight;
+        *result = taps.iter().map(term).sum();
+    }
 }

@@ -180,7 +180,7 @@ proptest! {
     #[test]
     fn max_pooling_matches_the_naive_one(
         seed: u64,
-        dtype in select(FLOATS),
+        dtype in select([FLOATS, &[DType::U8, DType::I8, DType::I32]].concat()),
         image in [5..12usize, 5..20],
         windows in [window(), window()],
         view in input_view(),
@@ -195,11 +195,65 @@ proptest! {
                 wanted.push(inside.map(|at| plane[at]).fold(f64::NEG_INFINITY, f64::max));
             }
         }
+        let wanted = rounded(dtype, &wanted);
         let output = case.output(dtype, &[3, height, width], View::Contiguous);
         let pool = Pool { kind: PoolKind::Max, input: input.operand, windows, output };
         for outputs in case.run(pool) {
             assert_same(&outputs[0], &wanted);
         }
+    }
+
+    #[test]
+    fn pooling_gives_the_same_results_in_either_order_of_axes(
+        seed: u64,
+        dtype in select(&[DType::F32, DType::F64, DType::F16, DType::U8, DType::I8][..]),
+        channels in 1..40usize,
+        windows in [window(), window()],
+        mean in proptest::option::of(any::<bool>()),
+    ) {
+        let kind = match mean.filter(|_| dtype.is_float()) {
+            Some(exclude_padding) => PoolKind::Mean { exclude_padding },
+            None => PoolKind::Max,
+        };
+        let [height, width] = [0, 1].map(|axis| output_len(windows[axis], 6 + axis));
+        let mut case = Case::new(seed);
+        let input = case.input_with(dtype, &[2, channels, 6, 7], View::ChannelsLast, |case| {
+            match case.below(50) {
+                0 => f64::NAN,
+                1..5 => f64::MAX,
+                _ => 200.0 * case.fraction() - 100.0,
+            }
+        });
+        let [planar, channels_last] = [View::Contiguous, View::ChannelsLast].map(|view| {
+            let output = case.output(dtype, &[2, channels, height, width], view);
+            case.run(Pool { kind, input: input.operand.clone(), windows, output })
+        });
+        for (planar, channels_last) in planar.iter().zip(&channels_last) {
+            assert_same(&channels_last[0], &planar[0]);
+        }
+    }
+
+    #[test]
+    fn resampling_gives_the_same_results_in_either_order_of_axes(
+        channels in 1..20usize,
+        from in [1..8usize, 1..8],
+        to in [1..8usize, 1..8],
+        filter in select(FILTERS),
+    ) {
+        let mut case = Case::new(0);
+        let input = case.input(DType::F32, &[2, channels, from[0], from[1]], View::ChannelsLast);
+        let [planar, channels_last] = [View::Contiguous, View::ChannelsLast].map(|view| {
+            let output = case.output(DType::F32, &[2, channels, to[0], to[1]], view);
+            case.run(Resample {
+                filter,
+                input: input.operand.clone(),
+                steps: [0, 1].map(|axis| from[axis] as f64 / to[axis] as f64),
+                align_corners: false,
+                antialias: false,
+                output,
+            })
+        });
+        prop_assert_eq!(planar, channels_last);
     }
 
     #[test]
