@@ -475,6 +475,7 @@ impl Case {
                 .map(|(slot, buffer)| (*slot, buffer))
                 .collect(),
             donor: options.donor,
+            scratch: None,
         };
         WORKERS.install(|| cpu.queue()?.run(kernel, buffers, &options.cancel))?;
 

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 pub use self::cancel::Cancel;
 use crate::error::{Error, Result, error};
 use crate::kernel::{Fusion, Kernel, Provenance, Slot};
-use crate::memory::{Budget, Buffer};
+use crate::memory::{Budget, Buffer, Workspace};
 use crate::tensor::{Device, Storage};
 
 /// What is known about a device without opening it.
@@ -125,6 +125,8 @@ pub struct Buffers<'a> {
     pub outputs: SmallVec<[(Slot, &'a mut Buffer); 2]>,
     /// An input whose buffer the first output has taken over, so that the kernel runs in place.
     pub donor: Option<Slot>,
+    /// Where the CPU takes scratch space from, as far as it fits.
+    pub scratch: Option<&'a Arc<Workspace>>,
 }
 
 /// Returns ranges of storage on the queue's device. A GPU's are copied, which finishes the queue.

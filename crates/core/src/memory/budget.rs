@@ -222,10 +222,16 @@ impl Budget {
 
     /// As [`Self::reserve`], but evicts nothing. This is for caches.
     pub fn reserve_if_free(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
-        self.take(bytes).ok()?;
+        let reservation = self.reserve_pooled_if_free(bytes)?;
         if let Some(footprint) = self.footprint() {
             footprint.shrink_pool();
         }
+        Some(reservation)
+    }
+
+    /// As [`Self::reserve_pooled`], but evicts nothing.
+    pub fn reserve_pooled_if_free(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
+        self.take(bytes).ok()?;
         Some(Reservation {
             budget: self.clone(),
             bytes,

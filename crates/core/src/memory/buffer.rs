@@ -1,4 +1,4 @@
-//! Bytes on the heap, in pooled pages, in a mapped file, or on a GPU.
+//! Bytes on the heap, in pooled pages, in a workspace, in a mapped file, or on a GPU.
 
 use std::any::Any;
 use std::fs::File;
@@ -10,6 +10,7 @@ use memmap2::Mmap;
 
 use super::free_list::Lease;
 use super::heap::HeapBuffer;
+use super::workspace::{Part, Place, Workspace};
 
 /// Unless it is mapped, a buffer starts on a cache line. A new one may hold another tensor's old
 /// bytes, so its owner overwrites all of it before anyone reads it.
@@ -21,6 +22,7 @@ pub struct Buffer {
 enum Backing {
     Heap(HeapBuffer),
     Pooled(Lease),
+    Part(Part),
     Mapped(Arc<MappedFile>, usize),
     /// GPU memory, in a type that only its backend knows.
     Device(Box<dyn Any + Send + Sync>),
@@ -35,6 +37,21 @@ impl Buffer {
     pub(super) fn pooled(lease: Lease, len: usize) -> Self {
         let backing = Backing::Pooled(lease);
         Self { backing, len }
+    }
+
+    /// Gives up a host buffer, to lend out its parts.
+    #[allow(unsafe_code)]
+    pub fn into_workspace(self) -> Arc<Workspace> {
+        let mut owner = Box::new(self);
+        let bytes = owner.bytes_mut().into();
+        // SAFETY: a buffer that can be written starts on a cache line, and its bytes do not move with it.
+        unsafe { Workspace::new(bytes, owner) }
+    }
+
+    /// Part of a workspace, or `None` if that place is not free.
+    pub fn part_of(workspace: &Arc<Workspace>, len: usize, place: Place) -> Option<Self> {
+        let backing = Backing::Part(workspace.lend(len, place)?);
+        Some(Self { backing, len })
     }
 
     /// Part of a file, or `None` if the file is shorter than that.
@@ -78,6 +95,7 @@ impl Buffer {
         let bytes = match &self.backing {
             Backing::Heap(buffer) => buffer.bytes(),
             Backing::Pooled(lease) => lease.bytes(),
+            Backing::Part(part) => part.bytes(),
             Backing::Mapped(file, start) => &file.map[*start..],
             Backing::Device(_) => unreachable!("the host cannot read a GPU's memory"),
         };
@@ -89,6 +107,7 @@ impl Buffer {
         let bytes = match &mut self.backing {
             Backing::Heap(buffer) => buffer.bytes_mut(),
             Backing::Pooled(lease) => lease.bytes_mut(),
+            Backing::Part(part) => part.bytes_mut(),
             Backing::Mapped(..) => unreachable!("a mapped buffer goes straight into a Storage"),
             Backing::Device(_) => unreachable!("the host cannot write a GPU's memory"),
         };

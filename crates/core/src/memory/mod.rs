@@ -11,6 +11,7 @@ mod huge_pages;
 mod idle_trimmer;
 mod pool;
 mod transit;
+mod workspace;
 
 pub use budget::{Budget, Reservation};
 pub use buffer::{Buffer, MappedFile};
@@ -20,3 +21,4 @@ pub use huge_pages::advise_huge_pages;
 pub use idle_trimmer::IdleTrimmer;
 pub use pool::Pool;
 pub use transit::{CallKind, LARGE_MESSAGE_BYTES, ReplyRoom, STALL_GRACE, Transit};
+pub use workspace::{Occupancy, PART_ALIGNMENT, Place, Workspace};

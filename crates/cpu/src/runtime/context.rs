@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
@@ -10,7 +11,7 @@ use smallvec::SmallVec;
 use tenside_core::backend::{Buffers, Cancel, CompiledKernel};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Operand, Slot};
-use tenside_core::memory::Buffer;
+use tenside_core::memory::{Buffer, Place, Workspace};
 
 use super::aliasing::{has_distinct_positions, may_donate};
 use super::tile_queue::TileQueue;
@@ -25,6 +26,9 @@ pub(crate) struct Context<'a> {
     cancel: &'a Cancel,
     inputs: &'a [(Slot, Span<'a>)],
     outputs: &'a [(Slot, Span<'a>)],
+    workspace: Option<&'a Arc<Workspace>>,
+    /// The pool's thread that runs the program.
+    main_thread: Option<usize>,
     /// What is left of the scratch space that the kernel declared. Only debug builds keep track.
     scratch_left: AtomicUsize,
 }
@@ -56,6 +60,8 @@ impl<'a> Context<'a> {
             cancel,
             inputs: &inputs,
             outputs: &outputs,
+            workspace: buffers.scratch,
+            main_thread: rayon::current_thread_index(),
             scratch_left: AtomicUsize::new(kernel.compiled.scratch_bytes),
         })
     }
@@ -165,7 +171,15 @@ impl<'a> Context<'a> {
             let left = self.scratch_left.fetch_sub(bytes, Relaxed);
             assert!(bytes <= left, "a kernel took more scratch than it declared");
         }
-        let mut buffer = self.cpu.pool.allocate(bytes)?;
+        // The main thread and its helpers keep to different ends, and so to their own caches.
+        let place = match rayon::current_thread_index() == self.main_thread {
+            true => Place::Lowest,
+            false => Place::Highest,
+        };
+        let part = self
+            .workspace
+            .and_then(|all| Buffer::part_of(all, bytes, place));
+        let mut buffer = part.map_or_else(|| self.cpu.pool.allocate(bytes), Ok)?;
         if cfg!(test) {
             // New memory is mostly zeros, which would hide a read before the first write.
             buffer.bytes_mut().fill(0xFF);
@@ -201,12 +215,14 @@ impl<T> Scratch<'_, T> {
 impl<T: Pod> Deref for Scratch<'_, T> {
     type Target = [T];
 
+    #[inline]
     fn deref(&self) -> &[T] {
         bytemuck::cast_slice(self.buffer.bytes())
     }
 }
 
 impl<T: Pod> DerefMut for Scratch<'_, T> {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(self.buffer.bytes_mut())
     }

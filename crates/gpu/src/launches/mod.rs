@@ -178,6 +178,7 @@ impl SlotBuffers<'_> {
             inputs,
             outputs,
             donor,
+            ..
         } = &self.buffers;
         if *donor == Some(slot) {
             return outputs[0].1;

@@ -122,7 +122,7 @@ ops! {
     Softmax LayerNorm RmsNorm BatchNorm Normalize
     Attention Rope LstmCell
     Conv Pool Resize
-    PackedMatmul PackedConv
+    PrepareWeights PackedMatmul PackedConv
     If Loop Fail
 }
 

@@ -120,7 +120,7 @@ impl Operation for Join {
     }
 }
 
-fn join(kernels: &mut KernelGraph, parts: &[Operand], axis: usize) -> Result<Operand> {
+pub(super) fn join(kernels: &mut KernelGraph, parts: &[Operand], axis: usize) -> Result<Operand> {
     let first = parts[0].shape();
     let mut len = 0usize;
     for part in parts {

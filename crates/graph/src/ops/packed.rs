@@ -2,17 +2,43 @@
 //! them. They run on the CPU, and only a front end that owns its weights makes them.
 
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::{self, BinaryFn, Operand, PANEL_WIDTH, Scalar, Window};
+use tenside_core::kernel::{self, BinaryFn, Node, Operand, PANEL_WIDTH, Scalar, UnaryFn, Window};
 use tenside_core::tensor::{DType, Layout, Shape};
 
 use super::fields::fields;
 use super::formula::Formula;
 use super::literal::fill;
 use super::lowering::{Class, Lowering, Operation, need_rank, need_vector};
+use super::movement::join;
 use super::window::{UNIT_WINDOW, counts, planar, two_windows, windows};
 use crate::kernels::KernelGraph;
 use crate::memory_order::MemoryOrder;
 use crate::value::Value;
+
+fields! {
+    /// Joins f32 weights along their second axis into a contiguous copy, with zeros in place of
+    /// subnormals. Training leaves those in dead channels, and they make a product 50 times as slow.
+    pub struct PrepareWeights {
+        pub parts: Vec<Value>,
+    }
+}
+
+impl Operation for PrepareWeights {
+    fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        let parts: Vec<_> = self.parts.iter().map(|&x| cx.input(x).clone()).collect();
+        let joined = match &parts[..] {
+            [only] => cx.copy_as(only, DType::F32)?,
+            _ => join(cx, &parts, 1)?,
+        };
+        let mut f = Formula::new(DType::F32);
+        let weight = f.input(&joined);
+        let size = f.unary(UnaryFn::Abs, weight);
+        let is_subnormal = f.with_constant(BinaryFn::Less, size, f32::MIN_POSITIVE.into());
+        let zero = f.constant(0.0);
+        f.push(Node::Select(is_subnormal, zero, weight));
+        f.finish(cx, DType::F32)
+    }
+}
 
 fields! {
     /// `input @ weight + bias`

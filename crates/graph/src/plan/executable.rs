@@ -10,6 +10,7 @@ use tenside_core::tensor::{Device, Dims};
 
 use super::delivery::Payer;
 use super::ledger::{Held, Ledger, SlotUse};
+use super::placement::Placement;
 use crate::allowance::Allowance;
 use crate::kernels::{KernelGraph, Origin};
 
@@ -17,6 +18,9 @@ use crate::kernels::{KernelGraph, Origin};
 const KERNEL_COST: f64 = 500.0;
 /// What it takes to copy a byte of a constant, in nanoseconds.
 const CONSTANT_BYTE_COST: f64 = 0.25;
+
+/// A larger workspace than the memory limit over this might not stay in the pool between runs.
+const MAX_WORKSPACES_IN_LIMIT: u64 = 8;
 
 /// The part of a plan that serves any run with the same dtypes, layouts and devices. It holds no
 /// tensor.
@@ -26,6 +30,7 @@ pub(crate) struct Executable {
     /// For each kernel, the input whose buffer its output takes over.
     pub(super) donors: Vec<Option<Slot>>,
     pub(super) slots: Vec<SlotUse>,
+    pub(super) placement: Option<Placement>,
     pub(super) cost: f64,
 }
 
@@ -76,6 +81,7 @@ impl Executable {
             donors: vec![None; graph.kernels.len()],
             kernels: graph.kernels.into_iter().map(not_yet_compiled).collect(),
             slots,
+            placement: None,
             cost,
         };
         for (index, origin) in origins.iter().enumerate() {
@@ -91,6 +97,16 @@ impl Executable {
                     executable.compile_for(backends.open(slot.device)?, origins, &mut pay_for)?;
                 executable.devices.push(device);
             }
+        }
+        if let [only] = &executable.devices[..] {
+            let Self {
+                kernels,
+                donors,
+                slots,
+                ..
+            } = &executable;
+            let max_bytes = only.backend.budget().limit() / MAX_WORKSPACES_IN_LIMIT;
+            executable.placement = Placement::new(kernels, donors, slots, origins, max_bytes);
         }
         Ok(executable)
     }
@@ -188,6 +204,7 @@ impl Executable {
             + self.kernels.iter().map(of_kernel).sum::<usize>()
             + size_of_val(&*self.donors)
             + size_of_val(&*self.slots)
+            + self.placement.as_ref().map_or(0, Placement::heap_bytes)
     }
 
     #[cfg(test)]

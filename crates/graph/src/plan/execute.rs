@@ -9,12 +9,13 @@ use smallvec::SmallVec;
 use tenside_core::backend::{self, Buffers, Cancel, Queue, Read};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Kernel, Operand, Slot, Transfer};
-use tenside_core::memory::{Budget, Buffer, Reservation};
+use tenside_core::memory::{Budget, Buffer, Place, Reservation, Workspace};
 use tenside_core::tensor::{Device, Storage, Tensor};
 
 use super::Plan;
 use super::delivery::Payer;
 use super::executable::Executable;
+use super::placement::Placement;
 use crate::kernels::Origin;
 
 /// How much of a transfer is moved between checks for a cancel.
@@ -91,6 +92,32 @@ struct Execution<'p> {
     queues: SmallVec<[Box<dyn Queue + 'p>; 1]>,
     /// Indexed by [`Slot`].
     buffers: Vec<Option<Buffer>>,
+    workspaces: Option<Workspaces<'p>>,
+}
+
+/// The memory that a run's temporary tensors and scratch space share.
+struct Workspaces<'p> {
+    placement: &'p Placement,
+    whole: Arc<Workspace>,
+    scratch: Arc<Workspace>,
+}
+
+impl<'p> Workspaces<'p> {
+    fn new(placement: &'p Placement, queue: &mut dyn Queue) -> Result<Self> {
+        let whole = queue.allocate(placement.workspace_bytes)?.into_workspace();
+        let scratch = Buffer::part_of(&whole, placement.scratch_bytes, Place::At(0));
+        Ok(Self {
+            placement,
+            scratch: scratch.expect("scratch space comes first").into_workspace(),
+            whole,
+        })
+    }
+
+    /// `None` for a slot that gets a buffer of its own.
+    fn buffer(&self, slot: Slot, len: usize) -> Option<Buffer> {
+        let place = Place::At(self.placement.offset(slot)?);
+        Some(Buffer::part_of(&self.whole, len, place).expect("the plan keeps a slot's place free"))
+    }
 }
 
 impl Execution<'_> {
@@ -99,7 +126,13 @@ impl Execution<'_> {
         let origin = &self.origins[slot.0];
         if self.buffers[slot.0].is_none() && !matches!(origin, Origin::Resident(_)) {
             let queue = &mut self.queues[self.executable.device_index(slot)];
-            let buffer = self.buffers[slot.0].insert(queue.allocate(origin.own_bytes())?);
+            let len = origin.own_bytes();
+            let placed = self
+                .workspaces
+                .as_ref()
+                .and_then(|all| all.buffer(slot, len));
+            let buffer =
+                self.buffers[slot.0].insert(placed.map_or_else(|| queue.allocate(len), Ok)?);
             if let Origin::Constant(bytes) = origin {
                 queue.write(buffer, 0, bytes)?;
             }
@@ -139,6 +172,7 @@ impl Execution<'_> {
                 .map(|(slot, buffer)| (*slot, buffer))
                 .collect(),
             donor,
+            scratch: self.workspaces.as_ref().map(|all| &all.scratch),
         };
         match &compiled.kernel {
             Kernel::Transfer(moved) => {
@@ -218,16 +252,35 @@ fn transfer(
     Ok(())
 }
 
+/// A workspace has gaps, so it takes somewhat more than the plan's peak. A run that cannot have the
+/// difference does without one.
+fn reserve_workspace<'p>(
+    executable: &'p Executable,
+    shares: &[Shares],
+) -> Option<(&'p Placement, Reservation)> {
+    let placement = executable.placement.as_ref()?;
+    let reserved = &shares[0].caller;
+    let needed = (placement.outside_bytes).saturating_add(placement.workspace_bytes as u64);
+    let more = needed.saturating_sub(reserved.bytes());
+    Some((placement, reserved.budget().reserve_pooled_if_free(more)?))
+}
+
 impl Reserved {
     /// `fetch` has contiguous views of slots that the plan was told to keep.
     pub fn execute(mut self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
         let executable = &*self.plan.executable;
         let origins = &self.plan.origins;
         let queues = executable.devices.iter().map(|each| each.backend.queue());
+        let mut queues: SmallVec<[Box<dyn Queue + '_>; 1]> = queues.collect::<Result<_>>()?;
+        let placement = reserve_workspace(executable, &self.shares);
+        let workspaces = placement
+            .as_ref()
+            .map(|(placement, _)| Workspaces::new(placement, &mut *queues[0]));
         let mut execution = Execution {
+            workspaces: workspaces.transpose()?,
             executable,
             origins,
-            queues: queues.collect::<Result<_>>()?,
+            queues,
             buffers: origins.iter().map(|_| None).collect(),
         };
         let mut results = Results {

@@ -4,6 +4,7 @@ mod delivery;
 mod executable;
 mod execute;
 mod ledger;
+mod placement;
 
 use std::sync::Arc;
 

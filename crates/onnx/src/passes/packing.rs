@@ -31,6 +31,8 @@ enum Form {
     Matrix,
     /// `[filters, channels / groups, spatial axes..]`
     Filters { groups: usize },
+    /// It keeps its shape, and only loses its subnormals.
+    Bias,
 }
 
 fn form_of(op: &Op, field: &str) -> Option<Form> {
@@ -43,6 +45,7 @@ fn form_of(op: &Op, field: &str) -> Option<Form> {
         (Op::Conv(op), "weight") => Some(Form::Filters {
             groups: op.groups as usize,
         }),
+        (Op::Matmul(_) | Op::Conv(_), "bias") => Some(Form::Bias),
         _ => None,
     }
 }
@@ -151,6 +154,9 @@ impl Packer<'_, '_> {
         let sizes = &weight.layout.shape()[..];
         // `[filters, channels / groups, height, width]`
         let (layout, groups) = match (form, sizes) {
+            (Form::Bias, _) => {
+                return prepare(b, &[&Tensor::from_constant(weight.clone())]).map(Some);
+            }
             (Form::Matrix, &[_, columns]) if columns >= MIN_PACKED_COLUMNS => {
                 (weight.layout.swap(0, 1).insert_axis(2).insert_axis(2), 1)
             }
@@ -166,7 +172,7 @@ impl Packer<'_, '_> {
         if groups == filters && channels == 1 && filters >= PANEL_WIDTH {
             let taps = b.transpose(&all, &[2, 3, 1, 0])?;
             let shape = [all.dim(2)?, all.dim(3)?, all.dim(0)?];
-            return b.reshape(&copy(b, &taps)?, &shape).map(Some);
+            return b.reshape(&prepare(b, &[&taps])?, &shape).map(Some);
         } else if !filters.is_multiple_of(groups) {
             return Ok(None);
         }
@@ -180,12 +186,13 @@ impl Packer<'_, '_> {
     }
 }
 
-fn copy(b: &Builder, x: &Tensor) -> Result<Tensor> {
-    let op = ops::Copy {
-        input: b.value(x)?,
-        unless_contiguous: false,
+/// One contiguous tensor of parts that differ only in the length of their second axis.
+fn prepare(b: &Builder, parts: &[&Tensor]) -> Result<Tensor> {
+    let values = parts.iter().map(|part| b.value(part));
+    let op = ops::PrepareWeights {
+        parts: values.collect::<Result<_>>()?,
     };
-    b.emit_like(op, x)
+    b.emit(op, DType::F32, vec![None; parts[0].rank()])
 }
 
 /// Makes `[groups, panels, depth, PANEL_WIDTH]` of `[filters, channels / groups, height, width]`.
@@ -205,12 +212,12 @@ fn panels_of(b: &Builder, all: &Tensor, groups: i64) -> Result<Tensor> {
     };
     let whole = part(0, each / WIDTH, WIDTH)?;
     let panels = match each % WIDTH {
-        0 => copy(b, &whole)?,
+        0 => prepare(b, &[&whole])?,
         rest => {
             let last = part(each - rest, 1, rest)?;
             let zeros = [&last.shape()[..5], &[Dim::Fixed(WIDTH - rest)]].concat();
             let zeros = b.broadcast_to(&b.scalar(DType::F32, 0)?, &zeros)?;
-            b.concat(&[whole, b.concat(&[last, zeros], 5)?], 1)?
+            prepare(b, &[&whole, &b.concat(&[last, zeros], 5)?])?
         }
     };
     let depth = b.size_product(&all.shape()[1..])?;
