@@ -42,8 +42,8 @@ order, so nobody is told the shapes. A figure is the mean for a call.
 
 MEMORY_METHOD = """
 Each row above starts a new server and a new process for ONNX Runtime. A figure is that process's
-peak resident memory, after it has opened the model and taken all its turns, less what was resident
-before it opened the model.
+peak resident memory, from opening the model through repeated calls, less what was resident before.
+ONNX Runtime's inputs are already resident then, and Tenside's count.
 """
 
 
@@ -53,7 +53,7 @@ class Case:
     file: str
     calls: Sequence[Call]
     tolerance: float = 1e-4
-    """For the distance between two contenders' results, as a share of a result's norm."""
+    """For the distance between two contenders' results, as a share of a result's spread."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,8 +103,9 @@ def int8_cases() -> Iterator[Case]:
         *encoder("int8 MiniLM", "minilm_int8", (1, 128), (16, 64)),
         *classifier("QDQ ResNet-50", "resnet50_qdq", 8),
     ):
-        # A value that rounds to the next code moves many more in the layers after it.
-        yield dataclasses.replace(case, tolerance=0.2)
+        # A value that rounds to the next code moves many more in the layers after it. On
+        # MiniLM, the two runtimes differ from each other by 0.14, and from the f32 model by 0.2.
+        yield dataclasses.replace(case, tolerance=0.3)
 
 
 def lengths_case() -> Case:
@@ -114,7 +115,7 @@ def lengths_case() -> Case:
 
 def check(who: str, case: Case, results: Any, expected: list[NDArray[np.float32]]) -> None:
     for result, wanted in zip(results, expected, strict=True):
-        distance = np.linalg.norm(result - wanted) / np.linalg.norm(wanted)
+        distance = np.linalg.norm(result - wanted) / np.linalg.norm(wanted - wanted.mean())
         if result.shape != wanted.shape or not distance < case.tolerance:
             raise RuntimeError(f"{who} and Tenside differ by {distance:.2g} on {case.label}")
 
@@ -142,10 +143,11 @@ def measure(settings: Settings, case: Case) -> Outcome:
         path = scratch.call(model_file, case.file)
         multiply_adds = scratch.call(runtimes.count_multiply_adds, path, calls)
         sizes = scratch.call(runtimes.symbolic_sizes, path, calls[0]) if len(calls) == 1 else {}
+    with start_peer() as fresh:
+        theirs = fresh.call(runtimes.onnx_runtime_peak_bytes, path, calls, sizes, threads)
 
     with start_subject(settings) as subject, start_peer() as onnx, start_peer() as openvino:
-        onnx.call(runtimes.import_onnx_runtime)
-        idle_bytes = {pid: memory_bytes(pid, "VmRSS") for pid in (subject.server.pid, onnx.pid)}
+        idle_bytes = memory_bytes(subject.server.pid, "VmRSS")
         turn, expected = tenside_turn(subject, path, calls)
         turns = {
             "Tenside": turn,
@@ -156,7 +158,7 @@ def measure(settings: Settings, case: Case) -> Outcome:
         check("ONNX Runtime", case, onnx.result(), expected)
         check("OpenVINO", case, openvino.result(), expected)
         seconds = compare(turns, settings.rounds)
-        ours, theirs = (memory_bytes(pid, "VmHWM") - idle for pid, idle in idle_bytes.items())
+        ours = memory_bytes(subject.server.pid, "VmHWM") - idle_bytes
 
     peak_rate = 1 / seconds.pop("peak")
     seconds = {name: time / len(calls) for name, time in seconds.items()}

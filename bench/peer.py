@@ -25,7 +25,7 @@ _work: Work
 class Peer:
     def __init__(self, process: ProcessPoolExecutor) -> None:
         self._process = process
-        self.pid = self.call(os.getpid)
+        self._pid = self.call(os.getpid)
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._process.submit(function, *args, **kwargs).result()
@@ -36,18 +36,18 @@ class Peer:
         The work replaces what was prepared before.
         """
         self.call(_prepare, functools.partial(setup, *args, **kwargs))
-        wait_until_asleep(self.pid)
+        wait_until_asleep(self._pid)
         return self._turn
 
     def result(self) -> object:
         """Does the prepared work once, and gives what it returns."""
         result = self.call(_do_work)
-        wait_until_asleep(self.pid)
+        wait_until_asleep(self._pid)
         return result
 
     def _turn(self) -> float:
         seconds = self.call(_time_work)
-        wait_until_asleep(self.pid)
+        wait_until_asleep(self._pid)
         return seconds
 
 

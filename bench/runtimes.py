@@ -5,6 +5,7 @@ call, the runtime is told its shapes beforehand.
 """
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.peer import Work
+from bench.subject import memory_bytes
 
 # The inputs of one call, by name.
 Call = dict[str, NDArray[Any]]
-
-
-def import_onnx_runtime() -> None:
-    import onnxruntime  # noqa: F401
 
 
 def symbolic_sizes(path: Path, call: Call) -> dict[str, int]:
@@ -34,9 +32,7 @@ def symbolic_sizes(path: Path, call: Call) -> dict[str, int]:
     }
 
 
-def onnx_runtime_work(
-    path: Path, calls: Sequence[Call], sizes: dict[str, int], threads: int
-) -> Work:
+def _onnx_runtime_session(path: Path, sizes: dict[str, int], threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -44,7 +40,27 @@ def onnx_runtime_work(
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime_peak_bytes(
+    path: Path, calls: Sequence[Call], sizes: dict[str, int], threads: int
+) -> int:
+    """What opening the model and calling it add to the resident memory of a new process."""
+    import onnxruntime  # noqa: F401
+
+    idle_bytes = memory_bytes(os.getpid(), "VmRSS")
+    session = _onnx_runtime_session(path, sizes, threads)
+    # It plans its memory in the first call with some shapes, and uses that plan from the second.
+    for call in [*calls, *calls]:
+        session.run(None, call)
+    return memory_bytes(os.getpid(), "VmHWM") - idle_bytes
+
+
+def onnx_runtime_work(
+    path: Path, calls: Sequence[Call], sizes: dict[str, int], threads: int
+) -> Work:
+    session = _onnx_runtime_session(path, sizes, threads)
     output = session.get_outputs()[0].name
     results = [np.zeros_like(session.run([output], call)[0]) for call in calls]
     bindings = [session.io_binding() for _ in calls]
