@@ -8,11 +8,16 @@ import threading
 class Relay:
     """`cuts[direction]` has the byte counts at which to break; `passed` counts what got through."""
 
-    def __init__(self, address):
+    def __init__(self, address, path=None):
+        """It listens on a Unix socket at `path`, if that is given."""
         host, port = address.rsplit(":", 1)
         self._target = (host, int(port))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        if path:
+            self._listener = socket.create_server(path, family=socket.AF_UNIX)
+            self.address = f"unix://{path}"
+        else:
+            self._listener = socket.create_server(("127.0.0.1", 0))
+            self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = {"up": [], "down": []}
         self.passed = {"up": 0, "down": 0}
         self.connections = 0
@@ -41,7 +46,8 @@ class Relay:
 
     def _pump(self, source, sink, direction):
         cuts = self.cuts[direction]
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sink.family != socket.AF_UNIX:
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if is_due := cuts and self.passed[direction] + len(data) > cuts[0]:

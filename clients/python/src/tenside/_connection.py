@@ -6,6 +6,7 @@ import dataclasses
 import os
 import pathlib
 import re
+import urllib.parse
 from typing import Any, NoReturn
 
 import grpc
@@ -17,7 +18,7 @@ from tenside.v1 import service_pb2_grpc
 # The newest API revision whose fields this client sends.
 REVISION = 2
 
-_SERVICE = "/tenside.v1.TensorService"
+SERVICE = "/tenside.v1.TensorService"
 
 _OPTIONS: dict[str, int | str] = {
     # Leave size limits to the server, whose error messages are more helpful than gRPC's.
@@ -51,6 +52,10 @@ class Channel:
             # gRPC's default is the escaped path, which is not a valid HTTP/2 authority.
             options["grpc.default_authority"] = "localhost"
         self.address = address
+        # The path of a Unix socket that carries plain text, or else empty.
+        self.plain_socket_path = ""
+        if credentials is None and address.startswith("unix:"):
+            self.plain_socket_path = urllib.parse.unquote(urllib.parse.urlsplit(address).path)
         if credentials is None and not address.startswith("unix:"):
             credentials = _default_credentials(address)
         target = _target(address)
@@ -59,9 +64,9 @@ class Channel:
         else:
             self.grpc = grpc.secure_channel(target, credentials, list(options.items()))
         self.stub = service_pb2_grpc.TensorServiceStub(self.grpc)  # type: ignore[no-untyped-call]
-        self.upload: Any = self.grpc.stream_unary(f"{_SERVICE}/Upload")
-        self.download: Any = self.grpc.unary_stream(f"{_SERVICE}/Download")
-        self.load_stream: Any = self.grpc.stream_stream(f"{_SERVICE}/LoadStream")
+        self.upload: Any = self.grpc.stream_unary(f"{SERVICE}/Upload")
+        self.download: Any = self.grpc.unary_stream(f"{SERVICE}/Download")
+        self.load_stream: Any = self.grpc.stream_stream(f"{SERVICE}/LoadStream")
         self._process_id = os.getpid()
         keep_alive_in_children(self)
 

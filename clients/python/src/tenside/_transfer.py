@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from tenside._arrays import Bytes
 from tenside._connection import Caller, translate_errors
+from tenside._direct_upload import Message, upload_directly
 from tenside._errors import DataLoss, Error
 from tenside._retry import RetryPolicy, is_transient
 from tenside.v1 import service_pb2 as pb
@@ -24,6 +25,8 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 # How long to wait for the server to free an upload that the client has abandoned.
 _ABANDON_TIMEOUT_SECONDS = 10.0
+# From this size up, a direct upload repays the connection that it opens.
+_MIN_DIRECT_BYTES = 4 << 20
 
 
 def upload(
@@ -40,14 +43,22 @@ def upload(
         header.upload_id = secrets.token_hex(16)
     retries = RetryPolicy(caller)
     reporter = _ProgressReporter(progress) if progress is not None else None
+    is_large = data.size >= _MIN_DIRECT_BYTES
+    direct_path = caller.channel.plain_socket_path if is_large and header.upload_id else ""
     while True:
         first_request = pb.UploadRequest(header=header)
+        messages = _upload_messages(first_request, data.data, chunk_bytes, reporter)
         try:
-            with translate_errors:
-                messages = _upload_messages(first_request, data.data, chunk_bytes, reporter)
-                response = caller.channel.upload(messages, **caller.options())
+            if direct_path:
+                response = upload_directly(caller, direct_path, messages)
+            else:
+                with translate_errors:
+                    joined = (head + tail for head, tail in messages)
+                    response = caller.channel.upload(joined, **caller.options())
             return pb.UploadResponse.FromString(response).tensor
         except Error as error:
+            # Only grpcio can tell why the server refuses a call.
+            direct_path = ""
             if reporter and reporter.errors:
                 _abandon(caller, header)
                 raise reporter.errors.pop() from None
@@ -75,9 +86,9 @@ def _abandon(caller: Caller, header: pb.UploadHeader) -> None:
 
 
 class _ProgressReporter:
-    """Calls the user's progress callback on gRPC's sending thread, and saves what it raises.
+    """Calls the user's progress callback, and saves what it raises.
 
-    gRPC would only log an exception raised on that thread, so `upload` raises it again.
+    gRPC would only log an exception raised on its sending thread, so `upload` raises it again.
     """
 
     def __init__(self, progress: Progress) -> None:
@@ -96,9 +107,9 @@ class _ProgressReporter:
 
 def _upload_messages(
     first_request: pb.UploadRequest, data: memoryview, size: int, reporter: _ProgressReporter | None
-) -> Iterator[bytes]:
+) -> Iterator[Message]:
     header = first_request.header
-    yield first_request.SerializeToString()
+    yield first_request.SerializeToString(), b""
     digest = hashlib.sha256(data[: header.offset]) if header.checksum else None
     for start in range(header.offset, len(data), size):
         chunk = data[start : start + size]
@@ -107,9 +118,9 @@ def _upload_messages(
             return
         if digest:
             digest.update(chunk)
-        yield chunk_prefix(len(chunk)) + chunk
+        yield chunk_prefix(len(chunk)), chunk
     if digest:
-        yield pb.UploadRequest(sha256=digest.hexdigest()).SerializeToString()
+        yield pb.UploadRequest(sha256=digest.hexdigest()).SerializeToString(), b""
 
 
 def _query_upload(
