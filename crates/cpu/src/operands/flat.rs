@@ -29,9 +29,34 @@ impl<'a> Reader<'a> {
     /// Copies the elements from this index on, converted to `T`.
     pub(crate) fn load<T: Number>(&self, index: usize, out: &mut [T]) {
         let step = self.walk.step();
-        self.walk.runs(index, out.len(), |start, part| {
+        let loaded = self.period(index, out.len()).unwrap_or(out.len());
+        self.walk.runs(index, loaded, |start, part| {
             self.source.load(start, step, &mut out[part]);
         });
+        let mut done = loaded;
+        while done < out.len() {
+            let more = done.min(out.len() - done);
+            out.copy_within(..more, done);
+            done += more;
+        }
+    }
+
+    /// After how many elements these repeat, if they do so several times, as a broadcast row does.
+    #[inline]
+    fn period(&self, index: usize, len: usize) -> Option<usize> {
+        let [(period, _), (times, 0), ..] = *self.walk.axes() else {
+            return None;
+        };
+        let repeats = self.source.dtype().block_len() == 1
+            && len > 2 * period
+            && index % (period * times) + len <= period * times;
+        repeats.then_some(period)
+    }
+
+    /// The address of an element that is stored as a `T`, with the next ones after it.
+    pub(crate) fn prefetch_address<T: Number>(&self, index: usize) -> Option<PrefetchAddress> {
+        let is_dense = self.source.dtype() == T::DTYPE && self.walk.step() == 1;
+        is_dense.then(|| self.source.prefetch_address(self.walk.position(index)))
     }
 
     /// Like [`Self::load`], but copies the bits into a `T` that has the size of an element.
@@ -74,6 +99,7 @@ pub(crate) struct Writer<'a> {
     sink: Sink<'a>,
     walk: Walk,
     count: usize,
+    streams: bool,
 }
 
 impl<'a> Writer<'a> {
@@ -82,7 +108,20 @@ impl<'a> Writer<'a> {
             sink,
             walk: Walk::new(layout),
             count: layout.count(),
+            streams: false,
         }
+    }
+
+    /// If `streams` is set, consecutive elements are written with streaming stores, and are never
+    /// lent.
+    ///
+    /// # Safety
+    ///
+    /// Each thread that writes drops a [`Fence`](crate::simd::stream::Fence) before the kernel ends,
+    /// and the kernel touches no element again once it has written it.
+    pub(crate) unsafe fn streaming(self, streams: bool) -> Self {
+        let streams = streams && self.walk.step() == 1;
+        Self { streams, ..self }
     }
 
     pub(crate) fn element_bytes(&self) -> usize {
@@ -111,7 +150,12 @@ impl<'a> Writer<'a> {
         self.assert_within(index, values.len());
         self.walk.runs(index, values.len(), |start, part| {
             // SAFETY: the run is among the caller's elements.
-            unsafe { self.sink.store(start, self.walk.step(), &values[part]) }
+            unsafe {
+                match self.streams {
+                    true => self.sink.stream(start, &values[part]),
+                    false => self.sink.store(start, self.walk.step(), &values[part]),
+                }
+            }
         });
     }
 
@@ -124,7 +168,12 @@ impl<'a> Writer<'a> {
         self.assert_within(index, values.len());
         self.walk.runs(index, values.len(), |start, part| {
             // SAFETY: the run is among the caller's elements.
-            unsafe { self.sink.store_bits(start, self.walk.step(), &values[part]) }
+            unsafe {
+                match self.streams {
+                    true => self.sink.stream_bits(start, &values[part]),
+                    false => self.sink.store_bits(start, self.walk.step(), &values[part]),
+                }
+            }
         });
     }
 
@@ -142,7 +191,7 @@ impl<'a> Writer<'a> {
         self.assert_within(index, len);
         let start = self.walk.single_run(index, len)?;
         // SAFETY: the caller has exclusive access to these elements.
-        (self.walk.step() == 1).then(|| unsafe { self.sink.slice(start, len) })
+        (self.walk.step() == 1 && !self.streams).then(|| unsafe { self.sink.slice(start, len) })
     }
 
     /// Whether [`Self::direct`] can borrow these elements.
@@ -150,6 +199,7 @@ impl<'a> Writer<'a> {
     pub(crate) fn is_direct<T: Number>(&self, index: usize, len: usize) -> bool {
         self.sink.dtype() == T::DTYPE
             && self.walk.step() == 1
+            && !self.streams
             && self.walk.single_run(index, len).is_some()
     }
 

@@ -5,6 +5,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use tenside_core::kernel::Operand;
 use tenside_core::memory::Buffer;
 use tenside_core::tensor::DType;
 
@@ -12,6 +13,7 @@ use crate::dtypes::cast;
 use crate::simd::isa::Isa;
 use crate::simd::number::Number;
 use crate::simd::prefetch::{PrefetchAddress, prefetch};
+use crate::simd::stream;
 use crate::simd::transpose::matrix_span;
 
 /// How many elements of a strided run are converted at a time.
@@ -44,6 +46,15 @@ macro_rules! with_bits {
 }
 
 pub(crate) use with_bits;
+
+/// Whether an output is so large that it would leave the cache before it is read. It is then faster
+/// to write with streaming stores, unless the kernel runs in place.
+pub(crate) fn outgrows_cache(output: &Operand) -> bool {
+    const MIN_BYTES: usize = if cfg!(test) { 16 << 10 } else { 16 << 20 };
+    output.layout.is_contiguous()
+        && output.dtype.is_plain()
+        && output.dtype.bytes_for(output.count()) >= MIN_BYTES
+}
 
 /// A buffer's bytes, borrowed for one kernel.
 #[derive(Clone, Copy)]
@@ -139,6 +150,10 @@ impl<'a> Source<'a> {
         assert!(!self.span.writable);
         // SAFETY: the span is read-only.
         unsafe { self.span.borrow(0, self.span.len / size_of::<T>()) }
+    }
+
+    pub(crate) fn prefetch_address(&self, position: usize) -> PrefetchAddress {
+        PrefetchAddress::new(self.span.start).skip_bytes(self.dtype.bytes_for(position))
     }
 
     /// Hints that consecutive elements will soon be read. They may be out of bounds.
@@ -301,6 +316,45 @@ impl<'a> Sink<'a> {
             for (index, &value) in values.iter().enumerate() {
                 first.offset(index as isize * step).write(value);
             }
+        }
+    }
+
+    /// Like [`Self::store`] with a step of 1, but with streaming stores. The dtype is plain.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the run, and keeps it until it drops a [`stream::Fence`].
+    pub(super) unsafe fn stream<T: Number>(&self, start: usize, values: &[T]) {
+        if self.dtype == T::DTYPE {
+            // SAFETY: as the caller promises.
+            return unsafe { self.stream_bits(start, values) };
+        }
+        with_bits!(self.dtype.block_bytes(), |Bits| {
+            let mut stage = [0 as Bits; 2 * STAGE_LEN];
+            for (nth, values) in values.chunks(2 * STAGE_LEN).enumerate() {
+                let stage = &mut stage[..values.len()];
+                cast::encode(
+                    self.isa,
+                    self.dtype,
+                    values,
+                    bytemuck::cast_slice_mut(stage),
+                );
+                // SAFETY: as the caller promises.
+                unsafe { self.stream_bits(start + nth * 2 * STAGE_LEN, stage) };
+            }
+        });
+    }
+
+    /// Like [`Self::stream`], for a `T` that has the size of an element.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::stream`], counted in `T`.
+    pub(crate) unsafe fn stream_bits<T: Pod>(&self, start: usize, values: &[T]) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            let to = bytemuck::cast_slice_mut(self.slice::<T>(start, values.len()));
+            stream::copy(self.isa, bytemuck::cast_slice(values), to);
         }
     }
 

@@ -35,6 +35,16 @@ pub(crate) fn lines_per_tile(len: usize) -> usize {
     (TILE_LEN / len.max(1)).max(1)
 }
 
+/// How many elements make a tile of elementwise work, of `steps` vector instructions for each.
+/// Work that is worth sharing at all gets small tiles, so that the threads end together.
+pub(crate) fn elementwise_tile_len(count: usize, steps: usize) -> usize {
+    match count.saturating_mul(steps) / TILE_LEN {
+        ..4 => count.max(1),
+        _ if count < 16 * TILE_LEN => TILE_LEN / 8,
+        _ => TILE_LEN,
+    }
+}
+
 /// Whether it is faster to go across the lines along the last `axes` axes, taking one element from
 /// each of many lines, than to go along one line at a time. It is when lines are short, or when
 /// neighbouring lines are closer in memory than the elements of a line.

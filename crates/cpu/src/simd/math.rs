@@ -13,11 +13,13 @@ use pulp::Simd;
 const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
 /// Adding this rounds a small float to an integer, and leaves that integer in the sum's low bits.
 const ROUND: f32 = 12_582_912.0;
+/// Below this, eˣ is subnormal.
+const LOWEST: f32 = -87.33;
 const ROUND_WIDE: f64 = 6_755_399_441_055_744.0;
 
 /// `a * b + c`, as one fused operation on every instruction set but the portable one.
 #[inline(always)]
-fn fma<S: Simd>(_: S, a: f32, b: f32, c: f32) -> f32 {
+pub(crate) fn fma<S: Simd, T: Float>(_: S, a: T, b: T, c: T) -> T {
     if S::IS_SCALAR {
         a * b + c
     } else {
@@ -62,11 +64,44 @@ fn split_exp<S: Simd>(simd: S, x: f32) -> (i32, f32) {
 
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(simd: S, x: f32) -> f32 {
-    const LOWEST: f32 = -87.33;
     let (n, m) = split_exp(simd, x.clamp(LOWEST, 89.0));
     // 2¹²⁸ overflows f32, so the power is applied in two halves.
     let y = (1.0 + m) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1));
     if x < LOWEST { 0.0 } else { y }
+}
+
+/// eˣ for an `x` that is not positive, in fewer steps than [`exp`] and with a little more error.
+#[inline(always)]
+pub(crate) fn softmax_exp<S: Simd>(simd: S, x: f32) -> f32 {
+    let (fraction, power) = short_exp(simd, if x < LOWEST { LOWEST } else { x });
+    fraction * power
+}
+
+/// Two factors of eˣ, for `x` from [`LOWEST`] to 0. The first is above 1, and the second is a power
+/// of two or, below about -87, zero. So their product is never subnormal.
+#[inline(always)]
+fn short_exp<S: Simd>(simd: S, x: f32) -> (f32, f32) {
+    // The sum's low bits are then the exponent field of 2ⁿ⁻¹.
+    const BIASED: f32 = ROUND + 126.0;
+    let shifted = fma(simd, x, LOG2_E, BIASED);
+    let n = shifted - BIASED;
+    let r = match S::IS_SCALAR {
+        true => x - n * LN_2[0] - n * LN_2[1],
+        false => n.mul_add(-std::f32::consts::LN_2, x),
+    };
+    // 2eʳ, fitted for relative error.
+    let fit = [
+        2.0,
+        1.999_999_4,
+        0.999_982_96,
+        0.333_352_74,
+        0.083_796_196,
+        0.016_580_566,
+    ];
+    (
+        polynomial(simd, r, fit),
+        f32::from_bits(shifted.to_bits() << 23),
+    )
 }
 
 #[inline(always)]
@@ -119,7 +154,10 @@ pub(crate) fn tanh<S: Simd>(simd: S, x: f32) -> f32 {
 
 #[inline(always)]
 pub(crate) fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
-    let e = exp(simd, -x.abs());
+    let below = -x.abs();
+    let (n, m) = split_exp(simd, if below < LOWEST { LOWEST } else { below });
+    let power = if below < LOWEST { 0.0 } else { power_of_two(n) };
+    let e = fma(simd, m, power, power);
     (if x < 0.0 { e } else { 1.0 }) / (1.0 + e)
 }
 
@@ -163,8 +201,23 @@ pub(crate) fn erf<S: Simd>(simd: S, x: f32) -> f32 {
 
 #[inline(always)]
 pub(crate) fn gelu<S: Simd>(simd: S, x: f32) -> f32 {
-    let tail = 0.5 * exp(simd, -0.5 * x * x) * scaled_erfc(simd, x.abs() * FRAC_1_SQRT_2);
-    gated(x, if x < 0.0 { tail } else { 1.0 - tail })
+    // Here the exponential is 0.
+    const FARTHEST: f32 = 13.21;
+    let a = if x.abs() < FARTHEST {
+        x.abs()
+    } else {
+        FARTHEST
+    };
+    // The normal distribution's tail beyond `a` is e^(-a²/2) times this fitted ratio.
+    let above = polynomial(simd, a, [0.5, 0.351_895_9, 0.113_601_2, 0.015_600_009]);
+    let below = polynomial(
+        simd,
+        a,
+        [1.0, 1.501_671_8, 0.925_418_44, 0.284_481_05, 0.039_110_757],
+    );
+    let (fraction, power) = short_exp(simd, -0.5 * a * a);
+    let rectified = if x < 0.0 { 0.0 } else { x };
+    fma(simd, -(a * above / below), fraction * power, rectified)
 }
 
 #[inline(always)]
@@ -300,6 +353,7 @@ mod tests {
 
     within! {
         exp, 2e-7, |_| true, libm::exp;
+        softmax_exp, 5e-7, |x: f32| x <= 0.0 || x.is_nan(), libm::exp;
         expm1, 3e-7, |_| true, libm::expm1;
         log, 3e-7, |_| true, libm::log;
         log1p, 4e-7, |_| true, libm::log1p;

@@ -6,4 +6,6 @@ pub(crate) mod math;
 pub(crate) mod number;
 pub(crate) mod prefetch;
 pub(crate) mod real;
+pub(crate) mod stream;
 pub(crate) mod transpose;
+pub(crate) mod vector;

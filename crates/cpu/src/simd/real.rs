@@ -5,10 +5,11 @@ use pulp::Simd;
 
 use super::math;
 use super::number::Number;
+use super::vector::{Element, Vector};
 
-pub(crate) trait Real: Number + Float {
-    /// Computes eˣ, in a form that vectorises for f32.
-    fn exp_in<S: Simd>(self, simd: S) -> Self;
+pub(crate) trait Real: Number + Float + Element {
+    /// Computes eˣ for an `x` that is not positive, in a form that vectorises for f32.
+    fn softmax_exp<S: Simd>(self, simd: S) -> Self;
 
     #[inline(always)]
     fn widen(self) -> f64 {
@@ -25,14 +26,24 @@ pub(crate) trait Real: Number + Float {
 
 impl Real for f32 {
     #[inline(always)]
-    fn exp_in<S: Simd>(self, simd: S) -> Self {
-        math::exp(simd, self)
+    fn softmax_exp<S: Simd>(self, simd: S) -> Self {
+        math::softmax_exp(simd, self)
     }
 }
 
 impl Real for f64 {
     #[inline(always)]
-    fn exp_in<S: Simd>(self, _: S) -> Self {
+    fn softmax_exp<S: Simd>(self, _: S) -> Self {
         libm::exp(self)
+    }
+}
+
+impl<T: Real, S: Simd> Vector<T, S> {
+    #[inline(always)]
+    pub(crate) fn softmax_exp(self) -> Self {
+        self.map(
+            #[inline(always)]
+            |x| x.softmax_exp(self.simd),
+        )
     }
 }

@@ -6,22 +6,27 @@
 //! A hidden key has the weight 0, but 0 times a NaN or an infinity is NaN. So a tile whose results
 //! are not all finite is computed again, with such values kept out of the matrix product.
 
+mod mask;
+mod softmax;
+
 use std::ops::Range;
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{Attention, Operand};
 use tenside_core::tensor::DType;
 
+use self::mask::Mask;
+use self::softmax::RunningSoftmax;
 use crate::Cpu;
 use crate::kernels::matmul::{MatrixStack, MicroKernel, Rows, Sums};
 use crate::operands::flat::Writer;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{piece, pieces};
+use crate::runtime::tiling::pieces;
 use crate::simd::isa::vectorized;
-use crate::simd::lanes;
 use crate::simd::number::with_float;
 use crate::simd::real::Real;
 use crate::simd::transpose::transpose;
+use crate::simd::{lanes, math};
 
 /// How many keys are scored at a time.
 const KEY_BLOCK_LEN: usize = 96;
@@ -60,6 +65,15 @@ impl AttentionTiling {
 
     fn tiles(&self) -> usize {
         self.heads * self.queries.div_ceil(self.width)
+    }
+
+    /// The queries of a head's `nth` tile. The vectors are shared out evenly, since a narrow tile
+    /// is slow.
+    fn queries_of(&self, nth: usize) -> Range<usize> {
+        let vectors = self.queries.div_ceil(self.lanes);
+        let tiles = self.queries.div_ceil(self.width);
+        let start = |nth: usize| (nth * (vectors / tiles) + nth.min(vectors % tiles)) * self.lanes;
+        start(nth)..start(nth + 1).min(self.queries)
     }
 
     /// The length of each of the [`TileBuffers`]. All but the last are whole vectors.
@@ -142,7 +156,7 @@ fn run_in<T: Real>(
         queries: stack(&attention.query).transposed(),
         keys: stack(&attention.key),
         values: stack(&attention.value),
-        mask: attention.mask.as_ref().map(|mask| stack(mask).transposed()),
+        mask: Mask::new(cx, attention.mask.as_ref())?,
         output: cx.writer(&attention.output),
     };
     let tiling = &run.tiling;
@@ -152,7 +166,7 @@ fn run_in<T: Real>(
         || cx.scratch::<T>(tiling.scratch_len()),
         |space, tile| {
             // With a causal mask the last queries take longest, so their tiles start first.
-            let queries = piece(tiling.queries, tiling.width, blocks - 1 - tile % blocks);
+            let queries = tiling.queries_of(blocks - 1 - tile % blocks);
             run.attend(tile / blocks, queries, TileBuffers::new(tiling, space))
         },
     )
@@ -166,14 +180,8 @@ struct AttentionRun<'a, T> {
     queries: MatrixStack<'a>,
     keys: MatrixStack<'a>,
     values: MatrixStack<'a>,
-    mask: Option<MatrixStack<'a>>,
+    mask: Mask<'a>,
     output: Writer<'a>,
-}
-
-/// For each query: its largest score so far, and the sum of its weights relative to that.
-struct RunningSoftmax<T> {
-    largest: [T; MAX_TILE_QUERIES],
-    total: [T; MAX_TILE_QUERIES],
 }
 
 /// How values that are not finite reach the results.
@@ -194,7 +202,7 @@ impl<T: Real> AttentionRun<'_, T> {
     ) -> Result<()> {
         let value_size = self.tiling.value_size;
         let width = queries.len().next_multiple_of(self.tiling.lanes);
-        let hides_keys = self.mask.is_some() || self.attention.causal_offset.is_some();
+        let hides_keys = self.attention.mask.is_some() || self.attention.causal_offset.is_some();
         self.fill_results(head, &queries, &mut buffers, NonFinite::Multiplied)?;
         if hides_keys && !self.are_finite(&buffers.results[..value_size * width]) {
             self.fill_results(head, &queries, &mut buffers, NonFinite::AddedSeparately)?;
@@ -242,21 +250,25 @@ impl<T: Real> AttentionRun<'_, T> {
         });
 
         let results = &mut buffers.results[..value_size * width];
-        results.fill(T::ZERO);
         if queries.len() < width {
             buffers.queries.fill(T::ZERO);
-            buffers.mask.fill(T::ZERO);
+            if let Mask::ByQuery(_) = self.mask {
+                buffers.mask.fill(T::ZERO);
+            }
         }
         self.queries
             .get(head)
             .load(0..size, queries.clone(), buffers.queries, width);
-        let mut running = RunningSoftmax {
-            largest: [T::neg_infinity(); MAX_TILE_QUERIES],
-            total: [T::ZERO; MAX_TILE_QUERIES],
-        };
+        let mut running = RunningSoftmax::new(self.cx.isa(), width);
+        let mut has_results = false;
+        let mut addends = [T::ZERO; KEY_BLOCK_LEN];
         for (nth, block) in pieces(0..visible, KEY_BLOCK_LEN).enumerate() {
             if nth % 8 == 7 {
                 self.cx.check_cancel()?;
+            }
+            let block = self.load_addends(head, block, &mut addends);
+            if block.is_empty() {
+                continue;
             }
             let scores = &mut buffers.scores[..block.len() * width];
             let sums = Sums {
@@ -269,25 +281,36 @@ impl<T: Real> AttentionRun<'_, T> {
             let some_keys = keys.read(block.clone(), 0..size, buffers.spare);
             self.micro
                 .multiply(some_keys, buffers.queries, size, sums, None);
-            if let Some(mask) = &self.mask {
+            let mut scale = T::from_f64(attention.scale);
+            if let Mask::ByQuery(mask) = &self.mask {
                 mask.get(head)
                     .load(block.clone(), queries.clone(), buffers.mask, width);
+                self.scale_and_mask(scores, scale, buffers.mask);
+                scale = T::ONE;
             }
-            self.scale_and_mask(scores, buffers.mask);
-            if let Some(offset) = attention.causal_offset {
+            let mut largest = running.scale_scores(scores, scale, &addends);
+            if self.first_lane_seeing(block.end - 1, queries) > 0 {
                 for (key, scores) in block.clone().zip(scores.chunks_mut(width)) {
-                    let hidden_lanes = key as isize - offset - queries.start as isize;
-                    scores[..hidden_lanes.clamp(0, width as isize) as usize]
+                    scores[..self.first_lane_seeing(key, queries).min(width)]
                         .fill(T::neg_infinity());
                 }
+                largest = running.scale_scores(scores, T::ONE, &[T::ZERO; KEY_BLOCK_LEN]);
             }
-            self.update_softmax(scores, width, &mut running, results);
+            running.add_block(
+                scores,
+                &largest,
+                if has_results { results } else { &mut [] },
+            );
+            if non_finite == NonFinite::AddedSeparately && !has_results {
+                results.fill(T::ZERO);
+                has_results = true;
+            }
             let some_values = if non_finite == NonFinite::AddedSeparately {
                 let staged = &mut buffers.spare[..block.len() * value_size];
                 values.load(block.clone(), 0..value_size, staged, value_size);
                 for (nth, row) in staged.chunks_mut(value_size).enumerate() {
                     let mask = &buffers.mask[nth * width..][..width];
-                    let seeing = self.lanes_seeing(block.start + nth, queries, mask);
+                    let seeing = self.lanes_seeing(block.start + nth, queries, addends[nth], mask);
                     self.add_non_finite(row, seeing, &scores[nth * width..][..width], results);
                 }
                 Rows::dense(staged, value_size)
@@ -299,21 +322,46 @@ impl<T: Real> AttentionRun<'_, T> {
                 rows: value_size,
                 columns: width,
                 stride: width,
-                add: true,
+                add: std::mem::replace(&mut has_results, true),
             };
             self.micro
                 .multiply(some_values.transposed(), scores, block.len(), sums, None);
         }
 
-        let inverses = running.total.map(|total| {
-            if total == T::ZERO {
-                total
-            } else {
-                total.recip()
-            }
-        });
-        self.rescale(results, &inverses[..width]);
+        match has_results {
+            true => running.finish(results),
+            false => results.fill(T::ZERO),
+        }
         Ok(())
+    }
+
+    /// Loads what a mask by key adds to each key's scores. Returns the block without any hidden
+    /// keys at its end.
+    fn load_addends(&self, head: usize, block: Range<usize>, addends: &mut [T]) -> Range<usize> {
+        let Mask::ByKey(mask) = &self.mask else {
+            return block;
+        };
+        let addends = &mut addends[..block.len()];
+        mask.get(head)
+            .load(0..1, block.clone(), addends, block.len());
+        if self.has_bool_mask() {
+            for addend in addends.iter_mut() {
+                *addend = if *addend == T::ZERO {
+                    T::neg_infinity()
+                } else {
+                    T::ZERO
+                };
+            }
+        }
+        let last = addends.iter().rposition(|&x| x != T::neg_infinity());
+        block.start..block.start + last.map_or(0, |last| last + 1)
+    }
+
+    fn has_bool_mask(&self) -> bool {
+        self.attention
+            .mask
+            .as_ref()
+            .is_some_and(|mask| mask.dtype == DType::Bool)
     }
 
     fn are_finite(&self, values: &[T]) -> bool {
@@ -327,21 +375,28 @@ impl<T: Real> AttentionRun<'_, T> {
         total == T::ZERO
     }
 
-    /// The lanes of the queries that see a key. `mask` is that key's row of the mask, if any.
+    /// How many of the queries a causal mask hides a key from.
+    fn first_lane_seeing(&self, key: usize, queries: &Range<usize>) -> usize {
+        self.attention.causal_offset.map_or(0, |offset| {
+            (key as isize - offset - queries.start as isize).max(0) as usize
+        })
+    }
+
+    /// The lanes of the queries that see a key, given its addend and its row of any mask by query.
     fn lanes_seeing(
         &self,
         key: usize,
         queries: &Range<usize>,
+        addend: T,
         mask: &[T],
     ) -> impl Iterator<Item = usize> {
-        let first = self.attention.causal_offset.map_or(0, |offset| {
-            (key as isize - offset - queries.start as isize).max(0) as usize
-        });
-        let hidden_value = self.attention.mask.as_ref().map(|mask| match mask.dtype {
-            DType::Bool => T::ZERO,
-            _ => T::neg_infinity(),
-        });
-        (first..queries.len()).filter(move |&lane| Some(mask[lane]) != hidden_value)
+        let hidden_value = match self.mask {
+            Mask::ByQuery(_) if self.has_bool_mask() => Some(T::ZERO),
+            Mask::ByQuery(_) => Some(T::neg_infinity()),
+            _ => None,
+        };
+        (self.first_lane_seeing(key, queries)..queries.len())
+            .filter(move |&lane| addend != T::neg_infinity() && Some(mask[lane]) != hidden_value)
     }
 
     /// Adds the non-finite elements of one value row to the results of the queries that see it, and
@@ -369,94 +424,24 @@ impl<T: Real> AttentionRun<'_, T> {
         }
     }
 
-    fn scale_and_mask(&self, scores: &mut [T], mask: &[T]) {
-        let scale = T::from_f64(self.attention.scale);
-        let dtype = self.attention.mask.as_ref().map(|mask| mask.dtype);
-        vectorized!(self.cx.isa(), |_| {
-            let pairs = scores.iter_mut().zip(mask);
-            match dtype {
-                None => {
-                    for (score, _) in pairs {
-                        *score = *score * scale
-                    }
-                }
-                Some(DType::Bool) => {
-                    for (score, &visible) in pairs {
-                        *score = if visible == T::ZERO {
-                            T::neg_infinity()
-                        } else {
-                            *score * scale
-                        };
-                    }
-                }
-                Some(_) => {
-                    for (score, &addend) in pairs {
-                        // The sum would be NaN for a hidden score of NaN or infinity.
-                        let sum = *score * scale + addend;
-                        *score = if addend == T::neg_infinity() {
-                            addend
-                        } else {
-                            sum
-                        };
-                    }
-                }
-            }
-        });
-    }
-
-    /// Turns a block of scores into softmax weights, and rescales the earlier totals and results to
-    /// the new largest score.
-    fn update_softmax(
-        &self,
-        scores: &mut [T],
-        width: usize,
-        running: &mut RunningSoftmax<T>,
-        results: &mut [T],
-    ) {
-        let mut shifts = [T::ZERO; MAX_TILE_QUERIES];
-        let mut corrections = [T::ZERO; MAX_TILE_QUERIES];
-        let mut largest = running.largest;
+    fn scale_and_mask(&self, scores: &mut [T], scale: T, mask: &[T]) {
+        let hidden = T::neg_infinity();
+        let is_bool = self.has_bool_mask();
         vectorized!(self.cx.isa(), |simd| {
-            for scores in scores.chunks_exact(width) {
-                for (largest, &score) in largest.iter_mut().zip(scores) {
-                    *largest = largest.max_ignoring_nan(score);
+            let pairs = scores.iter_mut().zip(mask);
+            if is_bool {
+                for (score, &visible) in pairs {
+                    *score = if visible == T::ZERO {
+                        hidden
+                    } else {
+                        *score * scale
+                    };
                 }
-            }
-            for lane in 0..width.min(MAX_TILE_QUERIES) {
-                shifts[lane] = if largest[lane] == T::neg_infinity() {
-                    T::ZERO
-                } else {
-                    largest[lane]
-                };
-                corrections[lane] = (running.largest[lane] - shifts[lane]).exp_in(simd);
-            }
-            let mut totals = [T::ZERO; MAX_TILE_QUERIES];
-            for scores in scores.chunks_exact_mut(width) {
-                for (score, &shift) in scores.iter_mut().zip(&shifts) {
-                    *score = *score - shift;
-                }
-            }
-            for score in scores.iter_mut() {
-                *score = score.exp_in(simd);
-            }
-            for weights in scores.chunks_exact(width) {
-                for (total, &weight) in totals.iter_mut().zip(weights) {
-                    *total = *total + weight;
-                }
-            }
-            for lane in 0..MAX_TILE_QUERIES {
-                running.total[lane] = running.total[lane] * corrections[lane] + totals[lane];
-            }
-        });
-        running.largest = largest;
-        self.rescale(results, &corrections[..width]);
-    }
-
-    fn rescale(&self, results: &mut [T], factors: &[T]) {
-        vectorized!(self.cx.isa(), |_| {
-            for results in results.chunks_exact_mut(factors.len()) {
-                for (result, &factor) in results.iter_mut().zip(factors) {
-                    *result = *result * factor;
+            } else {
+                for (score, &addend) in pairs {
+                    // The sum would be NaN for a hidden score of NaN or infinity.
+                    let sum = math::fma(simd, *score, scale, addend);
+                    *score = if addend == hidden { addend } else { sum };
                 }
             }
         });

@@ -13,11 +13,12 @@ use self::rectangles::Rectangles;
 use crate::Cpu;
 use crate::dtypes::narrow;
 use crate::operands::flat::{Reader, Writer};
-use crate::operands::strided::with_bits;
+use crate::operands::strided::{outgrows_cache, with_bits};
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{TILE_LEN, piece, pieces};
 use crate::simd::isa::vectorized;
 use crate::simd::number::{Number, with_number};
+use crate::simd::stream::Fence;
 use crate::simd::transpose::transpose;
 
 /// How many elements are copied at a time; a multiple of every block's length.
@@ -127,10 +128,7 @@ impl<T: Pod> Copier<T> for BitCopier {
         unsafe {
             match output.direct_bits::<T>(index, stage.len()) {
                 Some(direct) => input.load_bits(index, direct),
-                None => {
-                    input.load_bits(index, stage);
-                    output.store_bits(index, stage);
-                }
+                None => output.store_bits(index, input.read_bits(index, stage)),
             }
         }
     }
@@ -198,11 +196,13 @@ fn copy<T: Pod + Send>(cx: &Context<'_>, convert: &Convert, copier: &dyn Copier<
         return copy_transposed(cx, &convert.input, &convert.output, axis, copier);
     }
     let input = cx.reader(&convert.input);
-    let output = cx.writer(&convert.output);
+    let streams = outgrows_cache(&convert.output) && !input.is_in_place();
+    // SAFETY: each thread's state has a fence, and each chunk is written once.
+    let output = unsafe { cx.writer(&convert.output).streaming(streams) };
     let count = convert.output.count();
     let tile = tile_len(convert);
-    let start = || cx.scratch::<T>(count.min(STAGE_LEN));
-    cx.tiles_with(count.div_ceil(tile), start, |stage, nth| {
+    let start = || Ok((cx.scratch::<T>(count.min(STAGE_LEN))?, Fence));
+    cx.tiles_with(count.div_ceil(tile), start, |(stage, _), nth| {
         for chunk in pieces(piece(count, tile, nth), STAGE_LEN) {
             // SAFETY: chunks do not overlap.
             unsafe { copier.copy(&input, &output, chunk.start, &mut stage[..chunk.len()]) };

@@ -10,10 +10,11 @@ use tenside_core::kernel::Convert;
 
 use super::copies_bits;
 use crate::Cpu;
-use crate::operands::strided::{Sink, with_bits};
+use crate::operands::strided::{Sink, outgrows_cache, with_bits};
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{TILE_LEN, piece};
 use crate::simd::isa::{Isa, vectorized};
+use crate::simd::stream::Fence;
 use crate::simd::transpose::transpose;
 
 const MAX_AREA: usize = 4096;
@@ -127,8 +128,10 @@ impl<'k> Rectangles<'k> {
         let [down, across] = self.grid();
         let count = self.count();
         let per_tile = self.per_tile();
-        let start = || cx.scratch::<T>(self.area());
-        cx.tiles_with(count.div_ceil(per_tile), start, |stage, tile| {
+        // Each row must be whole cache lines.
+        let streams = outgrows_cache(output) && (rows.to * size_of::<T>()).is_multiple_of(64);
+        let start = || Ok((cx.scratch::<T>(self.area())?, Fence));
+        cx.tiles_with(count.div_ceil(per_tile), start, |(stage, _), tile| {
             for nth in piece(count, per_tile, tile) {
                 let mut rest = nth;
                 let band = piece(columns.len, self.size[1], take_index(&mut rest, across));
@@ -143,13 +146,19 @@ impl<'k> Rectangles<'k> {
                 }
                 let from = &elements[from..];
                 let size @ [height, width] = [lines.len(), band.len()];
-                // SAFETY: rectangles do not overlap, and each branch writes only this one.
+                // SAFETY: rectangles do not overlap, and each branch writes only this one. The
+                // thread's state has a fence.
                 unsafe {
                     if columns.from == 1 {
                         copy_rows(from, rows.from, size, &sink, to, rows.to);
                     } else if rows.to == width {
                         let direct = sink.slice(to, height * width);
                         transpose_into(cx.isa(), from, columns.from, size, direct);
+                    } else if streams {
+                        transpose_into(cx.isa(), from, columns.from, size, stage);
+                        for (row, values) in stage.chunks(width).take(height).enumerate() {
+                            sink.stream_bits(to + row * rows.to, values);
+                        }
                     } else {
                         transpose_into(cx.isa(), from, columns.from, size, stage);
                         copy_rows(stage, width, size, &sink, to, rows.to);

@@ -130,3 +130,18 @@ fn short_runs_of_every_length_are_copied_whole() {
         Some(View::Padded),
     );
 }
+
+#[test]
+fn large_results_are_streamed() {
+    for view in [View::Contiguous, View::Transposed] {
+        for to in [DType::F32, DType::F16] {
+            check(
+                1,
+                [DType::F32, to],
+                &[70, 144],
+                view,
+                Some(View::Contiguous),
+            );
+        }
+    }
+}

@@ -12,10 +12,17 @@ use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
 pub(super) use self::functions::Functions;
 use crate::Cpu;
 use crate::operands::flat::{Reader, Writer};
+use crate::operands::strided::outgrows_cache;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, piece, pieces};
+use crate::runtime::tiling::{CHUNK_LEN, elementwise_tile_len, piece, pieces};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::with_number;
+use crate::simd::stream::Fence;
+
+fn tile_len(map: &Map) -> usize {
+    let steps = |node: &Node| if let Node::Unary(..) = node { 8 } else { 1 };
+    elementwise_tile_len(map.output.count(), map.expr.iter().map(steps).sum())
+}
 
 pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
     let count = map.output.count();
@@ -23,7 +30,7 @@ pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
         .compute
         .dtype()
         .bytes_for(map.expr.len() * count.min(CHUNK_LEN));
-    cpu.workers(count.div_ceil(TILE_LEN)) * registers
+    cpu.workers(count.div_ceil(tile_len(map))) * registers
 }
 
 pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
@@ -32,16 +39,20 @@ pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
 
 fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
     let evaluator = Evaluator::new(cx, map, None);
-    let output = cx.writer(&map.output);
+    let is_in_place = evaluator.inputs.iter().flatten().any(Reader::is_in_place);
+    let streams = outgrows_cache(&map.output) && !is_in_place;
+    // SAFETY: each thread's state has a fence, and each chunk is written once.
+    let output = unsafe { cx.writer(&map.output).streaming(streams) };
+    let tile_len = tile_len(map);
     let count = map.output.count();
     let width = count.min(CHUNK_LEN);
     let start = || {
         let mut registers = cx.scratch::<T>(map.expr.len() * width)?;
         evaluator.fill_constants(&mut registers, width);
-        Ok(registers)
+        Ok((registers, Fence))
     };
-    cx.tiles_with(count.div_ceil(TILE_LEN), start, |registers, tile| {
-        for chunk in pieces(piece(count, TILE_LEN, tile), width) {
+    cx.tiles_with(count.div_ceil(tile_len), start, |(registers, _), tile| {
+        for chunk in pieces(piece(count, tile_len, tile), width) {
             // SAFETY: chunks do not overlap.
             unsafe { evaluator.store(chunk, &[], registers, width, &output) };
         }

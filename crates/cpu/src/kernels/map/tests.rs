@@ -153,3 +153,11 @@ fn a_map_runs_in_place_across_tiles() {
         None,
     );
 }
+
+#[test]
+fn a_short_broadcast_row_repeats_over_a_large_result() {
+    for dtype in [DType::F32, DType::F16] {
+        let views = [View::BroadcastFirstAxis, View::Contiguous];
+        check(3, dtype, &[1201, 7], 2, views, Some(View::Contiguous));
+    }
+}

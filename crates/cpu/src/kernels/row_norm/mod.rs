@@ -1,25 +1,63 @@
-//! Softmax and the layer norms. Each row is copied to scratch space, and read a few times from
-//! cache.
+//! Softmax and the layer norms. Rows are copied to scratch space, and read a few times from cache.
+//!
+//! Short rows are taken several at a time, and each pass goes over all of them, so that one row's
+//! sum or square root need not wait for another's.
 
+mod passes;
+mod statistics;
+
+use pulp::Simd;
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Operand, RowNorm, RowNormKind};
 
+use self::passes::{PART_LEN, Passes};
+use self::statistics::{Affine, MAX_ROWS};
 use crate::Cpu;
+use crate::operands::flat::Writer;
+use crate::operands::strided::outgrows_cache;
 use crate::runtime::context::{Context, Scratch};
-use crate::runtime::tiling::{lines_per_tile, piece, pieces};
+use crate::runtime::tiling::{elementwise_tile_len, piece, pieces};
 use crate::simd::isa::vectorized;
-use crate::simd::lanes;
 use crate::simd::number::with_float;
 use crate::simd::real::Real;
+use crate::simd::stream::Fence;
 
-/// How many elements are summed in the compute type before the sum moves to f64.
-const PART_LEN: usize = 2048;
+/// Roughly how many vector instructions each element takes.
+const STEPS: usize = 10;
+
+struct RowTiling {
+    len: usize,
+    rows: usize,
+    /// How many rows are in scratch space at once.
+    group: usize,
+    tile_rows: usize,
+}
+
+impl RowTiling {
+    fn new(norm: &RowNorm) -> Self {
+        let len = norm.output.size_from_end(0);
+        let count = norm.output.count();
+        let rows = count / len;
+        let group = (PART_LEN / len).clamp(1, MAX_ROWS).min(rows);
+        let tile_rows = elementwise_tile_len(count, STEPS).div_ceil(len);
+        Self {
+            len,
+            rows,
+            group,
+            tile_rows: tile_rows.next_multiple_of(group),
+        }
+    }
+
+    fn tiles(&self) -> usize {
+        self.rows.div_ceil(self.tile_rows)
+    }
+}
 
 pub(crate) fn scratch(cpu: &Cpu, norm: &RowNorm) -> usize {
-    let len = norm.output.size_from_end(0);
-    let tiles = (norm.output.count() / len).div_ceil(lines_per_tile(len));
+    let tiling = RowTiling::new(norm);
     let vectors = norm.weight.iter().chain(&norm.bias).count();
-    Compute::of(norm.input.dtype).dtype().bytes_for(len) * (cpu.workers(tiles) + vectors)
+    let rows = cpu.workers(tiling.tiles()) * tiling.group + vectors;
+    Compute::of(norm.input.dtype).dtype().bytes_for(tiling.len) * rows
 }
 
 pub(crate) fn run(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
@@ -27,9 +65,13 @@ pub(crate) fn run(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
 }
 
 fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
-    let len = norm.output.size_from_end(0);
-    let rows = norm.output.count() / len;
-    let group = lines_per_tile(len);
+    let tiling = RowTiling::new(norm);
+    let RowTiling {
+        len,
+        rows,
+        group,
+        tile_rows,
+    } = tiling;
     let stage = |vector: &Operand| -> Result<Scratch<'_, T>> {
         let mut values = cx.scratch(len)?;
         cx.reader(vector).load(0, &mut values);
@@ -38,194 +80,84 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
     let weight = norm.weight.as_ref().map(stage).transpose()?;
     let bias = norm.bias.as_ref().map(stage).transpose()?;
     let input = cx.reader(&norm.input);
-    let output = cx.writer(&norm.output);
-    cx.tiles_with(
-        rows.div_ceil(group),
-        || cx.scratch::<T>(len),
-        |values, tile| {
-            for first in piece(rows, group, tile).map(|row| row * len) {
-                for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
-                    cx.check_cancel_sometimes(nth)?;
-                    input.load(first + nth * PART_LEN, part);
+    let streams = outgrows_cache(&norm.output) && !input.is_in_place();
+    let results = Results {
+        weight: weight.as_deref(),
+        bias: bias.as_deref(),
+        // SAFETY: each thread's state has a fence, and each row is written once.
+        output: unsafe { cx.writer(&norm.output).streaming(streams) },
+        len,
+    };
+    let start = || Ok((cx.scratch::<T>(group * len)?, Fence));
+    cx.tiles_with(tiling.tiles(), start, |(stage, _), tile| {
+        for some_rows in pieces(piece(rows, tile_rows, tile), group) {
+            let first = some_rows.start * len;
+            let values = &mut stage[..some_rows.len() * len];
+            for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
+                cx.check_cancel_sometimes(nth)?;
+                input.load(first + nth * PART_LEN, part);
+            }
+            let next = input.prefetch_address::<T>(first + values.len());
+            vectorized!(cx.isa(), |simd| {
+                let passes = Passes::new(simd, cx, values, next);
+                let mut affines = [Affine::default(); MAX_ROWS];
+                let affines = &mut affines[..some_rows.len()];
+                match norm.kind {
+                    RowNormKind::Softmax => passes.softmax(values, affines)?,
+                    RowNormKind::LogSoftmax => passes.log_softmax(values, affines)?,
+                    RowNormKind::Layer { eps } | RowNormKind::Rms { eps } => {
+                        let centres = matches!(norm.kind, RowNormKind::Layer { .. });
+                        passes.standardise(values, centres, eps, affines)?;
+                    }
                 }
-                let Affine { shifts, scale } = match norm.kind {
-                    RowNormKind::Softmax => softmax(cx, values)?,
-                    RowNormKind::LogSoftmax => log_softmax(cx, values)?,
-                    RowNormKind::Layer { eps } => standardise(cx, values, eps, moments_about_mean)?,
-                    RowNormKind::Rms { eps } => standardise(cx, values, eps, moments_about_zero)?,
-                };
-                let shifts = shifts.map(T::from_f64);
-                let scale = T::from_f64(scale);
-                for (nth, part) in pieces(0..len, PART_LEN).enumerate() {
-                    cx.check_cancel_sometimes(nth)?;
-                    let values = &mut values[part.clone()];
-                    vectorized!(cx.isa(), |_| {
-                        for value in values.iter_mut() {
-                            *value = (*value - shifts[0] - shifts[1]) * scale;
-                        }
-                        for (value, &factor) in
-                            values.iter_mut().zip(elements_from(&weight, part.start))
-                        {
-                            *value = *value * factor;
-                        }
-                        for (value, &addend) in
-                            values.iter_mut().zip(elements_from(&bias, part.start))
-                        {
-                            *value = *value + addend;
-                        }
-                    });
-                    // SAFETY: each row belongs to one tile.
-                    unsafe { output.store(first + part.start, values) };
+                // SAFETY: each row belongs to one tile.
+                unsafe { results.store(passes, first, values, affines) }
+            })?;
+        }
+        Ok(())
+    })
+}
+
+struct Results<'a, T> {
+    weight: Option<&'a [T]>,
+    bias: Option<&'a [T]>,
+    output: Writer<'a>,
+    len: usize,
+}
+
+impl<T: Real> Results<'_, T> {
+    /// Takes each row's last steps, and writes the rows from the index `first` on.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to these rows of the output.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(
+        &self,
+        passes: Passes<'_, S>,
+        first: usize,
+        values: &mut [T],
+        affines: &[Affine<T>],
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        let mut direct = unsafe { self.output.direct::<T>(first, values.len()) };
+        for (row, (values, affine)) in values.chunks_exact_mut(self.len).zip(affines).enumerate() {
+            for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
+                passes.cx.check_cancel_sometimes(nth)?;
+                let column = nth * PART_LEN;
+                let index = row * self.len + column;
+                let to = direct.as_deref_mut().map(|all| &mut all[index..]);
+                let weight = self.weight.map(|all| &all[column..]);
+                let bias = self.bias.map(|all| &all[column..]);
+                passes.transform(part, affine, [weight, bias], to);
+                if direct.is_none() {
+                    // SAFETY: as the caller promises.
+                    unsafe { self.output.store(first + index, part) };
                 }
             }
-            Ok(())
-        },
-    )
-}
-
-#[inline(always)]
-fn elements_from<'v, T: Real>(vector: &'v Option<Scratch<'_, T>>, start: usize) -> &'v [T] {
-    vector.as_ref().map_or(&[], |values| &values[start..])
-}
-
-/// The last step for a row: `(value - shifts[0] - shifts[1]) * scale`. The shift is in two parts,
-/// so that a small part is not rounded away beside a large one.
-struct Affine {
-    shifts: [f64; 2],
-    scale: f64,
-}
-
-/// Sums `$body` over the row, where `$x` is each element.
-macro_rules! sum {
-    ($cx:ident, $values:ident, |$simd:pat_param, $x:ident| $body:expr) => {{
-        let mut total = 0.0;
-        for (nth, part) in $values.chunks(PART_LEN).enumerate() {
-            $cx.check_cancel_sometimes(nth)?;
-            total += vectorized!($cx.isa(), |$simd| {
-                lanes::fold(
-                    part,
-                    T::ZERO,
-                    #[inline(always)]
-                    |$x| $body,
-                    T::plus,
-                )
-                .widen()
-            });
         }
-        total
-    }};
-}
-
-fn largest<T: Real>(cx: &Context<'_>, values: &[T]) -> T {
-    vectorized!(cx.isa(), |_| lanes::fold(
-        values,
-        T::neg_infinity(),
-        |x| x,
-        T::max_ignoring_nan
-    ))
-}
-
-fn softmax<T: Real>(cx: &Context<'_>, values: &mut [T]) -> Result<Affine> {
-    let largest = largest(cx, values);
-    for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
-        cx.check_cancel_sometimes(nth)?;
-        vectorized!(cx.isa(), |simd| {
-            for value in part.iter_mut() {
-                *value = (*value - largest).exp_in(simd);
-            }
-        });
+        Ok(())
     }
-    let total = sum!(cx, values, |_, x| x);
-    Ok(Affine {
-        shifts: [0.0; 2],
-        scale: total.recip(),
-    })
-}
-
-fn log_softmax<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Affine> {
-    let largest = largest(cx, values);
-    // The largest element adds 1 to the sum. Leaving that out keeps a small remainder from being
-    // rounded away.
-    let is_largest = |x: T| x - largest == T::ZERO;
-    let largest_count = sum!(cx, values, |_, x| T::from_bool(is_largest(x)));
-    let rest = sum!(cx, values, |simd, x| (x - largest).exp_in(simd)
-        - T::from_bool(is_largest(x)));
-    Ok(Affine {
-        shifts: [largest.widen(), libm::log1p(largest_count - 1.0 + rest)],
-        scale: 1.0,
-    })
-}
-
-/// A row's centre, in two parts as in [`Affine`], and its mean square about that centre.
-struct Moments {
-    centre: [f64; 2],
-    mean_square: f64,
-}
-
-fn moments_about_mean<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
-    let len = values.len() as f64;
-    let rough_mean = T::from_f64(sum!(cx, values, |_, x| x) / len);
-    let mean_error = sum!(cx, values, |_, x| x - rough_mean) / len;
-    let rest = T::from_f64(mean_error);
-    Ok(Moments {
-        centre: [rough_mean.widen(), mean_error],
-        mean_square: sum!(cx, values, |_, x| (x - rough_mean - rest)
-            * (x - rough_mean - rest))
-            / len,
-    })
-}
-
-fn moments_about_zero<T: Real>(cx: &Context<'_>, values: &[T]) -> Result<Moments> {
-    Ok(Moments {
-        centre: [0.0; 2],
-        mean_square: sum!(cx, values, |_, x| x * x) / values.len() as f64,
-    })
-}
-
-/// A layer norm or an RMS norm. The rare row that is too large or too small to square is rescaled
-/// and measured again.
-fn standardise<T: Real>(
-    cx: &Context<'_>,
-    values: &mut [T],
-    eps: f64,
-    measure: impl Fn(&Context<'_>, &[T]) -> Result<Moments>,
-) -> Result<Affine> {
-    // Below this range, the scale would magnify a subnormal's rounding error into a normal number.
-    let safe = (T::epsilon() * T::epsilon()).widen()..=T::max_value().widen();
-    let mut moments = measure(cx, values)?;
-    let mut with_eps = moments.mean_square + eps;
-    if !safe.contains(&with_eps) {
-        let scaled_eps = rescale(cx, values, eps)?;
-        moments = measure(cx, values)?;
-        with_eps = moments.mean_square + scaled_eps;
-    }
-    Ok(Affine {
-        shifts: moments.centre,
-        scale: with_eps.sqrt().recip(),
-    })
-}
-
-/// Multiplies a row by the power of two that brings its largest element, or the root of `eps` if
-/// that is larger, near 1. Returns the `eps` that gives the scaled row the same result.
-#[cold]
-fn rescale<T: Real>(cx: &Context<'_>, values: &mut [T], eps: f64) -> Result<f64> {
-    let mut size = eps.sqrt();
-    for (nth, part) in values.chunks(PART_LEN).enumerate() {
-        cx.check_cancel_sometimes(nth)?;
-        size = size.max(lanes::fold(part, T::ZERO, T::abs, T::max_ignoring_nan).widen());
-    }
-    let min_normal = T::min_positive_value().widen();
-    let exponent = libm::ilogb(size.clamp(min_normal, min_normal.recip()));
-    let factor = libm::scalbn(1.0, -exponent);
-    for (nth, part) in values.chunks_mut(PART_LEN).enumerate() {
-        cx.check_cancel_sometimes(nth)?;
-        for value in part {
-            *value = *value * T::from_f64(factor);
-        }
-    }
-    // A constant row gives zeros only while `eps` stays positive.
-    let floor = if eps > 0.0 { min_normal } else { 0.0 };
-    Ok((eps * factor * factor).max(floor))
 }
 
 #[cfg(test)]

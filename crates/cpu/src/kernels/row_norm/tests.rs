@@ -112,3 +112,39 @@ fn long_rows_are_normalised_in_place_across_tiles() {
         None,
     );
 }
+
+#[test]
+fn many_short_rows_are_normalised_in_groups_into_a_large_result() {
+    for &kind in KINDS {
+        check(
+            1,
+            kind,
+            DType::F32,
+            [150, 99],
+            true,
+            View::Contiguous,
+            Some(View::Contiguous),
+        );
+    }
+}
+
+#[test]
+fn a_layer_norm_measures_a_nearly_constant_row_about_its_exact_mean() {
+    let mut case = Case::new(1);
+    let input = case.input_with(DType::F32, &[3, 99], View::Contiguous, |case| {
+        1e7 + f64::from(case.below(40) == 0)
+    });
+    let kind = RowNormKind::Layer { eps: 1e-9 };
+    let exact = input.values.chunks(99).flat_map(|row| naive(kind, row));
+    let wanted = Vec::from_iter(exact.map(|value| Approx { value, error: 1e-5 }));
+    let norm = RowNorm {
+        kind,
+        input: input.operand,
+        weight: None,
+        bias: None,
+        output: case.output(DType::F32, &[3, 99], View::Contiguous),
+    };
+    for outputs in case.run(norm) {
+        assert_close(&outputs[0], &wanted, DType::F32);
+    }
+}
