@@ -11,6 +11,17 @@ pub(crate) fn prefetch<T>(_address: *const T) {
     }
 }
 
+/// As [`prefetch`], but into the L1 cache, for what is needed within a few hundred cycles.
+#[inline(always)]
+pub(crate) fn prefetch_near<T>(_address: *const T) {
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
+
 /// How many bytes ahead of a sequential reader to prefetch.
 #[cfg(target_arch = "x86_64")]
 const STREAM_LOOKAHEAD: usize = 6 << 10;

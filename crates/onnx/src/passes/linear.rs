@@ -1,5 +1,5 @@
-//! Moves a bias into a matrix product, and folds what scales or shifts a convolution's channels,
-//! batch norm included, into its weights.
+//! Moves a bias into a matrix product. Folds what scales a product's columns, or scales or shifts a
+//! convolution's channels, batch norm included, into its weights.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, UnaryFn};
@@ -9,6 +9,9 @@ use tenside_graph::{Dim, Value};
 
 use super::rewriter::{Rewriter, either_order, values_of, want};
 use crate::builder::Tensor;
+
+/// A matrix exists twice while it is scaled, so a larger one is left as it is.
+const MAX_SCALED_WEIGHTS: i64 = 4 << 20;
 
 pub(super) fn matmul_bias(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
     want!(Some(terms) = values_of(op, BinaryFn::Add));
@@ -23,6 +26,43 @@ pub(super) fn matmul_bias(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<
         }
     }
     Ok(None)
+}
+
+/// A product with constant weights, times a constant with an element for each column.
+pub(super) fn column_scale(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
+    want!(Some(factors) = values_of(op, BinaryFn::Multiply));
+    let b = graph.builder;
+    for [product, scale] in either_order(factors) {
+        if let Some(Op::Matmul(mut matmul)) = graph.sole_producer(product)
+            && matmul.dtype.is_none()
+            && result.dtype() == DType::F32
+            && let Some(scale) = graph.constant(scale)
+            && let Some(weight) = graph.constant(matmul.b)
+            && weight.rank() == 2
+            && weight
+                .fixed_count()
+                .is_some_and(|count| count <= MAX_SCALED_WEIGHTS)
+            && scale.shape() == &weight.shape()[1..]
+            && matmul
+                .bias
+                .is_none_or(|bias| graph.constant(bias).is_some())
+            && is_finite(graph, &scale)
+            && let Some(weight) = graph.take_constant(matmul.b)?
+        {
+            matmul.b = b.value(&b.mul(&weight, &scale)?)?;
+            let bias = matmul.bias.and_then(|bias| graph.constant(bias));
+            let bias = bias.map(|bias| b.mul(bias, &scale)).transpose()?;
+            matmul.bias = b.optional_value(bias.as_ref())?;
+            return b.emit_like(matmul, result).map(Some);
+        }
+    }
+    Ok(None)
+}
+
+/// An infinite scale would make NaNs of weights that are 0.
+fn is_finite(graph: &Rewriter, scale: &Tensor) -> bool {
+    let factors = graph.builder.known_floats(scale).ok().flatten();
+    factors.is_some_and(|all| all.iter().all(|factor| factor.is_finite()))
 }
 
 /// A convolution of a batch, whose result only one operand reads, and whose weights are constants.
@@ -50,9 +90,7 @@ fn fold(
     let b = graph.builder;
     let mut bias = conv.bias.and_then(|bias| graph.constant(bias));
     if let Some(scale) = scale {
-        // An infinite scale would make NaNs of weights that are 0.
-        want!(Some(factors) = b.known_floats(&scale).ok().flatten());
-        want!(factors.iter().all(|factor| factor.is_finite()));
+        want!(is_finite(graph, &scale));
         want!(Some(weight) = graph.take_constant(conv.weight)?);
         conv.weight = b.value(&b.mul(&weight, b.along_axis_of(&scale, &weight, 0)?)?)?;
         bias = bias.map(|bias| b.mul(bias, scale)).transpose()?;

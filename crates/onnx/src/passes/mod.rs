@@ -30,6 +30,7 @@ const RULES: &[Rule] = &[
     softmax::softmax,
     softmax::log_softmax,
     linear::matmul_bias,
+    linear::column_scale,
     linear::batch_norm,
     linear::channel_affine,
     attention::attention,

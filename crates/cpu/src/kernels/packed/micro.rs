@@ -34,7 +34,8 @@ macro_rules! with_tile_rows {
             _ if <$simd>::IS_SCALAR => with_tile_rows!(@ 2, $rows, $body),
             2 => with_tile_rows!(@ 2, $rows, $body),
             3 | 4 => with_tile_rows!(@ 4, $rows, $body),
-            7.. if $most == 8 && <$simd>::IS_WIDE => with_tile_rows!(@ 8, $rows, $body),
+            9.. if $most == 12 && <$simd>::IS_WIDE => with_tile_rows!(@ 12, $rows, $body),
+            7.. if $most >= 8 && <$simd>::IS_WIDE => with_tile_rows!(@ 8, $rows, $body),
             _ => with_tile_rows!(@ 6, $rows, $body),
         }
     };
@@ -60,6 +61,23 @@ pub(super) struct Block<'a> {
 pub(super) struct Lookahead {
     pub(super) address: PrefetchAddress,
     pub(super) lines: usize,
+}
+
+impl Lookahead {
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        if self.lines > 0 {
+            self.address.prefetch();
+            if self.lines > 1 {
+                self.address.skip_bytes(64).prefetch();
+                if self.lines > 2 {
+                    self.address.skip_bytes(128).prefetch();
+                    self.address.skip_bytes(192).prefetch();
+                }
+            }
+            self.address = self.address.skip_bytes(64 * self.lines);
+        }
+    }
 }
 
 /// Spreads the prefetching of the next block of weights over the tiles that use this one, so that
@@ -179,7 +197,15 @@ unsafe fn multiply_in<S: Panels>(
                                 *start = std::ptr::with_exposed_provenance(address);
                             }
                             let panels = (weights, block.stride);
-                            accumulate(simd, starts, panels, len, &mut totals, &mut lookahead);
+                            accumulate(
+                                simd,
+                                starts,
+                                panels,
+                                len,
+                                &mut totals,
+                                #[inline(always)]
+                                || lookahead.advance(),
+                            );
                             weights = weights.add(len * PANEL_WIDTH);
                         }
                         let sums = target.sums.as_mut_ptr().cast::<S::Panel>();
@@ -211,7 +237,8 @@ unsafe fn multiply_in<S: Panels>(
     }
 }
 
-/// Adds the products of `R` rows and `P` panels to `totals`, in order along the depth.
+/// Adds the products of `R` rows and `P` panels to `totals`, in order along the depth. It calls
+/// `each_round` once in [`UNROLL`] steps.
 ///
 /// # Safety
 ///
@@ -225,7 +252,7 @@ pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize>(
     (mut weights, stride): (*const f32, usize),
     len: usize,
     totals: &mut [[S::Panel; P]; R],
-    lookahead: &mut Lookahead,
+    mut each_round: impl FnMut(),
 ) {
     let mut at = 0;
     macro_rules! step {
@@ -252,17 +279,7 @@ pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize>(
         }};
     }
     for _ in 0..len / UNROLL {
-        if lookahead.lines > 0 {
-            lookahead.address.prefetch();
-            if lookahead.lines > 1 {
-                lookahead.address.skip_bytes(64).prefetch();
-                if lookahead.lines > 2 {
-                    lookahead.address.skip_bytes(128).prefetch();
-                    lookahead.address.skip_bytes(192).prefetch();
-                }
-            }
-            lookahead.address = lookahead.address.skip_bytes(64 * lookahead.lines);
-        }
+        each_round();
         step!();
         step!();
         step!();

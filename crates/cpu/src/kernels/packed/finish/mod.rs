@@ -22,7 +22,7 @@ use crate::operands::flat::{Reader, Writer};
 use crate::runtime::context::{Context, Scratch};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::Number;
-use crate::simd::prefetch::{PrefetchAddress, prefetch};
+use crate::simd::prefetch::PrefetchAddress;
 
 /// The most sums in a block, with the padding of its rows.
 pub(super) const MAX_BLOCK_LEN: usize = 512;
@@ -52,13 +52,13 @@ pub(super) struct Finisher<'a> {
     isa: Isa,
     /// How many columns each pixel has.
     filters: usize,
-    /// The bias, and the whole map unless there is an `expr`.
-    one_pass: OnePass<'a>,
+    bias: Option<&'a [f32]>,
+    /// The map, unless `results` applies it along with the bias.
     expr: Option<&'a [Node]>,
     inputs: SmallVec<[Input<'a>; 4]>,
+    /// The whole output, if it is contiguous f32.
+    results: Option<Results<'a>>,
     output: Writer<'a>,
-    /// Where the results start, if they are contiguous.
-    first_result: Option<PrefetchAddress>,
 }
 
 /// A thread's space for the values of a map's nodes.
@@ -120,23 +120,23 @@ impl<'a> Finisher<'a> {
         };
         let map = map_of(epilogue);
         let inputs: SmallVec<_> = map.iter().flat_map(|map| &map.inputs).map(input).collect();
-        let results = map.map_or(sums, |map| &map.output);
-        let output = cx.writer(results);
-        let is_contiguous = results.layout.is_contiguous();
+        let output = cx.writer(map.map_or(sums, |map| &map.output));
         let only_bias = OnePass::adding(bias);
-        let whole = match map {
-            _ if !is_contiguous || results.dtype != DType::F32 => None,
-            Some(map) => only_bias.followed_by(&map.expr, &inputs),
-            None => Some(only_bias),
-        };
-        let copy: &[Node] = &[];
+        let one_pass = map.map_or(Some(only_bias), |map| {
+            only_bias.followed_by(&map.expr, &inputs)
+        });
+        let sizes = [sums.count() / filters, filters];
+        // SAFETY: `Results` writes only the parts to which a caller has exclusive access.
+        let whole = unsafe { output.direct_rectangle(0, sizes, filters) };
+        let is_one_pass = whole.is_some() && one_pass.is_some();
+        let steps = one_pass.unwrap_or(OnePass::COPY);
         Self {
             isa: cx.isa(),
             filters,
-            one_pass: whole.unwrap_or(only_bias),
-            expr: (whole.is_none()).then(|| map.map_or(copy, |map| &map.expr)),
+            bias,
+            expr: (!is_one_pass).then(|| map.map_or(&[][..], |map| &map.expr)),
             inputs,
-            first_result: is_contiguous.then(|| output.prefetch_address(0)),
+            results: whole.map(|whole| Results::whole(&steps, whole, sizes)),
             output,
         }
     }
@@ -144,23 +144,21 @@ impl<'a> Finisher<'a> {
     /// Hints that this block will soon be finished.
     #[inline]
     pub(super) fn prefetch(&self, pixels: &Range<usize>, columns: &Range<usize>) {
-        let lines = |each: &dyn Fn(usize), per_line: usize| {
+        let lines = |first: PrefetchAddress, element_bytes: usize| {
             for pixel in pixels.clone() {
-                let mut column = columns.start;
-                while column < columns.end {
-                    each(pixel * self.filters + column);
-                    column += per_line;
+                let row = first.skip_bytes((pixel * self.filters + columns.start) * element_bytes);
+                for line in 0..(columns.len() * element_bytes).div_ceil(64) {
+                    row.skip_bytes(64 * line).prefetch();
                 }
             }
         };
         for input in &self.inputs {
             if let Input::Matrix(all) = input {
-                lines(&|index| prefetch(all.as_ptr().wrapping_add(index)), 16);
+                lines(PrefetchAddress::new(all.as_ptr().cast()), size_of::<f32>());
             }
         }
-        if let Some(first) = self.first_result {
-            let bytes = self.output.element_bytes();
-            lines(&|index| first.skip_bytes(index * bytes).prefetch(), 16);
+        if let Some(results) = &self.results {
+            lines(results.address(), size_of::<f32>());
         }
     }
 
@@ -175,22 +173,9 @@ impl<'a> Finisher<'a> {
         pixels: &Range<usize>,
         columns: &Range<usize>,
     ) -> Option<Results<'a>> {
-        assert!(columns.end <= self.filters);
-        if self.expr.is_some() {
-            return None;
-        }
-        let first = pixels.start * self.filters + columns.start;
-        let sizes = [pixels.len(), columns.len()];
-        // SAFETY: the caller has exclusive access to this rectangle.
-        let to = unsafe { self.output.direct_rectangle(first, sizes, self.filters) }?;
-        let corner = [pixels.start, columns.start];
-        Some(Results::new(
-            &self.one_pass,
-            to,
-            corner,
-            sizes,
-            self.filters,
-        ))
+        let whole = self.results.as_ref().filter(|_| self.expr.is_none())?;
+        // SAFETY: as the caller promises.
+        Some(unsafe { whole.part(pixels, columns) })
     }
 
     /// # Safety
@@ -202,10 +187,10 @@ impl<'a> Finisher<'a> {
         let block = &mut sums.data[..sums.pixels.len() * width];
         // SAFETY: as the caller promises.
         if let Some(results) = unsafe { self.results(&sums.pixels, &sums.columns) } {
-            return vectorized!(self.isa, |simd| store_block(simd, block, width, &results));
+            return store_block(self.isa, block, width, &results);
         }
         let mut bias = [0.0; MAX_BLOCK_WIDTH];
-        if let Some(all) = self.one_pass.bias {
+        if let Some(all) = self.bias {
             bias[..sums.columns.len()].copy_from_slice(&all[sums.columns.clone()]);
         }
         vectorized!(self.isa, |_| {
@@ -221,8 +206,13 @@ impl<'a> Finisher<'a> {
         });
         let expr = self.expr.unwrap_or_default();
         let registers = registers.0.as_deref_mut().unwrap_or_default();
-        let results = self.evaluate(expr, &sums, registers);
-        for (pixel, row) in sums.pixels.clone().zip(results.chunks(sums.width)) {
+        let values = self.evaluate(expr, &sums, registers);
+        if let Some(whole) = &self.results {
+            // SAFETY: as the caller promises.
+            let results = unsafe { whole.part(&sums.pixels, &sums.columns) };
+            return store_block(self.isa, values, width, &results);
+        }
+        for (pixel, row) in sums.pixels.clone().zip(values.chunks(sums.width)) {
             let first = pixel * self.filters + sums.columns.start;
             // SAFETY: the caller has exclusive access to this row of the block.
             unsafe { self.output.store(first, &row[..sums.columns.len()]) };
@@ -287,8 +277,12 @@ fn select(isa: Isa, [tests, a, b]: [&[f32]; 3], out: &mut [f32]) {
 }
 
 /// Finishes the sums in `block`, whose rows are `width` long.
+fn store_block(isa: Isa, block: &[f32], width: usize, results: &Results<'_>) {
+    vectorized!(isa, |simd| store_block_in(simd, block, width, results));
+}
+
 #[inline(always)]
-fn store_block<S: Panels>(simd: S, block: &[f32], width: usize, results: &Results<'_>) {
+fn store_block_in<S: Panels>(simd: S, block: &[f32], width: usize, results: &Results<'_>) {
     const HEIGHT: usize = 4;
     let [rows, columns] = results.sizes();
     assert!(columns.next_multiple_of(PANEL_WIDTH) <= width && rows * width <= block.len());

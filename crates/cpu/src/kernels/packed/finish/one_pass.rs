@@ -7,6 +7,8 @@ use super::{Input, constant};
 /// `activation(sum + bias + residual)`
 #[derive(Clone, Copy)]
 pub(super) struct OnePass<'a> {
+    /// If it is set and there is no bias, 0 is added.
+    pub(super) adds_bias: bool,
     pub(super) bias: Option<&'a [f32]>,
     pub(super) residual: Option<&'a [f32]>,
     pub(super) activation: Activation,
@@ -70,11 +72,18 @@ fn activation_of(expr: &[Node]) -> (Activation, [NodeId; 2]) {
 }
 
 impl<'a> OnePass<'a> {
+    pub(super) const COPY: Self = Self {
+        adds_bias: false,
+        bias: None,
+        residual: None,
+        activation: Activation::None,
+    };
+
     pub(super) fn adding(bias: Option<&'a [f32]>) -> Self {
         Self {
+            adds_bias: true,
             bias,
-            residual: None,
-            activation: Activation::None,
+            ..Self::COPY
         }
     }
 

@@ -2,6 +2,7 @@
 //! which it stands for would give.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use tenside_core::kernel::PANEL_WIDTH;
@@ -9,8 +10,7 @@ use tenside_core::kernel::PANEL_WIDTH;
 use super::super::panel::{Panels, tile_row};
 use super::one_pass::{Activation, OnePass};
 use crate::operands::strided::RectangleMut;
-use crate::simd::prefetch::prefetch;
-use crate::simd::transpose::matrix_span;
+use crate::simd::prefetch::{PrefetchAddress, prefetch};
 
 /// A rectangle of results that are still to be written, with what they are made from.
 pub(in super::super) struct Results<'a> {
@@ -21,32 +21,53 @@ pub(in super::super) struct Results<'a> {
     bias: Option<*const f32>,
     residual: Option<*const f32>,
     activation: Activation,
+    adds_bias: bool,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
+// SAFETY: results are written only by `store`, whose callers have exclusive access to what they write.
+unsafe impl Sync for Results<'_> {}
+
 impl<'a> Results<'a> {
-    /// `corner` is the pixel and the column of the first result, whose rows lie `stride` apart.
-    pub(super) fn new(
+    /// `to` is all of the output, whose sizes are pixels by filters.
+    pub(super) fn whole(
         steps: &OnePass<'a>,
         mut to: RectangleMut<'a, f32>,
-        corner: [usize; 2],
         sizes: [usize; 2],
-        stride: usize,
     ) -> Self {
         let [rows, columns] = sizes;
         let start = to.row_start(0);
-        assert!(to.covers(rows, columns) && to.row_start(1) == start.wrapping_add(stride));
-        let span = matrix_span(rows, stride, columns);
-        let first = corner[0] * stride + corner[1];
+        assert!(to.covers(rows, columns) && to.row_start(1) == start.wrapping_add(columns));
         Self {
             start,
-            stride,
+            stride: columns,
             sizes,
-            bias: steps.bias.map(|all| all[corner[1]..][..columns].as_ptr()),
-            residual: steps.residual.map(|all| all[first..][..span].as_ptr()),
+            bias: steps.bias.map(|all| all[..columns].as_ptr()),
+            residual: steps.residual.map(|all| all[..rows * columns].as_ptr()),
             activation: steps.activation,
+            adds_bias: steps.adds_bias,
             borrow: PhantomData,
         }
+    }
+
+    /// # Safety
+    ///
+    /// The caller has exclusive access to this part for as long as it keeps the result.
+    #[inline(always)]
+    pub(super) unsafe fn part(&self, rows: &Range<usize>, columns: &Range<usize>) -> Self {
+        assert!(rows.end <= self.sizes[0] && columns.end <= self.sizes[1]);
+        let first = rows.start * self.stride + columns.start;
+        Self {
+            start: self.start.wrapping_add(first),
+            sizes: [rows.len(), columns.len()],
+            bias: self.bias.map(|all| all.wrapping_add(columns.start)),
+            residual: self.residual.map(|all| all.wrapping_add(first)),
+            ..*self
+        }
+    }
+
+    pub(super) fn address(&self) -> PrefetchAddress {
+        PrefetchAddress::new(self.start.cast_const().cast())
     }
 
     /// How many rows and columns it has.
@@ -79,7 +100,8 @@ impl<'a> Results<'a> {
     /// # Safety
     ///
     /// The tile has `count` rows, in the sense of [`tile_row`]. They lie within the rectangle from
-    /// `corner` on, except that the rectangle may end within the last panel's worth of columns.
+    /// `corner` on, except that the rectangle may end within the last panel's worth of columns. The
+    /// caller has exclusive access to those results.
     #[inline(always)]
     pub(in super::super) unsafe fn store<S: Panels, Row: Pod, const R: usize>(
         &self,
@@ -118,17 +140,19 @@ impl<'a> Results<'a> {
         // SAFETY: `new` checked that the bias and the residual cover the rectangle, and only lanes
         // within it are touched.
         unsafe {
-            // Adding 0 turns -0 into 0. So no `x` below is -0, and a bound that equals it has its bits.
-            each_vector!(
-                |nth| match self.bias {
-                    Some(bias) => {
-                        let from = bias.wrapping_add(first_column + nth * S::LANES);
-                        simd.add_f32s(load(simd, from, lanes!(nth)), zero)
-                    }
-                    None => zero,
-                },
-                |x, _, bias| *x = simd.add_f32s(*x, bias)
-            );
+            if self.adds_bias {
+                // Adding 0 turns -0 into 0. So no `x` below is -0, and a bound that equals it has its bits.
+                each_vector!(
+                    |nth| match self.bias {
+                        Some(bias) => {
+                            let from = bias.wrapping_add(first_column + nth * S::LANES);
+                            simd.add_f32s(load(simd, from, lanes!(nth)), zero)
+                        }
+                        None => zero,
+                    },
+                    |x, _, bias| *x = simd.add_f32s(*x, bias)
+                );
+            }
             if let Some(residual) = self.residual {
                 each_vector!(|nth| lanes!(nth), |x, at, lanes| {
                     *x = simd.add_f32s(*x, load(simd, residual.wrapping_add(at), lanes));
