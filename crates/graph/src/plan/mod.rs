@@ -75,6 +75,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use tenside_core::backend::{Backend, Cancel};
+    use tenside_core::kernel::Operand;
     use tenside_core::tensor::{DType, Shape};
 
     use super::*;
@@ -117,6 +118,56 @@ mod tests {
                 (tensors..=tensors + scratch_of(&plan)).contains(&plan.peak_bytes()),
                 "{dtypes:?}"
             );
+        }
+    }
+
+    /// Ten conversions of a large constant. Some run in place, and the fourth is kept with the last.
+    fn long_plan(cpu: &TestCpu) -> (Plan, [Operand; 2], Vec<i32>) {
+        let values = Vec::from_iter(0..30_000);
+        let mut kernels = KernelGraph::new(Device::Cpu);
+        let bytes = bytemuck::cast_slice(&values).to_vec().into();
+        let first = kernels.constant(DType::I32, Shape::new([values.len()]).unwrap(), bytes);
+        let mut all = vec![first];
+        for dtype in [DType::F64, DType::I64, DType::F32, DType::I32, DType::I16].repeat(2) {
+            all.push(kernels.copy_as(&all[all.len() - 1], dtype).unwrap());
+        }
+        let kept = [
+            all[4].clone(),
+            kernels.copy_as(&all[10], DType::I32).unwrap(),
+        ];
+        let plan = Plan::new(cpu, kernels, kept.iter().map(|x| (x.slot, Payer::Caller)));
+        (plan.unwrap(), kept, values)
+    }
+
+    #[test]
+    fn temporary_tensors_share_a_workspace_and_results_stay_outside_it() {
+        let (plan, kept, values) = long_plan(&TestCpu::new());
+        let placement = plan.executable.placement.as_ref().unwrap();
+        // The results, and the slot whose buffer the first of them takes over.
+        let outside = (0..12).filter(|&slot| placement.offset(Slot(slot)).is_none());
+        assert_eq!(Vec::from_iter(outside), [3, kept[0].slot.0, kept[1].slot.0]);
+        assert_eq!(placement.outside_bytes, 2 * size_of_val(&*values) as u64);
+        let all_bytes: usize = plan.origins.iter().map(Origin::own_bytes).sum();
+        assert!(placement.workspace_bytes < all_bytes / 2);
+    }
+
+    #[test]
+    fn a_run_that_has_room_only_for_its_peak_does_without_a_workspace() {
+        let cpu = TestCpu::new();
+        for spare_bytes in [0, 8 << 20] {
+            let (plan, kept, values) = long_plan(&cpu);
+            let session = cpu
+                .budget()
+                .child("session", [plan.peak_bytes() + spare_bytes, 0]);
+            let results = plan
+                .reserve(&session)
+                .unwrap()
+                .execute(&kept, &Cancel::default());
+            let results = results.unwrap();
+            for bytes in &results.fetched {
+                assert_eq!(bytemuck::pod_collect_to_vec::<u8, i32>(bytes), values);
+            }
+            assert_eq!(session.used(), 2 * size_of_val(&*values) as u64);
         }
     }
 

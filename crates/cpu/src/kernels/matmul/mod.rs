@@ -15,6 +15,8 @@ mod halves;
 mod int8;
 mod matrix;
 mod micro;
+#[cfg(target_arch = "x86_64")]
+mod quads;
 mod strategy;
 
 use tenside_core::backend::Compiled;
@@ -67,6 +69,8 @@ enum Driver {
     /// Decodes both operands to the type of the sums.
     General(Strategy),
     #[cfg(target_arch = "x86_64")]
+    Quads(quads::QuadProduct),
+    #[cfg(target_arch = "x86_64")]
     Int8(int8::Int8Product),
     #[cfg(target_arch = "x86_64")]
     Bf16 {
@@ -87,6 +91,8 @@ impl Driver {
                 bf16: Box::new(bf16),
                 unaligned: general(),
             };
+        } else if let Some(quads) = quads::QuadProduct::new(cpu, product) {
+            return Self::Quads(quads);
         }
         Self::General(general())
     }
@@ -95,6 +101,8 @@ impl Driver {
         let general = |strategy: &Strategy| with_sum_type!(matmul, |T| strategy.scratch::<T>(cpu));
         match self {
             Self::General(strategy) => general(strategy),
+            #[cfg(target_arch = "x86_64")]
+            Self::Quads(quads) => quads.scratch(cpu),
             #[cfg(target_arch = "x86_64")]
             Self::Int8(int8) => int8.scratch(cpu),
             #[cfg(target_arch = "x86_64")]
@@ -163,12 +171,18 @@ fn run_into<'a>(
     let extras = [matmul.scales.as_ref(), matmul.bias.as_ref()];
     let sizes = [product.a.size_from_end(1), product.b.size_from_end(0)];
     let epilogue = Epilogue::new(cx, extras, map, target, sizes);
+    let stack = |x: &Operand| MatrixStack::new(cx.source(x), &x.layout);
     let general = |strategy: &Strategy, epilogue| {
-        let [a, b] = [&product.a, &product.b].map(|x| MatrixStack::new(cx.source(x), &x.layout));
+        let [a, b] = [&product.a, &product.b].map(stack);
         with_sum_type!(matmul, |T| strategy.run::<T>(cx, &cx.isa(), a, b, epilogue))
     };
     match driver {
         Driver::General(strategy) => general(strategy, epilogue),
+        #[cfg(target_arch = "x86_64")]
+        Driver::Quads(quads) => {
+            let many = stack(&product.b).transposed();
+            quads.run(cx, [&stack(&product.a), &many], &epilogue)
+        }
         #[cfg(target_arch = "x86_64")]
         Driver::Int8(int8) => int8.run(cx, product, epilogue),
         #[cfg(target_arch = "x86_64")]

@@ -289,6 +289,38 @@ fn the_large_products_use_every_general_driver() {
 }
 
 #[test]
+fn some_dozens_of_rows_by_a_linear_layer_are_right_for_any_remainder() {
+    for (rows, depth, columns) in [(5, 128, 21), (12, 129, 50), (17, 134, 70), (30, 143, 270)] {
+        let spec = Spec {
+            sizes: [1 + rows % 2, rows, depth, columns],
+            views: [[View::Reversed, View::Padded][depth % 2], View::Transposed],
+            bias: Some(View::Contiguous),
+            ..LINEAR
+        };
+        spec.check(1);
+        #[cfg(target_arch = "x86_64")]
+        for set in instruction_sets() {
+            let matmul = spec.build(1).1;
+            let driver = Driver::choose(&cpu(set, 1), &matmul, &matmul.product());
+            assert_eq!(
+                matches!(driver, Driver::Quads(_)),
+                set >= crate::InstructionSet::Avx2
+            );
+        }
+    }
+    let top_k = TopKSpec {
+        kept: 3,
+        descending: true,
+        mask: None,
+    };
+    let search = Spec {
+        sizes: [1, 6, 130, 300],
+        ..LINEAR
+    };
+    search.check_epilogue(1, Some(View::Contiguous), Some(top_k));
+}
+
+#[test]
 fn a_product_with_no_depth_is_the_bias() {
     Spec {
         sizes: [2, 7, 0, 19],
