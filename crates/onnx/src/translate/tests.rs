@@ -169,9 +169,12 @@ fn sizes_stay_sizes_when_they_are_reordered_as_in_pytorchs_pads() {
 #[test]
 fn the_usual_convolutions_and_resizing_are_one_op_with_their_weights_prepared() {
     let ops = |lines, weight| ops_of("n,4,8,8", lines, &[("w", weight), ("b", &[4])]);
-    assert_eq!(ops("y = Conv x w b pads=1,1,1,1", &[4, 4, 3, 3]), "Conv");
+    assert_eq!(
+        ops("y = Conv x w b pads=1,1,1,1", &[4, 4, 3, 3]),
+        "PackedConv"
+    );
     let transposed = "y = ConvTranspose x w b strides=2,2";
-    assert_eq!(ops(transposed, &[4, 4, 2, 2]), "Conv");
+    assert_eq!(ops(transposed, &[4, 4, 2, 2]), "PackedConv");
     let doubled = "
         factors = Constant value_ints=1,1,2,2
         scales = Cast factors to=1
@@ -285,7 +288,7 @@ fn attention_is_recognised_unless_its_weights_are_read_elsewhere() {
 fn batch_norm_is_folded_into_a_convolution_whose_old_weights_are_freed() {
     let lines = "c = Conv x w\ny = BatchNormalization c v v v v";
     let weights: [(_, &[_]); 2] = [("w", &[64, 64, 3, 3]), ("v", &[64])];
-    assert_eq!(ops_of("1,64,8,8", lines, &weights), "Conv");
+    assert_eq!(ops_of("1,64,8,8", lines, &weights), "PackedConv");
     let (_graph, held) = import(model("1,64,8,8", lines), &weights, None).unwrap();
     assert!((147_456..150_000).contains(&held), "{held}");
 }

@@ -1,16 +1,15 @@
-//! The driver for `few @ many.T` in f32, where `few` has some dozens of rows and each row of `many`
-//! is consecutive in memory, as in a linear layer or a search. `many` is read once, and never packed.
+//! The AVX-512 driver for `few @ many.T` in f32, where `few` has up to some dozens of rows and each
+//! row of `many` is consecutive in memory, as in a linear layer or a search. `many` is read once, and
+//! never packed.
 //!
-//! A *quad* is four neighbours along the depth. A vector holds the same quad of several of the few
-//! rows, and is multiplied by one quad of a row of `many`, repeated. So the rows are padded only to a
-//! multiple of four or two. Each result is the total of four interleaved sums, however many rows
-//! there are.
+//! A *quad* is four neighbours along the depth. A vector holds the same quad of four of the few rows,
+//! and is multiplied by one quad of a row of `many`, repeated. So the rows are padded to a multiple of
+//! 4, where the blocked driver would pad them to one of 16. With AVX2, that driver is as fast.
 
-use std::arch::x86_64::*;
+use std::arch::x86_64::__m512;
 
 use bytemuck::{Zeroable, cast};
-use pulp::Simd;
-use pulp::x86::{V3, V4};
+use pulp::x86::V4;
 use tenside_core::error::Result;
 use tenside_core::kernel::Product;
 use tenside_core::tensor::DType;
@@ -26,31 +25,30 @@ use crate::simd::transpose::matrix_span;
 
 type Quad = [f32; 4];
 
-/// With fewer rows, dot products are as fast. With more, packing `many` pays.
-const ROWS: std::ops::RangeInclusive<usize> = 5..=64;
+/// With fewer rows, dot products are as fast. With more, the blocked driver is.
+const ROWS: std::ops::RangeInclusive<usize> = 9..=48;
 /// With less depth, totalling the four sums would take much of the time.
 const MIN_DEPTH: usize = 128;
 /// The few rows must stay in the L2 cache.
 const MAX_STAGED_BYTES: usize = 640 << 10;
 /// How many vectors of the few rows a register tile has at most.
 const TILE_VECTORS: usize = 3;
-/// A tile's columns are a multiple of this, which every register tile's divide.
+const REGISTER_COLUMNS: usize = 8;
+const ROWS_PER_VECTOR: usize = 4;
+/// A tile's columns are a multiple of this, so that its rows are whole cache lines.
 const COLUMN_UNIT: usize = 16;
 
 pub(super) struct QuadProduct {
     sizes: Sizes,
-    /// How many rows a vector holds.
-    rows_per_vector: usize,
+    simd: V4,
     tile_columns: usize,
 }
 
 impl QuadProduct {
     pub(super) fn new(cpu: &Cpu, product: &Product) -> Option<Self> {
         let sizes = Sizes::of(product);
-        let rows_per_vector = match cpu.isa {
-            Isa::Avx512(..) => 4,
-            Isa::Avx2(..) => 2,
-            Isa::Portable => return None,
+        let Isa::Avx512(simd, _) = cpu.isa else {
+            return None;
         };
         let suits = [product.a.dtype, product.b.dtype] == [DType::F32; 2]
             && matches!(strides(&product.b.layout), [1, stride] if stride > 0)
@@ -60,7 +58,7 @@ impl QuadProduct {
                 .contains(&sizes.depth);
         suits.then(|| Self {
             sizes,
-            rows_per_vector,
+            simd,
             tile_columns: ((64 << 10) / sizes.depth)
                 .clamp(1, 128)
                 .next_multiple_of(COLUMN_UNIT),
@@ -73,7 +71,7 @@ impl QuadProduct {
 
     /// The lengths of a worker's staged rows and sums, and of one row, in quads.
     fn buffer_lens(&self) -> [usize; 3] {
-        let rows = self.sizes.rows.next_multiple_of(self.rows_per_vector);
+        let rows = self.sizes.rows.next_multiple_of(ROWS_PER_VECTOR);
         let quads = self.sizes.depth.div_ceil(4);
         [rows * quads, rows * self.tile_columns / 4, quads]
     }
@@ -110,18 +108,14 @@ impl QuadProduct {
             let many = many.get(batch).borrow(&columns, &(0..depth));
             let tile = Tile {
                 staged,
-                vectors: rows.div_ceil(self.rows_per_vector),
+                vectors: rows.div_ceil(ROWS_PER_VECTOR),
                 many: many.expect("its rows are consecutive f32"),
                 columns: columns.len(),
                 depth,
                 sums,
                 stride: self.tile_columns / 4,
             };
-            match cx.isa() {
-                Isa::Avx512(simd, _) => simd.vectorize(tile.multiplying::<_, 8>(simd)),
-                Isa::Avx2(simd, _) => simd.vectorize(tile.multiplying::<_, 4>(simd)),
-                Isa::Portable => unreachable!("`new` found AVX2"),
-            }
+            tile.multiply(self.simd);
             let sums = sums.as_flattened_mut();
             // SAFETY: tiles do not overlap.
             unsafe { epilogue.finish(batch, 0..rows, columns, sums, self.tile_columns) };
@@ -133,8 +127,8 @@ impl QuadProduct {
     fn stage(&self, few: &MatrixStack<'_>, batch: usize, row: &mut [Quad], staged: &mut [Quad]) {
         let Sizes { rows, depth, .. } = self.sizes;
         let mut first = 0;
-        for vectors in tile_heights(rows.div_ceil(self.rows_per_vector)) {
-            let height = vectors * self.rows_per_vector;
+        for vectors in tile_heights(rows.div_ceil(ROWS_PER_VECTOR)) {
+            let height = vectors * ROWS_PER_VECTOR;
             let own = &mut staged[first * row.len()..][..height * row.len()];
             for nth in 0..height {
                 let filled = if first + nth < rows { depth } else { 0 };
@@ -159,65 +153,15 @@ fn tile_heights(vectors: usize) -> impl ExactSizeIterator<Item = usize> {
     (0..tiles).map(move |nth| each + usize::from(nth < spare))
 }
 
-/// The instructions that work on each quad of a vector.
-trait Quads: Simd {
-    fn repeat(self, quad: Quad) -> Self::f32s;
-
-    /// In each quad's place, the totals of that quad in the four vectors.
-    fn totals(self, vectors: [Self::f32s; 4]) -> Self::f32s;
-}
-
-macro_rules! quads {
-    ($token:ident, $repeat:expr, $low:ident, $high:ident, $shuffle:ident, $add:ident) => {
-        impl Quads for $token {
-            #[inline(always)]
-            fn repeat(self, quad: Quad) -> Self::f32s {
-                // SAFETY: the token proves that the CPU has these instructions.
-                cast(unsafe { $repeat(cast(quad)) })
-            }
-
-            #[inline(always)]
-            fn totals(self, vectors: [Self::f32s; 4]) -> Self::f32s {
-                let [a, b, c, d] = cast::<_, [_; 4]>(vectors);
-                // SAFETY: as above.
-                cast(unsafe {
-                    let first = $add($low(a, b), $high(a, b));
-                    let second = $add($low(c, d), $high(c, d));
-                    $add(
-                        $shuffle::<0x44>(first, second),
-                        $shuffle::<0xEE>(first, second),
-                    )
-                })
-            }
-        }
-    };
-}
-
-/// # Safety
-///
-/// The CPU has AVX.
+/// In each quad's place, the totals of that quad in the four vectors.
 #[inline(always)]
-unsafe fn repeat_twice(quad: __m128) -> __m256 {
-    // SAFETY: as the caller promises.
-    unsafe { _mm256_set_m128(quad, quad) }
+fn totals_of(simd: V4, [a, b, c, d]: [__m512; 4]) -> [Quad; ROWS_PER_VECTOR] {
+    let x = simd.avx512f;
+    let first = x._mm512_add_ps(x._mm512_unpacklo_ps(a, b), x._mm512_unpackhi_ps(a, b));
+    let second = x._mm512_add_ps(x._mm512_unpacklo_ps(c, d), x._mm512_unpackhi_ps(c, d));
+    let low = x._mm512_shuffle_ps::<0x44>(first, second);
+    cast(x._mm512_add_ps(low, x._mm512_shuffle_ps::<0xEE>(first, second)))
 }
-
-quads!(
-    V3,
-    repeat_twice,
-    _mm256_unpacklo_ps,
-    _mm256_unpackhi_ps,
-    _mm256_shuffle_ps,
-    _mm256_add_ps
-);
-quads!(
-    V4,
-    _mm512_broadcast_f32x4,
-    _mm512_unpacklo_ps,
-    _mm512_unpackhi_ps,
-    _mm512_shuffle_ps,
-    _mm512_add_ps
-);
 
 /// All of the few rows by some of the many.
 struct Tile<'t> {
@@ -233,22 +177,23 @@ struct Tile<'t> {
 }
 
 impl Tile<'_> {
-    /// The work of filling the sums, with register tiles of `C` columns.
-    fn multiplying<S: Quads, const C: usize>(mut self, simd: S) -> impl FnOnce() {
-        let rows_per_vector = size_of::<S::f32s>() / size_of::<Quad>();
-        let rows = self.vectors * rows_per_vector;
+    /// Fills the sums.
+    fn multiply(mut self, simd: V4) {
+        let rows = self.vectors * ROWS_PER_VECTOR;
         assert!(rows * self.depth.div_ceil(4) <= self.staged.len() && self.many.step == 1);
         assert!(matrix_span(self.columns, self.many.stride, self.depth) <= self.many.data.len());
-        assert!(self.columns.next_multiple_of(C) <= 4 * self.stride);
+        assert!(self.columns.next_multiple_of(REGISTER_COLUMNS) <= 4 * self.stride);
         assert!(rows * self.stride <= self.sums.len());
-        called_once(
+        simd.vectorize(called_once(
             #[inline(always)]
             move || {
-                let lines = C.div_ceil(tile_heights(self.vectors).len());
-                for column in (0..self.columns.div_ceil(C)).map(|nth| nth * C) {
+                let lines = REGISTER_COLUMNS.div_ceil(tile_heights(self.vectors).len());
+                for column in
+                    (0..self.columns.div_ceil(REGISTER_COLUMNS)).map(|nth| nth * REGISTER_COLUMNS)
+                {
                     // The next columns are prefetched, as one run, while these are multiplied.
-                    let mut ahead =
-                        (self.many.data.as_ptr()).wrapping_add((column + C) * self.many.stride);
+                    let mut ahead = (self.many.data.as_ptr())
+                        .wrapping_add((column + REGISTER_COLUMNS) * self.many.stride);
                     let mut row = 0;
                     for vectors in tile_heights(self.vectors) {
                         let corner = [row, column];
@@ -256,55 +201,59 @@ impl Tile<'_> {
                         // SAFETY: the asserts above cover every row and column.
                         unsafe {
                             match vectors {
-                                1 => self.multiply::<S, 1, C>(simd, corner, ahead),
-                                2 => self.multiply::<S, 2, C>(simd, corner, ahead),
-                                _ => self.multiply::<S, TILE_VECTORS, C>(simd, corner, ahead),
+                                1 => self.multiply_in_registers::<1>(simd, corner, ahead),
+                                2 => self.multiply_in_registers::<2>(simd, corner, ahead),
+                                _ => {
+                                    self.multiply_in_registers::<TILE_VECTORS>(simd, corner, ahead)
+                                }
                             }
                         }
-                        row += vectors * rows_per_vector;
+                        row += vectors * ROWS_PER_VECTOR;
                     }
                 }
             },
-        )
+        ));
     }
 
-    /// Computes a register tile of `V` vectors of rows by `C` columns. For each cache line along the
+    /// Computes a register tile of `V` vectors of rows by [`REGISTER_COLUMNS`]. For each cache line along the
     /// depth, it prefetches `lines` lines at `ahead`.
     ///
     /// # Safety
     ///
     /// `staged` and `sums` have these rows, `many` has all the tile's columns, and `sums` has room for
-    /// `C` columns from `column` on.
+    /// a register tile's columns from `column` on.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn multiply<S: Quads, const V: usize, const C: usize>(
+    unsafe fn multiply_in_registers<const V: usize>(
         &mut self,
-        simd: S,
+        simd: V4,
         [row, column]: [usize; 2],
         (ahead, lines): (&mut *const f32, usize),
     ) {
-        let rows_per_vector = size_of::<S::f32s>() / size_of::<Quad>();
-        let mut starts = [self.many.data.as_ptr(); C];
-        for nth in 0..C {
+        let mut starts = [self.many.data.as_ptr(); REGISTER_COLUMNS];
+        for nth in 0..REGISTER_COLUMNS {
             // A column past the end repeats the last one.
             starts[nth] =
                 starts[nth].wrapping_add((column + nth).min(self.columns - 1) * self.many.stride);
         }
         let staged = self.staged[row * self.depth.div_ceil(4)..].as_ptr();
-        let mut staged = staged.cast::<[S::f32s; V]>();
-        let mut totals = [[S::f32s::zeroed(); V]; C];
+        let mut staged = staged.cast::<[__m512; V]>();
+        let mut totals = [[__m512::zeroed(); V]; REGISTER_COLUMNS];
         let mut at = 0;
         macro_rules! step {
             (|$start:ident| $quad:expr) => {
                 // SAFETY: the quad lies within the depth, or is padded from what does.
                 unsafe {
                     let vectors = staged.read_unaligned();
-                    for nth in 0..C {
+                    for nth in 0..REGISTER_COLUMNS {
                         let $start = starts[nth].add(at);
-                        let quad = simd.repeat($quad);
+                        let quad = simd.avx512f._mm512_broadcast_f32x4(cast::<Quad, _>($quad));
                         for each in 0..V {
-                            totals[nth][each] =
-                                simd.mul_add_e_f32s(quad, vectors[each], totals[nth][each]);
+                            totals[nth][each] = simd.avx512f._mm512_fmadd_ps(
+                                quad,
+                                vectors[each],
+                                totals[nth][each],
+                            );
                         }
                     }
                     staged = staged.add(1);
@@ -337,18 +286,15 @@ impl Tile<'_> {
             ]);
         }
         let _ = (staged, at);
-        for first in (0..C / 4).map(|nth| 4 * nth) {
+        for first in (0..REGISTER_COLUMNS / 4).map(|nth| 4 * nth) {
             for each in 0..V {
                 let of = |nth: usize| totals[first + nth][each];
-                let quads = simd.totals([of(0), of(1), of(2), of(3)]);
-                for nth in 0..rows_per_vector {
+                let quads = totals_of(simd, [of(0), of(1), of(2), of(3)]);
+                for nth in 0..ROWS_PER_VECTOR {
                     let to =
-                        (row + each * rows_per_vector + nth) * self.stride + (column + first) / 4;
-                    // SAFETY: the vector has this quad, and `sums` has room for it.
-                    unsafe {
-                        let quad = (&raw const quads).cast::<Quad>().add(nth).read();
-                        self.sums.as_mut_ptr().add(to).write(quad);
-                    }
+                        (row + each * ROWS_PER_VECTOR + nth) * self.stride + (column + first) / 4;
+                    // SAFETY: `sums` has room for this quad.
+                    unsafe { self.sums.as_mut_ptr().add(to).write(quads[nth]) };
                 }
             }
         }

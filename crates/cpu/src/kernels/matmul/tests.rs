@@ -290,7 +290,7 @@ fn the_large_products_use_every_general_driver() {
 
 #[test]
 fn some_dozens_of_rows_by_a_linear_layer_are_right_for_any_remainder() {
-    for (rows, depth, columns) in [(5, 128, 21), (12, 129, 50), (17, 134, 70), (30, 143, 270)] {
+    for (rows, depth, columns) in [(9, 128, 37), (12, 129, 50), (17, 134, 70), (30, 143, 270)] {
         let spec = Spec {
             sizes: [1 + rows % 2, rows, depth, columns],
             views: [[View::Reversed, View::Padded][depth % 2], View::Transposed],
@@ -304,7 +304,7 @@ fn some_dozens_of_rows_by_a_linear_layer_are_right_for_any_remainder() {
             let driver = Driver::choose(&cpu(set, 1), &matmul, &matmul.product());
             assert_eq!(
                 matches!(driver, Driver::Quads(_)),
-                set >= crate::InstructionSet::Avx2
+                set >= crate::InstructionSet::Avx512
             );
         }
     }
@@ -314,7 +314,7 @@ fn some_dozens_of_rows_by_a_linear_layer_are_right_for_any_remainder() {
         mask: None,
     };
     let search = Spec {
-        sizes: [1, 6, 130, 300],
+        sizes: [1, 10, 130, 300],
         ..LINEAR
     };
     search.check_epilogue(1, Some(View::Contiguous), Some(top_k));
