@@ -30,6 +30,8 @@ use self::simd::isa::Isa;
 /// Runs kernels on the host, with the best instruction set that is allowed.
 pub struct Cpu {
     isa: Isa,
+    #[cfg(target_arch = "x86_64")]
+    extensions: simd::isa::Extensions,
     threads: usize,
     pool: Arc<Pool>,
 }
@@ -37,8 +39,13 @@ pub struct Cpu {
 impl Cpu {
     /// Kernels share their tiles among `threads` threads of the rayon pool that they are run on.
     pub fn new(cap: InstructionSet, threads: usize, pool: Arc<Pool>) -> Self {
-        let isa = Isa::detect(cap);
-        Self { isa, threads, pool }
+        Self {
+            isa: Isa::detect(cap),
+            #[cfg(target_arch = "x86_64")]
+            extensions: simd::isa::Extensions::detect(cap),
+            threads,
+            pool,
+        }
     }
 
     /// The name of the instruction set in use.

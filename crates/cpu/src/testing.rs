@@ -61,8 +61,19 @@ pub(crate) fn config(cases: u32) -> ProptestConfig {
 pub(crate) fn instruction_sets() -> Vec<InstructionSet> {
     let only = std::env::var("TENSIDE_TEST_INSTRUCTION_SET").ok();
     let mut sets = Vec::from(InstructionSet::ALL);
-    sets.retain(|&set| Isa::detect(set).name() == set.name());
-    sets.retain(|set| only.as_ref().is_none_or(|only| only == set.name()));
+    // A cap counts if it allows more than the one before it.
+    sets.dedup_by_key(|&mut set| {
+        let cpu = cpu(set, 1);
+        #[cfg(target_arch = "x86_64")]
+        return (cpu.instruction_set(), cpu.extensions);
+        #[cfg(not(target_arch = "x86_64"))]
+        cpu.instruction_set()
+    });
+    if let Some(only) = &only {
+        let is_present = |&set: &InstructionSet| only.starts_with(Isa::detect(set).name());
+        sets = Vec::from(InstructionSet::ALL);
+        sets.retain(|set| only == set.name() && is_present(set));
+    }
     assert!(!sets.is_empty(), "this CPU lacks {only:?}");
     sets
 }

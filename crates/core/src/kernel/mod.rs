@@ -16,6 +16,7 @@ mod operand;
 mod packed;
 mod product;
 mod provenance;
+mod quantized;
 mod walk;
 mod window;
 
@@ -28,6 +29,7 @@ pub use operand::{Operand, Slot};
 pub use packed::{PANEL_WIDTH, PackedConv};
 pub use product::Product;
 pub use provenance::{CallSite, Provenance};
+pub use quantized::{DynamicQuantize, IntegerConv, Requantization, ResidualSum, Rounding};
 pub use walk::Walk;
 pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 
@@ -342,6 +344,10 @@ kernels! {
     Pool(input) -> (output);
     Resample(input) -> (output);
     Random() -> (output);
+    IntegerConv(
+        input, zero_point, weight, weight_sums, weight_zero_points, offsets, scales, bias, residual
+    ) -> (output);
+    DynamicQuantize(input) -> (codes, scale, zero_point);
 }
 
 impl Kernel {
@@ -349,6 +355,7 @@ impl Kernel {
         match self {
             Self::Matmul(matmul) => matmul.epilogue.as_deref(),
             Self::Conv(conv) => conv.epilogue.as_deref(),
+            Self::IntegerConv(conv) => conv.epilogue.as_deref(),
             Self::PackedConv(conv) => conv.epilogue.as_deref(),
             _ => None,
         }
@@ -412,6 +419,10 @@ impl Kernel {
                 let [down, along] = k.windows.map(|window| window.size as f64);
                 let rows = count(&k.output) / last(&k.output);
                 touched + rows * last(&k.input) * down + count(&k.output) * along
+            }
+            Self::IntegerConv(k) => {
+                products(count(&k.output) * k.depth() as f64 / 2.0)
+                    + count(&k.output) * for_each_sum
             }
             Self::Search(k) => count(&k.output) * 4.0 * (count(&k.sorted) + 2.0).log2(),
             Self::EmbeddingBag(k) => count(&k.output) + count(&k.indices) * (last(&k.table) + 20.0),

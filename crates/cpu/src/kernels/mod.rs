@@ -12,6 +12,7 @@ mod map;
 mod matmul;
 mod nms;
 mod packed;
+mod quantized;
 mod random;
 mod reduce;
 mod row_norm;
@@ -48,6 +49,8 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::Pool(k) => pool::scratch(cpu, k),
         Kernel::Resample(k) => resample::scratch(cpu, k),
         Kernel::Random(k) => random::scratch(cpu, k),
+        Kernel::IntegerConv(k) => return quantized::conv::compile(cpu, k),
+        Kernel::DynamicQuantize(_) => 0,
         Kernel::Search(_) | Kernel::EmbeddingBag(_) | Kernel::Transfer(_) => 0,
     };
     Compiled::with_scratch(scratch)
@@ -74,6 +77,8 @@ pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
         Kernel::Pool(k) => pool::run(cx, k),
         Kernel::Resample(k) => resample::run(cx, k),
         Kernel::Random(k) => random::run(cx, k),
+        Kernel::IntegerConv(k) => quantized::conv::run(cx, k, kernel.compiled.choices()),
+        Kernel::DynamicQuantize(k) => quantized::dynamic::run(cx, k),
         Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
     }
 }

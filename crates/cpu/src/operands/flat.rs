@@ -217,6 +217,26 @@ impl<'a> Writer<'a> {
         unsafe { self.direct_bits(index, len) }
     }
 
+    /// Like [`Self::direct_bits`], for a rectangle whose rows start `stride` indices apart.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to the rectangle, counted in `T`.
+    #[inline]
+    pub(crate) unsafe fn direct_bits_rectangle<T: Pod>(
+        &self,
+        index: usize,
+        [rows, columns]: [usize; 2],
+        stride: usize,
+    ) -> Option<RectangleMut<'a, T>> {
+        let span = matrix_span(rows, stride, columns);
+        self.assert_within(index, span);
+        let start = self.walk.single_run(index, span)?;
+        // SAFETY: the whole span is consecutive, so the rows lie `stride` apart in storage too.
+        (self.walk.step() == 1)
+            .then(|| unsafe { self.sink.rectangle(start, [rows, columns], stride) })
+    }
+
     /// Like [`Self::direct`], for a rectangle whose rows start `stride` indices apart.
     ///
     /// # Safety

@@ -419,6 +419,13 @@ impl<T> RectangleMut<'_, T> {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn row(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.rows, "a row leaves its rectangle");
+        // SAFETY: the rectangle borrows this row, and is itself borrowed for as long.
+        unsafe { std::slice::from_raw_parts_mut(self.row_start(row), self.columns) }
+    }
+
     /// The address of a row. It is valid for writes as far as [`Self::covers`] says.
     #[inline(always)]
     pub(crate) fn row_start(&mut self, row: usize) -> *mut T {

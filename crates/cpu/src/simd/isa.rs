@@ -11,19 +11,60 @@ pub enum InstructionSet {
     Portable,
     Neon,
     Avx2,
+    /// AVX-512 without VNNI or BF16.
+    Avx512Base,
+    /// AVX-512 without BF16.
+    Avx512Vnni,
     Avx512,
 }
 
 impl InstructionSet {
-    pub const ALL: [Self; 4] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512];
+    pub const ALL: [Self; 6] = [
+        Self::Portable,
+        Self::Neon,
+        Self::Avx2,
+        Self::Avx512Base,
+        Self::Avx512Vnni,
+        Self::Avx512,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
             Self::Neon => "neon",
             Self::Avx2 => "avx2",
+            Self::Avx512Base => "avx512-base",
+            Self::Avx512Vnni => "avx512-vnni",
             Self::Avx512 => "avx512",
         }
+    }
+}
+
+/// The extensions of AVX-512 that this CPU has, and that kernels may use.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extensions {
+    vnni: bool,
+    bf16: bool,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Extensions {
+    pub(crate) fn detect(cap: InstructionSet) -> Self {
+        Self {
+            vnni: cap >= InstructionSet::Avx512Vnni && is_x86_feature_detected!("avx512vnni"),
+            bf16: cap >= InstructionSet::Avx512 && is_x86_feature_detected!("avx512bf16"),
+        }
+    }
+
+    /// Dot products of bytes.
+    pub(crate) fn has_vnni(self) -> bool {
+        self.vnni
+    }
+
+    /// Dot products of bf16.
+    pub(crate) fn has_bf16(self) -> bool {
+        self.bf16
     }
 }
 
@@ -49,7 +90,7 @@ impl Isa {
     pub(crate) fn detect(cap: InstructionSet) -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("f16c") {
-            if let Some(simd) = V4::try_new().filter(|_| cap >= InstructionSet::Avx512) {
+            if let Some(simd) = V4::try_new().filter(|_| cap >= InstructionSet::Avx512Base) {
                 return Self::Avx512(simd, F16c(()));
             }
             if let Some(simd) = V3::try_new().filter(|_| cap >= InstructionSet::Avx2) {

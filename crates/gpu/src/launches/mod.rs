@@ -90,6 +90,9 @@ impl KernelLaunches {
             Kernel::Search(_) => return Err(cpu_only("binary search")),
             Kernel::EmbeddingBag(_) => return Err(cpu_only("embedding_bag")),
             Kernel::Nms(_) => return Err(cpu_only("nms")),
+            Kernel::IntegerConv(_) | Kernel::DynamicQuantize(_) => {
+                return Err(cpu_only("a quantised model that was imported for the CPU"));
+            }
             Kernel::Det(_) => return Err(cpu_only("det")),
             Kernel::PackedConv(_) => return Err(cpu_only("a product with packed weights")),
             Kernel::Sort(k) => sort::sort(&mut launches, k)?,

@@ -25,6 +25,9 @@ pub(super) const CONV_RULE: Rule = Rule {
         (Kernel::Conv(conv), Kernel::Map(map)) => {
             conv.output.dtype == DType::F32 && may_append(producer.epilogue(), map)
         }
+        (Kernel::IntegerConv(conv), Kernel::Map(map)) => {
+            conv.output.dtype == DType::F32 && may_append(producer.epilogue(), map)
+        }
         (Kernel::PackedConv(_), Kernel::Map(map)) => may_append(producer.epilogue(), map),
         _ => false,
     },
@@ -52,6 +55,7 @@ fn apply(mut producer: Kernel, consumer: Kernel) -> Kernel {
     let (epilogue, map) = match (&mut producer, consumer) {
         (Kernel::Matmul(matmul), Kernel::Map(map)) => (&mut matmul.epilogue, *map),
         (Kernel::Conv(conv), Kernel::Map(map)) => (&mut conv.epilogue, *map),
+        (Kernel::IntegerConv(conv), Kernel::Map(map)) => (&mut conv.epilogue, *map),
         (Kernel::PackedConv(conv), Kernel::Map(map)) => (&mut conv.epilogue, *map),
         _ => unreachable!("the rule matched"),
     };

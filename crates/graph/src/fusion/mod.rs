@@ -76,7 +76,7 @@ fn find_producer(
         let passed = &graph.kernels[place + 1..];
         let may_move = matches!(
             producer,
-            Kernel::Matmul(_) | Kernel::Conv(_) | Kernel::PackedConv(_)
+            Kernel::Matmul(_) | Kernel::Conv(_) | Kernel::PackedConv(_) | Kernel::IntegerConv(_)
         );
         if !passed.is_empty() && !may_move {
             return None;

@@ -24,6 +24,7 @@ mod normalise;
 mod order;
 mod ordered;
 mod packed;
+mod quantized;
 mod reduce;
 mod resize;
 mod search;
@@ -57,6 +58,7 @@ pub use self::nms::*;
 pub use self::normalise::*;
 pub use self::order::*;
 pub use self::packed::*;
+pub use self::quantized::*;
 pub use self::reduce::*;
 pub use self::resize::*;
 pub use self::search::*;
@@ -123,6 +125,7 @@ ops! {
     Attention Rope LstmCell
     Conv Pool Resize
     PrepareWeights PackedMatmul PackedConv
+    IntegerProduct DynamicQuantize
     If Loop Fail
 }
 

@@ -21,6 +21,16 @@ impl Builder<'_> {
             Source::Value(value) => Ok(*value),
             Source::Constant(tensor) => self.value_of_constant(tensor),
             Source::Sizes(sizes) => self.value(&self.store_sizes(sizes, x)?),
+            Source::Dequantized {
+                weights,
+                is_transposed,
+            } => {
+                let numbers = self.numbers_of_weights(weights)?;
+                match is_transposed {
+                    true => self.value(&self.transpose(&numbers, &[1, 0])?),
+                    false => self.value(&numbers),
+                }
+            }
         }
     }
 

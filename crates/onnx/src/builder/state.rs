@@ -2,19 +2,19 @@
 
 use std::cell::{RefCell, RefMut};
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tenside_core::backend::{Backends, Cancel};
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::{BinaryFn, Provenance};
 use tenside_core::memory::Budget;
-use tenside_core::tensor::{self, DType, Shape};
+use tenside_core::tensor::{self, DType, Device, Layout, Shape, Storage};
 use tenside_formats::Charge;
 use tenside_graph::ops::{self, Op};
 use tenside_graph::{Allowance, Computation, Dim, Graph, Node, Value};
 
 use super::facts::Facts;
-use super::tensor::Tensor;
+use super::tensor::{PackedCodes, Tensor};
 
 /// A node is folded if its results take no more than this,
 const MAX_FOLDED_BYTES: u64 = 1 << 20;
@@ -43,8 +43,13 @@ pub(crate) struct Builder<'a> {
     pub(crate) backends: &'a dyn Backends,
     pub(crate) budget: &'a Arc<Budget>,
     pub(crate) cancel: &'a Cancel,
+    /// Where the model will run.
+    device: Device,
     state: RefCell<State>,
 }
+
+/// A view of a storage, with its dtype.
+type View = (*const Storage, Layout, DType);
 
 pub(crate) struct State {
     pub(crate) graph: Graph,
@@ -61,6 +66,11 @@ pub(crate) struct State {
     pub(super) broadcast_from: HashSet<[Dim; 2]>,
     /// The sizes that are never negative.
     pub(super) lengths: Facts<Value, ()>,
+    /// The 8-bit weights that have been packed, so that those that were shared stay shared. The
+    /// weak reference keeps the address from being used again, but not the elements alive.
+    pub(super) packed_views: HashMap<View, (Weak<Storage>, PackedCodes)>,
+    /// The size of the file's weights.
+    pub(crate) weight_bytes: usize,
     folding_cost_left: f64,
 }
 
@@ -80,14 +90,26 @@ impl<'a> Builder<'a> {
             computed_sizes: Facts::new(),
             broadcast_from: HashSet::new(),
             lengths: Facts::new(),
+            packed_views: HashMap::new(),
+            weight_bytes,
             folding_cost_left: BASE_FOLDING_COST + weight_bytes as f64 * FOLDING_COST_PER_BYTE,
         };
         Self {
             backends,
             budget,
             cancel,
+            device: Device::Cpu,
             state: state.into(),
         }
+    }
+
+    pub(crate) fn for_device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Whether it may add ops that only the CPU runs.
+    pub(crate) fn is_for_cpu(&self) -> bool {
+        self.device == Device::Cpu
     }
 
     /// No other method of the builder may be called while this is held.

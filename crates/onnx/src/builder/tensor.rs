@@ -1,5 +1,6 @@
 //! A tensor of the graph that is being built, and what is known about it before any run.
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::rc::Rc;
 
@@ -12,11 +13,14 @@ use tenside_graph::{Dim, Value};
 #[derive(Clone)]
 pub(crate) struct Tensor(Rc<Known>);
 
+#[derive(Clone)]
 struct Known {
     dtype: DType,
     shape: Vec<Dim>,
     source: Source,
     is_four_bit: bool,
+    /// What it was dequantised from, unless the source says that.
+    codes: Option<Quantized>,
 }
 
 #[derive(Clone)]
@@ -26,6 +30,32 @@ pub(super) enum Source {
     Constant(tensor::Tensor),
     /// A few integers or bools, in row-major order, that follow from shapes. They need no kernel.
     Sizes(Vec<Dim>),
+    /// Weights whose numbers are computed when an op first reads them. Only a matrix is transposed.
+    Dequantized {
+        weights: Rc<Dequantized>,
+        is_transposed: bool,
+    },
+}
+
+/// Codes that stand for `(codes - zero_point) * scale`.
+#[derive(Clone)]
+pub(crate) struct Quantized {
+    pub(crate) codes: Tensor,
+    pub(crate) scale: Tensor,
+    pub(crate) zero_point: Option<Tensor>,
+}
+
+pub(super) struct Dequantized {
+    pub(super) quantized: Quantized,
+    pub(super) numbers: OnceCell<Tensor>,
+}
+
+/// Weights as an integer product takes them. Those that were u8 have had 128 subtracted.
+#[derive(Clone)]
+pub(crate) struct PackedCodes {
+    pub(crate) weight: Tensor,
+    pub(crate) sums: Tensor,
+    pub(crate) has_small_weights: bool,
 }
 
 impl Tensor {
@@ -35,6 +65,7 @@ impl Tensor {
             shape,
             source,
             is_four_bit: false,
+            codes: None,
         }))
     }
 
@@ -51,11 +82,20 @@ impl Tensor {
     /// Marks an i8 or u8 tensor as one that the model sees as 4-bit integers.
     pub(crate) fn into_four_bit(self) -> Self {
         Self(Rc::new(Known {
-            dtype: self.0.dtype,
-            shape: self.0.shape.clone(),
-            source: self.0.source.clone(),
             is_four_bit: true,
+            ..Rc::unwrap_or_clone(self.0)
         }))
+    }
+
+    pub(super) fn with_codes(self, codes: Quantized) -> Self {
+        Self(Rc::new(Known {
+            codes: Some(codes),
+            ..Rc::unwrap_or_clone(self.0)
+        }))
+    }
+
+    pub(super) fn codes(&self) -> Option<&Quantized> {
+        self.0.codes.as_ref()
     }
 
     pub(crate) fn is_four_bit(&self) -> bool {

@@ -173,6 +173,20 @@ impl Builder<'_> {
         if order.is_sorted() {
             return Ok(x.clone());
         }
+        if let (
+            Source::Dequantized {
+                weights,
+                is_transposed,
+            },
+            &[rows, columns],
+        ) = (x.source(), x.shape())
+        {
+            let source = Source::Dequantized {
+                weights: weights.clone(),
+                is_transposed: !is_transposed,
+            };
+            return Ok(Tensor::new(x.dtype(), vec![columns, rows], source));
+        }
         if let Some(sizes) = self.rearranged_sizes(x, |places| self.transpose(places, axes))? {
             return Ok(sizes);
         }

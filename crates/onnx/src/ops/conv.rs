@@ -4,19 +4,27 @@ use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::UnaryFn;
 use tenside_graph::{Dim, ops};
 
+use super::packed_products::dequantized_conv;
 use super::translation::Family;
 use super::translation::Translation::{Many, One};
-use super::window::{self, Window, apply_padding, fixed_padding, spatial_lens, windows_over};
+use super::window::{
+    self, Window, apply_padding, fixed_padding, group_count, kernel_sizes, spatial_lens,
+    windows_over,
+};
 use crate::builder::{Builder, Tensor};
 use crate::node::{Node, unsupported_setting};
 
 pub(super) const OPS: Family = &[
-    (
-        "Conv",
-        One(|b, node| convolve(b, node, node.input(0)?, node.input(1)?, node.optional(2))),
-    ),
+    ("Conv", One(conv)),
     ("CausalConvWithState", Many(causal_conv_with_state)),
 ];
+
+fn conv(b: &Builder, node: &Node) -> Result<Tensor> {
+    match dequantized_conv(b, node)? {
+        Some(y) => Ok(y),
+        None => convolve(b, node, node.input(0)?, node.input(1)?, node.optional(2)),
+    }
+}
 
 /// Convolves floats as the node's attributes say. The weights may be of i8.
 pub(super) fn convolve(
@@ -28,31 +36,6 @@ pub(super) fn convolve(
 ) -> Result<Tensor> {
     let windows = windows_over(b, node, x, &kernel_sizes(node, x, weight)?)?;
     slide(b, x, weight, bias, &windows, group_count(node, "group")?)
-}
-
-pub(super) fn group_count(node: &Node, name: &str) -> Result<i64> {
-    let groups = node.int_or(name, 1)?;
-    ensure!(groups > 0, InvalidAttribute, "{name} must be positive");
-    Ok(groups)
-}
-
-/// The weight's spatial lengths, which the attribute `kernel_shape` may repeat.
-pub(super) fn kernel_sizes(node: &Node, x: &Tensor, weight: &Tensor) -> Result<Vec<Dim>> {
-    let sizes = spatial_lens(weight)?;
-    ensure!(
-        x.rank() == weight.rank() && !sizes.contains(&Dim::Fixed(0)),
-        InvalidShape,
-        "{weight} is no kernel for {x}"
-    );
-    if let Some(stated) = node.ints("kernel_shape")? {
-        let agrees = |(size, &own): (&Dim, &i64)| size.fixed().is_none_or(|size| size == own);
-        ensure!(
-            stated.len() == sizes.len() && sizes.iter().zip(stated).all(agrees),
-            InvalidShape,
-            "kernel_shape does not agree with the weight {weight}"
-        );
-    }
-    Ok(sizes.to_vec())
 }
 
 /// `x` and `weight` have a spatial axis for each window.

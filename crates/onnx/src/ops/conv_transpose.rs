@@ -6,10 +6,13 @@ use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Dim;
 use tenside_graph::ops::{Border, PadMode};
 
-use super::conv::{group_count, kernel_sizes, slide};
+use super::conv::slide;
 use super::translation::Family;
 use super::translation::Translation::One;
-use super::window::{self, AutoPad, Window, explicit_windows, per_axis, spatial_lens, tap_grid};
+use super::window::{
+    self, AutoPad, Window, explicit_windows, group_count, kernel_sizes, per_axis, spatial_lens,
+    tap_grid,
+};
 use crate::builder::{Builder, Tensor};
 use crate::node::Node;
 

@@ -1,17 +1,19 @@
 //! Matrix products and convolutions of 8-bit codes, with exact sums.
 //!
-//! They run on the float kernels, which are faster than the integer ones and read i8 weights as
-//! they are stored. A sum in f32 is exact up to 2^24, so a long one is cut into parts, which are
+//! Those that the CPU's integer kernel does not take run on the float kernels, which read i8 weights
+//! as they are stored. A sum in f32 is exact up to 2^24, so a long one is cut into parts, which are
 //! added in i32.
 
-use tenside_core::error::{Result, ensure};
+use tenside_core::error::Result;
 use tenside_core::tensor::DType;
 use tenside_graph::Dim;
 
-use super::conv::{convolve, group_count, kernel_sizes};
-use super::quantization::{Quantization, along_axis, centered, unless_zero};
+use super::conv::convolve;
+use super::packed_products::{packed_conv, packed_matmul};
+use super::quantization::{Codes, Quantization, along_axis, centered, unless_zero};
 use super::translation::Family;
 use super::translation::Translation::One;
+use super::window::{group_count, kernel_sizes};
 use crate::builder::{Builder, Tensor};
 use crate::node::Node;
 
@@ -26,30 +28,12 @@ pub(super) const OPS: Family = &[
 const MAX_TERMS_IN_F32: i64 = 512;
 /// A sum that needs more parts is taken whole, in f64.
 const MAX_PARTS: i64 = 64;
+/// A weight exists twice while it is packed. So it must be no more than this share of all of them,
+const MAX_COPIED_SHARE: f64 = 0.25;
+/// or no larger than this.
+const ALWAYS_COPIED_BYTES: usize = 1 << 20;
 
-/// 8-bit integers, and what is subtracted from them.
-#[derive(Clone, Copy)]
-pub(super) struct Codes<'t> {
-    codes: &'t Tensor,
-    zero_point: Option<&'t Tensor>,
-}
-
-impl<'t> Codes<'t> {
-    pub(super) fn new(codes: &'t Tensor, zero_point: Option<&'t Tensor>) -> Result<Self> {
-        ensure!(
-            matches!(codes.dtype(), DType::I8 | DType::U8)
-                && zero_point.is_none_or(|own| own.dtype() == codes.dtype()),
-            InvalidDtype,
-            "{codes} and its zero point must both be of i8, or both of u8"
-        );
-        Ok(Self { codes, zero_point })
-    }
-
-    /// From two of a node's inputs, of which the second is optional.
-    pub(super) fn of(node: &'t Node, codes: usize, zero_point: usize) -> Result<Self> {
-        Self::new(node.input(codes)?, node.optional(zero_point))
-    }
-
+impl Codes<'_> {
     /// The same numbers as i8 codes, with an i32 zero point unless that is zero.
     fn signed(self, b: &Builder) -> Result<(Tensor, Option<Tensor>)> {
         let mut codes = self.codes.clone();
@@ -131,8 +115,22 @@ pub(super) fn per_column(b: &Builder, own: &Tensor) -> Result<Tensor> {
     }
 }
 
+/// Whether a packed copy of these weights adds little to the import's memory. Without one, u8 weights
+/// are copied too.
+fn may_copy(b: &Builder, weights: &Tensor) -> bool {
+    let share = b.state().weight_bytes as f64 * MAX_COPIED_SHARE;
+    let max_bytes = ALWAYS_COPIED_BYTES.max(share as usize);
+    weights.dtype() == DType::U8
+        || (weights.as_constant()).is_some_and(|own| own.size_bytes() <= max_bytes)
+}
+
 /// The i32 product. The zero points may differ by row on the left, and by column on the right.
 pub(super) fn integer_matmul(b: &Builder, left: Codes, right: Codes) -> Result<Tensor> {
+    if may_copy(b, right.codes)
+        && let Some(sums) = packed_matmul(b, left, right)?
+    {
+        return Ok(sums);
+    }
     let (weights, offset) = right.signed(b)?;
     let depth_axis = if weights.rank() == 1 { 0 } else { -2 };
     let depth = weights.dim(depth_axis)?;
@@ -155,6 +153,11 @@ pub(super) fn integer_matmul(b: &Builder, left: Codes, right: Codes) -> Result<T
 
 /// The i32 convolution. The weights may have a zero point for each output channel.
 fn integer_conv(b: &Builder, node: &Node, input: Codes, weights: Codes) -> Result<Tensor> {
+    if may_copy(b, weights.codes)
+        && let Some(sums) = packed_conv(b, node, input, weights)?
+    {
+        return Ok(sums);
+    }
     let (weights, offset) = weights.signed(b)?;
     let groups = Dim::Fixed(group_count(node, "group")?);
     let [filters, depth] = [weights.dim(0)?, weights.dim(1)?];

@@ -2,6 +2,7 @@
 
 use tenside_core::error::{Result, ensure};
 
+use super::packed_products::dequantized_matmul;
 use super::translation::Family;
 use super::translation::Translation::One;
 use crate::builder::{Builder, Tensor};
@@ -16,7 +17,11 @@ fn matmul(b: &Builder, node: &Node) -> Result<Tensor> {
         InvalidDtype,
         "{left} and {right} must have one element type"
     );
-    b.matmul(left, right)
+    product(b, left, right)
+}
+
+fn product(b: &Builder, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    dequantized_matmul(b, left, right)?.map_or_else(|| b.matmul(left, right), Ok)
 }
 
 /// `alpha * A @ B + beta * C`
@@ -33,8 +38,12 @@ pub(super) fn gemm(b: &Builder, node: &Node) -> Result<Tensor> {
     };
     let alpha = node.float_or("alpha", 1.0)?;
     if alpha == 1.0 {
-        return b.linear(&left, &right, bias.as_ref(), left.dtype());
+        return match (dequantized_matmul(b, &left, &right)?, bias) {
+            (Some(y), Some(bias)) => b.reshape(&b.add(&y, bias)?, y.shape()),
+            (Some(y), None) => Ok(y),
+            (None, bias) => b.linear(&left, &right, bias.as_ref(), left.dtype()),
+        };
     }
-    let scaled = b.mul(b.matmul(&left, &right)?, alpha)?;
+    let scaled = b.mul(product(b, &left, &right)?, alpha)?;
     bias.map_or(Ok(scaled.clone()), |bias| b.add(scaled, bias))
 }

@@ -34,6 +34,8 @@ mod signal;
 mod cells;
 mod conv;
 
+mod packed_products;
+
 mod axes;
 mod fourier;
 mod heads;

@@ -4,11 +4,35 @@ use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::{ReduceKind, UnaryFn};
 use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Dim;
-use tenside_graph::ops::{Border, PadMode};
+use tenside_graph::ops::{self, Border, PadMode};
 
 use super::reduce::extreme;
-use crate::builder::{Builder, Tensor};
+use crate::builder::{Builder, Quantized, Tensor, known_shape};
 use crate::node::Node;
+
+/// 8-bit integers, and what is subtracted from them.
+#[derive(Clone, Copy)]
+pub(super) struct Codes<'t> {
+    pub(super) codes: &'t Tensor,
+    pub(super) zero_point: Option<&'t Tensor>,
+}
+
+impl<'t> Codes<'t> {
+    pub(super) fn new(codes: &'t Tensor, zero_point: Option<&'t Tensor>) -> Result<Self> {
+        ensure!(
+            matches!(codes.dtype(), DType::I8 | DType::U8)
+                && zero_point.is_none_or(|own| own.dtype() == codes.dtype()),
+            InvalidDtype,
+            "{codes} and its zero point must both be of i8, or both of u8"
+        );
+        Ok(Self { codes, zero_point })
+    }
+
+    /// From two of a node's inputs, of which the second is optional.
+    pub(super) fn of(node: &'t Node, codes: usize, zero_point: usize) -> Result<Self> {
+        Self::new(node.input(codes)?, node.optional(zero_point))
+    }
+}
 
 /// Both broadcast to the codes.
 pub(super) struct Quantization {
@@ -30,8 +54,27 @@ impl Quantization {
         Self::of(node, first)?.map(|x| b.reshape(x, &[]))
     }
 
+    /// The u8 codes of `x` that span its elements and zero, and how they are quantised.
+    pub(super) fn dynamic(b: &Builder, x: &Tensor) -> Result<(Tensor, Self)> {
+        if !b.is_for_cpu() || x.dtype() != DType::F32 {
+            let quantization = Self::spanning(b, x)?;
+            return Ok((quantization.quantize(b, x, DType::U8)?, quantization));
+        }
+        let types = vec![
+            (DType::U8, known_shape(x.shape())),
+            (DType::F32, Vec::new()),
+            (DType::U8, Vec::new()),
+        ];
+        let results = b.emit_all(ops::DynamicQuantize { input: b.value(x)? }, types)?;
+        let quantization = Self {
+            scale: results[1].clone(),
+            zero_point: Some(results[2].clone()),
+        };
+        Ok((results[0].clone(), quantization))
+    }
+
     /// The one whose u8 codes span the elements of `x`, and zero.
-    pub(super) fn spanning(b: &Builder, x: &Tensor) -> Result<Self> {
+    fn spanning(b: &Builder, x: &Tensor) -> Result<Self> {
         // An axis that may be empty is padded, so the others are reduced first.
         let is_never_empty = |&axis: &i64| matches!(x.dim(axis), Ok(Dim::Fixed(1..)));
         let first_axes: Vec<_> = (0..x.rank() as i64).filter(is_never_empty).collect();
@@ -59,8 +102,11 @@ impl Quantization {
 
     /// The numbers that the codes stand for, in f32.
     pub(super) fn dequantize(&self, b: &Builder, codes: &Tensor) -> Result<Tensor> {
-        let steps = centered(b, codes, self.zero_point.as_ref(), DType::F32)?;
-        b.mul(steps, b.cast(&self.scale, DType::F32)?)
+        b.dequantize(Quantized {
+            codes: codes.clone(),
+            scale: self.scale.clone(),
+            zero_point: unless_zero(b, self.zero_point.as_ref())?.cloned(),
+        })
     }
 
     /// The nearest codes, for an integer dtype.

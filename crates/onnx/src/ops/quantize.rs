@@ -96,9 +96,8 @@ pub(super) fn dequantize_linear(b: &Builder, node: &Node) -> Result<Tensor> {
 }
 
 fn dynamic_quantize_linear(b: &Builder, node: &Node) -> Result<Vec<Tensor>> {
-    let x = node.input(0)?;
-    let quantization = Quantization::spanning(b, x)?;
-    let mut results = vec![quantization.quantize(b, x, DType::U8)?, quantization.scale];
+    let (codes, quantization) = Quantization::dynamic(b, node.input(0)?)?;
+    let mut results = vec![codes, quantization.scale];
     results.extend(quantization.zero_point);
     Ok(results)
 }

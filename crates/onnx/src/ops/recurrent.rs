@@ -39,8 +39,8 @@ fn quantized_lstm(b: &Builder, node: &Node) -> Result<Vec<Tensor>> {
         Kind::Lstm,
         [weights(1, 8)?, weights(2, 10)?],
         |x| {
-            let quantization = Quantization::spanning(b, x)?;
-            quantization.dequantize(b, &quantization.quantize(b, x, DType::U8)?)
+            let (codes, quantization) = Quantization::dynamic(b, x)?;
+            quantization.dequantize(b, &codes)
         },
     )
 }

@@ -4,11 +4,10 @@ use tenside_core::error::{Result, ensure};
 use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Dim;
 
-use super::conv::{group_count, kernel_sizes};
 use super::interpolation::{Filter, Outside, sample, to_float};
 use super::translation::Family;
 use super::translation::Translation::One;
-use super::window::{counts, explicit_windows, spatial_lens, tap_grid};
+use super::window::{counts, explicit_windows, group_count, kernel_sizes, spatial_lens, tap_grid};
 use crate::builder::{Builder, Tensor};
 use crate::node::{Node, unsupported_setting};
 

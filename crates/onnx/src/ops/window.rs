@@ -91,6 +91,31 @@ pub(super) fn kernel_shape(node: &Node, rank: usize) -> Result<Vec<Dim>> {
     Ok(sizes.into_iter().map(Dim::Fixed).collect())
 }
 
+pub(super) fn group_count(node: &Node, name: &str) -> Result<i64> {
+    let groups = node.int_or(name, 1)?;
+    ensure!(groups > 0, InvalidAttribute, "{name} must be positive");
+    Ok(groups)
+}
+
+/// The weight's spatial lengths, which the attribute `kernel_shape` may repeat.
+pub(super) fn kernel_sizes(node: &Node, x: &Tensor, weight: &Tensor) -> Result<Vec<Dim>> {
+    let sizes = spatial_lens(weight)?;
+    ensure!(
+        x.rank() == weight.rank() && !sizes.contains(&Dim::Fixed(0)),
+        InvalidShape,
+        "{weight} is no kernel for {x}"
+    );
+    if let Some(stated) = node.ints("kernel_shape")? {
+        let agrees = |(size, &own): (&Dim, &i64)| size.fixed().is_none_or(|size| size == own);
+        ensure!(
+            stated.len() == sizes.len() && sizes.iter().zip(stated).all(agrees),
+            InvalidShape,
+            "kernel_shape does not agree with the weight {weight}"
+        );
+    }
+    Ok(sizes.to_vec())
+}
+
 /// Windows of these sizes, with the attributes `strides`, `dilations` and `pads`.
 pub(super) fn explicit_windows(node: &Node, sizes: &[Dim]) -> Result<Vec<Window>> {
     let rank = sizes.len();

@@ -10,6 +10,7 @@ mod attention;
 mod linear;
 mod norms;
 mod packing;
+mod quantized;
 mod softmax;
 
 mod rewriter;
@@ -33,6 +34,11 @@ const RULES: &[Rule] = &[
     linear::column_scale,
     linear::batch_norm,
     linear::channel_affine,
+    quantized::bias,
+    quantized::scales,
+    quantized::requantize,
+    quantized::residual,
+    quantized::same_codes,
     attention::attention,
     attention::packed_heads,
 ];

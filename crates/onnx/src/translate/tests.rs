@@ -410,3 +410,68 @@ fn what_follows_branches_of_different_ranks_goes_inside_them() {
     let inside = |op| (text.lines()).any(|line| line.starts_with(' ') && line.contains(op));
     assert!(inside("Transpose(") && inside("Fail("), "{text}");
 }
+
+/// `{name}` quantised and dequantised, as `{name}_numbers`.
+fn through_codes(name: &str, zero_point: &str) -> String {
+    format!(
+        "{name}_codes = QuantizeLinear {name} scale {zero_point}
+{name}_numbers = DequantizeLinear {name}_codes scale {zero_point}"
+    )
+}
+
+const QUANTIZATION: &str = "scale = Constant value_float=0.1
+three = Constant value_int=3
+unsigned = Cast three to=2
+signed = Cast three to=3";
+
+#[test]
+fn codes_stay_codes_through_a_convolution_a_residual_and_a_pool() {
+    let lines = [
+        QUANTIZATION,
+        &through_codes("x", "unsigned"),
+        &through_codes("w", "signed"),
+        "sums = Conv x_numbers w_numbers bias pads=1,1,1,1",
+        &through_codes("sums", "unsigned"),
+        "both = Add x_numbers sums_numbers\npositive = Relu both",
+        &through_codes("positive", "unsigned"),
+        "largest = MaxPool positive_numbers kernel_shape=2,2",
+        "y = QuantizeLinear largest scale unsigned",
+    ];
+    let weights = [("w", &[8, 8, 3, 3][..]), ("bias", &[8])];
+    assert_eq!(
+        ops_of("2,8,5,5", &lines.join("\n"), &weights),
+        "Divide Round Add ToDtype IntegerProduct Pool"
+    );
+}
+
+#[test]
+fn a_dynamically_quantised_layer_is_one_product() {
+    let layer = "codes step zero = DynamicQuantizeLinear x
+sums = MatMulInteger codes w_codes zero
+scales = Mul step column
+wide = Cast sums to=1
+scaled = Mul wide scales
+y = Add column scaled";
+    let lines = [QUANTIZATION, &through_codes("w", "signed"), layer].join("\n");
+    let weights = [("w", &[8, 20][..]), ("column", &[20])];
+    assert_eq!(
+        ops_of("3,8", &lines, &weights),
+        "DynamicQuantize Multiply IntegerProduct"
+    );
+}
+
+#[test]
+fn quantised_weights_keep_eight_bits_and_stay_shared() {
+    let layers = "hidden = Gemm x_numbers w_numbers transB=1";
+    let lines = [
+        QUANTIZATION,
+        &through_codes("x", "unsigned"),
+        &through_codes("w", "signed"),
+        layers,
+        &through_codes("hidden", "unsigned"),
+        "y = Gemm hidden_numbers w_numbers transB=1",
+    ];
+    let model = model("n,512", &lines.join("\n"));
+    let (_graph, bytes) = import(model, &[("w", &[512, 512])], None).unwrap();
+    assert!((256 << 10..300 << 10).contains(&bytes), "{bytes}");
+}

@@ -28,9 +28,9 @@ use crate::simd::isa::Isa;
 struct Avx512Bf16(V4);
 
 impl Avx512Bf16 {
-    fn detect(isa: Isa) -> Option<Self> {
-        match isa {
-            Isa::Avx512(simd, _) if is_x86_feature_detected!("avx512bf16") => Some(Self(simd)),
+    fn detect(cpu: &Cpu) -> Option<Self> {
+        match cpu.isa {
+            Isa::Avx512(simd, _) if cpu.extensions.has_bf16() => Some(Self(simd)),
             _ => None,
         }
     }
@@ -128,7 +128,7 @@ pub(super) struct Bf16Product {
 impl Bf16Product {
     /// Returns `None` if the CPU lacks the instruction, or the operands cannot use it.
     pub(super) fn new(cpu: &Cpu, product: &Product, fast: bool) -> Option<Self> {
-        let simd = Avx512Bf16::detect(cpu.isa)?;
+        let simd = Avx512Bf16::detect(cpu)?;
         let Product { a, b } = product;
         let may_round = a.dtype == DType::Bf16 || (fast && a.dtype != DType::F64);
         // Staging a broadcast `a` would multiply its size.

@@ -399,15 +399,13 @@ fn fast_products_with_block_weights_use_the_int8_drivers() {
             Driver::choose(&cpu(set, 1), &matmul, &matmul.product())
         });
         let has_avx2 = set >= crate::InstructionSet::Avx2;
-        let has_panels = set == crate::InstructionSet::Avx2
-            || has_avx2 && is_x86_feature_detected!("avx512vnni");
         assert_eq!(
             matches!(few, Driver::Int8(Int8Product::FewRows(_))),
             has_avx2
         );
         assert_eq!(
             matches!(many, Driver::Int8(Int8Product::Panels(_))),
-            has_panels
+            has_avx2
         );
     }
 }

@@ -5,7 +5,7 @@
 
 mod depthwise;
 mod direct;
-mod finish;
+pub(super) mod finish;
 mod image;
 mod micro;
 mod panel;

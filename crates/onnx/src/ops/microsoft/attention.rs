@@ -8,7 +8,8 @@ use tenside_graph::ops::{Border, PadMode};
 use crate::builder::{Builder, Tensor};
 use crate::node::Node;
 use crate::ops::heads::{Attention, split_heads};
-use crate::ops::integer_products::{Codes, integer_matmul};
+use crate::ops::integer_products::integer_matmul;
+use crate::ops::quantization::Codes;
 use crate::ops::translation::Family;
 use crate::ops::translation::Translation::Many;
 

@@ -7,9 +7,9 @@ use tenside_core::tensor::DType;
 use crate::builder::{Builder, Tensor};
 use crate::node::Node;
 use crate::ops::activation::rectifier;
-use crate::ops::integer_products::{Codes, integer_matmul, per_column, requantize};
+use crate::ops::integer_products::{integer_matmul, per_column, requantize};
 use crate::ops::pool::average_pool;
-use crate::ops::quantization::Quantization;
+use crate::ops::quantization::{Codes, Quantization};
 use crate::ops::quantize::{dequantize_linear, quantize_linear};
 use crate::ops::translation::Family;
 use crate::ops::translation::Translation::One;
@@ -57,8 +57,7 @@ fn scaled(
 
 fn dynamic_quantize_matmul(b: &Builder, node: &Node) -> Result<Tensor> {
     let x = b.widen(node.input(0)?)?;
-    let quantization = Quantization::spanning(b, &x)?;
-    let codes = quantization.quantize(b, &x, DType::U8)?;
+    let (codes, quantization) = Quantization::dynamic(b, &x)?;
     let left = Codes::new(&codes, quantization.zero_point.as_ref())?;
     let sums = integer_matmul(b, left, Codes::of(node, 1, 3)?)?;
     let scales = [&quantization.scale, node.input(2)?];

@@ -91,7 +91,7 @@ impl Int8Product {
             && matches!(strides(&b.layout), [1, (0..)])
             && a.size_from_end(0) >= 32;
         let sizes = is_supported.then(|| Sizes::of(product))?;
-        let panels = || panels::Panels::new(cpu.isa, b.dtype, sizes).map(Self::Panels);
+        let panels = || panels::Panels::new(cpu, b.dtype, sizes).map(Self::Panels);
         let few_rows = few_rows::FewRows::new(cpu.isa, b.dtype, sizes).map(Self::FewRows);
         few_rows.or_else(panels)
     }

@@ -188,13 +188,13 @@ pub(crate) struct Panels {
 }
 
 impl Panels {
-    pub(super) fn new(isa: Isa, dtype: DType, sizes: Sizes) -> Option<Self> {
-        let vnni = match isa {
-            Isa::Avx512(simd, _) if is_x86_feature_detected!("avx512vnni") => Some(simd),
-            Isa::Avx2(..) if Scheme::of(dtype).levels < 256 => None,
+    pub(super) fn new(cpu: &Cpu, dtype: DType, sizes: Sizes) -> Option<Self> {
+        let vnni = match cpu.isa {
+            Isa::Avx512(simd, _) if cpu.extensions.has_vnni() => Some(simd),
+            _ if Scheme::of(dtype).levels < 256 => None,
             _ => return None,
         };
-        let simd = isa.avx2().filter(|_| sizes.rows >= MIN_ROWS)?;
+        let simd = cpu.isa.avx2().filter(|_| sizes.rows >= MIN_ROWS)?;
         Some(Self {
             simd,
             vnni,

@@ -25,17 +25,17 @@ use crate::simd::number::Number;
 use crate::simd::prefetch::PrefetchAddress;
 
 /// The most sums in a block, with the padding of its rows.
-pub(super) const MAX_BLOCK_LEN: usize = 512;
+pub(crate) const MAX_BLOCK_LEN: usize = 512;
 /// The longest row of a block.
 pub(super) const MAX_BLOCK_WIDTH: usize = 4 * PANEL_WIDTH;
 
 /// A block of sums. Each row is `width` long, a whole number of panels, and starts with the sums
 /// of `columns`.
-pub(super) struct Sums<'s> {
-    pub(super) data: &'s mut [f32],
-    pub(super) width: usize,
-    pub(super) pixels: Range<usize>,
-    pub(super) columns: Range<usize>,
+pub(crate) struct Sums<'s> {
+    pub(crate) data: &'s mut [f32],
+    pub(crate) width: usize,
+    pub(crate) pixels: Range<usize>,
+    pub(crate) columns: Range<usize>,
 }
 
 /// One of a fused map's inputs.
@@ -48,7 +48,7 @@ enum Input<'a> {
     Other(Reader<'a>),
 }
 
-pub(super) struct Finisher<'a> {
+pub(crate) struct Finisher<'a> {
     isa: Isa,
     /// How many columns each pixel has.
     filters: usize,
@@ -62,18 +62,18 @@ pub(super) struct Finisher<'a> {
 }
 
 /// A thread's space for the values of a map's nodes.
-pub(super) struct Registers<'a>(Option<Scratch<'a, f32>>);
+pub(crate) struct Registers<'a>(Option<Scratch<'a, f32>>);
 
 fn map_of(epilogue: Option<&Epilogue>) -> Option<&Map> {
     epilogue.and_then(|epilogue| epilogue.map.as_ref())
 }
 
 impl<'a> Registers<'a> {
-    pub(super) fn scratch(epilogue: Option<&Epilogue>) -> usize {
+    pub(crate) fn scratch(epilogue: Option<&Epilogue>) -> usize {
         map_of(epilogue).map_or(0, |map| map.expr.len() * size_of::<[f32; MAX_BLOCK_LEN]>())
     }
 
-    pub(super) fn new(cx: &'a Context<'_>, epilogue: Option<&Epilogue>) -> Result<Self> {
+    pub(crate) fn new(cx: &'a Context<'_>, epilogue: Option<&Epilogue>) -> Result<Self> {
         let Some(map) = map_of(epilogue) else {
             return Ok(Self(None));
         };
@@ -100,7 +100,7 @@ fn constant(value: Scalar) -> f32 {
 
 impl<'a> Finisher<'a> {
     /// `sums` is the kernel's own output, whose last axis is the columns.
-    pub(super) fn new(
+    pub(crate) fn new(
         cx: &Context<'a>,
         sums: &Operand,
         bias: Option<&'a [f32]>,
@@ -181,7 +181,7 @@ impl<'a> Finisher<'a> {
     /// # Safety
     ///
     /// The caller has exclusive access to the block's part of the output.
-    pub(super) unsafe fn finish(&self, sums: Sums<'_>, registers: &mut Registers<'_>) {
+    pub(crate) unsafe fn finish(&self, sums: Sums<'_>, registers: &mut Registers<'_>) {
         let width = sums.width;
         assert!(sums.columns.len().next_multiple_of(PANEL_WIDTH) <= width);
         let block = &mut sums.data[..sums.pixels.len() * width];

@@ -1,0 +1,220 @@
+//! Cuts an integer convolution into tiles of rows and strips, and runs the micro-kernel on each.
+
+use std::ops::Range;
+
+use tenside_core::backend::Compiled;
+use tenside_core::error::Result;
+use tenside_core::kernel::{IntegerConv, PANEL_WIDTH};
+
+use super::finish::{Finisher, elements};
+use super::micro::{
+    Block, Lookahead, MicroKernel, PANEL_QUAD_BYTES, QUAD_LEN, STRIP_LEN, STRIP_PANELS, StripSums,
+};
+use super::patches::{Patches, RowFormat};
+use crate::Cpu;
+use crate::kernels::packed::finish::Registers;
+use crate::runtime::context::Context;
+use crate::runtime::tiling::{piece, pieces};
+use crate::simd::prefetch::PrefetchAddress;
+
+/// The micro-kernel takes this much of the depth between checks for a cancel.
+const MAX_BLOCK_QUADS: usize = 2 << 10;
+/// A tile's rows stay in the L2 cache while the strips pass them.
+const MAX_TILE_ROW_BYTES: usize = 256 << 10;
+const MAX_TILE_ROWS: usize = 96;
+/// How many rows are finished at once; a multiple of the rows in every register tile.
+const BAND_ROWS: usize = 24;
+/// Roughly how many products make a tile.
+const TILE_PRODUCTS: usize = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tiling {
+    micro: MicroKernel,
+    format: RowFormat,
+    rows: usize,
+    columns: usize,
+    quads: usize,
+    tile_rows: usize,
+    tile_columns: usize,
+}
+
+impl Tiling {
+    fn new(cpu: &Cpu, conv: &IntegerConv) -> Self {
+        let micro = MicroKernel::choose(cpu, conv.has_small_weights);
+        let format = RowFormat::new(conv, micro.quad_bytes);
+        let columns = conv.output.size_from_end(0);
+        let rows = conv.output.count() / columns;
+        let max_rows = (MAX_TILE_ROW_BYTES / format.stride).clamp(1, MAX_TILE_ROWS);
+        let tile_rows = rows.div_ceil(rows.div_ceil(max_rows));
+        let tile_rows = tile_rows.next_multiple_of(micro.rows).min(rows);
+        let strips = TILE_PRODUCTS.div_ceil(tile_rows.max(16) * conv.depth() * STRIP_LEN);
+        Self {
+            micro,
+            format,
+            rows,
+            columns,
+            quads: conv.depth().div_ceil(QUAD_LEN),
+            tile_rows,
+            tile_columns: strips * STRIP_LEN,
+        }
+    }
+
+    fn tiles_across(&self) -> usize {
+        self.columns.div_ceil(self.tile_columns)
+    }
+
+    fn tiles(&self) -> usize {
+        self.rows.div_ceil(self.tile_rows) * self.tiles_across()
+    }
+
+    /// A thread's scratch space: bytes of sums, of the rows' totals, and of the rows.
+    fn scratch_parts(&self, conv: &IntegerConv) -> [usize; 3] {
+        let totals = conv
+            .weight_zero_points
+            .as_ref()
+            .map_or(0, |_| self.tile_rows);
+        [
+            BAND_ROWS * size_of::<StripSums>(),
+            (totals * size_of::<i32>()).next_multiple_of(align_of::<StripSums>()),
+            self.format.scratch_bytes(self.tile_rows),
+        ]
+    }
+}
+
+pub(crate) fn compile(cpu: &Cpu, conv: &IntegerConv) -> Compiled {
+    let tiling = Tiling::new(cpu, conv);
+    let each: usize = tiling.scratch_parts(conv).iter().sum();
+    let each = each + Registers::scratch(conv.epilogue.as_deref());
+    Compiled::with_scratch(cpu.workers(tiling.tiles()) * each).with_choices(tiling, 0)
+}
+
+pub(crate) fn run(cx: &Context<'_>, conv: &IntegerConv, &tiling: &Tiling) -> Result<()> {
+    let patches = Patches {
+        isa: cx.isa(),
+        conv,
+        format: tiling.format,
+        input: elements(cx, &conv.input),
+        image_shape: [2, 1, 0].map(|from_end| conv.input.size_from_end(from_end)),
+        zero_point: conv.zero_point.as_ref().map_or(0, |x| elements(cx, x)[0]),
+    };
+    let product = Product {
+        cx,
+        tiling,
+        weights: elements(cx, &conv.weight),
+        finisher: Finisher::new(cx, conv, patches.unsigned_zero_point()),
+    };
+    let parts = tiling.scratch_parts(conv);
+    let across = tiling.tiles_across();
+    let start = || {
+        let registers = Registers::new(cx, conv.epilogue.as_deref())?;
+        Ok((cx.scratch::<u8>(parts.iter().sum())?, registers, 0..0))
+    };
+    cx.tiles_with(
+        tiling.tiles(),
+        start,
+        |(scratch, registers, prepared), tile| {
+            let (sums, rest) = scratch.split_at_mut(parts[0]);
+            let (totals, codes) = rest.split_at_mut(parts[1]);
+            let totals = bytemuck::cast_slice_mut(totals);
+            let rows = piece(tiling.rows, tiling.tile_rows, tile / across);
+            if *prepared != rows {
+                patches.prepare(rows.clone(), codes, totals);
+                *prepared = rows.clone();
+            }
+            let rows = Rows {
+                codes: patches.rows(&rows, codes),
+                totals,
+                range: rows,
+            };
+            let columns = piece(tiling.columns, tiling.tile_columns, tile % across);
+            pieces(columns, STRIP_LEN).try_for_each(|columns| {
+                // SAFETY: tiles do not overlap.
+                unsafe {
+                    product.compute_strip(&rows, columns, bytemuck::cast_slice_mut(sums), registers)
+                }
+            })
+        },
+    )
+}
+
+/// A tile's rows, as [`Patches::prepare`] leaves them.
+struct Rows<'a> {
+    range: Range<usize>,
+    codes: &'a [u8],
+    totals: &'a [i32],
+}
+
+struct Product<'a> {
+    cx: &'a Context<'a>,
+    tiling: Tiling,
+    weights: &'a [u8],
+    finisher: Finisher<'a>,
+}
+
+impl Product<'_> {
+    /// # Safety
+    ///
+    /// The caller has exclusive access to these rows and columns of the output.
+    unsafe fn compute_strip(
+        &self,
+        rows: &Rows<'_>,
+        columns: Range<usize>,
+        sums: &mut [StripSums],
+        registers: &mut Registers<'_>,
+    ) -> Result<()> {
+        let Tiling {
+            micro,
+            format,
+            quads,
+            ..
+        } = self.tiling;
+        let panel_stride = quads * PANEL_QUAD_BYTES;
+        let weights = &self.weights[columns.start / PANEL_WIDTH * panel_stride..];
+        let panels = columns.len().div_ceil(PANEL_WIDTH);
+        let strip = self.finisher.strip(columns);
+        let mut ahead = self.lookahead(rows, weights);
+        for band in pieces(0..rows.range.len(), BAND_ROWS) {
+            let first_row = rows.range.start + band.start;
+            let sums = &mut sums[..band.len()];
+            let mut first = 0;
+            while first < quads {
+                if first > 0 {
+                    self.cx.check_cancel()?;
+                }
+                micro.multiply(Block {
+                    codes: &rows.codes[band.start * format.stride + first * micro.quad_bytes..],
+                    row_stride: format.stride,
+                    weights: &weights[first * PANEL_QUAD_BYTES..],
+                    panel_stride,
+                    panels,
+                    quads: MAX_BLOCK_QUADS.min(quads - first),
+                    initial: (first == 0).then_some(&strip.initial),
+                    sums,
+                    ahead: &mut ahead,
+                });
+                first += MAX_BLOCK_QUADS;
+            }
+            let totals = rows.totals.get(band).unwrap_or_default();
+            // SAFETY: as the caller promises.
+            unsafe { (self.finisher).finish(&strip, first_row, sums, totals, registers) };
+        }
+        Ok(())
+    }
+
+    /// Spreads the fetching of the next strip's weights over the time that this strip takes.
+    fn lookahead(&self, rows: &Rows<'_>, weights: &[u8]) -> Lookahead {
+        let Tiling { micro, quads, .. } = self.tiling;
+        let strip_bytes = STRIP_PANELS * quads * PANEL_QUAD_BYTES;
+        let passes = rows.range.len().div_ceil(micro.rows) * micro.passes;
+        match weights.get(strip_bytes..) {
+            Some(next @ [_, ..]) => Lookahead {
+                address: PrefetchAddress::new(next.as_ptr()),
+                step: (STRIP_PANELS * PANEL_QUAD_BYTES).div_ceil(passes).min(64),
+            },
+            _ => Lookahead {
+                address: PrefetchAddress::new(weights.as_ptr()),
+                step: 0,
+            },
+        }
+    }
+}
