@@ -9,6 +9,15 @@ use crate::simd::number::Number;
 use crate::simd::prefetch::PrefetchAddress;
 use crate::simd::transpose::matrix_span;
 
+/// As [`Reader::repeats`].
+#[inline]
+pub(crate) fn repeats(walk: &Walk) -> Option<[usize; 2]> {
+    match *walk.axes() {
+        [(period, _), (times, 0), ..] => Some([period, period * times]),
+        _ => None,
+    }
+}
+
 /// Reads an input by row-major index.
 pub(crate) struct Reader<'a> {
     source: Source<'a>,
@@ -41,16 +50,17 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// After how many elements these repeat, if they do so several times, as a broadcast row does.
+    /// If the input is a broadcast row: the row's length, and how many elements repeat that row.
+    #[inline]
+    pub(crate) fn repeats(&self) -> Option<[usize; 2]> {
+        repeats(&self.walk).filter(|_| self.source.dtype().block_len() == 1)
+    }
+
+    /// After how many elements these repeat, if they do so several times.
     #[inline]
     fn period(&self, index: usize, len: usize) -> Option<usize> {
-        let [(period, _), (times, 0), ..] = *self.walk.axes() else {
-            return None;
-        };
-        let repeats = self.source.dtype().block_len() == 1
-            && len > 2 * period
-            && index % (period * times) + len <= period * times;
-        repeats.then_some(period)
+        let [period, span] = self.repeats()?;
+        (len > 2 * period && index % span + len <= span).then_some(period)
     }
 
     /// The address of an element that is stored as a `T`, with the next ones after it.
@@ -147,6 +157,10 @@ impl<'a> Writer<'a> {
     ///
     /// The caller has exclusive access to those elements, and to every block that they touch.
     pub(crate) unsafe fn store<T: Number>(&self, index: usize, values: &[T]) {
+        if self.sink.dtype() == T::DTYPE {
+            // SAFETY: as the caller promises.
+            return unsafe { self.store_bits(index, values) };
+        }
         self.assert_within(index, values.len());
         self.walk.runs(index, values.len(), |start, part| {
             // SAFETY: the run is among the caller's elements.

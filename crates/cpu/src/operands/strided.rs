@@ -325,10 +325,6 @@ impl<'a> Sink<'a> {
     ///
     /// The caller has exclusive access to the run, and keeps it until it drops a [`stream::Fence`].
     pub(super) unsafe fn stream<T: Number>(&self, start: usize, values: &[T]) {
-        if self.dtype == T::DTYPE {
-            // SAFETY: as the caller promises.
-            return unsafe { self.stream_bits(start, values) };
-        }
         with_bits!(self.dtype.block_bytes(), |Bits| {
             let mut stage = [0 as Bits; 2 * STAGE_LEN];
             for (nth, values) in values.chunks(2 * STAGE_LEN).enumerate() {

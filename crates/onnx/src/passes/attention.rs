@@ -100,6 +100,25 @@ fn masked_product_of(graph: &Rewriter, scores: Value) -> Option<(Scores, Option<
     either_order(terms).into_iter().find_map(masked)
 }
 
+/// The condition of a mask `where(condition, 0, -infinity)`, which hides the same keys by itself.
+fn visibility_of(graph: &Rewriter, mask: &Tensor) -> Result<Option<Tensor>> {
+    want!(
+        Some(Op::Where(Where { condition, a, b })) =
+            mask.as_value().and_then(|x| graph.producer(x))
+    );
+    for (term, wanted) in [(a, 0.0), (b, f64::NEG_INFINITY)] {
+        let number = match term {
+            Term::Scalar(number) => Some(number),
+            Term::Value(value) => match graph.constant(value) {
+                Some(constant) => graph.builder.known_scalar(&constant)?,
+                None => None,
+            },
+        };
+        want!(number.is_some_and(|number| number.to_f64() == wanted));
+    }
+    Ok(graph.tensor(condition))
+}
+
 /// Whether broadcasting with `other` could make an axis of length 1 longer.
 fn may_stretch(shape: &[Dim], other: &[Dim]) -> bool {
     let mut lens = shape.iter().rev().zip(other.iter().rev());
@@ -137,6 +156,10 @@ pub(super) fn attention(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Op
             shape[rank - 3] = result.shape()[rank - 3];
         }
         b.value(&b.broadcast_to(x, &shape)?)
+    };
+    let mask = match mask {
+        Some(mask) => Some(visibility_of(graph, &mask)?.unwrap_or(mask)),
+        None => None,
     };
     let attention = Attention {
         query: with_all_heads(&query)?,

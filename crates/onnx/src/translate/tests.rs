@@ -285,6 +285,26 @@ fn attention_is_recognised_unless_its_weights_are_read_elsewhere() {
 }
 
 #[test]
+fn attention_takes_the_condition_of_a_mask_that_only_hides_keys() {
+    let ops = |hidden: &str| {
+        let lines = format!(
+            "keys = Transpose x perm=0,1,3,2
+            scores = MatMul x keys
+            zero = Constant value_float=0.0
+            hidden = Constant value_float={hidden}
+            seen = Less x zero
+            mask = Where seen zero hidden
+            masked = Add scores mask
+            weights = Softmax masked axis=3
+            y = MatMul weights x"
+        );
+        ops_of("n,2,4,4", &lines, &[])
+    };
+    assert_eq!(ops("-1.0e99"), "Less Attention");
+    assert_eq!(ops("-10000.0"), "Less Where Attention");
+}
+
+#[test]
 fn batch_norm_is_folded_into_a_convolution_whose_old_weights_are_freed() {
     let lines = "c = Conv x w\ny = BatchNormalization c v v v v";
     let weights: [(_, &[_]); 2] = [("w", &[64, 64, 3, 3]), ("v", &[64])];

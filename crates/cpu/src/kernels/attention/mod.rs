@@ -1,7 +1,8 @@
 //! Attention with an online softmax, so that only one block of scores exists at a time.
 //!
-//! Each vector lane holds one query. So keys and values are read without being packed, and the
-//! softmax never works across lanes.
+//! Each vector lane holds one query. So the softmax never works across lanes, and keys and values
+//! need no packing. They are still copied where several tiles read them, because rows that lie far
+//! apart compete for the same few sets of the cache.
 //!
 //! A hidden key has the weight 0, but 0 times a NaN or an infinity is NaN. So a tile whose results
 //! are not all finite is computed again, with such values kept out of the matrix product.
@@ -32,6 +33,8 @@ use crate::simd::{lanes, math};
 const KEY_BLOCK_LEN: usize = 96;
 /// A tile has at most this many queries.
 const MAX_TILE_QUERIES: usize = 64;
+/// A head's keys and values are copied only if they take at most this much, and so stay in cache.
+const MAX_COPY_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy)]
 struct AttentionTiling {
@@ -43,6 +46,8 @@ struct AttentionTiling {
     lanes: usize,
     /// How many queries a tile has, rounded up to whole vectors.
     width: usize,
+    /// Whether a thread copies the keys and values of the head that it works on.
+    copies_heads: bool,
 }
 
 impl AttentionTiling {
@@ -50,16 +55,24 @@ impl AttentionTiling {
         let output = &attention.output;
         let geometry = micro.geometry();
         let queries = output.size_from_end(1);
+        let keys = attention.key.size_from_end(1);
+        let size = attention.key.size_from_end(0);
+        let value_size = output.size_from_end(0);
+        let width = queries
+            .next_multiple_of(geometry.lanes)
+            .min(geometry.panel.min(MAX_TILE_QUERIES));
+        let head_len = keys
+            .max(KEY_BLOCK_LEN)
+            .saturating_mul(size.saturating_add(value_size));
         Self {
             heads: output.shape()[..output.rank() - 2].iter().product(),
             queries,
-            keys: attention.key.size_from_end(1),
-            size: attention.key.size_from_end(0),
-            value_size: output.size_from_end(0),
+            keys,
+            size,
+            value_size,
             lanes: geometry.lanes,
-            width: queries
-                .next_multiple_of(geometry.lanes)
-                .min(geometry.panel.min(MAX_TILE_QUERIES)),
+            width,
+            copies_heads: queries > width && head_len <= MAX_COPY_BYTES / size_of::<T>(),
         }
     }
 
@@ -76,18 +89,24 @@ impl AttentionTiling {
         start(nth)..start(nth + 1).min(self.queries)
     }
 
-    /// The length of each of the [`TileBuffers`]. All but the last are whole vectors.
-    fn buffer_lens(&self) -> [usize; 5] {
+    /// The length of each of the [`TileBuffers`]. The first four are whole vectors.
+    fn buffer_lens(&self) -> [usize; 7] {
         let block = self.keys.min(KEY_BLOCK_LEN);
         let longest = self.size.max(self.value_size);
         let by_query =
             [self.size, block, block, self.value_size].map(|rows| rows.saturating_mul(self.width));
         let [queries, scores, mask, results] = by_query;
+        let copied = match self.copies_heads {
+            true => self.keys.next_multiple_of(KEY_BLOCK_LEN),
+            false => 0,
+        };
         [
             queries,
             scores,
             mask,
             results,
+            copied * self.size,
+            copied * self.value_size,
             block.max(self.width).saturating_mul(longest),
         ]
     }
@@ -99,12 +118,15 @@ impl AttentionTiling {
     }
 }
 
-/// A thread's scratch space. Each buffer but `spare` is a matrix with a column for each query.
+/// A thread's scratch space. Each of the first four buffers is a matrix with a column for each query.
 struct TileBuffers<'s, T> {
     queries: &'s mut [T],
     scores: &'s mut [T],
     mask: &'s mut [T],
     results: &'s mut [T],
+    keys: &'s mut [T],
+    /// Each block of values is transposed, to rows of [`KEY_BLOCK_LEN`].
+    values: &'s mut [T],
     spare: &'s mut [T],
 }
 
@@ -114,12 +136,14 @@ impl<'s, T> TileBuffers<'s, T> {
             all.split_off_mut(..len)
                 .expect("the space was sized by the same tiling")
         };
-        let [queries, scores, mask, results, spare] = tiling.buffer_lens().map(take);
+        let [queries, scores, mask, results, keys, values, spare] = tiling.buffer_lens().map(take);
         Self {
             queries,
             scores,
             mask,
             results,
+            keys,
+            values,
             spare,
         }
     }
@@ -163,11 +187,16 @@ fn run_in<T: Real>(
     let blocks = tiling.queries.div_ceil(tiling.width);
     cx.tiles_with(
         tiling.tiles(),
-        || cx.scratch::<T>(tiling.scratch_len()),
-        |space, tile| {
+        || Ok((cx.scratch::<T>(tiling.scratch_len())?, None)),
+        |(space, copied_head), tile| {
+            let head = tile / blocks;
+            let mut buffers = TileBuffers::new(tiling, space);
+            let key_head = run.key_head(head);
+            if tiling.copies_heads && copied_head.replace(key_head) != Some(key_head) {
+                run.copy_head(key_head, &mut buffers);
+            }
             // With a causal mask the last queries take longest, so their tiles start first.
-            let queries = tiling.queries_of(blocks - 1 - tile % blocks);
-            run.attend(tile / blocks, queries, TileBuffers::new(tiling, space))
+            run.attend(head, tiling.queries_of(blocks - 1 - tile % blocks), buffers)
         },
     )
 }
@@ -194,6 +223,34 @@ enum NonFinite {
 }
 
 impl<T: Real> AttentionRun<'_, T> {
+    fn key_head(&self, head: usize) -> usize {
+        head / (self.attention.query.size_from_end(2) / self.attention.key.size_from_end(2))
+    }
+
+    /// How many keys a causal mask leaves to the first `queries` queries.
+    fn visible_keys(&self, queries: usize) -> usize {
+        let keys = self.tiling.keys;
+        let offset = self.attention.causal_offset;
+        offset.map_or(keys, |offset| {
+            queries.saturating_add_signed(offset).min(keys)
+        })
+    }
+
+    fn copy_head(&self, key_head: usize, buffers: &mut TileBuffers<'_, T>) {
+        let AttentionTiling {
+            size, value_size, ..
+        } = self.tiling;
+        let visible = self.visible_keys(self.tiling.queries);
+        self.keys
+            .get(key_head)
+            .load(0..visible, 0..size, buffers.keys, size);
+        let values = self.values.clone().transposed().get(key_head);
+        for block in pieces(0..visible, KEY_BLOCK_LEN) {
+            let to = &mut buffers.values[block.start * value_size..];
+            values.load(0..value_size, block, to, KEY_BLOCK_LEN);
+        }
+    }
+
     fn attend(
         &self,
         head: usize,
@@ -203,6 +260,13 @@ impl<T: Real> AttentionRun<'_, T> {
         let value_size = self.tiling.value_size;
         let width = queries.len().next_multiple_of(self.tiling.lanes);
         let hides_keys = self.attention.mask.is_some() || self.attention.causal_offset.is_some();
+        let first = (head * self.tiling.queries + queries.start) * value_size;
+        for row in 0..queries.len() {
+            let start = self.output.prefetch_address(first + row * value_size);
+            for line in (0..value_size * self.output.element_bytes()).step_by(64) {
+                start.skip_bytes(line).prefetch();
+            }
+        }
         self.fill_results(head, &queries, &mut buffers, NonFinite::Multiplied)?;
         if hides_keys && !self.are_finite(&buffers.results[..value_size * width]) {
             self.fill_results(head, &queries, &mut buffers, NonFinite::AddedSeparately)?;
@@ -218,12 +282,7 @@ impl<T: Real> AttentionRun<'_, T> {
             value_size,
         );
         // SAFETY: these queries of this head belong to one tile.
-        unsafe {
-            self.output.store(
-                (head * self.tiling.queries + queries.start) * value_size,
-                rows,
-            )
-        };
+        unsafe { self.output.store(first, rows) };
         Ok(())
     }
 
@@ -239,15 +298,10 @@ impl<T: Real> AttentionRun<'_, T> {
         } = self.tiling;
         let attention = self.attention;
         let width = queries.len().next_multiple_of(self.tiling.lanes);
-        let key_head = head / (attention.query.size_from_end(2) / attention.key.size_from_end(2));
+        let key_head = self.key_head(head);
         let keys = self.keys.get(key_head);
         let values = self.values.get(key_head);
-        let visible = attention.causal_offset.map_or(self.tiling.keys, |offset| {
-            queries
-                .end
-                .saturating_add_signed(offset)
-                .min(self.tiling.keys)
-        });
+        let visible = self.visible_keys(queries.end);
 
         let results = &mut buffers.results[..value_size * width];
         if queries.len() < width {
@@ -278,7 +332,10 @@ impl<T: Real> AttentionRun<'_, T> {
                 stride: width,
                 add: false,
             };
-            let some_keys = keys.read(block.clone(), 0..size, buffers.spare);
+            let some_keys = match self.tiling.copies_heads {
+                true => Rows::dense(&buffers.keys[block.start * size..], size),
+                false => keys.read(block.clone(), 0..size, buffers.spare),
+            };
             self.micro
                 .multiply(some_keys, buffers.queries, size, sums, None);
             let mut scale = T::from_f64(attention.scale);
@@ -313,9 +370,13 @@ impl<T: Real> AttentionRun<'_, T> {
                     let seeing = self.lanes_seeing(block.start + nth, queries, addends[nth], mask);
                     self.add_non_finite(row, seeing, &scores[nth * width..][..width], results);
                 }
-                Rows::dense(staged, value_size)
+                Rows::dense(staged, value_size).transposed()
+            } else if self.tiling.copies_heads {
+                Rows::dense(&buffers.values[block.start * value_size..], KEY_BLOCK_LEN)
             } else {
-                values.read(block.clone(), 0..value_size, buffers.spare)
+                values
+                    .read(block.clone(), 0..value_size, buffers.spare)
+                    .transposed()
             };
             let sums = Sums {
                 data: results,
@@ -325,7 +386,7 @@ impl<T: Real> AttentionRun<'_, T> {
                 add: std::mem::replace(&mut has_results, true),
             };
             self.micro
-                .multiply(some_values.transposed(), scores, block.len(), sums, None);
+                .multiply(some_values, scores, block.len(), sums, None);
         }
 
         match has_results {

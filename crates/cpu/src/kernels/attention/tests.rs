@@ -14,7 +14,7 @@ proptest! {
     fn attention_matches_the_naive_one(
         seed: u64,
         dtype in select(FLOATS),
-        [queries, keys, size, value_size] in [1..20usize, 1..130, 1..9, 1..9],
+        [queries, keys, size, value_size] in [1..90usize, 1..130, 1..9, 1..9],
         views in [input_view(), input_view(), input_view()],
         mask in proptest::option::of(input_view()),
         is_mask_by_key: bool,

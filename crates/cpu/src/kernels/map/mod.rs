@@ -2,6 +2,7 @@
 //! holds its values for one chunk.
 
 mod functions;
+mod tiling;
 
 use std::ops::Range;
 
@@ -10,27 +11,19 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
 
 pub(super) use self::functions::Functions;
+use self::tiling::MapTiling;
 use crate::Cpu;
 use crate::operands::flat::{Reader, Writer};
 use crate::operands::strided::outgrows_cache;
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{CHUNK_LEN, elementwise_tile_len, piece, pieces};
+use crate::runtime::tiling::{piece, pieces};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::with_number;
 use crate::simd::stream::Fence;
 
-fn tile_len(map: &Map) -> usize {
-    let steps = |node: &Node| if let Node::Unary(..) = node { 8 } else { 1 };
-    elementwise_tile_len(map.output.count(), map.expr.iter().map(steps).sum())
-}
-
 pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
-    let count = map.output.count();
-    let registers = map
-        .compute
-        .dtype()
-        .bytes_for(map.expr.len() * count.min(CHUNK_LEN));
-    cpu.workers(count.div_ceil(tile_len(map))) * registers
+    let MapTiling { width, tiles, .. } = MapTiling::new(map);
+    cpu.workers(tiles) * map.compute.dtype().bytes_for(map.expr.len() * width)
 }
 
 pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
@@ -43,21 +36,48 @@ fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
     let streams = outgrows_cache(&map.output) && !is_in_place;
     // SAFETY: each thread's state has a fence, and each chunk is written once.
     let output = unsafe { cx.writer(&map.output).streaming(streams) };
-    let tile_len = tile_len(map);
+    let MapTiling {
+        width,
+        tile_len,
+        tiles,
+    } = MapTiling::new(map);
     let count = map.output.count();
-    let width = count.min(CHUNK_LEN);
     let start = || {
         let mut registers = cx.scratch::<T>(map.expr.len() * width)?;
         evaluator.fill_constants(&mut registers, width);
-        Ok((registers, Fence))
+        Ok((registers, HeldRows::default(), Fence))
     };
-    cx.tiles_with(count.div_ceil(tile_len), start, |(registers, _), tile| {
+    cx.tiles_with(tiles, start, |(registers, held, _), tile| {
         for chunk in pieces(piece(count, tile_len, tile), width) {
+            if chunk.start < held.range.start || chunk.end > held.range.end {
+                *held = evaluator.hold_rows(&chunk, registers, width);
+            }
+            let given = Given {
+                supplied: &[],
+                held: held.nodes,
+            };
             // SAFETY: chunks do not overlap.
-            unsafe { evaluator.store(chunk, &[], registers, width, &output) };
+            unsafe { evaluator.store_given(chunk, given, registers, width, &output) };
         }
         Ok(())
     })
+}
+
+/// The broadcast rows that registers hold from an earlier chunk.
+#[derive(Default)]
+struct HeldRows {
+    /// A bit for each of the first 64 nodes.
+    nodes: u64,
+    /// The chunks within this range may use them.
+    range: Range<usize>,
+}
+
+/// The values of a chunk's inputs that need not be read.
+#[derive(Clone, Copy)]
+struct Given<'r, T> {
+    supplied: &'r [T],
+    /// As in [`HeldRows`].
+    held: u64,
 }
 
 pub(super) struct Evaluator<'a> {
@@ -94,6 +114,34 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Loads each input that repeats from this chunk to the next. Chunks start at multiples of `width`.
+    fn hold_rows<T: Functions>(
+        &self,
+        chunk: &Range<usize>,
+        registers: &mut [T],
+        width: usize,
+    ) -> HeldRows {
+        let mut held = HeldRows {
+            nodes: 0,
+            range: chunk.start..usize::MAX,
+        };
+        for (place, node) in self.expr.iter().enumerate().take(u64::BITS as usize) {
+            if let Node::Input(nth) = *node
+                && let Some(input) = &self.inputs[nth]
+                && let Some([period, span]) = input.repeats()
+                && width.is_multiple_of(period)
+            {
+                let end = (chunk.start / span + 1) * span;
+                held.range.end = held.range.end.min(end);
+                if chunk.end < end {
+                    input.load(chunk.start, &mut registers[place * width..][..chunk.len()]);
+                    held.nodes |= 1 << place;
+                }
+            }
+        }
+        held
+    }
+
     /// Evaluates a chunk, and writes it to the output.
     ///
     /// # Safety
@@ -107,14 +155,33 @@ impl<'a> Evaluator<'a> {
         width: usize,
         output: &Writer<'_>,
     ) {
+        let given = Given { supplied, held: 0 };
+        // SAFETY: as the caller promises.
+        unsafe { self.store_given(chunk, given, registers, width, output) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::store`].
+    unsafe fn store_given<T: Functions>(
+        &self,
+        chunk: Range<usize>,
+        given: Given<'_, T>,
+        registers: &mut [T],
+        width: usize,
+        output: &Writer<'_>,
+    ) {
         let is_computed = !matches!(self.expr.last(), Some(Node::Input(_) | Node::Constant(_)));
         let first = chunk.start;
         // SAFETY: as the caller promises.
         unsafe {
             if is_computed && output.is_direct::<T>(first, chunk.len()) {
-                self.evaluate_into(chunk, supplied, registers, width, Some(output));
+                self.evaluate_into(chunk, given, registers, width, Some(output));
             } else {
-                output.store(first, self.evaluate(chunk, supplied, registers, width));
+                output.store(
+                    first,
+                    self.evaluate_into(chunk, given, registers, width, None),
+                );
             }
         }
     }
@@ -127,8 +194,9 @@ impl<'a> Evaluator<'a> {
         registers: &'r mut [T],
         width: usize,
     ) -> &'r [T] {
+        let given = Given { supplied, held: 0 };
         // SAFETY: no output is given.
-        unsafe { self.evaluate_into(chunk, supplied, registers, width, None) }
+        unsafe { self.evaluate_into(chunk, given, registers, width, None) }
     }
 
     /// Evaluates a chunk. If the output can lend that chunk, the last node writes straight into it.
@@ -140,7 +208,7 @@ impl<'a> Evaluator<'a> {
     unsafe fn evaluate_into<'r, T: Functions>(
         &'r self,
         chunk: Range<usize>,
-        supplied: &'r [T],
+        given: Given<'r, T>,
         registers: &'r mut [T],
         width: usize,
         output: Option<&Writer<'r>>,
@@ -153,10 +221,13 @@ impl<'a> Evaluator<'a> {
             // because a reader copies an input that shares the output's buffer.
             let direct = output.and_then(|to| unsafe { to.direct(chunk.start, chunk.len()) });
             let register = direct.unwrap_or(&mut register[..chunk.len()]);
+            let is_held = given.held.unbounded_shr(values.len() as u32) & 1 == 1;
             values.push(match node {
+                Node::Constant(_) => register,
+                _ if is_held => register,
                 Node::Input(nth) => {
                     let input = self.inputs[nth].as_ref();
-                    input.map_or(supplied, |input| input.read(chunk.start, register))
+                    input.map_or(given.supplied, |input| input.read(chunk.start, register))
                 }
                 _ => compute(self.isa, node, chunk.start, &values, register),
             });

@@ -161,3 +161,34 @@ fn a_short_broadcast_row_repeats_over_a_large_result() {
         check(3, dtype, &[1201, 7], 2, views, Some(View::Contiguous));
     }
 }
+
+#[test]
+fn a_held_row_changes_with_each_image() {
+    for [pixels, channels] in [[150, 24], [9, 24], [5, 700], [64, 32]] {
+        let mut case = Case::new(1);
+        let sizes = [4, pixels, channels];
+        let x = case.input(DType::F32, &sizes, View::Contiguous);
+        let gates = case.input(DType::F16, &[4, 1, channels], View::Contiguous);
+        let gate = |nth: usize| gates.values[nth / (pixels * channels) * channels + nth % channels];
+        let products = x.values.iter().enumerate().map(|(nth, x)| x * gate(nth));
+        let wanted = rounded(DType::F32, &Vec::from_iter(products));
+        let map = Map {
+            expr: [
+                Node::Input(0),
+                Node::Input(1),
+                Node::Binary(BinaryFn::Multiply, 0, 1),
+            ]
+            .into(),
+            compute: Compute::F32,
+            inputs: [
+                x.operand,
+                gates.operand.broadcast_to(&shape(&sizes)).unwrap(),
+            ]
+            .into(),
+            output: case.output(DType::F32, &sizes, View::Contiguous),
+        };
+        for outputs in case.run(map) {
+            assert_same(&outputs[0], &wanted);
+        }
+    }
+}

@@ -143,20 +143,25 @@ impl<'a, S: Simd> Passes<'a, S> {
         let simd = self.simd;
         let lanes = Vector::<T, S>::LANES;
         let whole = len - len % lanes;
-        for (nth, (from, to)) in from
-            .chunks_exact(lanes)
-            .zip(to.chunks_exact(lanes))
-            .enumerate()
-        {
-            let x = Vector::get(simd, from) - Vector::splat(simd, shifts[0]);
-            let mut y = (x - Vector::splat(simd, shifts[1])) * Vector::splat(simd, scale);
-            if let Some(weight) = weight {
-                y = y * Vector::load(simd, &weight[nth * lanes..]);
+        let [first_shift, second_shift, factor] = [
+            Vector::splat(simd, shifts[0]),
+            Vector::splat(simd, shifts[1]),
+            Vector::splat(simd, scale),
+        ];
+        for nth in 0..len / lanes {
+            let part = nth * lanes..(nth + 1) * lanes;
+            // SAFETY: each of the slices has `len` elements. A check would slow this short loop.
+            unsafe {
+                let x = Vector::get(simd, from.get_unchecked(part.clone()));
+                let mut y = (x - first_shift - second_shift) * factor;
+                if let Some(weight) = weight {
+                    y = y * Vector::load(simd, weight.get_unchecked(part.clone()));
+                }
+                if let Some(bias) = bias {
+                    y = y + Vector::load(simd, bias.get_unchecked(part.clone()));
+                }
+                y.set(to.get_unchecked(part));
             }
-            if let Some(bias) = bias {
-                y = y + Vector::load(simd, &bias[nth * lanes..]);
-            }
-            y.set(to);
         }
         for at in whole..len {
             let y = (from[at].get() - shifts[0] - shifts[1]) * scale;

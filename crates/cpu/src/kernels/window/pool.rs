@@ -318,21 +318,39 @@ fn combine_columns<T, P: Pooling<T>>(
     dilation: usize,
     pixel: &mut [P::Total],
 ) {
-    const LANES: usize = 16;
     let channels = pixel.len();
     let starts = (0..taps.count).map(|tap| (taps.span.start + tap * dilation) * channels);
-    let (groups, rest) = pixel.as_chunks_mut::<LANES>();
-    for (nth, group) in groups.iter_mut().enumerate() {
-        let mut totals = [pooling.identity(); LANES];
-        for start in starts.clone() {
-            let values = &columns[start + nth * LANES..][..LANES];
-            accumulate(&mut totals, None, values, P::combine);
+    match channels {
+        64.. if size_of::<P::Total>() == 1 => {
+            combine_groups::<T, P, 64>(pooling, columns, starts, pixel)
         }
-        *group = totals;
+        16.. => combine_groups::<T, P, 16>(pooling, columns, starts, pixel),
+        4.. => combine_groups::<T, P, 4>(pooling, columns, starts, pixel),
+        _ => combine_groups::<T, P, 1>(pooling, columns, starts, pixel),
     }
-    for (result, channel) in rest.iter_mut().zip(groups.len() * LANES..) {
-        let values = starts.clone().map(|start| columns[start + channel]);
-        *result = values.fold(pooling.identity(), P::combine);
+}
+
+/// Takes `GROUP` channels at a time, of a pixel that has at least so many. The last group may
+/// overlap the one before it.
+#[inline(always)]
+fn combine_groups<T, P: Pooling<T>, const GROUP: usize>(
+    pooling: P,
+    columns: &[P::Total],
+    starts: impl Iterator<Item = usize> + Clone,
+    pixel: &mut [P::Total],
+) {
+    for nth in 0..pixel.len().div_ceil(GROUP) {
+        let first = (nth * GROUP).min(pixel.len() - GROUP);
+        let mut totals = [pooling.identity(); GROUP];
+        for start in starts.clone() {
+            accumulate(
+                &mut totals,
+                None,
+                &columns[start + first..][..GROUP],
+                P::combine,
+            );
+        }
+        pixel[first..][..GROUP].copy_from_slice(&totals);
     }
 }
 

@@ -207,7 +207,7 @@ proptest! {
     fn pooling_gives_the_same_results_in_either_order_of_axes(
         seed: u64,
         dtype in select(&[DType::F32, DType::F64, DType::F16, DType::U8, DType::I8][..]),
-        channels in 1..40usize,
+        channels in 1..90usize,
         windows in [window(), window()],
         mean in proptest::option::of(any::<bool>()),
     ) {
