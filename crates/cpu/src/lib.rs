@@ -27,7 +27,11 @@ pub use self::runtime::workers::linger;
 pub use self::simd::isa::InstructionSet;
 use self::simd::isa::Isa;
 
+/// About half of a core's L2 cache.
+const CACHE_BYTES_PER_THREAD: usize = 512 << 10;
+
 /// Runs kernels on the host, with the best instruction set that is allowed.
+#[derive(Clone)]
 pub struct Cpu {
     isa: Isa,
     #[cfg(target_arch = "x86_64")]
@@ -53,6 +57,13 @@ impl Cpu {
         self.isa.name()
     }
 
+    fn single_threaded(&self) -> Self {
+        Self {
+            threads: 1,
+            ..self.clone()
+        }
+    }
+
     /// How many threads work on this many tiles, at most.
     fn workers(&self, tiles: usize) -> usize {
         self.threads.min(tiles)
@@ -75,8 +86,16 @@ impl Backend for Cpu {
     fn accepts(&self, fusion: Fusion) -> bool {
         matches!(
             fusion,
-            Fusion::MapChain | Fusion::MatmulMap | Fusion::MatmulTopK | Fusion::ConvMap
+            Fusion::MapChain
+                | Fusion::MatmulMap
+                | Fusion::MatmulTopK
+                | Fusion::ConvMap
+                | Fusion::ConvChain
         )
+    }
+
+    fn cache_bytes(&self) -> usize {
+        self.threads * CACHE_BYTES_PER_THREAD
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Compiled> {

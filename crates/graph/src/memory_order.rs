@@ -73,6 +73,13 @@ impl KernelGraph {
         Ok(order.restore(&output))
     }
 
+    /// From now on, results that are computed from this slot are contiguous.
+    pub(crate) fn forget_order(&mut self, x: &Operand) {
+        if let Ok(place) = self.ordered_slots.binary_search(&x.slot.0) {
+            self.ordered_slots.remove(place);
+        }
+    }
+
     /// The order that a result of these inputs should have, if any of them passes one on. Each has
     /// the result's rank. The newest wins, since its kernel may then be fused with the result's.
     pub(crate) fn inherited_order<'x>(

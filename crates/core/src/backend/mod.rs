@@ -39,6 +39,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Roughly the size of a tensor that is still in the device's fast caches when the next kernel reads it.
+    fn cache_bytes(&self) -> usize {
+        0
+    }
+
     /// Decides how to run a kernel, once for any number of runs. Fails if the device cannot run it.
     fn compile(&self, kernel: &Kernel) -> Result<Compiled>;
 

@@ -18,6 +18,8 @@ pub enum Fusion {
     MatmulTopK,
     /// A map joins a convolution's epilogue.
     ConvMap,
+    /// Packed convolutions become one chain.
+    ConvChain,
 }
 
 /// What a matmul or a convolution does with its f32 results while they are in cache: a map, a sort

@@ -26,7 +26,7 @@ pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
 pub use fusion::{Epilogue, Fusion, MAX_FUSED_NODES};
 pub use lookup::{BagMode, EmbeddingBag, Nms, Search, SearchKind};
 pub use operand::{Operand, Slot};
-pub use packed::{PANEL_WIDTH, PackedConv};
+pub use packed::{ConvChain, PANEL_WIDTH, PackedConv};
 pub use product::Product;
 pub use provenance::{CallSite, Provenance};
 pub use quantized::{DynamicQuantize, IntegerConv, Requantization, ResidualSum, Rounding};
@@ -341,6 +341,7 @@ kernels! {
     Attention(query, key, value, mask) -> (output);
     Conv(input, weight, scales, bias) -> (output);
     PackedConv(input, weight, bias) -> (output);
+    ConvChain(inputs) -> (output);
     Pool(input) -> (output);
     Resample(input) -> (output);
     Random() -> (output);
@@ -411,9 +412,8 @@ impl Kernel {
                 let depth = count(&k.weight) / k.weight.shape()[0] as f64;
                 products(count(&k.output) * depth) + count(&k.output) * for_each_sum
             }
-            Self::PackedConv(k) => {
-                products(count(&k.output) * k.depth() as f64) + count(&k.output) * for_each_sum
-            }
+            Self::PackedConv(k) => k.cost(),
+            Self::ConvChain(k) => k.stages.iter().map(PackedConv::cost).sum(),
             Self::Pool(k) => {
                 // Each output row reads whole input rows, whatever the stride.
                 let [down, along] = k.windows.map(|window| window.size as f64);

@@ -66,6 +66,37 @@ impl<'a> Context<'a> {
         })
     }
 
+    /// Calls `run` with a context for one step of a tile, which has `scratch_bytes` of this kernel's
+    /// scratch space. It has this kernel's buffers, but may read one slot from scratch space, and write
+    /// another to it.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to what `run` writes of this kernel's output.
+    pub(crate) unsafe fn nested<T>(
+        &self,
+        cpu: &Cpu,
+        input: Option<(Slot, &Scratch<'_, T>)>,
+        output: Option<(Slot, &mut Scratch<'_, T>)>,
+        scratch_bytes: usize,
+        run: impl FnOnce(&Context<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let input = input.map(|(slot, from)| (slot, Span::read_only(&from.buffer)));
+        let inputs: SmallVec<[_; 12]> = input.iter().chain(self.inputs).copied().collect();
+        let output = output.map(|(slot, to)| [(slot, Span::writable(&mut to.buffer))]);
+        run(&Context {
+            cpu,
+            inputs: &inputs,
+            outputs: output.as_ref().map_or(self.outputs, |only| only),
+            scratch_left: AtomicUsize::new(scratch_bytes),
+            ..*self
+        })
+    }
+
+    pub(crate) fn cpu(&self) -> &Cpu {
+        self.cpu
+    }
+
     pub(crate) fn isa(&self) -> Isa {
         self.cpu.isa
     }

@@ -94,7 +94,9 @@ impl KernelLaunches {
                 return Err(cpu_only("a quantised model that was imported for the CPU"));
             }
             Kernel::Det(_) => return Err(cpu_only("det")),
-            Kernel::PackedConv(_) => return Err(cpu_only("a product with packed weights")),
+            Kernel::PackedConv(_) | Kernel::ConvChain(_) => {
+                return Err(cpu_only("a product with packed weights"));
+            }
             Kernel::Sort(k) => sort::sort(&mut launches, k)?,
             Kernel::Matmul(k) => matmul::matmul(&mut launches, k)?,
             Kernel::RowNorm(k) => launches.launch(row_norm::row_norm(k)),

@@ -16,6 +16,7 @@ pub(super) const MATMUL_RULE: Rule = Rule {
         }
         _ => false,
     },
+    pays: |_, _| true,
     apply,
 };
 
@@ -31,6 +32,7 @@ pub(super) const CONV_RULE: Rule = Rule {
         (Kernel::PackedConv(_), Kernel::Map(map)) => may_append(producer.epilogue(), map),
         _ => false,
     },
+    pays: |_, _| true,
     apply,
 };
 

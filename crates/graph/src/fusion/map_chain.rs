@@ -12,6 +12,7 @@ pub(super) const RULE: Rule = Rule {
         (Kernel::Map(first), Kernel::Map(second)) => may_nest(first, second),
         _ => false,
     },
+    pays: |_, _| true,
     apply: |producer, consumer| match (producer, consumer) {
         (Kernel::Map(first), Kernel::Map(second)) => nest(*first, *second).into(),
         _ => unreachable!("the rule matched"),

@@ -21,6 +21,7 @@ pub(super) const RULE: Rule = Rule {
         }
         _ => false,
     },
+    pays: |_, _| true,
     apply: |producer, consumer| match (producer, consumer) {
         (Kernel::Matmul(mut matmul), Kernel::Sort(sort)) => {
             matmul.epilogue.get_or_insert_default().top_k = Some(*sort);

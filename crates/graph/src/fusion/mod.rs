@@ -3,6 +3,7 @@
 //! This file finds pairs in which one kernel's whole output goes only to the other. Each rule's file
 //! says which of those pairs it joins, and how.
 
+mod conv_chain;
 mod epilogue_map;
 mod map_chain;
 mod matmul_top_k;
@@ -23,6 +24,8 @@ struct Rule {
     /// Whether it could join these two, of which the producer has one output. The caller checks
     /// afterwards that one feeds the other.
     matches: fn(producer: &Kernel, consumer: &Kernel) -> bool,
+    /// Whether joining this producer to a consumer saves time on the backend.
+    pays: fn(producer: &Kernel, backend: &dyn Backend) -> bool,
     /// Joins a pair that it matches.
     apply: fn(producer: Kernel, consumer: Kernel) -> Kernel,
 }
@@ -37,6 +40,20 @@ const RULES: &[Rule] = &[
 /// `results` are the slots that outlive the kernels. Errors in a fused kernel name the step of its
 /// last part.
 pub(crate) fn fuse(
+    graph: &mut KernelGraph,
+    results: impl Iterator<Item = Slot> + Clone,
+    backends: &dyn Backends,
+) {
+    apply_rules(RULES, graph, results.clone(), backends);
+    // A chain takes no epilogue, so its stages must have theirs first.
+    let is_packed = |(kernel, _): &(Kernel, _)| matches!(kernel, Kernel::PackedConv(_));
+    if graph.kernels.iter().any(is_packed) {
+        apply_rules(&[conv_chain::RULE], graph, results, backends);
+    }
+}
+
+fn apply_rules(
+    rules: &[Rule],
     graph: &mut KernelGraph,
     results: impl Iterator<Item = Slot>,
     backends: &dyn Backends,
@@ -55,7 +72,8 @@ pub(crate) fn fuse(
     let unfused = std::mem::take(&mut graph.kernels);
     for (index, (mut consumer, provenance)) in unfused.into_iter().enumerate() {
         let ends_here = |slot: Slot| last_use[slot.0] <= index;
-        while let Some((place, rule)) = find_producer(graph, &consumer, ends_here, backends) {
+        while let Some((place, rule)) = find_producer(rules, graph, &consumer, ends_here, backends)
+        {
             consumer = (rule.apply)(graph.kernels.remove(place).0, consumer);
         }
         graph.kernels.push((consumer, provenance));
@@ -64,12 +82,13 @@ pub(crate) fn fuse(
 
 /// The place of a kernel so far that a rule joins to `consumer`: the last kernel, or a matmul or a
 /// convolution that the kernels after it do not depend on.
-fn find_producer(
+fn find_producer<'r>(
+    rules: &'r [Rule],
     graph: &KernelGraph,
     consumer: &Kernel,
     ends_here: impl Fn(Slot) -> bool,
     backends: &dyn Backends,
-) -> Option<(usize, &'static Rule)> {
+) -> Option<(usize, &'r Rule)> {
     let latest_first = graph.kernels.iter().enumerate().rev();
     let mut candidates = latest_first.take(1 + MAX_KERNELS_PASSED);
     candidates.find_map(|(place, (producer, _))| {
@@ -82,9 +101,11 @@ fn find_producer(
             return None;
         }
         let intermediate = producer.outputs()[0].slot;
-        let rule = RULES.iter().find(|rule| {
+        let rule = rules.iter().find(|rule| {
             // A device that cannot be opened is reported when the plan is made.
-            let accepts = |backend: Arc<dyn Backend>| backend.accepts(rule.fusion);
+            let accepts = |backend: Arc<dyn Backend>| {
+                backend.accepts(rule.fusion) && (rule.pays)(producer, &*backend)
+            };
             (rule.matches)(producer, consumer)
                 && backends
                     .open(graph.device_of(intermediate))
@@ -266,6 +287,74 @@ mod tests {
         assert_eq!(
             kernels(&TestCpu::new(), graph.returning(&[wave]), &[&[7]]),
             ["Convert", "Map", "Map"]
+        );
+    }
+
+    /// A packed convolution whose weights are a new parameter. It is depthwise if `filters` is 0.
+    fn packed_conv(
+        graph: &mut Graph,
+        shapes: &mut Vec<Vec<usize>>,
+        input: crate::Value,
+        [channels, filters, size, stride]: [usize; 4],
+    ) -> crate::Value {
+        shapes.push(match filters {
+            0 => vec![size, size, channels],
+            _ => vec![1, filters.div_ceil(16), size * size * channels, 16],
+        });
+        let weight = graph.parameter(&format!("w{}", shapes.len()));
+        graph.step(ops::PackedConv {
+            input,
+            weight,
+            bias: None,
+            channels,
+            filters: if filters == 0 { channels } else { filters },
+            kernel_size: vec![size; 2],
+            stride: vec![stride as i64],
+            padding: vec![size as i64 / 2],
+            dilation: Vec::new(),
+        })
+    }
+
+    #[test]
+    fn an_inverted_residual_block_is_one_chain_that_is_cut_into_bands() {
+        // Each takes several bands. The last is cut along its width.
+        for (sizes, size, stride) in [
+            ([2, 37, 50], 3, 1),
+            ([1, 46, 50], 5, 2),
+            ([1, 1, 3000], 3, 1),
+        ] {
+            let [batch, height, width] = sizes;
+            let mut shapes = vec![vec![batch, 16, height, width]];
+            let mut graph = Graph::default();
+            let x = graph.parameter("x");
+            let first = packed_conv(&mut graph, &mut shapes, x, [16, 20, 1, 1]);
+            let wide = packed_conv(&mut graph, &mut shapes, first, [20, 100, 1, 1]);
+            let wide = graph.binary(BinaryFn::Maximum, wide, 0.0);
+            let mixed = packed_conv(&mut graph, &mut shapes, wide, [100, 0, size, stride]);
+            let mixed = graph.unary(UnaryFn::Gelu, mixed);
+            let mut y = packed_conv(&mut graph, &mut shapes, mixed, [100, 20, 1, 1]);
+            if stride == 1 {
+                y = graph.binary(BinaryFn::Add, y, first);
+            }
+            let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
+            let found = kernels(&TestCpu::new(), graph.returning(&[y]), &shapes);
+            assert_eq!(found, ["Convert", "PackedConv", "ConvChain", "Convert"]);
+        }
+    }
+
+    #[test]
+    fn a_convolution_is_not_chained_to_one_that_also_adds_its_input() {
+        let mut shapes = vec![vec![1, 16, 3, 3]];
+        let mut graph = Graph::default();
+        let x = graph.parameter("x");
+        let first = packed_conv(&mut graph, &mut shapes, x, [16, 16, 1, 1]);
+        let second = packed_conv(&mut graph, &mut shapes, first, [16, 16, 1, 1]);
+        let y = graph.binary(BinaryFn::Add, second, first);
+        let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
+        let found = kernels(&TestCpu::new(), graph.returning(&[y]), &shapes);
+        assert_eq!(
+            found,
+            ["Convert", "PackedConv", "PackedConv+map", "Convert"]
         );
     }
 }

@@ -25,10 +25,12 @@ fields! {
 impl Operation for Copy {
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
         let x = cx.input(self.input);
-        match self.unless_contiguous {
-            true => cx.contiguous(x),
-            false => cx.copy_as(x, x.dtype),
-        }
+        let result = match self.unless_contiguous {
+            true => cx.contiguous(x)?,
+            false => cx.copy_as(x, x.dtype)?,
+        };
+        cx.forget_order(&result);
+        Ok(result)
     }
 }
 

@@ -93,7 +93,23 @@ pub(crate) fn pack_weights(
         done: HashMap::new(),
     };
     find_needed_storage(graph, &mut packer.needed);
-    packer.pack_graph(graph)
+    packer.pack_graph(graph)?;
+    if packer.done.keys().any(|(_, _, form)| *form != Form::Bias) {
+        make_outputs_contiguous(graph)?;
+    }
+    Ok(())
+}
+
+/// So that the order in which packed kernels leave their results ends with the model.
+fn make_outputs_contiguous(graph: &mut Graph) -> Result<()> {
+    for nth in 0..graph.outputs.len() {
+        let copy = ops::Copy {
+            input: graph.outputs[nth].value,
+            unless_contiguous: true,
+        };
+        graph.outputs[nth].value = graph.add_unnamed(copy, &Provenance::default())?;
+    }
+    Ok(())
 }
 
 struct Packer<'p, 'b> {

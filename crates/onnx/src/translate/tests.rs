@@ -126,6 +126,8 @@ fn ops_of(shape: &str, lines: &str, weights: &[(&str, &[i64])]) -> String {
         name.split(['(', ',']).next().unwrap().to_string()
     };
     let mut names: Vec<_> = graph.nodes().iter().map(name).collect();
+    // A model with packed weights ends by making its result contiguous.
+    names.pop_if(|last| last == "Copy");
     let free = ["CheckSignature", "Constant", "Reshape", "Transpose"];
     names.retain(|name| !free.contains(&name.as_str()));
     names.join(" ")
@@ -311,6 +313,29 @@ fn batch_norm_is_folded_into_a_convolution_whose_old_weights_are_freed() {
     assert_eq!(ops_of("1,64,8,8", lines, &weights), "PackedConv");
     let (_graph, held) = import(model("1,64,8,8", lines), &weights, None).unwrap();
     assert!((147_456..150_000).contains(&held), "{held}");
+}
+
+#[test]
+fn a_packed_weight_replaces_the_files_and_takes_in_a_scale_of_its_columns() {
+    let weights: &[(&str, &[i64])] = &[("w", &[256, 256]), ("v", &[256])];
+    assert_eq!(
+        ops_of("n,256", "p = MatMul x w\ny = Mul p v", weights),
+        "PackedMatmul"
+    );
+    let shared = model("n,256", "a = MatMul x w\ny = MatMul a w");
+    assert_eq!(
+        import(shared, &weights[..1], None).unwrap().1,
+        4 * 256 * 256
+    );
+}
+
+#[test]
+fn a_weight_that_another_op_reads_too_is_not_packed() {
+    let weights: &[(&str, &[i64])] = &[("w", &[16, 16])];
+    assert_eq!(
+        ops_of("16,16", "p = MatMul x w\ny = Sub p w", weights),
+        "Matmul Subtract"
+    );
 }
 
 #[test]

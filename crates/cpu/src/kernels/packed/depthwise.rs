@@ -31,6 +31,10 @@ pub(crate) struct Tiling {
     grid: [usize; 3],
 }
 
+pub(super) fn worker_scratch(conv: &PackedConv) -> usize {
+    size_of::<[f32; MAX_BLOCK_LEN]>() + Registers::scratch(conv.epilogue.as_deref())
+}
+
 impl Tiling {
     pub(super) fn new(cpu: &Cpu, conv: &PackedConv) -> Self {
         let [batch, height, width] = [0, 1, 2].map(|axis| conv.output.shape()[axis]);
@@ -48,8 +52,7 @@ impl Tiling {
     }
 
     pub(super) fn scratch(&self, cpu: &Cpu, conv: &PackedConv) -> usize {
-        let each = size_of::<[f32; MAX_BLOCK_LEN]>() + Registers::scratch(conv.epilogue.as_deref());
-        cpu.workers(self.grid.iter().product()) * each
+        cpu.workers(self.grid.iter().product()) * worker_scratch(conv)
     }
 
     pub(super) fn run(&self, job: &Job<'_>) -> Result<()> {

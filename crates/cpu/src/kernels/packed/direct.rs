@@ -136,6 +136,11 @@ impl Tiling {
     }
 }
 
+/// What one thread needs at most, for any number of pixels.
+pub(super) fn max_worker_scratch(conv: &PackedConv) -> usize {
+    Worker::scratch(conv, MAX_TILE_PIXELS)
+}
+
 /// What a thread keeps from tile to tile.
 pub(super) struct Worker<'a> {
     sizes: Sizes,

@@ -3,6 +3,7 @@
 //! There are three drivers: `direct` for any window, `winograd` for most windows of 3 by 3, and
 //! `depthwise`. Each computes a small block of sums in the L1 cache, and hands it to a `Finisher`.
 
+pub(super) mod chain;
 mod depthwise;
 mod direct;
 pub(super) mod finish;
@@ -36,16 +37,24 @@ struct Job<'a> {
     finisher: Finisher<'a>,
 }
 
+impl Driver {
+    fn choose(cpu: &Cpu, conv: &PackedConv) -> Self {
+        if conv.is_depthwise() {
+            Self::Depthwise(depthwise::Tiling::new(cpu, conv))
+        } else if winograd::suits(conv) {
+            Self::Winograd(winograd::Tiling::new(cpu, conv))
+        } else {
+            Self::Direct(direct::Tiling::new(cpu, conv))
+        }
+    }
+}
+
 pub(super) fn compile(cpu: &Cpu, conv: &PackedConv) -> Compiled {
-    let (scratch, driver) = if conv.is_depthwise() {
-        let tiling = depthwise::Tiling::new(cpu, conv);
-        (tiling.scratch(cpu, conv), Driver::Depthwise(tiling))
-    } else if winograd::suits(conv) {
-        let tiling = winograd::Tiling::new(cpu, conv);
-        (tiling.scratch(cpu, conv), Driver::Winograd(tiling))
-    } else {
-        let tiling = direct::Tiling::new(cpu, conv);
-        (tiling.scratch(cpu, conv), Driver::Direct(tiling))
+    let driver = Driver::choose(cpu, conv);
+    let scratch = match &driver {
+        Driver::Direct(tiling) => tiling.scratch(cpu, conv),
+        Driver::Winograd(tiling) => tiling.scratch(cpu, conv),
+        Driver::Depthwise(tiling) => tiling.scratch(cpu, conv),
     };
     Compiled::with_scratch(scratch).with_choices(driver, 0)
 }

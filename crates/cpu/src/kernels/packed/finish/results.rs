@@ -1,6 +1,9 @@
 //! Applies a [`OnePass`] to a register tile, and stores it. The results have the bits that the map
 //! which it stands for would give.
 
+// The loops have fixed lengths, and their arrays must become registers.
+#![allow(clippy::needless_range_loop)]
+
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -71,6 +74,7 @@ impl<'a> Results<'a> {
     }
 
     /// How many rows and columns it has.
+    #[inline(always)]
     pub(in super::super) fn sizes(&self) -> [usize; 2] {
         self.sizes
     }
@@ -82,16 +86,11 @@ impl<'a> Results<'a> {
         row: usize,
         column: usize,
     ) {
-        for start in [Some(self.start.cast_const()), self.residual]
-            .into_iter()
-            .flatten()
-        {
-            for nth in 0..R {
-                let start = start.wrapping_add((row + nth) * self.stride + column);
-                for panel in 0..P {
-                    prefetch(start.wrapping_add(panel * PANEL_WIDTH));
-                }
-            }
+        let stride = self.stride;
+        let corner = row.wrapping_mul(stride).wrapping_add(column);
+        prefetch_tile::<R, P>(self.start.wrapping_add(corner), stride);
+        if let Some(residual) = self.residual {
+            prefetch_tile::<R, P>(residual.wrapping_add(corner), stride);
         }
     }
 
@@ -100,93 +99,109 @@ impl<'a> Results<'a> {
     /// # Safety
     ///
     /// The tile has `count` rows, in the sense of [`tile_row`]. They lie within the rectangle from
-    /// `corner` on, except that the rectangle may end within the last panel's worth of columns. The
-    /// caller has exclusive access to those results.
+    /// `corner` on, except that the rectangle may end before the rows do. The caller has exclusive
+    /// access to those results.
     #[inline(always)]
     pub(in super::super) unsafe fn store<S: Panels, Row: Pod, const R: usize>(
+        &self,
+        simd: S,
+        totals: [Row; R],
+        count: usize,
+        [row, column]: [usize; 2],
+    ) {
+        let columns = self.sizes[1] - column;
+        let vectors = size_of::<Row>() / size_of::<S::f32s>();
+        // SAFETY: as the caller promises.
+        unsafe {
+            if columns >= vectors * S::LANES {
+                return self.store_vectors(simd, totals, count, [row, column], Whole);
+            }
+            // This copy is indexed in a loop, so that the tile itself can stay in registers.
+            let stored = std::hint::black_box(totals);
+            let mut first = 0;
+            while first < columns {
+                let mut strip = [S::f32s::zeroed(); R];
+                for nth in 0..R {
+                    let from = (&raw const stored[nth]).cast::<f32>().add(first);
+                    strip[nth] = from.cast::<S::f32s>().read_unaligned();
+                }
+                let lanes = Partial(S::LANES.min(columns - first));
+                self.store_vectors(simd, strip, count, [row, column + first], lanes);
+                first += S::LANES;
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::store`], but the `lanes` of every vector lie within the rectangle.
+    #[inline(always)]
+    unsafe fn store_vectors<S: Panels, Row: Pod, const R: usize>(
         &self,
         simd: S,
         mut totals: [Row; R],
         count: usize,
         [first_row, first_column]: [usize; 2],
+        lanes: impl Lanes,
     ) {
-        let vectors = size_of::<Row>() / size_of::<S::f32s>();
-        let columns = self.sizes[1] - first_column;
-        let corner = first_row * self.stride + first_column;
-        // How many lanes of the `nth` vector of a row lie within the rectangle.
-        macro_rules! lanes {
-            ($nth:expr) => {
-                match (vectors - $nth) * S::LANES > PANEL_WIDTH {
-                    true => S::LANES,
-                    false => columns.saturating_sub($nth * S::LANES).min(S::LANES),
-                }
-            };
-        }
+        const { assert!(align_of::<Row>() >= align_of::<S::f32s>()) };
+        let (start, stride) = (self.start, self.stride);
+        let corner = first_row.wrapping_mul(stride).wrapping_add(first_column);
+        // `x` is a vector of the tile, `column` its place in the row, and `at` its place in the results.
         macro_rules! each_vector {
-            (|$nth:ident| $shared:expr, |$x:ident, $at:pat_param, $value:pat_param| $body:expr) => {
-                for $nth in 0..vectors {
-                    let $value = $shared;
-                    for (row, total) in totals.iter_mut().enumerate() {
-                        let $x = &mut *(&raw mut *total).cast::<S::f32s>().add($nth);
-                        let $at =
-                            corner + tile_row::<R>(row, count) * self.stride + $nth * S::LANES;
-                        $body
+            (|$x:ident, $column:pat_param, $at:pat_param| $body:expr) => {
+                for row in 0..R {
+                    let first = corner.wrapping_add(tile_row::<R>(row, count).wrapping_mul(stride));
+                    for nth in 0..size_of::<Row>() / size_of::<S::f32s>() {
+                        let $x = &mut *(&raw mut totals[row]).cast::<S::f32s>().add(nth);
+                        let ($column, $at) = (nth * S::LANES, first.wrapping_add(nth * S::LANES));
+                        $body;
                     }
                 }
             };
         }
-        const { assert!(align_of::<Row>() >= align_of::<S::f32s>()) };
         let zero = S::f32s::zeroed();
-        // SAFETY: `new` checked that the bias and the residual cover the rectangle, and only lanes
+        // SAFETY: `whole` checked that the bias and the residual cover the rectangle, and only lanes
         // within it are touched.
         unsafe {
-            if self.adds_bias {
-                // Adding 0 turns -0 into 0. So no `x` below is -0, and a bound that equals it has its bits.
-                each_vector!(
-                    |nth| match self.bias {
-                        Some(bias) => {
-                            let from = bias.wrapping_add(first_column + nth * S::LANES);
-                            simd.add_f32s(load(simd, from, lanes!(nth)), zero)
-                        }
-                        None => zero,
-                    },
-                    |x, _, bias| *x = simd.add_f32s(*x, bias)
-                );
+            // Adding 0 turns -0 into 0. So no `x` below is -0, and a bound that equals it has its bits.
+            match self.bias {
+                Some(bias) => each_vector!(|x, column, _| {
+                    let bias = lanes.load(simd, bias.add(first_column).add(column));
+                    *x = simd.add_f32s(*x, simd.add_f32s(bias, zero));
+                }),
+                None if self.adds_bias => each_vector!(|x, _, _| *x = simd.add_f32s(*x, zero)),
+                None => {}
             }
             if let Some(residual) = self.residual {
-                each_vector!(|nth| lanes!(nth), |x, at, lanes| {
-                    *x = simd.add_f32s(*x, load(simd, residual.wrapping_add(at), lanes));
-                });
+                each_vector!(|x, _, at| *x = simd.add_f32s(*x, lanes.load(simd, residual.add(at))));
             }
             match self.activation {
                 Activation::None => {}
-                Activation::AtLeast(low) => each_vector!(|nth| (), |x, _, _| {
-                    *x = simd.at_least(*x, simd.splat_f32s(low));
-                }),
-                Activation::Between(low, high) => each_vector!(|nth| (), |x, _, _| {
-                    *x = clip(simd, *x, low, high);
-                }),
-                Activation::Gated([slope, offset, low, high]) => {
-                    each_vector!(|nth| (), |x, _, _| {
-                        let scaled = simd.mul_f32s(*x, simd.splat_f32s(slope));
-                        let shifted = simd.add_f32s(scaled, simd.splat_f32s(offset));
-                        *x = simd.mul_f32s(*x, clip(simd, shifted, low, high));
-                    })
+                Activation::AtLeast(low) => {
+                    each_vector!(|x, _, _| *x = simd.at_least(*x, simd.splat_f32s(low)));
                 }
+                Activation::Between(low, high) => {
+                    each_vector!(|x, _, _| *x = clip(simd, *x, low, high))
+                }
+                Activation::Gated([slope, offset, low, high]) => each_vector!(|x, _, _| {
+                    let scaled = simd.mul_f32s(*x, simd.splat_f32s(slope));
+                    let shifted = simd.add_f32s(scaled, simd.splat_f32s(offset));
+                    *x = simd.mul_f32s(*x, clip(simd, shifted, low, high));
+                }),
             }
-            if columns >= vectors * S::LANES {
-                each_vector!(|nth| (), |x, at, _| {
-                    self.start.add(at).cast::<S::f32s>().write_unaligned(*x);
-                });
-            } else {
-                each_vector!(|nth| lanes!(nth), |x, at, lanes| {
-                    if lanes > 0 {
-                        let to = std::slice::from_raw_parts_mut(self.start.add(at), lanes);
-                        simd.partial_store_f32s(to, *x);
-                    }
-                });
-            }
+            each_vector!(|x, _, at| lanes.store(simd, start.add(at), *x));
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch_tile<const R: usize, const P: usize>(mut row: *const f32, stride: usize) {
+    for _ in 0..R {
+        for panel in 0..P {
+            prefetch(row.wrapping_add(panel * PANEL_WIDTH));
+        }
+        row = row.wrapping_add(stride);
     }
 }
 
@@ -198,17 +213,46 @@ fn clip<S: Panels>(simd: S, x: S::f32s, low: f32, high: f32) -> S::f32s {
     )
 }
 
-/// # Safety
-///
-/// `from` is valid for `lanes` reads, which is at most a vector's worth.
-#[inline(always)]
-unsafe fn load<S: Panels>(simd: S, from: *const f32, lanes: usize) -> S::f32s {
-    // SAFETY: as the caller promises.
-    unsafe {
-        match lanes {
-            _ if lanes == S::LANES => from.cast::<S::f32s>().read_unaligned(),
-            0 => S::f32s::zeroed(),
-            _ => simd.partial_load_f32s(std::slice::from_raw_parts(from, lanes)),
-        }
+/// Which lanes of a vector are read and written. Each method needs its pointer to be valid for those.
+trait Lanes: Copy {
+    unsafe fn load<S: Panels>(self, simd: S, from: *const f32) -> S::f32s;
+    unsafe fn store<S: Panels>(self, simd: S, to: *mut f32, vector: S::f32s);
+}
+
+#[derive(Clone, Copy)]
+struct Whole;
+
+/// This many lanes, from the first on.
+#[derive(Clone, Copy)]
+struct Partial(usize);
+
+impl Lanes for Whole {
+    #[inline(always)]
+    unsafe fn load<S: Panels>(self, _: S, from: *const f32) -> S::f32s {
+        // SAFETY: as the caller promises.
+        unsafe { from.cast::<S::f32s>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Panels>(self, _: S, to: *mut f32, vector: S::f32s) {
+        // SAFETY: as the caller promises.
+        unsafe { to.cast::<S::f32s>().write_unaligned(vector) }
+    }
+}
+
+impl Lanes for Partial {
+    #[inline(always)]
+    unsafe fn load<S: Panels>(self, simd: S, from: *const f32) -> S::f32s {
+        // SAFETY: as the caller promises.
+        simd.partial_load_f32s(unsafe { std::slice::from_raw_parts(from, self.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Panels>(self, simd: S, to: *mut f32, vector: S::f32s) {
+        // SAFETY: as the caller promises.
+        simd.partial_store_f32s(
+            unsafe { std::slice::from_raw_parts_mut(to, self.0) },
+            vector,
+        );
     }
 }

@@ -43,9 +43,8 @@ pub(super) fn suits(conv: &PackedConv) -> bool {
     let channels = conv.input.size_from_end(0);
     let [down, across] = grid(conv);
     let pixels = conv.output.shape()[1] * conv.output.shape()[2];
-    (conv.windows.iter()).all(|window| (window.size, window.stride, window.dilation) == (3, 1, 1))
+    conv.may_use_winograd()
         && conv.weight.shape()[0] == 1
-        && channels >= BLOCK_CHANNELS
         && channels.is_multiple_of(PANEL_WIDTH)
         && down * across >= 4
         && 2 * pixels >= down * across * SIDE * SIDE
