@@ -38,6 +38,8 @@ def _onnx_runtime_session(path: Path, sizes: dict[str, int], threads: int) -> An
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    # Some trained weights are subnormal, which makes products many times slower.
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -16,6 +16,7 @@ mod testing;
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tenside_core::backend::{Backend, Buffers, Cancel, Compiled, CompiledKernel, Queue, Read};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Fusion, Kernel};
@@ -24,9 +25,13 @@ use tenside_core::tensor::Device;
 
 use self::runtime::context::Context;
 pub use self::runtime::workers::linger;
+use self::runtime::workers::on_workers;
 pub use self::simd::isa::InstructionSet;
 use self::simd::isa::Isa;
+use self::simd::prefetch::prefetch_bytes;
 
+/// Threads share a copy in pieces of this size.
+const SHARED_COPY_BYTES: usize = 64 << 10;
 /// About half of a core's L2 cache.
 const CACHE_BYTES_PER_THREAD: usize = 512 << 10;
 
@@ -110,8 +115,33 @@ impl Queue for &Cpu {
     }
 
     fn write(&mut self, buffer: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        buffer.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
-        Ok(())
+        let to = &mut buffer.bytes_mut()[offset..][..bytes.len()];
+        if bytes.len() <= SHARED_COPY_BYTES {
+            to.copy_from_slice(bytes);
+            return Ok(());
+        }
+        let pieces = to
+            .chunks_mut(SHARED_COPY_BYTES)
+            .zip(bytes.chunks(SHARED_COPY_BYTES));
+        let workers = self.workers(pieces.len());
+        let pieces = Mutex::new(pieces);
+        on_workers(workers, &|| {
+            let next = || pieces.lock().next();
+            std::iter::from_fn(next).for_each(|(to, from)| to.copy_from_slice(from));
+            Ok(())
+        })
+    }
+
+    /// A long plan of small kernels outgrows the cache, above all if several plans take turns.
+    fn expect(&self, kernels: &[CompiledKernel]) {
+        if let [_, next, later, ..] = kernels {
+            for (start, len) in later.heap_parts() {
+                prefetch_bytes(start, len);
+            }
+            if let Some(epilogue) = next.kernel.epilogue() {
+                prefetch_bytes(std::ptr::from_ref(epilogue).cast(), size_of_val(epilogue));
+            }
+        }
     }
 
     fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()> {

@@ -96,6 +96,20 @@ pub struct CompiledKernel {
     pub provenance: Provenance,
 }
 
+impl CompiledKernel {
+    /// The address and the length of the kernel's description, and of the backend's choices.
+    #[inline]
+    pub fn heap_parts(&self) -> [(*const u8, usize); 2] {
+        let choices = self.compiled.choices.as_deref();
+        let of_choices =
+            |any: &(dyn Any + Send + Sync)| (std::ptr::from_ref(any).cast(), size_of_val(any));
+        [
+            (self.kernel.address(), self.kernel.own_bytes()),
+            choices.map_or((std::ptr::null(), 0), of_choices),
+        ]
+    }
+}
+
 /// Runs work in order, though perhaps not until [`Queue::finish`].
 ///
 /// Any buffer may be dropped at any time, because a queue keeps the memory that its pending work
@@ -112,6 +126,9 @@ pub trait Queue {
     /// step.
     fn run(&mut self, kernel: &CompiledKernel, buffers: Buffers<'_>, cancel: &Cancel)
     -> Result<()>;
+
+    /// Hints that these kernels are about to be run, in this order.
+    fn expect(&self, _kernels: &[CompiledKernel]) {}
 
     /// Waits for all queued work, and copies the bytes of `reads` to the host.
     fn finish(&mut self, reads: &mut [Read<'_>]) -> Result<()>;

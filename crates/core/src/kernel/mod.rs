@@ -313,6 +313,14 @@ macro_rules! kernels {
                 all
             }
 
+            /// Where its [`Self::own_bytes`] start.
+            #[inline]
+            pub(crate) fn address(&self) -> *const u8 {
+                match self {
+                    $(Self::$name(kernel) => (&raw const **kernel).cast(),)+
+                }
+            }
+
             /// What the kernel takes on the heap, leaving out any epilogue.
             pub fn own_bytes(&self) -> usize {
                 match self {

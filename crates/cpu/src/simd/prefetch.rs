@@ -22,6 +22,15 @@ pub(crate) fn prefetch_near<T>(_address: *const T) {
     }
 }
 
+/// Prefetches each cache line of these bytes.
+#[inline(always)]
+pub(crate) fn prefetch_bytes(start: *const u8, len: usize) {
+    let skipped = start.addr() % 64;
+    for line in 0..(skipped + len).div_ceil(64) {
+        prefetch(start.wrapping_add(64 * line));
+    }
+}
+
 /// How many bytes ahead of a sequential reader to prefetch.
 #[cfg(target_arch = "x86_64")]
 const STREAM_LOOKAHEAD: usize = 6 << 10;

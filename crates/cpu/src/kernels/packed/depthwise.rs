@@ -20,7 +20,9 @@ use crate::simd::transpose::matrix_span;
 /// How many pixels are computed together. With a row of seven weights they fit in 16 registers.
 const PIXELS: usize = 7;
 /// About how many multiply-adds make a tile.
-const TILE_WORK: usize = 400_000;
+const TILE_WORK: usize = 1_000_000;
+/// A tile is computed downward, so that its windows find most of their rows in the L1 cache.
+const MIN_TILE_ROWS: usize = 14;
 
 /// A tile is some rows by some columns of one image, with all their channels. The last one in
 /// a row is wider, by the columns that are left over.
@@ -39,11 +41,10 @@ impl Tiling {
     pub(super) fn new(cpu: &Cpu, conv: &PackedConv) -> Self {
         let [batch, height, width] = [0, 1, 2].map(|axis| conv.output.shape()[axis]);
         let pixels = (TILE_WORK / conv.weight.count()).max(1);
-        let columns = pixels.next_multiple_of(PIXELS).min(width);
         let rows_for_each_thread = (batch * height).div_ceil(2 * cpu.threads);
-        let rows = (pixels / columns)
-            .min(rows_for_each_thread)
-            .clamp(1, height);
+        let rows = (pixels / width).max(MIN_TILE_ROWS.min(pixels.div_ceil(PIXELS)));
+        let rows = rows.min(rows_for_each_thread).min(height);
+        let columns = pixels.div_ceil(rows).next_multiple_of(PIXELS).min(width);
         Self {
             rows,
             columns,

@@ -7,6 +7,7 @@ mod results;
 
 use std::ops::Range;
 
+use bytemuck::{cast_slice, pod_read_unaligned};
 use smallvec::SmallVec;
 use tenside_core::error::Result;
 use tenside_core::kernel::{
@@ -189,21 +190,8 @@ impl<'a> Finisher<'a> {
         if let Some(results) = unsafe { self.results(&sums.pixels, &sums.columns) } {
             return store_block(self.isa, block, width, &results);
         }
-        let mut bias = [0.0; MAX_BLOCK_WIDTH];
-        if let Some(all) = self.bias {
-            bias[..sums.columns.len()].copy_from_slice(&all[sums.columns.clone()]);
-        }
-        vectorized!(self.isa, |_| {
-            let panels = bias[..width].as_chunks::<PANEL_WIDTH>().0;
-            for row in block.chunks_exact_mut(width) {
-                for (sums, bias) in row.as_chunks_mut::<PANEL_WIDTH>().0.iter_mut().zip(panels) {
-                    for (sum, bias) in sums.iter_mut().zip(bias) {
-                        // As in `Results::store`.
-                        *sum += bias + 0.0;
-                    }
-                }
-            }
-        });
+        let bias = self.bias.map_or(&[][..], |all| &all[sums.columns.clone()]);
+        vectorized!(self.isa, |simd| add_bias(simd, block, width, bias));
         let expr = self.expr.unwrap_or_default();
         let registers = registers.0.as_deref_mut().unwrap_or_default();
         let values = self.evaluate(expr, &sums, registers);
@@ -274,6 +262,21 @@ fn select(isa: Isa, [tests, a, b]: [&[f32]; 3], out: &mut [f32]) {
             *out = if test != 0.0 { a } else { b };
         }
     });
+}
+
+/// Adds it as [`Results::store`] does, with zeros past its end, to rows that are `width` long.
+#[inline(always)]
+fn add_bias<S: Panels>(simd: S, block: &mut [f32], width: usize, bias: &[f32]) {
+    for column in (0..width / S::LANES).map(|vector| vector * S::LANES) {
+        let own = &bias[bias.len().min(column)..bias.len().min(column + S::LANES)];
+        let own = simd.add_f32s(simd.partial_load_f32s(own), simd.splat_f32s(0.0));
+        let mut rest = &mut block[column..];
+        while let Some(sums) = rest.get_mut(..S::LANES) {
+            let total = simd.add_f32s(pod_read_unaligned(cast_slice(sums)), own);
+            sums.copy_from_slice(cast_slice(&[total]));
+            rest = rest.get_mut(width..).unwrap_or_default();
+        }
+    }
 }
 
 /// Finishes the sums in `block`, whose rows are `width` long.
