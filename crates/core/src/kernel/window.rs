@@ -1,4 +1,5 @@
-//! Kernels that slide a window over the last two axes. Their outputs are contiguous.
+//! Kernels that slide a window over the last two axes. Their outputs are contiguous, except that
+//! on the CPU, a pooled or resampled batch of images may have its channels last in memory.
 
 use super::{Epilogue, Operand};
 

@@ -63,9 +63,9 @@ impl<'a> Reader<'a> {
         (len > 2 * period && index % span + len <= span).then_some(period)
     }
 
-    /// The address of an element that is stored as a `T`, with the next ones after it.
-    pub(crate) fn prefetch_address<T: Number>(&self, index: usize) -> Option<PrefetchAddress> {
-        let is_dense = self.source.dtype() == T::DTYPE && self.walk.step() == 1;
+    /// The address of an element, if the next ones follow it. The index may be out of bounds.
+    pub(crate) fn prefetch_address(&self, index: usize) -> Option<PrefetchAddress> {
+        let is_dense = self.walk.step() == 1;
         is_dense.then(|| self.source.prefetch_address(self.walk.position(index)))
     }
 

@@ -93,10 +93,10 @@ fn short_exp<S: Simd>(simd: S, x: f32) -> (f32, f32) {
     let fit = [
         2.0,
         1.999_999_4,
-        0.999_982_96,
+        0.999_982_95,
         0.333_352_74,
         0.083_796_196,
-        0.016_580_566,
+        0.016_580_567,
     ];
     (
         polynomial(simd, r, fit),
@@ -216,7 +216,7 @@ pub(crate) fn gelu<S: Simd>(simd: S, x: f32) -> f32 {
         [1.0, 1.501_671_8, 0.925_418_44, 0.284_481_05, 0.039_110_757],
     );
     let (fraction, power) = short_exp(simd, -0.5 * a * a);
-    let rectified = if x < 0.0 { 0.0 } else { x };
+    let rectified = if x < -0.0 { -0.0 } else { x };
     fma(simd, -(a * above / below), fraction * power, rectified)
 }
 

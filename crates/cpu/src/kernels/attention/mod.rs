@@ -261,12 +261,7 @@ impl<T: Real> AttentionRun<'_, T> {
         let width = queries.len().next_multiple_of(self.tiling.lanes);
         let hides_keys = self.attention.mask.is_some() || self.attention.causal_offset.is_some();
         let first = (head * self.tiling.queries + queries.start) * value_size;
-        for row in 0..queries.len() {
-            let start = self.output.prefetch_address(first + row * value_size);
-            for line in (0..value_size * self.output.element_bytes()).step_by(64) {
-                start.skip_bytes(line).prefetch();
-            }
-        }
+        self.prefetch_output(first, queries.len());
         self.fill_results(head, &queries, &mut buffers, NonFinite::Multiplied)?;
         if hides_keys && !self.are_finite(&buffers.results[..value_size * width]) {
             self.fill_results(head, &queries, &mut buffers, NonFinite::AddedSeparately)?;
@@ -284,6 +279,20 @@ impl<T: Real> AttentionRun<'_, T> {
         // SAFETY: these queries of this head belong to one tile.
         unsafe { self.output.store(first, rows) };
         Ok(())
+    }
+
+    /// Hints that these rows will be written. They lie too far apart for the hardware to foresee.
+    fn prefetch_output(&self, first: usize, rows: usize) {
+        let output = &self.attention.output;
+        let stride = output.layout.strides()[output.rank() - 2] as usize;
+        let bytes = self.output.element_bytes();
+        let mut row = self.output.prefetch_address(first);
+        for _ in 0..rows {
+            for line in 0..(self.tiling.value_size * bytes).div_ceil(64) {
+                row.skip_bytes(64 * line).prefetch();
+            }
+            row = row.skip_bytes(stride.wrapping_mul(bytes));
+        }
     }
 
     fn fill_results(

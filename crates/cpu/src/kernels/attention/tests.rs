@@ -110,7 +110,7 @@ fn masked(dtype: DType, view: View, is_hidden: fn(usize) -> bool, poison: f64) -
 
 #[test]
 fn hidden_keys_change_no_bit_under_any_kind_of_mask() {
-    let first_block_and_more = |key| key < 100 || key % 7 == 0 || key > 180;
+    let first_block_and_more = |key: usize| !(100..=180).contains(&key) || key.is_multiple_of(7);
     for dtype in [DType::Bool, DType::F32] {
         for view in [View::Contiguous, View::BroadcastLastAxis] {
             let clean = masked(dtype, view, first_block_and_more, 1.0);

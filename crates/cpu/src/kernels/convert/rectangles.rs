@@ -49,6 +49,7 @@ impl<'k> Rectangles<'k> {
         if !copies_bits(convert) || input.layout.same_positions(&output.layout) {
             return None;
         }
+        assert!(input.shape() == output.shape(), "a write leaves its output");
         let mut outer = SmallVec::<[Axis; 4]>::new();
         let strides = input.layout.axes().rev().zip(output.layout.axes().rev());
         for ((len, from), (_, to)) in strides.filter(|((len, _), _)| *len > 1) {

@@ -3,7 +3,7 @@
 use tenside_core::kernel::{Map, Node, Walk};
 
 use crate::operands::flat::repeats;
-use crate::runtime::tiling::{CHUNK_LEN, elementwise_tile_len};
+use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, elementwise_tile_len};
 
 const MAX_WIDTH: usize = 4 * CHUNK_LEN;
 /// The lanes of the widest vector of f32.
@@ -21,9 +21,16 @@ pub(super) struct MapTiling {
 impl MapTiling {
     pub(super) fn new(map: &Map) -> Self {
         let count = map.output.count();
+        // The registers of a short expression fit in the L1 cache even at twice the length.
+        // Only a large map gains enough from that to be worth the scratch space.
+        let least = if map.expr.len() <= 5 && count >= TILE_LEN {
+            2 * CHUNK_LEN
+        } else {
+            CHUNK_LEN
+        };
         let width = match count {
             ..=CHUNK_LEN => count,
-            _ => row_len(map).map_or(CHUNK_LEN, whole_rows).min(count),
+            _ => whole_rows(row_len(map).unwrap_or(1), least).min(count),
         };
         let steps = |node: &Node| if let Node::Unary(..) = node { 8 } else { 1 };
         let tile_len = elementwise_tile_len(count, map.expr.iter().map(steps).sum());
@@ -45,13 +52,13 @@ fn row_len(map: &Map) -> Option<usize> {
     rows.map(|[len, _]| len).find(|&len| len <= MAX_WIDTH)
 }
 
-/// A width of whole rows, and of whole vectors too unless that is too wide.
-fn whole_rows(len: usize) -> usize {
+/// A width of `least` or more that is whole rows, and of whole vectors too unless that is too wide.
+fn whole_rows(len: usize, least: usize) -> usize {
     let whole_vectors = len * (LANES >> len.trailing_zeros().min(LANES.ilog2()));
     let unit = if whole_vectors <= MAX_WIDTH / 2 {
         whole_vectors
     } else {
         len
     };
-    CHUNK_LEN.next_multiple_of(unit)
+    least.next_multiple_of(unit)
 }

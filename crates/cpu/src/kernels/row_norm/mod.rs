@@ -97,7 +97,8 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
                 cx.check_cancel_sometimes(nth)?;
                 input.load(first + nth * PART_LEN, part);
             }
-            let next = input.prefetch_address::<T>(first + values.len());
+            let next = input.prefetch_address(first + values.len());
+            let next = next.filter(|_| norm.input.dtype == T::DTYPE);
             vectorized!(cx.isa(), |simd| {
                 let passes = Passes::new(simd, cx, values, next);
                 let mut affines = [Affine::default(); MAX_ROWS];

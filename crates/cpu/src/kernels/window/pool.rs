@@ -18,6 +18,8 @@ use crate::simd::number::{Number, with_number};
 
 /// How many elements are read or written at a time.
 const STAGE_LEN: usize = 2048;
+/// The most cache lines that are prefetched at once.
+const MAX_PREFETCH_LINES: usize = 32;
 
 pub(crate) fn scratch(cpu: &Cpu, pool: &Pool) -> usize {
     let channels = Images::new(&pool.input, &pool.output).channels;
@@ -234,6 +236,10 @@ fn run_with<T: Element, P: Pooling<T>>(cx: &Context<'_>, pool: &Pool, pooling: P
     let rows = pool.output.count() / (out_width * channels);
     let group = lines_per_tile((row_len + out_width * channels).saturating_mul(vertical.size));
     let chunk_width = (STAGE_LEN / channels / horizontal.size).max(1);
+    // While a row's columns are combined, the input rows that the next one adds are prefetched.
+    let new_bytes =
+        pool.input.dtype.bytes_for(row_len) * vertical.stride.min(vertical.size).min(height);
+    let lines_per_pixel = (new_bytes / out_width / 64).min(MAX_PREFETCH_LINES);
     // Narrower floats are summed in f64, which has room for any sum of them.
     let may_overflow = matches!(pool.kind, PoolKind::Mean { .. }) && pool.input.dtype == DType::F64;
     let start = || {
@@ -264,12 +270,19 @@ fn run_with<T: Element, P: Pooling<T>>(cx: &Context<'_>, pool: &Pool, pooling: P
                     ));
                 }
             }
+            let mut next = input.prefetch_address(image_start + y_taps.span.end * row_len);
             for chunk in pieces(0..out_width, chunk_width) {
                 check()?;
                 let results = &mut results[..chunk.len() * channels];
                 vectorized!(cx.isa(), |_| {
                     for (x, pixel) in chunk.clone().zip(results.chunks_exact_mut(channels)) {
                         let x_taps = Taps::new(horizontal, width, x);
+                        if let Some(next) = &mut next {
+                            for _ in 0..lines_per_pixel {
+                                next.prefetch();
+                                *next = next.skip_bytes(64);
+                            }
+                        }
                         combine_columns(pooling, columns, &x_taps, horizontal.dilation, pixel);
                         pooling.finish(pixel, [&y_taps, &x_taps]);
                     }
