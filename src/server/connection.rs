@@ -204,7 +204,10 @@ impl Connections {
                     match connection.poll_accept(cx) {
                         Poll::Ready(Some(Ok((request, respond)))) => {
                             has_called = true;
-                            tokio::spawn(self.stack.clone().answer(request, respond, peer.clone()));
+                            // The future is large, and spawning would move it three times.
+                            let answering =
+                                self.stack.clone().answer(request, respond, peer.clone());
+                            tokio::spawn(Box::pin(answering));
                         }
                         Poll::Ready(_) => return Poll::Ready(()),
                         // h2 refuses new settings until the peer has acknowledged the first ones.
