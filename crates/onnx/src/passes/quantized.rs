@@ -76,8 +76,11 @@ fn for_each_filter(
         && own.fixed_count().map(Dim::Fixed) == Some(filters);
     let fits = is_along_filters || own.fixed_count() == Some(1);
     want!(fits);
-    let vector = b.broadcast_to(&b.flatten(&own)?, &[filters])?;
-    b.value(&b.contiguous(&vector)?).map(Some)
+    let mut vector = b.broadcast_to(&b.flatten(&own)?, &[filters])?;
+    if vector.as_constant().is_some() {
+        vector = b.contiguous(&vector)?;
+    }
+    b.value(&vector).map(Some)
 }
 
 /// A product plus a number for each filter: i32 offsets, or an f32 bias.

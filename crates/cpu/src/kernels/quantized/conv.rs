@@ -8,7 +8,8 @@ use tenside_core::kernel::{IntegerConv, PANEL_WIDTH};
 
 use super::finish::{Finisher, elements};
 use super::micro::{
-    Block, Lookahead, MicroKernel, PANEL_QUAD_BYTES, QUAD_LEN, STRIP_LEN, STRIP_PANELS, StripSums,
+    Block, CACHE_LINE, Lookahead, MicroKernel, PANEL_QUAD_BYTES, QUAD_LEN, STRIP_LEN, STRIP_PANELS,
+    StripSums,
 };
 use super::patches::{Patches, RowFormat};
 use crate::Cpu;
@@ -24,6 +25,8 @@ const MAX_TILE_ROW_BYTES: usize = 256 << 10;
 const MAX_TILE_ROWS: usize = 96;
 /// How many rows are finished at once; a multiple of the rows in every register tile.
 const BAND_ROWS: usize = 24;
+/// The cache lines of a band's results and residual, if both are f32.
+const MAX_BAND_LINES: usize = 2 * BAND_ROWS * size_of::<StripSums>() / CACHE_LINE;
 /// Roughly how many products make a tile.
 const TILE_PRODUCTS: usize = 2 << 20;
 
@@ -173,9 +176,12 @@ impl Product<'_> {
         let panels = columns.len().div_ceil(PANEL_WIDTH);
         let strip = self.finisher.strip(columns);
         let mut ahead = self.lookahead(rows, weights);
+        let mut lines = [ahead.address; MAX_BAND_LINES];
         for band in pieces(0..rows.range.len(), BAND_ROWS) {
             let first_row = rows.range.start + band.start;
             let sums = &mut sums[..band.len()];
+            let output_rows = first_row..first_row + band.len();
+            let wanted = (self.finisher).list_lines(&strip, output_rows, &mut lines);
             let mut first = 0;
             while first < quads {
                 if first > 0 {
@@ -191,6 +197,7 @@ impl Product<'_> {
                     initial: (first == 0).then_some(&strip.initial),
                     sums,
                     ahead: &mut ahead,
+                    wanted,
                 });
                 first += MAX_BLOCK_QUADS;
             }
@@ -209,7 +216,9 @@ impl Product<'_> {
         match weights.get(strip_bytes..) {
             Some(next @ [_, ..]) => Lookahead {
                 address: PrefetchAddress::new(next.as_ptr()),
-                step: (STRIP_PANELS * PANEL_QUAD_BYTES).div_ceil(passes).min(64),
+                step: (STRIP_PANELS * PANEL_QUAD_BYTES)
+                    .div_ceil(passes)
+                    .min(CACHE_LINE),
             },
             _ => Lookahead {
                 address: PrefetchAddress::new(weights.as_ptr()),

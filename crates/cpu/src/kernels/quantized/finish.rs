@@ -7,13 +7,14 @@ use tenside_core::kernel::{IntegerConv, Operand, ResidualSum};
 use tenside_core::tensor::DType;
 
 use super::codes::{CodeSimd, Limits, sign_bit, vector};
-use super::micro::{STRIP_LEN, StripSums};
+use super::micro::{CACHE_LINE, STRIP_LEN, StripSums};
 use crate::kernels::packed::finish::{self as floats, MAX_BLOCK_LEN, Registers};
 use crate::operands::flat::Writer;
 use crate::operands::strided::RectangleMut;
 use crate::runtime::context::Context;
 use crate::runtime::tiling::pieces;
 use crate::simd::isa::{Isa, vectorized};
+use crate::simd::prefetch::PrefetchAddress;
 
 /// The elements of a contiguous input.
 pub(super) fn elements<'a, T: Pod>(cx: &Context<'a>, x: &Operand) -> &'a [T] {
@@ -61,6 +62,8 @@ pub(super) struct Finisher<'a> {
     bias: Option<&'a [f32]>,
     residual: &'a [u8],
     target: Target<'a>,
+    /// The output, and an input that lies as it does: where each starts, and its elements' size.
+    streams: [Option<(PrefetchAddress, usize)>; 2],
 }
 
 impl<'a> Finisher<'a> {
@@ -84,7 +87,20 @@ impl<'a> Finisher<'a> {
                 Target::Floats(Box::new(finisher))
             }
         };
+        let map = conv.epilogue.as_ref().and_then(|own| own.map.as_ref());
+        let results = cx.writer(map.map_or(output, |map| &map.output));
+        let mut inputs = map.iter().flat_map(|map| &map.inputs).chain(&conv.residual);
+        let residual = inputs.find(|x| x.slot != output.slot && x.layout.is_contiguous());
+        let residual = residual.map(|x| {
+            let size = x.dtype.block_bytes();
+            let start = PrefetchAddress::new(cx.source(x).all::<u8>().as_ptr());
+            (start.skip_bytes(x.layout.offset() * size), size)
+        });
         Self {
+            streams: [
+                Some((results.prefetch_address(0), results.element_bytes())),
+                residual,
+            ],
             isa: cx.isa(),
             zero_point,
             weight_sums: elements(cx, &conv.weight_sums),
@@ -120,6 +136,37 @@ impl<'a> Finisher<'a> {
                 columns,
             }
         })
+    }
+
+    /// Lists the cache lines that finishing these rows will touch, as far as there is room. Rows lie
+    /// too far apart for the CPU to foresee them.
+    #[inline]
+    pub(super) fn list_lines<'l>(
+        &self,
+        strip: &Strip,
+        rows: Range<usize>,
+        lines: &'l mut [PrefetchAddress],
+    ) -> &'l [PrefetchAddress] {
+        let width = self.weight_sums.len();
+        let mut count = 0;
+        for stream in &self.streams {
+            let Some((start, size)) = *stream else {
+                continue;
+            };
+            let first = start.skip_bytes((rows.start * width + strip.columns.start) * size);
+            for line in 0..(strip.columns.len() * size).div_ceil(CACHE_LINE) {
+                let Some(part) = lines.get_mut(count..count + rows.len()) else {
+                    break;
+                };
+                let mut address = first.skip_bytes(line * CACHE_LINE);
+                for own in part {
+                    *own = address;
+                    address = address.skip_bytes(width * size);
+                }
+                count += rows.len();
+            }
+        }
+        &lines[..count]
     }
 
     /// Outputs a row for each of `sums`. `totals` has each row's sum of codes less zero points, if

@@ -7,6 +7,7 @@ use tenside_core::kernel::{IntegerConv, PANEL_WIDTH};
 use crate::Cpu;
 use crate::simd::prefetch::PrefetchAddress;
 
+pub(super) const CACHE_LINE: usize = 64;
 pub(super) const QUAD_LEN: usize = IntegerConv::QUAD_LEN;
 /// The bytes of one quad from each filter of a panel.
 pub(super) const PANEL_QUAD_BYTES: usize = PANEL_WIDTH * QUAD_LEN;
@@ -31,6 +32,8 @@ pub(super) struct Block<'a> {
     /// One for each row.
     pub(super) sums: &'a mut [StripSums],
     pub(super) ahead: &'a mut Lookahead,
+    /// Lines that are needed soon. One is prefetched for each quad, since many at once would stall.
+    pub(super) wanted: &'a [PrefetchAddress],
 }
 
 /// Goes through the weights that are needed next, and prefetches a little for each quad.
@@ -208,6 +211,7 @@ unsafe fn register_tile<D: Dot, const R: usize, const V: usize>(
             }
         }
         let mut ahead = *block.ahead;
+        let wanted = block.wanted;
         for quad in 0..block.quads {
             let mut weights = [D::weights(columns[0].add(quad * PANEL_QUAD_BYTES)); V];
             for nth in 1..V {
@@ -215,6 +219,9 @@ unsafe fn register_tile<D: Dot, const R: usize, const V: usize>(
             }
             ahead.address.prefetch();
             ahead.address = ahead.address.skip_bytes(ahead.step);
+            if let Some(line) = wanted.get(quad) {
+                line.prefetch();
+            }
             for row in 0..R {
                 let own = D::quad(codes.add(row * row_stride));
                 for nth in 0..V {
@@ -224,6 +231,7 @@ unsafe fn register_tile<D: Dot, const R: usize, const V: usize>(
             codes = codes.add(D::QUAD_BYTES);
         }
         *block.ahead = ahead;
+        block.wanted = wanted.get(block.quads..).unwrap_or_default();
         for row in 0..R {
             for nth in 0..V {
                 let to = stored.add(row).cast::<D::Sums>().add(first_vector + nth);

@@ -8,13 +8,12 @@ use tenside_core::kernel::{IntegerConv, Window};
 use tenside_core::tensor::DType;
 
 use super::codes::sign_bit;
-use super::micro::{QUAD_LEN, widen};
+use super::micro::{CACHE_LINE, QUAD_LEN, widen};
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::lanes::map_into;
 
 /// Runs are copied in whole chunks, so a copy may write past its end.
 const CHUNK_LEN: usize = 32;
-const CACHE_LINE: usize = 64;
 
 /// How rows are kept for a micro-kernel.
 #[derive(Clone, Copy)]

@@ -69,10 +69,7 @@ fn given(case: &mut Case, dtype: DType, sizes: &[usize], values: &[f64]) -> Oper
 }
 
 fn naive_steps(rounding: Rounding, steps: f32) -> f32 {
-    (steps.round_ties_even()).clamp(
-        rounding.min_(sum as f32 * scale + shift).into(),
-        rounding.max_(sum as f32 * scale + shift).into(),
-    )
+    (steps.round_ties_even()).clamp(rounding.min_steps.into(), rounding.max_steps.into())
 }
 
 impl Spec {
