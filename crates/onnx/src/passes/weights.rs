@@ -24,7 +24,7 @@ const ALWAYS_REARRANGED_BYTES: usize = 16 << 20;
 /// The zeros in packed weights add no more than this share to all the weights,
 const MAX_PADDING_SHARE: f64 = 0.05;
 /// or no more than this.
-const ALWAYS_ALLOWED_PADDING_BYTES: usize = 1 << 20;
+const ALWAYS_ALLOWED_PADDING_BYTES: usize = 4 << 20;
 
 /// How the ops that read a constant use it.
 #[derive(Clone, Copy, PartialEq, Eq)]
