@@ -214,7 +214,8 @@ proptest! {
         seed: u64,
         sizes in (1..3usize, 0..6usize, 0..9usize),
         (groups, channels, filters) in (1..3usize, 1..6usize, prop_oneof![1..20usize, 30..70usize]),
-        windows in [any_window(), prop_oneof![any_window(), (1..4usize).prop_map(|size| window(size, 1, 0))]],
+        windows in (any_window(), prop_oneof![any_window(), (1..4usize).prop_map(|size| window(size, 1, 0))])
+            .prop_map(<[_; 2]>::from),
         view in any_view(),
         has_bias: bool,
     ) {
