@@ -69,6 +69,15 @@ impl<'a> Reader<'a> {
         is_dense.then(|| self.source.prefetch_address(self.walk.position(index)))
     }
 
+    /// Prefetches for a reader that takes these elements now, and goes on in order.
+    #[inline]
+    pub(crate) fn read_ahead(&self, index: usize, len: usize) {
+        if let [(_, 1)] = self.walk.axes() {
+            let start = self.source.prefetch_address(self.walk.position(index));
+            start.read_ahead(self.source.dtype().bytes_for(len));
+        }
+    }
+
     /// Like [`Self::load`], but copies the bits into a `T` that has the size of an element.
     pub(crate) fn load_bits<T: Pod>(&self, index: usize, out: &mut [T]) {
         let step = self.walk.step();

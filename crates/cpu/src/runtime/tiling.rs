@@ -15,6 +15,10 @@ pub(crate) const TILE_LEN: usize = 32 << 10;
 /// cache.
 pub(crate) const CHUNK_LEN: usize = 512;
 
+/// The length of a chunk whose results are streamed. It is short, so that reading the next chunk
+/// overlaps with writing this one. It is a multiple of every block's length.
+pub(crate) const STREAMED_CHUNK_LEN: usize = 256;
+
 /// Cuts `range` into pieces of `len`, the last of which may be shorter.
 #[inline]
 pub(crate) fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {

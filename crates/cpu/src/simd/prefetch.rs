@@ -59,6 +59,18 @@ impl PrefetchAddress {
         Self(self.0.wrapping_add(bytes))
     }
 
+    /// Brings `len` bytes that lie a page ahead of this address into the L1 cache.
+    #[inline]
+    pub(crate) fn read_ahead(self, _len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        for line in 0.._len.div_ceil(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            let ahead = self.skip_bytes(4096 + 64 * line);
+            // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(ahead.0)) };
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn prefetch(self) {
         prefetch(std::ptr::without_provenance::<u8>(self.0));

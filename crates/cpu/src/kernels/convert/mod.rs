@@ -15,7 +15,7 @@ use crate::dtypes::narrow;
 use crate::operands::flat::{Reader, Writer};
 use crate::operands::strided::{outgrows_cache, with_bits};
 use crate::runtime::context::Context;
-use crate::runtime::tiling::{TILE_LEN, piece, pieces};
+use crate::runtime::tiling::{STREAMED_CHUNK_LEN, TILE_LEN, piece, pieces};
 use crate::simd::isa::vectorized;
 use crate::simd::number::{Number, with_number};
 use crate::simd::stream::Fence;
@@ -201,9 +201,17 @@ fn copy<T: Pod + Send>(cx: &Context<'_>, convert: &Convert, copier: &dyn Copier<
     let output = unsafe { cx.writer(&convert.output).streaming(streams) };
     let count = convert.output.count();
     let tile = tile_len(convert);
+    let chunk_len = if streams {
+        STREAMED_CHUNK_LEN
+    } else {
+        STAGE_LEN
+    };
     let start = || Ok((cx.scratch::<T>(count.min(STAGE_LEN))?, Fence));
     cx.tiles_with(count.div_ceil(tile), start, |(stage, _), nth| {
-        for chunk in pieces(piece(count, tile, nth), STAGE_LEN) {
+        for chunk in pieces(piece(count, tile, nth), chunk_len) {
+            if streams {
+                input.read_ahead(chunk.start, chunk.len());
+            }
             // SAFETY: chunks do not overlap.
             unsafe { copier.copy(&input, &output, chunk.start, &mut stage[..chunk.len()]) };
         }

@@ -33,7 +33,8 @@ pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
 fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
     let evaluator = Evaluator::new(cx, map, None);
     let is_in_place = evaluator.inputs.iter().flatten().any(Reader::is_in_place);
-    let streams = outgrows_cache(&map.output) && !is_in_place;
+    let is_large = outgrows_cache(&map.output);
+    let streams = is_large && !is_in_place;
     // SAFETY: each thread's state has a fence, and each chunk is written once.
     let output = unsafe { cx.writer(&map.output).streaming(streams) };
     let MapTiling {
@@ -49,6 +50,11 @@ fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {
     };
     cx.tiles_with(tiles, start, |(registers, held, _), tile| {
         for chunk in pieces(piece(count, tile_len, tile), width) {
+            if is_large {
+                for input in evaluator.inputs.iter().flatten() {
+                    input.read_ahead(chunk.start, chunk.len());
+                }
+            }
             if chunk.start < held.range.start || chunk.end > held.range.end {
                 *held = evaluator.hold_rows(&chunk, registers, width);
             }

@@ -3,7 +3,8 @@
 use tenside_core::kernel::{Map, Node, Walk};
 
 use crate::operands::flat::repeats;
-use crate::runtime::tiling::{CHUNK_LEN, TILE_LEN, elementwise_tile_len};
+use crate::operands::strided::outgrows_cache;
+use crate::runtime::tiling::{CHUNK_LEN, STREAMED_CHUNK_LEN, TILE_LEN, elementwise_tile_len};
 
 const MAX_WIDTH: usize = 4 * CHUNK_LEN;
 /// The lanes of the widest vector of f32.
@@ -23,10 +24,10 @@ impl MapTiling {
         let count = map.output.count();
         // The registers of a short expression fit in the L1 cache even at twice the length.
         // Only a large map gains enough from that to be worth the scratch space.
-        let least = if map.expr.len() <= 5 && count >= TILE_LEN {
-            2 * CHUNK_LEN
-        } else {
-            CHUNK_LEN
+        let least = match count {
+            _ if outgrows_cache(&map.output) => STREAMED_CHUNK_LEN,
+            TILE_LEN.. if map.expr.len() <= 5 => 2 * CHUNK_LEN,
+            _ => CHUNK_LEN,
         };
         let width = match count {
             ..=CHUNK_LEN => count,
