@@ -135,6 +135,16 @@ def test_a_result_that_is_read_twice_keeps_its_own_rounding(check_against_runtim
     net.check(check_against_runtime, outputs, ["n", 16], (9, 16))
 
 
+@pytest.mark.parametrize("dtype", CODES)
+def test_joins_of_codes_with_the_same_and_other_scales(check_against_runtime, rng, dtype):
+    net = Network(rng, dtype)
+    x = net.rounded("x", 1 / 32, 4)
+    convolved = net.rounded(net.add("Conv", f"{x} {net.filters((20, 6, 1, 1))}"), 1 / 64, -9)
+    parts = [convolved, x, "x", net.bias(2, 1, 5, 7)]
+    y = net.rounded(net.add("Concat", " ".join(parts), axis=1), 1 / 32, 4)
+    net.check(check_against_runtime, [y], [2, 6, 5, 7], (2, 6, 5, 7))
+
+
 @pytest.mark.parametrize("depth", [3, 4096, 40000])
 @pytest.mark.parametrize("largest", [64, 128])
 def test_the_largest_codes_do_not_saturate(s, path_of, depth, largest):

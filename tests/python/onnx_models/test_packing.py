@@ -24,8 +24,12 @@ ANY_PICTURES = ["n", None, "h", "w"]
         (4, (4, 1, 3, 3), {"group": 4}),
     ],
 )
-def test_a_convolution_agrees_with_onnx_runtime(check_against_runtime, channels, weight, attributes):
-    calls = [{"x": floats(batch, channels, *sides)} for batch, sides in [(1, (9, 30)), (3, (17, 8))]]
+def test_a_convolution_agrees_with_onnx_runtime(
+    check_against_runtime, channels, weight, attributes
+):
+    calls = [
+        {"x": floats(batch, channels, *sides)} for batch, sides in [(1, (9, 30)), (3, (17, 8))]
+    ]
     weights = {"w": floats(*weight), "b": floats(weight[0])}
     model = single_node("Conv", calls[0], weights, shapes={"x": ANY_PICTURES}, **attributes)
     check_against_runtime(model, *calls)
@@ -57,7 +61,11 @@ def test_a_gemm_takes_any_bias_and_transposed_operands(check_against_runtime, bi
         [node("Transpose", "c", "t", perm=[0, 3, 1, 2]), node("Relu", "t")],
         [node("ArgMax", "c", axis=1)],
         [node("Relu", "c", "r"), node("NonZero", "r")],
-        [node("Sign", "c", "s"), node("Cast", "s", "i", to=7), node("GatherElements", "x i", axis=2)],
+        [
+            node("Sign", "c", "s"),
+            node("Cast", "s", "i", to=7),
+            node("GatherElements", "x i", axis=2),
+        ],
         [node("Sign", "c", "s"), node("Cast", "s", "i", to=7), node("Gather", "b i")],
         [node("Trilu", "c")],
         [node("InstanceNormalization", "c b b")],

@@ -125,7 +125,7 @@ ops! {
     Attention Rope LstmCell
     Conv Pool Resize
     PrepareWeights PackedMatmul PackedConv
-    IntegerProduct DynamicQuantize
+    IntegerProduct DynamicQuantize Quantize Dequantize
     If Loop Fail
 }
 

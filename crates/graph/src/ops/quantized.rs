@@ -1,11 +1,14 @@
 //! Ops on the 8-bit codes of imported models. They run on the CPU alone.
 
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::{self, IntegerConv, Operand, PANEL_WIDTH, Requantization};
+use tenside_core::kernel::{
+    self, BinaryFn, IntegerConv, Operand, PANEL_WIDTH, Requantization, UnaryFn,
+};
 use tenside_core::tensor::{DType, Layout, Shape};
 
 use super::fields::{debug_fields, fields};
-use super::lowering::{Lowering, Operation, need_rank, need_vector};
+use super::formula::Formula;
+use super::lowering::{Class, Lowering, Operation, need_rank, need_vector};
 use super::window::{UNIT_WINDOW, counts, planar, two_windows, windows};
 use crate::memory_order::MemoryOrder;
 use crate::value::Value;
@@ -211,5 +214,49 @@ impl Operation for DynamicQuantize {
         let results = vec![codes, kernel.scale.clone(), kernel.zero_point.clone()];
         cx.emit(kernel);
         Ok(results)
+    }
+}
+
+fields! {
+    /// `(input - zero_point) * scale` in f32. It is one map, which others can be fused with.
+    pub struct Dequantize {
+        pub input: Value,
+        pub scale: f64,
+        pub zero_point: f64,
+    }
+}
+
+impl Operation for Dequantize {
+    fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        let mut f = Formula::new(DType::F32);
+        let mut steps = f.input(cx.typed(self.input, Class::Integer)?);
+        if self.zero_point != 0.0 {
+            steps = f.with_constant(BinaryFn::Subtract, steps, self.zero_point);
+        }
+        f.with_constant(BinaryFn::Multiply, steps, self.scale);
+        f.finish(cx, DType::F32)
+    }
+}
+
+fields! {
+    /// `round(input / scale) + zero_point` in f32, saturated to `dtype`. It is one map too.
+    pub struct Quantize {
+        pub input: Value,
+        pub scale: f64,
+        pub zero_point: f64,
+        pub dtype: DType,
+    }
+}
+
+impl Operation for Quantize {
+    fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        let mut f = Formula::new(DType::F32);
+        let x = f.input(cx.typed(self.input, Class::Float)?);
+        let steps = f.with_constant(BinaryFn::Divide, x, self.scale);
+        let rounded = f.unary(UnaryFn::Round, steps);
+        if self.zero_point != 0.0 {
+            f.with_constant(BinaryFn::Add, rounded, self.zero_point);
+        }
+        f.finish(cx, Class::Integer.check(self.dtype)?)
     }
 }

@@ -16,6 +16,7 @@ mod softmax;
 mod rewriter;
 
 use tenside_core::error::Result;
+use tenside_core::tensor::DType;
 use tenside_graph::passes::remove_dead_code;
 
 use self::rewriter::{Rule, rewrite};
@@ -43,16 +44,29 @@ const RULES: &[Rule] = &[
     attention::packed_heads,
 ];
 
+/// These come last, since the other rules look for the ops that they replace.
+const CONVERSION_RULES: &[Rule] = &[quantized::dequantize, quantized::quantize];
+
 pub(crate) fn recognise_layers(builder: &Builder) -> Result<()> {
+    rewrite_all(builder, RULES)?;
+    let has_codes =
+        (builder.state().types.values()).any(|known| matches!(known.dtype, DType::U8 | DType::I8));
+    if has_codes && builder.is_for_cpu() {
+        rewrite_all(builder, CONVERSION_RULES)?;
+    }
+    remove_dead_code(&mut builder.state().graph);
+    Ok(())
+}
+
+fn rewrite_all(builder: &Builder, rules: &[Rule]) -> Result<()> {
     let outputs: Vec<_> = (builder.state().graph.outputs.iter())
         .map(|output| output.value)
         .collect();
-    let replacements = rewrite(builder, RULES, 0, &outputs)?;
+    let replacements = rewrite(builder, rules, 0, &outputs)?;
     let graph = &mut builder.state().graph;
     for output in &mut graph.outputs {
         output.value = *replacements.get(&output.value).unwrap_or(&output.value);
     }
-    remove_dead_code(graph);
     Ok(())
 }
 

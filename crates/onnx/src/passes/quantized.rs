@@ -1,10 +1,13 @@
 //! Moves what follows an integer product into it: offsets, scales, a bias, quantisation and a
-//! residual. Also keeps codes as they are where dequantising and quantising would cancel.
+//! residual. Also keeps codes as they are where dequantising and quantising would cancel, and makes
+//! one op of each conversion that is left.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, PoolKind, Requantization, ResidualSum, Rounding, UnaryFn};
 use tenside_core::tensor::DType;
-use tenside_graph::ops::{Arithmetic, IntegerProduct, Op, Pool, Relu, Term, ToDtype, Unary};
+use tenside_graph::ops::{
+    Arithmetic, Dequantize, IntegerProduct, Join, Op, Pool, Quantize, Relu, Term, ToDtype, Unary,
+};
 use tenside_graph::{Dim, Value};
 
 use super::rewriter::{Rewriter, either_order, values_of, want};
@@ -132,7 +135,7 @@ fn is_code(number: f32, dtype: DType) -> bool {
         .is_some_and(|[min, max]| (min..=max).contains(&number) && number.fract() == 0.0)
 }
 
-/// Ops that quantise f32 with one constant scale and zero point, perhaps after clipping it.
+/// Ops that quantise f32 with one constant scale and zero point.
 struct Quantizer {
     input: Value,
     scale: f32,
@@ -155,28 +158,31 @@ impl Quantizer {
         else {
             return None;
         };
-        let (mut input, scale) = undo(steps, BinaryFn::Divide, 1.0);
+        let (input, scale) = undo(steps, BinaryFn::Divide, 1.0);
         let is_usual = is_code(zero_point, dtype)
             && USUAL_SCALES.contains(&scale)
             && graph.tensor(input)?.dtype() == DType::F32;
-        if !is_usual {
-            return None;
-        }
-        let mut range = [min_code - zero_point, max_code - zero_point];
-        while let Some((unclipped, end, limit)) = graph.sole_producer(input).and_then(clipping) {
-            range[end] = (limit / scale).round_ties_even().clamp(range[0], range[1]);
-            input = unclipped;
-        }
         let rounding = Rounding {
-            min_steps: range[0] as i16,
-            max_steps: range[1] as i16,
+            min_steps: (min_code - zero_point) as i16,
+            max_steps: (max_code - zero_point) as i16,
             zero_point: zero_point as i16,
         };
-        Some(Self {
+        is_usual.then_some(Self {
             input,
             scale,
             rounding,
         })
+    }
+
+    /// Takes in the ops that clip its input, which only narrow the range of codes.
+    fn with_clipping(mut self, graph: &Rewriter) -> Self {
+        let mut range = [self.rounding.min_steps, self.rounding.max_steps];
+        while let Some((input, end, limit)) = graph.sole_producer(self.input).and_then(clipping) {
+            range[end] = ((limit / self.scale).round_ties_even() as i16).clamp(range[0], range[1]);
+            self.input = input;
+        }
+        [self.rounding.min_steps, self.rounding.max_steps] = range;
+        self
     }
 }
 
@@ -205,14 +211,20 @@ struct Dequantizer {
 
 impl Dequantizer {
     fn giving(graph: &Rewriter, numbers: Value, dtype: DType) -> Option<Self> {
-        let (steps, scale) = with_number(&graph.producer(numbers)?, BinaryFn::Multiply)?;
+        let mut own = Self::ending_in(graph, &graph.producer(numbers)?, dtype)?;
+        own.is_sole &= graph.sole_producer(numbers).is_some();
+        Some(own)
+    }
+
+    fn ending_in(graph: &Rewriter, op: &Op, dtype: DType) -> Option<Self> {
+        let (steps, scale) = with_number(op, BinaryFn::Multiply)?;
         let centring = with_number(&graph.producer(steps)?, BinaryFn::Subtract);
         let (wide, zero_point) = centring.unwrap_or((steps, 0.0));
         let codes = converted(&graph.producer(wide)?, DType::F32)?;
         let is_usual = graph.tensor(codes)?.dtype() == dtype
             && is_code(zero_point, dtype)
             && USUAL_SCALES.contains(&scale);
-        let mut results = [numbers, steps, wide].into_iter();
+        let mut results = [steps, wide].into_iter();
         is_usual.then_some(Self {
             codes,
             scale,
@@ -225,6 +237,7 @@ impl Dequantizer {
 /// A product's f32 result, quantised.
 pub(super) fn requantize(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
     want!(Some(quantizer) = Quantizer::ending_in(graph, op, result.dtype()));
+    let quantizer = quantizer.with_clipping(graph);
     want!(Some(mut product) = product_of(graph, quantizer.input, DType::F32));
     let b = graph.builder;
     for vector in [&mut product.scales, &mut product.bias]
@@ -246,6 +259,7 @@ pub(super) fn requantize(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<O
 pub(super) fn residual(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
     let dtype = result.dtype();
     want!(Some(quantizer) = Quantizer::ending_in(graph, op, dtype));
+    let quantizer = quantizer.with_clipping(graph);
     want!(Some(sum) = graph.sole_producer(quantizer.input));
     want!(Some(terms) = values_of(&sum, BinaryFn::Add));
     let has_shape = |value| (graph.tensor(value)).is_some_and(|x| x.shape() == result.shape());
@@ -280,7 +294,6 @@ pub(super) fn residual(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Opt
 pub(super) fn same_codes(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
     let b = graph.builder;
     want!(b.is_for_cpu());
-    want!(Some([min_code, max_code]) = code_range(result.dtype()));
     want!(Some(quantizer) = Quantizer::ending_in(graph, op, result.dtype()));
     let pool = match graph.sole_producer(quantizer.input) {
         Some(Op::Pool(pool)) if matches!(pool.kind, PoolKind::Max) => Some(pool),
@@ -292,11 +305,63 @@ pub(super) fn same_codes(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<O
         scale, rounding, ..
     } = quantizer;
     want!(source.scale == scale && source.zero_point == rounding.zero_point);
-    let is_unclipped = f32::from(rounding.max_steps - rounding.min_steps) == max_code - min_code;
-    want!(is_unclipped);
     let input = source.codes;
     match pool {
         Some(pool) => b.emit_like(Pool { input, ..pool }, result).map(Some),
         None => Ok(graph.tensor(input)),
     }
+}
+
+/// Dequantisation that no product took in.
+pub(super) fn dequantize(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
+    let mut dtypes = [DType::U8, DType::I8].into_iter();
+    want!(Some(own) = dtypes.find_map(|dtype| Dequantizer::ending_in(graph, op, dtype)));
+    let dequantize = Dequantize {
+        input: own.codes,
+        scale: own.scale.into(),
+        zero_point: own.zero_point.into(),
+    };
+    graph.builder.emit_like(dequantize, result).map(Some)
+}
+
+/// Quantisation that no product took in. The parts of a join are quantised before they are joined.
+pub(super) fn quantize(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Option<Tensor>> {
+    let b = graph.builder;
+    want!(Some(own) = Quantizer::ending_in(graph, op, result.dtype()));
+    let quantize = Quantize {
+        input: own.input,
+        scale: own.scale.into(),
+        zero_point: own.rounding.zero_point.into(),
+        dtype: result.dtype(),
+    };
+    let Some(Op::Join(join)) = graph.sole_producer(own.input) else {
+        return b.emit_like(quantize, result).map(Some);
+    };
+    let mut inputs = Vec::new();
+    for part in join.inputs {
+        want!(Some(codes) = codes_of_part(graph, part, &quantize)?);
+        inputs.push(b.value(&codes)?);
+    }
+    b.emit_like(Join { inputs, ..join }, result).map(Some)
+}
+
+fn codes_of_part(graph: &Rewriter, part: Value, quantize: &Quantize) -> Result<Option<Tensor>> {
+    let b = graph.builder;
+    want!(Some(mut numbers) = graph.tensor(part));
+    if let Some(Op::Dequantize(source)) = graph.producer(part) {
+        want!(Some(codes) = graph.tensor(source.input));
+        let is_same = codes.dtype() == quantize.dtype
+            && source.scale == quantize.scale
+            && source.zero_point == quantize.zero_point;
+        if is_same {
+            return Ok(Some(codes));
+        }
+        // Side by side, the two become one kernel.
+        numbers = b.emit_like(source, &numbers)?;
+    }
+    let own = Quantize {
+        input: b.value(&numbers)?,
+        ..*quantize
+    };
+    (b.emit(own, quantize.dtype, numbers.shape().to_vec())).map(Some)
 }

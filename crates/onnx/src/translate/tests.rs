@@ -485,7 +485,7 @@ fn codes_stay_codes_through_a_convolution_a_residual_and_a_pool() {
     let weights = [("w", &[8, 8, 3, 3][..]), ("bias", &[8])];
     assert_eq!(
         ops_of("2,8,5,5", &lines.join("\n"), &weights),
-        "Divide Round Add ToDtype IntegerProduct Pool"
+        "Quantize IntegerProduct Pool"
     );
 }
 
