@@ -304,7 +304,7 @@ fn some_dozens_of_rows_by_a_linear_layer_are_right_for_any_remainder() {
             let driver = Driver::choose(&cpu(set, 1), &matmul, &matmul.product());
             assert_eq!(
                 matches!(driver, Driver::Quads(_)),
-                set >= crate::InstructionSet::Avx512
+                set >= crate::InstructionSet::Avx512Base
             );
         }
     }
