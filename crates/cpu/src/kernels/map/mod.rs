@@ -1,6 +1,7 @@
 //! Evaluates an elementwise expression a chunk at a time. Each node has a *register*, a buffer that
 //! holds its values for one chunk.
 
+mod activation;
 mod functions;
 mod tiling;
 
@@ -10,6 +11,7 @@ use smallvec::SmallVec;
 use tenside_core::error::Result;
 use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
 
+use self::activation::Activation;
 pub(super) use self::functions::Functions;
 use self::tiling::MapTiling;
 use crate::Cpu;
@@ -27,7 +29,35 @@ pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
 }
 
 pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
+    if let Some(activation) = Activation::of(map)
+        && outgrows_cache(&map.output)
+        && !cx.source(&map.inputs[0]).is_in_place()
+    {
+        return stream_activation(cx, map, activation);
+    }
     with_number!(map.compute, |T| run_in::<T>(cx, map))
+}
+
+fn stream_activation(cx: &Context<'_>, map: &Map, activation: Activation) -> Result<()> {
+    let MapTiling {
+        width,
+        tile_len,
+        tiles,
+    } = MapTiling::new(map);
+    let input = &map.inputs[0];
+    let input = &cx.source(input).all::<f32>()[input.layout.offset()..][..input.count()];
+    // SAFETY: each thread's state has a fence, and each chunk is written once.
+    let output = unsafe { cx.writer(&map.output).streaming(true) };
+    let start = || Ok((cx.scratch::<f32>(width)?, Fence));
+    cx.tiles_with(tiles, start, |(stage, _), tile| {
+        for chunk in pieces(piece(input.len(), tile_len, tile), width) {
+            let results = &mut stage[..chunk.len()];
+            activation.apply(cx.isa(), &input[chunk.clone()], results);
+            // SAFETY: chunks do not overlap.
+            unsafe { output.store(chunk.start, results) };
+        }
+        Ok(())
+    })
 }
 
 fn run_in<T: Functions>(cx: &Context<'_>, map: &Map) -> Result<()> {

@@ -192,3 +192,26 @@ fn a_held_row_changes_with_each_image() {
         }
     }
 }
+
+#[test]
+fn a_streamed_activation_has_the_bits_of_any_other() {
+    for function in [
+        UnaryFn::Gelu,
+        UnaryFn::GeluTanh,
+        UnaryFn::Sigmoid,
+        UnaryFn::Silu,
+    ] {
+        let mut case = Case::new(1);
+        let input = case.input(DType::F32, &[3, 1501], View::Contiguous).operand;
+        let [streamed, stored] = [View::Contiguous, View::Padded].map(|view| {
+            let output = case.output(DType::F32, input.shape(), view);
+            case.run(Map {
+                expr: Expr::from_slice(&[Node::Input(0), Node::Unary(function, 0)]),
+                compute: Compute::F32,
+                inputs: std::iter::once(input.clone()).collect(),
+                output,
+            })
+        });
+        assert_eq!(streamed, stored);
+    }
+}
