@@ -260,6 +260,26 @@ impl<'a> Writer<'a> {
             .then(|| unsafe { self.sink.rectangle(start, [rows, columns], stride) })
     }
 
+    /// Borrows the whole output as rows of `columns`, if they are evenly spaced runs of `T`.
+    ///
+    /// # Safety
+    ///
+    /// The caller has exclusive access to whatever it writes.
+    pub(crate) unsafe fn direct_rows<T: Number>(
+        &self,
+        columns: usize,
+    ) -> Option<RectangleMut<'a, T>> {
+        let stride = match *self.walk.axes() {
+            [(_, 1)] => columns,
+            [(len, 1), (_, stride @ 1..)] if len == columns => stride as usize,
+            _ => return None,
+        };
+        let sizes = [self.count / columns, columns];
+        // SAFETY: as the caller promises.
+        let borrow = || unsafe { self.sink.rectangle(self.walk.position(0), sizes, stride) };
+        (self.sink.dtype() == T::DTYPE).then(borrow)
+    }
+
     /// Like [`Self::direct`], for a rectangle whose rows start `stride` indices apart.
     ///
     /// # Safety

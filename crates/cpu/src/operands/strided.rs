@@ -396,6 +396,10 @@ pub(crate) struct RectangleMut<'a, T> {
 }
 
 impl<T> RectangleMut<'_, T> {
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
     /// Whether it has at least this many rows and columns.
     #[inline(always)]
     pub(crate) fn covers(&self, rows: usize, columns: usize) -> bool {

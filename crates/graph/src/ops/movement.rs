@@ -138,7 +138,15 @@ pub(super) fn join(kernels: &mut KernelGraph, parts: &[Operand], axis: usize) ->
     let output = kernels.output_after(parts, parts[0].dtype, first.with(axis, len)?)?;
     let mut start = 0;
     for part in parts {
-        kernels.assign(&output.narrow(axis, start, part.shape()[axis]), part)?;
+        let place = output.narrow(axis, start, part.shape()[axis]);
+        if part.dtype == DType::F32 && kernels.is_ordered(part) {
+            // As a map, the copy can be fused with the kernel that computes the part.
+            let mut f = Formula::new(DType::F32);
+            f.input(part);
+            f.write(kernels, &place)?;
+        } else {
+            kernels.assign(&place, part)?;
+        }
         start += part.shape()[axis];
     }
     Ok(output)

@@ -9,11 +9,12 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use tenside_core::error::Result;
-use tenside_core::kernel::{MAX_FUSED_NODES, Map, Node, Scalar, Slot};
+use tenside_core::kernel::{Convert, MAX_FUSED_NODES, Map, Node, Scalar, Slot};
 
 use self::activation::Activation;
 pub(super) use self::functions::Functions;
 use self::tiling::MapTiling;
+use super::convert;
 use crate::Cpu;
 use crate::operands::flat::{Reader, Writer};
 use crate::operands::strided::outgrows_cache;
@@ -23,7 +24,23 @@ use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::with_number;
 use crate::simd::stream::Fence;
 
+/// The copy that a map amounts to, if it only passes an input on.
+fn as_copy(map: &Map) -> Option<Convert> {
+    let [Node::Input(nth)] = map.expr[..] else {
+        return None;
+    };
+    let dtype = map.compute.dtype();
+    (map.inputs[nth].dtype == dtype && map.output.dtype == dtype).then(|| Convert {
+        input: map.inputs[nth].clone(),
+        output: map.output.clone(),
+        saturate: false,
+    })
+}
+
 pub(super) fn scratch(cpu: &Cpu, map: &Map) -> usize {
+    if let Some(copy) = as_copy(map) {
+        return convert::scratch(cpu, &copy);
+    }
     let MapTiling { width, tiles, .. } = MapTiling::new(map);
     cpu.workers(tiles) * map.compute.dtype().bytes_for(map.expr.len() * width)
 }
@@ -34,6 +51,9 @@ pub(super) fn run(cx: &Context<'_>, map: &Map) -> Result<()> {
         && !cx.source(&map.inputs[0]).is_in_place()
     {
         return stream_activation(cx, map, activation);
+    }
+    if let Some(copy) = as_copy(map) {
+        return convert::run(cx, &copy);
     }
     with_number!(map.compute, |T| run_in::<T>(cx, map))
 }

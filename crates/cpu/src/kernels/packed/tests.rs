@@ -480,6 +480,7 @@ fn a_fused_map_gives_the_bits_of_a_map_kernel() {
         let first = || expressions().swap_remove(1);
         let unusual = [
             (first(), View::Padded, DType::F32),
+            (vec![Node::Input(0)], View::Padded, DType::F32),
             (first(), View::Contiguous, DType::F16),
         ];
         for (expr, view, dtype) in plain.chain(unusual) {

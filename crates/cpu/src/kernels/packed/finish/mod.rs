@@ -57,7 +57,7 @@ pub(crate) struct Finisher<'a> {
     /// The map, unless `results` applies it along with the bias.
     expr: Option<&'a [Node]>,
     inputs: SmallVec<[Input<'a>; 4]>,
-    /// The whole output, if it is contiguous f32.
+    /// The whole output, if it is evenly spaced rows of f32.
     results: Option<Results<'a>>,
     output: Writer<'a>,
 }
@@ -128,7 +128,10 @@ impl<'a> Finisher<'a> {
         });
         let sizes = [sums.count() / filters, filters];
         // SAFETY: `Results` writes only the parts to which a caller has exclusive access.
-        let whole = unsafe { output.direct_rectangle(0, sizes, filters) };
+        let whole = unsafe { output.direct_rows(filters) };
+        // A residual's rows must lie as the output's do.
+        let is_dense = whole.as_ref().is_some_and(|to| to.stride() == filters);
+        let one_pass = one_pass.filter(|steps| is_dense || steps.residual.is_none());
         let is_one_pass = whole.is_some() && one_pass.is_some();
         let steps = one_pass.unwrap_or(OnePass::COPY);
         Self {
@@ -145,9 +148,10 @@ impl<'a> Finisher<'a> {
     /// Hints that this block will soon be finished.
     #[inline]
     pub(super) fn prefetch(&self, pixels: &Range<usize>, columns: &Range<usize>) {
-        let lines = |first: PrefetchAddress, element_bytes: usize| {
+        let lines = |first: PrefetchAddress, stride: usize| {
+            let element_bytes = size_of::<f32>();
             for pixel in pixels.clone() {
-                let row = first.skip_bytes((pixel * self.filters + columns.start) * element_bytes);
+                let row = first.skip_bytes((pixel * stride + columns.start) * element_bytes);
                 for line in 0..(columns.len() * element_bytes).div_ceil(64) {
                     row.skip_bytes(64 * line).prefetch();
                 }
@@ -155,11 +159,11 @@ impl<'a> Finisher<'a> {
         };
         for input in &self.inputs {
             if let Input::Matrix(all) = input {
-                lines(PrefetchAddress::new(all.as_ptr().cast()), size_of::<f32>());
+                lines(PrefetchAddress::new(all.as_ptr().cast()), self.filters);
             }
         }
         if let Some(results) = &self.results {
-            lines(results.address(), size_of::<f32>());
+            lines(results.address(), results.stride());
         }
     }
 

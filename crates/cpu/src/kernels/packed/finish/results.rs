@@ -40,10 +40,10 @@ impl<'a> Results<'a> {
     ) -> Self {
         let [rows, columns] = sizes;
         let start = to.row_start(0);
-        assert!(to.covers(rows, columns) && to.row_start(1) == start.wrapping_add(columns));
+        assert!(to.covers(rows, columns) && (steps.residual.is_none() || to.stride() == columns));
         Self {
             start,
-            stride: columns,
+            stride: to.stride(),
             sizes,
             bias: steps.bias.map(|all| all[..columns].as_ptr()),
             residual: steps.residual.map(|all| all[..rows * columns].as_ptr()),
@@ -71,6 +71,10 @@ impl<'a> Results<'a> {
 
     pub(super) fn address(&self) -> PrefetchAddress {
         PrefetchAddress::new(self.start.cast_const().cast())
+    }
+
+    pub(super) fn stride(&self) -> usize {
+        self.stride
     }
 
     /// How many rows and columns it has.
