@@ -8,7 +8,6 @@ use std::cell::Cell;
 use pulp::Simd;
 use tenside_core::error::Result;
 
-use super::statistics::Affine;
 use crate::runtime::context::Context;
 use crate::simd::prefetch::PrefetchAddress;
 use crate::simd::real::Real;

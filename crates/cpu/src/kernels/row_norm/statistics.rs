@@ -3,7 +3,7 @@
 use pulp::Simd;
 use tenside_core::error::Result;
 
-use super::passes::{PART_LEN, Passes};
+use super::passes::{Affine, PART_LEN, Passes};
 use crate::runtime::context::Context;
 use crate::simd::lanes;
 use crate::simd::real::Real;
@@ -11,14 +11,6 @@ use crate::simd::vector::Vector;
 
 /// How many rows are taken at once, at most.
 pub(super) const MAX_ROWS: usize = 16;
-
-/// The last step for a row: `(value - shifts[0] - shifts[1]) * scale`. The shift is in two parts,
-/// so that a small part is not rounded away beside a large one.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Affine<T> {
-    pub(super) shifts: [T; 2],
-    pub(super) scale: T,
-}
 
 /// Each function sets an [`Affine`] for each of the rows in `values`.
 impl<S: Simd> Passes<'_, S> {
