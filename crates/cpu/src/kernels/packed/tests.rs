@@ -173,7 +173,14 @@ impl Spec {
 
     fn check(&self, seed: u64) {
         let built = self.build(seed);
-        let wanted = self.naive(&built);
+        let mut wanted = self.naive(&built);
+        if self.driver() == "winograd" {
+            // The error follows a square's inputs, even for a window that lies mostly in the padding.
+            let of_full_window = epsilon(DType::F32) * built.conv.depth() as f64;
+            for each in &mut wanted {
+                each.error = each.error.max(of_full_window);
+            }
+        }
         for outputs in built.case.run(built.conv) {
             assert_close(&outputs[0], &wanted, DType::F32);
         }

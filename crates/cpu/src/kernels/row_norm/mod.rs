@@ -10,8 +10,8 @@ use pulp::Simd;
 use tenside_core::error::Result;
 use tenside_core::kernel::{Compute, Operand, RowNorm, RowNormKind};
 
-use self::passes::{PART_LEN, Passes};
-use self::statistics::{Affine, MAX_ROWS};
+use self::passes::{Affine, PART_LEN, Passes};
+use self::statistics::MAX_ROWS;
 use crate::Cpu;
 use crate::operands::flat::Writer;
 use crate::operands::strided::outgrows_cache;

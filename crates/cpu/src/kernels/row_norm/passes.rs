@@ -19,6 +19,14 @@ pub(super) const PART_LEN: usize = 2048;
 const UNROLL: usize = 4;
 const CACHE_LINE: usize = 64;
 
+/// The last step for a row: `(value - shifts[0] - shifts[1]) * scale`. The shift is in two parts,
+/// so that a small part is not rounded away beside a large one.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Affine<T> {
+    pub(super) shifts: [T; 2],
+    pub(super) scale: T,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Passes<'a, S> {
     pub(super) simd: S,
