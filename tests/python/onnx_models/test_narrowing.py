@@ -25,3 +25,21 @@ def test_a_table_and_a_matrix_are_narrowed(s, path_of, dtype, bytes_per_weight, 
     assert weight_bytes < s.info().memory_used_bytes < weight_bytes + 64 * 1024
     wanted = WEIGHTS["table"][ids] @ WEIGHTS["matrix"] + WEIGHTS["bias"]
     assert_agree(model(ids), {"y": wanted}, tolerance)
+
+
+@pytest.mark.parametrize("factor", [1e-6, 1e5])
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+def test_a_scale_is_not_folded_into_weights_that_will_be_narrowed(s, path_of, op, factor):
+    x, w = floats(3, 64), floats(64, 64)
+    pixel = (1, 1) if op == "Conv" else ()
+    inputs = {"x": x.reshape(3, 64, *pixel)}
+    weights = {
+        "w": w.T.reshape(64, 64, 1, 1) if op == "Conv" else w,
+        "scale": np.full((64, *pixel), factor, np.float32),
+    }
+    path = path_of(
+        model_of([node(op, "x w", "p"), node("Mul", "p scale")], inputs, weights=weights)
+    )
+    model = s.import_model(path, name="model", dtype="f16")
+    wanted = (x @ w * np.float32(factor)).reshape(3, 64, *pixel)
+    assert_agree(model(**inputs), {"y": wanted}, 2**-11)

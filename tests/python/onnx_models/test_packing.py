@@ -51,31 +51,32 @@ def test_a_gemm_takes_any_bias_and_transposed_operands(check_against_runtime, bi
     check_against_runtime(single_node("Gemm", inputs, weights, transA=1, transB=1), inputs)
 
 
-@pytest.mark.parametrize(
-    "after",
-    [
-        [node("Flatten", "c")],
-        [node("Softmax", "c", axis=1)],
-        [node("Add", "c x")],
-        [node("Greater", "c x", "m"), node("Where", "m c x")],
-        [node("Transpose", "c", "t", perm=[0, 3, 1, 2]), node("Relu", "t")],
-        [node("ArgMax", "c", axis=1)],
-        [node("Relu", "c", "r"), node("NonZero", "r")],
-        [
-            node("Sign", "c", "s"),
-            node("Cast", "s", "i", to=7),
-            node("GatherElements", "x i", axis=2),
-        ],
-        [node("Sign", "c", "s"), node("Cast", "s", "i", to=7), node("Gather", "b i")],
-        [node("Trilu", "c")],
-        [node("InstanceNormalization", "c b b")],
-        [node("DepthToSpace", "c", blocksize=2)],
-        [node("Concat", "c x", axis=1)],
-        [node("MatMul", "c x")],
-    ],
-    ids=lambda nodes: nodes[-1].op_type,
-)
-def test_any_op_can_read_what_a_convolution_gives(check_against_runtime, after):
+# Each makes the nodes that turn the convolution's result `c` into `y`.
+READERS = {
+    "Flatten": lambda: [node("Flatten", "c")],
+    "Softmax": lambda: [node("Softmax", "c", axis=1)],
+    "Add": lambda: [node("Add", "c x")],
+    "Where": lambda: [node("Greater", "c x", "m"), node("Where", "m c x")],
+    "Transpose": lambda: [node("Transpose", "c", "t", perm=[0, 3, 1, 2]), node("Relu", "t")],
+    "ArgMax": lambda: [node("ArgMax", "c", axis=1)],
+    "NonZero": lambda: [node("Relu", "c", "r"), node("NonZero", "r")],
+    "GatherElements": lambda: [*signs_as_indices(), node("GatherElements", "x i", axis=2)],
+    "Gather": lambda: [*signs_as_indices(), node("Gather", "b i")],
+    "Trilu": lambda: [node("Trilu", "c")],
+    "InstanceNormalization": lambda: [node("InstanceNormalization", "c b b")],
+    "DepthToSpace": lambda: [node("DepthToSpace", "c", blocksize=2)],
+    "Concat": lambda: [node("Concat", "c x", axis=1)],
+    "MatMul": lambda: [node("MatMul", "c x")],
+}
+
+
+def signs_as_indices():
+    return [node("Sign", "c", "s"), node("Cast", "s", "i", to=7)]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_any_op_can_read_what_a_convolution_gives(check_against_runtime, reader):
+    after = READERS[reader]()
     inputs = {"x": floats(2, 16, 5, 5)}
     weights = {"w": floats(16, 16, 1, 1), "b": floats(16)}
     model = model_of([node("Conv", "x w b", "c"), *after], inputs, weights=weights)

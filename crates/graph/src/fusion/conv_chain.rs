@@ -8,7 +8,8 @@ use super::Rule;
 
 /// Every thread reads all the weights for each band, so they must stay in its cache.
 const MAX_WEIGHT_BYTES: usize = 512 << 10;
-/// Neighbouring bands both compute the rows that their windows share, so this keeps those few.
+/// Neighbouring bands both compute the rows that their windows share. This is a quarter of a band.
+const MAX_SHARED_BYTES: usize = 140 << 10;
 const MAX_WINDOW_SIZE: usize = 5;
 const MAX_STAGES: usize = 3;
 
@@ -62,8 +63,21 @@ fn may_follow(earlier: &[PackedConv], next: &PackedConv) -> bool {
         && next.output.size_from_end(0) <= next.input.size_from_end(0)
         && earlier.len() < if is_pointwise { MAX_STAGES } else { 2 }
         && weights.sum::<usize>() * size_of::<f32>() <= MAX_WEIGHT_BYTES
+        && shared_bytes(next) <= MAX_SHARED_BYTES
         && can_be_cut(last)
         && can_be_cut(next)
+}
+
+/// How much of its input two neighbouring bands both read.
+fn shared_bytes(conv: &PackedConv) -> usize {
+    let axis = if conv.output.shape()[1] > 1 { 1 } else { 2 };
+    let window = &conv.windows[axis - 1];
+    let shape = conv.input.shape();
+    let each = conv.input.count() / (shape[0] * shape[axis]).max(1) * size_of::<f32>();
+    window
+        .size
+        .saturating_sub(window.stride)
+        .saturating_mul(each)
 }
 
 /// Whether it meets what [`ConvChain`] asks of each stage.

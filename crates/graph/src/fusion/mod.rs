@@ -343,6 +343,20 @@ mod tests {
     }
 
     #[test]
+    fn rows_so_long_that_bands_would_mostly_overlap_are_not_chained() {
+        for (width, is_chained) in [(200, true), (1200, false)] {
+            let mut shapes = vec![vec![1, 16, 4, width]];
+            let mut graph = Graph::default();
+            let x = graph.parameter("x");
+            let first = packed_conv(&mut graph, &mut shapes, x, [16, 16, 1, 1]);
+            let y = packed_conv(&mut graph, &mut shapes, first, [16, 0, 3, 1]);
+            let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
+            let found = kernels(&TestCpu::new(), graph.returning(&[y]), &shapes);
+            assert_eq!(found.contains(&"ConvChain".into()), is_chained);
+        }
+    }
+
+    #[test]
     fn a_convolution_is_not_chained_to_one_that_also_adds_its_input() {
         let mut shapes = vec![vec![1, 16, 3, 3]];
         let mut graph = Graph::default();

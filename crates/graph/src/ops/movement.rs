@@ -235,7 +235,7 @@ fn pad_with(
     for &(axis, before, after) in borders {
         shape = shape.with(axis, shape[axis].saturating_add(before + after))?;
     }
-    if shape == *x.shape() && (x.layout.is_contiguous() || kernels.is_ordered(x)) {
+    if shape == *x.shape() && kernels.is_ordered(x) {
         return Ok(x.clone());
     }
     let output = kernels.output_after([x], x.dtype, shape)?;

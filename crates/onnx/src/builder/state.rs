@@ -45,6 +45,8 @@ pub(crate) struct Builder<'a> {
     pub(crate) cancel: &'a Cancel,
     /// Where the model will run.
     device: Device,
+    /// Whether the weights will be converted to a narrower dtype.
+    narrows_weights: bool,
     state: RefCell<State>,
 }
 
@@ -99,12 +101,24 @@ impl<'a> Builder<'a> {
             budget,
             cancel,
             device: Device::Cpu,
+            narrows_weights: false,
             state: state.into(),
         }
     }
 
     pub(crate) fn for_device(self, device: Device) -> Self {
         Self { device, ..self }
+    }
+
+    pub(crate) fn narrowing_to(self, dtype: Option<DType>) -> Self {
+        Self {
+            narrows_weights: dtype.is_some_and(|dtype| !matches!(dtype, DType::F32 | DType::F64)),
+            ..self
+        }
+    }
+
+    pub(crate) fn narrows_weights(&self) -> bool {
+        self.narrows_weights
     }
 
     /// Whether it may add ops that only the CPU runs.

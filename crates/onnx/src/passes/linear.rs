@@ -46,7 +46,7 @@ pub(super) fn column_scale(graph: &Rewriter, op: &Op, result: &Tensor) -> Result
             && matmul
                 .bias
                 .is_none_or(|bias| graph.constant(bias).is_some())
-            && is_finite(graph, &scale)
+            && may_scale_weights(graph, &scale)
             && let Some(weight) = graph.take_constant(matmul.b)?
         {
             matmul.b = b.value(&b.mul(&weight, &scale)?)?;
@@ -59,10 +59,12 @@ pub(super) fn column_scale(graph: &Rewriter, op: &Op, result: &Tensor) -> Result
     Ok(None)
 }
 
-/// An infinite scale would make NaNs of weights that are 0.
-fn is_finite(graph: &Rewriter, scale: &Tensor) -> bool {
+/// An infinite scale would make NaNs of weights that are 0. A finite one could take them out of the
+/// range of a narrower dtype.
+fn may_scale_weights(graph: &Rewriter, scale: &Tensor) -> bool {
     let factors = graph.builder.known_floats(scale).ok().flatten();
-    factors.is_some_and(|all| all.iter().all(|factor| factor.is_finite()))
+    !graph.builder.narrows_weights()
+        && factors.is_some_and(|all| all.iter().all(|factor| factor.is_finite()))
 }
 
 /// A convolution of a batch, whose result only one operand reads, and whose weights are constants.
@@ -90,7 +92,7 @@ fn fold(
     let b = graph.builder;
     let mut bias = conv.bias.and_then(|bias| graph.constant(bias));
     if let Some(scale) = scale {
-        want!(is_finite(graph, &scale));
+        want!(may_scale_weights(graph, &scale));
         want!(Some(weight) = graph.take_constant(conv.weight)?);
         conv.weight = b.value(&b.mul(&weight, b.along_axis_of(&scale, &weight, 0)?)?)?;
         bias = bias.map(|bias| b.mul(bias, scale)).transpose()?;

@@ -73,7 +73,8 @@ pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
         options.cancel,
         weight_bytes,
     )
-    .for_device(options.device);
+    .for_device(options.device)
+    .narrowing_to(options.dtype);
     let mut translator = Translator::new(&builder, &model.functions, options.max_nodes);
     let bind = |constant| tensor_of(&constant).map_or_else(Bound::Unreadable, Bound::Tensor);
     let bound = constants.into_iter().map(bind);
