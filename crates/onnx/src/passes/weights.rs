@@ -18,8 +18,11 @@ const MIN_NARROWED_TABLE: usize = 1 << 14;
 /// A weight exists twice while it is rearranged. So that this adds little to an import's memory, it
 /// is done only for one that is no more than this share of all of them,
 const MAX_REARRANGED_SHARE: f64 = 0.2;
-/// or no larger than this.
-const ALWAYS_REARRANGED_BYTES: usize = 16 << 20;
+/// or no larger than this,
+const ALWAYS_REARRANGED_BYTES: usize = 1 << 20;
+/// or within both of these, as the classifier of a small network is.
+const MAX_SMALL_REARRANGED_SHARE: f64 = 0.4;
+const MAX_SMALL_REARRANGED_BYTES: usize = 16 << 20;
 
 /// The zeros in packed weights add no more than this share to all the weights,
 const MAX_PADDING_SHARE: f64 = 0.05;
@@ -166,7 +169,10 @@ pub(crate) fn arrange_weights(
     file_weight_bytes: usize,
 ) -> Result<()> {
     let share = |part: f64| (file_weight_bytes as f64 * part) as usize;
-    let max_copy_bytes = share(MAX_REARRANGED_SHARE).max(ALWAYS_REARRANGED_BYTES);
+    let if_small = share(MAX_SMALL_REARRANGED_SHARE).min(MAX_SMALL_REARRANGED_BYTES);
+    let max_copy_bytes = share(MAX_REARRANGED_SHARE)
+        .max(if_small)
+        .max(ALWAYS_REARRANGED_BYTES);
     if device == Device::Cpu && narrow.is_none_or(|dtype| dtype == DType::F32) {
         let limits = PackingLimits {
             max_weight_bytes: max_copy_bytes,
