@@ -75,3 +75,11 @@ def test_mel_weight_matrix(check_against_runtime):
 
     calls = [call(80, 400, 16000, 0, 8000), call(23, 1024, 22050, 125, 7600)]
     check_against_runtime(single_node("MelWeightMatrix", calls[0]), *calls)
+
+
+def test_the_end_bins_of_a_real_signal_have_no_imaginary_part(s, path_of):
+    x = floats(50, 20, 1)
+    model = s.import_model(path_of(single_node("DFT", {"x": x}, onesided=1)), name="model")
+    imaginary = model(x)["y"][:, [0, -1], 1]
+    assert not imaginary.any()
+    assert not np.signbit(imaginary).any()

@@ -78,10 +78,14 @@ fn roots(b: &Builder, powers: &Tensor, order: Dim, direction: Direction) -> Resu
         Direction::Inverse => TAU,
     };
     let reduced = b.cast(&b.remainder(powers, order)?, DType::F64)?;
-    let angles = b.mul(b.div(reduced, order)?, turn)?;
+    let turns = b.div(reduced, order)?;
+    let angles = b.mul(&turns, turn)?;
+    // π is rounded, so its sine is not 0. That noise would give the last bin of a real signal an
+    // imaginary part, whose sign makes its angle either π or -π.
+    let sines = b.select(&b.equal(&turns, 0.5)?, 0, b.unary(UnaryFn::Sin, &angles)?)?;
     Ok(Complex {
         real: b.unary(UnaryFn::Cos, &angles)?,
-        imaginary: Some(b.unary(UnaryFn::Sin, &angles)?),
+        imaginary: Some(sines),
     })
 }
 
