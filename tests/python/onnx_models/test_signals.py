@@ -78,7 +78,7 @@ def test_mel_weight_matrix(check_against_runtime):
 
 
 def test_the_end_bins_of_a_real_signal_have_no_imaginary_part(s, path_of):
-    x = floats(50, 20, 1)
+    x = Draws(0).floats(50, 20, 1)
     model = s.import_model(path_of(single_node("DFT", {"x": x}, onesided=1)), name="model")
     imaginary = model(x)["y"][:, [0, -1], 1]
     assert not imaginary.any()
