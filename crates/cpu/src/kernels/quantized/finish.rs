@@ -140,7 +140,8 @@ impl<'a> Finisher<'a> {
 
     /// Lists the cache lines that finishing these rows will touch, as far as there is room. Rows lie
     /// too far apart for the CPU to foresee them.
-    #[inline]
+    // Inlined, its test of an absent field is moved out of the caller's loop, which valgrind reports.
+    #[inline(never)]
     pub(super) fn list_lines<'l>(
         &self,
         strip: &Strip,
@@ -175,7 +176,8 @@ impl<'a> Finisher<'a> {
     /// # Safety
     ///
     /// The caller has exclusive access to these rows of the strip in the output.
-    #[inline]
+    // Inlined, its test of an absent field is moved out of the caller's loop, which valgrind reports.
+    #[inline(never)]
     pub(super) unsafe fn finish(
         &self,
         strip: &Strip,

@@ -172,7 +172,8 @@ impl<'a> Finisher<'a> {
     /// # Safety
     ///
     /// The caller has exclusive access to the rectangle for as long as it keeps the result.
-    #[inline]
+    // Inlined, its test of an absent field is moved out of the caller's loop, which valgrind reports.
+    #[inline(never)]
     pub(super) unsafe fn results(
         &self,
         pixels: &Range<usize>,
