@@ -10,6 +10,7 @@
 //! - The result's bits depend on the operands alone, never on the thread count or on timing.
 
 mod expr;
+mod fit;
 mod fusion;
 mod lookup;
 mod operand;
@@ -17,12 +18,14 @@ mod packed;
 mod product;
 mod provenance;
 mod quantized;
+mod tokenizer;
 mod walk;
 mod window;
 
 use smallvec::SmallVec;
 
 pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
+pub use fit::{Fit, PictureFilter, PictureSize, Scaling};
 pub use fusion::{Epilogue, Fusion, MAX_FUSED_NODES};
 pub use lookup::{BagMode, EmbeddingBag, Nms, Search, SearchKind};
 pub use operand::{Operand, Slot};
@@ -30,6 +33,7 @@ pub use packed::{ConvChain, PANEL_WIDTH, PackedConv};
 pub use product::Product;
 pub use provenance::{CallSite, Provenance};
 pub use quantized::{DynamicQuantize, IntegerConv, Requantization, ResidualSum, Rounding};
+pub use tokenizer::{EncodeOptions, Padding, Token, Tokenizer};
 pub use walk::Walk;
 pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 
