@@ -34,6 +34,10 @@ const CPU_ONLY_OPS: &[&str] = &[
     "isin",
     "nms",
     "det",
+    "tokenize",
+    "detokenize",
+    "decode_image",
+    "decode_images",
 ];
 
 pub(super) fn wire_duration(duration: Duration) -> Option<prost_types::Duration> {
@@ -59,11 +63,13 @@ impl Call {
                 false => (Op::NAMES, DType::ALL),
             };
             let runs = |op: &&&str| listing.device == Device::Cpu || !CPU_ONLY_OPS.contains(op);
+            let holds = |dtype: &&DType| listing.device == Device::Cpu || **dtype != DType::String;
+            let dtypes = dtypes.iter().filter(holds);
             let budget = backend.as_ref().map(|backend| backend.budget());
             proto::DeviceInfo {
                 name: listing.device.to_string(),
                 ops: ops.iter().filter(runs).map(|&name| name.into()).collect(),
-                dtypes: dtypes.iter().map(|dtype| dtype.to_wire().into()).collect(),
+                dtypes: dtypes.map(|dtype| dtype.to_wire().into()).collect(),
                 description: listing.description,
                 software: listing.is_software,
                 max_tensor_bytes: listing.max_tensor_bytes.unwrap_or(0),

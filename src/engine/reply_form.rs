@@ -1,8 +1,9 @@
-//! How fetched elements go into a message: as `data`, or as `values` or `int_values`.
+//! How fetched elements go into a message: as `data` or `bytes_values`, or as the other `values`.
 
 use bytes::Bytes;
-use tenside_core::error::{Result, ensure};
-use tenside_core::tensor::{DType, Device, Tensor};
+use tenside_core::error::{Error, Result, ensure};
+use tenside_core::strings::Strings;
+use tenside_core::tensor::{DType, Device, Layout, Tensor};
 use tenside_graph::Form;
 
 use crate::proto::TensorData;
@@ -22,6 +23,9 @@ pub(super) trait ReplyForm {
 
     /// Puts fetched bytes in the field for this form. They came from elements of `dtype`.
     fn fill(self, reply: &mut TensorData, bytes: Bytes, dtype: DType) -> Result<()>;
+
+    /// Puts a view of a buffer of strings in the field for this form.
+    fn fill_strings(self, reply: &mut TensorData, buffer: &Bytes, layout: &Layout) -> Result<()>;
 }
 
 impl ReplyForm for Form {
@@ -58,6 +62,24 @@ impl ReplyForm for Form {
             InvalidData,
             "a u64 is too large for `int_values`; leave `as_values` off"
         );
+        Ok(())
+    }
+
+    fn fill_strings(self, reply: &mut TensorData, buffer: &Bytes, layout: &Layout) -> Result<()> {
+        let strings = Strings::new(buffer, layout);
+        let indices = 0..strings.count();
+        let as_bytes = |index| buffer.slice(strings.range(index));
+        let as_text = |index| {
+            let explain = |error: Error| {
+                let error = error.context(format!("item {index} cannot be sent with `as_values`"));
+                error.with_figure("item", index as u64)
+            };
+            strings.text(index).map(String::from).map_err(explain)
+        };
+        match self {
+            Self::Bytes => reply.bytes_values = indices.map(as_bytes).collect(),
+            Self::Values => reply.string_values = indices.map(as_text).collect::<Result<_>>()?,
+        }
         Ok(())
     }
 }

@@ -11,9 +11,8 @@ use tenside_onnx::{Axis, Options, TensorType};
 
 use super::expect_no_bug;
 use super::files::Folder;
-use super::program::{DEVICES, evaluate};
+use super::program::{DEVICES, evaluate, literal};
 use crate::proto::{TensorData, WireDType};
-use crate::wire::literal;
 
 /// Functions that call each other can expand to far more nodes than a file has.
 const MAX_NODES: usize = 1000;

@@ -7,8 +7,9 @@ use bytes::Bytes;
 use tenside_core::backend::{Backend, Cancel};
 use tenside_core::error::{Result, error};
 use tenside_core::memory::{Budget, Pool};
-use tenside_core::tensor::Device;
+use tenside_core::tensor::{DType, Device};
 use tenside_cpu::{Cpu, InstructionSet};
+use tenside_graph::ops::{Elements, Literal};
 use tenside_graph::{
     Allowance, Argument, Delivery, Evaluation, Graph, Mode, Payer, Program, check_known_nodes,
     passes,
@@ -16,9 +17,9 @@ use tenside_graph::{
 
 use super::expect_no_bug;
 use crate::devices::Devices;
-use crate::proto::RunRequest;
+use crate::proto::{RunRequest, TensorData};
 use crate::server::grpc::decode_within;
-use crate::wire::{GraphBuilder, literal};
+use crate::wire::{GivenTensor, GraphBuilder, read_tensor};
 
 /// Small, so that some requests are too heavy.
 const DECODING_ROOM: usize = 16 << 10;
@@ -90,5 +91,14 @@ pub(super) fn evaluate(graph: Graph, arguments: Vec<Argument>) -> Result<()> {
             return Ok(());
         }
         evaluation.end_stage(&planned.outputs, &results);
+    }
+}
+
+pub(super) fn literal(tensor: TensorData) -> Result<Literal> {
+    match read_tensor(tensor)? {
+        GivenTensor::Numbers(literal) => Ok(literal),
+        GivenTensor::Strings(shape, all) => {
+            Literal::new(DType::String, shape, Elements::from_strings(&all)?)
+        }
     }
 }

@@ -66,4 +66,5 @@ pairs! {
     Q5K = Q5K,
     Q6K = Q6K,
     Q8K = Q8K,
+    String = String,
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use bytes::Bytes;
 use prost::Message;
 use tenside_core::error::{Result, bail, ensure};
-use tenside_graph::Graph;
+use tenside_graph::{Graph, Input, InputKind};
 use tenside_onnx::{Axis, Imported};
 
 use crate::proto::size::Kind;
@@ -15,6 +15,8 @@ use crate::wire::GraphBuilder;
 /// A program as its author wrote it.
 pub(crate) struct Definition {
     pub(crate) parameters: Vec<String>,
+    /// Only a model has these.
+    pub(crate) optional_parameters: Vec<String>,
     pub(crate) parameter_types: BTreeMap<String, TensorType>,
     pub(crate) results: Vec<String>,
     /// Only a model has these.
@@ -35,6 +37,7 @@ impl Definition {
         let encoded_steps = Bytes::from(message.encode_to_vec());
         Self {
             parameters: request.parameters,
+            optional_parameters: Vec::new(),
             parameter_types: request.parameter_types,
             results: request.results,
             result_types: BTreeMap::new(),
@@ -46,19 +49,22 @@ impl Definition {
     /// A model's nodes count as steps, but it has no steps to give or to build a graph from.
     pub(super) fn of_model(model: &Imported) -> Self {
         let graph = &model.graph;
-        let inputs = graph.inputs.iter();
-        let parameters: Vec<_> = inputs
-            .map(|input| graph.name_of(input.value).into())
-            .collect();
+        let name_of = |input: &Input| graph.name_of(input.value).to_owned();
+        let names_of = |kind| {
+            let inputs = graph.inputs.iter().filter(|input| input.kind == kind);
+            inputs.map(name_of).collect()
+        };
+        let inputs: Vec<_> = graph.inputs.iter().map(name_of).collect();
         let results: Vec<_> = graph
             .outputs
             .iter()
             .map(|output| output.name.clone())
             .collect();
         Self {
-            parameter_types: types_by_name(&parameters, &model.parameter_types),
+            parameter_types: types_by_name(&inputs, &model.parameter_types),
             result_types: types_by_name(&results, &model.result_types),
-            parameters,
+            parameters: names_of(InputKind::Parameter),
+            optional_parameters: names_of(InputKind::Optional),
             results,
             step_count: model.node_count,
             encoded_steps: Bytes::new(),
@@ -90,7 +96,7 @@ impl Definition {
         let mut missing: HashSet<&str> = self.parameters.iter().map(String::as_str).collect();
         for name in supplied {
             ensure!(
-                missing.remove(name),
+                missing.remove(name) || self.optional_parameters.iter().any(|own| own == name),
                 InvalidProgram,
                 "the program has no parameter {name:?}, only {:?}",
                 self.parameters

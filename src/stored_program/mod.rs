@@ -99,11 +99,13 @@ impl StoredProgram {
         let describe = |model: &Model| ModelInfo {
             device: model.device.to_string(),
             weight_bytes: model.weight_bytes,
+            tokenizer_bytes: (self.program.graph().tokenizer()).map_or(0, |own| own.size_bytes()),
         };
         ProgramHandle {
             name,
             version,
             parameters: definition.parameters.clone(),
+            optional_parameters: definition.optional_parameters.clone(),
             results: definition.results.clone(),
             step_count: definition.step_count as u64,
             parameter_types: definition.parameter_types.clone(),

@@ -3,6 +3,7 @@
 mod fields;
 mod literal;
 mod ops;
+mod raw_input;
 mod signature;
 mod size;
 
@@ -14,7 +15,7 @@ use tenside_core::kernel::Provenance;
 use tenside_graph::ops::Op;
 use tenside_graph::{Graph, InputKind, Output, Value};
 
-pub(crate) use self::literal::literal;
+pub(crate) use self::literal::{GivenTensor, read_tensor};
 pub(crate) use self::size::{BYTES_PER_ITEM, COST_PER_ITEM, count_items};
 use crate::proto::{Step, TensorType};
 
@@ -49,6 +50,11 @@ impl GraphBuilder {
             let signature = signature::check_of(types, &builder.scope)?;
             let size_names = signature.size_names.iter().map(|name| name.to_string());
             builder.define(size_names.collect(), signature.clone().into())?;
+            for parameter in &signature.parameters {
+                if let Some(reshape) = signature::to_declared_rank(parameter) {
+                    builder.define(vec![parameter.name.to_string()], reshape)?;
+                }
+            }
         }
         Ok(builder)
     }
@@ -104,14 +110,10 @@ impl GraphBuilder {
     }
 }
 
-/// The names of the programs that a graph calls, each once.
+/// The names of the programs that a graph calls or takes a tokenizer from, each once.
 pub(crate) fn callees_of(graph: &Graph) -> Vec<Arc<str>> {
-    let mut names = Vec::new();
-    for node in graph.nodes() {
-        if let Op::Call(call) = &node.op {
-            names.push(call.program.clone());
-        }
-    }
+    let callees = graph.nodes().iter().filter_map(|node| node.op.callee());
+    let mut names: Vec<_> = callees.cloned().collect();
     names.sort_unstable();
     names.dedup();
     names

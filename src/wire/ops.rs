@@ -10,7 +10,7 @@ use tenside_graph::ops::{self, Frequencies, Op, PadMode, Predicate, Rounding, Te
 
 use super::GraphBuilder;
 use super::fields::{WireTerm, choice, dtype_or};
-use super::literal::elements;
+use super::literal::Given;
 use crate::proto::step::Op as Wire;
 use crate::proto::{self, Precision, ResizeMode, RopeLayout, WireDType, arange, create, pad, rope};
 
@@ -381,6 +381,7 @@ impl GraphBuilder {
             }),
 
             Wire::Attention(m) => Op::from(ops::Attention {
+                segments: None,
                 query: self.operand(m.query)?,
                 key: self.operand(m.key)?,
                 value: self.operand(m.value)?,
@@ -411,16 +412,33 @@ impl GraphBuilder {
                 antialias: m.antialias,
             }),
 
+            Wire::Tokenize(m) => self.tokenize(m, outputs)?,
+            Wire::Detokenize(m) => self.detokenize(m)?,
+            Wire::DecodeImage(m) => self.decode_image(m)?,
+            Wire::DecodeImages(m) => self.decode_images(m, outputs)?,
+
             Wire::Call(m) => self.call(m, outputs)?,
         })
     }
 
     fn create(&mut self, m: proto::Create) -> Result<Op> {
+        let given = Given::new(
+            m.data,
+            m.values,
+            m.int_values,
+            m.string_values,
+            m.bytes_values,
+        )?;
+        let mut dtype = DType::from_optional_wire(m.dtype)?;
+        let mut shape = m.shape;
+        if m.like.is_empty() && m.dynamic_shape.is_empty() && m.constant.is_none() {
+            given.complete_strings(&mut dtype, &mut shape);
+        }
         Ok(Op::from(ops::Create {
-            dtype: DType::from_optional_wire(m.dtype)?,
-            shape: self.dims("shape", m.shape, m.dynamic_shape)?,
+            dtype,
+            shape: self.dims("shape", shape, m.dynamic_shape)?,
             like: self.optional(m.like),
-            elements: elements(m.data, m.values, m.int_values)?,
+            elements: given.into_elements()?,
             fill: m.constant.map(|constant| match constant {
                 create::Constant::Fill(value) => Scalar::Float(value),
                 create::Constant::IntFill(value) => Scalar::Int(value.into()),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use tenside_core::error::{Error, Result, bail, ensure};
 use tenside_core::tensor::{DType, Shape};
 use tenside_graph::Value;
-use tenside_graph::ops::{AxisType, CheckSignature, TypedParameter};
+use tenside_graph::ops::{AxisType, CheckSignature, Flatten, Op, Reshape, TypedParameter};
 
 use crate::proto::size::Kind;
 use crate::proto::{Size, TensorType, WireDType};
@@ -43,6 +43,24 @@ pub(super) fn check_of(
         parameters: typed,
         size_names: names.into_iter().map(|(name, _)| name.into()).collect(),
     })
+}
+
+/// The op that makes a single string a list of one, or the reverse, if the parameter takes either.
+pub(super) fn to_declared_rank(parameter: &TypedParameter) -> Option<Op> {
+    let input = parameter.value;
+    match (parameter.dtype?, parameter.shape.as_deref()?) {
+        (DType::String, []) => Some(Op::from(Reshape {
+            input,
+            shape: Vec::new(),
+            like: None,
+        })),
+        (DType::String, [_]) => Some(Op::from(Flatten {
+            input,
+            start_axis: 0,
+            end_axis: -1,
+        })),
+        _ => None,
+    }
 }
 
 /// Numbers the names of sizes as they are met.

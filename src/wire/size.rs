@@ -38,9 +38,10 @@ fn list_entries(op: &Op) -> usize {
         Op::Split(m) => m.dynamic_sizes.len(),
         Op::Unflatten(m) => m.dynamic_sizes.len(),
         Op::Tile(m) => m.dynamic_repetitions.len(),
+        Op::DecodeImages(m) => m.dynamic_size.len(),
         Op::Resize(m) => m.dynamic_size.len(),
         // These become several nodes.
-        Op::Nonzero(_) | Op::Unique(_) | Op::Nms(_) => 4,
+        Op::Nonzero(_) | Op::Unique(_) | Op::Nms(_) | Op::Tokenize(_) | Op::DecodeImage(_) => 4,
         _ => 0,
     }
 }

@@ -5,6 +5,8 @@
 
 pub mod backend;
 
+pub mod strings;
+
 pub mod kernel;
 
 pub mod tensor;

@@ -477,6 +477,7 @@ impl Case {
         let operands = kernel.kernel.outputs();
         let mut outputs: Vec<_> = operands.iter().copied().map(with_buffer).collect();
         let buffers = Buffers {
+            unplanned: None,
             inputs: inputs
                 .iter()
                 .map(|(slot, buffer)| (*slot, buffer))

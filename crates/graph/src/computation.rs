@@ -6,7 +6,7 @@ use tenside_core::backend::{Backends, Cancel};
 use tenside_core::error::{Result, error};
 use tenside_core::kernel::Operand;
 use tenside_core::memory::Budget;
-use tenside_core::tensor::{Device, Tensor};
+use tenside_core::tensor::{DType, Device, Tensor};
 
 use crate::allowance::Allowance;
 use crate::graph::{Graph, Node};
@@ -51,6 +51,10 @@ impl Computation {
 
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    pub(crate) fn gives_strings(&self) -> bool {
+        (self.results.iter()).any(|result| result.dtype == DType::String)
     }
 
     /// Whether kernels write the results, each of which is all of its storage.

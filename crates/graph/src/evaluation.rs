@@ -353,6 +353,7 @@ fn deliver(
             .map_err(|error| error.context(format!("fetching {name:?}")))?,
     };
     Ok(PlannedValue {
+        device: lowerer.kernels.device_of(operand.slot),
         value: operand,
         delivery,
         delivered,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tenside_core::error::{Result, ensure};
-use tenside_core::kernel::{BinaryFn, Provenance, ReduceKind, Scalar};
+use tenside_core::kernel::{BinaryFn, Provenance, ReduceKind, Scalar, Tokenizer};
 use tenside_core::tensor::Tensor;
 
-use crate::ops::{self, Closure, Op, Predicate, Rounding, Subgraph, Term};
+use crate::ops::{self, Closure, Op, Predicate, Rounding, Subgraph, Term, TokenizerRef};
 use crate::value::{Dim, Value};
 
 /// How deep subgraphs may be nested.
@@ -42,6 +42,8 @@ pub struct Input {
 pub enum InputKind {
     /// The caller supplies it.
     Parameter,
+    /// The caller may supply it. Otherwise it is the empty string.
+    Optional,
     /// It is the tensor that its name refers to when the program runs.
     Resident,
 }
@@ -151,6 +153,50 @@ impl Graph {
         Ok(self.add(op, &[""], provenance)?[0])
     }
 
+    /// Appends a node with `N` results, which have no names.
+    pub fn add_with_results<const N: usize>(
+        &mut self,
+        op: impl Into<Op>,
+        provenance: &Provenance,
+    ) -> Result<[Value; N]> {
+        let results = self.add(op, &[""; N], provenance)?;
+        Ok(std::array::from_fn(|index| results[index]))
+    }
+
+    /// Moves another graph's nodes to the end of this one, with an argument in place of each of its
+    /// inputs. Gives its outputs, as values of this graph.
+    pub fn append(&mut self, mut other: Self, arguments: &[Value]) -> Result<Vec<Value>> {
+        assert_eq!(arguments.len(), other.inputs.len());
+        let mut values = vec![Value(0); other.value_count()];
+        for (input, &argument) in other.inputs.iter().zip(arguments) {
+            values[input.value.index()] = argument;
+        }
+        for mut node in std::mem::take(&mut other.nodes) {
+            node.op.replace_operands(|value| values[value.index()]);
+            for closure in node.op.closures_mut() {
+                let moved = std::mem::take(&mut other.subgraphs[closure.graph.0]);
+                closure.graph = self.add_subgraph(Arc::unwrap_or_clone(moved))?;
+            }
+            for result in &mut node.results {
+                let own = std::mem::replace(result, self.new_value(other.name_of(*result)));
+                values[own.index()] = *result;
+            }
+            self.nodes.push(node);
+        }
+        let outputs = other.outputs.iter();
+        Ok(outputs.map(|output| values[output.value.index()]).collect())
+    }
+
+    /// The tokenizer that the graph holds, if it was imported with one.
+    pub fn tokenizer(&self) -> Option<&Arc<dyn Tokenizer>> {
+        self.nodes
+            .iter()
+            .find_map(|node| match node.op.tokenizer()? {
+                TokenizerRef::Loaded(tokenizer) => Some(tokenizer),
+                TokenizerRef::Named(_) => None,
+            })
+    }
+
     /// A whole size, or a tensor that holds one, as a value that a [`Dim`] can refer to.
     pub fn whole_size(&mut self, input: Value, provenance: &Provenance) -> Result<Value> {
         let rounding = Rounding::Exact;
@@ -230,7 +276,7 @@ impl Graph {
         );
         ensure!(
             (graph.inputs.iter()).all(|input| input.kind == InputKind::Parameter)
-                && !(graph.nodes.iter()).any(|node| matches!(node.op, Op::Call(_))),
+                && !(graph.nodes.iter()).any(|node| node.op.callee().is_some()),
             InvalidProgram,
             "a branch or a loop cannot refer to a name"
         );
@@ -373,6 +419,7 @@ impl fmt::Display for Graph {
         for &Input { value, kind } in &self.inputs {
             let kind = match kind {
                 InputKind::Parameter => "parameter",
+                InputKind::Optional => "optional",
                 InputKind::Resident => "resident",
             };
             writeln!(f, "{value} = {kind} {:?}", self.name_of(value))?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tenside_core::error::{Result, error};
-use tenside_core::kernel::{Convert, Kernel, Operand, Provenance, Slot, Transfer};
+use tenside_core::kernel::{Convert, JoinStrings, Kernel, Operand, Provenance, Slot, Transfer};
 use tenside_core::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
 use crate::allowance::Allowance;
@@ -22,13 +22,15 @@ pub enum Origin {
     Constant(Bytes),
     /// This many bytes, which kernels overwrite wholly.
     Computed(usize),
+    /// Strings, whose size is known only to the kernel that makes their storage.
+    Strings,
 }
 
 impl Origin {
     /// What the program must allocate for it.
     pub fn own_bytes(&self) -> usize {
         match self {
-            Self::Resident(_) => 0,
+            Self::Resident(_) | Self::Strings => 0,
             Self::Constant(bytes) => bytes.len(),
             Self::Computed(size) => *size,
         }
@@ -131,6 +133,43 @@ impl KernelGraph {
         Ok(self.add(origin, dtype, Layout::contiguous(shape)))
     }
 
+    /// A contiguous tensor of strings, on the CPU, for one kernel to make.
+    pub(crate) fn strings_output(&mut self, shape: Shape) -> Operand {
+        let origin = match shape.count() {
+            0 => Origin::Computed(0),
+            _ => Origin::Strings,
+        };
+        self.on(Device::Cpu, |kernels| {
+            kernels.add(origin, DType::String, Layout::contiguous(shape))
+        })
+    }
+
+    /// Copies strings to a new tensor, in which they follow each other along `axis`. With no axis,
+    /// there is one part.
+    pub(crate) fn join_strings(
+        &mut self,
+        parts: &[Operand],
+        shape: Shape,
+        axis: Option<usize>,
+    ) -> Operand {
+        let output = self.strings_output(shape);
+        let mut end = 0;
+        let place_of = |part: &Operand| match axis {
+            Some(axis) => {
+                let len = part.shape()[axis];
+                end += len;
+                output.layout.narrow(axis, end - len, len)
+            }
+            None => output.layout.clone(),
+        };
+        self.emit(JoinStrings {
+            inputs: parts.into(),
+            places: parts.iter().map(place_of).collect(),
+            output: output.clone(),
+        });
+        output
+    }
+
     fn add(&mut self, origin: Origin, dtype: DType, layout: Layout) -> Operand {
         let slot = Slot(self.slots.len());
         self.slots.push(origin);
@@ -223,6 +262,10 @@ impl KernelGraph {
 
     /// A contiguous copy in a slot of its own.
     pub fn copy_as(&mut self, input: &Operand, dtype: DType) -> Result<Operand> {
+        if [input.dtype, dtype] == [DType::String; 2] {
+            let only_part = std::slice::from_ref(input);
+            return Ok(self.join_strings(only_part, input.shape().clone(), None));
+        }
         let output = self.output(dtype, input.shape().clone())?;
         self.assign(&output, input)?;
         Ok(output)

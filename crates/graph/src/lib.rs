@@ -29,6 +29,8 @@ mod fusion;
 
 mod lower;
 
+mod raw_input;
+
 mod graph;
 
 pub mod ops;
@@ -53,4 +55,5 @@ pub use self::kernels::{KernelGraph, Origin};
 pub use self::lower::{Argument, check_known_nodes};
 pub use self::plan::{Delivery, Form, Payer, Plan, PlannedValue, Reserved, Results, check_rows};
 pub use self::program::Program;
+pub use self::raw_input::{TextGroup, TextLoop};
 pub use self::value::{Dim, Value};

@@ -5,7 +5,7 @@ use foldhash::{HashMapExt, HashSet};
 use smallvec::SmallVec;
 use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::kernel::Scalar;
-use tenside_core::tensor::{Device, Shape, Tensor};
+use tenside_core::tensor::{DType, Device, Shape, Tensor};
 
 use crate::allowance::Allowance;
 use crate::graph::{Graph, Node};
@@ -142,6 +142,13 @@ impl<'g> Lowerer<'g> {
         if !self.are_known(&operands)? || node.op.is_control() {
             return Ok(());
         }
+        let is_string =
+            |(_, value): &(&str, Value)| self.values[value].operand.dtype == DType::String;
+        ensure!(
+            !operands.iter().any(is_string) || node.op.takes_strings(),
+            InvalidDtype,
+            "it does not take strings"
+        );
         let device = match node.op {
             // It reads no element, and gives sizes that must not draw a new tensor to a GPU.
             Op::CheckSignature(_) => self.kernels.device,
@@ -280,7 +287,8 @@ pub fn check_known_nodes(graph: &Graph, allowance: Allowance) -> Result<()> {
                 }
             }
             // What these give depends on the run's device, strides, elements or other programs.
-            Op::ToDevice(_) | Op::AsStrided(_) | Op::Call(_) => continue,
+            Op::ToDevice(_) | Op::AsStrided(_) => continue,
+            op if op.callee().is_some() => continue,
             Op::ToSize(to_size) if lowerer.get(to_size.input).is_some_and(|x| x.size.is_none()) => {
                 continue;
             }

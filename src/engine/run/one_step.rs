@@ -33,6 +33,8 @@ impl OneStep {
             data,
             values,
             int_values,
+            string_values,
+            bytes_values,
             constant,
             device,
             if_version,
@@ -47,6 +49,8 @@ impl OneStep {
             data,
             values,
             int_values,
+            string_values,
+            bytes_values,
             constant,
             ..proto::Create::default()
         };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tenside_core::error::Result;
+use tenside_core::tensor::DType;
 use tenside_graph::{Delivery, DryRun, Origin, PlannedValue, Results, Wanted};
 
 use super::reply_size::described;
@@ -45,7 +46,14 @@ impl Call {
                 Delivery::Keep(_) => kept.push(Value::Tensor(finished.results.tensor(value))),
                 Delivery::Fetch(form) => {
                     let mut output = described(value);
-                    form.fill(&mut output, fetched.next().unwrap_or_default(), value.dtype)?;
+                    let bytes = fetched.next().unwrap_or_default();
+                    match value.dtype {
+                        DType::String => (form.fill_strings(&mut output, &bytes, &value.layout))
+                            .map_err(|error| {
+                                error.context(format!("fetching {:?}", wanted.name))
+                            })?,
+                        dtype => form.fill(&mut output, bytes, dtype)?,
+                    }
                     reply.outputs.insert(wanted.name, output);
                 }
             }

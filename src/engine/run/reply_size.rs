@@ -1,11 +1,13 @@
 //! Measures a run's reply before the run starts, so that no call takes effect and then has its reply
-//! refused.
+//! refused. One with strings is measured again before the commit.
 
+use bytes::Bytes;
 use prost::Message;
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::Operand;
 use tenside_core::memory::ReplyRoom;
-use tenside_core::tensor::Device;
+use tenside_core::strings::Strings;
+use tenside_core::tensor::{DType, Device};
 
 use super::request::Request;
 use crate::arena::{MAX_GENERATED_NAME_BYTES, Role};
@@ -15,7 +17,7 @@ use crate::engine::handles::view_handle;
 use crate::engine::reply_form::ReplyForm;
 use crate::proto::WireDType;
 use crate::proto::{RunRequest, TensorData, TensorHandle};
-use tenside_graph::{Delivery, Planned, PlannedValue, Wanted};
+use tenside_graph::{Delivery, PlannedValue, Wanted};
 
 /// The most that a field takes besides its contents: a key, and a length of under 4 GiB.
 const MAX_FIELD_HEAD_BYTES: usize = 6;
@@ -41,6 +43,15 @@ fn map_entry_len(key: &str, value_len: usize) -> usize {
     field_len(field_len(key.len()).saturating_add(field_len(value_len)))
 }
 
+/// What strings take in a reply. Until their buffer has been fetched, they count as empty.
+fn strings_len(value: &Operand, buffer: Option<&Bytes>) -> usize {
+    let Some(buffer) = buffer else {
+        return value.count().saturating_mul(field_len(0));
+    };
+    let strings = Strings::new(buffer, &value.layout);
+    strings.iter().map(|string| field_len(string.len())).sum()
+}
+
 /// The most that the handle takes, whatever version and storage the commit gives it.
 fn handle_len(name: &str, value: &Operand, device: Device) -> usize {
     let handle = TensorHandle {
@@ -57,13 +68,14 @@ fn handle_len(name: &str, value: &Operand, device: Device) -> usize {
 }
 
 impl Call {
-    /// Refuses a reply that is too large, and reserves room for any other. `planned` is the last
-    /// stage's plan.
+    /// Refuses a reply that is too large, and reserves room for any other. `outputs` are the last
+    /// stage's, and `fetched` is empty until it has run.
     pub(super) fn reserve_reply(
         &self,
         request: &Request,
         wanted: &[Wanted],
-        planned: &Planned,
+        outputs: &[PlannedValue],
+        fetched: &[Bytes],
         step_count: usize,
     ) -> Result<Option<ReplyRoom>> {
         let request = &request.message;
@@ -75,16 +87,24 @@ impl Call {
         if !request.program.is_empty() {
             reply_len += MAX_VERSION_BYTES;
         }
-        for (Wanted { name, delivery, .. }, PlannedValue { value, .. }) in
-            wanted.iter().zip(&*planned.outputs)
-        {
-            let device = planned.plan.device_of(value.slot);
+        let mut fetched = fetched.iter();
+        for (Wanted { name, delivery, .. }, output) in wanted.iter().zip(outputs) {
+            let value = &output.value;
+            let device = output.device;
             let Delivery::Fetch(form) = *delivery else {
                 let handle_len = handle_len(&request.keep[name], value, device);
                 reply_len = reply_len.saturating_add(map_entry_len(name, handle_len));
                 continue;
             };
-            let len = form.wire_bytes(value.dtype, value.count());
+            let bytes = fetched.next();
+            let len = match value.dtype {
+                DType::String => {
+                    let list_len = value.count().saturating_mul(size_of::<Bytes>());
+                    copies_len = copies_len.saturating_add(list_len);
+                    strings_len(value, bytes)
+                }
+                dtype => form.wire_bytes(dtype, value.count()),
+            };
             let output_len = field_len(len).saturating_add(described(value).encoded_len());
             elements_len = elements_len.saturating_add(len);
             copies_len = copies_len.saturating_add(len.saturating_mul(form.copies(device)));
@@ -93,10 +113,14 @@ impl Call {
         if request.time_steps {
             reply_len = reply_len.saturating_add(step_count * MAX_DURATION_BYTES);
         }
+        let other_way = match outputs.iter().any(PlannedValue::fetches_strings) {
+            true => "fetch the strings in slices",
+            false => "use `keep` and then Download",
+        };
         ensure!(
             elements_len <= allowed,
             FetchTooLarge,
-            "`fetch` would return {elements_len} bytes, and {allowed} are allowed; use `keep` and then Download, or raise `max_fetch_bytes`"
+            "`fetch` would return {elements_len} bytes, and {allowed} are allowed; {other_way}, or raise `max_fetch_bytes`"
         );
 
         let changes_names = !request.keep.is_empty() || !request.release.is_empty();

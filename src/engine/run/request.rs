@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tenside_core::error::{Result, bail, ensure};
-use tenside_core::tensor::Device;
-use tenside_graph::ops::Literal;
-use tenside_graph::{Delivery, Form, Payer, Program};
+use tenside_core::strings;
+use tenside_core::tensor::{DType, Device, Layout, Storage, Tensor};
+use tenside_graph::{Argument, Delivery, Form, Payer, Program};
 
 use crate::arena::is_shared;
 use crate::engine::Call;
 use crate::engine::reply_form::ReplyForm;
 use crate::proto::step::Op;
-use crate::proto::{RunRequest, Step};
-use crate::wire::{self, GraphBuilder, callees_of};
+use crate::proto::{RunRequest, Step, TensorData};
+use crate::wire::{self, GivenTensor, GraphBuilder, callees_of};
 
 /// Roughly the memory that planning takes for each operand and result.
 pub(super) const BYTES_PER_OPERAND: usize = 256;
@@ -38,10 +38,11 @@ pub(super) struct Request {
     /// Its steps and inputs have been taken out, and its `fetch` is sorted and has no repeats.
     pub(super) message: RunRequest,
     pub(super) device: Device,
-    pub(super) inputs: BTreeMap<String, Literal>,
+    pub(super) inputs: BTreeMap<String, Argument>,
     /// `None` if the request names a stored program.
     pub(super) steps: Option<OwnSteps>,
-    /// How many numbers it spells out as `values` or `int_values`.
+    /// How many numbers it spells out as `values` or `int_values`. The strings of its steps count
+    /// too, by their size.
     number_count: usize,
 }
 
@@ -54,15 +55,20 @@ pub(super) struct OwnSteps {
 }
 
 impl Request {
-    fn new(mut message: RunRequest, device: Device, number_count: usize) -> Result<Self> {
+    fn new(
+        call: &Call,
+        mut message: RunRequest,
+        device: Device,
+        number_count: usize,
+    ) -> Result<Self> {
         message.fetch.sort_unstable();
         message.fetch.dedup();
         let steps = std::mem::take(&mut message.steps);
         let mut inputs = BTreeMap::new();
         for (name, tensor) in std::mem::take(&mut message.inputs) {
-            let literal = wire::literal(tensor);
-            let literal = literal.map_err(|error| error.context(format!("input {name:?}")))?;
-            inputs.insert(name, literal);
+            let argument = call.argument_from(tensor);
+            let argument = argument.map_err(|error| error.context(format!("input {name:?}")))?;
+            inputs.insert(name, argument);
         }
         let mut request = Self {
             message,
@@ -129,7 +135,10 @@ impl Request {
 
 fn count_numbers(message: &RunRequest) -> usize {
     let of_steps = message.steps.iter().map(|step| match &step.op {
-        Some(Op::Create(create)) => create.values.len() + create.int_values.len(),
+        Some(Op::Create(create)) => {
+            let strings = string_words(&create.string_values) + string_words(&create.bytes_values);
+            create.values.len() + create.int_values.len() + strings
+        }
         _ => 0,
     });
     let of_inputs = message.inputs.values();
@@ -137,7 +146,30 @@ fn count_numbers(message: &RunRequest) -> usize {
     of_steps.chain(of_inputs).sum()
 }
 
+/// How many numbers would take as much memory as these strings.
+fn string_words(strings: &[impl AsRef<[u8]>]) -> usize {
+    let words = |string: &[u8]| 1 + string.len() / size_of::<f64>();
+    strings.iter().map(|string| words(string.as_ref())).sum()
+}
+
 impl Call {
+    /// Strings go into storage at once, since a plan must not depend on their lengths.
+    fn argument_from(&self, tensor: TensorData) -> Result<Argument> {
+        let (shape, all) = match wire::read_tensor(tensor)? {
+            GivenTensor::Numbers(literal) => return Ok(Argument::Literal(literal)),
+            GivenTensor::Strings(shape, all) => (shape, all),
+        };
+        let len = strings::len_for(&all)?;
+        let reservation = self.scope.budget().reserve_pooled(len as u64)?;
+        let mut buffer = self.engine.pool.allocate(len)?;
+        strings::write_all(&all, buffer.bytes_mut());
+        Ok(Argument::Tensor(Tensor {
+            storage: Arc::new(Storage::unnamed(Device::Cpu, buffer, reservation)),
+            dtype: DType::String,
+            layout: Layout::contiguous(shape),
+        }))
+    }
+
     pub(super) async fn read_request(&self, message: RunRequest) -> Result<Request> {
         let device = self.device(&message.device)?;
         self.check_form(&message)?;
@@ -147,11 +179,16 @@ impl Call {
             Some(items * wire::BYTES_PER_ITEM).filter(|&bytes| bytes > MAX_UNRESERVED_BYTES);
         let reserve = |bytes| self.scope.budget().reserve(bytes as u64);
         let memory = graph_bytes.map(reserve).transpose()?;
+        let of_input = |input: &TensorData| {
+            string_words(&input.string_values) + string_words(&input.bytes_values)
+        };
+        let words = numbers + message.inputs.values().map(of_input).sum::<usize>();
+        let call = self.clone();
         let read = move |_: &_| {
             let _memory = memory;
-            Request::new(message, device, numbers)
+            Request::new(&call, message, device, numbers)
         };
-        let cost = items as f64 * wire::COST_PER_ITEM + numbers as f64 * COST_PER_NUMBER;
+        let cost = items as f64 * wire::COST_PER_ITEM + words as f64 * COST_PER_NUMBER;
         self.compute(preparation_cost(cost), read).await
     }
 

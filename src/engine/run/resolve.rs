@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use tenside_core::error::{Result, ensure};
+use tenside_graph::ops::Literal;
 use tenside_graph::{Argument, Delivery, InputKind, Program};
 
 use super::request::Request;
@@ -73,8 +74,8 @@ impl Reader<'_> {
 
     /// What the request supplies under this name, or else the resident tensor.
     fn supplied(&mut self, name: &str) -> Result<Argument> {
-        if let Some(literal) = self.request.inputs.get(name) {
-            return Ok(Argument::Literal(literal.clone()));
+        if let Some(argument) = self.request.inputs.get(name) {
+            return Ok(argument.clone());
         }
         match self.request.message.arguments.get(name) {
             Some(bound) => self.tensor(bound, self.names.find(bound)?),
@@ -88,7 +89,10 @@ impl Reader<'_> {
         for input in &graph.inputs {
             let name = graph.name_of(input.value);
             arguments.push(match input.kind {
-                InputKind::Parameter => self.supplied(name)?,
+                InputKind::Optional if !self.request.supplied().any(|given| given == name) => {
+                    Argument::Literal(Literal::empty_string())
+                }
+                InputKind::Parameter | InputKind::Optional => self.supplied(name)?,
                 InputKind::Resident => self.resident(name)?,
             });
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{HeapUse, ReplyRoom, Reservation};
 use tenside_core::tensor::Device;
-use tenside_graph::{Allowance, Evaluation, Mode, Planned};
+use tenside_graph::{Allowance, Evaluation, Mode, Planned, PlannedValue};
 
 use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
@@ -110,15 +110,18 @@ impl Call {
             let planned;
             (evaluation, planned) = self.plan_stage(evaluation, bookkeeping.clone()).await?;
             let is_last = evaluation.is_at_last_stage();
-            let room = match is_last {
-                true => self.reserve_reply(request, evaluation.wanted(), &planned, step_count)?,
+            let fetch = planned.views_to_fetch();
+            let Planned { plan, outputs } = planned;
+            let reserve_reply = |fetched: &[_]| {
+                self.reserve_reply(request, evaluation.wanted(), &outputs, fetched, step_count)
+            };
+            let mut room = match is_last {
+                true => reserve_reply(&[])?,
                 false => None,
             };
             let held = bookkeeping.bytes()
                 + room.as_ref().map_or(0, ReplyRoom::bytes)
                 + evaluation.carried_bytes();
-            let fetch = planned.views_to_fetch();
-            let Planned { plan, outputs } = planned;
             let results = self
                 .execute(plan, &budget, fetch, bookkeeping.clone())
                 .await;
@@ -127,6 +130,10 @@ impl Call {
                 step_times[step] += time;
             }
             if is_last {
+                if outputs.iter().any(PlannedValue::fetches_strings) {
+                    drop(room);
+                    room = reserve_reply(&results.fetched)?;
+                }
                 let finished = Finished {
                     wanted: evaluation.into_wanted(),
                     outputs,

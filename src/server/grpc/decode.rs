@@ -124,6 +124,7 @@ fn weigh_delimited(
             let is_element = field.is_list() || field.is_map();
             weigh(&inner, content, room)? + if is_element { own } else { 0 }
         }
+        Kind::Bytes if field.is_list() => size_of::<Bytes>(),
         Kind::Bytes => 0,
         Kind::String => size_of::<String>() + content.len(),
         Kind::Double => content.len(),

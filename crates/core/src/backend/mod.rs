@@ -5,7 +5,7 @@ mod cancel;
 use std::any::Any;
 use std::fmt::Display;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -149,6 +149,18 @@ pub struct Buffers<'a> {
     pub donor: Option<Slot>,
     /// Where the CPU takes scratch space from, as far as it fits.
     pub scratch: Option<&'a Arc<Workspace>>,
+    /// Is set for a kernel that reads or writes strings.
+    pub unplanned: Option<&'a UnplannedMemory>,
+}
+
+/// Memory whose size depends on the bytes of strings, so that a kernel must reserve it as it runs.
+pub struct UnplannedMemory {
+    /// Pays for working memory.
+    pub budget: Arc<Budget>,
+    /// Pays for `strings`.
+    pub strings_budget: Arc<Budget>,
+    /// The kernel leaves the storage of its output of strings here.
+    pub strings: OnceLock<Storage>,
 }
 
 /// Returns ranges of storage on the queue's device. A GPU's are copied, which finishes the queue.

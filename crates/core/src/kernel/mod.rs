@@ -18,6 +18,8 @@ mod packed;
 mod product;
 mod provenance;
 mod quantized;
+mod strings;
+mod text;
 mod tokenizer;
 mod walk;
 mod window;
@@ -33,6 +35,10 @@ pub use packed::{ConvChain, PANEL_WIDTH, PackedConv};
 pub use product::Product;
 pub use provenance::{CallSite, Provenance};
 pub use quantized::{DynamicQuantize, IntegerConv, Requantization, ResidualSum, Rounding};
+pub use strings::{
+    DecodePicture, EqualStrings, FindStrings, FitPictures, JoinStrings, MeasurePicture, PickStrings,
+};
+pub use text::{Detokenize, GroupTokens, Grouping, PadTokens, Prompts, Tokenize, UnpackGroup};
 pub use tokenizer::{EncodeOptions, Padding, Token, Tokenizer};
 pub use walk::Walk;
 pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
@@ -237,6 +243,10 @@ pub struct Attention {
     /// Query `i` sees key `j` only if `j <= i + offset`. It lies in `-queries..=keys`.
     pub causal_offset: Option<isize>,
     pub scale: f64,
+    /// Rising `i64` offsets from 0 to the number of queries, which cut the queries and the keys alike
+    /// into texts that do not see each other. The batch is then one item, with no mask of either kind.
+    /// A text gets the bits that it would get alone.
+    pub segments: Option<Operand>,
     /// `[batch.., heads, queries, value size]`
     pub output: Operand,
 }
@@ -350,7 +360,7 @@ kernels! {
     Matmul(a, b, scales, bias) -> (output);
     Det(input) -> (output);
     RowNorm(input, weight, bias) -> (output);
-    Attention(query, key, value, mask) -> (output);
+    Attention(query, key, value, mask, segments) -> (output);
     Conv(input, weight, scales, bias) -> (output);
     PackedConv(input, weight, bias) -> (output);
     ConvChain(inputs) -> (output);
@@ -361,6 +371,18 @@ kernels! {
         input, zero_point, weight, weight_sums, weight_zero_points, offsets, scales, bias, residual
     ) -> (output);
     DynamicQuantize(input) -> (codes, scale, zero_point);
+    JoinStrings(inputs) -> (output);
+    PickStrings(table, spans) -> (output);
+    EqualStrings(a, b) -> (output);
+    FindStrings(input, members) -> (output);
+    Tokenize(texts, pairs, prompt_name) -> (rows, longest);
+    PadTokens(rows) -> (ids, mask, type_ids);
+    GroupTokens(rows) -> (groups, sizes, count, places);
+    UnpackGroup(group) -> (ids, type_ids, positions, offsets);
+    Detokenize(ids) -> (texts);
+    MeasurePicture(file) -> (size);
+    DecodePicture(file) -> (pixels);
+    FitPictures(files) -> (pixels, sizes);
 }
 
 impl Kernel {
@@ -416,7 +438,8 @@ impl Kernel {
                 products(count(&k.output) * last(&k.a)) + count(&k.output) * for_each_sum
             }
             Self::Attention(k) => {
-                let keys = k.key.shape()[k.key.rank() - 2] as f64;
+                let texts = k.segments.as_ref().map_or(1.0, |all| count(all) - 1.0);
+                let keys = k.key.shape()[k.key.rank() - 2] as f64 / texts;
                 let queries = count(&k.output) / last(&k.output);
                 products(queries * keys * (last(&k.query) + last(&k.output) + 32.0))
             }
@@ -441,10 +464,31 @@ impl Kernel {
             // At worst every box is kept.
             Self::Nms(k) => count(&k.output) * (30.0 + last(&k.output) / 4.0),
             Self::Det(k) => touched * (4.0 + last(&k.input) / 8.0),
+            Self::Tokenize(k) => count(&k.rows) * 1000.0,
+            Self::Detokenize(_) | Self::FindStrings(_) | Self::GroupTokens(_) => touched * 50.0,
+            Self::DecodePicture(k) => count(&k.pixels) * 3.0,
+            // A small file may hold a large picture, so none counts as quick work.
+            Self::FitPictures(k) => count(&k.files) * 1e6 + count(&k.pixels),
             Self::Convert(k) if !k.output.dtype.is_plain() => touched * 30.0,
             Self::Sort(_) | Self::Random(_) | Self::Resample(_) => touched * 10.0,
             Self::Map(k) => count(&k.output) * k.expr.len() as f64,
             _ => touched,
+        }
+    }
+
+    /// What each byte in the length of the longest string may add to [`Self::cost`].
+    pub fn cost_per_string_byte(&self) -> f64 {
+        let count = |operand: &Operand| operand.layout.count() as f64;
+        match self {
+            Self::JoinStrings(k) => count(&k.output) / 4.0,
+            Self::PickStrings(k) => count(&k.output) / 4.0,
+            Self::EqualStrings(k) => count(&k.output) / 8.0,
+            Self::FindStrings(k) => count(&k.input) + count(&k.members),
+            Self::Tokenize(k) => count(&k.rows) * 30.0,
+            Self::GroupTokens(k) => count(&k.rows),
+            Self::MeasurePicture(_) => 0.25,
+            Self::FitPictures(k) => count(&k.files) * 20.0,
+            _ => 0.0,
         }
     }
 }

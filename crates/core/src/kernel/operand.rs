@@ -57,6 +57,11 @@ impl Operand {
     }
 
     pub fn bitcast(&self, dtype: DType) -> Result<Self> {
+        ensure!(
+            dtype != DType::String,
+            InvalidDtype,
+            "it cannot make strings"
+        );
         Ok(Self {
             slot: self.slot,
             dtype,

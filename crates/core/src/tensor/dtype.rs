@@ -19,6 +19,8 @@ pub enum Kind {
     SmallFloat,
     /// Floats quantised a block at a time, for storage only.
     Block,
+    /// Byte strings of any length. An element is a [span](crate::strings).
+    String,
 }
 
 macro_rules! dtypes {
@@ -84,6 +86,7 @@ dtypes! {
     Q5K "q5_k" Block 256 in 176,
     Q6K "q6_k" Block 256 in 210,
     Q8K "q8_k" Block 256 in 292,
+    String "string" String 1 in 8,
 }
 
 impl DType {
@@ -98,16 +101,16 @@ impl DType {
         matches!(self.kind(), Kind::Unsigned | Kind::Signed)
     }
 
-    /// Whether every op can compute on it, as opposed to small floats and blocks.
+    /// Whether every op can compute on it, as opposed to small floats, blocks and strings.
     #[inline]
     pub fn is_plain(self) -> bool {
-        !matches!(self.kind(), Kind::SmallFloat | Kind::Block)
+        !matches!(self.kind(), Kind::SmallFloat | Kind::Block | Kind::String)
     }
 
     /// Whether its values are floats, however they are stored.
     #[inline]
     pub fn holds_floats(self) -> bool {
-        self.is_float() || !self.is_plain()
+        matches!(self.kind(), Kind::Float | Kind::SmallFloat | Kind::Block)
     }
 
     /// What the address of its first element must be a multiple of.
@@ -126,8 +129,14 @@ impl DType {
         count / self.block_len() * self.block_bytes()
     }
 
-    /// The size of a contiguous tensor, if this dtype can have that shape.
+    /// The size of a contiguous tensor, if this dtype can have that shape. Strings have no such size, so
+    /// whatever allocates by it refuses them.
     pub fn size_bytes(self, shape: &Shape) -> Result<usize> {
+        ensure!(
+            self != Self::String,
+            InvalidDtype,
+            "it cannot make strings; send them as `string_values` or `bytes_values`, in Create or in a run's `inputs`"
+        );
         let block = self.block_len();
         ensure!(
             shape.last().unwrap_or(&1).is_multiple_of(block),

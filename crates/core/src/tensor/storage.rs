@@ -63,6 +63,11 @@ impl Storage {
     pub fn new(device: Device, buffer: Buffer, mut reservation: Reservation) -> Self {
         // The call that made the storage is about to give it a name.
         reservation.set_lasting(true);
+        Self::unnamed(device, buffer, reservation)
+    }
+
+    /// For storage that will most likely end with its call.
+    pub fn unnamed(device: Device, buffer: Buffer, reservation: Reservation) -> Self {
         Self {
             buffer,
             device,

@@ -12,6 +12,7 @@ mod map;
 mod matmul;
 mod nms;
 mod packed;
+mod pictures;
 mod quantized;
 mod random;
 mod reduce;
@@ -19,6 +20,8 @@ mod row_norm;
 mod scan;
 mod search;
 mod sort;
+mod strings;
+mod text;
 mod window;
 
 use tenside_core::backend::{Compiled, CompiledKernel};
@@ -53,6 +56,19 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::IntegerConv(k) => return quantized::conv::compile(cpu, k),
         Kernel::DynamicQuantize(_) => 0,
         Kernel::Search(_) | Kernel::EmbeddingBag(_) | Kernel::Transfer(_) => 0,
+        // These reserve what they need as they run.
+        Kernel::JoinStrings(_)
+        | Kernel::PickStrings(_)
+        | Kernel::EqualStrings(_)
+        | Kernel::FindStrings(_)
+        | Kernel::Tokenize(_)
+        | Kernel::PadTokens(_)
+        | Kernel::GroupTokens(_)
+        | Kernel::UnpackGroup(_)
+        | Kernel::Detokenize(_)
+        | Kernel::MeasurePicture(_)
+        | Kernel::DecodePicture(_)
+        | Kernel::FitPictures(_) => 0,
     };
     Compiled::with_scratch(scratch)
 }
@@ -81,6 +97,18 @@ pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
         Kernel::Random(k) => random::run(cx, k),
         Kernel::IntegerConv(k) => quantized::conv::run(cx, k, kernel.compiled.choices()),
         Kernel::DynamicQuantize(k) => quantized::dynamic::run(cx, k),
+        Kernel::JoinStrings(k) => strings::join(cx, k),
+        Kernel::PickStrings(k) => strings::pick(cx, k),
+        Kernel::EqualStrings(k) => strings::equal(cx, k),
+        Kernel::FindStrings(k) => strings::find(cx, k),
+        Kernel::Tokenize(k) => text::tokenize(cx, k),
+        Kernel::PadTokens(k) => text::pad(cx, k),
+        Kernel::GroupTokens(k) => text::groups::group(cx, k),
+        Kernel::UnpackGroup(k) => text::groups::unpack(cx, k),
+        Kernel::Detokenize(k) => text::detokenize(cx, k),
+        Kernel::MeasurePicture(k) => pictures::measure(cx, k),
+        Kernel::DecodePicture(k) => pictures::decode(cx, k),
+        Kernel::FitPictures(k) => pictures::fit(cx, k),
         Kernel::Transfer(_) => unreachable!("a transfer is made of reads and writes"),
     }
 }

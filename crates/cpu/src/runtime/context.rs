@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tenside_core::backend::{Buffers, Cancel, CompiledKernel};
+use tenside_core::backend::{Buffers, Cancel, CompiledKernel, UnplannedMemory};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Operand, Slot};
 use tenside_core::memory::{Buffer, Place, Workspace};
@@ -27,6 +27,7 @@ pub(crate) struct Context<'a> {
     inputs: &'a [(Slot, Span<'a>)],
     outputs: &'a [(Slot, Span<'a>)],
     workspace: Option<&'a Arc<Workspace>>,
+    unplanned: Option<&'a UnplannedMemory>,
     /// The pool's thread that runs the program.
     main_thread: Option<usize>,
     /// What is left of the scratch space that the kernel declared. Only debug builds keep track.
@@ -61,6 +62,7 @@ impl<'a> Context<'a> {
             inputs: &inputs,
             outputs: &outputs,
             workspace: buffers.scratch,
+            unplanned: buffers.unplanned,
             main_thread: rayon::current_thread_index(),
             scratch_left: AtomicUsize::new(kernel.compiled.scratch_bytes),
         })
@@ -95,6 +97,14 @@ impl<'a> Context<'a> {
 
     pub(crate) fn cpu(&self) -> &Cpu {
         self.cpu
+    }
+
+    pub(crate) fn cancel(&self) -> &'a Cancel {
+        self.cancel
+    }
+
+    pub(crate) fn unplanned(&self) -> &'a UnplannedMemory {
+        self.unplanned.expect("the kernel reads or writes strings")
     }
 
     pub(crate) fn isa(&self) -> Isa {

@@ -93,6 +93,21 @@ impl KernelLaunches {
             Kernel::IntegerConv(_) | Kernel::DynamicQuantize(_) => {
                 return Err(cpu_only("a quantised model that was imported for the CPU"));
             }
+            Kernel::JoinStrings(_)
+            | Kernel::PickStrings(_)
+            | Kernel::EqualStrings(_)
+            | Kernel::FindStrings(_)
+            | Kernel::Tokenize(_)
+            | Kernel::PadTokens(_)
+            | Kernel::GroupTokens(_)
+            | Kernel::UnpackGroup(_)
+            | Kernel::Detokenize(_)
+            | Kernel::MeasurePicture(_)
+            | Kernel::DecodePicture(_)
+            | Kernel::FitPictures(_) => return Err(cpu_only("work on strings")),
+            Kernel::Attention(k) if k.segments.is_some() => {
+                return Err(cpu_only("attention on packed texts"));
+            }
             Kernel::Det(_) => return Err(cpu_only("det")),
             Kernel::PackedConv(_) | Kernel::ConvChain(_) => {
                 return Err(cpu_only("a product with packed weights"));

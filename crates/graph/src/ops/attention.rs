@@ -36,6 +36,8 @@ fields! {
         pub causal: bool,
         pub causal_offset: Option<i64>,
         pub scale: Option<f64>,
+        /// As in [`kernel::Attention`]. Only a front end that packs texts gives them.
+        pub segments: Option<Value>,
     }
 }
 
@@ -105,6 +107,15 @@ impl Operation for Attention {
             }
             mask.broadcast_to(&stack_of(&[heads, queries, keys])?)
         });
+        let segments = cx.optional_typed(self.segments, Class::Integer)?;
+        ensure!(
+            segments.is_none_or(|offsets| offsets.count() > 1
+                && (batch.count(), queries) == (1, keys)
+                && mask.is_none()
+                && !self.causal),
+            Internal,
+            "packed texts need one item that attends to itself, with no mask"
+        );
         let offset = self.causal_offset.unwrap_or(keys as i64 - queries as i64);
         let offset = offset.clamp(-(queries as i64), keys as i64) as isize;
 
@@ -127,6 +138,7 @@ impl Operation for Attention {
             mask: mask.transpose()?,
             causal_offset: self.causal.then_some(offset),
             scale: self.scale.unwrap_or(1.0 / (size.max(1) as f64).sqrt()),
+            segments: segments.cloned(),
             output: if packed {
                 split_heads(cx, &output, heads)?
             } else {

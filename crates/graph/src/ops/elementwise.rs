@@ -9,6 +9,7 @@ use super::formula::Formula;
 use super::literal::fit;
 use super::lowering::{Class, Lowered, Lowering, Operation, same_dtype};
 use super::size;
+use super::strings;
 use crate::kernels::KernelGraph;
 use crate::value::Value;
 
@@ -274,6 +275,11 @@ impl Operation for Compare {
     }
 
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
+        if let (Some(a), Some(b)) = (self.a.tensor(cx), self.b.tensor(cx))
+            && a.dtype == DType::String
+        {
+            return strings::equal(cx, a, b, self.function == BinaryFn::NotEqual);
+        }
         let (mut f, _, [a, b]) = formula_of_two(cx, self.a, self.b, Class::Plain)?;
         match self.swapped {
             true => f.binary(self.function, b, a),

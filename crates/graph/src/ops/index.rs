@@ -6,6 +6,7 @@ use tenside_core::tensor::{DType, Layout, Shape};
 
 use super::fields::{debug_fields, fields};
 use super::lowering::{Class, Lowering, Operation, same_dtype};
+use super::strings;
 use super::view::{self, Range};
 use crate::kernels::KernelGraph;
 use crate::value::Value;
@@ -24,13 +25,13 @@ impl Operation for Take {
         let x = cx.input(self.input);
         let indices = cx.typed(self.indices, Class::Integer)?;
         let axis = x.shape().axis(self.axis)?;
-        let default = if x.dtype.is_plain() {
-            x.dtype
-        } else {
-            DType::F32
-        };
-        let dtype = self.dtype.unwrap_or(default);
+        let is_narrow = x.dtype.holds_floats() && !x.dtype.is_plain();
+        let dtype = (self.dtype).unwrap_or(if is_narrow { DType::F32 } else { x.dtype });
         let table = match x.block_axis()? {
+            None if x.dtype == DType::String => {
+                Class::String.check(dtype)?;
+                strings::spans_of(x)
+            }
             None => x.clone(),
             Some(blocks) => {
                 ensure!(
@@ -51,7 +52,10 @@ impl Operation for Take {
         let after = axis + 1..x.rank();
         let indices = after.fold(indices.clone(), |all, _| all.insert_axis(all.rank()));
         let picked = gather(cx, &table, &indices, length, stride, shape)?;
-        cx.cast(&picked.bitcast(x.dtype)?, dtype)
+        match x.dtype {
+            DType::String => Ok(strings::pick(cx, x, picked)),
+            _ => cx.cast(&picked.bitcast(x.dtype)?, dtype),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Numbers that a request spells out: scalars, fills and whole tensors.
+//! Numbers and strings that a request spells out: scalars, fills and whole tensors.
 
 use std::fmt::{self, Write};
 
@@ -6,7 +6,8 @@ use bytemuck::Pod;
 use bytes::Bytes;
 use tenside_core::error::{Error, Reason, Result, ensure};
 use tenside_core::kernel::{Node, Operand, Scalar};
-use tenside_core::tensor::{DType, Kind, Shape};
+use tenside_core::strings;
+use tenside_core::tensor::{DType, Device, Kind, Layout, Shape};
 
 use super::fields::Field;
 use super::formula::Formula;
@@ -53,8 +54,9 @@ pub(super) fn fill(kernels: &mut KernelGraph, output: &Operand, scalar: Scalar) 
 #[derive(Clone, Debug)]
 pub struct Elements {
     /// `f64` or `i64` for numbers that are still to be converted, or `None` for the tensor's own
-    /// little-endian bytes.
+    /// little-endian bytes. For `string`, the bytes are a whole [buffer](strings).
     given_as: Option<DType>,
+    string_count: usize,
     bytes: Bytes,
 }
 
@@ -69,8 +71,23 @@ impl Elements {
     pub fn from_bytes(bytes: Bytes) -> Self {
         Self {
             given_as: None,
+            string_count: 0,
             bytes,
         }
+    }
+
+    pub fn from_strings(all: &[impl AsRef<[u8]>]) -> Result<Self> {
+        let mut buffer = vec![0; strings::len_for(all)?];
+        strings::write_all(all, &mut buffer);
+        Ok(Self {
+            given_as: Some(DType::String),
+            string_count: all.len(),
+            bytes: buffer.into(),
+        })
+    }
+
+    pub(crate) fn empty_string() -> Self {
+        Self::from_strings(&[""]).expect("one string is within the limit")
     }
 
     pub fn from_floats(values: Vec<f64>) -> Self {
@@ -93,6 +110,7 @@ impl Elements {
         values.shrink_to_fit();
         Self {
             given_as: Some(dtype),
+            string_count: 0,
             bytes: Bytes::from_owner(Owner(values)),
         }
     }
@@ -121,6 +139,12 @@ impl Field for Elements {
         if !self.is_printed_whole() {
             return write!(text, "<{} bytes>", self.bytes.len());
         }
+        if self.given_as == Some(DType::String) {
+            let list = Layout::contiguous(Shape::new([self.string_count]).map_err(|_| fmt::Error)?);
+            let all = strings::Strings::new(&self.bytes, &list);
+            let quoted = Vec::from_iter(all.iter().map(|x| format!("\"{}\"", x.escape_ascii())));
+            return write!(text, "[{}]", quoted.join(", "));
+        }
         if self.given_as.is_some() {
             return self.numbers().collect::<Vec<_>>().print(text);
         }
@@ -143,6 +167,9 @@ pub struct Literal {
 
 impl Literal {
     pub fn new(dtype: DType, shape: Shape, elements: Elements) -> Result<Self> {
+        if [Some(dtype), elements.given_as].contains(&Some(DType::String)) {
+            return Self::of_strings(dtype, shape, elements);
+        }
         let size = dtype.size_bytes(&shape)?;
         let given = elements.bytes.len();
         if elements.given_as.is_none() {
@@ -171,6 +198,21 @@ impl Literal {
         })
     }
 
+    fn of_strings(dtype: DType, shape: Shape, elements: Elements) -> Result<Self> {
+        ensure!(
+            elements.given_as == Some(DType::String) || elements.bytes.is_empty(),
+            InvalidData,
+            "strings go in `string_values` or `bytes_values`"
+        );
+        check_string_count(dtype, &shape, elements.string_count)?;
+        Ok(Self {
+            dtype,
+            shape,
+            given_as: dtype,
+            bytes: elements.bytes,
+        })
+    }
+
     /// An i64 or an f64 of rank 0.
     pub(crate) fn scalar(number: Scalar) -> Self {
         let (dtype, bytes) = match number {
@@ -187,6 +229,38 @@ impl Literal {
 
     /// Adds a slot that holds the elements as they were given.
     pub(crate) fn as_given(&self, kernels: &mut KernelGraph) -> Operand {
-        kernels.constant(self.given_as, self.shape.clone(), self.bytes.clone())
+        let device = match self.dtype {
+            DType::String => Device::Cpu,
+            _ => kernels.device,
+        };
+        kernels.on(device, |kernels| {
+            kernels.constant(self.given_as, self.shape.clone(), self.bytes.clone())
+        })
     }
+
+    /// What an optional parameter is when it is left out.
+    pub fn empty_string() -> Self {
+        Self {
+            dtype: DType::String,
+            shape: Shape::default(),
+            given_as: DType::String,
+            bytes: Elements::empty_string().bytes,
+        }
+    }
+}
+
+/// Refuses this many strings as the elements of a tensor, unless they fit it.
+pub fn check_string_count(dtype: DType, shape: &Shape, given: usize) -> Result<()> {
+    ensure!(
+        dtype == DType::String,
+        InvalidData,
+        "strings cannot be the elements of {dtype}{shape}"
+    );
+    let count = shape.count();
+    ensure!(
+        given == count,
+        InvalidData,
+        "{dtype}{shape} takes {count} strings, not {given}"
+    );
+    Ok(())
 }

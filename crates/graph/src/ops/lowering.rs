@@ -183,6 +183,7 @@ pub(super) enum Class {
     /// Bool and integers.
     Bits,
     Bool,
+    String,
 }
 
 impl Class {
@@ -197,12 +198,13 @@ impl Class {
                 "bool or an integer dtype",
             ),
             Self::Bool => (dtype == DType::Bool, "bool"),
+            Self::String => (dtype == DType::String, "strings"),
         };
-        ensure!(
-            fits,
-            InvalidDtype,
-            "it needs {wanted}, not {dtype}; convert with to_dtype"
-        );
+        let advice = match (self, dtype) {
+            (Self::String, _) | (_, DType::String) => "",
+            _ => "; convert with to_dtype",
+        };
+        ensure!(fits, InvalidDtype, "it needs {wanted}, not {dtype}{advice}");
         Ok(dtype)
     }
 }
@@ -219,10 +221,14 @@ pub(super) fn check_shape(dims: &[Dim], like: Option<Value>) -> Result<()> {
 }
 
 pub(super) fn same_dtype(a: &Operand, b: &Operand) -> Result<()> {
+    let advice = match [a.dtype, b.dtype].contains(&DType::String) {
+        true => "",
+        false => "; convert one with to_dtype",
+    };
     ensure!(
         a.dtype == b.dtype,
         InvalidDtype,
-        "{} and {} differ; convert one with to_dtype",
+        "{} and {} differ{advice}",
         a.dtype,
         b.dtype
     );

@@ -24,6 +24,7 @@ mod normalise;
 mod order;
 mod ordered;
 mod packed;
+mod pictures;
 mod quantized;
 mod reduce;
 mod resize;
@@ -32,6 +33,8 @@ mod select;
 mod sequence;
 mod signature;
 mod size;
+mod strings;
+mod text;
 mod view;
 mod window;
 
@@ -49,7 +52,7 @@ pub use self::elementwise::*;
 pub use self::embedding_bag::*;
 use self::fields::Field;
 pub use self::index::*;
-pub use self::literal::{Elements, Literal};
+pub use self::literal::{Elements, Literal, check_string_count};
 use self::lowering::Operation;
 pub(crate) use self::lowering::{Lowered, LoweredValues, Lowering, Results};
 pub use self::matmul::*;
@@ -58,6 +61,7 @@ pub use self::nms::*;
 pub use self::normalise::*;
 pub use self::order::*;
 pub use self::packed::*;
+pub use self::pictures::*;
 pub use self::quantized::*;
 pub use self::reduce::*;
 pub use self::resize::*;
@@ -66,6 +70,7 @@ pub use self::select::*;
 pub use self::sequence::*;
 pub use self::signature::*;
 pub use self::size::*;
+pub use self::text::*;
 pub use self::view::*;
 pub use self::window::*;
 use crate::value::Value;
@@ -126,6 +131,8 @@ ops! {
     Conv Pool Resize
     PrepareWeights PackedMatmul PackedConv
     IntegerProduct DynamicQuantize Quantize Dequantize
+    Tokenize PadTokens GroupTokens UnpackGroup Detokenize
+    MeasurePicture DecodePicture FitPictures
     If Loop Fail
 }
 

@@ -135,7 +135,11 @@ pub(super) fn join(kernels: &mut KernelGraph, parts: &[Operand], axis: usize) ->
         );
         len = len.saturating_add(shape[axis]);
     }
-    let output = kernels.output_after(parts, parts[0].dtype, first.with(axis, len)?)?;
+    let shape = first.with(axis, len)?;
+    if parts[0].dtype == DType::String {
+        return Ok(kernels.join_strings(parts, shape, Some(axis)));
+    }
+    let output = kernels.output_after(parts, parts[0].dtype, shape)?;
     let mut start = 0;
     for part in parts {
         let place = output.narrow(axis, start, part.shape()[axis]);

@@ -175,6 +175,7 @@ mod tests {
     #[test]
     fn attention_on_an_ordered_query_puts_heads_inside_tokens() {
         let attention = |x| ops::Attention {
+            segments: None,
             query: x,
             key: x,
             value: x,

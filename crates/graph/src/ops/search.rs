@@ -6,6 +6,7 @@ use tenside_core::tensor::{DType, Shape};
 
 use super::fields::fields;
 use super::lowering::{Class, Lowering, Operation, same_dtype};
+use super::strings;
 use crate::kernels::KernelGraph;
 use crate::value::Value;
 
@@ -67,8 +68,12 @@ fields! {
 
 impl Operation for IsIn {
     fn lower(&self, cx: &mut Lowering) -> Result<Operand> {
-        let x = cx.typed(self.input, Class::Plain)?;
+        let x = cx.input(self.input);
         let members = cx.input(self.members);
+        if x.dtype == DType::String {
+            return strings::is_in(cx, x, members);
+        }
+        Class::Plain.check(x.dtype)?;
         same_dtype(x, members)?;
         let members = cx.reshape(members, &Shape::new([members.count()])?)?;
         let sorted = cx.output(x.dtype, members.shape().clone())?;

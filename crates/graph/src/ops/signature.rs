@@ -12,7 +12,8 @@ use super::lowering::{Lowered, Lowering, Operation};
 use crate::value::Value;
 
 fields! {
-    /// Refuses arguments that do not fit. Its results are the named sizes.
+    /// Refuses arguments that do not fit. Its results are the named sizes. A single string fits a list
+    /// of one, and the reverse.
     pub struct CheckSignature {
         pub parameters: Vec<TypedParameter>,
         /// Each is the length of at least one axis.
@@ -64,7 +65,7 @@ impl TypedParameter {
             .map(len)
             .collect::<Option<_>>()?;
         Some((
-            self.dtype.filter(|dtype| dtype.block_len() == 1)?,
+            (self.dtype).filter(|&dtype| dtype.block_len() == 1 && dtype != DType::String)?,
             Shape::new(lens).ok()?,
         ))
     }
@@ -110,10 +111,15 @@ impl CheckSignature {
         let Some(axes) = &parameter.shape else {
             return Ok(());
         };
-        if axes.len() != argument.rank() {
+        let lens = match (parameter.dtype, &axes[..], &argument.shape()[..]) {
+            (Some(DType::String), [_], []) => &[1][..],
+            (Some(DType::String), [], [1]) => &[],
+            (_, _, lens) => lens,
+        };
+        if axes.len() != lens.len() {
             return refuse(Reason::InvalidShape, "");
         }
-        for (&axis, &len) in axes.iter().zip(argument.shape().iter()) {
+        for (&axis, &len) in axes.iter().zip(lens) {
             match axis {
                 AxisType::Fixed(fixed) if fixed != len => return refuse(Reason::InvalidShape, ""),
                 AxisType::Named(index) => {

@@ -82,6 +82,10 @@ impl Folder<'_> {
         }
         let computation =
             Computation::new(graph, node, operands, self.backends, Allowance::default()).ok()?;
+        // How much memory strings take is not known from their plan.
+        if computation.gives_strings() {
+            return None;
+        }
         // Filling takes no longer than copying, and can be fused with what follows.
         let is_fill = matches!(node.op, Op::Create(Create { fill: Some(_), .. }));
         let is_worth_replacing = computation.fills_its_results() && !is_fill;

@@ -1,4 +1,5 @@
-//! Replaces each call with the nodes of the program that it calls.
+//! Replaces each call with the nodes of the program that it calls, and each tokenizer's name with the
+//! tokenizer.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,9 +7,10 @@ use std::sync::Arc;
 use smallvec::smallvec;
 use tenside_core::error::{Result, bail, ensure, error};
 use tenside_core::kernel::{CallSite, Provenance};
+use tenside_core::tensor::DType;
 
 use crate::graph::{Graph, InputKind, Node, Output};
-use crate::ops::{Call, Copy, Op};
+use crate::ops::{Call, Copy, Create, Elements, Op, TokenizerRef};
 use crate::value::Value;
 
 /// How deep calls may be nested.
@@ -40,8 +42,8 @@ fn flatten<'a>(
     for input in &graph.inputs {
         let name = graph.name_of(input.value);
         values[input.value.index()] = match input.kind {
-            InputKind::Parameter => inliner.flat.add_input(name, InputKind::Parameter),
             InputKind::Resident => inliner.resident(name),
+            kind => inliner.flat.add_input(name, kind),
         };
     }
     inliner.copy_nodes(graph, &mut values, site)?;
@@ -87,6 +89,10 @@ impl<'a> Inliner<'a, '_> {
                 op => {
                     let mut op = op.clone();
                     op.replace_operands(|value| values[value.index()]);
+                    if let Some(tokenizer) = op.tokenizer_mut() {
+                        self.load(tokenizer)
+                            .map_err(|error| provenance.locate(error))?;
+                    }
                     for closure in op.closures_mut() {
                         let copy = flatten(graph.subgraph(closure.graph), self.find_callee, site)?;
                         closure.graph = self.flat.add_subgraph(copy)?;
@@ -108,6 +114,15 @@ impl<'a> Inliner<'a, '_> {
             for (own, flat) in node.results.iter().zip(results) {
                 values[own.index()] = flat;
             }
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, tokenizer: &mut TokenizerRef) -> Result<()> {
+        if let TokenizerRef::Named(name) = tokenizer {
+            let loaded = (self.find_callee)(name)?.tokenizer();
+            let missing = || error!(WrongKind, "{name:?} is a program that has no tokenizer");
+            *tokenizer = TokenizerRef::Loaded(loaded.ok_or_else(missing)?.clone());
         }
         Ok(())
     }
@@ -180,6 +195,10 @@ impl<'a> Inliner<'a, '_> {
             let name = callee.name_of(input.value);
             values[input.value.index()] = match input.kind {
                 InputKind::Resident => self.resident(name),
+                InputKind::Optional => match arguments.remove(name) {
+                    Some(argument) => argument,
+                    None => self.flat.add_unnamed(empty_string(), caller)?,
+                },
                 InputKind::Parameter => arguments.remove(name).ok_or_else(|| {
                     error!(
                         InvalidProgram,
@@ -192,6 +211,16 @@ impl<'a> Inliner<'a, '_> {
             bail!(InvalidProgram, "{program:?} has no parameter {name:?}");
         }
         Ok(values)
+    }
+}
+
+fn empty_string() -> Create {
+    Create {
+        dtype: Some(DType::String),
+        shape: Vec::new(),
+        like: None,
+        elements: Some(Elements::empty_string()),
+        fill: None,
     }
 }
 

@@ -1,8 +1,8 @@
 //! What becomes of a value after a run: it stays as a tensor, or its elements are copied out.
 
-use tenside_core::error::{Result, bail};
+use tenside_core::error::{Result, bail, ensure};
 use tenside_core::kernel::{Operand, Scalar};
-use tenside_core::tensor::{DType, Layout};
+use tenside_core::tensor::{DType, Device, Layout};
 
 use crate::kernels::KernelGraph;
 
@@ -43,9 +43,10 @@ impl Form {
         self.dtype(dtype) == dtype && dtype != DType::Bool && layout.is_contiguous()
     }
 
-    /// The value in this form, copied if it is not so already.
+    /// The value in this form, copied if it is not so already. Strings are fetched as their whole
+    /// buffer, which the value is a view of.
     pub(crate) fn convert(self, kernels: &mut KernelGraph, value: &Operand) -> Result<Operand> {
-        if self.is_ready(value.dtype, &value.layout) {
+        if value.dtype == DType::String || self.is_ready(value.dtype, &value.layout) {
             return Ok(value.clone());
         }
         if self == Self::Bytes {
@@ -59,6 +60,11 @@ impl Form {
 
 /// Refuses a view that has no bytes in row-major order.
 pub fn check_rows(dtype: DType, layout: &Layout) -> Result<()> {
+    ensure!(
+        dtype != DType::String,
+        InvalidDtype,
+        "it does not take strings; `fetch` them with Run"
+    );
     let len = dtype.block_len();
     if len > 1 && layout.count() > 0 && layout.block_axis(len) != Some(layout.rank() - 1) {
         bail!(
@@ -72,9 +78,17 @@ pub fn check_rows(dtype: DType, layout: &Layout) -> Result<()> {
 /// Where a plan leaves a value that outlives it.
 pub struct PlannedValue {
     pub value: Operand,
+    pub device: Device,
     pub delivery: Delivery,
     /// The view that is kept or fetched: the value itself, or a copy of it in the wanted form.
     pub(crate) delivered: Operand,
     /// Is set if the value is a size.
     pub(crate) size: Option<Scalar>,
+}
+
+impl PlannedValue {
+    /// Whether its size in a reply is known only once it has been computed.
+    pub fn fetches_strings(&self) -> bool {
+        self.value.dtype == DType::String && matches!(self.delivery, Delivery::Fetch(_))
+    }
 }

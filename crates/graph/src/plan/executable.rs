@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use tenside_core::backend::{Backend, Backends, Compiled, CompiledKernel};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Epilogue, Kernel, Map, Operand, Slot};
-use tenside_core::tensor::{Device, Dims};
+use tenside_core::tensor::{DType, Device, Dims};
 
 use super::delivery::Payer;
 use super::ledger::{Held, Ledger, SlotUse};
@@ -32,6 +32,9 @@ pub(crate) struct Executable {
     pub(super) slots: Vec<SlotUse>,
     pub(super) placement: Option<Placement>,
     pub(super) cost: f64,
+    pub(super) cost_per_string_byte: f64,
+    /// The slots of strings that kernels read, and that exist before the run.
+    pub(super) given_strings: Vec<Slot>,
 }
 
 /// What a run needs of one device.
@@ -65,9 +68,20 @@ impl Executable {
             slots[slot.0].payer = slots[slot.0].payer.max(Some(payer));
         }
         let mut cost = 0.0;
+        let mut cost_per_string_byte = 0.0;
+        let mut given_strings = Vec::new();
         for (index, (kernel, _)) in graph.kernels.iter().enumerate() {
             cost += KERNEL_COST + kernel.cost();
+            cost_per_string_byte += kernel.cost_per_string_byte();
             for operand in kernel.inputs().into_iter().chain(kernel.outputs()) {
+                if operand.dtype == DType::String
+                    && matches!(
+                        origins[operand.slot.0],
+                        Origin::Resident(_) | Origin::Constant(_)
+                    )
+                {
+                    given_strings.push(operand.slot);
+                }
                 slots[operand.slot.0].last_kernel = Some(index);
             }
         }
@@ -83,6 +97,8 @@ impl Executable {
             slots,
             placement: None,
             cost,
+            cost_per_string_byte,
+            given_strings,
         };
         for (index, origin) in origins.iter().enumerate() {
             let slot = executable.slots[index];
@@ -185,6 +201,7 @@ impl Executable {
             };
             let of_parts = match (kernel, kernel.epilogue()) {
                 (Kernel::Map(map), _) => of_map(map),
+                (Kernel::JoinStrings(join), _) => 2 * size_of_val(&*join.inputs),
                 (_, Some(epilogue)) => {
                     size_of::<Epilogue>() + epilogue.map.as_ref().map_or(0, of_map)
                 }
@@ -204,6 +221,7 @@ impl Executable {
             + self.kernels.iter().map(of_kernel).sum::<usize>()
             + size_of_val(&*self.donors)
             + size_of_val(&*self.slots)
+            + size_of_val(&*self.given_strings)
             + self.placement.as_ref().map_or(0, Placement::heap_bytes)
     }
 

@@ -1,16 +1,16 @@
 //! Runs a plan within the memory that it has reserved.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
-use tenside_core::backend::{self, Buffers, Cancel, Queue, Read};
+use tenside_core::backend::{self, Buffers, Cancel, Queue, Read, UnplannedMemory};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Kernel, Operand, Slot, Transfer};
 use tenside_core::memory::{Budget, Buffer, Place, Reservation, Workspace};
-use tenside_core::tensor::{Device, Storage, Tensor};
+use tenside_core::tensor::{DType, Device, Storage, Tensor};
 
 use super::Plan;
 use super::delivery::Payer;
@@ -87,7 +87,10 @@ fn bytes_of(value: &Operand) -> Range<usize> {
 /// A run that is under way.
 struct Execution<'p> {
     executable: &'p Executable,
-    origins: &'p [Origin],
+    /// A slot of strings becomes resident once its kernel has run.
+    origins: &'p mut [Origin],
+    /// One for each of the plan's devices.
+    shares: &'p mut [Shares],
     /// One for each of the plan's devices.
     queues: SmallVec<[Box<dyn Queue + 'p>; 1]>,
     /// Indexed by [`Slot`].
@@ -124,7 +127,9 @@ impl Execution<'_> {
     /// Gives a slot its buffer, unless it has one or needs none.
     fn allocate(&mut self, slot: Slot) -> Result<()> {
         let origin = &self.origins[slot.0];
-        if self.buffers[slot.0].is_none() && !matches!(origin, Origin::Resident(_)) {
+        if self.buffers[slot.0].is_none()
+            && !matches!(origin, Origin::Resident(_) | Origin::Strings)
+        {
             let queue = &mut self.queues[self.executable.device_index(slot)];
             let len = origin.own_bytes();
             let placed = self
@@ -159,6 +164,9 @@ impl Execution<'_> {
             self.allocate(slot).map_err(locate)?;
             written.extend(self.buffers[slot.0].take().map(|buffer| (slot, buffer)));
         }
+        let mut operands = inputs.iter().chain(&outputs);
+        let has_strings = operands.any(|operand| operand.dtype == DType::String);
+        let unplanned = has_strings.then(|| self.unplanned_memory(outputs[0].slot));
         let read = inputs
             .iter()
             .filter_map(|input| match &self.origins[input.slot.0] {
@@ -173,6 +181,7 @@ impl Execution<'_> {
                 .collect(),
             donor,
             scratch: self.workspaces.as_ref().map(|all| &all.scratch),
+            unplanned: unplanned.as_ref(),
         };
         match &compiled.kernel {
             Kernel::Transfer(moved) => {
@@ -186,12 +195,33 @@ impl Execution<'_> {
         for (slot, buffer) in written {
             self.buffers[slot.0] = Some(buffer);
         }
-        for Slot(slot) in inputs.iter().chain(&outputs).map(|operand| operand.slot) {
+        if let Some(strings) = unplanned.and_then(|memory| memory.strings.into_inner()) {
+            self.origins[outputs[0].slot.0] = Origin::Resident(Arc::new(strings));
+        }
+        for operand in inputs.iter().chain(&outputs) {
+            let Slot(slot) = operand.slot;
             if executable.slots[slot].ends_at(index) {
                 self.buffers[slot] = None;
+                if operand.dtype == DType::String {
+                    self.origins[slot] = Origin::Strings;
+                }
             }
         }
         Ok(())
+    }
+
+    /// `output` is the kernel's first, which is the one that may have strings.
+    fn unplanned_memory(&self, output: Slot) -> UnplannedMemory {
+        let shares = &self.shares[self.executable.device_index(output)];
+        let payer = match self.executable.slots[output.0].payer {
+            Some(Payer::Server) => &shares.server,
+            _ => &shares.caller,
+        };
+        UnplannedMemory {
+            budget: shares.caller.budget().clone(),
+            strings_budget: payer.budget().clone(),
+            strings: OnceLock::new(),
+        }
     }
 
     /// Runs every kernel. If it is timed, it gives the step and the time of each.
@@ -267,10 +297,10 @@ fn reserve_workspace<'p>(
 }
 
 impl Reserved {
-    /// `fetch` has contiguous views of slots that the plan was told to keep.
+    /// `fetch` has views of slots that the plan was told to keep. All but those of strings are contiguous.
     pub fn execute(mut self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
         let executable = &*self.plan.executable;
-        let origins = &self.plan.origins;
+        let origins = &mut self.plan.origins;
         let queues = executable.devices.iter().map(|each| each.backend.queue());
         let mut queues: SmallVec<[Box<dyn Queue + '_>; 1]> = queues.collect::<Result<_>>()?;
         let placement = reserve_workspace(executable, &self.shares);
@@ -279,25 +309,26 @@ impl Reserved {
             .map(|(placement, _)| Workspaces::new(placement, &mut *queues[0]));
         let mut execution = Execution {
             workspaces: workspaces.transpose()?,
+            buffers: origins.iter().map(|_| None).collect(),
             executable,
             origins,
+            shares: &mut self.shares,
             queues,
-            buffers: origins.iter().map(|_| None).collect(),
         };
         let mut results = Results {
             kernel_times: execution.run_kernels(self.plan.is_timed, cancel)?,
-            storage: vec![None; origins.len()],
+            storage: vec![None; executable.slots.len()],
             fetched: vec![Bytes::new(); fetch.len()],
         };
         for (index, slot) in executable.slots.iter().enumerate() {
             let Some(payer) = slot.payer else { continue };
             execution.allocate(Slot(index))?;
-            let shares = &mut self.shares[executable.device_index(Slot(index))];
+            let shares = &mut execution.shares[executable.device_index(Slot(index))];
             let share = match payer {
                 Payer::Caller => &mut shares.caller,
                 Payer::Server => &mut shares.server,
             };
-            results.storage[index] = match &origins[index] {
+            results.storage[index] = match &execution.origins[index] {
                 Origin::Resident(storage) => Some(storage.clone()),
                 _ => execution.buffers[index].take().map(|buffer| {
                     let reservation = share.split_off(buffer.len() as u64);
@@ -308,7 +339,13 @@ impl Reserved {
         for (device, queue) in execution.queues.iter_mut().enumerate() {
             let is_here = |nth: &usize| executable.device_index(fetch[*nth].slot) == device;
             let here = || (0..fetch.len()).filter(is_here);
-            let parts = here().map(|nth| (results.storage_of(&fetch[nth]), bytes_of(&fetch[nth])));
+            let parts = here().map(|nth| {
+                let storage = results.storage_of(&fetch[nth]);
+                match fetch[nth].dtype {
+                    DType::String => (storage, 0..storage.buffer().len()),
+                    _ => (storage, bytes_of(&fetch[nth])),
+                }
+            });
             let fetched = backend::fetch(&mut **queue, &parts.collect::<Vec<_>>())?;
             for (nth, bytes) in here().zip(fetched) {
                 results.fetched[nth] = bytes;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use tenside_core::backend::Backends;
 use tenside_core::error::Result;
 use tenside_core::kernel::Slot;
+use tenside_core::strings::longest_len;
 use tenside_core::tensor::Device;
 
 pub use self::delivery::{Delivery, Form, Payer, PlannedValue, check_rows};
@@ -63,7 +64,14 @@ impl Plan {
 
     /// Roughly how many nanoseconds it takes on one CPU core.
     pub fn cost(&self) -> f64 {
-        self.executable.cost
+        let longest_in = |slot: &Slot| match self.origin(*slot) {
+            Origin::Resident(storage) => longest_len(storage.buffer().bytes()),
+            Origin::Constant(bytes) => longest_len(bytes),
+            Origin::Computed(_) | Origin::Strings => 0,
+        };
+        let executable = &self.executable;
+        let longest = executable.given_strings.iter().map(longest_in).max();
+        executable.cost + executable.cost_per_string_byte * longest.unwrap_or(0) as f64
     }
 
     pub fn uses_gpu(&self) -> bool {

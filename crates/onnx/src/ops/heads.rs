@@ -206,6 +206,7 @@ impl Attention {
             causal: causal.is_some(),
             causal_offset: causal.flatten(),
             scale: self.scale,
+            segments: None,
         };
         b.cast(&b.emit(attention, dtype, shape)?, own)
     }

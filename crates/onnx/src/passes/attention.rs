@@ -170,6 +170,7 @@ pub(super) fn attention(graph: &Rewriter, op: &Op, result: &Tensor) -> Result<Op
         causal: false,
         causal_offset: None,
         scale: Some(scale),
+        segments: None,
     };
     b.emit_like(attention, result).map(Some)
 }

@@ -8,6 +8,7 @@
 //! are not all finite is computed again, with such values kept out of the matrix product.
 
 mod mask;
+mod segments;
 mod softmax;
 
 use std::ops::Range;
@@ -152,6 +153,9 @@ impl<'s, T> TileBuffers<'s, T> {
 pub(crate) fn scratch(cpu: &Cpu, attention: &Attention) -> usize {
     with_float!(attention.query.dtype, |T| {
         let tiling = AttentionTiling::new::<T>(&cpu.isa, attention);
+        if attention.segments.is_some() {
+            return segments::scratch_len::<T>(&tiling) * cpu.threads * size_of::<T>();
+        }
         tiling
             .scratch_len()
             .saturating_mul(cpu.workers(tiling.tiles()) * size_of::<T>())
@@ -171,33 +175,15 @@ fn run_in<T: Real>(
     micro: &dyn MicroKernel<T>,
     attention: &Attention,
 ) -> Result<()> {
-    let stack = |x: &Operand| MatrixStack::new(cx.source(x), &x.layout);
-    let run = AttentionRun {
-        cx,
-        micro,
-        attention,
-        tiling: AttentionTiling::new(micro, attention),
-        queries: stack(&attention.query).transposed(),
-        keys: stack(&attention.key),
-        values: stack(&attention.value),
-        mask: Mask::new(cx, attention.mask.as_ref())?,
-        output: cx.writer(&attention.output),
-    };
+    if let Some(offsets) = &attention.segments {
+        return segments::run(cx, micro, attention, offsets);
+    }
+    let run = AttentionRun::new(cx, micro, attention)?;
     let tiling = &run.tiling;
-    let blocks = tiling.queries.div_ceil(tiling.width);
     cx.tiles_with(
         tiling.tiles(),
         || Ok((cx.scratch::<T>(tiling.scratch_len())?, None)),
-        |(space, copied_head), tile| {
-            let head = tile / blocks;
-            let mut buffers = TileBuffers::new(tiling, space);
-            let key_head = run.key_head(head);
-            if tiling.copies_heads && copied_head.replace(key_head) != Some(key_head) {
-                run.copy_head(key_head, &mut buffers);
-            }
-            // With a causal mask the last queries take longest, so their tiles start first.
-            run.attend(head, tiling.queries_of(blocks - 1 - tile % blocks), buffers)
-        },
+        |(space, copied_head), tile| run.run_tile(tile, space, copied_head),
     )
 }
 
@@ -222,7 +208,45 @@ enum NonFinite {
     AddedSeparately,
 }
 
-impl<T: Real> AttentionRun<'_, T> {
+impl<'a, T: Real> AttentionRun<'a, T> {
+    fn new(
+        cx: &'a Context<'a>,
+        micro: &'a dyn MicroKernel<T>,
+        attention: &'a Attention,
+    ) -> Result<Self> {
+        let stack = |x: &Operand| MatrixStack::new(cx.source(x), &x.layout);
+        Ok(Self {
+            cx,
+            micro,
+            attention,
+            tiling: AttentionTiling::new(micro, attention),
+            queries: stack(&attention.query).transposed(),
+            keys: stack(&attention.key),
+            values: stack(&attention.value),
+            mask: Mask::new(cx, attention.mask.as_ref())?,
+            output: cx.writer(&attention.output),
+        })
+    }
+
+    /// `copied_head` is the key head that `space` has a copy of.
+    fn run_tile(
+        &self,
+        tile: usize,
+        space: &mut [T],
+        copied_head: &mut Option<usize>,
+    ) -> Result<()> {
+        let tiling = &self.tiling;
+        let blocks = tiling.queries.div_ceil(tiling.width);
+        let head = tile / blocks;
+        let mut buffers = TileBuffers::new(tiling, space);
+        let key_head = self.key_head(head);
+        if tiling.copies_heads && copied_head.replace(key_head) != Some(key_head) {
+            self.copy_head(key_head, &mut buffers);
+        }
+        // With a causal mask the last queries take longest, so their tiles start first.
+        self.attend(head, tiling.queries_of(blocks - 1 - tile % blocks), buffers)
+    }
+
     fn key_head(&self, head: usize) -> usize {
         head / (self.attention.query.size_from_end(2) / self.attention.key.size_from_end(2))
     }

@@ -55,6 +55,7 @@ proptest! {
             mask: mask.map(|mask| mask.operand.broadcast_to(&shape(&[2, queries, keys])).unwrap()),
             causal_offset,
             scale: 0.5,
+            segments: None,
             output: case.output(dtype, &[2, queries, value_size], View::Contiguous),
         };
         for outputs in case.run(attention) {
@@ -104,6 +105,7 @@ fn masked(dtype: DType, view: View, is_hidden: fn(usize) -> bool, poison: f64) -
         mask: Some(mask.unwrap()),
         causal_offset: None,
         scale: 0.5,
+        segments: None,
         output,
     })
 }
@@ -143,10 +145,52 @@ fn a_stored_mask_counts_as_one_row_only_if_all_of_its_rows_are_equal() {
             mask: Some(given(&[2, 8, 2], &addends)),
             causal_offset: None,
             scale: 1.0,
+            segments: None,
             output: case.output(DType::F32, &[2, 8, 1], View::Contiguous),
         };
         for outputs in case.run(attention) {
             assert_same(&outputs[0], &[&[0.0; 15][..], &[last_result]].concat());
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(12))]
+
+    #[test]
+    fn a_packed_text_gets_the_bits_that_it_gets_alone(
+        seed: u64,
+        lens in proptest::collection::vec(prop_oneof![0..20usize, 60..210usize], 1..5),
+        size in 1..40usize,
+    ) {
+        let mut offsets = vec![0];
+        lens.iter().for_each(|len| offsets.push(offsets[offsets.len() - 1] + len));
+        let total = offsets[lens.len()];
+        prop_assume!(total > 0);
+        let attend = |tokens: std::ops::Range<usize>, is_packed: bool| {
+            let mut case = Case::new(seed);
+            let [query, key, value] = [(); 3].map(|()| {
+                let all = case.input(DType::F32, &[total, 3, size], View::Contiguous).operand;
+                all.narrow(0, tokens.start, tokens.len()).move_to_end(&[0, 2])
+            });
+            let segments = is_packed.then(|| {
+                // The draws end with the tensor's elements, after any that only fill a cache line.
+                let spare = offsets.len().next_multiple_of(8) - offsets.len();
+                let mut draws = std::iter::repeat_n(&0, spare).chain(&offsets);
+                let draw = |_: &mut Case| *draws.next().unwrap() as f64;
+                case.input_with(DType::I64, &[offsets.len()], View::Contiguous, draw).operand
+            });
+            let output = case.output(DType::F32, &[3, tokens.len(), size], View::Contiguous);
+            let mask = None;
+            case.run(Attention { query, key, value, mask, causal_offset: None, scale: 0.5, segments, output })
+        };
+        let packed = attend(0..total, true);
+        for bounds in offsets.windows(2).filter(|bounds| bounds[0] < bounds[1]) {
+            for (packed, alone) in packed.iter().zip(attend(bounds[0]..bounds[1], false)) {
+                let heads = packed[0].chunks(total * size);
+                let of_text = heads.flat_map(|head| &head[bounds[0] * size..bounds[1] * size]);
+                assert_same(&alone[0], &Vec::from_iter(of_text.copied()));
+            }
         }
     }
 }
