@@ -1,6 +1,6 @@
 //! A tensor's first elements, laid out in nested brackets.
 
-use tenside_core::error::error;
+use tenside_core::error::{Error, error};
 use tenside_core::tensor::DType;
 
 use super::Outcome;
@@ -11,6 +11,8 @@ use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle};
 
 /// How many entries are shown on the last three axes, last axis first. Earlier axes show one.
 const SHOWN: [i64; 3] = [8, 6, 2];
+/// How much of a string is shown.
+const SHOWN_CHARS: usize = 24;
 
 /// The lines to print. Only the elements in them are fetched.
 pub(super) async fn preview(
@@ -26,15 +28,21 @@ pub(super) async fn preview(
     let shown: Vec<_> = (0..rank)
         .map(|axis| tensor.shape[axis].min(max_shown(axis)))
         .collect();
-    let cells = fetch(client, tensor, dtype, &shown).await?;
-    let width = cells.iter().map(String::len).max().unwrap_or(0);
+    let (cells, width) = match dtype {
+        DType::String => (fetch_strings(client, tensor, &shown).await?, 0),
+        _ => {
+            let cells = fetch_numbers(client, tensor, dtype, &shown).await?;
+            let width = cells.iter().map(String::len).max().unwrap_or(0);
+            (cells, width)
+        }
+    };
     let cells: Vec<_> = cells.iter().map(|cell| format!("{cell:>width$}")).collect();
     let text = nest(&cells, &shown, &tensor.shape, 1);
     Ok(text.lines().map(String::from).collect())
 }
 
 /// Fetches and formats the tensor's leading corner of shape `shown`, in row-major order.
-async fn fetch(
+async fn fetch_numbers(
     client: &Client,
     tensor: &TensorHandle,
     dtype: DType,
@@ -58,20 +66,55 @@ async fn fetch(
         to_dtype("x", printed),
         corner(shown.iter().copied()),
     ];
-    let request = RunRequest {
+    let output = client
+        .run(request_on(tensor, steps))
+        .await?
+        .outputs
+        .remove("x");
+    let data = output.unwrap_or_default().data;
+    let size = printed.block_bytes();
+    if data.len() != size * shown.iter().product::<i64>() as usize {
+        return Err(wrong_size().into());
+    }
+    Ok(data.chunks(size).map(format).collect())
+}
+
+/// As [`fetch_numbers`]. A string that is not text is shown by its size.
+async fn fetch_strings(
+    client: &Client,
+    tensor: &TensorHandle,
+    shown: &[i64],
+) -> Outcome<Vec<String>> {
+    let mut request = request_on(tensor, vec![corner(shown.iter().copied())]);
+    request.max_fetch_bytes = client.limits().await?.max_message_bytes;
+    let output = client.run(request).await?.outputs.remove("x");
+    let strings = output.unwrap_or_default().bytes_values;
+    if strings.len() != shown.iter().product::<i64>() as usize {
+        return Err(wrong_size().into());
+    }
+    let format = |bytes: &[u8]| match str::from_utf8(bytes) {
+        Ok(text) => match text.char_indices().nth(SHOWN_CHARS) {
+            Some((end, _)) => format!("{:?}...", &text[..end]),
+            None => format!("{text:?}"),
+        },
+        Err(_) => format!("<{} bytes>", bytes.len()),
+    };
+    Ok(strings.iter().map(|bytes| format(bytes)).collect())
+}
+
+/// Runs steps from `x` to `x` on this version of the tensor, and fetches the result.
+fn request_on(tensor: &TensorHandle, steps: Vec<Step>) -> RunRequest {
+    RunRequest {
         arguments: [("x".into(), tensor.name.clone())].into(),
         if_version: [(tensor.name.clone(), tensor.version)].into(),
         steps,
         fetch: vec!["x".into()],
         ..RunRequest::default()
-    };
-    let output = client.run(request).await?.outputs.remove("x");
-    let data = output.unwrap_or_default().data;
-    let size = printed.block_bytes();
-    if data.len() != size * shown.iter().product::<i64>() as usize {
-        return Err(error!(InvalidData, "the server sent a preview of the wrong size").into());
     }
-    Ok(data.chunks(size).map(format).collect())
+}
+
+fn wrong_size() -> Error {
+    error!(InvalidData, "the server sent a preview of the wrong size")
 }
 
 fn number<T: bytemuck::Pod + std::fmt::Debug>(bytes: &[u8]) -> String {

@@ -1,6 +1,6 @@
 //! `tenside run`
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -29,12 +29,20 @@ pub(super) struct Run {
     #[arg(long, value_name = "PARAMETER=FILE", value_parser = pair)]
     input: Vec<(String, String)>,
 
+    /// A string; repeat a parameter to give it a list
+    #[arg(long, value_name = "PARAMETER=TEXT", value_parser = pair)]
+    text: Vec<(String, String)>,
+
+    /// A string with the bytes of a file, such as a picture; repeat a parameter to give it a list
+    #[arg(long, value_name = "PARAMETER=FILE", value_parser = pair)]
+    bytes: Vec<(String, String)>,
+
     /// A value from a tensor on the server; may be repeated
     #[arg(long, value_name = "PARAMETER=NAME", value_parser = pair)]
     argument: Vec<(String, String)>,
 
     /// Store the program under its "name" rather than run it
-    #[arg(long, conflicts_with_all = ["input", "argument"])]
+    #[arg(long, conflicts_with_all = ["input", "text", "bytes", "argument"])]
     store: bool,
 
     #[command(flatten)]
@@ -71,6 +79,7 @@ impl Run {
         for (name, path) in self.input {
             add_input(&mut request, name, Path::new(&path))?;
         }
+        request.inputs.extend(string_inputs(self.text, self.bytes)?);
         let client = self.remote.connect().await?;
         if let Some(program) = program {
             let supplied: BTreeSet<_> = request
@@ -113,6 +122,26 @@ fn request_from(json: &[u8]) -> Result<(RunRequest, Option<Definition>)> {
         ..RunRequest::default()
     };
     Ok((request, Some(program)))
+}
+
+fn string_inputs(
+    texts: Vec<(String, String)>,
+    files: Vec<(String, String)>,
+) -> Result<BTreeMap<String, TensorData>> {
+    let mut inputs = BTreeMap::<_, TensorData>::new();
+    for (name, text) in texts {
+        inputs.entry(name).or_default().string_values.push(text);
+    }
+    for (name, path) in files {
+        let bytes = std::fs::read(&path).map_err(file_error);
+        let bytes = bytes.map_err(|error| error.context(format!("{path:?}")))?;
+        inputs
+            .entry(name)
+            .or_default()
+            .bytes_values
+            .push(bytes.into());
+    }
+    Ok(inputs)
 }
 
 fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> {

@@ -63,7 +63,11 @@ impl Show {
 async fn print_tensor(client: &Client, tensor: &TensorHandle) -> Outcome {
     let dtype = DType::from_wire(tensor.dtype)?;
     let holder = if tensor.mapped { "mapped" } else { "stored" };
-    let (own, held) = (size(tensor.size_bytes), size(tensor.storage_bytes));
+    let held = size(tensor.storage_bytes);
+    let size = match dtype {
+        DType::String => format!("{held} {holder}"),
+        _ => format!("{} of {held} {holder}", size(tensor.size_bytes)),
+    };
     let facts = [
         ("name", tensor.name.clone()),
         ("version", tensor.version.to_string()),
@@ -71,7 +75,7 @@ async fn print_tensor(client: &Client, tensor: &TensorHandle) -> Outcome {
         ("shape", format!("{:?}", tensor.shape)),
         ("strides", format!("{:?}", tensor.strides)),
         ("device", tensor.device.clone()),
-        ("size", format!("{own} of {held} {holder}")),
+        ("size", size),
     ];
     let facts = facts.map(|(label, value)| [label.into(), value]);
     print_sections(facts.into(), preview(client, tensor, dtype).await?)
@@ -111,6 +115,7 @@ fn collect_texts(field: &Value, texts: &mut Vec<String>) {
         Value::List(items) => items.iter().for_each(|item| collect_texts(item, texts)),
         Value::Message(message) => message
             .fields()
+            .filter(|(declared, _)| declared.name() != "string_values")
             .for_each(|(_, field)| collect_texts(field, texts)),
         Value::Map(entries) => {
             let entry = |(key, value): (&MapKey, &Value)| {

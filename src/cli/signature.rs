@@ -19,10 +19,17 @@ pub(super) fn program_facts(program: &ProgramHandle) -> Vec<[String; 2]> {
         "parameters",
         typed(&program.parameters, &program.parameter_types),
     ));
+    if !program.optional_parameters.is_empty() {
+        let optional = typed(&program.optional_parameters, &program.parameter_types);
+        facts.push(("optional", optional));
+    }
     facts.push(("results", typed(&program.results, &program.result_types)));
     if let Some(model) = &program.model {
         facts.push(("nodes", program.step_count.to_string()));
         facts.push(("weights", size(model.weight_bytes)));
+        if model.tokenizer_bytes > 0 {
+            facts.push(("tokenizer", size(model.tokenizer_bytes)));
+        }
         facts.push(("device", model.device.clone()));
     }
     let row = |(label, value): (&str, String)| [label.into(), value];

@@ -49,9 +49,9 @@ impl Client {
         }
     }
 
-    /// As [`Self::import`], for an ONNX file or its folder on this machine. Leave the request's
-    /// `volume` and `path` empty. The server can read only the model and the external data that it
-    /// names.
+    /// As [`Self::import`], for a model or a tokenizer on this machine. Leave the request's `volume`
+    /// and `path` empty. The server can read only the model, the external data that it names, and a
+    /// folder's settings.
     ///
     /// `progress` is told how many bytes the server has, and the size of the files that it has
     /// opened so far.
@@ -61,7 +61,7 @@ impl Client {
         mut request: ImportRequest,
         progress: impl FnMut(u64, u64),
     ) -> Result<ImportResponse, Error> {
-        let offer = Offer::of_onnx(path.as_ref());
+        let offer = Offer::for_import(path.as_ref());
         request.path = offer.name().into();
         let header = LoadStreamHeader {
             model: Some(request),

@@ -30,9 +30,10 @@
 mod channel;
 mod element;
 mod error;
+mod import_files;
 mod load;
 mod offer;
-mod onnx_files;
+mod strings;
 mod transfer;
 
 use futures_util::{Stream, TryStreamExt};
@@ -196,7 +197,7 @@ impl Client {
         list = list(ListRequest) -> ListResponse;
         /// Drops names.
         release = release(ReleaseRequest) -> ReleaseResponse;
-        /// Stores an ONNX model from one of the server's volumes as a program.
+        /// Stores a model or a tokenizer from one of the server's volumes as a program.
         import = import(ImportRequest) -> ImportResponse;
         /// Writes tensors to a file in one of the server's volumes.
         save = save(SaveRequest) -> SaveResponse;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::onnx_files::OnnxFiles;
+use super::import_files::ImportFiles;
 use crate::proto::path_info::Kind;
 use crate::proto::{FileRead, PathInfo};
 
@@ -29,7 +29,7 @@ pub(super) struct Offer {
     /// Whether the named file may be a shard, and an index lies beside it.
     may_be_indexed: bool,
     /// For an import, this says what is on offer.
-    onnx: Option<OnnxFiles>,
+    import: Option<ImportFiles>,
     /// The open files, keyed by the server's paths, each with its metadata from when it was opened.
     files: HashMap<Bytes, (File, Metadata)>,
 }
@@ -58,14 +58,14 @@ impl Offer {
                 && name.contains(|character: char| character.is_ascii_digit())
                 && has_index(),
             name,
-            onnx: None,
+            import: None,
             files: HashMap::new(),
         }
     }
 
-    pub(super) fn of_onnx(path: &Path) -> Self {
+    pub(super) fn for_import(path: &Path) -> Self {
         let mut offer = Self::new(path);
-        offer.onnx = Some(OnnxFiles::new(path, &offer.name));
+        offer.import = Some(ImportFiles::new(path, &offer.name));
         offer
     }
 
@@ -116,8 +116,8 @@ impl Offer {
             kind: kind.into(),
             ..PathInfo::default()
         };
-        let resolved = match &mut self.onnx {
-            Some(onnx) => onnx.resolve(asked)?,
+        let resolved = match &mut self.import {
+            Some(import) => import.resolve(asked)?,
             None => self.resolve(asked),
         };
         let Some(path) = resolved else {
@@ -155,11 +155,11 @@ impl Offer {
     }
 
     fn close_data_files(&mut self) -> io::Result<()> {
-        if let Some(onnx) = &self.onnx
+        if let Some(import) = &self.import
             && self.files.len() >= MAX_OPEN_ONNX_FILES
         {
             self.check_unchanged()?;
-            self.files.retain(|asked, _| onnx.is_model(asked));
+            self.files.retain(|asked, _| !import.is_data(asked));
         }
         Ok(())
     }

@@ -64,10 +64,10 @@ impl Write for ByteCounter {
 }
 
 pub(crate) fn unsupported_dtype(format: &str, Item { name, dtype, .. }: &Item) -> Error {
-    let other = if dtype.kind() == Kind::Block {
-        "GGUF"
-    } else {
-        "safetensors"
+    let other = match dtype.kind() {
+        Kind::Block => "GGUF",
+        Kind::String => "no format",
+        _ => "safetensors",
     };
     error!(
         InvalidDtype,

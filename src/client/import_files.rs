@@ -1,5 +1,5 @@
-//! The local files that an import lets the server read: one ONNX file, and the external data that
-//! it names.
+//! The local files that an import lets the server read: the named file or one ONNX file, the external
+//! data that this names, and a model folder's settings and safetensors files.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -19,8 +19,21 @@ const MAX_LOCATION_BYTES: usize = 4096;
 /// The key, a length, and the longest path.
 const MAX_ENTRY_BYTES: usize = LOCATION_KEY.len() + 2 + MAX_LOCATION_BYTES;
 const SEARCH_BYTES: u64 = 1 << 20;
+/// The files that say how a model's folder is used. A folder's subfolders may have them too.
+const SETTINGS_FILES: &[&str] = &[
+    "config.json",
+    "config_sentence_transformers.json",
+    "model.safetensors.index.json",
+    "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+];
 
-pub(super) struct OnnxFiles {
+pub(super) struct ImportFiles {
     /// What the user named.
     path: PathBuf,
     /// The server's path for that.
@@ -36,7 +49,7 @@ struct Model {
     locations: Option<HashSet<PathBuf>>,
 }
 
-impl OnnxFiles {
+impl ImportFiles {
     pub(super) fn new(path: &Path, name: &str) -> Self {
         Self {
             path: path.into(),
@@ -45,9 +58,10 @@ impl OnnxFiles {
         }
     }
 
-    pub(super) fn is_model(&self, asked: &[u8]) -> bool {
-        let model = self.model.as_ref();
-        model.is_some_and(|model| relative(asked).as_ref() == Some(&model.asked))
+    /// Whether this is a file of external data, which the server reads once from start to end.
+    pub(super) fn is_data(&self, asked: &[u8]) -> bool {
+        let is_model = |path: &PathBuf| self.model.as_ref().is_some_and(|own| own.asked == *path);
+        relative(asked).is_some_and(|path| !is_model(&path) && !is_part_of_folder(&path))
     }
 
     /// The local path for a path that the server asked for, or `None` if it may not read that.
@@ -63,10 +77,15 @@ impl OnnxFiles {
                 true => self.path.clone(),
                 false => self.path.join(rest),
             };
-            let is_model_folder = |folder: &Path| ["", "onnx"].map(Path::new).contains(&folder);
-            if is_model_folder(rest) && path.is_dir() {
+            let is_offered = match rest.iter().count() {
+                0 | 1 if path.is_dir() => true,
+                1 | 2 => self.path.is_dir() && is_part_of_folder(rest) && !path.is_dir(),
+                _ => false,
+            };
+            if is_offered {
                 return Ok(Some(path));
             }
+            let is_model_folder = |folder: &Path| ["", "onnx"].map(Path::new).contains(&folder);
             let may_be_model = is_named
                 || (has_extension(rest, "onnx") && rest.parent().is_some_and(is_model_folder));
             if may_be_model && self.model.is_none() {
@@ -110,6 +129,11 @@ impl Model {
         };
         Ok(is_inside.then_some(path))
     }
+}
+
+fn is_part_of_folder(path: &Path) -> bool {
+    let is_named = |name: &&str| path.ends_with(name);
+    SETTINGS_FILES.iter().any(is_named) || has_extension(path, "safetensors")
 }
 
 fn parent(path: &Path) -> &Path {
@@ -173,7 +197,7 @@ mod tests {
         }
         std::os::unix::fs::symlink("../outside", folder.join("link")).unwrap();
         for (path, name, prefix) in [("m", "m", "m/onnx/"), ("m/onnx/a.onnx", "a.onnx", "")] {
-            let mut files = OnnxFiles::new(&top.path().join(path), name);
+            let mut files = ImportFiles::new(&top.path().join(path), name);
             let asked = [
                 "notes",
                 "a.onnx",
@@ -190,6 +214,35 @@ mod tests {
             };
             let offered: Vec<_> = asked.into_iter().filter(is_offered).collect();
             assert_eq!(offered, ["a.onnx", "data"], "{path}");
+        }
+    }
+
+    #[test]
+    fn a_folder_offers_its_settings_and_weights_and_a_file_only_itself() {
+        let top = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(top.path().join("m/1_Pooling/deep")).unwrap();
+        std::fs::write(top.path().join("m/tokenizer.json"), "{}").unwrap();
+        let offered = [
+            "m/1_Pooling",
+            "m/1_Pooling/config.json",
+            "m/model.safetensors",
+            "m/tokenizer.json",
+        ];
+        let withheld = [
+            "config.json",
+            "m/.cache/config.json",
+            "m/1_Pooling/deep",
+            "m/1_Pooling/deep/config.json",
+            "m/my_config.json",
+            "m/pytorch_model.bin",
+        ];
+        let mut of_folder = ImportFiles::new(&top.path().join("m"), "m");
+        let mut of_file = ImportFiles::new(&top.path().join("m/tokenizer.json"), "tokenizer.json");
+        assert!(of_file.resolve(b"tokenizer.json").unwrap().is_some());
+        for asked in offered.iter().chain(&withheld) {
+            let found = of_folder.resolve(asked.as_bytes()).unwrap();
+            assert_eq!(found.is_some(), offered.contains(asked), "{asked}");
+            assert!(of_file.resolve(asked.as_bytes()).unwrap().is_none());
         }
     }
 }
