@@ -59,6 +59,21 @@ class ResizeMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RESIZE_MODE_NEAREST_EXACT: _ClassVar[ResizeMode]
     RESIZE_MODE_BILINEAR: _ClassVar[ResizeMode]
     RESIZE_MODE_BICUBIC: _ClassVar[ResizeMode]
+
+class ImageFit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    IMAGE_FIT_UNSPECIFIED: _ClassVar[ImageFit]
+    IMAGE_FIT_STRETCH: _ClassVar[ImageFit]
+    IMAGE_FIT_CROP: _ClassVar[ImageFit]
+    IMAGE_FIT_LETTERBOX: _ClassVar[ImageFit]
+
+class ImageFilter(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    IMAGE_FILTER_UNSPECIFIED: _ClassVar[ImageFilter]
+    IMAGE_FILTER_NEAREST: _ClassVar[ImageFilter]
+    IMAGE_FILTER_BILINEAR: _ClassVar[ImageFilter]
+    IMAGE_FILTER_BICUBIC: _ClassVar[ImageFilter]
+    IMAGE_FILTER_LANCZOS: _ClassVar[ImageFilter]
 ROUNDING_UNSPECIFIED: Rounding
 ROUNDING_FLOOR: Rounding
 ROUNDING_CEIL: Rounding
@@ -90,9 +105,18 @@ RESIZE_MODE_NEAREST: ResizeMode
 RESIZE_MODE_NEAREST_EXACT: ResizeMode
 RESIZE_MODE_BILINEAR: ResizeMode
 RESIZE_MODE_BICUBIC: ResizeMode
+IMAGE_FIT_UNSPECIFIED: ImageFit
+IMAGE_FIT_STRETCH: ImageFit
+IMAGE_FIT_CROP: ImageFit
+IMAGE_FIT_LETTERBOX: ImageFit
+IMAGE_FILTER_UNSPECIFIED: ImageFilter
+IMAGE_FILTER_NEAREST: ImageFilter
+IMAGE_FILTER_BILINEAR: ImageFilter
+IMAGE_FILTER_BICUBIC: ImageFilter
+IMAGE_FILTER_LANCZOS: ImageFilter
 
 class Create(_message.Message):
-    __slots__ = ("dtype", "shape", "like", "data", "values", "int_values", "fill", "int_fill", "dynamic_shape")
+    __slots__ = ("dtype", "shape", "like", "data", "values", "int_values", "fill", "int_fill", "dynamic_shape", "string_values", "bytes_values")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     LIKE_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +126,8 @@ class Create(_message.Message):
     FILL_FIELD_NUMBER: _ClassVar[int]
     INT_FILL_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STRING_VALUES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_VALUES_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     like: str
@@ -111,7 +137,9 @@ class Create(_message.Message):
     fill: float
     int_fill: int
     dynamic_shape: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
+    string_values: _containers.RepeatedScalarFieldContainer[str]
+    bytes_values: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., like: _Optional[str] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ..., dynamic_shape: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ..., string_values: _Optional[_Iterable[str]] = ..., bytes_values: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class AxisOf(_message.Message):
     __slots__ = ("input", "axis")
@@ -886,6 +914,52 @@ class Resize(_message.Message):
     antialias: bool
     dynamic_size: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
     def __init__(self, input: _Optional[str] = ..., size: _Optional[_Iterable[int]] = ..., scale_factor: _Optional[_Iterable[float]] = ..., mode: _Optional[_Union[ResizeMode, str]] = ..., align_corners: bool = ..., antialias: bool = ..., dynamic_size: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ...) -> None: ...
+
+class Tokenize(_message.Message):
+    __slots__ = ("tokenizer", "texts", "pairs", "max_length", "dynamic_max_length", "pad_to_max_length", "omit_special_tokens")
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    PAD_TO_MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer: str
+    texts: str
+    pairs: str
+    max_length: int
+    dynamic_max_length: str
+    pad_to_max_length: bool
+    omit_special_tokens: bool
+    def __init__(self, tokenizer: _Optional[str] = ..., texts: _Optional[str] = ..., pairs: _Optional[str] = ..., max_length: _Optional[int] = ..., dynamic_max_length: _Optional[str] = ..., pad_to_max_length: bool = ..., omit_special_tokens: bool = ...) -> None: ...
+
+class Detokenize(_message.Message):
+    __slots__ = ("tokenizer", "ids", "keep_special_tokens")
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer: str
+    ids: str
+    keep_special_tokens: bool
+    def __init__(self, tokenizer: _Optional[str] = ..., ids: _Optional[str] = ..., keep_special_tokens: bool = ...) -> None: ...
+
+class DecodeImages(_message.Message):
+    __slots__ = ("input", "size", "dynamic_size", "fit", "resize_to", "filter", "fill")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_TO_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    size: _containers.RepeatedScalarFieldContainer[int]
+    dynamic_size: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Size]
+    fit: ImageFit
+    resize_to: _containers.RepeatedScalarFieldContainer[int]
+    filter: ImageFilter
+    fill: int
+    def __init__(self, input: _Optional[str] = ..., size: _Optional[_Iterable[int]] = ..., dynamic_size: _Optional[_Iterable[_Union[_tensor_pb2.Size, _Mapping]]] = ..., fit: _Optional[_Union[ImageFit, str]] = ..., resize_to: _Optional[_Iterable[int]] = ..., filter: _Optional[_Union[ImageFilter, str]] = ..., fill: _Optional[int] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("program", "arguments", "results")

@@ -183,7 +183,7 @@ class CloseSessionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class CreateRequest(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "data", "values", "int_values", "fill", "int_fill", "device", "if_version")
+    __slots__ = ("name", "dtype", "shape", "data", "values", "int_values", "fill", "int_fill", "device", "if_version", "string_values", "bytes_values")
     class IfVersionEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +201,8 @@ class CreateRequest(_message.Message):
     INT_FILL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+    STRING_VALUES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_VALUES_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: _tensor_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -211,7 +213,9 @@ class CreateRequest(_message.Message):
     int_fill: int
     device: str
     if_version: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    string_values: _containers.RepeatedScalarFieldContainer[str]
+    bytes_values: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., fill: _Optional[float] = ..., int_fill: _Optional[int] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ..., string_values: _Optional[_Iterable[str]] = ..., bytes_values: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class CreateResponse(_message.Message):
     __slots__ = ("tensor",)
@@ -495,7 +499,7 @@ class RunError(_message.Message):
     def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ProgramHandle(_message.Message):
-    __slots__ = ("name", "version", "parameters", "results", "step_count", "parameter_types", "result_types", "model")
+    __slots__ = ("name", "version", "parameters", "results", "step_count", "parameter_types", "result_types", "model", "optional_parameters")
     class ParameterTypesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -518,6 +522,7 @@ class ProgramHandle(_message.Message):
     PARAMETER_TYPES_FIELD_NUMBER: _ClassVar[int]
     RESULT_TYPES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONAL_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     parameters: _containers.RepeatedScalarFieldContainer[str]
@@ -526,15 +531,18 @@ class ProgramHandle(_message.Message):
     parameter_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
     result_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
     model: ModelInfo
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[str]] = ..., step_count: _Optional[int] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., result_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+    optional_parameters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., parameters: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[str]] = ..., step_count: _Optional[int] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., result_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., optional_parameters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("device", "weight_bytes")
+    __slots__ = ("device", "weight_bytes", "tokenizer_bytes")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_BYTES_FIELD_NUMBER: _ClassVar[int]
     device: str
     weight_bytes: int
-    def __init__(self, device: _Optional[str] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    tokenizer_bytes: int
+    def __init__(self, device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tokenizer_bytes: _Optional[int] = ...) -> None: ...
 
 class RegisterProgramRequest(_message.Message):
     __slots__ = ("name", "parameters", "steps", "results", "if_version", "parameter_types")

@@ -38,6 +38,7 @@ class Dtype(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_Q5_K: _ClassVar[Dtype]
     DTYPE_Q6_K: _ClassVar[Dtype]
     DTYPE_Q8_K: _ClassVar[Dtype]
+    DTYPE_STRING: _ClassVar[Dtype]
 DTYPE_UNSPECIFIED: Dtype
 DTYPE_BOOL: Dtype
 DTYPE_U8: Dtype
@@ -67,20 +68,25 @@ DTYPE_Q4_K: Dtype
 DTYPE_Q5_K: Dtype
 DTYPE_Q6_K: Dtype
 DTYPE_Q8_K: Dtype
+DTYPE_STRING: Dtype
 
 class TensorData(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "values", "int_values")
+    __slots__ = ("dtype", "shape", "data", "values", "int_values", "string_values", "bytes_values")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     INT_VALUES_FIELD_NUMBER: _ClassVar[int]
+    STRING_VALUES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_VALUES_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     values: _containers.RepeatedScalarFieldContainer[float]
     int_values: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ...) -> None: ...
+    string_values: _containers.RepeatedScalarFieldContainer[str]
+    bytes_values: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., int_values: _Optional[_Iterable[int]] = ..., string_values: _Optional[_Iterable[str]] = ..., bytes_values: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Size(_message.Message):
     __slots__ = ("value", "name")
