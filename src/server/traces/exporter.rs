@@ -49,12 +49,17 @@ pub(super) fn endpoint_from(environment: &Environment) -> Result<Option<String>,
         Some((name, other)) => {
             return Err(format!("{name} is {other}, and only grpc is supported"));
         }
-        None if endpoint.contains(":4318") => {
+        None if has_http_port(&endpoint) => {
             tracing::warn!("spans are sent over gRPC, and 4318 is usually a collector's HTTP port");
         }
         None => {}
     }
     Ok(Some(endpoint))
+}
+
+fn has_http_port(endpoint: &str) -> bool {
+    let uri = endpoint.parse::<http::Uri>();
+    uri.is_ok_and(|uri| uri.port_u16() == Some(4318))
 }
 
 fn with_scheme(endpoint: Variable<'_>, environment: &Environment) -> Result<String, String> {
@@ -181,6 +186,13 @@ mod tests {
             let found = endpoint_from(&environment(&words)).unwrap();
             assert_eq!(found.as_deref(), expected, "{words}");
         }
+    }
+
+    #[test]
+    fn only_port_4318_itself_looks_like_http() {
+        assert!(has_http_port("http://collector:4318/"));
+        assert!(!has_http_port("http://collector:43181"));
+        assert!(!has_http_port("http://[::4318]:4317"));
     }
 
     #[test]
