@@ -124,6 +124,7 @@ from tenside._manipulation import (
     unflatten,
 )
 from tenside._matmul import det, matmul, quantize_rows
+from tenside._pictures import decode_image, decode_images
 from tenside._program import Program, RunResult, StepTime
 from tenside._reduction import (
     all,
@@ -148,8 +149,12 @@ from tenside._searching import isin, nms, searchsorted
 from tenside._session import Session, Weights
 from tenside._sizes import to_size
 from tenside._tensor import Tensor
+from tenside._tokenizer import Tokenizer
 
 __version__ = "0.1.0"
+
+# The dtype of texts and byte strings. Like any dtype, it may also be given by its name.
+string = Dtype.string
 
 __all__ = [
     "Aborted",
@@ -171,6 +176,7 @@ __all__ = [
     "Session",
     "StepTime",
     "Tensor",
+    "Tokenizer",
     "TraceError",
     "Unauthenticated",
     "Unavailable",
@@ -212,6 +218,8 @@ __all__ = [
     "cosh",
     "cumulative_prod",
     "cumulative_sum",
+    "decode_image",
+    "decode_images",
     "det",
     "divide",
     "equal",
@@ -279,6 +287,7 @@ __all__ = [
     "sqrt",
     "squeeze",
     "stack",
+    "string",
     "subtract",
     "sum",
     "take",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tenside._arrays import as_array
-from tenside._dtypes import DtypeLike
+from tenside._dtypes import STRING_KINDS, Dtype, DtypeLike
 from tenside._errors import InvalidArgument
 from tenside._graph import is_tracing
 from tenside._manipulation import astype, to_device
@@ -41,12 +41,16 @@ def asarray(
     device: str | None = None,
     session: Session | None = None,
 ) -> Tensor:
-    """Converts an array, a number or nested lists to a tensor. Python floats become f32."""
+    """Converts an array, a number, a string or nested lists to a tensor. Floats become f32."""
     if is_dynamic(obj):
         x = _place(current_graph().as_value(obj), None, session)
         x = x if device is None else to_device(x, device)
     else:
         array = as_array(obj, "f64" if isinstance(dtype, TracedDtype) else dtype)
+        if array.dtype.kind in STRING_KINDS:
+            # Strings can be neither converted nor moved, not even to what they already are.
+            dtype = None if not isinstance(dtype, TracedDtype) and Dtype.string == dtype else dtype
+            device = None if device == "cpu" else device
         x = _place(current_graph().as_value(array), device, session)
     return x if dtype is None else astype(x, dtype)
 
@@ -258,16 +262,23 @@ def _create(
     return _place(apply_op(op, dtype=dtype, **fields), device, session)
 
 
+def use_session(session: Session | None) -> None:
+    """Applies an op's `session` argument to the graph."""
+    if session is None:
+        return
+    graph = current_graph()
+    if graph.tracing and session._core is not graph.session:
+        raise InvalidArgument(
+            "inside a trace, session= must be the session that is tracing", "INVALID_REQUEST"
+        )
+    graph.session = session._core
+
+
 def _place(x: Tensor, device: str | None, session: Session | None) -> Tensor:
     """Applies a creation op's `device` and `session` arguments to its result and to the graph."""
+    use_session(session)
     graph = current_graph()
-    if graph.tracing:
-        if session is not None and session._core is not graph.session:
-            raise InvalidArgument(
-                "inside a trace, session= must be the session that is tracing", "INVALID_REQUEST"
-            )
-    else:
-        graph.session = graph.session if session is None else session._core
+    if not graph.tracing:
         graph.device = device or graph.device
     # A step with an operand, such as `like`, runs on that operand's device rather than on the
     # request's, so the result has to be moved explicitly.

@@ -138,6 +138,8 @@ def borrow_array(producer: Any) -> npt.NDArray[Any]:
 
 def check_exportable(dtype: Dtype) -> None:
     """Raises `BufferError`, as the protocol requires, if DLPack cannot describe `dtype`."""
+    if dtype is Dtype.string:
+        raise BufferError("DLPack has no type for strings: use numpy()")
     if dtype not in _DLPACK_TYPES:
         raise BufferError(f"{dtype} cannot be exported with DLPack: use astype or tobytes")
 

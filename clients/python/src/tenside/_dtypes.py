@@ -44,6 +44,7 @@ class Dtype(str, enum.Enum):
     q5_k = "q5_k"
     q6_k = "q6_k"
     q8_k = "q8_k"
+    string = "string"
 
     def __eq__(self, other: object) -> builtins.bool:
         if not isinstance(other, str | type | np.dtype):
@@ -63,6 +64,9 @@ class Dtype(str, enum.Enum):
 
 
 DtypeLike: TypeAlias = "Dtype | str | np.dtype[Any] | type"
+
+# The kinds of NumPy's dtypes that hold strings: `U`, `S`, `StringDType` and objects.
+STRING_KINDS = "USTO"
 
 _NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype(np.bool_),
@@ -99,6 +103,10 @@ def _lookup(dtype: DtypeLike) -> Dtype | None:
         # releases of NumPy replace that error with their own, so trigger it again.
         getattr(dtype, "dtype", None)
         raise
+    if numpy_dtype.kind in STRING_KINDS:
+        # NumPy takes any class that it does not know for `object`.
+        is_unknown = numpy_dtype.kind == "O" and isinstance(dtype, type)
+        return None if is_unknown and dtype not in (object, np.object_) else Dtype.string
     # Reading a NumPy dtype's name is slow, so it is only the fallback, for non-native byte orders.
     return _BY_NUMPY_DTYPE.get(numpy_dtype) or _BY_NAME.get(numpy_dtype.name)
 
@@ -116,6 +124,8 @@ def as_dtype(dtype: DtypeLike) -> Dtype:
 
 def to_numpy(dtype: Dtype) -> np.dtype[Any]:
     """The little-endian NumPy type of a dtype other than a block type."""
+    if dtype is Dtype.string:
+        return np.dtype(object)
     if dtype not in _LITTLE_ENDIAN_DTYPES:
         raise InvalidArgument(
             f"NumPy has no type for {dtype} blocks: convert with astype, or transfer raw bytes",

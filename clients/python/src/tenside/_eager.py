@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tenside._errors import InvalidArgument
 from tenside._graph import Graph
@@ -16,20 +17,29 @@ from tenside.v1 import service_pb2 as pb
 def run_graph(graph: Graph[V], results: Sequence[V]) -> list[V]:
     """Runs `graph` in one call, and keeps `results` on the server under generated names."""
     named_results = {f"result{index}": value for index, value in enumerate(results)}
-    serialized = graph.serialize(named_results)
+    session, send = prepare_graph(graph, named_results)
+    handles = send(keep=dict.fromkeys(named_results, "")).tensors
+    return [graph.value_type._from_handle(session, handles[name]) for name in named_results]
+
+
+def prepare_graph(
+    graph: Graph[V], results: Mapping[str, V]
+) -> tuple[SessionCore, Callable[..., pb.RunResponse]]:
+    """Returns the graph's session, and a function that runs it with further fields of a request."""
+    serialized = graph.serialize(results)
     operands = serialized.stored_tensors
     session = graph.session or _choose_session(operands)
     for tensor in operands:
         tensor._name_in(session)  # Raises if the tensor belongs to another session.
-    request = pb.RunRequest(
-        steps=serialized.steps, keep=dict.fromkeys(named_results, ""), device=graph.device
-    )
-    try:
-        response = run_on_device_of(operands, session, request, serialized.input_data)
-    except InvalidArgument as error:
-        raise clarify_step_error(error, lambda _: serialized.steps) from None
-    handles = response.tensors
-    return [graph.value_type._from_handle(session, handles[name]) for name in named_results]
+
+    def send(**fields: Any) -> pb.RunResponse:
+        request = pb.RunRequest(steps=serialized.steps, device=graph.device, **fields)
+        try:
+            return run_on_device_of(operands, session, request, serialized.input_data)
+        except InvalidArgument as error:
+            raise clarify_step_error(error, lambda _: serialized.steps) from None
+
+    return session, send
 
 
 def _choose_session(operands: list[Value]) -> SessionCore:

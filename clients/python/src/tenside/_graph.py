@@ -18,6 +18,7 @@ from tenside._errors import TraceError
 from tenside._labels import caller_label
 from tenside._placeholders import TracedSize
 from tenside._session_core import SessionCore
+from tenside._strings import HostStrings
 from tenside._value import V, Value
 from tenside.v1.step_pb2 import Step
 from tenside.v1.tensor_pb2 import TensorType
@@ -31,7 +32,7 @@ class _Node:
     fields: dict[str, Any]
     outputs: Sequence[Value]
     label: str
-    # The program that a `call` step runs.
+    # The program that a `call` step runs, or the tokenizer that the step uses.
     callee: object = None
 
     def to_step(self, name_of: Callable[[Value], str]) -> Step:
@@ -50,7 +51,7 @@ class SerializedGraph:
     input_data: dict[str, HostTensor]
     # The tensors on the server that the steps read.
     stored_tensors: list[Value]
-    # The programs that the steps call.
+    # The programs and tokenizers that the steps name.
     callees: list[object]
 
 
@@ -68,9 +69,10 @@ class Graph(Generic[V]):
         self.session = session
         self.tracing = tracing
         self.device: str | None = None
-        self._clear()
+        self.clear()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        """Forgets all that was recorded, which may keep tensors from being released."""
         self._nodes: list[_Node] = []
         self._input_names: dict[Value, str] = {}
         self._input_data: dict[Value, HostTensor] = {}
@@ -88,7 +90,7 @@ class Graph(Generic[V]):
             yield
         finally:
             active_graph.reset(token)
-            self._clear()
+            self.clear()
 
     def add_input(self, name: str, declared_type: TensorType | None = None) -> V:
         """Adds an input. It is called `name`, unless that would shadow a tensor that is read."""
@@ -97,7 +99,7 @@ class Graph(Generic[V]):
         return value
 
     def as_value(self, operand: object) -> V:
-        """Returns a tensor unchanged, and adds an array, a list or a number to the graph.
+        """Returns a tensor unchanged, and adds an array, a list, a number or a string.
 
         That becomes an input of an eager graph, and an embedded constant of a traced one. A traced
         size gives the scalar that holds it.
@@ -113,7 +115,7 @@ class Graph(Generic[V]):
             value = self.add_input(f"input{len(self._input_names)}")
             self._input_data[value] = data
             return value
-        fields = data.proto_fields()
+        fields = data.constant_fields() if isinstance(data, HostStrings) else data.proto_fields()
         key = tuple(fields.values())
         if key not in self._constants:
             self._constants[key] = self.add_node("create", fields, 1)[0]

@@ -21,8 +21,8 @@ import grpc
 
 from tenside._connection import Caller, translate_errors
 from tenside._errors import DataLoss, DeadlineExceeded, Error
+from tenside._import_offer import ImportOffer
 from tenside._offer import Offer
-from tenside._onnx_offer import OnnxOffer
 from tenside._retry import RetryPolicy, is_transient
 from tenside._transfer import Progress, chunk_prefix
 from tenside.v1 import service_pb2 as pb
@@ -52,8 +52,8 @@ def import_file(
     checksum: bool,
     progress: Progress | None,
 ) -> pb.ImportResponse:
-    """Like `upload_file`, for an ONNX model."""
-    with contextlib.closing(OnnxOffer(path)) as offer:
+    """Like `upload_file`, for a model or a tokenizer."""
+    with contextlib.closing(ImportOffer(path)) as offer:
         request.path = offer.name
         header = pb.LoadStreamHeader(model=request, checksum=checksum)
         return _serve_files(caller, offer, header, progress).imported

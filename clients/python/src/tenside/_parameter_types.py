@@ -11,7 +11,7 @@ from tenside.v1.tensor_pb2 import Size, TensorType
 
 _TYPE = re.compile(r"\s*(?P<dtype>\w*|\?)\s*(?:\[(?P<axes>[^\]]*)\])?\s*")
 # Tells a type from any other annotation. It also matches a misspelt dtype, so that one is reported.
-_TYPE_ANNOTATION = re.compile(r"(bool|(bf|[fiuq])\d\w*)\s*(\[.*)?|\[.*")
+_TYPE_ANNOTATION = re.compile(r"(bool|string|(bf|[fiuq])\d\w*)\s*(\[.*)?|\[.*")
 
 
 def parse_type(parameter: str, declared: DtypeLike) -> TensorType:

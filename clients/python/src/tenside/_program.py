@@ -6,27 +6,33 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import numpy as np
 from google.protobuf import json_format
 
-from tenside._arrays import as_array, decode_array
+from tenside._arrays import as_operand_of
 from tenside._dtypes import Dtype, from_wire, is_numpy_number
 from tenside._errors import Aborted, Error, InvalidArgument, TraceError, Unimplemented
 from tenside._graph import is_tracing
 from tenside._parameter_types import format_type
+from tenside._results import run_for_results
 from tenside._run import RunInput, as_run_input, run_on_device_of
 from tenside._session_core import SessionCore
 from tenside._step_errors import clarify_step_error
-from tenside._tensor import Operand, Tensor, current_graph
+from tenside._tensor import Operand, current_graph
 from tenside._value import Value
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.step_pb2 import Step
 
+T = TypeVar("T")
+
 Keep: TypeAlias = "Mapping[str, str | None] | Mapping[int, str | None] | Mapping[Any, str | None]"
 # Turns the list of a run's results into what the call returns: one value, a tuple or a dict.
 PackResults: TypeAlias = Callable[[list[Any]], Any]
+
+
+# The fields of a step whose strings are not names.
+_TEXT_FIELDS = ("label", "string_values")
 
 
 def pack_single_result(values: list[Any]) -> Any:
@@ -70,16 +76,24 @@ class ProgramSignature:
         return tuple(self.handle.parameters)
 
     @functools.cached_property
+    def optional_parameters(self) -> tuple[str, ...]:
+        return tuple(self.handle.optional_parameters)
+
+    @functools.cached_property
     def results(self) -> tuple[str, ...]:
         return tuple(self.handle.results)
 
     @functools.cached_property
-    def number_dtypes(self) -> dict[str, Dtype]:
+    def list_dtypes(self) -> dict[str, Dtype]:
         """The declared dtypes to which Python numbers and lists are converted, by parameter."""
         types = self.handle.parameter_types
         dtypes = {name: from_wire(types[name].dtype) for name in types if types[name].dtype}
         # Converting to bool would hide a mistake, and NumPy has no block types.
-        return {name: dtype for name, dtype in dtypes.items() if is_numpy_number(dtype)}
+        return {
+            name: dtype
+            for name, dtype in dtypes.items()
+            if is_numpy_number(dtype) or dtype is Dtype.string
+        }
 
     @classmethod
     def from_handle(cls, handle: pb.ProgramHandle) -> ProgramSignature:
@@ -115,6 +129,11 @@ class Program:
         return self._signature.parameters
 
     @property
+    def optional_parameters(self) -> tuple[str, ...]:
+        """The names of the strings that a call may supply besides, by keyword."""
+        return self._signature.optional_parameters
+
+    @property
     def results(self) -> tuple[str, ...]:
         """The names under which callers in any language fetch or keep its results."""
         return self._signature.results
@@ -122,9 +141,9 @@ class Program:
     @property
     def types(self) -> dict[str, str]:
         """The type, such as "i64[batch, length]", of each parameter that declares one."""
-        handle = self._signature.handle
-        declared = handle.parameter_types
-        return {name: format_type(declared[name]) for name in handle.parameters if name in declared}
+        declared = self._signature.handle.parameter_types
+        names = (*self.parameters, *self.optional_parameters)
+        return {name: format_type(declared[name]) for name in names if name in declared}
 
     @property
     def result_types(self) -> dict[str, str]:
@@ -144,7 +163,7 @@ class Program:
         *args: Operand,
         keep: Keep | None = None,
         if_version: Mapping[str, int] | None = None,
-        **kwargs: Operand,
+        **kwargs: Operand | None,
     ) -> Any:
         """Runs the program on arrays or tensors.
 
@@ -169,7 +188,7 @@ class Program:
         *args: Operand,
         keep: Keep | None = None,
         if_version: Mapping[str, int] | None = None,
-        **kwargs: Operand,
+        **kwargs: Operand | None,
     ) -> RunResult:
         """Like a call, but returns the results together with the version that computed them."""
         if is_tracing():
@@ -194,16 +213,16 @@ class Program:
                     raise
                 self._update_signature(handle)
 
-    def _record_call(self, args: Sequence[Operand], kwargs: Mapping[str, Operand]) -> Any:
+    def _record_call(self, args: Sequence[Operand], kwargs: Mapping[str, Operand | None]) -> Any:
         graph = current_graph()
         self._session.check_readable_from(graph.session or self._session, self.name)
         if not self.name.startswith("%"):
             self._refresh_signature()
         signature = self._signature
-        arguments = _bind_arguments(signature, args, kwargs)
+        arguments = _bind_arguments(signature, args, kwargs, graph.as_value)
         fields = {
             "program": self.name,
-            "arguments": {name: graph.as_value(value) for name, value in arguments.items()},
+            "arguments": arguments,
             "results": signature.results,
         }
         return signature.pack_results(graph.add_node("call", fields, len(signature.results), self))
@@ -218,35 +237,16 @@ class Program:
         results = signature.results
         name = signature.handle.name
         kept = {_result_name(results, key): chosen or "" for key, chosen in keep.items()}
-        fetched = [result for result in results if result not in kept]
         versions = {name: signature.handle.version, **if_version}
-        request = pb.RunRequest(program=name, fetch=fetched, keep=kept, if_version=versions)
-        try:
-            response = self._send(signature, request, inputs)
-        except InvalidArgument as error:
-            if error.reason != "FETCH_TOO_LARGE":
-                raise
-            # Nothing was committed, so a retry is safe. Keep all the results on the server this
-            # time, since a download has no size limit.
-            keep_all = {**kept, **dict.fromkeys(fetched, "")}
-            request = pb.RunRequest(program=name, keep=keep_all, if_version=versions)
-            response = self._send(signature, request, inputs)
 
-        values: dict[str, Any] = {}
-        if request.keep:
-            for result, handle in response.tensors.items():
-                values[result] = Tensor._from_handle(self._session, handle, kept.get(result))
-        for result in fetched:
-            if result in values:
-                values[result] = values[result].numpy()
-            else:
-                output = response.outputs[result]
-                data = np.frombuffer(bytearray(output.data), np.uint8)
-                values[result] = decode_array(from_wire(output.dtype), output.shape, data)
-        packed = signature.pack_results([values[result] for result in results])
-        return RunResult(packed, response.program_version)
+        def send(**fields: Any) -> pb.RunResponse:
+            request = pb.RunRequest(program=name, if_version=versions, **fields)
+            return self._send(signature, request, inputs)
 
-    def dry_run(self, /, *args: Operand, **kwargs: Operand) -> pb.RunResponse:
+        values, response = run_for_results(self._session, send, results, kept)
+        return RunResult(signature.pack_results(values), response.program_version)
+
+    def dry_run(self, /, *args: Operand, **kwargs: Operand | None) -> pb.RunResponse:
         """Checks and plans a run without computing. Returns result handles and `peak_bytes`.
 
         If a shape depends on a tensor's elements, the response has `is_partial` set, and lists the
@@ -256,7 +256,7 @@ class Program:
         request = pb.RunRequest(program=self.name, keep=keep, dry_run=True)
         return self._send(self._signature, request, _run_inputs(self._signature, args, kwargs))
 
-    def time_steps(self, /, *args: Operand, **kwargs: Operand) -> list[StepTime]:
+    def time_steps(self, /, *args: Operand, **kwargs: Operand | None) -> list[StepTime]:
         """Runs the program, discards its results, and returns each step's time on the server.
 
         A model's steps are those of its nodes that still do work after the import.
@@ -350,7 +350,9 @@ class Program:
     def __repr__(self) -> str:
         types = self.types
         parameters = ", ".join(
-            f"{name}: {types[name]}" if name in types else name for name in self.parameters
+            (f"{name}: {types[name]}" if name in types else name)
+            + (" = None" if name in self.optional_parameters else "")
+            for name in (*self.parameters, *self.optional_parameters)
         )
         results = ", ".join(self.results)
         return f"<tenside.Program {self.name!r}: ({parameters}) -> ({results})>"
@@ -374,43 +376,48 @@ def _look_up(session: SessionCore, name: str, *, with_nodes: bool = False) -> pb
 
 
 def _calling_convention(handle: pb.ProgramHandle) -> tuple[object, ...]:
-    return handle.parameters, handle.results, handle.HasField("model")
+    return handle.parameters, handle.optional_parameters, handle.results, handle.HasField("model")
 
 
 def _run_inputs(
-    signature: ProgramSignature, args: Sequence[Operand], kwargs: Mapping[str, Operand]
+    signature: ProgramSignature, args: Sequence[Operand], kwargs: Mapping[str, Operand | None]
 ) -> dict[str, RunInput]:
-    arguments = _bind_arguments(signature, args, kwargs)
-    return {name: as_run_input(value) for name, value in arguments.items()}
+    return _bind_arguments(signature, args, kwargs, as_run_input)
 
 
 def _bind_arguments(
-    signature: ProgramSignature, args: Sequence[Operand], kwargs: Mapping[str, Operand]
-) -> dict[str, Operand]:
-    """Matches a call's arguments to the program's parameters."""
+    signature: ProgramSignature,
+    args: Sequence[Operand],
+    kwargs: Mapping[str, Operand | None],
+    convert: Callable[[object], T],
+) -> dict[str, T]:
+    """Matches a call's arguments to the program's parameters, and applies `convert` to each.
+
+    A Python number or list first takes its parameter's dtype.
+    """
     python_names = signature.python_names
-    if len(args) > len(python_names) or set(kwargs) != set(python_names[len(args) :]):
+    optional = signature.optional_parameters
+    by_keyword = python_names[len(args) :]
+    if len(args) > len(python_names) or set(kwargs).difference(optional) != set(by_keyword):
+        expected = [*python_names, *(f"{name}=None" for name in optional)]
         raise InvalidArgument(
-            f"the program takes ({', '.join(python_names)}), but got {len(args)} positional "
+            f"the program takes ({', '.join(expected)}), but got {len(args)} positional "
             f"arguments and the keyword arguments ({', '.join(kwargs)})",
             "INVALID_PROGRAM",
         )
-    values = [*args, *(kwargs[name] for name in python_names[len(args) :])]
-    return {
-        parameter: _with_declared_dtype(signature, parameter, value)
-        for parameter, value in zip(signature.parameters, values, strict=True)
-    }
-
-
-def _with_declared_dtype(signature: ProgramSignature, parameter: str, value: Operand) -> Operand:
-    """Converts a Python number or list to the parameter's dtype. Anything else has its own."""
-    dtype = signature.number_dtypes.get(parameter)
-    if dtype is None or not isinstance(value, int | float | list | tuple | range):
-        return value
-    try:
-        return as_array(value, dtype)
-    except InvalidArgument as error:
-        raise type(error)(f"the parameter {parameter!r}: {error}", error.reason) from None
+    values = [*args, *(kwargs[name] for name in by_keyword)]
+    arguments = dict(zip(signature.parameters, values, strict=True))
+    arguments |= {name: kwargs[name] for name in optional if kwargs.get(name) is not None}
+    converted = {}
+    for name, value in arguments.items():
+        dtype = signature.list_dtypes.get(name)
+        try:
+            converted[name] = convert(value if dtype is None else as_operand_of(value, dtype))
+        except InvalidArgument as error:
+            named = type(error)(f"the parameter {name!r}: {error}", error.reason)
+            named.metadata = error.metadata
+            raise named from None
+    return converted
 
 
 def _result_name(results: Sequence[str], key: object) -> str:
@@ -429,7 +436,7 @@ def _generated_names(field: Any) -> list[str]:
     if isinstance(field, str):
         return [field] if field.startswith("%") else []
     if hasattr(field, "ListFields"):
-        field = [value for key, value in field.ListFields() if key.name != "label"]
+        field = [value for key, value in field.ListFields() if key.name not in _TEXT_FIELDS]
     elif isinstance(field, Mapping):
         field = field.values()
     elif isinstance(field, bytes | int | float):

@@ -13,6 +13,7 @@ from tenside._arrays import Array
 from tenside._connection import Caller
 from tenside._dtypes import Dtype, from_wire, to_numpy, to_wire
 from tenside._errors import Error
+from tenside._strings import decode_strings
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.step_pb2 import Step
 from tenside.v1.tensor_pb2 import TensorHandle
@@ -24,6 +25,8 @@ _TIMEOUT_SECONDS = 5.0
 _MAX_ELEMENTS = 100_000
 # A multiple of the block length of every quantized dtype.
 _BLOCK_ALIGNMENT = 256
+# A longer string, such as a picture's file, is cut short.
+_MAX_STRING_LENGTH = 60
 
 
 def format_tensor(caller: Caller, name: str, cached_handle: TensorHandle | None) -> str:
@@ -69,7 +72,12 @@ def _format_values(caller: Caller, handle: TensorHandle, dtype: Dtype) -> str:
         suffix=",",
         threshold=0 if is_large else None,
         edgeitems=edge,
+        formatter={"object": _format_string} if dtype is Dtype.string else None,
     )
+
+
+def _format_string(item: Any) -> str:
+    return repr(item[:_MAX_STRING_LENGTH]) + ("..." if len(item) > _MAX_STRING_LENGTH else "")
 
 
 def _fetch_corners(
@@ -95,11 +103,16 @@ def _fetch_corners(
             {"to_dtype": {"input": corner, "dtype": to_wire(printed_dtype)}},
             {"slice": {"input": corner, "ranges": _aligned_ranges(key, [1] * len(key))}},
         ]
-        request.steps.extend(Step(outputs=[corner], **op) for op in ops)
+        needed = ops[:1] if dtype is Dtype.string else ops
+        request.steps.extend(Step(outputs=[corner], **op) for op in needed)
     outputs = caller.call("Run", request, timeout=_TIMEOUT_SECONDS).outputs
     array = np.zeros(shown, to_numpy(printed_dtype))
     for corner, key in corners.items():
-        array[key] = np.frombuffer(outputs[corner].data, array.dtype).reshape(outputs[corner].shape)
+        output = outputs[corner]
+        if dtype is Dtype.string:
+            array[key or ...] = decode_strings(output.shape, output.bytes_values)
+        else:
+            array[key] = np.frombuffer(output.data, array.dtype).reshape(output.shape)
     return array
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from tenside._arrays import HostTensor, as_array, encode_array
+from tenside._dtypes import Dtype
 from tenside._errors import InvalidArgument
 from tenside._session_core import SessionCore
 from tenside._value import Value
@@ -17,7 +18,7 @@ RunInput: TypeAlias = Value | HostTensor
 
 
 def as_run_input(operand: object) -> RunInput:
-    """Returns a tensor unchanged, and converts an array, a list or a number for sending."""
+    """Returns a tensor unchanged, and converts an array, a list, a number or a string."""
     return operand if isinstance(operand, Value) else encode_array(as_array(operand))
 
 
@@ -34,11 +35,12 @@ def run(
         for name, value in inputs.items():
             if isinstance(value, Value):
                 request.arguments[name] = value._name_in(session)
-            elif value.data.size <= inline_bytes_left:
+            elif value.message_bytes <= inline_bytes_left:
                 request.inputs[name].MergeFrom(TensorData(**value.proto_fields()))
-                inline_bytes_left -= value.data.size
+                inline_bytes_left -= value.message_bytes
             else:
-                handle = session.upload(value, pb.UploadHeader(device=request.device))
+                device = "cpu" if value.dtype is Dtype.string else request.device
+                handle = session.upload(value, pb.UploadHeader(device=device))
                 uploaded.append(Value._from_handle(session, handle))
                 request.arguments[name] = handle.name
         return session.lease.run(request)

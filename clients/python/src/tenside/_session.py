@@ -18,6 +18,7 @@ from tenside._program import Program, get_program, new_program
 from tenside._run import as_run_input, run
 from tenside._session_core import SessionCore, entered_sessions
 from tenside._tensor import Operand, Tensor
+from tenside._tokenizer import Tokenizer, get_tokenizer, tokenizer_file
 from tenside._torch_export import exported
 from tenside._tracing import trace_program
 from tenside._transfer import Progress
@@ -93,6 +94,9 @@ class Session:
 
         `progress(done, total)` is called with byte counts, on another thread. If it raises, the
         upload stops without binding the name, and this method raises the same exception.
+
+        A `str`, `bytes` without a dtype and a shape, and lists or arrays of them become a tensor of
+        strings. That takes no `checksum`, and `progress` counts strings.
         """
         header = pb.UploadHeader(name=name, device=device, checksum=checksum, if_version=if_version)
         handle = self._core.upload(encode_upload(data, dtype, shape), header, progress)
@@ -173,12 +177,14 @@ class Session:
 
     def release(
         self,
-        *names: str | Tensor | Program,
+        *names: str | Tensor | Program | Tokenizer,
         prefix: str | None = None,
         if_version: Mapping[str, int] | None = None,
     ) -> int:
         """Releases `names` and the names that start with `prefix`. Returns how many were bound."""
-        resolved = [x.name if isinstance(x, Program) else self._name_of(x) for x in names]
+        resolved = [
+            x.name if isinstance(x, Program | Tokenizer) else self._name_of(x) for x in names
+        ]
         return self._core.release(resolved, prefix, if_version)
 
     def program(
@@ -225,9 +231,10 @@ class Session:
     ) -> Program:
         """Stores a model as a program, which returns a dict with the model's own output names.
 
-        `model` is an ONNX file or its folder: on this machine, or in the server's `volume`. It may
-        also be a torch module, which `torch.onnx.export` calls with `example`: a tuple of
-        arguments, or a dict of them by name. `export_options` go to that function.
+        `model` is an ONNX file or a folder: on this machine, or in the server's `volume`. A folder
+        in Hugging Face's layout gives a program that takes texts or pictures. `model` may also be a
+        torch module, which `torch.onnx.export` calls with `example`: a tuple of arguments, or a
+        dict of them by name. `export_options` go to that function.
 
         `dtype` narrows the weights. The model runs on `device`. `checksum` and `progress` are as
         for `upload`.
@@ -250,6 +257,24 @@ class Session:
             self._core.lease.release_dropped()
             imported = import_file(self._core.caller, path, request, checksum, progress)
         return new_program(self._core, imported.program, name)
+
+    def import_tokenizer(
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        volume: str | None = None,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Tokenizer:
+        """Stores a `tokenizer.json`, or a folder's: from this machine, or from a `volume`."""
+        file = tokenizer_file(path, is_local=volume is None)
+        named = file if volume is None else file.as_posix()
+        program = self.import_model(named, name, volume=volume, if_version=if_version)
+        return Tokenizer(self._core, program.name, program)
+
+    def get_tokenizer(self, name: str) -> Tokenizer:
+        """Finds the tokenizer that any client imported as `name`, or that of a text model."""
+        return get_tokenizer(self._core, name)
 
     def load(
         self,

@@ -12,8 +12,10 @@ from typing import Any
 from tenside._arrays import HostTensor
 from tenside._connection import Caller
 from tenside._dtypes import to_wire
-from tenside._errors import InvalidArgument, NotFound, Unavailable
+from tenside._errors import InvalidArgument, NotFound, Unavailable, unsupported
 from tenside._lease import Lease
+from tenside._string_transfer import upload_strings
+from tenside._strings import HostStrings
 from tenside._transfer import Progress, upload
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle
@@ -58,6 +60,11 @@ class SessionCore:
         self, tensor: HostTensor, header: pb.UploadHeader, progress: Progress | None = None
     ) -> TensorHandle:
         """Adds the tensor's dtype and shape to `header`, and streams it to the server."""
+        if isinstance(tensor, HostStrings):
+            if header.checksum:
+                raise unsupported("a checksum of strings")
+            limit = self.limits.max_message_bytes
+            return upload_strings(self.caller, self.lease, tensor, header, limit, progress)
         header.MergeFrom(pb.UploadHeader(dtype=to_wire(tensor.dtype), shape=tensor.shape))
         self.lease.release_dropped()
         chunk_bytes = min(_UPLOAD_CHUNK_BYTES, self.limits.max_message_bytes // 2)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,7 +30,28 @@ def record_multi_output_op(
 ) -> list[V]:
     """Like `record_op`, for an op with `output_count` outputs."""
     message = Step.DESCRIPTOR.fields_by_name[op].message_type
-    return graph.add_node(op, _convert_message(graph, message, arguments), output_count)
+    if op in ("equal", "not_equal", "isin"):
+        arguments = dict(zip(arguments, _type_empty_lists(graph, arguments.values()), strict=True))
+    elif op in ("concat", "stack"):
+        arguments["inputs"] = _type_empty_lists(graph, cast(Iterable[object], arguments["inputs"]))
+    fields = _convert_message(graph, message, arguments)
+    return graph.add_node(op, fields, output_count, arguments.get("tokenizer"))
+
+
+def _type_empty_lists(graph: Graph[V], operands: Iterable[object]) -> list[object]:
+    """Gives each `[]` the dtype of another operand, which may be known only at run time."""
+    operands = list(operands)
+    is_empty = [isinstance(x, list | tuple) and not x for x in operands]
+    if all(is_empty) or not any(is_empty):
+        return operands
+    index = is_empty.index(False)
+    if as_number(operands[index]) is not None:
+        return operands
+    operands[index] = graph.as_value(operands[index])
+    rows = record_op(graph, "expand_dims", input=operands[index], axes=[0])
+    no_rows = record_op(graph, "slice", input=rows, ranges=[{"axis": 0, "stop": 0}])
+    vector = record_op(graph, "flatten", input=no_rows, start_axis=0, end_axis=-1)
+    return [vector if empty else x for x, empty in zip(operands, is_empty, strict=True)]
 
 
 def as_number(value: object) -> int | float | None:
@@ -116,7 +137,9 @@ def _convert_field(graph: Graph[V], field: Any, value: Any) -> object:
     if field.enum_type:
         return to_wire(value) if field.enum_type.name == "Dtype" else _enum_number(field, value)
     if field.type == field.TYPE_STRING:
-        # Every string field of an op, except `device`, is the name of a tensor.
+        if field.name == "tokenizer":
+            return value.name
+        # Every other string field of an op, except `device`, is the name of a tensor.
         return value if field.name == "device" else graph.as_value(value)
     if field.type == field.TYPE_BOOL:
         return bool(value)

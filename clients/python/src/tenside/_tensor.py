@@ -14,11 +14,13 @@ from tenside._arrays import Array, Bytes, byte_view, decode_array
 from tenside._dlpack import CPU_DEVICE, check_exportable, to_capsule
 from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
 from tenside._eager import run_graph
-from tenside._errors import InvalidArgument, TraceError
+from tenside._errors import InvalidArgument, TraceError, unsupported
 from tenside._graph import Graph, active_graph, is_tracing
 from tenside._placeholders import TracedDtype, TracedShape, TracedSize
 from tenside._repr import format_tensor
 from tenside._steps import record_multi_output_op
+from tenside._string_transfer import fetch_strings
+from tenside._strings import decode_strings, object_array
 from tenside._subscripts import record_subscript
 from tenside._transfer import Progress, download
 from tenside._value import Value
@@ -93,7 +95,8 @@ def _binary_operator(
     """Builds a method such as `__add__`, or with `reflected` one such as `__radd__`."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
-        if not _is_operand(other):
+        compares_string = op in ("equal", "not_equal") and isinstance(other, str | bytes)
+        if not (compares_string or _is_operand(other)):
             return cast(Tensor, NotImplemented)
         a, b = (other, self) if reflected else (self, other)
         return apply_op(op, a=a, b=b, **attributes)
@@ -217,16 +220,24 @@ class Tensor(Value):
         return apply_op("to_device", input=self, device=device)
 
     def numpy(
-        self, *, out: Array | None = None, checksum: bool = False, progress: Progress | None = None
+        self,
+        *,
+        out: Array | None = None,
+        checksum: bool = False,
+        progress: Progress | None = None,
+        as_bytes: bool = False,
     ) -> Array:
         """Downloads the elements as a NumPy array.
 
         `out`, if given, is the array to fill. It must be C-contiguous, with this shape and dtype.
         With `checksum`, raises `DataLoss` unless the bytes match the server's SHA-256.
         `progress(done, total)` is called with byte counts as the data arrives.
+
+        Strings come as an array of objects. Each is a `str` if it is UTF-8, and otherwise or with
+        `as_bytes` it is `bytes`. They take no `checksum`, and `progress` counts strings.
         """
 
-        def allocate(handle: TensorHandle) -> Bytes:
+        def prepare(handle: TensorHandle) -> Array | None:
             dtype = from_wire(handle.dtype)
             shape = tuple(handle.shape)
             numpy_dtype = to_numpy(dtype)
@@ -239,45 +250,68 @@ class Tensor(Value):
                     "INVALID_REQUEST",
                 )
             # 4-bit floats arrive two to a byte, so they cannot be received directly into `out`.
-            if out is None or dtype is Dtype.f4e2m1fn:
-                return _allocate_buffer(handle)
-            return byte_view(out)
+            return None if dtype is Dtype.f4e2m1fn else out
 
-        handle, data = self._download(allocate, checksum, progress)
-        array = decode_array(from_wire(handle.dtype), handle.shape, data)
+        handle, data = self._download(prepare, checksum, progress)
+        array = _decode(handle, data, as_bytes)
         if out is None:
             return array
-        if from_wire(handle.dtype) is Dtype.f4e2m1fn:
+        if from_wire(handle.dtype) in (Dtype.f4e2m1fn, Dtype.string):
             out[...] = array
         return out
 
     def tobytes(self, *, checksum: bool = False, progress: Progress | None = None) -> bytes:
-        """Downloads the elements as little-endian bytes in row-major order, for any dtype."""
-        return self._download(_allocate_buffer, checksum, progress)[1].tobytes()
+        """Downloads the elements as little-endian bytes in row-major order, for any dtype.
+
+        Strings are joined, with nothing between them.
+        """
+        _, data = self._download(lambda _: None, checksum, progress)
+        return b"".join(data) if isinstance(data, list) else data.tobytes()
 
     def item(self) -> Any:
-        """Downloads the only element, as a Python number."""
+        """Downloads the only element, as a Python number or string."""
         self._require_number()
 
-        def allocate(handle: TensorHandle) -> Bytes:
+        def prepare(handle: TensorHandle) -> None:
             if math.prod(handle.shape) != 1:
                 raise InvalidArgument(
                     f"expected a tensor with one element, but its shape is {tuple(handle.shape)}",
                     "INVALID_SHAPE",
                 )
-            return _allocate_buffer(handle)
 
-        handle, data = self._download(allocate)
-        return decode_array(from_wire(handle.dtype), (), data).item()
+        return _decode(*self._download(prepare)).item()
 
     def _download(
         self,
-        allocate: Callable[[TensorHandle], Bytes],
+        prepare: Callable[[TensorHandle], Array | None],
         checksum: bool = False,
         progress: Progress | None = None,
-    ) -> tuple[TensorHandle, Bytes]:
+    ) -> tuple[TensorHandle, Bytes | list[bytes]]:
+        """Gets the bytes of numbers, or a list of strings.
+
+        `prepare` sees the handle first. It may refuse that, or return the array to fill.
+        """
         self._require_not_traced("the value")
-        return download(self._session.caller, self._name, allocate, checksum, progress)
+        session = self._session
+        handle = self._cached_handle
+        if handle is not None and from_wire(handle.dtype) is Dtype.string:
+            if checksum:
+                raise unsupported("a checksum of strings")
+            prepare(handle)
+            limit = session.limits.max_message_bytes
+            return handle, fetch_strings(session.caller, handle, limit, progress)
+
+        def allocate(handle: TensorHandle) -> Bytes:
+            out = prepare(handle)
+            return np.empty(handle.size_bytes, np.uint8) if out is None else byte_view(out)
+
+        try:
+            return download(session.caller, self._name, allocate, checksum, progress)
+        except InvalidArgument as error:
+            if handle is not None or error.reason != "INVALID_DTYPE":
+                raise
+        # Download refuses strings. A view keeps one version while they are read in several calls.
+        return apply_op("slice", input=self)._download(prepare, checksum, progress)
 
     def __dlpack__(
         self,
@@ -295,13 +329,8 @@ class Tensor(Value):
         if stream is not None or dl_device not in (None, CPU_DEVICE):
             raise BufferError("a tensor can only be exported to the CPU, without a stream")
 
-        def allocate(handle: TensorHandle) -> Bytes:
-            check_exportable(from_wire(handle.dtype))
-            return _allocate_buffer(handle)
-
-        handle, data = self._download(allocate)
-        dtype = from_wire(handle.dtype)
-        return to_capsule(decode_array(dtype, handle.shape, data), dtype, max_version)
+        handle, data = self._download(lambda handle: check_exportable(from_wire(handle.dtype)))
+        return to_capsule(_decode(handle, data), from_wire(handle.dtype), max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """Always the CPU, since an export is a download, whichever device holds the tensor."""
@@ -385,5 +414,7 @@ class Tensor(Value):
     __hash__ = object.__hash__
 
 
-def _allocate_buffer(handle: TensorHandle) -> Bytes:
-    return np.empty(handle.size_bytes, np.uint8)
+def _decode(handle: TensorHandle, data: Bytes | list[bytes], as_bytes: bool = False) -> Array:
+    if not isinstance(data, list):
+        return decode_array(from_wire(handle.dtype), handle.shape, data)
+    return object_array(handle.shape, data) if as_bytes else decode_strings(handle.shape, data)

@@ -1,4 +1,8 @@
-"""The local files that `import_model` lets the server read: one ONNX file and its external data."""
+"""The local files that an import lets the server read.
+
+These are the named file or one ONNX file, the external data that this names, and a model folder's
+settings and safetensors files.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,25 @@ _MAX_ENTRY_BYTES = 8 << 10
 _SEARCH_BYTES = 1 << 20
 # Some exporters write a file for each tensor. The server reads one after another.
 _MAX_OPEN_FILES = 64
+# The files that say how a model's folder is used. A folder's subfolders may have them too.
+_SETTINGS_FILES = (
+    "config.json",
+    "config_sentence_transformers.json",
+    "model.safetensors.index.json",
+    "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 _Parts = tuple[str, ...]
 
 
-class OnnxOffer(Offer):
-    """The first ONNX file that the server asks for, and the files which that names."""
+class ImportOffer(Offer):
+    """A folder's settings and weights, the first model that the server asks for, and its data."""
 
     def __init__(self, path: pathlib.Path) -> None:
         super().__init__(path)
@@ -35,9 +52,12 @@ class OnnxOffer(Offer):
         rest = parts[1:]
         is_within = os.fsencode(parts[0]) == self.name.encode()
         if is_within and (path := below(self.path, rest)) is not None:
-            folders: list[_Parts] = [(), ("onnx",)]
-            if rest in folders and path.is_dir():
+            if len(rest) <= 1 and path.is_dir():
                 return path
+            is_near_top = self._is_folder and len(rest) <= 2
+            if is_near_top and _is_part_of_folder(path) and not path.is_dir():
+                return path
+            folders: list[_Parts] = [(), ("onnx",)]
             may_be_model = not rest or (rest[:-1] in folders and path.suffix.lower() == ".onnx")
             if may_be_model and self._model is None:
                 self._model = _Model(parts, path)
@@ -48,10 +68,15 @@ class OnnxOffer(Offer):
     def _open(self, asked: bytes, path: pathlib.Path) -> None:
         if len(self._files) >= _MAX_OPEN_FILES:
             self.check_unchanged()
-            # The first file is the model.
-            for earlier in list(self._files)[1:]:
+            for earlier in list(filter(self._is_data, self._files)):
                 self._files.pop(earlier)[0].close()
         super()._open(asked, path)
+
+    def _is_data(self, asked: bytes) -> bool:
+        """Whether this is a file of external data, which the server reads once, start to end."""
+        path = os.fsdecode(asked)
+        is_model = self._model is not None and _parts_of(path) == self._model.asked
+        return not (is_model or _is_part_of_folder(pathlib.PurePath(path)))
 
 
 class _Model:
@@ -88,6 +113,10 @@ class _Model:
                     if len(location) == length:
                         locations.add(_parts_of(os.fsdecode(location)))
         return locations
+
+
+def _is_part_of_folder(path: pathlib.PurePath) -> bool:
+    return path.name in _SETTINGS_FILES or path.suffix.lower() == ".safetensors"
 
 
 def _parts_of(path: str) -> _Parts | None:
