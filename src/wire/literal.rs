@@ -34,13 +34,13 @@ impl Given {
             InvalidData,
             "give only one of `data`, `values`, `int_values`, `string_values` and `bytes_values`"
         );
-        Ok(match lens {
-            [1.., ..] => Self::Numbers(Elements::from_bytes(data)),
-            [_, 1.., ..] => Self::Numbers(Elements::from_floats(values)),
-            [_, _, 1.., ..] => Self::Numbers(Elements::from_integers(int_values)),
-            [.., 1.., _] => Self::Strings(string_values.into_iter().map(Bytes::from).collect()),
-            [.., 1..] => Self::Strings(bytes_values),
-            _ => Self::Nothing,
+        Ok(match lens.iter().position(|&len| len > 0) {
+            Some(0) => Self::Numbers(Elements::from_bytes(data)),
+            Some(1) => Self::Numbers(Elements::from_floats(values)),
+            Some(2) => Self::Numbers(Elements::from_integers(int_values)),
+            Some(3) => Self::Strings(string_values.into_iter().map(Bytes::from).collect()),
+            Some(_) => Self::Strings(bytes_values),
+            None => Self::Nothing,
         })
     }
 
