@@ -7,8 +7,8 @@ use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{Budget, Pool};
 use tenside_core::tensor::{DType, Device};
 use tenside_cpu::{Cpu, InstructionSet};
-use tenside_formats::Conversion;
-use tenside_onnx::{MAX_NODES, Options, import_file};
+use tenside_formats::{Conversion, LocalFiles};
+use tenside_onnx::{MAX_NODES, Options};
 
 use super::Outcome;
 use super::local::check_exists;
@@ -25,9 +25,10 @@ use crate::stored_program::StoredProgram;
 Examples:
   tenside import model.onnx --name shared/detector
   tenside import ./all-MiniLM-L6-v2 --name shared/embed --dtype f16
+  tenside import tokenizer.json --name shared/tokenizer
   tenside import model.onnx --check")]
 pub(super) struct Import {
-    /// An ONNX file, or its folder
+    /// A model's folder, an ONNX file, or a tokenizer.json
     path: PathBuf,
 
     /// The program's name, such as shared/detector
@@ -103,7 +104,7 @@ fn check_here(path: &Path, dtype: Option<DType>) -> Result<ImportResponse> {
         budget: &budget,
         cancel: &Cancel::default(),
     };
-    let imported = import_file(path, &options)?;
+    let imported = tenside_folders::import(&LocalFiles, path, &options)?;
     let stored = StoredProgram::of_model(imported, Device::Cpu, &devices, budget);
     Ok(ImportResponse {
         program: Some(stored.handle(String::new(), 0)),

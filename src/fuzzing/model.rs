@@ -37,7 +37,7 @@ fn import_and_run(folder: &Folder) -> Result<()> {
         budget: DEVICES.cpu.budget(),
         cancel: &Cancel::at(Some(Instant::now() + IMPORT_TIME)),
     };
-    let mut imported = tenside_onnx::import(folder, Path::new(""), 1, &options)?;
+    let mut imported = tenside_folders::import(folder, Path::new(""), 1, &options)?;
     passes::optimise(&mut imported.graph, &*DEVICES, options.budget);
     let arguments = imported.parameter_types.iter().map(zeros);
     evaluate(imported.graph, arguments.collect::<Result<_>>()?)

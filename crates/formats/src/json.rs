@@ -28,8 +28,9 @@ pub(crate) fn read_whole(mut file: Section, charge: &mut Charge) -> Result<Vec<u
     Ok(bytes)
 }
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks. Each becomes a 0 and spaces.
-pub(crate) fn replace_non_finite_numbers(json: &mut [u8]) {
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They become the string `"?"` and `1e308`.
+pub fn replace_non_finite_numbers(json: &mut [u8]) {
+    let replacements: [(&[u8], &[u8]); 2] = [(b"NaN", br#""?""#), (b"Infinity", b"1e308   ")];
     let mut in_string = false;
     let mut position = 0;
     while position < json.len() {
@@ -39,10 +40,10 @@ pub(crate) fn replace_non_finite_numbers(json: &mut [u8]) {
             b'\\' => position += 1,
             _ if in_string => {}
             _ => {
-                let words = [&b"NaN"[..], b"Infinity"];
-                if let Some(word) = words.iter().find(|word| rest.starts_with(word)) {
-                    rest[..word.len()].fill(b' ');
-                    rest[0] = b'0';
+                let found = replacements.iter().find(|(word, _)| rest.starts_with(word));
+                if let Some((_, replacement)) = found {
+                    rest[..replacement.len()].copy_from_slice(replacement);
+                    position += replacement.len() - 1;
                 }
             }
         }
@@ -55,7 +56,7 @@ fn damaged(cause: serde_json::Error) -> Error {
 }
 
 /// Gives `visit` each key of an object, with the JSON of its value. A repeated key comes each time.
-pub(crate) fn for_each_member<'a>(
+pub fn for_each_member<'a>(
     object: &'a str,
     charge: &mut Charge,
     mut visit: impl FnMut(Cow<'a, str>, &'a str, &mut Charge) -> Result<()>,
@@ -167,7 +168,7 @@ mod tests {
     fn non_finite_numbers_are_replaced_outside_strings() {
         let mut json = br#"{"a\"NaN": [NaN, -Infinity], "Infinity": Infinity}"#.to_vec();
         replace_non_finite_numbers(&mut json);
-        let want = r#"{"a\"NaN": [0  , -0       ], "Infinity": 0       }"#;
+        let want = r#"{"a\"NaN": ["?", -1e308   ], "Infinity": 1e308   }"#;
         assert_eq!(str::from_utf8(&json).unwrap(), want);
     }
 

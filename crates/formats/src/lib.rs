@@ -11,7 +11,7 @@ mod safetensors;
 
 mod collector;
 mod entry;
-mod json;
+pub mod json;
 mod layout;
 
 mod files;

@@ -2,8 +2,6 @@
 
 // From the top layer down. A layer imports only from those below it.
 
-mod import;
-
 mod read;
 mod translate;
 
@@ -18,6 +16,5 @@ pub mod model;
 mod element_type;
 
 pub use self::element_type::ElementType;
-pub use self::import::{import, import_file};
 pub use self::read::{MAX_NODES, ReadOptions, read, read_file};
-pub use self::translate::{Axis, Imported, Options, TensorType, translate};
+pub use self::translate::{Axis, Imported, Options, TensorType, translate, translate_part};

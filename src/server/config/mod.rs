@@ -57,7 +57,7 @@ pub(crate) struct Flags {
     )]
     volume: Vec<VolumeSpec>,
 
-    /// An ONNX file or its folder, to import as shared/NAME before listening; may be repeated, or be a list with semicolons
+    /// A model's folder, an ONNX file or a tokenizer.json, to import as shared/NAME before listening; may be repeated, or be a list with semicolons
     #[arg(
         long,
         env = "TENSIDE_MODEL",

@@ -60,13 +60,19 @@ pub struct Imported {
 }
 
 /// Frees each of the model's tensors that the graph does not hold as soon as it can.
-pub fn translate(mut model: Model, options: &Options) -> Result<Imported> {
+pub fn translate(model: Model, options: &Options) -> Result<Imported> {
+    translate_part(model, 0, options)
+}
+
+/// For a model that is part of a larger one, whose other parts have these bytes of weights. The memory
+/// that rearranging weights may take is a share of them all.
+pub fn translate_part(mut model: Model, other_bytes: usize, options: &Options) -> Result<Imported> {
     passes::check_narrow_dtype(options.dtype)?;
     let (names, constants): (Vec<_>, Vec<_>) = std::mem::take(&mut model.graph.initializers)
         .into_iter()
         .unzip();
     let stored = constants.iter().filter_map(|each| each.tensor.as_ref());
-    let weight_bytes = stored.map(|tensor| tensor.size_bytes()).sum();
+    let weight_bytes = other_bytes + stored.map(|tensor| tensor.size_bytes()).sum::<usize>();
     let builder = Builder::new(
         options.backends,
         options.budget,

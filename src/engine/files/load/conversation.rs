@@ -40,7 +40,7 @@ pub(super) const MAX_UNREAD_MESSAGES: usize = 64;
 const STRING_BYTES: usize = 64;
 
 const OFFERED_TO_LOAD: &str = "safetensors, GGUF and index files of the folder that was named, or the named file and its shards beside it";
-const OFFERED_TO_IMPORT: &str = "the ONNX file and the external data that it names, if that is not hidden and no link leads outside the model's folder";
+const OFFERED_TO_IMPORT: &str = "a folder's settings and safetensors files, and one ONNX file with the external data that it names, if that is not hidden and no link leads outside the model's folder";
 
 /// Both directions of one stream.
 pub(super) struct CallerStream {

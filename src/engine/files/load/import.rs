@@ -1,4 +1,4 @@
-//! Import: reads an ONNX model, translates it, and binds it as one program in one commit.
+//! Import: reads a model or a tokenizer, translates it, and binds it as one program in one commit.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -13,9 +13,9 @@ use tenside_core::backend::Cancel;
 use tenside_core::error::Result;
 use tenside_core::memory::Budget;
 use tenside_core::tensor::{DType, Device};
+use tenside_folders::{Contents, translate};
 use tenside_formats::{Charge, Conversion, LocalFiles, Root, Section, Source};
-use tenside_onnx::model::Model;
-use tenside_onnx::{MAX_NODES, Options, ReadOptions, translate};
+use tenside_onnx::{MAX_NODES, Options, ReadOptions};
 
 use super::{Call, Origin};
 use crate::arena::Value;
@@ -99,7 +99,7 @@ impl Call {
         origin: &Arc<O>,
         path: String,
         budget: Arc<Budget>,
-    ) -> Result<(Model, Charge)> {
+    ) -> Result<Contents> {
         let engine = self.engine.clone();
         let root = CountedFiles {
             origin: origin.clone(),
@@ -113,14 +113,14 @@ impl Call {
                 max_nodes: MAX_NODES,
                 threads: engine.scheduler.threads(),
             };
-            tenside_onnx::read(&root, Path::new(&path), &options)
+            tenside_folders::read(&root, Path::new(&path), &options)
         };
         origin.run(self, read).await
     }
 
     async fn translate_model(
         &self,
-        (model, charge): (Model, Charge),
+        model: Contents,
         dtype: Option<DType>,
         device: Device,
         budget: Arc<Budget>,
@@ -136,7 +136,6 @@ impl Call {
                 cancel,
             };
             let imported = translate(model, &options)?;
-            drop(charge);
             // The passes copy the graph's nodes.
             let _graph = budget.reserve(2 * imported.graph.size_bytes() as u64)?;
             let stored = StoredProgram::of_model(imported, device, &engine.devices, budget);
