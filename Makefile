@@ -76,7 +76,7 @@ format: dev-tools
 	$(DEV)/bin/ruff check --fix-only
 	$(DEV)/bin/ruff format
 
-bench: $(addsuffix /installed,$(DEV) $(GGML) $(OPENVINO) $(MODELS))
+bench: $(addsuffix /installed,$(DEV) $(DEBIAN) $(GGML) $(OPENVINO) $(MODELS))
 	cargo build --locked --release --bin tenside --example bench-driver
 	PYTHONPATH=clients/python/src:$(GGML):$(OPENVINO) $(DEV)/bin/python -m bench \
 		--build "$(RELEASE)" $(ARGS)

@@ -11,8 +11,8 @@ from bench.report import describe_machine
 from bench.turns import Score, Settings
 
 # Each is a module with `run(settings)`, which prints its section.
-GROUPS = ["models", "matmul", "narrow", "search", "elementwise", "imports", "transfer", "load"]
-GROUPS += ["calls", "overheads", "fairness"]
+GROUPS = ["models", "raw_input", "matmul", "narrow", "search", "elementwise", "imports"]
+GROUPS += ["transfer", "load", "calls", "overheads", "fairness"]
 ON_REQUEST = ["gpu"]
 
 

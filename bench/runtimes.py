@@ -32,7 +32,7 @@ def symbolic_sizes(path: Path, call: Call) -> dict[str, int]:
     }
 
 
-def _onnx_runtime_session(path: Path, sizes: dict[str, int], threads: int) -> Any:
+def onnx_runtime_session(path: Path, sizes: dict[str, int], threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -52,7 +52,7 @@ def onnx_runtime_peak_bytes(
     import onnxruntime  # noqa: F401
 
     idle_bytes = memory_bytes(os.getpid(), "VmRSS")
-    session = _onnx_runtime_session(path, sizes, threads)
+    session = onnx_runtime_session(path, sizes, threads)
     # It plans its memory in the first call with some shapes, and uses that plan from the second.
     for call in [*calls, *calls]:
         session.run(None, call)
@@ -62,7 +62,7 @@ def onnx_runtime_peak_bytes(
 def onnx_runtime_work(
     path: Path, calls: Sequence[Call], sizes: dict[str, int], threads: int
 ) -> Work:
-    session = _onnx_runtime_session(path, sizes, threads)
+    session = onnx_runtime_session(path, sizes, threads)
     output = session.get_outputs()[0].name
     results = [np.zeros_like(session.run([output], call)[0]) for call in calls]
     bindings = [session.io_binding() for _ in calls]

@@ -1,5 +1,5 @@
-// Streams a table up to a Tenside server, searches it with a stored program, streams every score
-// down, and reads an error's reason.
+// Sends texts to a Tenside server's shared/embed. Then streams a table up, searches it with a stored
+// program, streams every score down, and reads an error's reason.
 //
 //	buf generate && go run . [HOST:PORT | unix:///PATH]
 package main
@@ -44,6 +44,12 @@ func run(ctx context.Context, address string) error {
 	defer connection.Close()
 	client := pb.NewTensorServiceClient(connection)
 
+	likeness, err := compare(ctx, client, "A cat sat on the mat.", "A kitten naps at the café. 🐈")
+	if err != nil {
+		return err
+	}
+	fmt.Printf("the two texts have a cosine of %.3f\n", likeness)
+
 	opened, err := client.CreateSession(ctx, &pb.CreateSessionRequest{})
 	if err != nil {
 		return err
@@ -86,6 +92,24 @@ func run(ctx context.Context, address string) error {
 	}
 	fmt.Printf("a narrow query: %s: %s\n", reason[0], status.Convert(err).Message())
 	return nil
+}
+
+// compare embeds two texts in one call, which needs no session. Their vectors have length 1.
+func compare(ctx context.Context, client pb.TensorServiceClient, a, b string) (float64, error) {
+	answer, err := client.Run(ctx, &pb.RunRequest{
+		Program:  "shared/embed",
+		Inputs:   map[string]*pb.TensorData{"texts": {StringValues: []string{a, b}}},
+		AsValues: true,
+	})
+	if err != nil {
+		return 0, err
+	}
+	vectors := answer.Outputs["embeddings"].Values
+	half, cosine := len(vectors)/2, 0.0
+	for at := range half {
+		cosine += vectors[at] * vectors[half+at]
+	}
+	return cosine, nil
 }
 
 // program scores each query against the table, and picks the best three rows.

@@ -1,5 +1,5 @@
-// Streams a table up to a Tenside server, searches it with a stored program, streams every score
-// down, and reads an error's reason.
+// Sends texts to a Tenside server's shared/embed. Then streams a table up, searches it with a stored
+// program, streams every score down, and reads an error's reason.
 //
 //   npm ci && node search.js [HOST:PORT | unix:///PATH]
 
@@ -42,6 +42,22 @@ const PROGRAM = {
  */
 function call(method, request) {
   return promisify(client[method]).call(client, request, headers);
+}
+
+/**
+ * Embeds two texts in one call, which needs no session. Their vectors have length 1.
+ * @param {string} a
+ * @param {string} b
+ */
+async function compare(a, b) {
+  const { outputs } = await call("Run", {
+    program: "shared/embed",
+    inputs: { texts: { string_values: [a, b] } },
+    as_values: true,
+  });
+  const vectors = outputs.embeddings.values;
+  const half = vectors.length / 2;
+  return vectors.slice(0, half).reduce((sum, value, at) => sum + value * vectors[half + at], 0);
 }
 
 /**
@@ -105,6 +121,9 @@ function sample(count) {
     return state >> 28;
   });
 }
+
+const likeness = await compare("A cat sat on the mat.", "A kitten naps at the café. 🐈");
+console.log(`the two texts have a cosine of ${likeness.toFixed(3)}`);
 
 const { session } = await call("CreateSession", {});
 headers.set("tenside-session", session.id);

@@ -1,5 +1,6 @@
 """Runs a page of the manual as its reader would."""
 
+import json
 import os
 import re
 import shlex
@@ -48,3 +49,24 @@ def follow(page, server, folder, variables=CHECKOUT, then=""):
     for shown in re.findall(r"^```text\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
         assert shown in output, output
     return output
+
+
+def in_readme(opening):
+    return next(text for _, text in blocks("README.md", "sh") if text.startswith(opening))
+
+
+def download_readme_model(folder):
+    """Runs the README's download in a folder. Gives the flags with which it serves the model."""
+    variables = os.environ | CHECKOUT
+    subprocess.run(in_readme("hf download"), shell=True, check=True, cwd=folder, env=variables)
+    return serve_flags(in_readme("cargo run").replace("cargo run --release --", "tenside"))
+
+
+def assert_is_readme_answer(shape, values):
+    """The README shows the shape of its answer, and the first digits of the first values."""
+    [(_, shown)] = blocks("README.md", "json")
+    answer = json.loads(shown.replace(", ...]", "]"))["outputs"]["embeddings"]
+    assert list(map(int, shape)) == list(map(int, answer["shape"]))
+    assert len(values) == 2 * 384
+    first = zip(answer["values"], values, strict=False)
+    assert max(abs(rounded - value) for rounded, value in first) < 1e-4

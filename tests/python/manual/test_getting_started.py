@@ -1,4 +1,4 @@
-"""The guide's job runs as it is written, and ranks as PyTorch and NumPy do."""
+"""The guide's job runs as it is written, and ranks as PyTorch does."""
 
 import json
 
@@ -14,25 +14,22 @@ PAGE = "docs/getting-started.md"
 AGAINST_PYTORCH = """
 import torch, transformers
 
-model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-tokenizer.no_padding()
-assert tokenizer.encode("forgot my password").ids == [101, 9471, 2026, 20786, 102]
+model = transformers.AutoModelForSequenceClassification.from_pretrained("marco").eval()
+tokenizer = transformers.AutoTokenizer.from_pretrained("marco")
+texts = {key: text for key, _, text in passages} | {13: "You now get your money back in a single day."}
 
-def unit_tokens(text):
+def score(key):
     with torch.no_grad():
-        hidden = model(torch.tensor([tokenizer.encode(text).ids])).last_hidden_state[0].numpy()
-    return hidden / np.linalg.norm(hidden, axis=1, keepdims=True)
+        return model(**tokenizer(question, texts[key], return_tensors="pt")).logits.item()
 
 question = "How long does a refund take?"
-words = np.pad(tokenizer.encode(question).ids, (0, 9))
 with ts.connect() as client, client.session() as s:
     for team, keys in {BILLING: [12, 13], SUPPORT: [20, 21], 3: []}.items():
-        products = {key: unit_tokens(question) @ unit_tokens(passages[key][1]).T for key in keys}
-        want = {key: product.max(axis=1).mean() for key, product in products.items()}
-        ranked = sorted(want, key=want.get, reverse=True)
-        got_keys, got_scores = s.get_program("shared/search")(words, team)
-        assert got_keys.tolist() == (ranked or [-1, -1])
-        np.testing.assert_allclose(got_scores[: len(keys)], [want[k] for k in ranked], rtol=1e-4)
+        ranked = sorted(keys, key=score, reverse=True)
+        got_keys, got_scores, got_texts = s.get_program("shared/search")(question, team)
+        assert got_keys.tolist() == ranked
+        assert got_texts.tolist() == [texts[key] for key in ranked]
+        np.testing.assert_allclose(got_scores, [score(key) for key in ranked], atol=1e-3)
 """
 
 

@@ -1,5 +1,6 @@
 """Outside the checkout, the README's commands work and the packages do the guide's job."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import zipfile
 
 import pytest
 import serving
-from pages import blocks, follow
+from pages import assert_is_readme_answer, download_readme_model, follow, in_readme
 from serving import ROOT
 
 pytestmark = pytest.mark.verify
@@ -21,10 +22,6 @@ CRATES = ["tenside", *(f"tenside-{folder.name}" for folder in (ROOT / "crates").
 
 def run(*command, **options):
     subprocess.run([*map(str, command)], check=True, **options)
-
-
-def in_readme(opening):
-    return next(text for _, text in blocks("README.md", "sh") if text.startswith(opening))
 
 
 def lend_build(target, profile, *withheld):
@@ -96,7 +93,7 @@ def clients(repository, tmp_path_factory):
     for name, source in {"wheel": wheel, "git": url}.items():
         run(UV, "venv", f"--python={sys.executable}", name, cwd=place)
         options = ["--system-certs", f"--python={place / name}", f"-c{ROOT}/requirements/dev.txt"]
-        run(UV, "pip", "install", *options, source, "huggingface_hub", "tokenizers", cwd=place)
+        run(UV, "pip", "install", *options, source, "huggingface_hub", cwd=place)
     return {name: place / name / "bin" for name in ("wheel", "git")}
 
 
@@ -131,6 +128,7 @@ def newcomer(repository, tmp_path):
 
 def test_the_readme_starts_a_server_from_a_fresh_clone(newcomer):
     lend_build(newcomer["cwd"] / "target", "release")
+    download_readme_model(newcomer["cwd"])
     start, call = in_readme("cargo run"), in_readme("grpcurl")
     # The usual port may be taken.
     newcomer["env"]["TENSIDE_LISTEN"] = "127.0.0.1:0"
@@ -142,7 +140,8 @@ def test_the_readme_starts_a_server_from_a_fresh_clone(newcomer):
             answer = subprocess.check_output(call, shell=True, text=True)
         finally:
             server.kill()
-    assert '"values":[5,11,11,25]' in "".join(answer.split())
+    embeddings = json.loads(answer)["outputs"]["embeddings"]
+    assert_is_readme_answer(embeddings["shape"], embeddings["values"])
 
 
 def test_the_readme_runs_the_tests_in_a_fresh_clone(newcomer):

@@ -1,12 +1,10 @@
 """The manual's grpcurl calls run as they are written, with only the address swapped."""
 
 import json
-import re
 import subprocess
 
 import pytest
-from pages import blocks
-from serving import ROOT
+from pages import assert_is_readme_answer, blocks, download_readme_model, in_readme
 
 pytestmark = pytest.mark.ci
 
@@ -23,7 +21,7 @@ def test_the_api_pages_tour(alone):
     script = "\n".join(text for _, text in blocks("docs/api.md", "sh"))
     lines = subprocess.check_output(["jq", "-c"], input=run(script, alone.server), text=True)
     answers = [json.loads(line) for line in lines.splitlines()]
-    product, *created, header, values, closed, stored = answers
+    product, *created, header, values, closed, stored, words = answers
     handles = {answer["tensor"]["name"]: answer["tensor"] for answer in created}
 
     assert product["outputs"]["y"]["values"] == [5, 11, 11, 25]
@@ -33,16 +31,11 @@ def test_the_api_pages_tour(alone):
     assert values == {"values": [5, 5, 7, 7, 9, 9]}
     assert closed == {}
     assert stored["program"]["parameterTypes"]["x"]["shape"] == [{"name": "rows"}, {"value": "4"}]
+    assert words["outputs"]["y"]["stringValues"] == ["茶", "tea"]
     assert alone.call("GetServerInfo").session_count == 0
 
 
-def test_the_readmes_first_call_gives_the_answer_shown(alone):
-    readme = (ROOT / "README.md").read_text()
-    # A command goes on past the end of a line inside single quotes or after a backslash.
-    call = re.search(r"^grpcurl (?:'[^']*'|\\\n|[^'\n])*", readme, re.M)
-    answer, shown = (
-        "".join(text.split()) for text in (run(call[0], alone.server), readme[call.end() :])
-    )
-    number_lists = re.findall(r"\[[-\d.,]+\]", answer)
-    assert number_lists
-    assert all(numbers in shown for numbers in number_lists)
+def test_the_readmes_first_call_gives_the_answer_shown(start, tmp_path):
+    server = start(*download_readme_model(tmp_path), cwd=tmp_path).server
+    answer = json.loads(run(in_readme("grpcurl"), server))["outputs"]["embeddings"]
+    assert_is_readme_answer(answer["shape"], answer["values"])

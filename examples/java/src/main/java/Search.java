@@ -25,8 +25,8 @@ import java.nio.FloatBuffer;
 import java.util.List;
 
 /**
- * Streams a table up to a Tenside server, searches it with a stored program, streams every score
- * down, and reads an error's reason.
+ * Sends texts to a Tenside server's shared/embed. Then streams a table up, searches it with a stored
+ * program, streams every score down, and reads an error's reason.
  *
  * <pre>mvn -q compile exec:java [-Dexec.args=HOST:PORT | -Dexec.args=unix:///PATH]</pre>
  */
@@ -61,6 +61,9 @@ public final class Search {
 
   private void run() throws StatusException, InterruptedException {
     try {
+      double likeness = compare("A cat sat on the mat.", "A kitten naps at the café. 🐈");
+      System.out.printf("the two texts have a cosine of %.3f%n", likeness);
+
       var table = sample(ROWS * WIDTH);
       System.out.printf("uploaded %d bytes%n", upload("docs", ROWS, WIDTH, table).getSizeBytes());
 
@@ -82,6 +85,23 @@ public final class Search {
     } finally {
       session.closeSession(CloseSessionRequest.getDefaultInstance());
     }
+  }
+
+  /** Embeds two texts in one call. Their vectors have length 1. */
+  private double compare(String a, String b) throws StatusException {
+    var texts = TensorData.newBuilder().addStringValues(a).addStringValues(b);
+    var request =
+        RunRequest.newBuilder()
+            .setProgram("shared/embed")
+            .putInputs("texts", texts.build())
+            .setAsValues(true);
+    var vectors = session.run(request.build()).getOutputsOrThrow("embeddings");
+    int half = vectors.getValuesCount() / 2;
+    double cosine = 0;
+    for (int at = 0; at < half; at++) {
+      cosine += vectors.getValues(at) * vectors.getValues(half + at);
+    }
+    return cosine;
   }
 
   /** Scores each query against the table, and picks the best three rows. */
