@@ -30,17 +30,18 @@ SCALE, SHIFT = 1 / (255 * STD), -MEAN / STD
 PHOTO_SIZES = [None, (1920, 1080), (4032, 3024)]
 
 TEXT_METHOD = f"""
-{SENTENCES} of WordNet's glosses, drawn with a fixed seed, are embedded with {FOLDER}. Tenside imports
-the folder, and is timed from the Rust client through a Unix socket, in one call. The peer tokenizes,
-runs batches of {BATCH} and pools in one process. It gets the faster of the exported ONNX file and the
-one that ONNX Runtime's transformer optimiser makes of it.
+{SENTENCES} of WordNet's glosses, drawn with a fixed seed, are embedded with {FOLDER}. Tenside
+imports the folder, and is timed from the Rust client through a Unix socket, in one call. The peer
+tokenizes, runs batches of {BATCH} and pools in one process. It gets the faster of the exported ONNX
+file and the one that ONNX Runtime's transformer optimiser makes of it.
 """
 
 PHOTO_METHOD = f"""
 A JPEG file is decoded, its shorter side resized to {SHORTER_SIDE} with the bilinear filter, and its
-middle {CROP} pixels normalised to f32. The photo is scikit-learn's china.jpg, as it is and enlarged.
-Tenside is timed from the Rust client through a Unix socket: the file goes with the call, and the
-result comes back. Pillow resizes only the part that is kept, and NumPy writes into a reused result.
+middle {CROP} pixels normalised to f32. The photo is scikit-learn's china.jpg, as it is and
+enlarged. Tenside is timed from the Rust client through a Unix socket: the file goes with the call,
+and the result comes back. Pillow resizes only the part that is kept, and NumPy writes into a reused
+result.
 """
 
 

@@ -16,7 +16,8 @@ import torch, transformers
 
 model = transformers.AutoModelForSequenceClassification.from_pretrained("marco").eval()
 tokenizer = transformers.AutoTokenizer.from_pretrained("marco")
-texts = {key: text for key, _, text in passages} | {13: "You now get your money back in a single day."}
+texts = {key: text for key, _, text in passages}
+texts[13] = "You now get your money back in a single day."
 
 def score(key):
     with torch.no_grad():
