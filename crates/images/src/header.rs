@@ -42,11 +42,11 @@ impl<'a> Header<'a> {
     }
 
     /// The most heap memory that [`Self::decode`] holds at once.
-    pub fn working_bytes(&self) -> usize {
+    pub fn working_bytes(&self, cancel: &Cancel) -> Result<usize> {
         match &self.body {
-            Body::Jpeg(jpeg) => jpeg.working_bytes(self.size),
-            Body::Png(png) => png.working_bytes(self.size),
-            Body::WebP(webp) => webp.working_bytes(self.size),
+            Body::Jpeg(jpeg) => Ok(jpeg.working_bytes(self.size)),
+            Body::Png(png) => Ok(png.working_bytes(self.size)),
+            Body::WebP(webp) => webp.working_bytes(self.size, cancel),
         }
     }
 

@@ -12,6 +12,11 @@ mod resize;
 mod source;
 mod webp;
 
+#[cfg(test)]
+mod samples;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use tenside_core::backend::Cancel;
@@ -45,13 +50,17 @@ pub fn read_size(file: &[u8]) -> Result<PictureSize> {
 /// Writes upright RGB, `u8[height, width, 3]`, over all of `pixels`, which has the size that
 /// [`read_size`] gives.
 pub fn decode(file: &[u8], pixels: &mut [u8], budget: &Arc<Budget>, cancel: &Cancel) -> Result<()> {
-    let (header, orientation) = open(file, budget, cancel)?;
+    let Opened {
+        header,
+        orientation,
+        decoder_bytes,
+    } = open(file, budget, cancel)?;
     let size = orientation.turn(header.size);
     check_len(pixels, size)?;
     let region = Region::whole(size);
     let _held = reserve(
         budget,
-        header.working_bytes() + Canvas::working_bytes(region, orientation),
+        decoder_bytes + Canvas::working_bytes(region, orientation),
     )?;
     let mut canvas = Canvas::new(pixels, size.width, region, orientation);
     header.decode(cancel, &mut |row| {
@@ -70,14 +79,16 @@ pub fn decode_fitted(
     cancel: &Cancel,
 ) -> Result<PictureSize> {
     check_len(pixels, fit.size)?;
-    let (header, orientation) = open(file, budget, cancel)?;
+    let Opened {
+        header,
+        orientation,
+        decoder_bytes,
+    } = open(file, budget, cancel)?;
     let size = orientation.turn(header.size);
     let plan = ResizePlan::new(size, orientation, fit);
     let _held = reserve(
         budget,
-        header.working_bytes()
-            + plan.working_bytes()
-            + Canvas::working_bytes(plan.region, orientation),
+        decoder_bytes + plan.working_bytes() + Canvas::working_bytes(plan.region, orientation),
     )?;
     let mut canvas = Canvas::new(pixels, fit.size.width, plan.region, orientation);
     canvas.pad(fit.fill, cancel)?;
@@ -86,16 +97,23 @@ pub fn decode_fitted(
     Ok(size)
 }
 
-fn open<'a>(
-    file: &'a [u8],
-    budget: &Arc<Budget>,
-    cancel: &Cancel,
-) -> Result<(Header<'a>, Orientation)> {
+struct Opened<'a> {
+    header: Header<'a>,
+    orientation: Orientation,
+    decoder_bytes: usize,
+}
+
+fn open<'a>(file: &'a [u8], budget: &Arc<Budget>, cancel: &Cancel) -> Result<Opened<'a>> {
+    /// Enough for the prefix codes that are read to size a lossless WebP's decoder.
+    const SIZING_BYTES: usize = 32 << 10;
     cancel.check()?;
     let header = Header::read(file)?;
-    let _held = reserve(budget, header.metadata.working_bytes())?;
-    let orientation = header.metadata.orientation();
-    Ok((header, orientation))
+    let _held = reserve(budget, header.metadata.working_bytes() + SIZING_BYTES)?;
+    Ok(Opened {
+        orientation: header.metadata.orientation(),
+        decoder_bytes: header.working_bytes(cancel)?,
+        header,
+    })
 }
 
 fn reserve(budget: &Arc<Budget>, bytes: usize) -> Result<(Reservation, HeapUse)> {

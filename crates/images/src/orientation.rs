@@ -127,3 +127,46 @@ fn from_hex(profile: &[u8]) -> Vec<u8> {
     let mut digits = letters.filter_map(|&letter| char::from(letter).to_digit(16));
     std::iter::from_fn(|| Some((digits.next()? << 4 | digits.next()?) as u8)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::exif;
+
+    const XMP: Option<Block> = Some(Block::Plain(b"tiff:Orientation x tiff:Orientation=\"8\""));
+
+    fn code_of(exif: Option<&[u8]>, hex_exif: Option<Block>, xmp: Option<Block>) -> u32 {
+        let found = Metadata {
+            exif,
+            hex_exif,
+            xmp,
+        }
+        .orientation();
+        (1..=8)
+            .find(|&code| Orientation::from_code(code) == found)
+            .unwrap()
+    }
+
+    #[test]
+    fn exif_is_read_in_both_byte_orders() {
+        let little = b"Exif\0\0II*\0\x08\0\0\0\x01\0\x12\x01\x04\0\x01\0\0\0\x06\0\0\0";
+        assert_eq!(code_of(Some(little), None, None), 6);
+        assert_eq!(code_of(Some(&exif(5)), None, None), 5);
+    }
+
+    #[test]
+    fn exif_is_read_from_hexadecimal() {
+        let digits: String = exif(3).iter().map(|byte| format!("{byte:02x}\n")).collect();
+        let profile = fdeflate::compress_to_vec(format!("\nexif\n  26\n{digits}").as_bytes());
+        assert_eq!(code_of(None, Some(Block::Zlib(&profile)), XMP), 3);
+    }
+
+    #[test]
+    fn xmp_counts_only_where_exif_says_nothing() {
+        assert_eq!(code_of(None, None, XMP), 8);
+        assert_eq!(code_of(Some(&exif(1)), None, XMP), 1);
+        for len in 0..22 {
+            assert_eq!(code_of(Some(&exif(3)[..len]), None, XMP), 8);
+        }
+    }
+}

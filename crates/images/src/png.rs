@@ -1,6 +1,6 @@
 //! PNG: reads the chunks, and turns the `png` crate's rows into RGB.
 
-use ::png::{Decoder, DecodingError};
+use ::png::{DecodeOptions, Decoder, DecodingError};
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Error, Result};
 use tenside_core::kernel::PictureSize;
@@ -133,7 +133,9 @@ impl<'a> Png<'a> {
     pub fn decode(&self, size: PictureSize, cancel: &Cancel, sink: RowSink) -> Result<()> {
         // The library sees no other chunks, so it neither stores them nor refuses a flaw in them.
         let pieces = [self.head, self.data, END_CHUNK];
-        let decoder = Decoder::new(Source::new(&pieces, cancel));
+        let mut options = DecodeOptions::default();
+        options.set_ignore_adler32(false);
+        let decoder = Decoder::new_with_options(Source::new(&pieces, cancel), options);
         let mut reader = decoder.read_info().map_err(explain)?;
         let colours = self.colours();
         let mut read_row = |rgb: &mut [u8]| {

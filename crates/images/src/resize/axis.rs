@@ -193,3 +193,24 @@ fn add_repeatedly(mut sum: f64, step: f64, mut count: u128) -> f64 {
     }
     sum
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn skipping_additions_keeps_their_rounding() {
+        for source_len in 1..40 {
+            for resized_len in [1, 3, 7, 224, 255, 1000, 12_345, 100_003] {
+                let step = f64::from(source_len) / f64::from(resized_len);
+                let mut sum = step * 0.5;
+                for count in 0..resized_len {
+                    if count < 300 || count % 97 == 0 {
+                        assert_eq!(add_repeatedly(step * 0.5, step, count as u128), sum);
+                    }
+                    sum += step;
+                }
+            }
+        }
+    }
+}

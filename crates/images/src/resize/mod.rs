@@ -211,3 +211,45 @@ impl Resizer<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::kernel::PictureFilter;
+
+    use super::*;
+    use crate::samples::size;
+
+    fn fit(scaling: Scaling) -> Fit {
+        Fit {
+            scaling,
+            filter: PictureFilter::Bilinear,
+            size: size(10, 20),
+            fill: 0,
+        }
+    }
+
+    #[test]
+    fn each_scaling_rounds_as_it_says() {
+        let resized = |picture, scaling| resized_size(picture, &fit(scaling));
+        assert_eq!(
+            resized(size(500, 333), Scaling::ShorterSide(256)),
+            [256, 384]
+        );
+        assert_eq!(resized(size(4, 3), Scaling::Cover), [20, 26]);
+        assert_eq!(resized(size(3, 8), Scaling::Cover), [26, 10]);
+        assert_eq!(resized(size(4, 1), Scaling::Inside), [3, 10]);
+        assert_eq!(resized(size(1, 6), Scaling::Inside), [20, 3]);
+        assert_eq!(resized(size(900, 1), Scaling::Inside), [1, 10]);
+    }
+
+    #[test]
+    fn a_much_larger_loss_of_height_goes_first() {
+        let is_across_first = |picture| {
+            let fit = fit(Scaling::Exact(size(10, 20)));
+            ResizePlan::new(picture, Orientation::default(), &fit).is_x_first
+        };
+        assert!(is_across_first(size(15, 30)));
+        assert!(!is_across_first(size(15, 31)));
+        assert!(is_across_first(size(5, 20)));
+    }
+}

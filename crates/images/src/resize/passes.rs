@@ -155,3 +155,33 @@ mod avx2 {
         Some([red, green, blue])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tenside_core::backend::Cancel;
+    use tenside_core::kernel::PictureFilter;
+
+    use super::super::axis::Axis;
+    use super::*;
+    use crate::samples::noise;
+
+    #[test]
+    fn vector_code_gives_the_plain_codes_bytes() {
+        let source = noise(200 * CHANNELS);
+        for len in [1, 7, 61, 199, 450] {
+            let axis = Axis {
+                source_len: 200,
+                resized_len: len as u128,
+                canvas_len: len,
+                filter: PictureFilter::Lanczos,
+                is_reversed: false,
+            };
+            let weights = axis.weights(&Cancel::default()).unwrap();
+            let mut plain = vec![0; len * CHANNELS];
+            for_each_pixel(&source, 0, &weights, &mut plain, |_, _| None);
+            let mut fastest = vec![0; len * CHANNELS];
+            resample_row(&source, 0, &weights, &mut fastest);
+            assert_eq!(fastest, plain);
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! JPEG: reads the segments before the first scan, and turns `zune-jpeg`'s rows into RGB.
 
-use std::borrow::Cow;
+mod prepare;
+mod segment;
 
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Error, Result, bail};
@@ -14,60 +15,27 @@ use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
 use crate::header::{Body, Header, checked_size, cut_short, damaged};
 use crate::orientation::{Block, Metadata};
 use crate::{CHANNELS, RowSink, map_pixels};
+use prepare::MAX_SCANS;
+use segment::{APP1, BASELINE, EXTENDED, PROGRESSIVE, START_OF_SCAN, Segment};
 
 pub const SIGNATURE: &[u8] = b"\xff\xd8\xff";
-
-/// The most scans in a progressive file. Each may cost a pass over the whole picture.
-const MAX_SCANS: usize = 100;
-
-const BASELINE: u8 = 0xc0;
-const EXTENDED: u8 = 0xc1;
-const PROGRESSIVE: u8 = 0xc2;
-const START_OF_SCAN: u8 = 0xda;
-const APP1: u8 = 0xe1;
 
 pub struct Jpeg<'a> {
     file: &'a [u8],
     /// Each component's id, sampling factors and quantisation table.
     components: &'a [[u8; 3]],
+    is_progressive: bool,
     /// Whether the first scan leaves the picture unfinished, so that all coefficients are kept.
     has_many_scans: bool,
     /// Whether bytes that belong to no segment lie between the segments.
     has_stray_bytes: bool,
 }
 
-struct Segment<'a> {
-    marker: u8,
-    /// From the marker's 0xFF to the end of the content.
-    bytes: &'a [u8],
-    follows_stray_bytes: bool,
-}
-
-impl<'a> Segment<'a> {
-    /// Takes the next segment from the start of `rest`, or gives `None` if the file ends first.
-    fn take(rest: &mut &'a [u8]) -> Option<Self> {
-        // Restart markers and the like have no content, and mean nothing here.
-        let is_marker = |pair: &[u8]| matches!(pair, [0xff, 0x02..=0xcf | 0xda..=0xfe]);
-        let start = rest.windows(2).position(is_marker)?;
-        let [_, marker, high, low] = *rest[start..].first_chunk()?;
-        let end = start + 2 + usize::from(u16::from_be_bytes([high, low]).max(2));
-        let bytes = &rest.split_off(..end)?[start..];
-        Some(Self {
-            marker,
-            bytes,
-            follows_stray_bytes: start > 0,
-        })
-    }
-
-    fn content(&self) -> &'a [u8] {
-        &self.bytes[4..]
-    }
-}
-
 pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
     let mut jpeg = Jpeg {
         file,
         components: &[],
+        is_progressive: false,
         has_many_scans: false,
         has_stray_bytes: false,
     };
@@ -84,7 +52,7 @@ pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
             }
             BASELINE | EXTENDED | PROGRESSIVE => {
                 size = Some(jpeg.read_frame(content)?);
-                jpeg.has_many_scans = segment.marker == PROGRESSIVE;
+                jpeg.is_progressive = segment.marker == PROGRESSIVE;
             }
             0xc3 | 0xc5..=0xc7 | 0xc9..=0xcb | 0xcd..=0xcf => bail!(
                 InvalidData,
@@ -98,7 +66,8 @@ pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
             }
             START_OF_SCAN => {
                 let scanned = content.first().copied().unwrap_or_default();
-                jpeg.has_many_scans |= usize::from(scanned) != jpeg.components.len();
+                jpeg.has_many_scans =
+                    jpeg.is_progressive || usize::from(scanned) != jpeg.components.len();
                 return Ok(Header {
                     size: size.ok_or_else(|| damaged("JPEG", "it has no frame header"))?,
                     metadata,
@@ -148,45 +117,36 @@ impl<'a> Jpeg<'a> {
         })
     }
 
-    /// The most rows that the library gives at once. Upsampling holds some back for the next band.
-    fn band_rows(&self) -> usize {
-        self.unit()[1] / 8 * 9
+    /// How many rows are taken from the library at once.
+    fn band_rows(&self, size: PictureSize) -> usize {
+        match self.is_progressive {
+            // To give rows a few at a time, the library would copy the coefficients for each scan.
+            true => size.height,
+            // Upsampling holds some rows back for the next band.
+            false => self.unit()[1] / 8 * 9,
+        }
     }
 
     pub fn working_bytes(&self, size: PictureSize) -> usize {
+        // A block has 64 coefficients, and a mask of those that are not zero.
+        const BLOCK_BYTES: usize = 64 * size_of::<i16>() + size_of::<u64>();
         let [unit_width, unit_height] = self.unit();
         let units = size.width.div_ceil(unit_width) * size.height.div_ceil(unit_height);
         let unit_blocks: usize = self.sampling().map(|[x, y]| x * y).sum();
-        let coefficients = usize::from(self.has_many_scans) * units * unit_blocks * 64;
-        // Each component has a band of 16-bit samples before upsampling and after it, and spare rows.
-        let band_pixels = size.width.next_multiple_of(unit_width) * self.band_rows();
-        let bands = band_pixels * (8 * self.components.len() + 8);
+        // The library was measured to take twice that for a sequential file of several scans.
+        let stores = usize::from(self.has_many_scans) * if self.is_progressive { 1 } else { 2 };
+        let coefficients = stores * units * unit_blocks * BLOCK_BYTES;
+        // Each component has a row of units in 16-bit samples, before upsampling and after it.
+        let unit_row = size.width.next_multiple_of(unit_width) * unit_height;
+        let samples = unit_row * (8 * self.components.len() + 4);
+        let band = (self.band_rows(size) + 1) * size.width * self.components.len().max(CHANNELS);
         // The library copies metadata, which may be most of the file.
-        let copies = (3 + usize::from(self.has_stray_bytes)) * self.file.len();
-        coefficients * size_of::<i16>() + bands + copies + (256 << 10)
-    }
-
-    /// Pillow passes over stray bytes. The library's strict mode, which is what reports damaged
-    /// scans, refuses them.
-    fn without_stray_bytes(&self) -> Cow<'a, [u8]> {
-        if !self.has_stray_bytes {
-            return self.file.into();
-        }
-        let (start, mut rest) = self.file.split_at(2);
-        let mut clean = Vec::with_capacity(self.file.len());
-        clean.extend_from_slice(start);
-        while let Some(segment) = Segment::take(&mut rest) {
-            clean.extend_from_slice(segment.bytes);
-            if segment.marker == START_OF_SCAN {
-                break;
-            }
-        }
-        clean.extend_from_slice(rest);
-        clean.into()
+        let copies = 3 * self.file.len() + prepare::working_bytes(self);
+        coefficients + samples + band + copies + (256 << 10)
     }
 
     pub fn decode(&self, size: PictureSize, cancel: &Cancel, sink: RowSink) -> Result<()> {
-        let file = self.without_stray_bytes();
+        let file = prepare::prepare(self, size)?;
         let options = DecoderOptions::new_fast()
             .set_strict_mode(true)
             .set_max_width(size.width)
@@ -198,6 +158,9 @@ impl<'a> Jpeg<'a> {
         let lasting_cancel: &'static Cancel = unsafe { &*std::ptr::from_ref(cancel) };
         decoder.set_cancel(|| lasting_cancel.check().is_err());
         decoder.decode_headers().map_err(explain)?;
+        if decoder.dimensions() != Some((size.width, size.height)) {
+            return Err(damaged("JPEG", "its headers give two sizes"));
+        }
         // The library's own conversion of inks is not Pillow's.
         let colours = match decoder.input_colorspace() {
             Some(inks @ (ColorSpace::CMYK | ColorSpace::YCCK)) => inks,
@@ -206,26 +169,33 @@ impl<'a> Jpeg<'a> {
         decoder.set_options(options.jpeg_set_out_colorspace(colours));
 
         let row_len = size.width * colours.num_components();
-        let mut band = vec![0; self.band_rows() * row_len];
+        let mut band = vec![0; self.band_rows(size) * row_len];
         let mut rgb = vec![[0; CHANNELS]; size.width];
-        let mut scanlines = decoder.scanline_output();
-        while scanlines.output_scanline() < size.height {
-            cancel.check()?;
-            let status = scanlines.read_scanlines(&mut band, row_len);
-            let ScanlineReadStatus::RowsProcessed { rows: rows @ 1.. } = status.map_err(explain)?
-            else {
-                return Err(cut_short("JPEG"));
-            };
-            for row in band.chunks_exact(row_len).take(rows) {
+        let mut give_rows = |rows: &[u8]| {
+            rows.chunks_exact(row_len).try_for_each(|row| {
+                cancel.check()?;
                 match colours {
                     ColorSpace::CMYK => map_pixels(row, &mut rgb, from_cmyk),
                     ColorSpace::YCCK => map_pixels(row, &mut rgb, from_ycck),
-                    _ => {
-                        sink(row)?;
-                        continue;
-                    }
+                    _ => return sink(row),
                 }
-                sink(rgb.as_flattened())?;
+                sink(rgb.as_flattened())
+            })
+        };
+        if self.is_progressive {
+            decoder.decode_into(&mut band).map_err(explain)?;
+            return give_rows(&band);
+        }
+        let mut scanlines = decoder.scanline_output();
+        while scanlines.output_scanline() < size.height {
+            match scanlines
+                .read_scanlines(&mut band, row_len)
+                .map_err(explain)?
+            {
+                ScanlineReadStatus::RowsProcessed { rows: rows @ 1.. } => {
+                    give_rows(&band[..rows * row_len])?;
+                }
+                _ => return Err(cut_short("JPEG")),
             }
         }
         match scanlines.finish().map_err(explain)? {

@@ -3,6 +3,8 @@
 //! A lossy frame's alpha is a chunk of its own, which is never read. An animation's first frame lies
 //! on a black canvas, with no blending.
 
+mod code_groups;
+
 use image_webp::{DecodingError, WebPDecoder};
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Error, Result};
@@ -20,6 +22,9 @@ const HAS_EXIF: u8 = 0x08;
 /// The signature, size, alpha bit and version that start a lossless frame.
 const LOSSLESS_HEAD_LEN: usize = 5;
 const LOSSLESS_ALPHA_BIT: u8 = 0x10;
+
+/// The most that the library's tables take for one group of five prefix codes.
+const CODE_GROUP_BYTES: usize = 28 << 10;
 
 /// The first frame.
 pub struct WebP<'a> {
@@ -123,15 +128,19 @@ impl WebP<'_> {
         CHANNELS + usize::from(self.is_lossless)
     }
 
-    pub fn working_bytes(&self, size: PictureSize) -> usize {
+    pub fn working_bytes(&self, size: PictureSize, cancel: &Cancel) -> Result<usize> {
         let PictureSize { height, width } = self.region.size;
-        let library = match self.is_lossless {
+        let library = if self.is_lossless {
+            let groups =
+                code_groups::count(&self.data[LOSSLESS_HEAD_LEN..], width, height, cancel)?;
             // Two transforms and the choice of codes each have a value for as few as 4×4 pixels.
-            true => 16 * height.div_ceil(4) * width.div_ceil(4) + (4 << 20),
-            // A macroblock has 384 samples and its modes. The data is copied twice.
-            false => 512 * (height.div_ceil(16) + 1) * width.div_ceil(16) + 4 * self.data.len(),
+            16 * height.div_ceil(4) * width.div_ceil(4) + groups * CODE_GROUP_BYTES
+        } else {
+            // A macroblock has 384 samples and its modes. The data is copied twice, once into a
+            // growing vector. A damaged length can ask for 16 MiB more, which is never touched.
+            512 * (height.div_ceil(16) + 1) * width.div_ceil(16) + 4 * self.data.len()
         };
-        library + height * width * self.pixel_bytes() + size.width * CHANNELS + (1 << 20)
+        Ok(library + height * width * self.pixel_bytes() + size.width * CHANNELS + (256 << 10))
     }
 
     pub fn decode(&self, size: PictureSize, cancel: &Cancel, sink: RowSink) -> Result<()> {
