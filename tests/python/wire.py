@@ -22,7 +22,7 @@ NUMPY_DTYPES = {
     "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "f4e2m1fn": np.dtype(ml_dtypes.float4_e2m1fn),
 }
-DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()} | {np.dtype(object): "string"}
 
 
 def dtype_code(name):
@@ -39,11 +39,26 @@ def raw(dtype, shape, data):
     return tensor_pb2.TensorData(dtype=dtype_code(dtype), shape=shape, data=bytes(data))
 
 
+def strings(items):
+    """A string, or nested lists of them, as an array of `bytes` objects."""
+    array = np.array(items, object)
+    flat = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    return np.fromiter(flat, object, len(flat)).reshape(array.shape)
+
+
+def as_array(value):
+    """As `np.asarray`, which would drop the trailing NULs of a single string."""
+    return strings(value) if isinstance(value, bytes | str) else np.asarray(value)
+
+
 def encode(array):
     """An array as a TensorData. A TensorData stays as it is."""
     if isinstance(array, tensor_pb2.TensorData):
         return array
-    array = np.asarray(array)
+    array = as_array(array)
+    if array.dtype == object:
+        items = strings(array).ravel().tolist()
+        return tensor_pb2.TensorData(dtype="DTYPE_STRING", shape=array.shape, bytes_values=items)
     name, data = DTYPE_NAMES[array.dtype], array.tobytes()
     if name == "f4e2m1fn":
         halves = np.frombuffer(data + bytes(len(data) % 2), np.uint8)
@@ -54,6 +69,8 @@ def encode(array):
 def decode(tensor):
     """A TensorData's bytes as an array. Blocks, which NumPy lacks, come as a flat u8 array."""
     name, data = dtype_name(tensor.dtype), np.frombuffer(tensor.data, np.uint8)
+    if name == "string":
+        return strings(list(tensor.bytes_values)).reshape(tuple(tensor.shape))
     if name not in NUMPY_DTYPES:
         return data
     if name == "f4e2m1fn":

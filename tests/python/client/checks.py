@@ -22,6 +22,8 @@ def assert_same(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     if want.dtype == np.float32:
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+    elif want.dtype == object:
+        assert got.tolist() == want.tolist()
     else:
         assert got.tobytes() == want.tobytes()
 

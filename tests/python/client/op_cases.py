@@ -11,6 +11,7 @@ import tenside as ts
 from client.checks import normal
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from tenside import nn
+from tiny_files import centred, pixels, png
 
 X, Y, W, B = normal(2, 3, 4), normal(2, 3, 4, seed=1), normal(5, 4), normal(5)
 G, H, POSITIVE = normal(4), normal(4, seed=1), np.abs(X) + 0.5
@@ -325,4 +326,26 @@ case("interpolate", lambda x: nn.interpolate(x, scale_factor=2), [IMAGE],
 case("interpolate between corners",
      lambda x: nn.interpolate(x, (2, 2), mode="bilinear", align_corners=True), [IMAGE],
      IMAGE[..., ::6, ::7])
+
+TEXTS = np.array([["a", "één\0", ""], [b"\xff", "a", "b"]], object)
+case("asarray of strings", lambda: ts.asarray(TEXTS.tolist(), dtype=ts.string, device="cpu"), [],
+     TEXTS)
+case("equal to a string", lambda t: t == "a", [TEXTS], TEXTS == "a")
+case("not equal to bytes", lambda t: b"\xff" != t, [TEXTS], TEXTS != b"\xff")  # noqa: SIM300
+case("isin strings", lambda t: ts.isin(t, ["b", "", "één"]), [TEXTS],
+     np.array([[False, False, True], [False, False, True]]))
+case("isin no strings", lambda t: ts.isin(t, []), [TEXTS], np.zeros((2, 3), bool))
+case("isin no numbers", lambda n: ts.isin(n, []), [N], np.zeros((3, 4), bool))
+case("concat of strings", lambda t: ts.concat([[], t[1], ["c"]]), [TEXTS],
+     np.array([b"\xff", "a", "b", "c"], object))
+case("take of strings", lambda t: ts.take(t, [2, 1], axis=1), [TEXTS], TEXTS[:, [2, 1]])
+TALL, WIDE = pixels(6, 2), pixels(3, 6)
+FILES = np.array([png(TALL), png(WIDE)], object)
+case("decode_image", lambda: ts.decode_image(png(TALL)), [], TALL)
+case("decode_image of a tensor", lambda files: ts.decode_image(files[1]), [FILES], WIDE)
+case("decode_images", lambda files: ts.decode_images(files, 6, fit="letterbox", fill=9), [FILES],
+     (np.stack([centred(TALL, (6, 6), 9), centred(WIDE, (6, 6), 9)]), np.array([[6, 2], [3, 6]])))
+case("decode_images with a crop",
+     lambda: ts.decode_images([png(TALL)], (4, 2), fit="crop", resize_to=4, filter="nearest"), [],
+     (TALL.repeat(2, 0).repeat(2, 1)[None, 4:8, 1:3], np.array([[6, 2]])))
 # fmt: on

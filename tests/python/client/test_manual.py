@@ -10,6 +10,7 @@ import tenside as ts
 from client.checks import assert_same, normal
 from pages import blocks
 from serving import ROOT, serve
+from tiny_files import pixels, png, write_tokenizer
 
 
 @pytest.mark.parametrize("page", ["docs/python.md", "clients/python/README.md"])
@@ -17,6 +18,8 @@ def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
     with serve(f"--volume=scratch={tmp_path},rw") as server:
         monkeypatch.setenv("TENSIDE_SERVER", server.address)
         monkeypatch.chdir(tmp_path)
+        write_tokenizer(tmp_path)
+        (tmp_path / "photo.png").write_bytes(png(pixels(30, 40)))
         names = {}
         for at, (_, snippet) in enumerate(blocks(page, "python")):
             snippet = snippet.replace("127.0.0.1:50051", server.address)

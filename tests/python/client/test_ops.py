@@ -9,6 +9,7 @@ import tenside as ts
 from client.checks import assert_same, normal, refused
 from client.op_cases import CASES, IMAGE, KERNEL, G, N, X
 from tenside.v1 import step_pb2, tensor_pb2
+from tiny_files import write_tokenizer
 
 
 @pytest.mark.parametrize("label", CASES)
@@ -24,7 +25,9 @@ def test_a_traced_op_gives_numpys_answer(s, label):
     assert_same(program(*arrays), want)
 
 
-def test_the_cases_call_every_function_and_send_every_op_of_the_proto(s, runs, monkeypatch):
+def test_the_cases_call_every_function_and_send_every_op_of_the_proto(
+    s, runs, monkeypatch, tmp_path
+):
     uncalled = set()
 
     def watched(name, function):
@@ -37,6 +40,9 @@ def test_the_cases_call_every_function_and_send_every_op_of_the_proto(s, runs, m
                 monkeypatch.setattr(module, name, watched(name, getattr(module, name)))
     for function, arrays, _ in CASES.values():
         function(*map(s.upload, arrays))
+
+    tokenizer = s.import_tokenizer(write_tokenizer(tmp_path))
+    tokenizer.decode(tokenizer("a")["input_ids"])
 
     assert uncalled == set()
     sent = {step.WhichOneof("op") for request in runs for step in request.steps}

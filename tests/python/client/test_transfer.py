@@ -94,14 +94,17 @@ def test_raw_bytes_upload_as_any_dtype(s, wrap):
 @pytest.mark.parametrize(
     ("data", "options"),
     [
-        (b"1234", {}),
+        (b"1234", {"dtype": "f32"}),
+        (b"1234", {"shape": (4,)}),
+        (bytearray(b"1234"), {}),
         (b"123", {"dtype": "f32", "shape": (1,)}),
         (b"12345", {"dtype": "f32", "shape": (1,)}),
         (normal(2), {"dtype": "i32"}),
         (normal(2), {"dtype": "f32", "shape": (1, 2)}),
         (np.ones(2, np.complex64), {}),
         (np.ma.masked_less(normal(2), 0), {}),
-        ("text", {}),
+        ("text", {"dtype": "u8"}),
+        (object(), {}),
     ],
 )
 def test_an_upload_that_does_not_add_up_binds_nothing(s, data, options):

@@ -5,7 +5,8 @@ import pytest
 import wire
 from conformance.draw import Draw
 from conformance.dtypes import FLOATS
-from conformance.runner import Servers
+from conformance.runner import Servers, programs_stored
+from conformance.table import OPS
 from serving import serve
 
 # The sets that a machine has beside its best one.
@@ -23,10 +24,15 @@ def servers(device, request):
 
         def start(threads, *flags):
             server = stack.enter_context(serve("--device", device, "--threads", threads, *flags))
-            return stack.enter_context(wire.connect(server.address))
+            return connect(server.address)
+
+        def connect(address):
+            caller = stack.enter_context(wire.connect(address))
+            caller.address = address
+            return caller
 
         given = request.config.getoption("--server")
-        first = stack.enter_context(wire.connect(given)) if given else start(3)
+        first = connect(given) if given else start(3)
         info = first.call("GetServerInfo")
         assert info.default_device == device
         if device != "cpu":
@@ -38,6 +44,13 @@ def servers(device, request):
             by_name[name] = start(2, "--max-instruction-set", name)
             assert by_name[name].call("GetServerInfo").instruction_set == name
         yield Servers(by_name, start(1))
+
+
+@pytest.fixture
+def op(name, servers):
+    assert name in OPS, f"{name} is in the proto and has no cases"
+    with programs_stored(servers, OPS[name]):
+        yield OPS[name]
 
 
 @pytest.fixture

@@ -5,11 +5,25 @@ import zlib
 
 import numpy as np
 from conformance.dtypes import convert, extremes, float_info, is_float
-from wire import NUMPY_DTYPES
+from wire import NUMPY_DTYPES, strings
 
 # How far each dtype's large cases are stretched. They are there to cross tile and thread
 # boundaries, so one dtype of each width and compute type is enough.
 BULK = {"f32": 4, "bf16": 1, "f64": 1, "i64": 1, "u8": 1}
+# Some differ only in their last byte, their length or their trailing NULs.
+ODD_STRINGS = [
+    "",
+    "\0",
+    "a",
+    "a\0",
+    "a\0\0",
+    "A",
+    "é",
+    b"\xff",
+    "8 bytes.",
+    "8 bytes.!",
+    "8 bytes.?",
+]
 
 
 class Draw:
@@ -41,6 +55,8 @@ class Draw:
 
     def small(self, *shape):
         """A few whole numbers around zero, so that ties and zeros are common."""
+        if self.dtype == "string":
+            return self.rng.choice(self.specials(), math.prod(shape)).reshape(shape)
         least, greatest = extremes(self.dtype)
         return self.of(self.rng.integers(max(least, -3), min(greatest, 4), shape, endpoint=True))
 
@@ -48,6 +64,9 @@ class Draw:
         """Any bit patterns, with the NaN payloads and subnormals that arithmetic would change."""
         if self.dtype == "bool":
             return self.mask(*shape)
+        if self.dtype == "string":
+            lengths = self.rng.integers(0, 20, math.prod(shape))
+            return strings(list(map(self.rng.bytes, lengths))).reshape(shape)
         dtype = NUMPY_DTYPES[self.dtype]
         return np.frombuffer(self.rng.bytes(math.prod(shape) * dtype.itemsize), dtype).reshape(
             shape
@@ -64,6 +83,8 @@ class Draw:
 
     def specials(self):
         """The values at which arithmetic has a rule of its own."""
+        if self.dtype == "string":
+            return strings(ODD_STRINGS)
         if self.is_float:
             info = float_info(self.dtype)
             edges = [info.max, info.smallest_normal, info.smallest_subnormal]

@@ -14,6 +14,9 @@ PLAIN = (*NUMBERS, "bool")
 BYTE_FLOATS = ("f8e4m3fn", "f8e5m2")
 # Every dtype whose elements are whole bytes, so that any view of it can be made.
 ADDRESSABLE = PLAIN + BYTE_FLOATS
+STRINGS = ("string",)
+# What the ops take that only move elements, and never look at one.
+MOVABLE = ADDRESSABLE + STRINGS
 
 
 def name_of(array):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 from conformance.dtypes import compute_type, convert, float_info, is_float, name_of, wide
+from wire import as_array
 
 # The most that ‖error‖ / ‖scale‖ may be.
 BOUNDS = {"f16": 1e-3, "bf16": 8e-3, "f32": 1e-5, "f64": 1e-12}
@@ -34,8 +35,10 @@ class Bits:
     wanted: np.ndarray
 
     def check(self, got):
-        wanted = np.asarray(self.wanted)
+        wanted = as_array(self.wanted)
         check_type(got, name_of(wanted), wanted.shape)
+        if name_of(wanted) == "string":
+            return check_each(got == wanted, got, wanted, "other strings")
         unsigned = f"u{got.itemsize}"
         check_each(got.view(unsigned) == wanted.view(unsigned), got, wanted, "other bits")
 

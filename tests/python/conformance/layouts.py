@@ -6,11 +6,13 @@ turn it into the operand. Gaps are filled with values that would show in a resul
 
 import numpy as np
 from conformance.dtypes import convert, extremes, is_float, name_of
-from wire import step
+from wire import as_array, step
 
 
 def _poison(array, shape):
     name = name_of(array)
+    if name == "string":
+        return np.full(shape, b"poison", object)
     return np.full(shape, convert(np.nan if is_float(name) else extremes(name)[1], name))
 
 
@@ -67,7 +69,7 @@ def stepped(name, array):
 
 def reversed_(name, array):
     ranges = [dict(axis=axis, step=-1) for axis in range(array.ndim)]
-    return np.asarray(np.flip(array)), [step("slice", name, input=name, ranges=ranges)]
+    return as_array(np.flip(array)), [step("slice", name, input=name, ranges=ranges)]
 
 
 def broadcast(name, array):

@@ -2,14 +2,18 @@
 
 import contextlib
 import dataclasses
+import pathlib
+import tempfile
 
 import grpc
 import numpy as np
+import tenside as ts
 import wire
 from conformance import layouts
-from conformance.dtypes import name_of
+from conformance.dtypes import STRINGS, name_of
 from conformance.expectations import Bits
 from tenside.v1 import service_pb2
+from tiny_files import write_tokenizer
 
 # A case with more elements than this runs in three layouts, not in all.
 LARGE = 20_000
@@ -33,14 +37,29 @@ class Servers:
 
 
 @contextlib.contextmanager
-def programs_stored(servers, programs):
-    """Keeps programs, given RegisterProgram's fields, on every server."""
+def programs_stored(servers, op):
+    """Keeps the programs and the tokenizer that an op's cases name on every server."""
     with contextlib.ExitStack() as stack:
         for caller in {*servers.by_name.values(), servers.single_threaded}:
-            for fields in programs:
+            for fields in op.programs:
                 caller.call("RegisterProgram", **fields)
                 stack.callback(caller.call, "Release", names=[fields["name"]])
+            if op.tokenizer:
+                import_tokenizer(caller.address, op.tokenizer)
+                stack.callback(caller.call, "Release", names=[op.tokenizer])
         yield
+
+
+def import_tokenizer(address, name):
+    with tempfile.TemporaryDirectory() as folder, ts.connect(address) as client:
+        client.session().import_tokenizer(write_tokenizer(pathlib.Path(folder)), name)
+
+
+def involves_strings(op, fields):
+    """Strings stay on the CPU, so such a case runs there, whatever the server's default device."""
+    dtypes = [fields.get("dtype"), *map(name_of, operands_of(fields))]
+    has_literal = "string_values" in fields or "bytes_values" in fields
+    return "string" in dtypes or has_literal or op.tokenizer or op.dtypes == STRINGS
 
 
 def map_operands(fields, change):
@@ -86,6 +105,8 @@ class Program:
                 self.expect(name, Bits(array))
             return name
 
+        if involves_strings(self.op, fields):
+            self.request.device = "cpu"
         fields = map_operands(fields, place)
         outputs = [f"{label} output {i}" for i in range(fields.pop("outputs", self.op.outputs))]
         self.request.steps.append(wire.step(self.op.name, outputs, **fields))
@@ -187,7 +208,7 @@ def check_refusal(servers, op, refusal):
     program.add("refused", fields, fields.pop("layouts", [layouts.contiguous]))
     # A bad index is found by the op's kernel, or by a check of its own where there is no work.
     needs_kernel = refusal.reason == "INDEX_OUT_OF_RANGE" and not has_empty_operand(fields)
-    if needs_kernel and servers.lack(op, fields):
+    if needs_kernel and servers.lack(op, fields) and not program.request.device:
         program.request.fetch.extend(program.request.steps[-1].outputs)
         check_unsupported(servers, program, fields)
     else:

@@ -22,6 +22,8 @@ class Op:
     outputs: int = 1
     # The fields of a RegisterProgramRequest for each program that the cases call.
     programs: Sequence[dict] = ()
+    # The name under which the cases expect the tokenizer of tiny_files.py.
+    tokenizer: str | None = None
     # Takes a case's fields, and says whether a GPU must refuse it with UNSUPPORTED.
     cpu_only: Callable[[dict], bool] | None = None
 
@@ -32,10 +34,10 @@ class Refusal:
     fields: dict
 
 
-def cases_of(name, reference, dtypes, outputs=1, programs=(), cpu_only=None):
+def cases_of(name, reference, dtypes, outputs=1, programs=(), tokenizer=None, cpu_only=None):
     def register(cases):
         assert name not in OPS, f"{name} has two tables"
-        OPS[name] = Op(name, reference, cases, dtypes, outputs, programs, cpu_only)
+        OPS[name] = Op(name, reference, cases, dtypes, outputs, programs, tokenizer, cpu_only)
         return cases
 
     return register

@@ -70,9 +70,9 @@ class Rewriter:
 
 @pytest.mark.parametrize("define", [add_size, add_tensor])
 @pytest.mark.parametrize("name", [name for name in MESSAGES if dynamic_fields_of(MESSAGES[name])])
-def test_dynamic_fields_agree_with_the_reference(name, define, servers):
-    op, failures, missing = OPS[name], [], dynamic_fields_of(MESSAGES[name])
-    for case in op.cases(Draw("f32", name)):
+def test_dynamic_fields_agree_with_the_reference(name, op, define, servers):
+    failures, missing = [], dynamic_fields_of(MESSAGES[name])
+    for case in op.cases(Draw("f32" if "f32" in op.dtypes else op.dtypes[0], name)):
         is_refused = isinstance(case, Refusal)
         fields = dict(case.fields if is_refused else case)
         arrangement = fields.pop("layouts", None) or [layouts.contiguous]

@@ -19,6 +19,9 @@ GROUPS = {
     "numbers": dtypes.NUMBERS,
     "plain": dtypes.PLAIN,
     "any": dtypes.ADDRESSABLE,
+    "strings": dtypes.STRINGS,
+    "plain, strings": dtypes.PLAIN + dtypes.STRINGS,
+    "any, strings": dtypes.MOVABLE,
 }
 
 

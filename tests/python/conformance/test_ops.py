@@ -27,6 +27,22 @@ def cases_for(op, only):
     for dtype in ADDRESSABLE:
         if dtype not in op.dtypes:
             yield bad_dtype(**next(op.cases(Draw(dtype, op.name))))
+    if "string" not in op.dtypes:
+        yield from cases_with_strings(op)
+
+
+def cases_with_strings(op):
+    """The op's first case, with strings for each operand, for all of them, and for its dtype."""
+    fields, draw = next(op.cases(Draw(op.dtypes[0], op.name))), Draw("string", op.name)
+    count = len(runner.operands_of(fields))
+    for chosen in range(count + (count > 1)):
+
+        def replace(number, array, chosen=chosen):
+            return draw(*array.shape) if chosen in (number, count) else array
+
+        yield bad_dtype(**runner.map_operands(fields, replace))
+    if "dtype" in MESSAGES[op.name].fields_by_name:
+        yield bad_dtype(**dict(fields, dtype="string"))
 
 
 def is_dynamic(field):
@@ -54,13 +70,6 @@ def features_in(fields, results):
     return found
 
 
-@pytest.fixture
-def op(name, servers):
-    assert name in OPS, f"{name} is in the proto and has no cases"
-    with runner.programs_stored(servers, OPS[name].programs):
-        yield OPS[name]
-
-
 @pytest.mark.parametrize("name", MESSAGES)
 def test_op_agrees_with_its_reference(name, op, servers, pytestconfig):
     failures, missing = [], features_of(MESSAGES[name])
@@ -73,7 +82,7 @@ def test_op_agrees_with_its_reference(name, op, servers, pytestconfig):
             else:
                 program = runner.program_for(op, case, number)
                 missing -= features_in(fields, [e.wanted for e in program.expectations.values()])
-                if servers.lack(op, fields):
+                if servers.lack(op, fields) and not program.request.device:
                     runner.check_unsupported(servers, program, fields)
                 else:
                     runner.check_case(servers, program)

@@ -4,21 +4,27 @@ import math
 
 import numpy as np
 from tenside.v1 import tensor_pb2
+from tiny_files import VOCABULARY, pixels, png
 from wire import NUMPY_DTYPES, dtype_name, raw, step
 
 DTYPES = [dtype_name(code) for code in tensor_pb2.Dtype.values() if code]
 FLOATS = ["f16", "bf16", "f32", "f32", "f64"]
 INTEGERS = [name for name in DTYPES if name[0] in "iu"]
-NARROW = [name for name in DTYPES if name not in [*FLOATS, *INTEGERS, "bool"]]
+NARROW = [name for name in DTYPES if name not in [*FLOATS, *INTEGERS, "bool", "string"]]
 
 # A shape's sizes multiply to at most 2⁵⁹.
 MAX_BITS = 59
 # A tensor with more elements than this is a broadcast of a smaller one.
 MAX_STORED = 1 << 14
 
+TEXTS = [b"", b"the ferry leaves", "één 山 [SEP]".encode(), b"a\0", b"a b c " * 99]
+PICTURES = [png(pixels(*size)) for size in [(1, 1), (2, 7), (33, 5)]]
+DAMAGED = [b"\xff", PICTURES[1][:-30], png(pixels(1, 1), (9000, 9000)), b"\xff\xd8\xff\xe0"]
+
 
 def draw_dtype(rng):
-    return rng.choice(rng.choices([FLOATS, INTEGERS, NARROW, ["bool"]], [12, 4, 2, 1])[0])
+    kinds = [FLOATS, INTEGERS, NARROW, ["bool"], ["string"]]
+    return rng.choice(rng.choices(kinds, [12, 4, 2, 1, 1])[0])
 
 
 def draw_size(rng):
@@ -66,7 +72,7 @@ def related_shape(rng, shape, field=None):
     return list(usual if rng.random() < 0.7 else rng.choice(list(forms.values())))
 
 
-def draw_operand(rng, request, dtype, shape):
+def draw_operand(rng, request, dtype, shape, op=""):
     """Adds the input or the steps that make such a tensor to a RunRequest, and gives its name."""
     name = f"x{len(request.inputs)}_{len(request.steps)}"
     stored, views = list(shape), []
@@ -81,7 +87,18 @@ def draw_operand(rng, request, dtype, shape):
         views.append(view)
 
     count = math.prod(stored)
-    if dtype in NUMPY_DTYPES and count <= 32 and rng.random() < 0.3:
+    if dtype == "string":
+        usual = PICTURES if op.startswith("decode_") else TEXTS
+        choices = usual if rng.random() < 0.8 else TEXTS + PICTURES + DAMAGED
+        # Large tensors are taken from a few strings, so that the request stays small.
+        request.inputs[name].bytes_values.extend(rng.choices(choices, k=2))
+        request.steps.append(step("random_uniform", "picks", shape=stored, high=2))
+        request.steps.append(step("to_dtype", "picks", input="picks", dtype="u8"))
+        request.steps.append(step("take", name, input=name, indices="picks"))
+    elif op == "detokenize" and rng.random() < 0.8:
+        request.steps.append(step("random_uniform", name, shape=stored, high=len(VOCABULARY)))
+        request.steps.append(step("to_dtype", name, input=name, dtype=dtype))
+    elif dtype in NUMPY_DTYPES and count <= 32 and rng.random() < 0.3:
         size = count // 2 if dtype == "f4e2m1fn" else count * np.dtype(NUMPY_DTYPES[dtype]).itemsize
         request.inputs[name].CopyFrom(raw(dtype, stored, rng.randbytes(size)))
     else:

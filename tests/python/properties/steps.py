@@ -8,6 +8,7 @@ from properties.operands import (
     FLOATS,
     INTEGERS,
     NARROW,
+    TEXTS,
     draw_dtype,
     draw_operand,
     draw_shape,
@@ -29,28 +30,33 @@ EXTREME_FLOATS += [math.inf, -math.inf, math.nan]
 
 # What makes a step likelier to be valid. Any other operand has the first one's dtype.
 OPERAND_DTYPES = {"indices": INTEGERS, "condition": ["bool"], "mask": ["bool", "bool", "f32"]}
-OPERAND_DTYPES |= {"offsets": INTEGERS, "classes": INTEGERS}
+OPERAND_DTYPES |= {"offsets": INTEGERS, "classes": INTEGERS, "ids": INTEGERS}
 WEIGHTS = {"b", "weight"}
 VECTORS = {"bias", "mean", "variance", "b_scales", "weight_scales", "frequencies"}
 OPTIONAL = {"like", "mask", "bias", "b_scales", "weight_scales", "data", "values", "int_values"}
-OPTIONAL |= {"offsets", "weights", "classes"}
+OPTIONAL |= {"offsets", "weights", "classes", "pairs", "string_values", "bytes_values", "resize_to"}
 NEEDED = {"shape", "strides", "size", "kernel_size", "ranges", "borders", "k", "count", "rows"}
 RANKS = {"conv1d": 3, "conv2d": 4, "attention": 4, "embedding_bag": 2, "nms": 2, "searchsorted": 1}
+RANKS |= {"tokenize": 1, "decode_images": 1}
+STRING_OPS = ("tokenize", "decode_image", "decode_images")
 RESULTS = {"top_k": 2, "quantize_rows": 2, "lstm_cell": 2}
 # The program that a `call` step runs, as RegisterProgram's fields.
 CALLEE = dict(
     name="callee", parameters=["x"], steps=[step("add", "y", a="x", b="x")], results=["y"]
 )
+# The name of the tokenizer that steps use.
+TOKENIZER = "tokenizer"
 
 
-def add_step(rng, request, op, values=None):
+def add_step(rng, request, op, values=None, dtype=None):
     """Adds a step to a RunRequest, after any that make its operands, and gives its outputs.
 
-    `values` has the dtype and the shape of each name that it may use besides.
+    `values` has the dtype and the shape of each name that it may use besides. `dtype`, if given, is
+    that of its first operand.
     """
     made = step_pb2.Step()
-    Drawer(rng, request, values or {}, op).fill(getattr(made, op))
-    has_any_count = op in ("split", "unique") or rng.random() < 0.01
+    Drawer(rng, request, values or {}, op, dtype).fill(getattr(made, op))
+    has_any_count = op in ("split", "unique", "tokenize", "decode_images") or rng.random() < 0.01
     count = rng.randrange(1, 4) if has_any_count else RESULTS.get(op, 1)
     made.outputs.extend(f"y{len(request.steps)}_{nth}" for nth in range(count))
     request.steps.append(made)
@@ -60,8 +66,8 @@ def add_step(rng, request, op, values=None):
 class Drawer:
     """Fills one step's fields, mostly to suit the dtype and the shape of its first operand."""
 
-    def __init__(self, rng, request, values, op):
-        self.rng, self.request, self.values = rng, request, values
+    def __init__(self, rng, request, values, op, dtype):
+        self.rng, self.request, self.values, self.op = rng, request, values, op
         self.first = rng.choice(list(values)[-3:]) if values else None
         rank = RANKS.get(op) if self.chance(0.9) else None
         self.dtype, self.shape = values.get(self.first) or (draw_dtype(rng), draw_shape(rng, rank))
@@ -69,7 +75,17 @@ class Drawer:
             self.shape = [1] * rng.randrange(3)
         if op.startswith("bitwise_") and not values and self.chance(0.8):
             self.dtype = rng.choice(INTEGERS)
-        if self.shape and not values and (self.dtype in NARROW or self.chance(0.15)):
+        if op in STRING_OPS and not values and self.chance(0.9):
+            self.dtype = "string"
+        if op == "decode_image" and not values and self.chance(0.8):
+            self.shape = [1] * rng.randrange(2)
+        self.dtype, self.first_dtype = dtype or self.dtype, dtype
+        if (
+            self.shape
+            and not values
+            and op not in STRING_OPS
+            and (self.dtype in NARROW or self.chance(0.15))
+        ):
             self.shape[-1] = 256 if self.dtype.endswith("k") else rng.choice([32, 64])
         if op in ("nms", "det") and len(self.shape) > 1 and not values and self.chance(0.8):
             self.shape[-1] = 4 if op == "nms" else self.shape[-2]
@@ -151,6 +167,10 @@ class Drawer:
         match field.type:
             case Field.TYPE_STRING if field.name == "device":
                 return rng.choice(["", "abacus:-1"]) if self.is_wild() else "cpu"
+            case Field.TYPE_STRING if field.name == "tokenizer":
+                return rng.choice(["", "absent", CALLEE["name"]]) if self.is_wild() else TOKENIZER
+            case Field.TYPE_STRING if field.name == "string_values":
+                return rng.choice(TEXTS).decode()
             case Field.TYPE_STRING:
                 return self.operand(field.name)
             case Field.TYPE_BYTES:
@@ -198,5 +218,7 @@ class Drawer:
         dtype = rng.choice(OPERAND_DTYPES.get(name, [dtype]))
         if self.chance(self.wildness / 4):
             dtype = draw_dtype(rng)
+        if self.operands == 1:
+            dtype = self.first_dtype or dtype
         self.latest = shape
-        return draw_operand(rng, self.request, dtype, [min(size, 2**62) for size in shape])
+        return draw_operand(rng, self.request, dtype, [min(size, 2**62) for size in shape], self.op)

@@ -5,22 +5,26 @@ import random
 import numpy as np
 import pytest
 from properties.outcomes import attempt
-from properties.steps import CALLEE, OPS, add_step
+from properties.steps import CALLEE, OPS, TOKENIZER, add_step
 from tenside.v1 import service_pb2
+from tiny_files import write_tokenizer
 from wire import dtype_name
 
 RUNS_OF_EACH_OP = 16
 MAX_ATTEMPTS = 3000
+STRING_ATTEMPTS = 12
 CHAINS, CHAIN_ATTEMPTS = 60, 25
 
 
 @pytest.fixture
-def session(start, seed):
+def session(start, seed, tmp_path):
     """Its limits end the work on a huge broadcast early. Many threads multiply scratch space."""
     instruction_set = ["avx512", "avx2", "portable"][seed % 3]
     flags = ["--memory-limit=64MiB", "--max-run-time=30ms", "--threads=8"]
+    flags.append(f"--volume=v={tmp_path}")
     with start(*flags, f"--max-instruction-set={instruction_set}").session() as opened:
         opened.call("RegisterProgram", **CALLEE)
+        opened.call("Import", volume="v", path=write_tokenizer(tmp_path).name, name=TOKENIZER)
         yield opened
 
 
@@ -50,6 +54,18 @@ def test_each_op_runs_or_refuses_whatever_it_is_given(session, seed):
     assert len(OPS) * RUNS_OF_EACH_OP > attempts / 6
 
 
+def test_each_op_runs_or_refuses_when_it_is_given_strings(session, seed):
+    ran = set()
+    for op in OPS:
+        rng = random.Random(f"{seed} {op} on strings")
+        for _ in range(STRING_ATTEMPTS):
+            request = service_pb2.RunRequest()
+            if run(session, rng, request, add_step(rng, request, op, dtype="string")) is not None:
+                ran.add(op)
+    assert {"copy", "slice", "equal", "isin", "tokenize", "decode_image"} <= ran
+    assert not {"add", "sort", "to_dtype", "bitcast", "as_strided"} & ran
+
+
 def compare_with_passes(session, program, name):
     """Whether a value could be fetched both as written and from a stored program, which agree."""
     fields = dict(inputs=program.inputs, fetch=[name], as_values=True)
@@ -63,6 +79,7 @@ def compare_with_passes(session, program, name):
         return False
     want, got = want.outputs[name], got.outputs[name]
     assert (got.dtype, got.shape, got.int_values) == (want.dtype, want.shape, want.int_values)
+    assert got.string_values == want.string_values
     np.testing.assert_array_equal(got.values, want.values, err_msg=str(program))
     return True
 

@@ -80,6 +80,7 @@ class Tokenizer:
         outputs = record_multi_output_op(graph, op, len(results), tokenizer=self, **arguments)
         if graph.tracing:
             return outputs
+        graph.device = "cpu"
         _, send = prepare_graph(graph, dict(zip(results, outputs, strict=True)))
         try:
             return run_for_results(self._session, send, results, {})[0]
@@ -94,7 +95,7 @@ def get_tokenizer(session: SessionCore, name: str) -> Tokenizer:
     """Returns the tokenizer that any client imported as `name`, alone or with a model."""
     handle = session.call("GetProgram", pb.GetProgramRequest(name=name)).program
     if not handle.model.tokenizer_bytes:
-        raise InvalidArgument(f"the program {name!r} has no tokenizer", "INVALID_PROGRAM")
+        raise InvalidArgument(f"the program {name!r} has no tokenizer", "WRONG_KIND")
     return Tokenizer(session, name)
 
 

@@ -7,6 +7,7 @@ from conformance.dtypes import (
     INTEGERS,
     NUMBERS,
     PLAIN,
+    STRINGS,
     compute_type,
     convert,
     extremes,
@@ -110,6 +111,21 @@ def binary_cases(draw):
         yield bad_program(a_value=1.0, b_value=2.0)
 
 
+def equality_cases(draw):
+    if draw.dtype != "string":
+        yield from binary_cases(draw)
+        return
+    for left, right in [((3, 67), (3, 67)), ((2, 1, 5), (3, 1)), ((), ()), ((2, 0), (1,))]:
+        yield dict(a=draw.small(*left), b=draw.small(*right))
+    yield dict(a=draw.specials()[:, None], b=draw.specials())
+    yield dict(a=draw.small(263, 269), b=draw.small(269))
+    yield bad_dtype(a=draw(3), b=draw.mismatched(3))
+    yield bad_dtype(a=draw.other("u64")(3), b=draw(3))
+    yield bad_dtype(a=draw(3), b_int_value=0)
+    yield bad_dtype(a_value=0.0, b=draw(3))
+    yield bad_shape(a=draw(2, 3), b=draw(2))
+
+
 def power_cases(draw):
     yield from binary_cases(draw)
     if draw.is_float:
@@ -126,8 +142,6 @@ for name, reference, dtypes in [
     ("remainder", arithmetic(np.remainder), NUMBERS),
     ("maximum", extreme(np.maximum), PLAIN),
     ("minimum", extreme(np.minimum), PLAIN),
-    ("equal", predicate(np.equal), PLAIN),
-    ("not_equal", predicate(np.not_equal), PLAIN),
     ("less", predicate(np.less), PLAIN),
     ("less_equal", predicate(np.less_equal), PLAIN),
     ("greater", predicate(np.greater), PLAIN),
@@ -137,6 +151,8 @@ for name, reference, dtypes in [
     ("logical_xor", predicate(np.logical_xor), PLAIN),
 ]:
     cases_of(name, reference, dtypes)(binary_cases)
+cases_of("equal", predicate(np.equal), PLAIN + STRINGS)(equality_cases)
+cases_of("not_equal", predicate(np.not_equal), PLAIN + STRINGS)(equality_cases)
 cases_of("pow", binary(power), NUMBERS)(power_cases)
 
 

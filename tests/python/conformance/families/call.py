@@ -1,7 +1,7 @@
 """A call of a stored program."""
 
 import numpy as np
-from conformance.dtypes import ADDRESSABLE
+from conformance.dtypes import MOVABLE
 from conformance.expectations import Bits
 from conformance.table import bad_program, bad_shape, cases_of
 from wire import step
@@ -20,7 +20,7 @@ def call(program, arguments, results=("stacked", "b"), outputs=2):
     return tuple(Bits(values[name]) for name in results)
 
 
-@cases_of("call", call, ADDRESSABLE, outputs=2, programs=[PROGRAM])
+@cases_of("call", call, MOVABLE, outputs=2, programs=[PROGRAM])
 def call_cases(draw):
     def join(*shape):
         return dict(program=JOIN, arguments=dict(a=draw.bits(*shape), b=draw.bits(*shape)))

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 from conformance.dtypes import (
-    ADDRESSABLE,
     FLOATS,
+    MOVABLE,
     NUMBERS,
     PLAIN,
     convert,
@@ -17,21 +17,44 @@ from conformance.dtypes import (
 )
 from conformance.expectations import Bits, Close, Exact, check_each, check_type
 from conformance.table import bad_attribute, bad_data, bad_dtype, bad_shape, cases_of, past_limit
-from wire import NUMPY_DTYPES
+from wire import NUMPY_DTYPES, strings
 
 
 def create(dtype=None, shape=(), like=None, data=None, **elements):
     if like is not None:
         dtype, shape = dtype or name_of(like), like.shape
+    given = elements.get("string_values", elements.get("bytes_values"))
+    if given is not None or dtype == "string":
+        items = strings(given or [])
+        return Bits(items.reshape(shape if shape or items.size == 1 else -1))
     if data is not None:
         return Bits(np.frombuffer(data, NUMPY_DTYPES[dtype]).reshape(shape))
     given = convert(next(iter(elements.values()), []), dtype)
     return Exact(given.reshape(shape) if given.ndim else np.full(shape, given))
 
 
-@cases_of("create", create, ADDRESSABLE)
+def string_cases(draw):
+    for shape in [(3, 5), (), (1,), (67,), (2, 0)]:
+        yield dict(dtype="string", shape=shape, bytes_values=draw(*shape).ravel().tolist())
+    for texts in [["één\0"], ["", "b", "%1"]]:
+        yield dict(string_values=texts)
+    yield dict(dtype="string")
+    yield bad_dtype(like=draw(2), dtype="f32", fill=0.0)
+    yield bad_dtype(dtype="string", shape=(1,), int_fill=0)
+    yield bad_data(shape=(2, 3), string_values=["a"] * 5)
+    yield bad_data(dtype="string", shape=(2,))
+    yield bad_data(string_values=["a"], bytes_values=[b"b"])
+    for numbers in [dict(data=bytes(8)), dict(values=[1]), dict(int_values=[1])]:
+        yield bad_data(dtype="string", shape=(1,), **numbers)
+    yield bad_data(dtype="u8", string_values=["a"])
+
+
+@cases_of("create", create, MOVABLE)
 def create_cases(draw):
     dtype = draw.dtype
+    if dtype == "string":
+        yield from string_cases(draw)
+        return
     for shape in [(3, 5), (), (67,)]:
         yield dict(dtype=dtype, shape=shape, data=draw.bits(*shape).tobytes())
         yield dict(dtype=dtype, shape=shape, fill=1.0)
@@ -192,7 +215,7 @@ def random_normal_cases(draw):
     yield bad_shape(dtype=draw.dtype, shape=(-1,))
 
 
-@cases_of("size_of", lambda input, axis=0: Exact(np.int64(input.shape[axis])), ADDRESSABLE)
+@cases_of("size_of", lambda input, axis=0: Exact(np.int64(input.shape[axis])), MOVABLE)
 def size_of_cases(draw):
     yield dict(input=draw(3, 5))
     yield dict(input=draw(3, 5), axis=-1)

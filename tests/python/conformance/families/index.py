@@ -5,6 +5,7 @@ from conformance.dtypes import (
     ADDRESSABLE,
     BYTE_FLOATS,
     INTEGERS,
+    MOVABLE,
     PLAIN,
     convert,
     is_float,
@@ -25,7 +26,7 @@ def take(input, indices, axis=0, dtype=None):
     return Exact(convert(picked, dtype)) if dtype else Bits(picked)
 
 
-@cases_of("take", take, ADDRESSABLE)
+@cases_of("take", take, MOVABLE)
 def take_cases(draw):
     for axis in [0, 1, -1]:
         yield dict(input=draw.bits(5, 5, 5), indices=draw.indices(5, 2, 3), axis=axis)
@@ -35,7 +36,11 @@ def take_cases(draw):
     yield dict(input=draw.bits(9, 0), indices=draw.indices(9, 2))
     yield dict(input=draw.bits(0, 3), indices=draw.indices(9, 0))
     for dtype in ["f32", "bf16", "i16"]:
-        yield dict(input=draw.sprinkled(9, 19), indices=draw.indices(9, 4), dtype=dtype)
+        case = dict(input=draw.sprinkled(9, 19), indices=draw.indices(9, 4), dtype=dtype)
+        yield bad_dtype(**case) if draw.dtype == "string" else case
+    if draw.dtype != "string":
+        yield bad_dtype(input=draw(5), indices=np.array([0]), dtype="string")
+    yield bad_dtype(input=draw(5), indices=draw.other("string")(2))
     for dtype in INTEGERS if draw.dtype == "f32" else []:
         yield dict(input=draw.bits(300, 3), indices=draw.indices(300, 40, dtype=dtype))
     if draw.bulk:

@@ -3,7 +3,16 @@
 import itertools
 
 import numpy as np
-from conformance.dtypes import BYTE_FLOATS, FLOATS, INTEGERS, PLAIN, compute_type, name_of, wide
+from conformance.dtypes import (
+    BYTE_FLOATS,
+    FLOATS,
+    INTEGERS,
+    PLAIN,
+    STRINGS,
+    compute_type,
+    name_of,
+    wide,
+)
 from conformance.expectations import Close, Exact
 from conformance.families.index import OUTSIDE
 from conformance.families.order import order_of
@@ -42,7 +51,7 @@ def isin(input, members):
     return Exact(np.array(found, bool).reshape(input.shape))
 
 
-@cases_of("isin", isin, PLAIN, cpu_only=always)
+@cases_of("isin", isin, PLAIN + STRINGS, cpu_only=always)
 def isin_cases(draw):
     for input, members in [
         ((3, 67), (3,)),

@@ -1,7 +1,7 @@
 """Ops that copy elements without changing them."""
 
 import numpy as np
-from conformance.dtypes import ADDRESSABLE, PLAIN, convert, extremes, name_of
+from conformance.dtypes import ADDRESSABLE, MOVABLE, PLAIN, convert, extremes, name_of
 from conformance.expectations import Bits
 from conformance.table import (
     bad_attribute,
@@ -13,8 +13,8 @@ from conformance.table import (
 )
 
 
-@cases_of("contiguous", lambda input: Bits(input), ADDRESSABLE)
-@cases_of("copy", lambda input: Bits(input), ADDRESSABLE)
+@cases_of("contiguous", lambda input: Bits(input), MOVABLE)
+@cases_of("copy", lambda input: Bits(input), MOVABLE)
 def copy_cases(draw):
     for shape in [(3, 5), (), (2, 0), (67,), (33, 35), (2, 3, 1, 4, 5)]:
         yield dict(input=draw.bits(*shape))
@@ -30,7 +30,7 @@ def to_device_cases(draw):
     yield bad_device(input=draw(3), device="abacus:0")
 
 
-@cases_of("concat", lambda inputs, axis=0: Bits(np.concatenate(inputs, axis)), ADDRESSABLE)
+@cases_of("concat", lambda inputs, axis=0: Bits(np.concatenate(inputs, axis)), MOVABLE)
 def concat_cases(draw):
     yield dict(inputs=[draw.bits(2, 5), draw.bits(3, 5)])
     yield dict(inputs=[draw.bits(3, 1), draw.bits(3, 0), draw.bits(3, 67)], axis=-1)
@@ -47,7 +47,7 @@ def concat_cases(draw):
     yield bad_program(inputs=[])
 
 
-@cases_of("stack", lambda inputs, axis=0: Bits(np.stack(inputs, axis)), ADDRESSABLE)
+@cases_of("stack", lambda inputs, axis=0: Bits(np.stack(inputs, axis)), MOVABLE)
 def stack_cases(draw):
     for axis in [0, 1, 2, -1, -3]:
         yield dict(inputs=[draw.bits(4, 5) for _ in range(3)], axis=axis)

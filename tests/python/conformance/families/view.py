@@ -2,7 +2,7 @@
 
 import numpy as np
 from conformance import layouts
-from conformance.dtypes import ADDRESSABLE
+from conformance.dtypes import ADDRESSABLE, MOVABLE
 from conformance.expectations import Bits
 from conformance.table import (
     bad_attribute,
@@ -19,7 +19,7 @@ def transpose(input, axes=()):
     return Bits(input.transpose(axes) if axes or input.ndim < 2 else input.mT)
 
 
-@cases_of("transpose", transpose, ADDRESSABLE)
+@cases_of("transpose", transpose, MOVABLE)
 def transpose_cases(draw):
     yield dict(input=draw.bits(3, 5))
     yield dict(input=draw.bits(2, 3, 5))
@@ -65,7 +65,7 @@ def slice_(input, ranges=()):
     return Bits(input[index_of(ranges, input.ndim)])
 
 
-@cases_of("slice", slice_, ADDRESSABLE)
+@cases_of("slice", slice_, MOVABLE)
 def slice_cases(draw):
     for ranges in RANGES:
         yield dict(input=draw.bits(4, 7), ranges=ranges)
@@ -79,7 +79,7 @@ def broadcast_to(input, shape=(), like=None):
     return Bits(np.broadcast_to(input, shape if like is None else like.shape))
 
 
-@cases_of("broadcast_to", broadcast_to, ADDRESSABLE)
+@cases_of("broadcast_to", broadcast_to, MOVABLE)
 def broadcast_to_cases(draw):
     yield dict(input=draw.bits(3, 1), shape=(2, 3, 67))
     yield dict(input=draw.bits(), shape=(2, 3))
@@ -91,7 +91,7 @@ def broadcast_to_cases(draw):
     yield past_limit(input=draw(), shape=(1,) * 17)
 
 
-@cases_of("squeeze", lambda input, axes=None: Bits(input.squeeze(axes)), ADDRESSABLE)
+@cases_of("squeeze", lambda input, axes=None: Bits(input.squeeze(axes)), MOVABLE)
 def squeeze_cases(draw):
     yield dict(input=draw.bits(1, 3, 1, 5))
     yield dict(input=draw.bits(1, 3, 1, 5, 1), axes=(-1, 0))
@@ -103,7 +103,7 @@ def squeeze_cases(draw):
     yield bad_attribute(input=draw(1, 3), axes=(2,))
 
 
-@cases_of("expand_dims", lambda input, axes=(): Bits(np.expand_dims(input, axes)), ADDRESSABLE)
+@cases_of("expand_dims", lambda input, axes=(): Bits(np.expand_dims(input, axes)), MOVABLE)
 def expand_dims_cases(draw):
     for axes in [(0,), (-1,), (3, 1), (-4, 2), ()]:
         yield dict(input=draw.bits(3, 5), axes=axes)
@@ -120,7 +120,7 @@ def split(input, axis=0, sizes=(), outputs=2):
     return tuple(map(Bits, np.split(input, np.cumsum(sizes)[:-1] if sizes else outputs, axis)))
 
 
-@cases_of("split", split, ADDRESSABLE, outputs=2)
+@cases_of("split", split, MOVABLE, outputs=2)
 def split_cases(draw):
     yield dict(input=draw.bits(4, 9))
     yield dict(input=draw.bits(4, 9), axis=-1, outputs=3)
@@ -184,7 +184,7 @@ def reshape(input, shape=(), like=None):
     return Bits(input.reshape(shape if like is None else like.shape))
 
 
-@cases_of("reshape", reshape, ADDRESSABLE)
+@cases_of("reshape", reshape, MOVABLE)
 def reshape_cases(draw):
     for shape in [(24, 5), (-1,), (4, 2, 3, 5), (4, 30), (5, -1, 3), (1, 4, 1, 6, 5, 1)]:
         yield dict(input=draw.bits(4, 6, 5), shape=shape)
@@ -204,7 +204,7 @@ def flatten(input, start_axis=0, end_axis=-1):
     return Bits(input.reshape(*shape[:start], np.prod(shape[start:end]), *shape[end:]))
 
 
-@cases_of("flatten", flatten, ADDRESSABLE)
+@cases_of("flatten", flatten, MOVABLE)
 def flatten_cases(draw):
     yield dict(input=draw.bits(2, 3, 4, 5))
     yield dict(input=draw.bits(2, 3, 4, 5), start_axis=1)
@@ -222,7 +222,7 @@ def unflatten(input, axis=0, sizes=()):
     return Bits(input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
 
 
-@cases_of("unflatten", unflatten, ADDRESSABLE)
+@cases_of("unflatten", unflatten, MOVABLE)
 def unflatten_cases(draw):
     yield dict(input=draw.bits(6, 5), sizes=(2, 3))
     yield dict(input=draw.bits(5, 12), axis=-1, sizes=(2, -1, 3))
