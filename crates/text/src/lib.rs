@@ -13,6 +13,8 @@ mod normalizer;
 mod pipeline;
 mod pre_tokenizer;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod trie;
 mod truncation;
 mod vocabulary;

@@ -83,7 +83,10 @@ impl Runs {
 pub fn prepare(node: &mut Value, replaces: &mut Vec<Option<Runs>>) -> Result<()> {
     match node["type"].as_str() {
         Some("Sequence") => {
-            for member in node["normalizers"].as_array_mut().into_iter().flatten() {
+            let members = node["normalizers"].as_array_mut();
+            for member in
+                members.ok_or_else(|| invalid("normalizer", "a Sequence has no normalizers"))?
+            {
                 prepare(member, replaces)?;
             }
         }

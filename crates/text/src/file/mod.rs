@@ -91,15 +91,20 @@ fn other_json(text: &str, census: &Census) -> &'static str {
     let has_any = |keys: &[&str]| keys.iter().any(|key| text.contains(&format!("\"{key}\"")));
     // An object of numbers has no strings but its keys.
     let is_flat = census.containers == 1 && census.strings == census.commas + 1;
-    if has_any(&[
+    let is_settings = census.strings < 8 && has_any(&["model_max_length"]);
+    if is_flat
+        && census.strings > 0
+        && !is_settings
+        && for_each_entry(text, "vocab", &mut |_, _| Ok(())).is_ok()
+    {
+        "it is a vocab.json, which has only a model's tokens; use the tokenizer.json beside it"
+    } else if has_any(&[
         "tokenizer_class",
         "model_max_length",
         "added_tokens_decoder",
         "do_lower_case",
     ]) {
         "it is a tokenizer_config.json, which has only settings; use the tokenizer.json beside it"
-    } else if is_flat && for_each_entry(text, "vocab", &mut |_, _| Ok(())).is_ok() {
-        "it is a vocab.json, which has only a model's tokens; use the tokenizer.json beside it"
     } else if has_any(&["model_type", "architectures"]) {
         "it is a model's config.json; use the tokenizer.json beside it"
     } else {
