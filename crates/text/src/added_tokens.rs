@@ -18,7 +18,7 @@ use crate::trie::Trie;
 /// of this.
 const MAX_TOKEN_BYTES: usize = 256;
 /// The library's search has a table for each first byte of a token.
-const TABLE_BYTES: usize = 2 * 256 * 1024;
+const TABLE_BYTES: usize = 1200;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an added token")]
@@ -80,7 +80,7 @@ impl AddedTokens {
     ) -> Result<Self> {
         let json = json.map_or("[]", RawValue::get);
         let census = Census::of(json, meter)?;
-        let mut temporary = TABLE_BYTES + 200 * census.containers + 3 * census.string_bytes;
+        let mut temporary = 200 * census.containers + census.string_bytes + census.parser_bytes();
         meter.charge(temporary)?;
         let declared: Vec<Declared> = parse(json, "added_tokens")?;
         let mut tokens = Vec::with_capacity(declared.len());
@@ -101,16 +101,16 @@ impl AddedTokens {
             };
             if let Some(first) = matched.bytes().next() {
                 let seen = &mut first_bytes[usize::from(token.normalized)][usize::from(first)];
-                meter.charge(if std::mem::replace(seen, true) {
-                    0
-                } else {
-                    1200
-                })?;
+                if !std::mem::replace(seen, true) {
+                    meter.charge(TABLE_BYTES)?;
+                }
             }
             let bytes = token.content.len() + normalized.len();
             meter.work(bytes * (normalizers.len() + 1))?;
-            meter.charge(200 + 2 * bytes + 400 + 4 * bytes)?;
-            temporary += 400 + 4 * bytes;
+            let lasting = 100 + 2 * bytes;
+            let building = 300 + 3 * bytes;
+            meter.charge(lasting + building)?;
+            temporary += building;
             tokens.push(
                 AddedToken::from(token.content, token.special)
                     .single_word(token.single_word)
@@ -137,8 +137,10 @@ impl AddedTokens {
             search.strips_left |= token.lstrip;
             entries.push(Entry {
                 id,
+                // Python's library knows a special token by its text, and so keeps one that
+                // normalizing has changed.
+                is_special: token.special && *text == token.content,
                 text,
-                is_special: token.special,
             });
         }
         entries.sort_unstable_by_key(|entry| entry.id);

@@ -7,7 +7,7 @@ use tenside_core::error::Result;
 use tenside_core::memory::{Budget, HeapUse, Reservation};
 
 /// Work takes this much before it asks the budget, so that short texts do not contend for it.
-pub const FREE_BYTES: usize = 128 << 10;
+const FREE_BYTES: usize = 256 << 10;
 const MIN_RESERVATION_BYTES: usize = 64 << 10;
 /// A step is about the work that one byte of text takes in one stage.
 const STEPS_BETWEEN_CHECKS: usize = 8 << 10;
@@ -82,6 +82,17 @@ impl<'a> Meter<'a> {
         if items.len() + more > items.capacity() {
             let capacity = self.regrow(items.capacity(), items.len() + more, size_of::<T>())?;
             items.reserve_exact(capacity - items.len());
+        }
+        Ok(())
+    }
+
+    /// Empties such a vector and gives it room for `capacity` items, with nothing copied.
+    #[inline]
+    pub fn reuse<T>(&mut self, items: &mut Vec<T>, capacity: usize) -> Result<()> {
+        items.clear();
+        if capacity > items.capacity() {
+            self.release(std::mem::take(items).capacity() * size_of::<T>());
+            *items = self.with_capacity(capacity.max(64))?;
         }
         Ok(())
     }

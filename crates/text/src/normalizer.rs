@@ -18,7 +18,7 @@ const MAX_REPLACEMENT_BYTES: usize = 64;
 pub enum Normalizer {
     /// `growth` is the most bytes that one byte becomes.
     Library {
-        step: Library,
+        step: Box<Library>,
         reach: Reach,
         growth: usize,
     },
@@ -145,7 +145,7 @@ impl Normalizer {
         let mut list = Vec::new();
         for step in steps {
             let library = |step, reach, growth| Self::Library {
-                step,
+                step: Box::new(step),
                 reach,
                 growth,
             };

@@ -110,12 +110,6 @@ impl Pipeline {
         counts_to: usize,
         meter: &mut Meter,
     ) -> Result<Kept> {
-        ensure!(
-            text.len() <= MAX_TEXT_BYTES,
-            LimitExceeded,
-            "the text has {} bytes, but the limit is {MAX_TEXT_BYTES}",
-            text.len()
-        );
         let normalizers = &self.steps.normalizers;
         let mut links = Vec::with_capacity(normalizers.len() + 5);
         links.extend(self.added_tokens.stage(false).map(Link::new));
@@ -164,6 +158,12 @@ impl Pipeline {
         options: EncodeOptions,
         meter: &mut Meter,
     ) -> Result<Vec<Token>> {
+        let text_bytes = text.len().max(pair.map_or(0, str::len));
+        ensure!(
+            text_bytes <= MAX_TEXT_BYTES,
+            LimitExceeded,
+            "the text has {text_bytes} bytes, but the limit is {MAX_TEXT_BYTES}"
+        );
         let templates = self.steps.library.get_post_processor();
         let template = if pair.is_some() {
             templates.pair()

@@ -4,6 +4,7 @@ use tenside_core::error::{Result, bail, error};
 use tokenizers::SplitDelimiterBehavior::Isolated;
 use tokenizers::pipeline::{PreTokenize, PreTokenizer, PreTokenizerScratch, Span};
 use tokenizers::pre_tokenizers::SplitPattern;
+use unicode_categories::UnicodeCategories;
 
 use crate::file::excerpt;
 use crate::stream::{Flow, MAX_UNBROKEN_BYTES, Next, Stage, start_of_last_chars};
@@ -128,6 +129,31 @@ impl Splitter {
     }
 }
 
+/// Drops whitespace, and makes each punctuation mark a word. The library does this with newer Unicode
+/// tables than Python's, which differ in 142 characters.
+fn split_as_bert(text: &str, words: &mut Vec<Span>) {
+    let mut push = |start: usize, end: usize| {
+        if start < end {
+            words.push(Span {
+                start: start as u32,
+                end: end as u32,
+            });
+        }
+    };
+    let mut start = 0;
+    for (index, c) in text.char_indices() {
+        let is_punctuation = c.is_ascii_punctuation() || (!c.is_ascii() && c.is_punctuation());
+        if is_punctuation || c.is_whitespace() {
+            push(start, index);
+            start = index + c.len_utf8();
+            if is_punctuation {
+                push(index, start);
+            }
+        }
+    }
+    push(start, text.len());
+}
+
 struct Splitting<'a> {
     splitter: Splitter,
     pre_tokenizer: &'a PreTokenizer,
@@ -145,10 +171,11 @@ impl Stage for Splitting<'_> {
         let scratch_bytes = (text.len() + 8) * self.splitter.bytes_per_byte;
         next.meter.raise(&mut self.peak_bytes, scratch_bytes)?;
         self.words.clear();
-        (self
-            .pre_tokenizer
-            .pre_tokenize(text, &mut self.scratch, &mut self.words))
-        .map_err(|cause| error!(InvalidData, "the text cannot be split: {cause}"))?;
+        match self.pre_tokenizer {
+            PreTokenizer::Bert(_) => split_as_bert(text, &mut self.words),
+            other => (other.pre_tokenize(text, &mut self.scratch, &mut self.words))
+                .map_err(|cause| error!(InvalidData, "the text cannot be split: {cause}"))?,
+        }
 
         // A character that is dropped, such as a space, ends the word before it.
         let unfinished =

@@ -12,10 +12,13 @@ use crate::normalizer::{self, Normalizer};
 const MAX_VALUES: usize = 2048;
 const MAX_BYTES: usize = 4 << 20;
 const MAX_LIST_LEN: usize = 32;
+/// Of any string but a character map.
+const MAX_STRING_BYTES: usize = 1024;
 /// Of one part, such as the normalizer, once its sequences are flattened.
 const MAX_STEPS: usize = 24;
 /// The library's tokenizer has a pool of 32 kB, which stays empty here, and small tables.
 const FIXED_BYTES: usize = 48 << 10;
+const STEP_BYTES: usize = 8 << 10;
 
 pub struct Steps {
     /// Its model is a placeholder, and it has no added tokens.
@@ -54,11 +57,13 @@ impl Steps {
             meter.charge(tree_bytes)?;
             temporary += tree_bytes;
             let value = parse(json, part)?;
+            let steps = count_steps(&value, part)?;
             ensure!(
-                count_steps(&value, part)? <= MAX_STEPS,
+                steps <= MAX_STEPS,
                 Unsupported,
                 "the tokenizer's {part} has more than {MAX_STEPS} steps"
             );
+            meter.charge(steps * STEP_BYTES)?;
             root.insert(part.to_owned(), value);
         }
         let mut replaces = Vec::new();
@@ -85,7 +90,7 @@ impl Steps {
     }
 }
 
-/// Also refuses what the library would multiply, or cut to eight bits.
+/// Also refuses what the library would copy many times, quote whole in an error, or cut to eight bits.
 fn count_steps(value: &Value, part: &str) -> Result<usize> {
     match value {
         Value::Array(items) => {
@@ -101,11 +106,38 @@ fn count_steps(value: &Value, part: &str) -> Result<usize> {
             if type_id.is_some_and(|id| id.as_u64().is_none_or(|id| id > 255)) {
                 return Err(invalid(part, "a type_id is not from 0 to 255"));
             }
-            let inner: Result<usize> = fields.values().map(|field| count_steps(field, part)).sum();
-            Ok(inner? + usize::from(fields.contains_key("type")))
+            let mut steps = usize::from(fields.contains_key("type"));
+            for (key, field) in fields {
+                check_string(key, part)?;
+                match (key.as_str(), field) {
+                    ("precompiled_charsmap", Value::String(map))
+                        if part == "normalizer"
+                            && map.bytes().all(|byte| byte.is_ascii_graphic()) => {}
+                    ("ids", _)
+                        if !field
+                            .as_array()
+                            .is_some_and(|ids| ids.iter().all(Value::is_u64)) =>
+                    {
+                        return Err(invalid(part, "its ids are not a list of whole numbers"));
+                    }
+                    _ => steps += count_steps(field, part)?,
+                }
+            }
+            Ok(steps)
         }
+        Value::String(text) => check_string(text, part).map(|()| 0),
         _ => Ok(0),
     }
+}
+
+fn check_string(text: &str, part: &str) -> Result<()> {
+    ensure!(
+        text.len() <= MAX_STRING_BYTES,
+        Unsupported,
+        "the tokenizer's {part} has a string of {} bytes, but the limit is {MAX_STRING_BYTES}",
+        text.len()
+    );
+    Ok(())
 }
 
 /// The library's errors have no kinds, and some give advice on building it, which is dropped.

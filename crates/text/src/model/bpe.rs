@@ -84,8 +84,8 @@ impl Bpe {
             + 24 * merge_count
             + text_bytes;
         let temporary = (2 << 20)
-            + 180 * vocabulary.len()
-            + 140 * merge_count
+            + 100 * vocabulary.len()
+            + 80 * merge_count
             + 2 * text_bytes
             + census.string_bytes
             + census.parser_bytes()

@@ -130,11 +130,9 @@ impl Stage for Viterbi<'_> {
         let model = self.model;
         let longest = self.vocabulary.max_token_bytes().max(char::MAX.len_utf8());
         let ring_len = (longest.min(word.len()) + 1).next_power_of_two();
-        self.best_scores.clear();
-        next.meter.grow(&mut self.best_scores, ring_len)?;
+        next.meter.reuse(&mut self.best_scores, ring_len)?;
         self.best_scores.resize(ring_len, self.score);
-        self.best_ids.clear();
-        next.meter.grow(&mut self.best_ids, word.len() + 1)?;
+        next.meter.reuse(&mut self.best_ids, word.len() + 1)?;
 
         let mut emitted = 0;
         let mut furthest = 0;

@@ -36,6 +36,13 @@ fn word_piece_takes_the_longest_token_first() {
 }
 
 #[test]
+fn bert_knows_the_same_punctuation_as_python() {
+    let bert = read(&bert());
+    assert_eq!(ids(&bert, "a\u{166D}b"), [2, 4, 0, 5, 3]);
+    assert_eq!(ids(&bert, "a\u{2E43}b"), [2, 0, 3]);
+}
+
+#[test]
 fn word_level_takes_whole_words() {
     let words = read(&with(bert(), "/model/type", json!("WordLevel")));
     assert_eq!(ids(&words, "ab aba b"), [2, 6, 0, 5, 3]);
@@ -109,6 +116,13 @@ fn decoding_undoes_encoding() {
         decode(&read(&unigram()), &[1, 4, 5, 7], false).unwrap(),
         "ab aba"
     );
+}
+
+#[test]
+fn a_special_token_that_normalizing_changes_is_not_skipped() {
+    let tokens = ["<A>", "<b>"].map(|token| added(token, &["special", "normalized"]));
+    let bert = read(&with(bert(), "/added_tokens", json!(tokens)));
+    assert_eq!(decode(&bert, &[13, 14], false).unwrap(), "<a>");
 }
 
 #[test]

@@ -94,6 +94,13 @@ fn expanding_normalizers_are_stopped() {
 }
 
 #[test]
+fn too_long_a_text_is_refused() {
+    let text = "\0".repeat(crate::MAX_TEXT_BYTES + 1);
+    let error = try_ids(&read(&bert()), &text, Some(8)).unwrap_err();
+    assert_eq!(error.reason, Reason::LimitExceeded);
+}
+
+#[test]
 fn too_many_ids_are_not_decoded() {
     let ids = vec![4; crate::decoder::MAX_IDS + 1];
     let decoded = read(&bert()).decode(&ids, true, &budget(), &Cancel::default());

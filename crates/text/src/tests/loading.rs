@@ -185,6 +185,24 @@ fn damaged_and_unsupported_files_are_refused_with_the_cause() {
             Unsupported,
             "65 bytes",
         ),
+        (
+            "/decoder/type",
+            json!("a".repeat(2000)),
+            Unsupported,
+            "2000 bytes",
+        ),
+        (
+            "/post_processor",
+            json!({"ids": ["a"]}),
+            InvalidFile,
+            "whole numbers",
+        ),
+        (
+            "/post_processor",
+            json!({"type_id": 256}),
+            InvalidFile,
+            "type_id",
+        ),
         ("/normalizer", many, Unsupported, "steps"),
         (
             "/normalizer",
