@@ -6,6 +6,7 @@ use std::sync::Arc;
 use prost::Message;
 use tenside_core::error::{Result, bail, ensure};
 use tenside_graph::Graph;
+use tenside_graph::ops::Op;
 
 use super::answer::STOCK_CLIENT_MAX_BYTES;
 use super::handles::HANDLE_HEAD_BYTES;
@@ -116,15 +117,24 @@ impl Call {
 }
 
 fn model_nodes(graph: &Graph) -> Vec<proto::ModelNode> {
-    let provenances = graph.nodes().iter().map(|node| &node.provenance);
-    let steps = provenances.filter_map(|from| Some((from.step?, from.label.as_deref())));
+    let mut steps = BTreeMap::new();
+    let mut unvisited = vec![graph];
+    while let Some(graph) = unvisited.pop() {
+        for node in graph.nodes() {
+            let closures = match &node.op {
+                Op::If(op) => vec![&op.then, &op.otherwise],
+                Op::Loop(op) => vec![&op.body],
+                _ => Vec::new(),
+            };
+            unvisited.extend(closures.iter().map(|own| graph.subgraph(own.graph)));
+            let from = &node.provenance;
+            steps.extend(from.step.map(|step| (step, from.label.as_deref())));
+        }
+    }
     let describe = |((step, op), label): ((usize, &str), Option<&str>)| proto::ModelNode {
         step: step as u64,
         op: op.into(),
         label: label.unwrap_or_default().into(),
     };
-    BTreeMap::from_iter(steps)
-        .into_iter()
-        .map(describe)
-        .collect()
+    steps.into_iter().map(describe).collect()
 }
