@@ -48,8 +48,8 @@ impl Bert {
         config.only_supports("position_embedding_type", "absolute")?;
         config.only_supports("transformers_weights", "model.safetensors")?;
 
-        let size = |key, default| Ok(config.whole(key, 1..=MAX_SIZE)?.unwrap_or(default));
-        let size: &dyn Fn(_, _) -> Result<usize> = &size;
+        let size =
+            |key, default| (config.whole(key, 1..=MAX_SIZE)).map(|own| own.unwrap_or(default));
         let usual_words = match config.text("model_type")? {
             Some("roberta") => 50265,
             _ => 30522,

@@ -130,7 +130,10 @@ impl<'c> Layers<'c> {
         let rows = min_rows.max(layers.len() * shape[0]);
         let shape = Shape::new([&[rows], &shape[1..]].concat())?;
         self.weights.push(Weight { parts, shape });
-        self.label = layers[0].into();
+        self.label = match (layers, layers[0].rsplit_once('.')) {
+            ([_, _, ..], Some((parent, _))) => parent.into(),
+            _ => layers[0].into(),
+        };
         Ok(weight_name(self.weights.len() - 1))
     }
 

@@ -342,9 +342,13 @@ fn label_count(config: Settings) -> Result<usize> {
 
 fn hidden_size(config: Settings) -> Result<usize> {
     let keys = ["hidden_size", "dim", "d_model", "n_embd"];
-    let key = keys.into_iter().find(|key| config.get(key).is_some());
-    let key = key.unwrap_or(keys[0]);
-    config.required(key, config.whole(key, 1..=MAX_WIDTH)?)
+    for key in keys {
+        if let Some(size) = config.whole(key, 1..=MAX_WIDTH)? {
+            return Ok(size);
+        }
+    }
+    let cause = format_args!("an encoder needs it; {HOW_TO_IMPORT_RAW}");
+    Err(config.unsupported(keys[0], cause))
 }
 
 fn special_token_count(tokenizer: &FolderTokenizer, task: Task, folder: &Folder) -> Result<usize> {

@@ -71,7 +71,8 @@ impl TokenizerJson {
                 (start..start, format!("{name:?}:{value},"))
             }
         };
-        self.charge.add(self.text.len() + 2 * json.len())?;
+        self.charge
+            .add_allocation(self.text.len() + 2 * json.len())?;
         let edited = [&self.text[..place.start], &json, &self.text[place.end..]].concat();
         let old = std::mem::replace(&mut self.text, edited);
         self.charge.free(old.into_bytes());
