@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tenside_core::tensor::DType;
 
 use super::failure::{Failure, Outcome};
-use crate::proto::{ListResponse, TensorHandle, WireDType, to_json};
+use crate::proto::{Dtype, ListResponse, TensorHandle, WireDType, to_json};
 
 /// Escapes the characters that a terminal would act on.
 pub(super) fn printable(text: &str) -> String {
@@ -55,10 +55,14 @@ pub(super) fn size(bytes: u64) -> String {
 fn tensor_row(tensor: &TensorHandle) -> [String; 4] {
     let dtype = DType::from_wire(tensor.dtype).map_or("?", DType::name);
     let kind = format!("{dtype}{:?}", tensor.shape).replace(' ', "");
+    let bytes = match tensor.dtype() {
+        Dtype::String => tensor.storage_bytes,
+        _ => tensor.size_bytes,
+    };
     [
         tensor.name.clone(),
         kind,
-        size(tensor.size_bytes),
+        size(bytes),
         tensor.device.clone(),
     ]
 }

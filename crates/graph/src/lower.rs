@@ -47,7 +47,7 @@ impl Argument {
     }
 
     /// The memory that only runs in flight keep alive.
-    pub(crate) fn nameless_bytes(&self) -> u64 {
+    pub fn nameless_bytes(&self) -> u64 {
         match self {
             Self::Tensor(tensor) => tensor.storage.nameless_bytes(),
             _ => 0,

@@ -121,6 +121,11 @@ impl Request {
         fetched.chain(kept)
     }
 
+    /// What the storage of its inputs takes. Only strings have any.
+    pub(super) fn string_bytes(&self) -> u64 {
+        self.inputs.values().map(Argument::nameless_bytes).sum()
+    }
+
     /// Roughly the memory that it holds, with a plan for its own steps.
     pub(super) fn size_bytes(&self) -> usize {
         let of_steps = self

@@ -120,6 +120,7 @@ impl Call {
                 false => None,
             };
             let held = bookkeeping.bytes()
+                + request.string_bytes()
                 + room.as_ref().map_or(0, ReplyRoom::bytes)
                 + evaluation.carried_bytes();
             let results = self

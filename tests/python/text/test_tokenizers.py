@@ -18,6 +18,7 @@ from tiny_files import CLS, PAD, SEP, WORDS, encoded, ids_of, tokenizer_json, wr
 from wire import decode, encode, refused, step, strings
 
 TEXTS = ["the ferry leaves", "a"]
+DETAILS = "grpc-status-details-bin"
 RESULTS = ["input_ids", "attention_mask", "token_type_ids"]
 
 
@@ -68,14 +69,17 @@ def test_the_file_says_which_side_is_padded(session, store):
 
 
 @pytest.mark.parametrize("side", ["texts", "pairs"])
-def test_invalid_utf8_names_the_item(session, store, side):
+def test_invalid_utf8_names_the_first_bad_item(session, store, side):
     store()
     items = [b"a"] * 5000
+    # A second thread comes to the later ones first.
     items[1234] = b"a \xc3"
+    items[1235:] = [b"\xff"] * (5000 - 1235)
     inputs = {"texts": strings("a"), "pairs": strings("a"), side: strings(items)}
     with refused("INVALID_DATA", naming="item 1234") as caught:
         session.fetch([tokenize(pairs="pairs")], inputs)
     assert detail(caught.value).metadata["item"] == "1234" and "UTF-8" in caught.value.details()
+    assert ("second text" in caught.value.details()) == (side == "pairs")
 
 
 def test_an_unknown_id_names_its_line(session, store):
@@ -142,9 +146,12 @@ def test_a_tokenizer_or_a_batch_past_the_memory_limit_is_refused(served, store, 
         with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
             small.call("Import", volume="v", path="tokenizer.json", name="tok")
         # The first is too large as tokens, and the second only once it is padded.
-        for texts in [["a " * 50_000], ["a " * 1000, *[""] * 100]]:
-            with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
+        # The third fills the memory bit by bit.
+        for texts in [["a " * 50_000], ["a " * 1000, *[""] * 100], ["a " * 40] * 1000]:
+            with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED") as caught:
                 small.fetch([tokenize(tokenizer="shared/tok")], {"texts": strings(texts)})
+            # No other call holds memory, so waiting would not help.
+            assert b"RetryInfo" not in dict(caught.value.trailing_metadata())[DETAILS]
         assert session_bytes(small) == 0
 
 

@@ -487,6 +487,7 @@ impl Kernel {
             Self::Tokenize(k) => count(&k.rows) * 30.0,
             Self::GroupTokens(k) => count(&k.rows),
             Self::MeasurePicture(_) => 0.25,
+            Self::DecodePicture(_) => 20.0,
             Self::FitPictures(k) => count(&k.files) * 20.0,
             _ => 0.0,
         }

@@ -263,6 +263,26 @@ impl Budget {
         })
     }
 
+    /// Decides again whether waiting would cure a refusal, now that the refused work has freed what it
+    /// held. This is for work that reserves as it goes, and so cannot say how much that was.
+    pub fn recount_refusal(&self, mut error: Error) -> Error {
+        let figures = ["wanted_bytes", "used_bytes", "allowed_bytes"];
+        let [Some(wanted), Some(used), Some(limit)] = figures.map(|key| error.figures.get(key))
+        else {
+            return error;
+        };
+        let full = self.ancestors().find(|budget| budget.limit == *limit);
+        let (reserved, lasting) = match (full, self.footprint()) {
+            (Some(budget), _) => (&budget.used, &budget.lasting),
+            (None, Some(footprint)) => (&footprint.reserved, &footprint.lasting),
+            (None, None) => return error,
+        };
+        let of_others = reserved.load(Relaxed).saturating_sub(lasting.load(Relaxed));
+        let missing = used.saturating_add(*wanted).saturating_sub(*limit);
+        error.retry_margin = error.retry_margin.and(of_others.checked_sub(missing));
+        error
+    }
+
     fn take(&self, bytes: u64) -> Result<(), Shortage<'_>> {
         if bytes == 0 {
             return Ok(());

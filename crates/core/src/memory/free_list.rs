@@ -29,7 +29,7 @@ pub(super) struct FreeList {
     trimmer: IdleTrimmer,
 }
 
-struct IdlePages {
+pub(super) struct IdlePages {
     pages: Pages,
     expiry: Instant,
 }
@@ -83,7 +83,7 @@ impl FreeList {
     }
 
     /// Unmaps the oldest pages for as long as there are any and `condition` holds.
-    fn unmap_while(&self, condition: impl Fn(&VecDeque<IdlePages>) -> bool) {
+    pub(super) fn unmap_while(&self, condition: impl Fn(&VecDeque<IdlePages>) -> bool) {
         loop {
             let mut idle = self.idle.lock();
             if idle.is_empty() || !condition(&idle) {

@@ -57,6 +57,11 @@ impl Pool {
         self.mapped_bytes.load(Relaxed)
     }
 
+    /// Frees every idle buffer. This is for work that leaves many, of sizes that nothing will ask for.
+    pub fn release_idle(&self) {
+        self.free_list.unmap_while(|_| true);
+    }
+
     /// Frees the idle buffers that no longer fit beside what is reserved.
     pub(super) fn reclaim(&self) {
         self.free_list.reclaim();

@@ -16,6 +16,7 @@ impl Op {
             _ => matches!(
                 self,
                 Self::SizeOf(_)
+                    | Self::Create(_)
                     | Self::CheckSignature(_)
                     | Self::Transpose(_)
                     | Self::Slice(_)

@@ -298,7 +298,17 @@ fn reserve_workspace<'p>(
 
 impl Reserved {
     /// `fetch` has views of slots that the plan was told to keep. All but those of strings are contiguous.
-    pub fn execute(mut self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
+    pub fn execute(self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
+        let mut devices = self.plan.executable.devices.iter().zip(&self.shares);
+        let on_cpu = devices.find(|(each, _)| each.backend.device() == Device::Cpu);
+        let budget = on_cpu.map(|(_, shares)| shares.caller.budget().clone());
+        self.run(fetch, cancel).map_err(|error| match budget {
+            Some(budget) => budget.recount_refusal(error),
+            None => error,
+        })
+    }
+
+    fn run(mut self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
         let executable = &*self.plan.executable;
         let origins = &mut self.plan.origins;
         let queues = executable.devices.iter().map(|each| each.backend.queue());

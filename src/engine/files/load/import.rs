@@ -104,6 +104,7 @@ impl Call {
         let root = CountedFiles {
             origin: origin.clone(),
             total_bytes: AtomicU64::new(0),
+            done_bytes: Arc::default(),
         };
         let read = move |cancel: &Cancel| {
             let options = ReadOptions {
@@ -113,7 +114,9 @@ impl Call {
                 max_nodes: MAX_NODES,
                 threads: engine.scheduler.threads(),
             };
-            tenside_folders::read(&root, Path::new(&path), &options)
+            let contents = tenside_folders::read(&root, Path::new(&path), &options)?;
+            root.count_unread();
+            Ok(contents)
         };
         origin.run(self, read).await
     }
@@ -139,6 +142,8 @@ impl Call {
             // The passes copy the graph's nodes.
             let _graph = budget.reserve(2 * imported.graph.size_bytes() as u64)?;
             let stored = StoredProgram::of_model(imported, device, &engine.devices, budget);
+            // The pool has the buffers of the weights from before they were packed.
+            engine.pool.release_idle();
             cancel.check().map(|()| stored)
         };
         self.compute(TRANSLATION_COST, store).await
@@ -149,6 +154,18 @@ impl Call {
 struct CountedFiles<O> {
     origin: Arc<O>,
     total_bytes: AtomicU64,
+    done_bytes: Arc<AtomicU64>,
+}
+
+impl<O: Origin> CountedFiles<O> {
+    /// Brings the count to its total, which includes weights that the model does not use.
+    fn count_unread(&self) {
+        let total = self.total_bytes.load(Relaxed);
+        let unread = total.saturating_sub(self.done_bytes.load(Relaxed));
+        if unread > 0 {
+            self.origin.count_bytes(unread);
+        }
+    }
 }
 
 impl<O: Origin> Root for CountedFiles<O> {
@@ -162,6 +179,7 @@ impl<O: Origin> Root for CountedFiles<O> {
             origin: self.origin.clone(),
             source: file.source().clone(),
             counted_to: AtomicU64::new(0),
+            done_bytes: self.done_bytes.clone(),
         };
         Ok(Section::new(Arc::new(counted), len))
     }
@@ -180,6 +198,8 @@ struct CountedFile<O> {
     source: Arc<dyn Source>,
     /// The furthest that any read has reached.
     counted_to: AtomicU64,
+    /// For all of the import's files.
+    done_bytes: Arc<AtomicU64>,
 }
 
 impl<O: Origin> Source for CountedFile<O> {
@@ -190,6 +210,7 @@ impl<O: Origin> Source for CountedFile<O> {
         if more > 0 {
             self.origin.begin_tensor(count as u64);
             self.origin.count_bytes(more);
+            self.done_bytes.fetch_add(more, Relaxed);
         }
         Ok(count)
     }

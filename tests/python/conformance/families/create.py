@@ -39,7 +39,7 @@ def string_cases(draw):
     for texts in [["één\0"], ["", "b", "%1"]]:
         yield dict(string_values=texts)
     yield dict(dtype="string")
-    yield bad_dtype(like=draw(2), dtype="f32", fill=0.0)
+    yield dict(like=draw(2), dtype="f32", fill=0.0)
     yield bad_dtype(dtype="string", shape=(1,), int_fill=0)
     yield bad_data(shape=(2, 3), string_values=["a"] * 5)
     yield bad_data(dtype="string", shape=(2,))

@@ -4,7 +4,7 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{DecodePicture, FitPictures, MeasurePicture, Operand};
 use tenside_images::read_size;
 
-use super::strings::operands::{in_item, read_strings, whole_output};
+use super::strings::operands::{FirstFailure, in_item, read_strings, whole_output};
 use crate::runtime::context::Context;
 
 pub(crate) fn measure(cx: &Context<'_>, kernel: &MeasurePicture) -> Result<()> {
@@ -37,10 +37,14 @@ pub(crate) fn fit(cx: &Context<'_>, kernel: &FitPictures) -> Result<()> {
     // SAFETY: this is the only access to the output.
     let pixels = unsafe { whole_output::<u8>(cx, &kernel.pixels) };
     let budget = &cx.unplanned().budget;
+    let failure = FirstFailure::new();
     let decode = |(): &mut (), index: usize, pixels: &mut [u8]| {
-        tenside_images::decode_fitted(files.get(index), &kernel.fit, pixels, budget, cx.cancel())
-            .map(drop)
-            .map_err(|error| in_item(error, index))
+        let file = files.get(index);
+        failure.attempt(index, || {
+            tenside_images::decode_fitted(file, &kernel.fit, pixels, budget, cx.cancel())
+        });
+        Ok(())
     };
-    cx.chunks_with(pixels, pixels.len() / files.count(), || Ok(()), decode)
+    cx.chunks_with(pixels, pixels.len() / files.count(), || Ok(()), decode)?;
+    failure.into_result()
 }

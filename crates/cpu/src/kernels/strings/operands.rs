@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 use tenside_core::error::{Error, Reason, Result};
 use tenside_core::kernel::Operand;
 use tenside_core::memory::{HeapUse, Reservation};
@@ -42,6 +43,37 @@ pub(crate) fn in_item(error: Error, index: usize) -> Error {
     match error.reason {
         Reason::Cancelled | Reason::RunTimeLimit => error,
         _ => (error.context(format!("item {index}"))).with_figure("item", index as u64),
+    }
+}
+
+/// Finds the first item that fails, in whatever order the threads come to the items.
+pub(crate) struct FirstFailure(Mutex<Option<(usize, Error)>>);
+
+impl FirstFailure {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    /// Does an item's work, unless an earlier item has failed.
+    pub(crate) fn attempt<T>(&self, index: usize, work: impl FnOnce() -> Result<T>) -> Option<T> {
+        let is_first = |found: &Option<(usize, Error)>| found.as_ref().is_none_or(|x| index < x.0);
+        if !is_first(&self.0.lock()) {
+            return None;
+        }
+        let note = |error| {
+            let mut found = self.0.lock();
+            if is_first(&found) {
+                *found = Some((index, error));
+            }
+        };
+        work().map_err(note).ok()
+    }
+
+    pub(crate) fn into_result(self) -> Result<()> {
+        match self.0.into_inner() {
+            Some((index, error)) => Err(in_item(error, index)),
+            None => Ok(()),
+        }
     }
 }
 
@@ -129,15 +161,19 @@ pub(crate) fn collect_strings<T: Pod>(
     let _lens = HeapCharge::for_items::<[usize; 2]>(cx, count)?;
     let tile_len = (count / (TILES_PER_THREAD * cx.cpu().threads)).clamp(1, MAX_TILE_STRINGS);
     let tiles = Vec::from_iter((0..count.div_ceil(tile_len)).map(|_| OnceLock::new()));
+    let failure = FirstFailure::new();
     cx.tiles(tiles.len(), |tile| {
         let mut collected = Collected::default();
         for index in piece(count, tile_len, tile) {
-            let string = make(index).map_err(|error| in_item(error, index))?;
+            let Some(string) = failure.attempt(index, || make(index)) else {
+                break;
+            };
             collected.push(cx, bytemuck::cast_slice(&string))?;
         }
         tiles[tile].get_or_init(|| collected);
         Ok(())
     })?;
+    failure.into_result()?;
 
     let all = || tiles.iter().filter_map(OnceLock::get);
     let total_len = all().map(|tile| tile.bytes.len()).sum();

@@ -31,7 +31,8 @@ pub(crate) fn tokenize(cx: &Context<'_>, kernel: &Tokenize) -> Result<()> {
             _copy = HeapCharge::new(cx, prompt.len() + text.len())?;
             text = [prompt, &text].concat().into();
         }
-        let pair = pairs.as_ref().map(|pairs| pairs.text(index)).transpose()?;
+        let pair = pairs.as_ref().map(|pairs| pairs.text(index)).transpose();
+        let pair = pair.map_err(|error| error.context("the pair's second text"))?;
         (kernel.tokenizer).encode(&text, pair, kernel.options, budget, cx.cancel())
     })?;
     // SAFETY: this is the only access to the output.
