@@ -147,7 +147,8 @@ def photo_work(file: bytes) -> Work:
         )
         middle = image.resize((CROP, CROP), Image.Resampling.BILINEAR, (left, top, right, bottom))
         np.multiply(np.asarray(middle).transpose(2, 0, 1), SCALE, out=result)
-        return np.add(result, SHIFT, out=result)
+        np.add(result, SHIFT, out=result)
+        return result
 
     return work
 
