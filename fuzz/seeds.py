@@ -6,9 +6,11 @@ import pathlib
 import random
 import re
 import sys
+import tempfile
 
 import numpy as np
 from imports import onnx_files
+from model_folders import tiny_folders
 from operating.raw import (
     DATA,
     END_HEADERS,
@@ -19,11 +21,14 @@ from operating.raw import (
     header_block,
     prefix,
 )
+from pictures.picture_files import picture_files
 from properties.damage import damage
 from properties.models import sound_models
 from properties.steps import OPS, add_step
 from serving import ROOT
 from tenside.v1 import service_pb2
+from text.sample_texts import TEXTS
+from tiny_files import tokenizer_json
 
 # As in src/bundle.rs.
 SEPARATOR = b"<next>"
@@ -88,6 +93,80 @@ def onnx_models(rng):
             yield SEPARATOR.join(damage(rng, content) for content in files)
 
 
+def write_model_folders(top):
+    tiny, update = tiny_folders, tiny_folders.update
+    for model_type in ["bert", "roberta"]:
+        tiny.encoder(top / model_type, model_type, width=4)
+    for labels in [1, 3]:
+        tiny.encoder(top / f"{labels} labels", labels=labels, width=4)
+    tiny.add_modules(tiny.encoder(top / "poolings", width=4), tiny.POOLINGS, width=4)
+    folder = tiny.add_modules(tiny.encoder(top / "dense", width=4), "cls", 3, True, width=4)
+    update(folder / "sentence_bert_config.json", max_seq_length=5, do_lower_case=True)
+    prompts = {"prompts": {"query": "a "}, "default_prompt_name": "query", "truncate_dim": 2}
+    update(folder / "config_sentence_transformers.json", **prompts)
+    update(folder / "special_tokens_map.json", pad_token={"content": "[PAD]"})
+    folder = tiny.add_onnx_encoder(tiny.encoder(top / "onnx", "other"))
+    (folder / "model.safetensors").unlink()
+    added = {"3": {"content": "[PAD]", "lstrip": True}}
+    settings = {"tokenizer_class": "XLMRobertaTokenizer", "added_tokens_decoder": added}
+    update(folder / "tokenizer_config.json", model_max_length=9, **settings)
+    for name, settings in {
+        "ViT": {"size": [4, 5], "resample": 2, "rescale_factor": 0.5},
+        "ConvNext": {"size": {"shortest_edge": 7}, "crop_pct": 0.875},
+        "CLIP": {"size": 8, "crop_size": {"height": 6, "width": 5}, "image_std": [1, 2, 3]},
+    }.items():
+        tiny.picture_model(top / name, image_processor_type=f"{name}ImageProcessor", **settings)
+
+
+def model_folders(_):
+    with tempfile.TemporaryDirectory() as top:
+        write_model_folders(pathlib.Path(top))
+        for folder in sorted(pathlib.Path(top).iterdir()):
+            files = sorted(path for path in folder.rglob("*") if path.is_file())
+            yield SEPARATOR.join(
+                f"{path.relative_to(folder)}\n".encode() + path.read_bytes() for path in files
+            )
+
+
+def tokenizers(rng):
+    """Each mixes steps of the usual kinds, and ends with a text or a pair."""
+    marker = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    of_bytes = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
+    of_bert = dict.fromkeys(["clean_text", "handle_chinese_chars", "lowercase"], True)
+    runs = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+    strip = {"type": "Strip", "strip_left": True, "strip_right": True}
+    split = {"type": "Split", "pattern": {"String": "e"}, "behavior": "Isolated", "invert": False}
+    sound = json.loads(tokenizer_json())
+    tokens = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "▁", "Ġ", "t", "h", "e", "th", "the", "<0xC3>"]
+    ids = {token: index for index, token in enumerate(tokens)}
+    merges = [["t", "h"], ["th", "e"]]
+    choices = {
+        "normalizer": [
+            None,
+            {"type": "BertNormalizer", "strip_accents": None, **of_bert},
+            {"type": "Sequence", "normalizers": [{"type": "NFKC"}, runs, strip]},
+            {"type": "Prepend", "prepend": "▁"},
+        ],
+        "pre_tokenizer": [None, {"type": "BertPreTokenizer"}, marker, of_bytes, split],
+        "decoder": [sound["decoder"], marker, of_bytes, {"type": "ByteFallback"}],
+        "model": [
+            sound["model"],
+            {"type": "WordLevel", "vocab": ids, "unk_token": "[UNK]"},
+            {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": "[UNK]"},
+            {"type": "Unigram", "vocab": [[token, -1.5] for token in tokens], "unk_id": 0},
+        ],
+    }
+    for _ in range(200):
+        content = sound | {key: rng.choice(options) for key, options in choices.items()}
+        texts = [text[:100] for text in rng.sample(TEXTS, rng.randint(1, 2))]
+        yield SEPARATOR.join(part.encode() for part in [json.dumps(content), *texts])
+
+
+def pictures(rng):
+    """Each starts with a byte that says how it is fitted."""
+    return [rng.randbytes(1) + file for _, file, _ in picture_files() if len(file) < 4096]
+
+
 def connections(rng):
     """Each starts with a byte that gives the length of the reads."""
     padded, priority, continuation = 0x08, 0x20, 9
@@ -141,6 +220,9 @@ SEEDS = {
     "numpy": lambda rng: models(rng, "numpy"),
     "folder": folders,
     "onnx": onnx_models,
+    "model_folder": model_folders,
+    "tokenizer": tokenizers,
+    "picture": pictures,
     "tokens": lambda _: [b"# who\r\na read 0123456789abcdef # why\nb\twrite 0123456789+/abc==\n"],
 }
 

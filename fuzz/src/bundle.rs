@@ -15,3 +15,16 @@ pub fn files_of(mut bytes: &[u8], most: usize) -> Vec<&[u8]> {
     files.push(bytes);
     files
 }
+
+/// Each file's first line is its name.
+pub fn named_files_of(bytes: &[u8], most: usize) -> Vec<(&str, &[u8])> {
+    files_of(bytes, most)
+        .into_iter()
+        .filter_map(named)
+        .collect()
+}
+
+fn named(file: &[u8]) -> Option<(&str, &[u8])> {
+    let end = file.iter().position(|&byte| byte == b'\n')?;
+    Some((str::from_utf8(&file[..end]).ok()?, &file[end + 1..]))
+}

@@ -3,5 +3,5 @@
 mod bundle;
 mod protobuf;
 
-pub use bundle::files_of;
+pub use bundle::{files_of, named_files_of};
 pub use protobuf::mutate_message;

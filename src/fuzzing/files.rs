@@ -17,7 +17,8 @@ use super::expect_no_bug;
 const MAX_TENSOR_BYTES: usize = 1 << 20;
 const MEMORY_LIMIT: u64 = 64 << 20;
 
-/// Whatever path an index of shards names, it leads to one of these or nowhere.
+/// Whatever path an index of shards names, it leads to one of these or nowhere. A name may start
+/// with subfolders.
 pub(super) struct Folder<'a>(pub(super) &'a [(&'a str, &'a [u8])]);
 
 impl Root for Folder<'_> {
@@ -30,8 +31,14 @@ impl Root for Folder<'_> {
     }
 
     fn list(&self, path: &Path, _: &mut Charge) -> Result<Option<Vec<OsString>>> {
-        let names = || self.0.iter().map(|(name, _)| name.into()).collect();
-        Ok(path.as_os_str().is_empty().then(names))
+        let first_part = |(name, _): &(&str, &[u8])| {
+            let rest = Path::new(name).strip_prefix(path).ok()?;
+            rest.iter().next().map(OsString::from)
+        };
+        let mut names: Vec<_> = self.0.iter().filter_map(first_part).collect();
+        names.sort_unstable();
+        names.dedup();
+        Ok((path.as_os_str().is_empty() || !names.is_empty()).then_some(names))
     }
 }
 

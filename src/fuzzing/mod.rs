@@ -4,13 +4,17 @@ mod files;
 mod frames;
 mod messages;
 mod model;
+mod picture;
 mod program;
+mod tokenizer;
 
 pub use self::files::load;
 pub use self::frames::filter_frames;
 pub use self::messages::read_messages;
 pub use self::model::import;
+pub use self::picture::decode_picture;
 pub use self::program::run;
+pub use self::tokenizer::tokenize;
 use tenside_core::error::{Reason, Result};
 
 /// Reads a token file.
