@@ -50,6 +50,13 @@ def test_a_snapshot_is_imported_in_every_way(s, start, tmp_path, has_onnx):
             assert np.array_equal(got, wanted), name
 
 
+def test_progress_reaches_its_total_though_a_head_is_never_read(s, tmp_path):
+    reports = []
+    s.import_model(tiny.encoder(tmp_path), progress=lambda *report: reports.append(report))
+    total = sum(path.stat().st_size for path in tmp_path.iterdir())
+    assert reports[-1] == (total, total)
+
+
 def test_a_check_prints_the_signature_with_no_server(tmp_path):
     def checked(path):
         words = [BINARY, "import", path, "--check", f"--server=unix://{tmp_path}/absent"]

@@ -102,7 +102,7 @@ impl Positions {
 
 /// Where the network will come from. Nothing large has been read yet.
 pub(super) enum Source<'a> {
-    Checkpoint(Bert, Checkpoint<'a>),
+    Checkpoint(Bert, Box<Checkpoint<'a>>),
     OnnxFile,
 }
 
@@ -112,7 +112,7 @@ impl<'a> Source<'a> {
     pub(super) fn choose(top: &Folder, module: &Folder<'a>, config: Settings) -> Result<Self> {
         match Bert::from_config(config) {
             Ok(bert) if Checkpoint::is_in(module) || !top.has_onnx_file()? => {
-                Ok(Self::Checkpoint(bert, Checkpoint::open(module)?))
+                Ok(Self::Checkpoint(bert, Box::new(Checkpoint::open(module)?)))
             }
             Ok(_) => Ok(Self::OnnxFile),
             Err(error) if error.reason != Reason::Unsupported => Err(error),
