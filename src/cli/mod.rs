@@ -45,7 +45,7 @@ Examples:
 enum Command {
     /// Run the server
     Serve(Box<serve::Serve>),
-    /// Store an ONNX model on a server as a program, or check that it can run
+    /// Store a model folder, an ONNX file or a tokenizer on a server as a program, or check that it can run
     Import(import::Import),
     /// Stream the tensors of a safetensors, GGUF, .npy or .npz file, or a model folder, to a server
     Upload(upload::Upload),

@@ -21,6 +21,7 @@ const MAX_ENTRY_BYTES: usize = LOCATION_KEY.len() + 2 + MAX_LOCATION_BYTES;
 const SEARCH_BYTES: u64 = 1 << 20;
 /// The files that say how a model's folder is used. A folder's subfolders may have them too.
 const SETTINGS_FILES: &[&str] = &[
+    "added_tokens.json",
     "config.json",
     "config_sentence_transformers.json",
     "model.safetensors.index.json",

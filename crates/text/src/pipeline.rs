@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure, error};
-use tenside_core::kernel::{EncodeOptions, Padding, Token, Tokenizer};
+use tenside_core::kernel::{EncodeOptions, Padding, PairEncoder, Token, Tokenizer};
 use tenside_core::memory::{Budget, HeapUse, Reservation};
+use tokenizers::pipeline::Template;
 
 use crate::added_tokens::AddedTokens;
 use crate::file::{File, Side, Steps, excerpt};
@@ -14,7 +15,7 @@ use crate::meter::Meter;
 use crate::model::{Model, Tokens};
 use crate::pre_tokenizer::Splitter;
 use crate::stream::{CHUNK_BYTES, Link, Next, Stop};
-use crate::truncation::{Kept, share};
+use crate::truncation::{Kept, count_needed_in_pair, cut_pair};
 use crate::word_marker::WordMarker;
 use crate::{MAX_TEXT_BYTES, Settings, catching_panics, decoder};
 
@@ -110,6 +111,12 @@ impl Pipeline {
         counts_to: usize,
         meter: &mut Meter,
     ) -> Result<Kept> {
+        ensure!(
+            text.len() <= MAX_TEXT_BYTES,
+            LimitExceeded,
+            "the text has {} bytes, but the limit is {MAX_TEXT_BYTES}",
+            text.len()
+        );
         let normalizers = &self.steps.normalizers;
         let mut links = Vec::with_capacity(normalizers.len() + 5);
         links.extend(self.added_tokens.stage(false).map(Link::new));
@@ -140,8 +147,7 @@ impl Pipeline {
         let is_swapped = texts[0].len() > texts[1].len();
         let short = texts[usize::from(is_swapped)];
         let long = texts[usize::from(!is_swapped)];
-        // An odd token goes to the text with more tokens, however many both lose.
-        let counts_to = if room % 2 == 1 { usize::MAX } else { 0 };
+        let counts_to = count_needed_in_pair(room);
         let short = self.read_ids(short, room, counts_to, meter)?;
         let long = self.read_ids(long, room, counts_to.min(short.count() + 1), meter)?;
         Ok(if is_swapped {
@@ -151,6 +157,31 @@ impl Pipeline {
         })
     }
 
+    fn template(&self, is_pair: bool) -> &Template {
+        let templates = self.steps.library.get_post_processor();
+        match is_pair {
+            true => templates.pair(),
+            false => templates.single(),
+        }
+    }
+
+    fn special_count(&self, is_pair: bool, options: EncodeOptions) -> usize {
+        usize::from(options.adds_special_tokens) * self.template(is_pair).n_special()
+    }
+
+    /// How many tokens the texts may have, besides the special ones.
+    fn room(&self, is_pair: bool, options: EncodeOptions) -> Result<usize> {
+        let special_count = self.special_count(is_pair, options);
+        let max_length = options.max_length.unwrap_or(usize::MAX);
+        ensure!(
+            max_length >= special_count,
+            InvalidAttribute,
+            "max_length is {max_length}, but this tokenizer adds {special_count} special tokens to {}",
+            if is_pair { "a pair" } else { "a text" }
+        );
+        Ok(max_length - special_count)
+    }
+
     fn encode_with(
         &self,
         text: &str,
@@ -158,45 +189,25 @@ impl Pipeline {
         options: EncodeOptions,
         meter: &mut Meter,
     ) -> Result<Vec<Token>> {
-        let text_bytes = text.len().max(pair.map_or(0, str::len));
-        ensure!(
-            text_bytes <= MAX_TEXT_BYTES,
-            LimitExceeded,
-            "the text has {text_bytes} bytes, but the limit is {MAX_TEXT_BYTES}"
-        );
-        let templates = self.steps.library.get_post_processor();
-        let template = if pair.is_some() {
-            templates.pair()
-        } else {
-            templates.single()
+        let room = self.room(pair.is_some(), options)?;
+        let Some(pair) = pair else {
+            let single = self.read_ids(text, room, 0, meter)?;
+            return self.assemble([single.cut_to(room), &[]], false, options, meter);
         };
-        let special_count = if options.adds_special_tokens {
-            template.n_special()
-        } else {
-            0
-        };
-        let max_length = options.max_length.unwrap_or(usize::MAX);
-        ensure!(
-            max_length >= special_count,
-            InvalidAttribute,
-            "max_length is {max_length}, but this tokenizer adds {special_count} special tokens to {}",
-            if pair.is_some() { "a pair" } else { "a text" }
-        );
-        let room = max_length - special_count;
-        let single;
-        let both;
-        let ids = match pair {
-            None => {
-                single = self.read_ids(text, room, 0, meter)?;
-                [single.cut_to(room), &[]]
-            }
-            Some(pair) => {
-                both = self.read_pair([text, pair], room, meter)?;
-                let lens = share(room, both.each_ref().map(Kept::count));
-                [both[0].cut_to(lens[0]), both[1].cut_to(lens[1])]
-            }
-        };
+        let both = self.read_pair([text, pair], room, meter)?;
+        self.assemble(cut_pair(both.each_ref(), room), true, options, meter)
+    }
 
+    /// Puts the special tokens around the ids of a text, or of both texts of a pair.
+    fn assemble(
+        &self,
+        ids: [&[u32]; 2],
+        is_pair: bool,
+        options: EncodeOptions,
+        meter: &mut Meter,
+    ) -> Result<Vec<Token>> {
+        let template = self.template(is_pair);
+        let special_count = self.special_count(is_pair, options);
         let mut tokens = meter.with_capacity(special_count + ids[0].len() + ids[1].len())?;
         let token = |id: u32, type_id: u8| Token {
             id,
@@ -233,6 +244,32 @@ impl Tokenizer for Pipeline {
         cancel: &Cancel,
     ) -> Result<Vec<Token>> {
         catching_panics(|| self.encode_with(text, pair, options, &mut Meter::new(budget, cancel)?))
+    }
+
+    fn pair_with<'a>(
+        &'a self,
+        shared: &str,
+        is_first: bool,
+        options: EncodeOptions,
+        budget: &'a Arc<Budget>,
+        cancel: &'a Cancel,
+    ) -> Result<PairEncoder<'a>> {
+        let room = self.room(true, options)?;
+        let counts_to = count_needed_in_pair(room);
+        let mut pays_for_shared = Meter::new(budget, cancel)?;
+        let shared =
+            catching_panics(|| self.read_ids(shared, room, counts_to, &mut pays_for_shared))?;
+        let counts_to = counts_to.min(shared.count() + 1);
+        Ok(Box::new(move |other| {
+            let _held = &pays_for_shared;
+            let mut meter = Meter::new(budget, cancel)?;
+            let other = catching_panics(|| self.read_ids(other, room, counts_to, &mut meter))?;
+            let both = match is_first {
+                true => [&shared, &other],
+                false => [&other, &shared],
+            };
+            self.assemble(cut_pair(both, room), true, options, &mut meter)
+        }))
     }
 
     fn decode(

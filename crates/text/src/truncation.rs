@@ -63,9 +63,21 @@ impl Kept {
     }
 }
 
+/// How far one text of a pair must be counted. An odd token goes to the text with more tokens, however
+/// many both lose.
+pub fn count_needed_in_pair(room: usize) -> usize {
+    if room % 2 == 1 { usize::MAX } else { 0 }
+}
+
+/// The ids that remain of each text of a pair.
+pub fn cut_pair(both: [&Kept; 2], room: usize) -> [&[u32]; 2] {
+    let lens = share(room, both.map(Kept::count));
+    [both[0].cut_to(lens[0]), both[1].cut_to(lens[1])]
+}
+
 /// The most tokens that each text of a pair keeps. The shorter text has up to half of the room,
 /// rounded down, and the longer has the rest. In a tie the second counts as the longer.
-pub fn share(room: usize, [first, second]: [usize; 2]) -> [usize; 2] {
+fn share(room: usize, [first, second]: [usize; 2]) -> [usize; 2] {
     let shorter = first.min(second).min(room / 2);
     match first <= second {
         true => [shorter, room - shorter],

@@ -151,6 +151,11 @@ def test_a_head_is_never_dropped_in_silence(refusal, tmp_path):
     assert '"architectures" is ["BertForTokenClassification"]' in refusal(tmp_path)
 
 
+def test_an_added_token_that_the_tokenizer_lacks(refusal, folder):
+    update(folder / "added_tokens.json", covid19=99)
+    assert '"covid19" is not among the added tokens' in refusal(folder)
+
+
 def test_a_length_with_no_room_for_text(refusal, folder):
     update(folder / "sentence_bert_config.json", max_seq_length=2)
     assert "leaves no room" in refusal(folder)
@@ -169,7 +174,9 @@ def test_a_class_that_disagrees_with_the_tokenizers_steps(s, refusal, folder):
     assert '"do_lower_case" is not set' in refusal(folder)
     update(settings, do_lower_case=False, strip_accents=True)
     assert '"strip_accents" is true' in refusal(folder)
-    update(settings, strip_accents=None)
+    update(settings, strip_accents=None, sep_token="[PAD]")
+    assert '"post_processor" puts other tokens' in refusal(folder)
+    update(settings, sep_token=None)
     assert s.import_model(folder)(texts=["a"])["embeddings"].shape == (1, 20)
 
 

@@ -227,3 +227,27 @@ def test_a_gpu_gives_what_the_cpu_does(on_lavapipe, tmp_path, kind):
         [result] = on_cpu.results
         for texts in [[*TEXTS[3:], "a b c"], []]:
             assert_close(on_gpu(texts=texts)[result], on_cpu(texts=texts)[result])
+
+
+@pytest.mark.parametrize("pooling", tiny.POOLINGS)
+def test_a_text_with_no_token_gives_zeros(s, tmp_path, pooling):
+    tiny.add_modules(tiny.encoder(tmp_path), pooling)
+    update(tmp_path / "tokenizer.json", post_processor=None)
+    model = s.import_model(tmp_path)
+    some, none = model(texts=["a b", ""])["embeddings"]
+    assert some.any() and not none.any()
+    np.testing.assert_array_equal(some, model(texts="a b")["embeddings"][0])
+
+
+def test_a_regression_model_scores_single_texts(s, tmp_path):
+    update(tiny.encoder(tmp_path, labels=1) / "config.json", problem_type="regression")
+    [got] = s.import_model(tmp_path)(texts=["a b"])["logits"]
+    assert_close(got, tiny.logits(tmp_path, "a b"))
+
+
+def test_an_empty_list_passes_through_a_parameter_with_no_type(s, tmp_path):
+    model = s.import_model(tiny.add_modules(tiny.encoder(tmp_path)))
+    traced = s.program(lambda texts: model(texts=texts)["embeddings"])
+    assert traced([]).shape == (0, tiny.WIDTH)
+    pictures = s.program(lambda files: ts.decode_images(files, 4).pixels)
+    assert pictures([]).shape == (0, 4, 4, 3)

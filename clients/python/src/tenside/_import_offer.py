@@ -23,6 +23,7 @@ _SEARCH_BYTES = 1 << 20
 _MAX_OPEN_FILES = 64
 # The files that say how a model's folder is used. A folder's subfolders may have them too.
 _SETTINGS_FILES = (
+    "added_tokens.json",
     "config.json",
     "config_sentence_transformers.json",
     "model.safetensors.index.json",

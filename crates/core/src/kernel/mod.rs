@@ -39,7 +39,7 @@ pub use strings::{
     DecodePicture, EqualStrings, FindStrings, FitPictures, JoinStrings, MeasurePicture, PickStrings,
 };
 pub use text::{Detokenize, GroupTokens, Grouping, PadTokens, Prompts, Tokenize, UnpackGroup};
-pub use tokenizer::{EncodeOptions, Padding, Token, Tokenizer};
+pub use tokenizer::{EncodeOptions, Padding, PairEncoder, Token, Tokenizer};
 pub use walk::Walk;
 pub use window::{Conv, Filter, Pool, PoolKind, Resample, Window};
 

@@ -22,6 +22,16 @@ pub trait Tokenizer: Debug + Send + Sync {
         cancel: &Cancel,
     ) -> Result<Vec<Token>>;
 
+    /// Reads a text once, for any number of pairs that have it on the same side.
+    fn pair_with<'a>(
+        &'a self,
+        shared: &str,
+        is_first: bool,
+        options: EncodeOptions,
+        budget: &'a Arc<Budget>,
+        cancel: &'a Cancel,
+    ) -> Result<PairEncoder<'a>>;
+
     /// Refuses an id that is not in the vocabulary.
     fn decode(
         &self,
@@ -36,6 +46,9 @@ pub trait Tokenizer: Debug + Send + Sync {
     /// Roughly the memory that it holds.
     fn size_bytes(&self) -> u64;
 }
+
+/// Gives what [`Tokenizer::encode`] would, from the other text of a pair.
+pub type PairEncoder<'a> = Box<dyn Fn(&str) -> Result<Vec<Token>> + Sync + 'a>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EncodeOptions {

@@ -221,7 +221,8 @@ fn class_of(settings: Settings, folder: &Folder) -> Result<&'static Class> {
 
 /// The size that a picture is resized to, and the one that it is then cropped to.
 fn geometry(settings: Settings, class: &Class) -> Result<(Resize, PictureSize)> {
-    let mut resize = size_in(settings, "size", class.number_is_square)?.unwrap_or(class.resize);
+    let is_square = (settings.flag("default_to_square")?).unwrap_or(class.number_is_square);
+    let mut resize = size_in(settings, "size", is_square)?.unwrap_or(class.resize);
     let mut size = match resize {
         Resize::Exact(size) => Some(size),
         Resize::ShorterSide(_) => None,

@@ -13,6 +13,7 @@ mod bert;
 mod dense;
 
 mod layers;
+mod template;
 mod tokenizer_config;
 
 mod checkpoint;

@@ -196,6 +196,7 @@ impl TextModel {
                 vectors,
                 width: self.network_width,
                 group,
+                may_be_empty: !self.has_special_tokens,
                 device,
             };
             match self.pooling.is_empty() {
@@ -315,10 +316,13 @@ fn task_of(config: Settings, is_cross_encoder: bool) -> Result<Task> {
             "sbert_ce_default_activation_function",
         ];
         let is_marked = is_cross_encoder || marks.iter().any(|key| config.is_set(key));
-        return Ok(match is_marked || label_count(config)? == 1 {
-            true => Task::Rerank,
-            false => Task::Classify,
-        });
+        let scores_single_texts = config.text("problem_type")? == Some("regression");
+        return Ok(
+            match is_marked || (label_count(config)? == 1 && !scores_single_texts) {
+                true => Task::Rerank,
+                false => Task::Classify,
+            },
+        );
     }
     // A head for pre-training is of no use afterwards. Any other is what the model is for.
     let encoders = ["Model", "ForMaskedLM", "ForPreTraining"];

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 use tenside_core::error::Result;
-use tenside_core::kernel::{BagMode, BinaryFn, ReduceKind, UnaryFn};
+use tenside_core::kernel::{BagMode, BinaryFn, ReduceKind, Scalar, UnaryFn};
 use tenside_core::tensor::{DType, Device};
 use tenside_graph::{Dim, TextGroup, Value, ops};
 
@@ -81,6 +81,8 @@ pub(super) struct Tokens {
     pub(super) vectors: Value,
     pub(super) width: usize,
     pub(super) group: TextGroup,
+    /// Whether a text may have no token. Such texts have a group of their own.
+    pub(super) may_be_empty: bool,
     /// Texts are packed only on the CPU.
     pub(super) device: Device,
 }
@@ -110,7 +112,10 @@ impl Tokens {
                         step.arithmetic(BinaryFn::Subtract, ends, int(1))?
                     }
                 };
-                let rows = self.as_rows(step, self.vectors)?;
+                let mut rows = self.as_rows(step, self.vectors)?;
+                if self.may_be_empty {
+                    rows = with_row_of_zeros(step, rows)?;
+                }
                 return step.take_rows(rows, places);
             }
             Mode::Max => return self.reduce(step, self.vectors, BagMode::Max),
@@ -181,6 +186,21 @@ impl Tokens {
         };
         step.add(bags)
     }
+}
+
+/// Where there are no other rows, the new one is both the first and the last.
+fn with_row_of_zeros(step: &mut Step, input: Value) -> Result<Value> {
+    let border = ops::Border {
+        axis: 0,
+        before: fixed(0),
+        after: fixed(1),
+    };
+    step.add(ops::Pad {
+        input,
+        borders: vec![border],
+        mode: ops::PadMode::Constant,
+        fill: Scalar::Int(0),
+    })
 }
 
 fn as_float_column(step: &mut Step, numbers: Value) -> Result<Value> {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::kernel::Tokenizer;
-use tenside_formats::Quoted;
+use tenside_formats::{Quoted, in_file};
 
+use super::template::{Template, content};
 use super::tokenizer_file::TokenizerJson;
 use crate::folder::Folder;
 use crate::settings::{Settings, shown};
@@ -29,26 +30,53 @@ enum Class {
     Bert,
     /// BERT's steps, with no type ids.
     DistilBert,
+    /// BERT's steps, with RoBERTa's special tokens.
+    Mpnet,
     Roberta,
     XlmRoberta,
+    /// It follows tokenizer.json, and gives type ids.
+    WithTypeIds,
     /// It is tokenizer.json and nothing more.
     Plain,
     Other,
 }
 
 impl Class {
+    /// What the class puts around texts, whatever tokenizer.json says.
+    fn template(self) -> Option<Template> {
+        match self {
+            Self::Bert | Self::DistilBert => Some(Template::BERT),
+            Self::Mpnet | Self::Roberta => Some(Template::ROBERTA),
+            Self::XlmRoberta => Some(Template::XLM_ROBERTA),
+            Self::WithTypeIds | Self::Plain | Self::Other => None,
+        }
+    }
+
     fn of(settings: Settings, config: Settings) -> Result<Self> {
         let named = (settings.text("tokenizer_class")?).or(config.text("tokenizer_class")?);
         Ok(match named.map(|name| name.trim_end_matches("Fast")) {
-            Some("BertTokenizer" | "ElectraTokenizer") => Self::Bert,
-            Some("DistilBertTokenizer" | "MPNetTokenizer") => Self::DistilBert,
+            Some(
+                "BertTokenizer"
+                | "ConvBertTokenizer"
+                | "ElectraTokenizer"
+                | "MobileBertTokenizer"
+                | "SqueezeBertTokenizer",
+            ) => Self::Bert,
+            Some("DistilBertTokenizer") => Self::DistilBert,
+            Some("MPNetTokenizer") => Self::Mpnet,
+            Some("DebertaTokenizer" | "DebertaV2Tokenizer" | "FNetTokenizer") => Self::WithTypeIds,
             Some("RobertaTokenizer" | "BartTokenizer") => Self::Roberta,
             Some("XLMRobertaTokenizer") => Self::XlmRoberta,
             Some("PreTrainedTokenizer" | "TokenizersBackend") => Self::Plain,
             Some(_) => Self::Other,
             None => match config.text("model_type")? {
-                Some("bert" | "electra") => Self::Bert,
-                Some("distilbert" | "mpnet") => Self::DistilBert,
+                Some(
+                    "bert" | "convbert" | "electra" | "ernie" | "megatron-bert" | "mobilebert"
+                    | "nomic_bert" | "squeezebert",
+                ) => Self::Bert,
+                Some("distilbert") => Self::DistilBert,
+                Some("mpnet") => Self::Mpnet,
+                Some("deberta" | "deberta-v2" | "fnet") => Self::WithTypeIds,
                 Some("roberta" | "bart") => Self::Roberta,
                 Some("xlm-roberta") => Self::XlmRoberta,
                 _ => Self::Other,
@@ -76,19 +104,25 @@ impl FolderTokenizer {
         let path = folder.path.join("tokenizer.json");
         let mut json = TokenizerJson::read(folder.root, &path, folder.options)?;
         match class {
-            Class::Bert | Class::DistilBert => check_bert_steps(&mut json, settings)?,
+            Class::Bert | Class::DistilBert | Class::Mpnet => {
+                check_bert_steps(&mut json, settings)?
+            }
             Class::XlmRoberta => set_xlm_roberta_steps(&mut json, settings)?,
             _ => check_prefix_space(&mut json, settings, class)?,
         }
-        if !matches!(class, Class::Plain | Class::Other) {
+        if class.template().is_some() {
             let kinds = ["TemplateProcessing", "BertProcessing", "RobertaProcessing"];
             step_of_kind(&mut json, "post_processor", &kinds)?;
         }
+        let map = folder.settings_file("special_tokens_map.json")?;
+        let mut names_tokens = vec![settings];
         if settings.get("added_tokens_decoder").is_some() {
             follow_added_tokens(&mut json, settings)?;
         } else {
-            let map = folder.settings_file("special_tokens_map.json")?;
             check_special_tokens(&mut json, map.settings()?)?;
+            names_tokens.push(map.settings()?);
+            let added = folder.settings_file("added_tokens.json")?;
+            check_added_tokens(&mut json, added.settings()?)?;
         }
         check_special_tokens(&mut json, settings)?;
         if lowers_case {
@@ -102,11 +136,17 @@ impl FolderTokenizer {
         };
         let gives_type_ids = match settings.list("model_input_names")? {
             Some(names) => names.iter().any(|name| name == "token_type_ids"),
-            None => matches!(class, Class::Bert | Class::Other),
+            None => matches!(class, Class::Bert | Class::WithTypeIds),
         };
+        let tokenizer = json.load(&sides, folder.options)?;
+        if let Some(template) = class.template() {
+            let checked =
+                template.check(&*tokenizer, &names_tokens, gives_type_ids, folder.options);
+            in_file(&path, checked)?;
+        }
         Ok(Self {
             max_length: max_length(settings)?,
-            tokenizer: json.load(&sides, folder.options)?,
+            tokenizer,
             gives_type_ids,
         })
     }
@@ -248,11 +288,6 @@ fn lower_case_first(json: &mut TokenizerJson) -> Result<()> {
     )
 }
 
-/// A token is given as its text, or as an object that has its text.
-fn content(token: &Value) -> Option<&str> {
-    token.as_str().or(token["content"].as_str())
-}
-
 fn not_added(settings: Settings, key: &str, token: &str) -> Error {
     let cause = format_args!(
         "{} is not among the added tokens of tokenizer.json; bring that up to date with {HOW_TO_SAVE}",
@@ -284,6 +319,17 @@ fn follow_added_tokens(json: &mut TokenizerJson, settings: Settings) -> Result<(
     match listed.into_keys().min() {
         Some(absent) => Err(not_added(settings, KEY, absent)),
         None if has_changed => json.set_step("added_tokens", &tokens),
+        None => Ok(()),
+    }
+}
+
+/// transformers would add each token of added_tokens.json that tokenizer.json lacks.
+fn check_added_tokens(json: &mut TokenizerJson, listed: Settings) -> Result<()> {
+    let tokens = json.step("added_tokens")?;
+    let added = tokens.as_array().into_iter().flatten();
+    let added: HashSet<_> = added.filter_map(content).collect();
+    match listed.members().find(|(text, _)| !added.contains(text)) {
+        Some((absent, _)) => Err(not_added(listed, absent, absent)),
         None => Ok(()),
     }
 }

@@ -124,7 +124,7 @@ impl Operation for FitPictures {
     }
 
     fn lower(&self, cx: &mut Lowering) -> Result<Vec<Operand>> {
-        let files = as_list(cx.typed(self.files, Class::String)?)?;
+        let files = as_list(cx, self.files)?;
         let size = picture_size(&cx.dims(&self.size))?;
         let scaling = match (self.mode, &cx.dims(&self.resize_to)[..]) {
             (FitMode::Stretch, _) => Scaling::Exact(size),

@@ -13,7 +13,7 @@ use crate::value::Value;
 
 fields! {
     /// Refuses arguments that do not fit. Its results are the named sizes. A single string fits a list
-    /// of one, and the reverse.
+    /// of one, and the reverse. An empty list of any dtype fits a list of strings.
     pub struct CheckSignature {
         pub parameters: Vec<TypedParameter>,
         /// Each is the length of at least one axis.
@@ -105,7 +105,8 @@ impl CheckSignature {
                 format!("the parameter {name:?} takes {declared}, not {argument}{detail}");
             Err(Error::new(reason, message))
         };
-        if parameter.dtype.is_some_and(|dtype| dtype != argument.dtype) {
+        let is_empty_list = parameter.dtype == Some(DType::String) && argument.shape()[..] == [0];
+        if parameter.dtype.is_some_and(|dtype| dtype != argument.dtype) && !is_empty_list {
             return refuse(Reason::InvalidDtype, "");
         }
         let Some(axes) = &parameter.shape else {

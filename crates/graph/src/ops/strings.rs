@@ -5,8 +5,9 @@ use tenside_core::kernel::{BinaryFn, EqualStrings, FindStrings, Operand, PickStr
 use tenside_core::tensor::{DType, Shape};
 
 use super::Op;
-use super::lowering::same_dtype;
+use super::lowering::{Class, Lowering, same_dtype};
 use crate::kernels::KernelGraph;
+use crate::value::Value;
 
 impl Op {
     /// Whether any of its operands may be strings. The other ops never see one.
@@ -91,8 +92,13 @@ pub(super) fn is_in(kernels: &mut KernelGraph, x: &Operand, members: &Operand) -
     Ok(output)
 }
 
-/// A single string counts as a list of one.
-pub(super) fn as_list(x: &Operand) -> Result<Operand> {
+/// A single string counts as a list of one. An empty list may have any dtype, since a client cannot
+/// tell what `[]` is a list of.
+pub(super) fn as_list(cx: &mut Lowering, value: Value) -> Result<Operand> {
+    if cx.input(value).shape()[..] == [0] {
+        return Ok(cx.strings_output(Shape::new([0])?));
+    }
+    let x = cx.typed(value, Class::String)?;
     match x.rank() {
         0 => Ok(x.insert_axis(0)),
         1 => Ok(x.clone()),

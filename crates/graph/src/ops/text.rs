@@ -144,9 +144,8 @@ impl Operation for Tokenize {
     }
 
     fn lower(&self, cx: &mut Lowering) -> Result<[Operand; 2]> {
-        let texts = as_list(cx.typed(self.texts, Class::String)?)?;
-        let pairs = cx.optional_typed(self.pairs, Class::String)?;
-        let pairs = pairs.map(as_list).transpose()?;
+        let texts = as_list(cx, self.texts)?;
+        let pairs = self.pairs.map(|pairs| as_list(cx, pairs)).transpose()?;
         let shape = Shape::broadcast(texts.shape(), pairs.as_ref().unwrap_or(&texts).shape())?;
         let prompt_name = cx.optional_typed(self.prompt_name, Class::String)?;
         let max_length = self.max_length.map(|dim| positive_length(cx.dim(dim)));

@@ -306,3 +306,25 @@ fn threads_share_a_tokenizer() {
         }
     });
 }
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn a_shared_text_gives_the_same_pairs(
+        shared in "[ab ]{0,30}",
+        other in "[ab ]{0,30}",
+        max_length in proptest::option::of(3..14usize),
+        is_first: bool,
+        direction in select(&["Left", "Right"][..]),
+    ) {
+        let truncation = json!({"direction": direction, "max_length": 99, "strategy": "LongestFirst", "stride": 0});
+        let bert = read(&with(bert(), "/truncation", truncation));
+        let budget = budget();
+        let cancel = Cancel::default();
+        let encode = bert.pair_with(&shared, is_first, options(max_length), &budget, &cancel);
+        let got = Vec::from_iter(encode.unwrap()(&other).unwrap().iter().map(|x| (x.id, x.type_id)));
+        let texts = if is_first { [&*shared, &other] } else { [&*other, &shared] };
+        assert_eq!(got, pair(&bert, texts, options(max_length)).unwrap());
+    }
+}

@@ -288,8 +288,8 @@ class TensorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Import(self, request, context):
-        """Stores an ONNX model from one of the server's volumes as a program, which holds its weights.
-        Since revision 2.
+        """Stores a model or a tokenizer from one of the server's volumes as a program, which holds its
+        weights. Since revision 2.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

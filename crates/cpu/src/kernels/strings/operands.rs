@@ -17,6 +17,8 @@ use crate::runtime::tiling::piece;
 const MAX_TILE_STRINGS: usize = 64;
 /// A batch is cut into at least this many tiles for each thread, if it has enough strings.
 const TILES_PER_THREAD: usize = 4;
+/// A thread may hold one string of this size without a reservation, while it copies it.
+const MAX_UNCHARGED_BYTES: usize = 64 << 10;
 /// Strings are copied in pieces of this size, between checks for a cancel.
 const COPY_PIECE_BYTES: usize = 4 << 20;
 
@@ -135,7 +137,10 @@ struct Collected {
 }
 
 impl Collected {
+    /// `string` is on the heap, and whoever made it no longer pays for it.
     fn push(&mut self, cx: &Context<'_>, string: &[u8]) -> Result<()> {
+        let is_large = string.len() > MAX_UNCHARGED_BYTES;
+        let _original = (is_large.then(|| HeapCharge::new(cx, string.len()))).transpose()?;
         let len = self.bytes.len() + string.len();
         if len > self.bytes.capacity() {
             let capacity = len.max(2 * self.bytes.capacity());

@@ -5,9 +5,10 @@ pub(super) mod groups;
 use std::borrow::Cow;
 
 use tenside_core::error::{Result, error};
-use tenside_core::kernel::{Detokenize, PadTokens, Token, Tokenize};
+use tenside_core::kernel::{Detokenize, Operand, PadTokens, Token, Tokenize};
+use tenside_core::strings::Strings;
 
-use super::strings::operands::{HeapCharge, collect_strings, read_strings, whole_output};
+use super::strings::operands::{HeapCharge, collect_strings, in_item, read_strings, whole_output};
 use crate::runtime::context::Context;
 
 /// An error shows this much of a name that the caller gave.
@@ -19,22 +20,47 @@ fn tokens_of(row: &[u8]) -> impl ExactSizeIterator<Item = Token> {
     tokens.iter().map(|&bytes| bytemuck::cast(bytes))
 }
 
-pub(crate) fn tokenize(cx: &Context<'_>, kernel: &Tokenize) -> Result<()> {
+pub(crate) fn tokenize<'a>(cx: &Context<'a>, kernel: &Tokenize) -> Result<()> {
     let texts = read_strings(cx, &kernel.texts);
     let pairs = kernel.pairs.as_ref().map(|pairs| read_strings(cx, pairs));
     let prompt = chosen_prompt(cx, kernel)?;
     let budget = &cx.unplanned().budget;
-    let longest = collect_strings(cx, texts.count(), |index| {
-        let mut text = Cow::from(texts.text(index)?);
-        let _copy;
-        if !prompt.is_empty() {
-            _copy = HeapCharge::new(cx, prompt.len() + text.len())?;
-            text = [prompt, &text].concat().into();
+    let first = |index: usize| {
+        let text = texts.text(index)?;
+        if prompt.is_empty() {
+            return Ok((Cow::from(text), None));
         }
-        let pair = pairs.as_ref().map(|pairs| pairs.text(index)).transpose();
-        let pair = pair.map_err(|error| error.context("the pair's second text"))?;
-        (kernel.tokenizer).encode(&text, pair, kernel.options, budget, cx.cancel())
-    })?;
+        let charge = HeapCharge::new(cx, prompt.len() + text.len())?;
+        Ok((Cow::from([prompt, text].concat()), Some(charge)))
+    };
+    let second = |pairs: &Strings<'a>, index: usize| {
+        (pairs.text(index)).map_err(|error| error.context("the pair's second text"))
+    };
+    // A text that is in every pair, as a query is, is read only once.
+    let is_shared = |side: &Operand| side.count() > 1 && side.layout.strides() == [0];
+    let pair_with = |shared: Result<&str>, is_first| {
+        let read = |text| {
+            (kernel.tokenizer).pair_with(text, is_first, kernel.options, budget, cx.cancel())
+        };
+        shared.and_then(read).map_err(|error| in_item(error, 0))
+    };
+    let count = texts.count();
+    let longest = match &pairs {
+        Some(pairs) if is_shared(&kernel.texts) => {
+            let (text, _charge) = first(0).map_err(|error| in_item(error, 0))?;
+            let encode = pair_with(Ok(&text), true)?;
+            collect_strings(cx, count, |index| encode(second(pairs, index)?))
+        }
+        Some(pairs) if kernel.pairs.as_ref().is_some_and(is_shared) => {
+            let encode = pair_with(second(pairs, 0), false)?;
+            collect_strings(cx, count, |index| encode(&first(index)?.0))
+        }
+        _ => collect_strings(cx, count, |index| {
+            let (text, _charge) = first(index)?;
+            let pair = pairs.as_ref().map(|all| second(all, index)).transpose()?;
+            (kernel.tokenizer).encode(&text, pair, kernel.options, budget, cx.cancel())
+        }),
+    }?;
     // SAFETY: this is the only access to the output.
     let output = unsafe { whole_output(cx, &kernel.longest) };
     output[0] = (longest / size_of::<Token>()) as i64;
