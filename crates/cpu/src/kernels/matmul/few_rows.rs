@@ -8,7 +8,7 @@ use tenside_core::error::Result;
 
 use super::epilogue::Epilogue;
 use super::matrix::{MatrixStack, Rows, Sizes};
-use super::micro::{MicroKernel, Sums, dot_group};
+use super::micro::{MAX_DOT_GROUP, MicroKernel, Sums};
 use crate::Cpu;
 use crate::runtime::context::Context;
 use crate::runtime::tiling::{piece, pieces};
@@ -33,7 +33,7 @@ fn rows_per_tile(sizes: Sizes) -> usize {
 
 /// The lengths of a worker's staged rows, decoded rows and sums.
 fn buffer_lens(sizes: Sizes) -> [usize; 3] {
-    let decoded = dot_group(sizes.rows) * sizes.depth.min(DECODED_DEPTH);
+    let decoded = MAX_DOT_GROUP * sizes.depth.min(DECODED_DEPTH);
     [
         sizes.rows * staged_stride(sizes.depth.min(STAGED_DEPTH)),
         decoded,
@@ -57,6 +57,7 @@ pub(super) fn run<T: Number>(
     let group = rows_per_tile(sizes);
     let [staged, decoded, sums] = buffer_lens(sizes);
     let groups = sizes.columns.div_ceil(group);
+    let dot_group = micro.geometry().dot_group(sizes.rows);
     let start = || {
         Ok((
             cx.scratch::<T>(staged)?,
@@ -102,7 +103,7 @@ pub(super) fn run<T: Number>(
                     halves.dots(few, many, span.len(), all.cast());
                     continue;
                 }
-                for many_rows in pieces(columns.clone(), dot_group(sizes.rows)) {
+                for many_rows in pieces(columns.clone(), dot_group) {
                     for depth in pieces(span.clone(), DECODED_DEPTH) {
                         let part = Sums {
                             data: &mut all.data[many_rows.start - columns.start..],

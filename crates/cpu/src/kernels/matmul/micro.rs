@@ -80,7 +80,7 @@ pub(crate) trait Vectors<T>: Copy {
     const GEOMETRY: Geometry = Geometry {
         lanes: Self::LANES,
         panel: Self::LANES * Self::REGISTERS / 8,
-        max_few_rows: Self::REGISTERS / 4,
+        max_few_rows: if Self::REGISTERS > 16 { 8 } else { 6 },
     };
 
     fn splat(self, value: T) -> Self::Vector;
@@ -402,9 +402,19 @@ unsafe fn padded<E: Pod, Whole: Pod>(start: *const E, len: usize) -> Whole {
     whole
 }
 
-/// How many of the many rows [`MicroKernel::dots`] takes at once.
-pub(super) fn dot_group(few: usize) -> usize {
-    if few <= 2 { 4 } else { 3 }
+/// The most that [`Geometry::dot_group`] gives.
+pub(super) const MAX_DOT_GROUP: usize = 4;
+
+impl Geometry {
+    /// How many of the many rows [`MicroKernel::dots`] takes at once. Their sums must fit in registers.
+    #[inline(always)]
+    pub(super) fn dot_group(self, few: usize) -> usize {
+        match few {
+            ..=2 => MAX_DOT_GROUP,
+            5.. if self.max_few_rows < 8 => 2,
+            _ => 3,
+        }
+    }
 }
 
 /// Implements [`MicroKernel::dots`]. `widen` converts one vector's worth of `many`'s elements to
@@ -423,7 +433,7 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
     many.assert_holds(sums.columns, depth);
     assert!(few.step == 1 && many.step == 1 && sums.rows <= V::GEOMETRY.max_few_rows);
     assert_eq!(size_of::<Narrow>(), V::LANES * size_of::<E>());
-    for first in 0..sums.columns.div_ceil(dot_group(sums.rows)) {
+    for first in 0..sums.columns.div_ceil(V::GEOMETRY.dot_group(sums.rows)) {
         macro_rules! tile {
             ($rows:literal, $columns:literal) => {
                 // SAFETY: the asserts above cover every row.
@@ -438,6 +448,8 @@ pub(super) fn dots<T: Number, V: Vectors<T>, E: Pod, Narrow: Pod>(
             1 => tile!(1, 4),
             2 => tile!(2, 4),
             5.. if V::REGISTERS > 16 => tile!(8, 3),
+            5 => tile!(5, 2),
+            6 => tile!(6, 2),
             _ => tile!(4, 3),
         }
     }
