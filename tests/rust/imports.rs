@@ -47,9 +47,24 @@ fn imports_of(module: &ItemPath, source: &str) -> Vec<ItemPath> {
     let code = source
         .lines()
         .filter(|line| !line.trim_start().starts_with("//"));
-    let code = code.collect::<Vec<_>>().join(" ");
+    // An inline module counts as part of its file, which is its `super`.
+    let mut is_inline = false;
+    let as_of_file = |line: &str| {
+        is_inline = (is_inline && line != "}") || (line.starts_with("mod ") && line.ends_with('{'));
+        match is_inline {
+            true => (line.replace("use super::", "use self::")).replace("self::super::", "super::"),
+            false => line.to_owned(),
+        }
+    };
+    let code = code.map(as_of_file).collect::<Vec<_>>().join(" ");
     let trees = code.split(" use ").skip(1).chain(code.strip_prefix("use "));
-    let paths = trees.flat_map(|rest| paths_in(rest.split(';').next().unwrap()));
+    // The word is in messages too.
+    let is_tree = |text: &&str| {
+        let is_allowed = |each: char| each.is_ascii_alphanumeric() || "_:{}, *".contains(each);
+        text.contains("::") && text.chars().all(is_allowed)
+    };
+    let statements = trees.map(|rest| rest.split(';').next().unwrap());
+    let paths = statements.filter(is_tree).flat_map(paths_in);
     let from_root = |path: ItemPath| {
         let ups = path.iter().take_while(|name| *name == "super").count();
         match path[0].as_str() {
@@ -84,17 +99,21 @@ fn read_folder(folder: &Path, parent: &ItemPath, imports: &mut Imports) {
 }
 
 /// The module that defines an item, looking through re-exports.
-fn home_of(item: &[String], imports: &Imports) -> ItemPath {
-    let len = (0..=item.len())
-        .rfind(|&len| imports.contains_key(&item[..len]))
-        .unwrap();
-    let module = &item[..len];
-    let reexport = imports[module]
-        .iter()
-        .find(|path| path.last() == item.get(len));
-    match reexport {
-        Some(path) if path[..] != item[..] => home_of(path, imports),
-        _ => module.to_vec(),
+fn home_of<'a>(mut item: &'a [String], imports: &'a Imports) -> ItemPath {
+    let mut visited = BTreeSet::new();
+    loop {
+        assert!(visited.insert(item), "re-exports go round: {visited:?}");
+        let len = (0..=item.len())
+            .rfind(|&len| imports.contains_key(&item[..len]))
+            .unwrap();
+        let module = &item[..len];
+        let reexport = imports[module]
+            .iter()
+            .find(|path| path.last() == item.get(len));
+        match reexport {
+            Some(path) if path[..] != item[..] => item = path,
+            _ => return module.to_vec(),
+        }
     }
 }
 

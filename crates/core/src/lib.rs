@@ -13,6 +13,8 @@ pub mod tensor;
 
 pub mod memory;
 
+mod cancel;
+
 pub mod error;
 
 #[cfg(test)]

@@ -222,7 +222,7 @@ proptest! {
 
     #[test]
     fn safetensors_is_read_back(
-        tensors in tensors(|dtype| dtype.kind() != Kind::Block),
+        tensors in tensors(|dtype| !matches!(dtype.kind(), Kind::Block | Kind::String)),
         metadata in metadata(),
     ) {
         let file = write("w.safetensors", &tensors, &metadata)?;

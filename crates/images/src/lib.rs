@@ -4,6 +4,7 @@
 //! and only the result is turned upright, so most files are never held at full size.
 
 mod canvas;
+mod format;
 mod header;
 mod jpeg;
 mod orientation;
@@ -25,6 +26,7 @@ use tenside_core::kernel::{Fit, PictureSize};
 use tenside_core::memory::{Budget, HeapUse, Reservation};
 
 use canvas::{Canvas, Region};
+use format::Body;
 use header::Header;
 use orientation::Orientation;
 use resize::ResizePlan;
@@ -98,7 +100,7 @@ pub fn decode_fitted(
 }
 
 struct Opened<'a> {
-    header: Header<'a>,
+    header: Header<'a, Body<'a>>,
     orientation: Orientation,
     decoder_bytes: usize,
 }

@@ -5,7 +5,7 @@ use tenside_core::backend::Cancel;
 use tenside_core::error::{Error, Result};
 use tenside_core::kernel::PictureSize;
 
-use crate::header::{Body, Header, checked_size, cut_short, damaged};
+use crate::header::{Header, checked_size, cut_short, damaged};
 use crate::orientation::{Block, Metadata};
 use crate::source::Source;
 use crate::{CHANNELS, RowSink, map_pixels};
@@ -45,7 +45,7 @@ pub struct Png<'a> {
     is_interlaced: bool,
 }
 
-pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
+pub fn read_header(file: &[u8]) -> Result<Header<'_, Png<'_>>> {
     let head = file.get(..HEAD_LEN).ok_or_else(|| cut_short("PNG"))?;
     if &head[8..16] != b"\0\0\0\x0dIHDR" {
         return Err(damaged("PNG", "it does not start with an IHDR chunk"));
@@ -76,7 +76,7 @@ pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
     Ok(Header {
         size,
         metadata,
-        body: Body::Png(png),
+        body: png,
     })
 }
 

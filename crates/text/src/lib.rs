@@ -12,6 +12,7 @@ mod model;
 mod normalizer;
 mod pipeline;
 mod pre_tokenizer;
+mod steps;
 mod stream;
 #[cfg(test)]
 mod tests;

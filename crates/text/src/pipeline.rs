@@ -10,10 +10,11 @@ use tenside_core::memory::{Budget, HeapUse, Reservation};
 use tokenizers::pipeline::Template;
 
 use crate::added_tokens::AddedTokens;
-use crate::file::{File, Side, Steps, excerpt};
+use crate::file::{File, Side, excerpt};
 use crate::meter::Meter;
 use crate::model::{Model, Tokens};
 use crate::pre_tokenizer::Splitter;
+use crate::steps::Steps;
 use crate::stream::{CHUNK_BYTES, Link, Next, Stop};
 use crate::truncation::{Kept, count_needed_in_pair, cut_pair};
 use crate::word_marker::WordMarker;

@@ -1,7 +1,5 @@
 //! What a device must do: hold bytes, and run kernels on them.
 
-mod cancel;
-
 use std::any::Any;
 use std::fmt::Display;
 use std::ops::Range;
@@ -10,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-pub use self::cancel::Cancel;
+pub use crate::cancel::Cancel;
 use crate::error::{Error, Result, error};
 use crate::kernel::{Fusion, Kernel, Provenance, Slot};
 use crate::memory::{Budget, Buffer, Workspace};

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::backend::Cancel;
+use crate::cancel::Cancel;
 use crate::error::Result;
 use crate::memory::Budget;
 

@@ -12,7 +12,7 @@ use zune_core::options::DecoderOptions;
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
 
-use crate::header::{Body, Header, checked_size, cut_short, damaged};
+use crate::header::{Header, checked_size, cut_short, damaged};
 use crate::orientation::{Block, Metadata};
 use crate::{CHANNELS, RowSink, map_pixels};
 use prepare::MAX_SCANS;
@@ -31,7 +31,7 @@ pub struct Jpeg<'a> {
     has_stray_bytes: bool,
 }
 
-pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
+pub fn read_header(file: &[u8]) -> Result<Header<'_, Jpeg<'_>>> {
     let mut jpeg = Jpeg {
         file,
         components: &[],
@@ -71,7 +71,7 @@ pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
                 return Ok(Header {
                     size: size.ok_or_else(|| damaged("JPEG", "it has no frame header"))?,
                     metadata,
-                    body: Body::Jpeg(jpeg),
+                    body: jpeg,
                 });
             }
             _ => {}

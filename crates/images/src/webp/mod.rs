@@ -11,7 +11,7 @@ use tenside_core::error::{Error, Result};
 use tenside_core::kernel::PictureSize;
 
 use crate::canvas::Region;
-use crate::header::{Body, Header, checked_size, cut_short, damaged};
+use crate::header::{Header, checked_size, cut_short, damaged};
 use crate::orientation::{Block, Metadata};
 use crate::source::Source;
 use crate::{CHANNELS, RowSink, map_pixels};
@@ -33,7 +33,7 @@ pub struct WebP<'a> {
     region: Region,
 }
 
-pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
+pub fn read_header(file: &[u8]) -> Result<Header<'_, WebP<'_>>> {
     let riff_end = 8 + little_endian(&file[4..8]);
     let mut chunks = file.get(12..riff_end.min(file.len())).unwrap_or_default();
     let mut metadata = Metadata::default();
@@ -77,7 +77,7 @@ pub fn read_header(file: &[u8]) -> Result<Header<'_>> {
     Ok(Header {
         size: canvas,
         metadata,
-        body: Body::WebP(frame),
+        body: frame,
     })
 }
 

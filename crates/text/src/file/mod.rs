@@ -1,7 +1,6 @@
 //! Finds the parts of a tokenizer.json, and names the files that are given in its place by mistake.
 
 mod json;
-mod steps;
 
 use std::fmt::Display;
 
@@ -10,22 +9,21 @@ use serde_json::value::RawValue;
 use tenside_core::error::{Error, Result, bail, error};
 
 pub use self::json::{Census, for_each_entry, for_each_item, parse};
-pub use self::steps::Steps;
 use crate::meter::Meter;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 pub struct File<'a> {
     #[serde(borrow)]
-    version: Option<&'a RawValue>,
+    pub version: Option<&'a RawValue>,
     pub truncation: Option<&'a RawValue>,
     pub padding: Option<&'a RawValue>,
     pub added_tokens: Option<&'a RawValue>,
-    normalizer: Option<&'a RawValue>,
-    piece_normalizer: Option<&'a RawValue>,
-    pre_tokenizer: Option<&'a RawValue>,
-    post_processor: Option<&'a RawValue>,
-    decoder: Option<&'a RawValue>,
+    pub normalizer: Option<&'a RawValue>,
+    pub piece_normalizer: Option<&'a RawValue>,
+    pub pre_tokenizer: Option<&'a RawValue>,
+    pub post_processor: Option<&'a RawValue>,
+    pub decoder: Option<&'a RawValue>,
     model: Option<&'a RawValue>,
 }
 
@@ -122,7 +120,7 @@ pub fn invalid(part: &str, cause: impl Display) -> Error {
     error!(InvalidFile, "the tokenizer's {part} is not valid: {cause}")
 }
 
-fn printable(cause: &str) -> String {
+pub fn printable(cause: &str) -> String {
     let mut text = String::new();
     for c in cause.chars().take(300) {
         match c.is_control() {

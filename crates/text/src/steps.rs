@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use tenside_core::error::{Error, Result, ensure, error};
 
-use super::{Census, File, invalid, parse, printable};
+use crate::file::{Census, File, invalid, parse, printable};
 use crate::meter::Meter;
 use crate::model::{Config, Kind};
 use crate::normalizer::{self, Normalizer};
