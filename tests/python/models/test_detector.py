@@ -18,7 +18,7 @@ def pytorch_detections(path):
     picture = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
     scale = example.SIDE / max(picture.size)
     small = picture.resize([round(side * scale) for side in picture.size], Image.BILINEAR)
-    corner = [(example.SIDE - side) // 2 for side in small.size]
+    corner = tuple((example.SIDE - side) // 2 for side in small.size)
     canvas = Image.new("RGB", (example.SIDE, example.SIDE), (example.GREY,) * 3)
     canvas.paste(small, corner)
     x = (np.asarray(canvas, np.float32).transpose(2, 0, 1) / 255 - example.MEAN) / example.STD
