@@ -214,8 +214,8 @@ def test_a_text_with_no_tokens_never_takes_its_neighbours(s, tmp_path):
     vectors = model(texts=["a b", "", "c"])["embeddings"]
     assert not vectors[1].any()
     assert np.array_equal(vectors[2:], model(texts=["c"])["embeddings"])
-    with pytest.raises(ts.Error):
-        s.import_model(tiny.add_modules(tmp_path, "cls"))(texts=["", "c"])
+    empty, other = s.import_model(tiny.add_modules(tmp_path, "cls"))(texts=["", "c"])["embeddings"]
+    assert not empty.any() and other.any()
 
 
 @pytest.mark.ci

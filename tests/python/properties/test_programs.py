@@ -2,10 +2,12 @@
 
 import random
 
+import grpc
 import numpy as np
 import pytest
 from properties.outcomes import attempt
 from properties.steps import CALLEE, OPS, TOKENIZER, add_step
+from service.observing import eventually
 from tenside.v1 import service_pb2
 from tiny_files import write_tokenizer
 from wire import dtype_name
@@ -24,8 +26,18 @@ def session(start, seed, tmp_path):
     flags.append(f"--volume=v={tmp_path}")
     with start(*flags, f"--max-instruction-set={instruction_set}").session() as opened:
         opened.call("RegisterProgram", **CALLEE)
-        opened.call("Import", volume="v", path=write_tokenizer(tmp_path).name, name=TOKENIZER)
+        eventually(lambda: imports_in_time(opened, write_tokenizer(tmp_path).name))
         yield opened
+
+
+def imports_in_time(session, path):
+    """On a busy machine, even a small import may not start within the limit on a run's time."""
+    try:
+        session.call("Import", volume="v", path=path, name=TOKENIZER)
+    except grpc.RpcError as error:
+        assert error.code() == grpc.StatusCode.DEADLINE_EXCEEDED, error
+        return False
+    return True
 
 
 def run(session, rng, request, outputs):
