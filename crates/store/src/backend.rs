@@ -41,6 +41,8 @@ struct State {
     header: Header,
     synced_header: Header,
     attached: bool,
+    /// Whether a restart is sure to find the commit that is current here.
+    settled: bool,
     failure: Option<Error>,
 }
 
@@ -50,6 +52,7 @@ impl Backend {
             header,
             synced_header: header,
             attached,
+            settled: attached,
             failure: None,
         });
         Self(Arc::new(Shared { path, file, state }))
@@ -97,15 +100,28 @@ impl Backend {
     }
 
     /// Makes the disk agree with the header in memory.
-    pub fn save_header(&self) -> Result<()> {
+    fn save_header(&self) -> Result<()> {
         let header = self.0.state.lock().header;
         self.0
             .file
             .write_at(0, &sealed(&header))
             .context("write", self.path())?;
         self.0.file.sync().context("sync", self.path())?;
-        self.0.state.lock().synced_header = header;
+        let mut state = self.0.state.lock();
+        state.synced_header = header;
+        state.settled = true;
         Ok(())
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.0.state.lock().settled
+    }
+
+    /// Tries to undo on the disk what was rolled back in memory.
+    pub fn settle(&self) {
+        if !self.is_settled() {
+            let _ = self.save_header();
+        }
     }
 
     /// Lets redb's writes through from now on.

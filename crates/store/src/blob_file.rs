@@ -27,7 +27,7 @@ enum Request {
 pub(crate) struct BlobFiles {
     pub folder: Folder,
     /// Set while the disk may be short of room, so that the next write looks at the reserve first.
-    pub short_of_room: AtomicBool,
+    short_of_room: AtomicBool,
     deleter: Mutex<Option<(mpsc::Sender<Request>, thread::JoinHandle<()>)>>,
 }
 
@@ -77,6 +77,10 @@ impl BlobFiles {
             drop(sender);
             let _ = thread.join();
         }
+    }
+
+    pub fn is_short_of_room(&self) -> bool {
+        self.short_of_room.load(Ordering::Relaxed)
     }
 
     pub fn set_short_of_room(&self, short: bool) {

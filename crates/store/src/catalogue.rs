@@ -21,6 +21,7 @@ use crate::folder::{CATALOGUE, Folder};
 use crate::record::{BlobRef, decode_inline, decode_record};
 
 const CACHE_BYTES: usize = 4 << 20;
+const PAGE_BYTES: u64 = 4096;
 
 pub(crate) const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 pub(crate) const INLINE_BLOBS: TableDefinition<u64, &[u8]> = TableDefinition::new("inline blobs");
@@ -55,8 +56,6 @@ pub(crate) struct Catalogue {
     /// `None` from a failure until the next use.
     database: Option<Database>,
     read_only: bool,
-    /// Whether a restart is sure to find the commit that is current here.
-    settled: bool,
 }
 
 impl Catalogue {
@@ -92,16 +91,11 @@ impl Catalogue {
             backend,
             database: None,
             read_only,
-            settled: false,
         }
     }
 
     pub fn backend(&self) -> &Backend {
         &self.backend
-    }
-
-    pub fn is_settled(&self) -> bool {
-        self.settled
     }
 
     /// Closes redb, which takes no more calls after a failure, and forgets all that it had not synced.
@@ -114,16 +108,10 @@ impl Catalogue {
     /// Undoes a failed write: on the disk too if it can, and else before the next one.
     fn undo(&mut self) {
         self.roll_back(self.backend.file().clone());
-        self.settled = false;
-        self.settle();
+        self.backend.settle();
     }
 
-    /// Tries again to undo a failed write on the disk.
-    pub fn settle(&mut self) {
-        self.settled = self.settled || self.backend.save_header().is_ok();
-    }
-
-    fn database(&mut self) -> Result<&mut Database> {
+    fn database(&mut self) -> Result<(&mut Database, Backend)> {
         if self.backend.failure().is_some() {
             self.roll_back(self.backend.file().clone());
         }
@@ -145,7 +133,7 @@ impl Catalogue {
                 }
             }
         };
-        Ok(self.database.insert(database))
+        Ok((self.database.insert(database), self.backend.clone()))
     }
 
     /// Gives the database, ready for writes and settled.
@@ -160,11 +148,9 @@ impl Catalogue {
             self.roll_back(file);
             self.read_only = false;
         }
-        self.database()?;
-        self.backend.attach()?;
-        self.settled = true;
-        let backend = self.backend.clone();
-        Ok((self.database()?, backend))
+        let (database, backend) = self.database()?;
+        backend.attach()?;
+        Ok((database, backend))
     }
 
     /// Commits what `write` does. After an error, none of it is visible.
@@ -188,6 +174,24 @@ impl Catalogue {
             }
         }
         result
+    }
+
+    /// Adds free pages to the file: `pages` of them, or fewer if its size is limited.
+    ///
+    /// redb itself only ever doubles the file, but when it opens it takes the file's length as it finds it.
+    pub fn grow(&mut self, pages: u64) -> Result<()> {
+        self.roll_back(self.backend.file().clone());
+        let file = self.backend.file();
+        let path = self.backend.path();
+        let len = file.len().context("read", path)?;
+        let mut step = pages;
+        while let Err(error) = file.set_len(len + step * PAGE_BYTES) {
+            step /= 2;
+            if step == 0 {
+                return Err(Error::io("resize", path, &error));
+            }
+        }
+        file.sync().context("sync", path)
     }
 
     /// Gives the file's free pages back to the file system. Gives `false` if a read in progress prevents that.
@@ -215,9 +219,7 @@ impl Catalogue {
     }
 
     pub fn view(&mut self) -> Result<View> {
-        self.database()?;
-        let backend = self.backend.clone();
-        let database = self.database()?;
+        let (database, backend) = self.database()?;
         guard(&backend, || {
             let transaction = database.begin_read()?;
             Ok(View {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -33,6 +33,8 @@ pub(crate) trait Disk: Send + Sync {
 
 pub(crate) trait DiskFile: Send + Sync {
     fn len(&self) -> io::Result<u64>;
+    /// The room that the file takes, which leaves out its holes.
+    fn allocated_bytes(&self) -> io::Result<u64>;
     fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn set_len(&self, len: u64) -> io::Result<()>;
@@ -110,6 +112,10 @@ impl Disk for OsDisk {
 impl DiskFile for File {
     fn len(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
+    }
+
+    fn allocated_bytes(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.blocks() * 512)
     }
 
     fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {

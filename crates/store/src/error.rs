@@ -12,6 +12,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     pub kind: ErrorKind,
     text: String,
+    /// Whether what is full is one file, and not the disk.
+    pub(crate) file_too_large: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +35,11 @@ pub enum ErrorKind {
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         let text = text.into();
-        Self { kind, text }
+        Self {
+            kind,
+            text,
+            file_too_large: false,
+        }
     }
 
     pub(crate) fn damaged(path: &Path, cause: impl Display) -> Self {
@@ -55,7 +61,11 @@ impl Error {
             StorageFull | QuotaExceeded | FileTooLarge => ErrorKind::Full,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {verb} {path:?}: {error}"))
+        Self {
+            kind,
+            text: format!("cannot {verb} {path:?}: {error}"),
+            file_too_large: error.kind() == FileTooLarge,
+        }
     }
 }
 

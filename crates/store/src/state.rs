@@ -18,6 +18,8 @@ use crate::reserve;
 const COMPACTION_INTERVAL_BYTES: u64 = 64 << 20;
 /// One commit of a sweep removes so many inline blobs: few enough for its pages to fit in the reserve.
 const SWEEP_BLOBS: usize = 128;
+/// A deletion is given so many free pages, and one for each key, when the catalogue's file cannot double.
+const DELETION_PAGES: u64 = 64;
 /// About what redb spends on an entry, beside its bytes.
 const ENTRY_BYTES: u64 = 16;
 
@@ -39,7 +41,7 @@ pub(crate) struct State {
     unsettled_files: Vec<Arc<OwnedFile>>,
     /// The size of the records and the inline blobs.
     live_bytes: u64,
-    /// How much of that has been deleted since the last compaction.
+    /// How much has been deleted since the last compaction, which after an open is an estimate.
     released_bytes: u64,
 }
 
@@ -138,6 +140,7 @@ impl State {
         self.drop_settled_files();
         self.blob_files.wait_for_deletions();
         self.sweep()?;
+        self.released_bytes = self.allocated_bytes()?.saturating_sub(self.live_bytes);
         self.compact()
     }
 
@@ -162,12 +165,18 @@ impl State {
         Ok(())
     }
 
+    fn allocated_bytes(&self) -> Result<u64> {
+        let backend = self.catalogue.backend();
+        backend
+            .file()
+            .allocated_bytes()
+            .context("read", backend.path())
+    }
+
     /// Compacts the catalogue if most of its file is free.
     fn compact(&mut self) -> Result<()> {
-        let backend = self.catalogue.backend();
-        let len = backend.file().len().context("read", backend.path())?;
-        // Pages are a half to wholly full, and the file grows by doubling, so a file that is twice its contents is usual.
-        if len / 3 > self.live_bytes.saturating_add(256 << 10) {
+        // Pages may be only half full, so a file that takes twice its contents may have nothing to give back.
+        if self.allocated_bytes()? / 3 > self.live_bytes.saturating_add(256 << 10) {
             self.force_compaction()?;
         }
         Ok(())
@@ -182,29 +191,46 @@ impl State {
     }
 
     fn drop_settled_files(&mut self) {
-        if self.catalogue.is_settled() {
+        if self.catalogue.backend().is_settled() {
             self.unsettled_files.clear();
         }
     }
 
-    /// Fills the reserve, which no write but a deletion may use.
-    pub fn fill_reserve(&mut self) -> Result<()> {
+    /// Fills the reserve, which no write but a deletion may use, and checks that there is room for `bytes` beside it.
+    ///
+    /// So a disk that stays full refuses writes here, where a failure costs no reopening of the catalogue.
+    pub fn check_room(&mut self, bytes: u64) -> Result<()> {
         if !self.unsettled_files.is_empty() {
-            self.catalogue.settle();
+            self.catalogue.backend().settle();
             self.drop_settled_files();
         }
         self.blob_files.wait_for_deletions();
-        let mut result = reserve::fill(&self.blob_files.folder);
+        let mut result = reserve::fill(&self.blob_files.folder, bytes);
         if is_full(&result) && self.released_bytes > 0 {
             // Deletions have made room inside the catalogue, where the reserve cannot have it.
-            self.force_compaction()?;
-            result = reserve::fill(&self.blob_files.folder);
+            if is_full(&self.force_compaction()) {
+                // Moving pages down may fill holes in the file before its end is cut off.
+                let _ = reserve::release(&self.blob_files.folder);
+                let _ = self.force_compaction();
+            }
+            result = reserve::fill(&self.blob_files.folder, bytes);
         }
         self.blob_files.set_short_of_room(result.is_err());
         result
     }
 
     pub fn commit(&mut self, changes: &[Change]) -> Result<()> {
+        if self.blob_files.is_short_of_room() && !only_deletes(changes) {
+            let blobs = self
+                .new_blobs(changes)?
+                .into_values()
+                .map(|blob| inline_bytes(blob.reference()));
+            let values = changes
+                .iter()
+                .flat_map(|(_, record)| record)
+                .map(|record| record.value.len() as u64);
+            self.check_room(blobs.chain(values).sum())?;
+        }
         let mut result = self.write(changes, true);
         if is_full(&result) {
             self.blob_files.set_short_of_room(true);
@@ -227,14 +253,21 @@ impl State {
         // If there is no reserve, the commit below gives the error that matters.
         let _ = reserve::release(&self.blob_files.folder);
         // Removing the inline blobs could rewrite more pages than the reserve holds, so they go afterwards, in steps.
-        let result = self.write(changes, false);
+        let mut result = self.write(changes, false);
+        if result.as_ref().is_err_and(|error| error.file_too_large) {
+            let pages = DELETION_PAGES + changes.len() as u64;
+            result = self
+                .catalogue
+                .grow(pages)
+                .and_then(|()| self.write(changes, false));
+        }
         if result.is_ok()
             && let Err(error) = self.sweep()
         {
             tracing::warn!(%error, "unused blobs stay in the store's catalogue until the next start");
         }
         // This takes back what is left before another program does. The next write asks for the rest.
-        let _ = self.fill_reserve();
+        let _ = self.check_room(0);
         self.blob_files.set_short_of_room(true);
         result
     }
@@ -380,7 +413,7 @@ impl State {
 
     /// Makes a last try to undo a failed commit.
     pub fn close(&mut self) {
-        self.catalogue.settle();
+        self.catalogue.backend().settle();
         self.drop_settled_files();
     }
 }

@@ -12,7 +12,7 @@ use crate::catalogue::Catalogue;
 use crate::disk::{Disk, FolderLock, OsDisk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::folder::{Folder, UNFINISHED_STORE};
-use crate::record::{Blob, Record};
+use crate::record::{Blob, InlineBlob, Record};
 use crate::snapshot::Snapshot;
 use crate::state::{State, only_deletes};
 
@@ -93,7 +93,7 @@ impl Store {
             let state = contents.state.insert(state);
             if let Err(error) = state
                 .reclaim(&listing.blob_ids)
-                .and_then(|()| state.fill_reserve())
+                .and_then(|()| state.check_room(0))
             {
                 if error.kind == ErrorKind::Damaged {
                     return Err(error);
@@ -118,9 +118,8 @@ impl Store {
     pub fn new_file(&self) -> Result<BlobWriter> {
         let files = &self.shared.files;
         // The flag is set until the store is made. Once it is clear, there is no need to wait for a commit in progress.
-        if files.short_of_room.load(Ordering::Relaxed) {
-            self.make(&mut self.shared.contents.lock())?
-                .fill_reserve()?;
+        if files.is_short_of_room() {
+            self.make(&mut self.shared.contents.lock())?.check_room(0)?;
         }
         BlobWriter::create(files, self.new_inline_id())
     }
@@ -128,15 +127,11 @@ impl Store {
     /// Applies all of the changes durably, or none. `None` deletes a key, and a later change of a key wins.
     pub fn commit(&self, changes: Vec<(Vec<u8>, Option<Record>)>) -> Result<()> {
         let mut contents = self.shared.contents.lock();
-        let only_deletes = only_deletes(&changes);
-        if changes.is_empty() || (only_deletes && contents.state.is_none()) {
+
+        if changes.is_empty() || (contents.state.is_none() && only_deletes(&changes)) {
             return Ok(());
         }
-        let state = self.make(&mut contents)?;
-        if !only_deletes && self.shared.files.short_of_room.load(Ordering::Relaxed) {
-            state.fill_reserve()?;
-        }
-        state.commit(&changes)
+        self.make(&mut contents)?.commit(&changes)
     }
 
     /// Makes the store on disk, or goes on from where an earlier try failed.
@@ -189,8 +184,15 @@ impl Store {
                 into.len()
             )));
         }
-        if let Blob::File(file) = blob {
-            return file.read(into, threads);
+        match blob {
+            Blob::File(file) => return file.read(into, threads),
+            Blob::Inline(InlineBlob {
+                bytes: Some(bytes), ..
+            }) if bytes.len() == into.len() => {
+                into.copy_from_slice(bytes);
+                return Ok(());
+            }
+            Blob::Inline(_) => {}
         }
         let view = match &mut self.shared.contents.lock().state {
             Some(state) if state.has_blob(blob) => state.catalogue.view()?,
@@ -201,6 +203,14 @@ impl Store {
             }
         };
         view.read_inline(id, into)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn inline_count(&self) -> u64 {
+        let state = &mut self.shared.contents.lock().state;
+        state.as_mut().map_or(0, |state| {
+            state.catalogue.view().unwrap().inline_count().unwrap()
+        })
     }
 
     #[cfg(test)]

@@ -1,6 +1,9 @@
 //! Tests of the whole store, and what they share.
 
 mod behaviour;
+mod damage;
+mod faults;
+mod simulated_disk;
 
 use std::collections::BTreeMap;
 
