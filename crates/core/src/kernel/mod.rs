@@ -13,6 +13,7 @@ mod expr;
 mod fit;
 mod fusion;
 mod lookup;
+mod nearest;
 mod operand;
 mod packed;
 mod product;
@@ -30,6 +31,7 @@ pub use expr::{BinaryFn, Compute, Expr, Node, NodeId, Scalar, UnaryFn};
 pub use fit::{Fit, PictureFilter, PictureSize, Scaling};
 pub use fusion::{Epilogue, Fusion, MAX_FUSED_NODES};
 pub use lookup::{BagMode, EmbeddingBag, Nms, Search, SearchKind};
+pub use nearest::{EncodeBits, Metric, Nearest, SearchedSegment, Selection};
 pub use operand::{Operand, Slot};
 pub use packed::{ConvChain, PANEL_WIDTH, PackedConv};
 pub use product::Product;
@@ -357,6 +359,8 @@ kernels! {
     Search(sorted, values) -> (output);
     EmbeddingBag(table, indices, offsets, weights) -> (output);
     Nms(boxes, classes, order, iou_threshold, max_count) -> (output);
+    Nearest(queries) -> (scores, positions);
+    EncodeBits(vectors) -> (codes);
     Matmul(a, b, scales, bias) -> (output);
     Det(input) -> (output);
     RowNorm(input, weight, bias) -> (output);
@@ -463,6 +467,8 @@ impl Kernel {
             Self::EmbeddingBag(k) => count(&k.output) + count(&k.indices) * (last(&k.table) + 20.0),
             // At worst every box is kept.
             Self::Nms(k) => count(&k.output) * (30.0 + last(&k.output) / 4.0),
+            Self::Nearest(k) => k.cost(),
+            Self::EncodeBits(k) => count(&k.vectors) * 4.0,
             Self::Det(k) => touched * (4.0 + last(&k.input) / 8.0),
             Self::Tokenize(k) => count(&k.rows) * 1000.0,
             Self::Detokenize(_) | Self::FindStrings(_) | Self::GroupTokens(_) => touched * 50.0,

@@ -10,6 +10,7 @@ mod embedding_bag;
 mod index;
 mod map;
 mod matmul;
+mod nearest;
 mod nms;
 mod packed;
 mod pictures;
@@ -43,6 +44,8 @@ pub(crate) fn compile(cpu: &Cpu, kernel: &Kernel) -> Compiled {
         Kernel::Scatter(k) => scatter::scratch(cpu, k),
         Kernel::Sort(k) => sort::scratch(cpu, k),
         Kernel::Nms(k) => nms::scratch(cpu, k),
+        Kernel::Nearest(k) => nearest::scratch(cpu, k),
+        Kernel::EncodeBits(k) => nearest::encode::scratch(cpu, k),
         Kernel::Det(k) => det::scratch(cpu, k),
         Kernel::Matmul(k) => return matmul::compile(cpu, k),
         Kernel::RowNorm(k) => row_norm::scratch(cpu, k),
@@ -85,6 +88,8 @@ pub(crate) fn run(cx: &Context<'_>, kernel: &CompiledKernel) -> Result<()> {
         Kernel::Search(k) => search::run(cx, k),
         Kernel::EmbeddingBag(k) => embedding_bag::run(cx, k),
         Kernel::Nms(k) => nms::run(cx, k),
+        Kernel::Nearest(k) => nearest::run(cx, k),
+        Kernel::EncodeBits(k) => nearest::encode::run(cx, k),
         Kernel::Det(k) => det::run(cx, k),
         Kernel::Matmul(k) => matmul::run(cx, k, kernel.compiled.choices()),
         Kernel::RowNorm(k) => row_norm::run(cx, k),

@@ -89,6 +89,9 @@ impl KernelLaunches {
             },
             Kernel::Search(_) => return Err(cpu_only("binary search")),
             Kernel::EmbeddingBag(_) => return Err(cpu_only("embedding_bag")),
+            Kernel::Nearest(_) | Kernel::EncodeBits(_) => {
+                return Err(cpu_only("the search of a table"));
+            }
             Kernel::Nms(_) => return Err(cpu_only("nms")),
             Kernel::IntegerConv(_) | Kernel::DynamicQuantize(_) => {
                 return Err(cpu_only("a quantised model that was imported for the CPU"));

@@ -1,0 +1,155 @@
+//! Scores every selected row.
+//!
+//! A tile is some rows of a segment and some queries. The selections that take most of a tile's rows
+//! share one pass over them. Each narrower one goes over its own rows alone.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tenside_core::error::Result;
+use tenside_core::kernel::{Nearest, SearchedSegment, Selection};
+
+use super::best::Best;
+use super::queries::{self, Queries};
+use super::score::{self, Scorer, Viewer};
+use crate::Cpu;
+use crate::runtime::context::Context;
+use crate::runtime::tiling::piece;
+
+const MAX_TILE_ROWS: usize = if cfg!(test) { 256 } else { 4096 };
+const MAX_TILE_QUERIES: usize = if cfg!(test) { 12 } else { 96 };
+/// A tile's queries have at most about this many elements, so that they stay in the L2 cache.
+const TILE_QUERY_LEN: usize = 48 << 10;
+/// A tile's rows have about this many elements.
+const TILE_ROW_LEN: usize = 512 << 10;
+/// Reading a row takes about as long as scoring it against this many queries.
+const READ_COST: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// A multiple of 64, so that a tile has whole words of each selection.
+    rows: usize,
+    queries: usize,
+    query_tiles: usize,
+}
+
+impl Tiling {
+    fn new(kernel: &Nearest) -> Self {
+        let width = queries::width(kernel);
+        let rows = (TILE_ROW_LEN / width).clamp(1, MAX_TILE_ROWS);
+        let max_queries = (TILE_QUERY_LEN / width).clamp(12, MAX_TILE_QUERIES);
+        let query_tiles = queries::count(kernel).div_ceil(max_queries);
+        Self {
+            rows: rows.next_multiple_of(64),
+            queries: queries::count(kernel).div_ceil(query_tiles),
+            query_tiles,
+        }
+    }
+
+    fn tiles(self, segment: &SearchedSegment) -> usize {
+        segment.row_count.div_ceil(self.rows) * self.query_tiles
+    }
+}
+
+pub(super) fn scratch(cpu: &Cpu, kernel: &Nearest) -> usize {
+    let tiling = Tiling::new(kernel);
+    let tiles = kernel.segments.iter().map(|each| tiling.tiles(each)).sum();
+    let worker = score::scratch(kernel) + tiling.rows * size_of::<usize>();
+    cpu.workers(tiles) * worker + kernel.segments.len() * size_of::<usize>()
+}
+
+/// The selections that hold any of `queries`, each with those that it holds.
+pub(super) fn selections_of(
+    segment: &SearchedSegment,
+    queries: Range<usize>,
+) -> impl Iterator<Item = (&Selection, Range<usize>)> {
+    let all = &segment.selections;
+    let first = all.partition_point(|each| each.queries.end <= queries.start);
+    let overlapping = all[first..].iter();
+    let overlapping = overlapping.take_while(move |each| each.queries.start < queries.end);
+    overlapping.map(move |each| {
+        let held = each.queries.start.max(queries.start)..each.queries.end.min(queries.end);
+        (each, held)
+    })
+}
+
+/// Which of the 64 rows from `64 * word` on are selected.
+#[inline]
+pub(super) fn selected_word(segment: &SearchedSegment, selection: &Selection, word: usize) -> u64 {
+    match &selection.rows {
+        Some(words) => words[word],
+        None => u64::MAX >> (64 * (word + 1)).saturating_sub(segment.row_count),
+    }
+}
+
+/// Writes the row of each set bit to the start of `rows`, and returns how many there are.
+#[inline]
+pub(super) fn list_rows(first_row: usize, mut bits: u64, rows: &mut [usize]) -> usize {
+    let len = bits.count_ones() as usize;
+    for row in &mut rows[..len] {
+        *row = first_row + bits.trailing_zeros() as usize;
+        bits &= bits - 1;
+    }
+    len
+}
+
+pub(super) fn run(
+    cx: &Context<'_>,
+    kernel: &Nearest,
+    queries: &Queries<'_>,
+    best: &Best<'_>,
+) -> Result<()> {
+    let tiling = Tiling::new(kernel);
+    let mut first_tiles = Vec::with_capacity(kernel.segments.len());
+    let mut tiles = 0;
+    for segment in &kernel.segments {
+        first_tiles.push(tiles);
+        tiles += tiling.tiles(segment);
+    }
+    if tiles == 0 {
+        return Ok(());
+    }
+    let start = || {
+        let scorer = Scorer::new(cx, kernel, queries, best)?;
+        Ok((scorer, cx.scratch::<usize>(tiling.rows)?))
+    };
+    cx.tiles_with(tiles, start, |(scorer, list), tile| {
+        let nth = first_tiles.partition_point(|&first| first <= tile) - 1;
+        let segment = &kernel.segments[nth];
+        let tile = tile - first_tiles[nth];
+        let rows = piece(segment.row_count, tiling.rows, tile / tiling.query_tiles);
+        let query_tile = tile % tiling.query_tiles;
+        let queries = piece(queries::count(kernel), tiling.queries, query_tile);
+        let words = rows.start / 64..rows.end.div_ceil(64);
+        let mut score = |bits: &[u64], viewers: &[Viewer<'_>]| {
+            let mut len = 0;
+            for (word, &bits) in words.clone().zip(bits) {
+                len += list_rows(64 * word, bits, &mut list[len..]);
+            }
+            scorer.score(segment, &list[..len], viewers);
+        };
+
+        let mut shared_bits = [0; MAX_TILE_ROWS / 64];
+        let mut viewers = SmallVec::<[Viewer<'_>; MAX_TILE_QUERIES]>::new();
+        for (selection, queries) in selections_of(segment, queries) {
+            let mut bits = [0; MAX_TILE_ROWS / 64];
+            let mut selected = 0;
+            for (bits, word) in bits.iter_mut().zip(words.clone()) {
+                *bits = selected_word(segment, selection, word);
+                selected += bits.count_ones() as usize;
+            }
+            let sharing = viewers.len();
+            viewers.extend(queries.clone().map(|query| Viewer { query, selection }));
+            if selected * (queries.len() + READ_COST) < rows.len() * queries.len() {
+                score(&bits, &viewers[sharing..]);
+                viewers.truncate(sharing);
+            } else {
+                for (shared, bits) in shared_bits.iter_mut().zip(bits) {
+                    *shared |= bits;
+                }
+            }
+        }
+        score(&shared_bits, &viewers);
+        Ok(())
+    })
+}
