@@ -16,7 +16,7 @@ use crate::record::{Blob, InlineBlob, Record};
 use crate::snapshot::Snapshot;
 use crate::state::{State, only_deletes};
 
-type Records = Vec<(Vec<u8>, Record)>;
+pub(crate) type Records = Vec<(Vec<u8>, Record)>;
 
 /// A durable map from keys to records. All methods block.
 pub struct Store {

@@ -10,8 +10,9 @@ use super::simulated_disk::{Fault, SimulatedDisk};
 use super::*;
 use crate::ErrorKind;
 use crate::reserve::RESERVE_BYTES;
+use crate::store::Records;
 
-fn open(disk: &Arc<SimulatedDisk>) -> Result<(Store, Vec<(Vec<u8>, Record)>)> {
+fn open(disk: &Arc<SimulatedDisk>) -> Result<(Store, Records)> {
     Store::open_on(disk.clone(), Path::new("/store"))
 }
 
