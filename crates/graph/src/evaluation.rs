@@ -5,19 +5,19 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use tenside_core::backend::Backends;
 use tenside_core::error::{Result, error};
-use tenside_core::kernel::{Operand, Scalar};
-use tenside_core::tensor::{DType, Device};
+use tenside_core::kernel::{Operand, Provenance, Scalar};
+use tenside_core::tensor::{DType, Device, Tensor};
 
 use crate::allowance::Allowance;
 use crate::cache::{ArgumentType, CachedPlan, PlanKey};
 use crate::frames::Frames;
 use crate::fusion::fuse;
 use crate::lower::{Argument, Lowerer};
-use crate::ops::{Lowered, Op};
+use crate::ops::{Lowered, Op, TableAction};
 use crate::plan::{Delivery, Payer, Plan, PlannedValue, Results};
 use crate::program::Program;
 use crate::stages::Role;
-use crate::value::Value;
+use crate::value::{Dim, Value};
 
 /// How much reusing results may add to a plan's peak memory.
 const MAX_BYTES_FOR_REUSE: u64 = 64 << 10;
@@ -68,6 +68,17 @@ pub struct Planned {
     pub plan: Plan,
     /// For the last stage, these are the wanted values in their order.
     pub outputs: Arc<[PlannedValue]>,
+}
+
+/// An op on a table, with its operands.
+pub struct TableCall {
+    pub table: Arc<str>,
+    pub action: TableAction,
+    pub tensors: Vec<Tensor>,
+    pub sizes: Vec<i64>,
+    /// Where its results go.
+    pub device: Device,
+    pub provenance: Provenance,
 }
 
 /// What can be known of a run without running any of it.
@@ -226,6 +237,36 @@ impl Evaluation {
         let handover = handover.map(|(&(_, role), x)| argument_of(x, role == Role::Captured));
         let handover = handover.collect();
         self.frames.advance(handover);
+    }
+
+    /// The op on a table that the last stage ended with, if any. No stage can begin before
+    /// [`Self::end_table_call`] has its results.
+    pub fn take_table_call(&mut self) -> Option<TableCall> {
+        let mut operands = self.frames.table_operands.take()?.into_iter();
+        let (op, provenance) = self.frames.table_node()?;
+        let tensor = |argument| match argument {
+            Argument::Tensor(tensor) => tensor,
+            _ => unreachable!("it was handed over as a tensor"),
+        };
+        let tensors = operands.by_ref().take(op.tensors.len()).map(tensor);
+        let tensors = tensors.collect();
+        let size = |dim: &Dim| {
+            let computed = || operands.next().map(|size| size.number() as i64);
+            dim.fixed().or_else(computed).expect("it was handed over")
+        };
+        Some(TableCall {
+            table: op.table.clone(),
+            action: op.action.clone(),
+            tensors,
+            sizes: op.sizes.iter().map(size).collect(),
+            device: self.device,
+            provenance: provenance.clone(),
+        })
+    }
+
+    pub fn end_table_call(&mut self, results: Vec<Tensor>) {
+        let results = results.into_iter().map(Argument::Tensor);
+        self.frames.end_table_op(results.collect());
     }
 
     /// Plans as much as can be planned before anything has run.

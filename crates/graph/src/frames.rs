@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use tenside_core::kernel::Provenance;
 
 use crate::loops::{LoopRun, Next};
 use crate::lower::Argument;
-use crate::ops::{If, Op};
+use crate::ops::{If, Op, TableOp};
 use crate::program::Program;
 use crate::stages::Stage;
 use crate::value::Value;
@@ -105,6 +106,8 @@ pub(crate) struct Frames {
     pub(crate) outermost: Frame,
     /// The innermost is last.
     nested: Vec<Frame>,
+    /// The operands of the op on a table that the run has come to.
+    pub(crate) table_operands: Option<Vec<Argument>>,
 }
 
 impl Frames {
@@ -115,6 +118,7 @@ impl Frames {
         Self {
             outermost: Frame::new(program, arguments),
             nested: Vec::new(),
+            table_operands: None,
         }
     }
 
@@ -141,6 +145,10 @@ impl Frames {
     /// Moves on from a stage that has run, given what it hands over. Every branch and every trip
     /// has a stage, so whoever runs the stages can stop any loop.
     pub(crate) fn advance(&mut self, handover: Vec<Argument>) {
+        if self.table_node().is_some() {
+            self.table_operands = Some(handover);
+            return;
+        }
         let next = if self.current().is_at_last_stage() {
             self.nested.pop();
             Some(self.current_mut().resume_control(handover))
@@ -155,6 +163,23 @@ impl Frames {
             None => {}
         }
         self.current_mut().stage_index += 1;
+    }
+
+    /// The op on a table that the current stage ends with.
+    pub(crate) fn table_node(&self) -> Option<(&TableOp, &Provenance)> {
+        let frame = self.current();
+        let node = frame.stage().control_node(frame.program.graph())?;
+        match &node.op {
+            Op::TableOp(op) => Some((op, &node.provenance)),
+            _ => None,
+        }
+    }
+
+    /// Moves on from an op on a table.
+    pub(crate) fn end_table_op(&mut self, results: Vec<Argument>) {
+        let frame = self.current_mut();
+        frame.end_control(results);
+        frame.stage_index += 1;
     }
 }
 

@@ -276,7 +276,8 @@ impl Graph {
         );
         ensure!(
             (graph.inputs.iter()).all(|input| input.kind == InputKind::Parameter)
-                && !(graph.nodes.iter()).any(|node| node.op.callee().is_some()),
+                && !(graph.nodes.iter())
+                    .any(|node| node.op.callee().is_some() || matches!(node.op, Op::TableOp(_))),
             InvalidProgram,
             "a branch or a loop cannot refer to a name"
         );

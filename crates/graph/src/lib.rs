@@ -16,6 +16,7 @@ mod loops;
 mod program;
 
 mod stages;
+mod table_uses;
 
 mod cache;
 
@@ -49,11 +50,12 @@ mod testing;
 pub use self::allowance::Allowance;
 pub use self::cache::Retained;
 pub use self::computation::Computation;
-pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, Unplanned, Wanted};
+pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, TableCall, Unplanned, Wanted};
 pub use self::graph::{Graph, Input, InputKind, MAX_NESTING, Node, Output};
 pub use self::kernels::{KernelGraph, Origin};
 pub use self::lower::{Argument, check_known_nodes};
 pub use self::plan::{Delivery, Form, Payer, Plan, PlannedValue, Reserved, Results, check_rows};
 pub use self::program::Program;
 pub use self::raw_input::{TextGroup, TextLoop};
+pub use self::table_uses::{MAX_TABLES, TableUse};
 pub use self::value::{Dim, Value};

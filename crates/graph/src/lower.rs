@@ -139,7 +139,7 @@ impl<'g> Lowerer<'g> {
         }
         let operands = operands_of(&node.op);
         // A control node's results are known only once its subgraphs have run.
-        if !self.are_known(&operands)? || node.op.is_control() {
+        if !self.are_known(&operands)? || node.op.ends_stage() {
             return Ok(());
         }
         let is_string =

@@ -8,8 +8,10 @@ use tenside_core::tensor::Device;
 
 use crate::cache::PlanCache;
 use crate::graph::{Graph, Node};
+use crate::lower::Argument;
 use crate::ops::{Closure, Op, Subgraph};
 use crate::stages::{self, Role, Stage};
+use crate::table_uses::{TableUse, table_uses};
 use crate::value::Value;
 
 /// What a stored program pays for its first plan: this for each operand, result and input.
@@ -27,6 +29,7 @@ pub struct Program {
     subprograms: Vec<Arc<Program>>,
     operand_count: usize,
     target_devices: Vec<Device>,
+    tables: Vec<TableUse>,
 }
 
 /// Which plans are kept, and who pays for them.
@@ -73,7 +76,7 @@ impl Program {
 
     fn build(mut graph: Graph, interface: Option<Interface>, caching: Caching) -> Self {
         let own_operands = graph.own_operand_count();
-        let may_end_stage = |node: &Node| matches!(node.op, Op::ToSize(_)) || node.op.is_control();
+        let may_end_stage = |node: &Node| matches!(node.op, Op::ToSize(_)) || node.op.ends_stage();
         let size_inputs = interface.as_ref().map_or(&[][..], |x| &x.size_inputs);
         let is_size = match graph.nodes.iter().any(may_end_stage) {
             true => stages::find_sizes(&graph, size_inputs),
@@ -101,6 +104,7 @@ impl Program {
         Self {
             operand_count: own_operands + nested_operands.sum::<usize>(),
             target_devices: target_devices(&graph, &subprograms),
+            tables: table_uses(&graph),
             graph: Arc::new(graph),
             stages,
             plans,
@@ -124,6 +128,28 @@ impl Program {
     /// The devices that its `to_device` nodes name.
     pub fn target_devices(&self) -> &[Device] {
         &self.target_devices
+    }
+
+    /// The tables that its own nodes use.
+    pub fn tables(&self) -> &[TableUse] {
+        &self.tables
+    }
+
+    /// The tables that it would filter with a list from outside the run, given an argument for each of
+    /// its inputs.
+    pub fn tables_filtered_from_outside<'a>(
+        &'a self,
+        arguments: &'a [Argument],
+    ) -> impl Iterator<Item = &'a str> {
+        let is_list = |&index: &usize| match &arguments[index] {
+            Argument::Tensor(tensor) => tensor.layout.count() > 1,
+            Argument::Literal(literal) => literal.shape.count() > 1,
+            Argument::Size(..) | Argument::Unbound => false,
+        };
+        let tables = self.tables.iter();
+        tables
+            .filter(move |each| each.has_outside_filter || each.filter_inputs.iter().any(is_list))
+            .map(|each| &*each.name)
     }
 
     /// Whether a shape, or what runs, depends on a tensor's elements.

@@ -1,4 +1,5 @@
 //! Cuts a graph into stages: where a shape depends on a tensor's elements, and at each control node.
+//! An op on a table counts as one.
 
 use std::ops::Range;
 
@@ -47,7 +48,7 @@ impl Role {
 impl Stage {
     pub(crate) fn control_node<'g>(&self, graph: &'g Graph) -> Option<&'g Node> {
         let last = graph.nodes[self.nodes.clone()].last();
-        last.filter(|node| node.op.is_control())
+        last.filter(|node| node.op.ends_stage())
     }
 }
 
@@ -156,7 +157,7 @@ fn insert_reads(graph: &mut Graph, is_size: &[bool]) -> Vec<usize> {
             }
             to_size.input = numbers[to_size.input.index()].expect("it has just been read");
         }
-        if node.op.is_control() {
+        if node.op.ends_stage() {
             read_all(graph, &mut unread, &mut numbers);
             for condition in node.op.conditions_mut() {
                 *condition = read_number(graph, *condition, node.provenance.clone());
@@ -215,7 +216,7 @@ fn connect_stages(graph: &Graph, stage_ends: &[usize]) -> Vec<Stage> {
         for node in &graph.nodes[stages[stage].nodes.clone()] {
             (node.op).for_each_operand(|_, value| read(&mut stages, &mut flows, stage, value));
             stages[stage].operand_count += node.results.len();
-            if node.op.is_control() {
+            if node.op.ends_stage() {
                 stages[stage].handover = roles_of_operands(&node.op);
                 continue;
             }
@@ -242,7 +243,7 @@ fn roles_of_operands(control: &Op) -> Vec<(Value, Role)> {
     control.for_each_operand(|field, value| {
         let role = match field {
             "condition" | "max_trips" => Role::Number,
-            "captured" => Role::Captured,
+            "captured" | "sizes" => Role::Captured,
             _ => Role::Tensor,
         };
         roles.push((value, role));

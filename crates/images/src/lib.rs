@@ -23,7 +23,7 @@ use std::sync::Arc;
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure};
 use tenside_core::kernel::{Fit, PictureSize};
-use tenside_core::memory::{Budget, HeapUse, Reservation};
+use tenside_core::memory::{Budget, HeapCharge};
 
 use canvas::{Canvas, Region};
 use format::Body;
@@ -60,7 +60,7 @@ pub fn decode(file: &[u8], pixels: &mut [u8], budget: &Arc<Budget>, cancel: &Can
     let size = orientation.turn(header.size);
     check_len(pixels, size)?;
     let region = Region::whole(size);
-    let _held = reserve(
+    let _held = HeapCharge::new(
         budget,
         decoder_bytes + Canvas::working_bytes(region, orientation),
     )?;
@@ -88,7 +88,7 @@ pub fn decode_fitted(
     } = open(file, budget, cancel)?;
     let size = orientation.turn(header.size);
     let plan = ResizePlan::new(size, orientation, fit);
-    let _held = reserve(
+    let _held = HeapCharge::new(
         budget,
         decoder_bytes + plan.working_bytes() + Canvas::working_bytes(plan.region, orientation),
     )?;
@@ -110,17 +110,12 @@ fn open<'a>(file: &'a [u8], budget: &Arc<Budget>, cancel: &Cancel) -> Result<Ope
     const SIZING_BYTES: usize = 32 << 10;
     cancel.check()?;
     let header = Header::read(file)?;
-    let _held = reserve(budget, header.metadata.working_bytes() + SIZING_BYTES)?;
+    let _held = HeapCharge::new(budget, header.metadata.working_bytes() + SIZING_BYTES)?;
     Ok(Opened {
         orientation: header.metadata.orientation(),
         decoder_bytes: header.working_bytes(cancel)?,
         header,
     })
-}
-
-fn reserve(budget: &Arc<Budget>, bytes: usize) -> Result<(Reservation, HeapUse)> {
-    let reservation = budget.reserve(bytes as u64)?;
-    Ok((reservation, HeapUse::new(bytes as u64)))
 }
 
 fn check_len(pixels: &[u8], size: PictureSize) -> Result<()> {

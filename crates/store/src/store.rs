@@ -58,6 +58,11 @@ impl Store {
         Self::open_on(Arc::new(OsDisk), folder)
     }
 
+    /// Makes an empty folder unless there is one, so that [`Self::open`] locks it from the start.
+    pub fn make_folder(folder: &Path) -> Result<()> {
+        Folder::new(Arc::new(OsDisk), folder)?.create()
+    }
+
     pub(crate) fn open_on(disk: Arc<dyn Disk>, folder: &Path) -> Result<(Store, Records)> {
         let folder = Folder::new(disk, folder)?;
         let lock = folder.lock()?;

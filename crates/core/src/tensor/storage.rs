@@ -1,8 +1,9 @@
 //! A tensor's bytes on a device, and the reservation that pays for them.
 
+use std::any::Any;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -51,6 +52,7 @@ pub struct Storage {
     buffer: Buffer,
     device: Device,
     holding: Mutex<Holding>,
+    stored_copy: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 struct Holding {
@@ -75,6 +77,7 @@ impl Storage {
                 reservation,
                 names: 0,
             }),
+            stored_copy: OnceLock::new(),
         }
     }
 
@@ -98,6 +101,11 @@ impl Storage {
         }
 
         Bytes::from_owner(Lent(self.clone()))
+    }
+
+    /// Where a store notes its copy of these bytes, so that it writes them once for all of their views.
+    pub fn stored_copy(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.stored_copy
     }
 
     /// Charges the storage to the server alone, and no longer to the session that made it.

@@ -12,7 +12,7 @@ fields! {
     pub struct Call {
         pub program: Arc<str>,
         pub arguments: Vec<CallArgument>,
-        /// The names of the results to take. None takes all of them, in their order.
+        /// The names of the results to take. None takes all of them, in their order, if it takes any.
         pub results: Vec<Arc<str>>,
         pub result_count: usize,
     }
@@ -33,8 +33,7 @@ impl Operation for Call {
             "it names no `program`"
         );
         ensure!(
-            self.result_count > 0
-                && (self.results.is_empty() || self.results.len() == self.result_count),
+            self.results.is_empty() || self.results.len() == self.result_count,
             InvalidProgram,
             "it needs an output for each result that it takes"
         );

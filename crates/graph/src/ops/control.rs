@@ -115,7 +115,20 @@ impl super::Op {
         matches!(self, Self::If(_) | Self::Loop(_))
     }
 
-    pub(crate) fn closures(&self) -> SmallVec<[&Closure; 2]> {
+    /// Whether its results come from outside any plan, so that its stage must end with it.
+    pub(crate) fn ends_stage(&self) -> bool {
+        self.is_control() || matches!(self, Self::TableOp(_))
+    }
+
+    /// Whether it writes to a table, or calls a program that may.
+    pub fn may_write(&self) -> bool {
+        match self {
+            Self::TableOp(op) => op.action.is_write(),
+            _ => matches!(self, Self::Call(_)),
+        }
+    }
+
+    pub fn closures(&self) -> SmallVec<[&Closure; 2]> {
         match self {
             Self::If(op) => smallvec![&op.then, &op.otherwise],
             Self::Loop(op) => smallvec![&op.body],

@@ -269,6 +269,15 @@ fields! {
     }
 }
 
+impl Compare {
+    /// A caller's plain integers arrive as i64, so those compare with any integers that fit in one.
+    fn widens(&self, a: DType, b: DType) -> bool {
+        let is_narrower = |dtype: DType| dtype.is_integer() && dtype.block_bytes() < 8;
+        !matches!(self.function, BinaryFn::And | BinaryFn::Or | BinaryFn::Xor)
+            && (a == DType::I64 && is_narrower(b) || b == DType::I64 && is_narrower(a))
+    }
+}
+
 impl Operation for Compare {
     fn check(&self) -> Result<()> {
         need_one_value(self.a, self.b)
@@ -280,7 +289,17 @@ impl Operation for Compare {
         {
             return strings::equal(cx, a, b, self.function == BinaryFn::NotEqual);
         }
-        let (mut f, _, [a, b]) = formula_of_two(cx, self.a, self.b, Class::Plain)?;
+        let (mut f, [a, b]) = match (self.a.tensor(cx), self.b.tensor(cx)) {
+            (Some(a), Some(b)) if self.widens(a.dtype, b.dtype) => {
+                let mut f = Formula::new(DType::I64);
+                let wide = [cx.cast(a, DType::I64)?, cx.cast(b, DType::I64)?];
+                let nodes = wide.map(|operand| f.input(&operand));
+                (f, nodes)
+            }
+            _ => {
+                formula_of_two(cx, self.a, self.b, Class::Plain).map(|(f, _, nodes)| (f, nodes))?
+            }
+        };
         match self.swapped {
             true => f.binary(self.function, b, a),
             false => f.binary(self.function, a, b),

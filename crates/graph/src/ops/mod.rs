@@ -34,6 +34,7 @@ mod sequence;
 mod signature;
 mod size;
 mod strings;
+mod table;
 mod text;
 mod view;
 mod window;
@@ -70,6 +71,7 @@ pub use self::select::*;
 pub use self::sequence::*;
 pub use self::signature::*;
 pub use self::size::*;
+pub use self::table::*;
 pub use self::text::*;
 pub use self::view::*;
 pub use self::window::*;
@@ -134,6 +136,7 @@ ops! {
     Tokenize PadTokens GroupTokens UnpackGroup Detokenize
     MeasurePicture DecodePicture FitPictures
     If Loop Fail
+    TableOp
 }
 
 impl Op {

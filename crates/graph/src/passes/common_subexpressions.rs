@@ -42,7 +42,7 @@ fn may_merge(op: &Op) -> bool {
         Op::Copy(Copy {
             unless_contiguous, ..
         }) => *unless_contiguous,
-        _ => !op.is_control() && op.tokenizer().is_none(),
+        _ => !op.ends_stage() && op.tokenizer().is_none(),
     }
 }
 

@@ -66,7 +66,7 @@ impl Folder<'_> {
     /// saves work and changes no layout.
     fn fold(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Node>> {
         let is_foldable = !matches!(node.op, Op::Constant(_) | Op::ToDevice(_) | Op::Call(_))
-            && !node.op.is_control()
+            && !node.op.ends_stage()
             && node.op.heap_bytes() as u64 <= MAX_NODE_BYTES
             && !node.op.gives_sizes(|_| false)
             && (node.op).all_operands(|value| self.constants.contains_key(&value));

@@ -1,4 +1,4 @@
-//! Removes the nodes that no output depends on, and what subgraphs take or give in vain.
+//! Removes the nodes that no output and no write depends on, and what subgraphs take or give in vain.
 
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ fn remove_dead_nodes(graph: &mut Graph) -> Vec<bool> {
     graph.nodes.reverse();
     graph.nodes.retain_mut(|node| {
         let is_live = matches!(node.op, Op::CheckSignature(_) | Op::Fail(_))
+            || node.op.may_write()
             || node.results.iter().any(|value| is_needed[value.index()]);
         if is_live {
             if node.op.is_control() {

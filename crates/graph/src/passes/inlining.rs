@@ -227,7 +227,7 @@ fn empty_string() -> Create {
 /// The callee's values that the call takes.
 fn taken_results(callee: &Graph, call: &Call) -> Result<Vec<Value>> {
     let program = &call.program;
-    if call.results.is_empty() {
+    if call.results.is_empty() && call.result_count > 0 {
         ensure!(
             callee.outputs.len() == call.result_count,
             InvalidProgram,
