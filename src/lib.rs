@@ -20,6 +20,8 @@ pub mod client;
 
 mod engine;
 
+mod store;
+
 mod arena;
 
 mod stored_program;

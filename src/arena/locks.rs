@@ -1,31 +1,49 @@
 //! Locks that make runs which read and then update the same name go one at a time, in arrival
-//! order. Plain reads and writes do not take them.
+//! order. Plain reads and writes do not take them, but runs that only write to a table share its lock.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as QueuedMutex, OwnedMutexGuard};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LockMode {
+    Shared,
+    Exclusive,
+}
+
+/// A shared hold takes one of a lock's permits, and an exclusive hold all of them.
+const PERMITS: u32 = 1 << 28;
 
 /// The locks of one namespace. A name has one only while some run holds it or waits for it.
 #[derive(Clone, Default)]
 pub(super) struct LockTable(Arc<Mutex<HashMap<String, Lock>>>);
 
-#[derive(Default)]
 struct Lock {
-    queue: Arc<QueuedMutex<()>>,
+    queue: Arc<Semaphore>,
     claims: usize,
+}
+
+impl Default for Lock {
+    fn default() -> Self {
+        Self {
+            queue: Arc::new(Semaphore::new(PERMITS as usize)),
+            claims: 0,
+        }
+    }
 }
 
 /// One run's claim on a name's lock. `guard` is set once the run holds the lock.
 struct Claim {
     table: LockTable,
     name: String,
-    guard: Option<OwnedMutexGuard<()>>,
+    mode: LockMode,
+    guard: Option<OwnedSemaphorePermit>,
 }
 
 impl LockTable {
-    async fn lock(&self, name: String) -> Claim {
+    async fn lock(&self, name: String, mode: LockMode) -> Claim {
         let queue = {
             let mut locks = self.0.lock();
             let lock = locks.entry(name.clone()).or_default();
@@ -35,9 +53,14 @@ impl LockTable {
         let mut claim = Claim {
             table: self.clone(),
             name,
+            mode,
             guard: None,
         };
-        claim.guard = Some(queue.lock_owned().await);
+        let permits = match mode {
+            LockMode::Shared => 1,
+            LockMode::Exclusive => PERMITS,
+        };
+        claim.guard = queue.acquire_many_owned(permits).await.ok();
         claim
     }
 }
@@ -63,16 +86,17 @@ pub(crate) struct NameLocks(BTreeMap<String, Claim>);
 
 impl NameLocks {
     /// Every run locks its names in byte order, which rules out deadlock.
-    pub(super) async fn acquire(names: BTreeMap<String, &LockTable>) -> Self {
+    pub(super) async fn acquire(names: BTreeMap<String, (&LockTable, LockMode)>) -> Self {
         let mut claims = BTreeMap::new();
-        for (name, table) in names {
-            claims.insert(name.clone(), table.lock(name).await);
+        for (name, (table, mode)) in names {
+            claims.insert(name.clone(), table.lock(name, mode).await);
         }
         Self(claims)
     }
 
-    pub(crate) fn cover<'a>(&self, mut names: impl Iterator<Item = &'a String>) -> bool {
-        names.all(|name| self.0.contains_key(name))
+    pub(crate) fn cover(&self, wanted: &BTreeMap<String, LockMode>) -> bool {
+        let is_held = |(name, &mode)| self.0.get(name).is_some_and(|claim| claim.mode >= mode);
+        wanted.iter().all(is_held)
     }
 }
 
@@ -86,7 +110,20 @@ mod tests {
         table: &'a LockTable,
         names: &[&str],
     ) -> impl Future<Output = NameLocks> + use<'a> {
-        NameLocks::acquire(names.iter().map(|&name| (name.into(), table)).collect())
+        let exclusive = |&name: &&str| (name.into(), (table, LockMode::Exclusive));
+        NameLocks::acquire(names.iter().map(exclusive).collect())
+    }
+
+    #[test]
+    fn shared_holders_wait_only_for_an_exclusive_one_that_came_first() {
+        let table = LockTable::default();
+        let share = || NameLocks::acquire([("a".into(), (&table, LockMode::Shared))].into());
+        let holders = [(); 2].map(|()| share().now_or_never().unwrap());
+        let mut exclusive = Box::pin(acquire(&table, &["a"]));
+        assert!((&mut exclusive).now_or_never().is_none());
+        assert!(share().now_or_never().is_none());
+        drop(holders);
+        assert!(exclusive.now_or_never().is_some());
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Sessions, their leases, and the names that they and the server hold.
 
 mod caller;
+mod commit;
 mod limits;
 mod locks;
 mod names;
@@ -16,22 +17,22 @@ use std::time::SystemTime;
 
 use parking_lot::RwLock;
 use tenside_core::error::Result;
-use tenside_core::memory::Budget;
+use tenside_core::memory::{Budget, HeapCharge};
 
 pub(crate) use self::caller::{Caller, Identity, Role};
+pub(crate) use self::commit::{Changes, Committed, Draft, Group};
 pub(crate) use self::limits::Limits;
 use self::locks::LockTable;
-pub(crate) use self::locks::NameLocks;
-use self::names::Names;
+pub(crate) use self::locks::{LockMode, NameLocks};
 pub(crate) use self::names::{Binding, Value, is_shared};
-pub(crate) use self::scope::{Changes, Conditions, MAX_GENERATED_NAME_BYTES, Scope, Snapshot};
+use self::names::{Entry, Names};
+pub(crate) use self::scope::{Conditions, MAX_GENERATED_NAME_BYTES, Scope, Snapshot};
 pub(crate) use self::session::Session;
 use self::sessions::Sessions;
 
 pub(crate) struct Arena {
     pub(crate) limits: Limits,
-    /// Whether the server is one of several replicas, any of which may get a call without a
-    /// session.
+    /// Whether the server is one of several replicas, which have no way to share a write.
     is_in_pool: bool,
     /// The whole server's memory budget.
     pub(crate) budget: Arc<Budget>,
@@ -56,6 +57,25 @@ impl Arena {
             limits,
             is_in_pool,
         }))
+    }
+
+    /// What each of these names under `shared/` refers to.
+    pub(crate) fn shared_bindings<'a>(
+        &self,
+        names: impl Iterator<Item = &'a String>,
+    ) -> Vec<Option<Binding>> {
+        let shared = self.shared.read();
+        let binding_of = |name| Some(shared.get(name)?.binding.clone());
+        names.map(binding_of).collect()
+    }
+
+    /// Binds a name from the store, before the server takes any call.
+    pub(crate) fn restore(&self, name: String, binding: Binding) -> Result<()> {
+        let bookkeeping = HeapCharge::new(&self.budget, Entry::size_bytes(&name, &binding.value))?;
+        self.last_version.fetch_max(binding.version, Relaxed);
+        let entry = Entry::new(binding, bookkeeping);
+        self.shared.write().insert(name, entry);
+        Ok(())
     }
 
     fn next_version(&self) -> u64 {

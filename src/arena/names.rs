@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use tenside_core::error::{Result, bail};
-use tenside_core::memory::{HeapUse, Reservation};
+use tenside_core::error::{Error, Result, error};
+use tenside_core::memory::HeapCharge;
 use tenside_core::tensor::{Storage, Tensor};
+use tenside_tables::Table;
 
 use crate::stored_program::StoredProgram;
 
@@ -18,6 +19,7 @@ pub(crate) fn is_shared(name: &str) -> bool {
 pub(crate) enum Value {
     Tensor(Tensor),
     Program(Arc<StoredProgram>),
+    Table(Arc<Table>),
 }
 
 impl Value {
@@ -26,7 +28,26 @@ impl Value {
         match self {
             Self::Tensor(tensor) => std::slice::from_ref(&tensor.storage),
             Self::Program(program) => program.weights(),
+            Self::Table(_) => &[],
         }
+    }
+
+    /// Charges it to the server alone. A program under `shared/` is the server's from the start.
+    pub(super) fn hand_to_server(&self) {
+        match self {
+            Self::Tensor(tensor) => tensor.storage.hand_to_server(),
+            Self::Table(table) => table.hand_to_server(),
+            Self::Program(_) => {}
+        }
+    }
+
+    fn is_not(&self, name: &str, wanted: &str) -> Error {
+        let kind = match self {
+            Self::Tensor(_) => "tensor",
+            Self::Program(_) => "program",
+            Self::Table(_) => "table",
+        };
+        error!(WrongKind, "{name:?} is a {kind}, not a {wanted}")
     }
 }
 
@@ -34,6 +55,8 @@ impl Value {
 #[derive(Clone)]
 pub(crate) struct Binding {
     pub(crate) version: u64,
+    /// Whether it belongs in the store, as all that callers put under `shared/` does.
+    pub(crate) is_stored: bool,
     pub(crate) value: Value,
 }
 
@@ -41,23 +64,36 @@ impl Binding {
     pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
         match &self.value {
             Value::Tensor(tensor) => Ok(tensor),
-            Value::Program(_) => bail!(WrongKind, "{name:?} is a program, not a tensor"),
+            other => Err(other.is_not(name, "tensor")),
         }
     }
 
     pub(crate) fn program(&self, name: &str) -> Result<&Arc<StoredProgram>> {
         match &self.value {
             Value::Program(program) => Ok(program),
-            Value::Tensor(_) => bail!(WrongKind, "{name:?} is a tensor, not a program"),
+            other => Err(other.is_not(name, "program")),
+        }
+    }
+
+    pub(crate) fn table(&self, name: &str) -> Result<&Arc<Table>> {
+        match &self.value {
+            Value::Table(table) => Ok(table),
+            other => Err(other.is_not(name, "table")),
+        }
+    }
+
+    pub(super) fn table_mut(&mut self, name: &str) -> Result<&mut Arc<Table>> {
+        match &mut self.value {
+            Value::Table(table) => Ok(table),
+            other => Err(other.is_not(name, "table")),
         }
     }
 }
 
 pub(super) struct Entry {
     pub(super) binding: Binding,
-    /// Reserves the memory of the name, and of the tensor's layout or the program.
-    _bookkeeping: Reservation,
-    _on_heap: HeapUse,
+    /// Reserves the memory of the name, and of the tensor's layout, the program or the table's columns.
+    _bookkeeping: HeapCharge,
 }
 
 impl Drop for Entry {
@@ -69,14 +105,13 @@ impl Drop for Entry {
 }
 
 impl Entry {
-    pub(super) fn new(binding: Binding, mut bookkeeping: Reservation) -> Self {
+    pub(super) fn new(binding: Binding, mut bookkeeping: HeapCharge) -> Self {
         for storage in binding.value.storage() {
             storage.add_name();
         }
-        bookkeeping.set_lasting(true);
+        bookkeeping.reservation_mut().set_lasting(true);
         Self {
             binding,
-            _on_heap: HeapUse::new(bookkeeping.bytes()),
             _bookkeeping: bookkeeping,
         }
     }
@@ -85,17 +120,18 @@ impl Entry {
     pub(super) fn is_slow_to_free(&self) -> bool {
         match &self.binding.value {
             Value::Tensor(tensor) => !tensor.storage.buffer().is_on_heap(),
-            Value::Program(_) => true,
+            Value::Program(_) | Value::Table(_) => true,
         }
     }
 
     /// Roughly the memory that an entry holds, apart from its storage.
-    pub(super) fn size_bytes(name: &str, value: &Value) -> u64 {
+    pub(super) fn size_bytes(name: &str, value: &Value) -> usize {
         let own = match value {
             Value::Tensor(tensor) => 256 + 16 * tensor.layout.rank(),
             Value::Program(program) => program.size_bytes(),
+            Value::Table(table) => 512 + table.schema().size_bytes(),
         };
-        (2 * size_of::<(String, Self)>() + name.len() + own) as u64
+        2 * size_of::<(String, Self)>() + name.len() + own
     }
 }
 
@@ -115,18 +151,4 @@ pub(super) fn under<'a>(
     let entries = names.range::<str, _>((start, Bound::Unbounded));
     let entries = entries.take_while(move |(name, _)| name.starts_with(prefix));
     entries.map(|(name, entry)| (name, &entry.binding))
-}
-
-/// Removes the names that start with `prefix`, one at a time as the iterator advances.
-pub(super) fn remove_under<'a>(
-    names: &'a mut Names,
-    prefix: &str,
-) -> impl Iterator<Item = Entry> + use<'a> {
-    let last = under(names, prefix, "")
-        .last()
-        .map(|(name, _)| name.clone());
-    let start = Bound::Included(prefix.to_owned());
-    let end = last.map_or_else(|| Bound::Excluded(prefix.to_owned()), Bound::Included);
-    let removed = names.extract_if((start, end), |_, _| true);
-    removed.map(|(_, entry)| entry)
 }

@@ -1,4 +1,4 @@
-//! The names that one call can see, read in one snapshot and changed all at once.
+//! The names that one call can see, read in one snapshot, and which of them it may change.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -7,11 +7,11 @@ use parking_lot::MutexGuard;
 use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::memory::Budget;
 
-use super::names::{Entry, Names, remove_under, under};
-use super::{Arena, Binding, Caller, NameLocks, Role, Session, Value, is_shared};
+use super::names::{Names, under};
+use super::{Arena, Binding, Caller, LockMode, NameLocks, Role, Session, is_shared};
 
 /// The first character of each name that the server generates.
-const GENERATED_PREFIX: char = '%';
+pub(super) const GENERATED_PREFIX: char = '%';
 /// A generated name is that character and a version in hex.
 pub(crate) const MAX_GENERATED_NAME_BYTES: usize = 17;
 
@@ -23,22 +23,6 @@ pub(crate) struct Scope {
     pub(crate) arena: Arc<Arena>,
     pub(crate) caller: Caller,
     pub(crate) session: Option<Arc<Session>>,
-}
-
-/// The changes of one commit. Names are released first, and then bound.
-#[derive(Default)]
-pub(crate) struct Changes<'a> {
-    pub(crate) conditions: Option<&'a Conditions>,
-    pub(crate) release: &'a [String],
-    pub(crate) release_prefix: Option<&'a str>,
-    /// Names that have passed [`Scope::check_bindable`].
-    pub(crate) bind: Vec<(String, Value)>,
-}
-
-pub(crate) struct Committed {
-    pub(crate) released: usize,
-    /// In the order of [`Changes::bind`].
-    pub(crate) bound: Vec<(String, Binding)>,
 }
 
 /// A consistent view of the session's names and the shared ones.
@@ -113,31 +97,27 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// Checks a commit's conditions, and the limit on names.
-    fn admit(&self, changes: &Changes<'a>, max_names: usize) -> Result<()> {
-        changes
-            .conditions
-            .map_or(Ok(()), |conditions| self.check(conditions))?;
-        let bound = changes.bind.iter().map(|(name, _)| name);
-        self.check_room(bound, changes.release, changes.release_prefix, max_names)
+    /// Those of these names, and of the names with this prefix, that are bound.
+    pub(super) fn bound_among(
+        &self,
+        names: &'a [String],
+        prefix: Option<&'a str>,
+    ) -> HashSet<&'a String> {
+        let named = names.iter().filter(|name| self.get(name).is_some());
+        let prefixed = prefix.into_iter().flat_map(|prefix| self.under(prefix));
+        named.chain(prefixed.map(|(name, _)| name)).collect()
     }
 
     /// Checks that the limit on names would still hold after these releases and bindings.
-    fn check_room<'n>(
+    pub(super) fn check_room<'n>(
         &self,
         bound: impl ExactSizeIterator<Item = &'n String> + Clone,
-        release: &[String],
-        release_prefix: Option<&'a str>,
+        released: &HashSet<&String>,
         max_names: usize,
     ) -> Result<()> {
         if bound.len() == 0 {
             return Ok(());
         }
-        let named = release.iter().filter(|name| self.get(name).is_some());
-        let prefixed = release_prefix
-            .into_iter()
-            .flat_map(|prefix| self.under(prefix));
-        let released: HashSet<&String> = named.chain(prefixed.map(|(name, _)| name)).collect();
         let is_new = |name: &&String| self.get(name).is_none() || released.contains(*name);
         for (shared, names, owner) in [
             (false, self.private, "the session"),
@@ -168,13 +148,13 @@ impl Scope {
         })
     }
 
-    fn check_may_change_shared(&self) -> Result<()> {
+    pub(crate) fn check_may_change_shared(&self) -> Result<()> {
         self.caller
             .check_may_write("changing a name under shared/")?;
         ensure!(
-            !self.arena.is_in_pool || self.session.is_some() || self.caller.role == Role::Server,
-            SessionRequired,
-            "in a pool, a change to shared/ would reach one replica by chance; use --preload for all of them, or a session for one"
+            !self.arena.is_in_pool || self.caller.role == Role::Server,
+            NoStore,
+            "the replicas of a pool share no store, so a change to shared/ would reach only one; use --preload or --model for all of them, or a name in a session"
         );
         Ok(())
     }
@@ -254,20 +234,21 @@ impl Scope {
             return Ok(());
         }
         self.read(&Conditions::new(), |names| {
-            names.check_room(bound, release, None, self.arena.limits.max_names)
+            let released = names.bound_among(release, None);
+            names.check_room(bound, &released, self.arena.limits.max_names)
         })
     }
 
     /// Locks these bound names for an update, waiting for any other run that is updating one.
-    pub(crate) async fn lock_names(&self, names: impl Iterator<Item = String>) -> NameLocks {
-        let with_table = names.map(|name| match &self.session {
-            Some(session) if !is_shared(&name) => (name, &session.locks),
-            _ => (name, &self.arena.shared_locks),
+    pub(crate) async fn lock_names(&self, names: BTreeMap<String, LockMode>) -> NameLocks {
+        let with_table = names.into_iter().map(|(name, mode)| match &self.session {
+            Some(session) if !is_shared(&name) => (name, (&session.locks, mode)),
+            _ => (name, (&self.arena.shared_locks, mode)),
         });
         NameLocks::acquire(with_table.collect()).await
     }
 
-    fn lock_private(&self) -> Result<Option<MutexGuard<'_, Names>>> {
+    pub(super) fn lock_private(&self) -> Result<Option<MutexGuard<'_, Names>>> {
         let Some(session) = &self.session else {
             return Ok(None);
         };
@@ -293,101 +274,13 @@ impl Scope {
         look(&snapshot)
     }
 
-    /// Makes every change or none.
-    pub(crate) fn commit(&self, changes: Changes<'_>) -> Result<Committed> {
-        let reserve = |(name, value): &(String, Value)| {
-            self.budget_for(name)
-                .reserve(Entry::size_bytes(name, value))
-        };
-        let reservations: Vec<_> = changes.bind.iter().map(reserve).collect::<Result<_>>()?;
-        let named = changes
-            .bind
-            .iter()
-            .map(|(name, _)| name)
-            .chain(changes.release);
-        let writes_shared = named
-            .map(String::as_str)
-            .chain(changes.release_prefix)
-            .any(is_shared);
-        if writes_shared {
-            self.check_may_change_shared()?;
-        }
-        let max_names = self.arena.limits.max_names;
-
-        // Declared before the lock guards, so that large storage is freed after they are released.
-        let mut dropped = Vec::new();
-        let mut discard = |entry: Entry| {
-            if entry.is_slow_to_free() {
-                dropped.push(entry);
-            }
-        };
-        let mut private = self.lock_private()?;
-        let mut shared = writes_shared.then(|| self.arena.shared.write());
-        let admit = |shared: &Names| {
-            Snapshot {
-                private: private.as_deref(),
-                shared,
-            }
-            .admit(&changes, max_names)
-        };
-        match &shared {
-            Some(shared) => admit(shared)?,
-            None => admit(&self.arena.shared.read())?,
-        }
-
-        let mut spaces = [private.as_deref_mut(), shared.as_deref_mut()];
-        let mut released = 0;
-        for name in changes.release {
-            let names = spaces[usize::from(is_shared(name))].as_mut();
-            if let Some(entry) = names.and_then(|names| names.remove(name)) {
-                released += 1;
-                discard(entry);
-            }
-        }
-        if let Some(prefix) = changes.release_prefix
-            && let Some(names) = &mut spaces[usize::from(is_shared(prefix))]
-        {
-            for entry in remove_under(names, prefix) {
-                released += 1;
-                discard(entry);
-            }
-        }
-        let mut bound = Vec::with_capacity(changes.bind.len());
-        for ((name, value), reservation) in changes.bind.into_iter().zip(reservations) {
-            let version = self.arena.next_version();
-            let name = if name.is_empty() {
-                format!("{GENERATED_PREFIX}{version:x}")
-            } else {
-                name
-            };
-            if is_shared(&name)
-                && let Value::Tensor(tensor) = &value
-            {
-                tensor.storage.hand_to_server();
-            }
-            let binding = Binding { version, value };
-            bound.push((name.clone(), binding.clone()));
-            let names = spaces[usize::from(is_shared(&name))].as_mut();
-            let entry = Entry::new(binding, reservation);
-            if let Some(replaced) = names.and_then(|names| names.insert(name, entry)) {
-                discard(replaced);
-            }
-        }
-        Ok(Committed { released, bound })
-    }
-
-    /// Commits one binding.
-    pub(crate) fn bind(
+    /// For whoever has locked the session's names.
+    pub(super) fn check_conditions(
         &self,
-        name: String,
-        value: Value,
+        private: Option<&Names>,
         conditions: &Conditions,
-    ) -> Result<(String, Binding)> {
-        let changes = Changes {
-            conditions: Some(conditions),
-            bind: vec![(name, value)],
-            ..Changes::default()
-        };
-        Ok(self.commit(changes)?.bound.swap_remove(0))
+    ) -> Result<()> {
+        let shared = &self.arena.shared.read();
+        Snapshot { private, shared }.check(conditions)
     }
 }

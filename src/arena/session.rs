@@ -21,6 +21,8 @@ pub(crate) struct Session {
     pub(crate) budget: Arc<Budget>,
     pub(super) names: Mutex<Names>,
     pub(super) locks: LockTable,
+    /// Is held from the draft of a commit that involves its names until that is published.
+    pub(super) commit_turn: Arc<tokio::sync::Mutex<()>>,
     lease: Mutex<Lease>,
     /// Why the session ended. It is set while the names are locked, so that nothing is bound
     /// afterwards.
@@ -60,6 +62,7 @@ impl Session {
             budget,
             names: Mutex::default(),
             locks: LockTable::default(),
+            commit_turn: Arc::default(),
             lease: Mutex::new(Lease {
                 renewed: Instant::now(),
                 running_calls: 0,

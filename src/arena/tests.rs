@@ -71,7 +71,7 @@ fn strings(names: &[&str]) -> Vec<String> {
 }
 
 /// Changes that bind each name to a new tensor.
-fn binding<'a>(scope: &Scope, names: &[&str]) -> Changes<'a> {
+fn binding(scope: &Scope, names: &[&str]) -> Changes {
     let pool = Pool::new(scope.arena.budget.clone());
     let tensor = || {
         let reservation = scope.budget().reserve(4).unwrap();
@@ -123,14 +123,14 @@ async fn a_refused_commit_changes_no_name_and_keeps_no_memory() {
     let before = state();
     let release = strings(&["a"]);
     let changes = |names| Changes {
-        release: &release,
-        release_prefix: Some("shared/"),
+        release: release.clone(),
+        release_prefix: Some("shared/".into()),
         ..binding(&scope, names)
     };
 
     let stale = Conditions::from([("b".into(), 1)]);
     let conditional = Changes {
-        conditions: Some(&stale),
+        conditions: stale,
         ..changes(&["b", "shared/b"])
     };
     assert_eq!(
@@ -187,7 +187,7 @@ async fn a_condition_needs_the_current_version_or_0_for_an_unbound_name() {
         }
         let current = expecting(second);
         let update = || Changes {
-            conditions: Some(&current),
+            conditions: current.clone(),
             ..binding(&scope, &[name])
         };
         assert!(scope.commit(update()).is_ok());
@@ -204,7 +204,7 @@ async fn the_limit_on_names_counts_what_is_left_after_the_commit() {
     bind(&scope, &["a", "b", "c", "d"]);
     let commit = |release: &[&str], names: &[&str]| {
         refusal(scope.commit(Changes {
-            release: &strings(release),
+            release: strings(release),
             ..binding(&scope, names)
         }))
     };
@@ -237,10 +237,10 @@ async fn names_that_can_never_be_bound_are_refused_early() {
     assert_eq!(check(&sessionless, &["shared/a"]), None);
     let pool = Arena::new("here".into(), true, limits()).unwrap();
     let in_pool = join(&pool, None).unwrap();
-    assert_eq!(
-        check(&in_pool, &["shared/a"]),
-        Some(Reason::SessionRequired)
-    );
+    assert_eq!(check(&in_pool, &["shared/a"]), Some(Reason::NoStore));
+    let with_session = open(&pool, HOUR).unwrap();
+    assert_eq!(check(&with_session, &["shared/a"]), Some(Reason::NoStore));
+    assert_eq!(check(&with_session, &["a"]), None);
 }
 
 #[tokio::test]
@@ -260,7 +260,7 @@ async fn a_listing_merges_private_and_shared_names_in_order() {
 
     // A release reaches shared names only through a prefix that starts with `shared/`.
     let release = Changes {
-        release_prefix: Some("sh"),
+        release_prefix: Some("sh".into()),
         ..Changes::default()
     };
     assert_eq!(scope.commit(release).unwrap().released, 2);
@@ -341,11 +341,15 @@ async fn a_session_id_that_is_refused_says_why() {
 async fn sessions_wait_for_each_other_only_on_shared_names() {
     let first = open(&arena(), HOUR).unwrap();
     let second = open(&first.arena, HOUR).unwrap();
+    let exclusive = |names: &[&str]| {
+        let modes = std::iter::repeat(LockMode::Exclusive);
+        strings(names).into_iter().zip(modes).collect()
+    };
     let try_lock =
-        |scope: &Scope, names: &[&str]| scope.lock_names(strings(names).into_iter()).now_or_never();
+        |scope: &Scope, names: &[&str]| scope.lock_names(exclusive(names)).now_or_never();
     let held = try_lock(&first, &["x", "shared/x"]).unwrap();
-    assert!(held.cover(strings(&["x"]).iter()));
-    assert!(!held.cover(strings(&["x", "y"]).iter()));
+    assert!(held.cover(&exclusive(&["x"])));
+    assert!(!held.cover(&exclusive(&["x", "y"])));
     assert!(try_lock(&first, &["x"]).is_none());
     assert!(try_lock(&second, &["x"]).is_some());
     assert!(try_lock(&second, &["shared/x"]).is_none());

@@ -11,6 +11,9 @@ use tracing_subscriber::prelude::*;
 use super::Outcome;
 use crate::server::{Config, Flags, Server};
 
+/// On Linux and on macOS.
+const SIGXFSZ: i32 = 25;
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -68,6 +71,8 @@ impl Serve {
             |panic| tracing::error!(panic = ?panic.to_string(), "a thread panicked, which is a bug"),
         ));
 
+        // With a handler, a write past the limit on a file's size fails, and does not kill the server.
+        let _file_too_large = signal(SignalKind::from_raw(SIGXFSZ))?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut shutdown = std::pin::pin!(async {

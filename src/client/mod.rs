@@ -7,7 +7,7 @@
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! # use tenside::server::{Config, Server};
-//! # let server = Server::bind(Config::from_flags(["--listen=127.0.0.1:0"])?).await?;
+//! # let server = Server::bind(Config::from_flags(["--listen=127.0.0.1:0", "--store=memory"])?).await?;
 //! # let address = server.addresses().remove(0);
 //! # tokio::spawn(server.serve(std::future::pending()));
 //! let client = Client::connect(&address).await?;

@@ -38,7 +38,7 @@ impl Call {
             let mut page = proto::ListResponse::default();
             let mut handles_len = 0;
             let found = names.list(&request.prefix, &request.page_token);
-            for (count, (name, Binding { version, value })) in found.enumerate() {
+            for (count, (name, Binding { version, value, .. })) in found.enumerate() {
                 let mut fits = |handle_len: usize| {
                     handles_len += HANDLE_HEAD_BYTES + handle_len;
                     let page_len = handles_len + HANDLE_HEAD_BYTES + name.len();
@@ -59,6 +59,13 @@ impl Call {
                         }
                         page.programs.push(handle);
                     }
+                    Value::Table(table) => {
+                        let handle = self.table_handle(name.clone(), *version, table);
+                        if !fits(handle.encoded_len()) {
+                            return Ok(page);
+                        }
+                        page.tables.push(handle);
+                    }
                 }
                 page.next_page_token.clone_from(name);
             }
@@ -72,13 +79,17 @@ impl Call {
         Ok(Answer { message, room })
     }
 
-    pub(crate) fn release(&self, request: proto::ReleaseRequest) -> Result<proto::ReleaseResponse> {
-        let committed = self.scope.commit(Changes {
-            conditions: Some(&request.if_version),
-            release: &request.names,
-            release_prefix: request.prefix.as_deref(),
-            bind: Vec::new(),
-        })?;
+    pub(crate) async fn release(
+        &self,
+        request: proto::ReleaseRequest,
+    ) -> Result<proto::ReleaseResponse> {
+        let changes = Changes {
+            conditions: request.if_version,
+            release: request.names,
+            release_prefix: request.prefix,
+            ..Changes::default()
+        };
+        let committed = self.commit(changes).await?;
         Ok(proto::ReleaseResponse {
             released_count: committed.released as u64,
         })

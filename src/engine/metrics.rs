@@ -43,6 +43,7 @@ pub(crate) struct Metrics {
     pub(crate) received_bytes: IntCounter,
     pub(crate) sent_bytes: IntCounter,
     pub(super) queue_seconds: HistogramVec,
+    pub(super) store_seconds: HistogramVec,
     // The gauges below are set each time the metrics are scraped.
     memory_used: IntGaugeVec,
     memory_limit: IntGaugeVec,
@@ -99,6 +100,11 @@ impl Metrics {
                 "queue_delay_seconds",
                 "How long work waited for a thread.",
                 "lane",
+            ),
+            store_seconds: times(
+                "store_commit_duration_seconds",
+                "How long the store took to make a group of commits durable.",
+                "outcome",
             ),
             memory_used: gauges("memory_used_bytes", "Bytes reserved on a device.", "device"),
             memory_limit: gauges(

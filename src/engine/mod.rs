@@ -1,6 +1,8 @@
 //! What each call does: resolve its names, reserve its memory, run, and commit.
 
 mod answer;
+mod backup;
+mod commit;
 mod files;
 mod handles;
 mod info;
@@ -10,23 +12,27 @@ mod phase;
 mod preload;
 mod programs;
 mod reply_form;
+mod restore;
 mod run;
 mod scheduler;
 mod sessions;
+mod tables;
 mod transfer;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tenside_core::backend::{Backend, Backends};
+use tenside_core::backend::{Backend, Backends, Cancel};
 use tenside_core::error::{Error, Result};
-use tenside_core::memory::{Pool, Transit};
+use tenside_core::memory::{Budget, Pool, Transit};
 use tenside_core::tensor::Device;
 use tenside_cpu::{Cpu, InstructionSet};
+use tenside_tables::Resources;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::answer::Answer;
+use self::commit::Committer;
 pub(crate) use self::files::VolumeSpec;
 use self::files::{ResumableLoads, Volumes};
 pub(crate) use self::metrics::GaugeHold;
@@ -35,10 +41,12 @@ use self::phase::{Lifecycle, Phase, shutting_down};
 pub(crate) use self::preload::ModelSpec;
 pub(crate) use self::run::OneStep;
 use self::scheduler::{Scheduler, waiting_for};
+use self::tables::SharedScans;
 pub(crate) use self::transfer::DownloadPart;
 use self::transfer::Resumables;
 use crate::arena::{Arena, Caller, Limits, Scope};
 use crate::devices::Devices;
+use crate::store::Store;
 
 pub(crate) struct Settings {
     pub(crate) replica: String,
@@ -57,6 +65,10 @@ pub(crate) struct Engine {
     devices: Devices,
     default_device: Device,
     scheduler: Scheduler,
+    committer: Committer,
+    /// Is set once the preload files have run, unless the server has `--store memory`.
+    store: OnceLock<Arc<Store>>,
+    shared_scans: SharedScans,
     volumes: Volumes,
     resumables: Arc<Resumables>,
     resumable_loads: ResumableLoads,
@@ -76,6 +88,9 @@ impl Engine {
             devices,
             default_device: settings.device,
             scheduler: Scheduler::new(settings.threads, arena.limits.max_queue),
+            committer: Committer::start()?,
+            store: OnceLock::new(),
+            shared_scans: SharedScans::default(),
             volumes: Volumes::open(settings.volumes)?,
             resumables: Arc::default(),
             resumable_loads: ResumableLoads::default(),
@@ -89,6 +104,15 @@ impl Engine {
 
     pub(crate) fn limits(&self) -> &Limits {
         &self.arena.limits
+    }
+
+    fn resources<'a>(&'a self, budget: &'a Arc<Budget>, cancel: &'a Cancel) -> Resources<'a> {
+        Resources {
+            backends: &self.devices,
+            pool: &self.pool,
+            budget,
+            cancel,
+        }
     }
 
     /// Starts a call, in the session with this id or in none.
@@ -152,6 +176,14 @@ impl Call {
     pub(crate) fn with_stated_revision(mut self, revision: Option<u64>) -> Self {
         self.stated_revision = revision;
         self
+    }
+
+    /// For work that outlives this call, in the same session.
+    fn detached(&self) -> Self {
+        Self {
+            run_started: None,
+            ..self.clone()
+        }
     }
 
     fn limits(&self) -> &Limits {

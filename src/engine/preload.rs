@@ -71,6 +71,11 @@ impl Engine {
                 .await
                 .map_err(within("imports", index))?;
         }
+        for (index, table) in preload.tables.into_iter().enumerate() {
+            call.create_table(table)
+                .await
+                .map_err(within("tables", index))?;
+        }
         for (index, run) in preload.runs.into_iter().enumerate() {
             call.run(run).await.map_err(within("runs", index))?;
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use prost::Message;
 use tenside_core::error::{Result, bail, ensure};
 use tenside_graph::Graph;
-use tenside_graph::ops::Op;
 
 use super::answer::STOCK_CLIENT_MAX_BYTES;
 use super::handles::HANDLE_HEAD_BYTES;
+use super::run::check_table_count;
 use super::{Answer, Call};
 use crate::arena::{Conditions, MAX_GENERATED_NAME_BYTES, Role, Value, is_shared};
 use crate::stored_program::{Definition, StoredProgram};
@@ -47,15 +47,15 @@ impl Call {
             .await?;
         let program = Arc::new(program);
         self.check_may_store(&name, &program)?;
-        let (name, binding) =
-            self.scope
-                .bind(name, Value::Program(program.clone()), &conditions)?;
+        let value = Value::Program(program.clone());
+        let (name, binding) = self.bind(name, value, conditions).await?;
         Ok(proto::RegisterProgramResponse {
             program: Some(program.handle(name, binding.version)),
         })
     }
 
     pub(super) fn check_may_store(&self, name: &str, program: &StoredProgram) -> Result<()> {
+        check_table_count(program.program.tables().len())?;
         let private = program.free_names().find(|name| !is_shared(name));
         if let (true, Some(private)) = (is_shared(name), private) {
             bail!(
@@ -121,11 +121,7 @@ fn model_nodes(graph: &Graph) -> Vec<proto::ModelNode> {
     let mut unvisited = vec![graph];
     while let Some(graph) = unvisited.pop() {
         for node in graph.nodes() {
-            let closures = match &node.op {
-                Op::If(op) => vec![&op.then, &op.otherwise],
-                Op::Loop(op) => vec![&op.body],
-                _ => Vec::new(),
-            };
+            let closures = node.op.closures();
             unvisited.extend(closures.iter().map(|own| graph.subgraph(own.graph)));
             let from = &node.provenance;
             steps.extend(from.step.map(|step| (step, from.label.as_deref())));

@@ -5,7 +5,7 @@
 //!
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), tenside::server::Error> {
-//! let server = Server::bind(Config::from_flags(["--listen=127.0.0.1:0"])?).await?;
+//! let server = Server::bind(Config::from_flags(["--listen=127.0.0.1:0", "--store=memory"])?).await?;
 //! println!("listening on {}", server.addresses()[0]);
 //! # let shutdown = async {};
 //! server.serve(shutdown).await
@@ -50,6 +50,7 @@ use self::monitor::Monitor;
 use self::stack::Stack;
 use self::traces::Traces;
 use crate::engine::Engine;
+use crate::store::Store;
 use crate::transport::keep_freed_frames;
 
 /// How often a replica that is leaving its pool checks whether its sessions have ended.
@@ -80,8 +81,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Opens the volumes and the monitoring port, imports the models, runs the preload files, and then
-    /// binds the other addresses.
+    /// Opens the volumes and the monitoring port, imports the models, runs the preload files, loads the
+    /// store, and then binds the other addresses.
     pub async fn bind(Config(flags): Config) -> Result<Self, Error> {
         keep_freed_frames();
         let access = Access::open(&flags.access)?;
@@ -89,6 +90,7 @@ impl Server {
         for address in &flags.listen {
             flags.access.check_exposure(address).await?;
         }
+        let store = Store::open(flags.store.as_ref()).map_err(Error::new)?;
         let traces = Traces::new(flags.otlp_endpoint.as_deref(), &settings.replica)?;
         let engine = Engine::new(settings).map_err(Error::new)?;
         let health = Health::new();
@@ -108,6 +110,9 @@ impl Server {
         for path in &flags.preload {
             let loaded = engine.preload(path).await;
             loaded.map_err(|error| Error(format!("--preload {path:?}: {error}")))?;
+        }
+        if let Some((store, contents)) = store {
+            engine.restore(store, contents).await.map_err(Error::new)?;
         }
         let mut listeners = Vec::new();
         for address in &flags.listen {

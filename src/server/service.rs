@@ -81,18 +81,28 @@ pub(super) fn dispatch(
         }
 
         "Upload" => upload(admitted, requests).boxed(),
-        "GetUpload" => unary!(|call, m| -> GetUploadResponse { call.get_upload(m)? }),
+        "GetUpload" => unary!(|call, m| -> GetUploadResponse { call.get_upload(m).await? }),
         "Download" => download(admitted, requests).boxed(),
 
         "GetTensor" => unary!(|call, m| -> GetTensorResponse { call.get_tensor(m)? }),
         "GetProgram" => unary!(|call, m| -> GetProgramResponse { call.get_program(m).await? }),
         "List" => unary!(|call, m| -> ListResponse { call.list(m)? }),
-        "Release" => unary!(|call, m| -> ReleaseResponse { call.release(m)? }),
+        "Release" => unary!(|call, m| -> ReleaseResponse { call.release(m).await? }),
 
         "Load" => unary!(|call, m| -> LoadResponse { call.load(m).await? }),
         "Import" => unary!(|call, m| -> ImportResponse { call.import(m).await? }),
         "LoadStream" => load_stream(admitted, requests).boxed(),
         "Save" => unary!(|call, m| -> SaveResponse { call.save(m).await? }),
+
+        "CreateTable" => unary!(|call, m| -> CreateTableResponse { call.create_table(m).await? }),
+        "GetTable" => unary!(|call, m| -> GetTableResponse { call.get_table(m)? }),
+        "UpsertRows" => unary!(|call, m| -> UpsertRowsResponse { call.upsert_rows(m).await? }),
+        "DeleteRows" => unary!(|call, m| -> DeleteRowsResponse { call.delete_rows(m).await? }),
+        "GetRows" => unary!(|call, m| -> GetRowsResponse { call.get_rows(m).await? }),
+        "CountRows" => unary!(|call, m| -> CountRowsResponse { call.count_rows(m).await? }),
+        "SearchRows" => unary!(|call, m| -> SearchRowsResponse { call.search_rows(m).await? }),
+
+        "Backup" => backup(admitted, requests).boxed(),
 
         _ => unreachable!("{method} is in the protos, and has no handler"),
     }
@@ -162,6 +172,18 @@ async fn download(admitted: Admitted, requests: Requests) -> Result<Reply> {
     Ok(Reply::Stream {
         messages: parts.map(encode).boxed(),
         interruption: interruption.boxed(),
+    })
+}
+
+async fn backup(admitted: Admitted, requests: Requests) -> Result<Reply> {
+    let (BackupRequest {}, _held) = requests.only().await?;
+    let parts = admitted.start()?.backup().await?;
+    let engine = admitted.engine;
+    let encode =
+        move |part: Result<BackupResponse>| Outgoing::encode(&engine.transit, part?.into());
+    Ok(Reply::Stream {
+        messages: parts.map(encode).boxed(),
+        interruption: pending().boxed(),
     })
 }
 

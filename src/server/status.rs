@@ -33,7 +33,9 @@ fn code(reason: Reason) -> Code {
         | Reason::UploadIncomplete
         | Reason::SessionRequired
         | Reason::WrongKind => Code::InvalidArgument,
+        Reason::NameExists => Code::AlreadyExists,
         Reason::NameNotFound
+        | Reason::KeyNotFound
         | Reason::SessionNotFound
         | Reason::SessionExpired
         | Reason::SessionClosed
@@ -58,7 +60,7 @@ fn code(reason: Reason) -> Code {
         | Reason::SessionNotYours
         | Reason::PathOutsideVolume
         | Reason::VolumeReadOnly => Code::PermissionDenied,
-        Reason::FileAccessFailed => Code::FailedPrecondition,
+        Reason::FileAccessFailed | Reason::NoStore => Code::FailedPrecondition,
         Reason::RunTimeLimit | Reason::DeadlinePassed | Reason::Stalled => Code::DeadlineExceeded,
         Reason::Cancelled => Code::Cancelled,
         Reason::Internal => Code::Internal,

@@ -78,17 +78,18 @@ impl Definition {
 
     /// The graph before any pass. Its first inputs are the parameters, and its outputs the results.
     pub(crate) fn graph(&self) -> Result<Graph> {
-        ensure!(
-            !self.results.is_empty(),
-            InvalidProgram,
-            "a program needs at least one result"
-        );
         check_names(&self.parameters, "parameter")?;
         check_names(&self.results, "result")?;
         let parameters = self.parameters.iter().cloned();
         let mut builder = GraphBuilder::new(parameters, &self.parameter_types)?;
         builder.add_steps(self.steps())?;
-        Ok(builder.finish(self.results.iter().cloned()))
+        let graph = builder.finish(self.results.iter().cloned());
+        ensure!(
+            !self.results.is_empty() || graph.nodes().iter().any(|node| node.op.may_write()),
+            InvalidProgram,
+            "a program needs at least one result, unless it writes to a table"
+        );
+        Ok(graph)
     }
 
     /// Refuses a run that does not supply exactly the parameters. `supplied` has no repeats.

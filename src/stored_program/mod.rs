@@ -19,7 +19,7 @@ use tenside_onnx::Imported;
 pub(crate) use self::definition::Definition;
 use self::linked::Linked;
 use self::model::Model;
-use crate::proto::{ModelInfo, ProgramHandle, Step, TensorType};
+use crate::proto::{ModelInfo, ProgramHandle, RegisterProgramRequest, Step, TensorType};
 use crate::wire::callees_of;
 
 /// Roughly what a name takes in the program's lists, besides its text.
@@ -75,6 +75,14 @@ impl StoredProgram {
         stored
     }
 
+    /// Gives a model the files that the store keeps of it.
+    pub(crate) fn with_files(mut self, files: tenside_store::Record) -> Self {
+        if let Some(model) = &mut self.model {
+            model.stored_files = Some(files);
+        }
+        self
+    }
+
     fn optimising(
         definition: Definition,
         mut graph: Graph,
@@ -114,6 +122,18 @@ impl StoredProgram {
         }
     }
 
+    /// What registers it again, if it is not a model.
+    pub(crate) fn request(&self) -> RegisterProgramRequest {
+        let definition = &self.definition;
+        RegisterProgramRequest {
+            parameters: definition.parameters.clone(),
+            steps: definition.steps(),
+            results: definition.results.clone(),
+            parameter_types: definition.parameter_types.clone(),
+            ..RegisterProgramRequest::default()
+        }
+    }
+
     /// The storage that it holds, each once.
     pub(crate) fn weights(&self) -> &[Arc<Storage>] {
         self.model.as_ref().map_or(&[], |model| &model.weights)
@@ -141,9 +161,10 @@ impl StoredProgram {
         residents.map(|input| graph.name_of(input.value))
     }
 
-    /// The tensors and the programs that each run looks up.
+    /// The tensors, the tables and the programs that each run looks up.
     pub(crate) fn free_names(&self) -> impl Iterator<Item = &str> {
         self.resident_names()
+            .chain(self.program.tables().iter().map(|each| &*each.name))
             .chain(self.callees.iter().map(|name| &**name))
     }
 
@@ -189,6 +210,7 @@ impl StoredProgram {
                 .map(of_type)
                 .sum::<usize>()
             + self.definition.encoded_steps_len()
+            + self.model.as_ref().map_or(0, Model::record_bytes)
             + self.weights().len() * BYTES_PER_STORAGE
             + self.program.size_bytes()
     }

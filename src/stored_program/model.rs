@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tenside_core::tensor::{Device, Storage};
 use tenside_graph::Graph;
+use tenside_store::Record;
 
 use super::linked::Linked;
 
@@ -13,6 +14,8 @@ pub(crate) struct Model {
     /// Each is listed once.
     pub(super) weights: Vec<Arc<Storage>>,
     pub(super) weight_bytes: u64,
+    /// The files that it was imported from, if it is for the store.
+    pub(crate) stored_files: Option<Record>,
     /// The programs that it has been inlined into.
     borrowers: Mutex<Vec<Weak<Linked>>>,
 }
@@ -28,8 +31,13 @@ impl Model {
             device,
             weight_bytes: sizes.sum(),
             weights,
+            stored_files: None,
             borrowers: Mutex::default(),
         }
+    }
+
+    pub(super) fn record_bytes(&self) -> usize {
+        (self.stored_files.as_ref()).map_or(0, |files| files.value.len())
     }
 
     pub(super) fn add_borrower(&self, linked: &Arc<Linked>) {

@@ -6,6 +6,7 @@ mod ops;
 mod raw_input;
 mod signature;
 mod size;
+mod tables;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use tenside_graph::{Graph, InputKind, Output, Value};
 
 pub(crate) use self::literal::{GivenTensor, read_tensor};
 pub(crate) use self::size::{BYTES_PER_ITEM, COST_PER_ITEM, count_items};
+pub(crate) use self::tables::{describe_columns, read_schema};
 use crate::proto::{Step, TensorType};
 
 const MAX_LABEL_BYTES: usize = 1024;

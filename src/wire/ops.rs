@@ -418,6 +418,13 @@ impl GraphBuilder {
             Wire::DecodeImages(m) => self.decode_images(m, outputs)?,
 
             Wire::Call(m) => self.call(m, outputs)?,
+
+            Wire::TableColumn(m) => self.table_column(m),
+            Wire::TableCount(m) => self.table_count(m),
+            Wire::TableGet(m) => self.table_get(m)?,
+            Wire::TableSearch(m) => self.table_search(m)?,
+            Wire::TableUpsert(m) => self.table_upsert(m)?,
+            Wire::TableDelete(m) => self.table_delete(m)?,
         })
     }
 

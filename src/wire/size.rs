@@ -26,6 +26,8 @@ fn list_entries(op: &Op) -> usize {
     match op {
         Op::Concat(m) | Op::Stack(m) => m.inputs.len(),
         Op::Call(m) => m.arguments.len() + m.results.len(),
+        Op::TableGet(m) => m.columns.len(),
+        Op::TableUpsert(m) => 2 * m.columns.len(),
         Op::Slice(m) => m.ranges.iter().map(of_range).sum(),
         Op::SliceUpdate(m) => m.ranges.iter().map(of_range).sum(),
         Op::Pad(m) => 2 * m.borders.len(),

@@ -10,6 +10,8 @@ def pytest_configure():
     # The servers under test must send no spans to a collector that the developer's shell names.
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
+    # Servers that the manual's own commands start would otherwise share one folder.
+    os.environ["TENSIDE_STORE"] = "memory"
 
 
 def pytest_addoption(parser):

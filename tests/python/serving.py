@@ -5,6 +5,7 @@ import dataclasses
 import os
 import pathlib
 import subprocess
+import tempfile
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 BINARY = pathlib.Path(os.environ.get("TENSIDE_TEST_BINARY", ROOT / "target/debug/tenside"))
@@ -27,9 +28,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, listen=("127.0.0.1:0",), **popen):
+def serve(*flags, listen=("127.0.0.1:0",), env=None, **popen):
+    """Its store is a new folder, unless the flags or `env` name one."""
     command = [BINARY, "serve", *(f"--listen={address}" for address in listen), *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
+    with contextlib.ExitStack() as stack:
+        env = dict(os.environ if env is None else env)
+        if env.get("TENSIDE_STORE") == os.environ.get("TENSIDE_STORE"):
+            env["TENSIDE_STORE"] = stack.enter_context(tempfile.TemporaryDirectory())
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env, **popen)
+        stack.enter_context(process)
         try:
             lines = [process.stdout.readline() for _ in listen]
             assert all(line.startswith("listening on ") for line in lines), (

@@ -46,7 +46,7 @@ async fn a_slice_of_many_chunks_comes_back_over_either_socket() {
 async fn a_local_file_is_loaded_with_progress_up_to_its_total() {
     let folder = tempfile::tempdir().unwrap();
     let volume = format!("--volume=files={},rw", folder.path().display());
-    let config = Config::from_flags(["--listen=127.0.0.1:0", &volume]).unwrap();
+    let config = Config::from_flags(["--listen=127.0.0.1:0", "--store=memory", &volume]).unwrap();
     let server = Server::bind(config).await.unwrap();
     let address = server.addresses().remove(0);
     tokio::spawn(server.serve(std::future::pending()));
@@ -183,7 +183,8 @@ async fn an_embedded_server_stops_when_told_and_removes_its_socket() {
 
 #[tokio::test]
 async fn only_an_error_that_time_may_cure_says_how_long_to_wait() {
-    let config = Config::from_flags(["--listen=127.0.0.1:0", "--max-sessions=1"]).unwrap();
+    let config =
+        Config::from_flags(["--listen=127.0.0.1:0", "--store=memory", "--max-sessions=1"]).unwrap();
     let server = Server::bind(config).await.unwrap();
     let address = server.addresses().remove(0);
     tokio::spawn(server.serve(std::future::pending()));

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 pub(crate) use self::one_step::OneStep;
 use self::request::Request;
+pub(super) use self::resolve::check_table_count;
 use super::{Answer, Call};
 use crate::arena::{Changes, NameLocks};
 use crate::proto::{RunRequest, RunResponse};
@@ -27,25 +28,25 @@ const MAX_RESTARTS: u32 = 16;
 
 impl Call {
     /// Runs that read a name and change it take turns, and each starts from the last one's result.
-    pub(crate) async fn run(&self, message: RunRequest) -> Result<Answer<RunResponse>> {
+    pub(crate) async fn run(&self, mut message: RunRequest) -> Result<Answer<RunResponse>> {
         if !message.discard.is_empty() {
-            self.scope.commit(Changes {
-                release: &message.discard,
+            let discard = Changes {
+                release: std::mem::take(&mut message.discard),
                 ..Changes::default()
-            })?;
+            };
+            self.commit(discard).await?;
         }
         let request = self.read_request(message).await?;
         let mut locks = NameLocks::default();
         let mut restarts = 0;
         loop {
             let resolved = self.resolve(&request)?;
-            if resolved.updated.is_empty() {
+            if resolved.locks.is_empty() {
                 return self.run_resolved(&request, resolved).await;
             }
-            if !locks.cover(resolved.updated.keys()) {
+            if !locks.cover(&resolved.locks) {
                 drop(locks);
-                let names: Vec<_> = resolved.updated.keys().cloned().collect();
-                let mut locking = pin!(self.scope.lock_names(names.into_iter()));
+                let mut locking = pin!(self.scope.lock_names(resolved.locks.clone()));
                 let Some(acquired) = (&mut locking).now_or_never() else {
                     // The snapshot will be out of date by the time that the locks are free.
                     drop(resolved);

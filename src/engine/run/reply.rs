@@ -6,6 +6,7 @@ use std::time::Duration;
 use tenside_core::error::Result;
 use tenside_core::tensor::DType;
 use tenside_graph::{Delivery, DryRun, Origin, PlannedValue, Results, Wanted};
+use tenside_tables::Write;
 
 use super::reply_size::described;
 use super::request::Request;
@@ -24,14 +25,15 @@ pub(super) struct Finished {
     pub(super) outputs: Arc<[PlannedValue]>,
     pub(super) results: Results,
     pub(super) step_times: Vec<Duration>,
+    pub(super) writes: Vec<(Arc<str>, Write)>,
 }
 
 impl Call {
     /// `updated` has the versions that the run read of the names that it changes.
-    pub(super) fn commit_and_reply(
+    pub(super) async fn commit_and_reply(
         &self,
         request: &Request,
-        updated: &Conditions,
+        updated: Conditions,
         mut finished: Finished,
     ) -> Result<RunResponse> {
         let message = &request.message;
@@ -58,18 +60,25 @@ impl Call {
                 }
             }
         }
-        if kept.is_empty() && message.release.is_empty() {
+        if kept.is_empty() && message.release.is_empty() && finished.writes.is_empty() {
             return Ok(reply);
         }
         // The snapshot met `if_version`, so the two agree on any name that is in both.
         let mut conditions = message.if_version.clone();
-        conditions.extend(updated.clone());
-        let committed = self.scope.commit(Changes {
-            conditions: Some(&conditions),
-            release: &message.release,
+        conditions.extend(updated);
+        let changes = Changes {
+            conditions,
+            release: message.release.clone(),
             release_prefix: None,
             bind: message.keep.values().cloned().zip(kept).collect(),
-        })?;
+            writes: finished.writes,
+        };
+        let committed = self.commit(changes).await?;
+        for (name, binding) in &committed.written {
+            let table = binding.table(name)?;
+            (reply.tables).push(self.brief_table_handle(name.to_string(), binding.version, table));
+            self.maintain(name, binding);
+        }
         for (key, (name, binding)) in message.keep.keys().cloned().zip(committed.bound) {
             let tensor = binding.tensor(&name)?;
             (reply.tensors).insert(key, tensor_handle(name, binding.version, tensor));

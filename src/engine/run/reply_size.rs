@@ -15,6 +15,7 @@ use crate::engine::Call;
 use crate::engine::answer::STOCK_CLIENT_MAX_BYTES;
 use crate::engine::handles::view_handle;
 use crate::engine::reply_form::ReplyForm;
+use crate::engine::tables::RunTables;
 use crate::proto::WireDType;
 use crate::proto::{RunRequest, TensorData, TensorHandle};
 use tenside_graph::{Delivery, PlannedValue, Wanted};
@@ -77,13 +78,14 @@ impl Call {
         outputs: &[PlannedValue],
         fetched: &[Bytes],
         step_count: usize,
+        tables: &RunTables,
     ) -> Result<Option<ReplyRoom>> {
         let request = &request.message;
         let allowed = self.allowed_fetch_bytes(request)?;
         let mut elements_len: usize = 0;
         let mut copies_len: usize = 0;
         // A stream wraps the reply in another message.
-        let mut reply_len = MAX_FIELD_HEAD_BYTES;
+        let mut reply_len = MAX_FIELD_HEAD_BYTES + tables.reply_bytes();
         if !request.program.is_empty() {
             reply_len += MAX_VERSION_BYTES;
         }
@@ -123,7 +125,8 @@ impl Call {
             "`fetch` would return {elements_len} bytes, and {allowed} are allowed; {other_way}, or raise `max_fetch_bytes`"
         );
 
-        let changes_names = !request.keep.is_empty() || !request.release.is_empty();
+        let changes_names =
+            !request.keep.is_empty() || !request.release.is_empty() || !tables.writes.is_empty();
         // A preload file's replies go nowhere.
         let is_sent = self.scope.caller.role != Role::Server;
         let max_reply_len = allowed.max(STOCK_CLIENT_MAX_BYTES);

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use tenside_core::error::{Result, ensure};
 use tenside_graph::ops::Literal;
-use tenside_graph::{Argument, Delivery, InputKind, Program};
+use tenside_graph::{Argument, Delivery, InputKind, MAX_TABLES, Program};
 
 use super::request::Request;
-use crate::arena::{Binding, Conditions, Snapshot, Value};
+use crate::arena::{Binding, Conditions, LockMode, Snapshot, Value, is_shared};
 use crate::engine::Call;
+use crate::engine::tables::RunTables;
 use crate::stored_program::StoredProgram;
 
 /// The programs that a run can reach through calls. A name that is not bound has `None`.
@@ -21,7 +22,7 @@ pub(super) fn stored_callees(callees: &Callees) -> impl Iterator<Item = &StoredP
         .flatten()
         .filter_map(|binding| match &binding.value {
             Value::Program(callee) => Some(&**callee),
-            Value::Tensor(_) => None,
+            _ => None,
         })
 }
 
@@ -38,6 +39,18 @@ pub(super) struct Resolved {
     pub(super) wanted: Vec<(String, Delivery, Source)>,
     /// The names that the run both reads and changes, with the versions that it read.
     pub(super) updated: Conditions,
+    /// Those names, and the tables that it writes to without reading them.
+    pub(super) locks: BTreeMap<String, LockMode>,
+    pub(super) tables: RunTables,
+}
+
+pub(in crate::engine) fn check_table_count(count: usize) -> Result<()> {
+    ensure!(
+        count <= MAX_TABLES,
+        LimitExceeded,
+        "a program may use up to {MAX_TABLES} tables"
+    );
+    Ok(())
 }
 
 /// Where a wanted value comes from.
@@ -54,6 +67,8 @@ struct Reader<'a> {
     names: &'a Snapshot<'a>,
     changed: &'a HashSet<&'a str>,
     updated: Conditions,
+    /// The tables that the run writes to.
+    written: Vec<Arc<str>>,
 }
 
 impl Reader<'_> {
@@ -105,6 +120,46 @@ impl Reader<'_> {
             tensors.insert(name.into(), self.resident(name)?);
         }
         Ok(tensors)
+    }
+
+    fn tables(&mut self, program: &Program, callees: &Callees) -> Result<RunTables> {
+        let programs = stored_callees(callees).map(|callee| &*callee.program);
+        let uses = programs.chain([program]).flat_map(Program::tables);
+        let mut tables = RunTables::default();
+        let mut read = HashSet::new();
+        for each in uses {
+            let name = &each.name;
+            let table = self.names.find(name)?.table(name)?;
+            tables.snapshot.insert(name.clone(), table.clone());
+            check_table_count(tables.snapshot.len())?;
+            read.extend(each.is_read.then_some(&**name));
+            self.written.extend(each.is_written.then(|| name.clone()));
+        }
+        for name in &self.written {
+            ensure!(
+                !self.changed.contains(&**name),
+                InvalidProgram,
+                "the run writes to the table {name:?}, and also binds or releases that name"
+            );
+        }
+        for name in read {
+            if self.changed.contains(name) || self.written.iter().any(|own| **own == *name) {
+                let version = self.names.find(name)?.version;
+                self.updated.insert(name.into(), version);
+            }
+        }
+        Ok(tables)
+    }
+
+    fn locks(&self) -> BTreeMap<String, LockMode> {
+        if self.request.message.dry_run {
+            return BTreeMap::new();
+        }
+        let written = (self.written.iter()).map(|name| (name.to_string(), LockMode::Shared));
+        let updated = (self.updated.keys()).map(|name| (name.clone(), LockMode::Exclusive));
+        let mut locks: BTreeMap<_, _> = written.collect();
+        locks.extend(updated);
+        locks
     }
 
     fn wanted(
@@ -160,17 +215,37 @@ impl Call {
                 names,
                 changed: &changed,
                 updated: Conditions::new(),
+                written: Vec::new(),
             };
+            let tables = reader.tables(program, &callees)?;
+            if reader.written.iter().any(|name| is_shared(name)) {
+                self.scope.check_may_change_shared()?;
+            }
             Ok(Resolved {
                 program: program.clone(),
                 arguments: reader.arguments(program)?,
                 callee_tensors: reader.callee_tensors(&callees)?,
                 wanted: reader.wanted(stored.as_ref().map(|(stored, _)| &**stored))?,
+                locks: reader.locks(),
                 updated: reader.updated,
+                tables,
                 callees,
                 stored,
             })
         })
+    }
+
+    /// Refuses a filter that may have been made from another version of its table. The program has no calls.
+    pub(super) fn check_filters(&self, request: &Request, resolved: &Resolved) -> Result<()> {
+        let program = &resolved.program;
+        for name in program.tables_filtered_from_outside(&resolved.arguments) {
+            ensure!(
+                request.message.if_version.contains_key(name),
+                InvalidProgram,
+                "a search's `where` has a list that was not made from the columns of {name:?} in this run, and may fit another version of it; compute it in the run, or give the version that it fits in `if_version`"
+            );
+        }
+        Ok(())
     }
 
     /// The programs with these names, those that they call, and so on.

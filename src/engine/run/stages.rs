@@ -12,6 +12,7 @@ use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
 use super::resolve::{Resolved, Source, stored_callees};
 use super::step_events::add_step_events;
+use crate::engine::tables::RunTables;
 use crate::engine::{Answer, Call};
 use crate::proto::RunResponse;
 use crate::stored_program::StoredProgram;
@@ -44,6 +45,7 @@ impl Call {
     ) -> Result<Answer<RunResponse>> {
         let message = &request.message;
         let (mut resolved, graph_memory) = self.link(resolved, message.time_steps).await?;
+        self.check_filters(request, &resolved)?;
         let program = resolved.program.clone();
         for &device in program.target_devices() {
             // Opening a GPU takes too long for planning, which reports any failure.
@@ -63,6 +65,7 @@ impl Call {
             graph: graph_memory,
         });
         let updated = std::mem::take(&mut resolved.updated);
+        let tables = std::mem::take(&mut resolved.tables);
         let program_version = resolved.stored.as_ref().map_or(0, |&(_, version)| version);
         let step_count = resolved.step_count(request);
         let evaluation = resolved.into_evaluation(request);
@@ -78,14 +81,14 @@ impl Call {
                 let mut call = self.clone();
                 call.run_started = Some(Instant::now());
                 // The session's lease must not lapse between two stages.
-                let stages = call.run_stages(request, evaluation, step_count, bookkeeping);
+                let stages = call.run_stages(request, evaluation, tables, step_count, bookkeeping);
                 self.work(Box::pin(stages)).await?
             } else {
-                self.run_stages(request, evaluation, step_count, bookkeeping)
+                self.run_stages(request, evaluation, tables, step_count, bookkeeping)
                     .await?
             };
             add_step_events(program.graph(), &finished.step_times);
-            let message = self.commit_and_reply(request, &updated, finished)?;
+            let message = self.commit_and_reply(request, updated, finished).await?;
             Answer { message, room }
         };
         answer.message.program_version = program_version;
@@ -96,6 +99,7 @@ impl Call {
         &self,
         request: &Request,
         mut evaluation: Evaluation,
+        mut tables: RunTables,
         step_count: usize,
         bookkeeping: Arc<Bookkeeping>,
     ) -> Result<(Finished, Option<ReplyRoom>)> {
@@ -113,7 +117,8 @@ impl Call {
             let fetch = planned.views_to_fetch();
             let Planned { plan, outputs } = planned;
             let reserve_reply = |fetched: &[_]| {
-                self.reserve_reply(request, evaluation.wanted(), &outputs, fetched, step_count)
+                let wanted = evaluation.wanted();
+                self.reserve_reply(request, wanted, &outputs, fetched, step_count, &tables)
             };
             let mut room = match is_last {
                 true => reserve_reply(&[])?,
@@ -140,11 +145,21 @@ impl Call {
                     outputs,
                     results,
                     step_times,
+                    writes: tables.writes,
                 };
                 return Ok((finished, room));
             }
             evaluation.end_stage(&outputs, &results);
             drop(results);
+            if let Some(call) = evaluation.take_table_call() {
+                let step = call.provenance.outermost_step();
+                let started = Instant::now();
+                let results = Box::pin(self.table_step(&mut tables, call)).await?;
+                evaluation.end_table_call(results);
+                if let Some(time) = step.and_then(|step| step_times.get_mut(step)) {
+                    *time += started.elapsed();
+                }
+            }
             // Small stages run on this thread, where nothing else checks the time or takes turns.
             self.check_run_time()?;
             tokio::task::consume_budget().await;

@@ -136,7 +136,7 @@ impl PartialUpload {
         Ok(())
     }
 
-    pub(super) fn finish(self, call: &Call, trailing: Option<Sha256>) -> Result<TensorHandle> {
+    pub(super) async fn finish(self, call: Call, trailing: Option<Sha256>) -> Result<TensorHandle> {
         let leading = Some(&self.header.sha256).filter(|text| !text.is_empty());
         let digest = self.hasher.map(Context::finish);
         for given in leading
@@ -164,11 +164,9 @@ impl PartialUpload {
             dtype: self.dtype,
             layout: Layout::contiguous(self.shape),
         };
-        let (name, binding) = call.scope.bind(
-            self.header.name,
-            Value::Tensor(tensor.clone()),
-            &self.header.if_version,
-        )?;
+        let value = Value::Tensor(tensor.clone());
+        let bound = call.bind(self.header.name, value, self.header.if_version);
+        let (name, binding) = bound.await?;
         Ok(tensor_handle(name, binding.version, &tensor))
     }
 }

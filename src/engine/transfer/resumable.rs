@@ -44,6 +44,8 @@ enum Progress {
     Receiving(Box<PartialUpload>),
     /// Its stream has broken. It is kept for a resume, unless live work needs its memory.
     Detached(Evictable<Box<PartialUpload>>),
+    /// All of its bytes have come, and are being committed. The token is cancelled when that ends.
+    Binding(u64, CancellationToken),
     Bound(TensorHandle),
     Gone,
 }
@@ -111,21 +113,47 @@ impl UploadWriter {
 
     /// Binds the tensor. If that fails the upload is forgotten, since resending its last bytes
     /// would not help.
-    pub(super) fn finish(
+    pub(super) async fn finish<F>(
         &self,
-        bind: impl FnOnce(PartialUpload) -> Result<TensorHandle>,
-    ) -> Result<TensorHandle> {
+        bind: impl FnOnce(PartialUpload) -> F,
+    ) -> Result<TensorHandle>
+    where
+        F: Future<Output = Result<TensorHandle>> + Send + 'static,
+    {
+        let settled = CancellationToken::new();
+        let binding = bind(self.begin_binding(settled.clone())?);
+        if !self.is_resumable {
+            return binding.await;
+        }
+        // The commit outlives a stream that breaks, so that GetUpload can say how it ended.
+        let upload = self.upload.clone();
+        let finish = async move {
+            let _settled = settled.drop_guard();
+            let outcome = binding.await;
+            let mut state = upload.state.lock();
+            match (&state.progress, &outcome) {
+                (Progress::Binding(..), Ok(handle)) => {
+                    state.progress = Progress::Bound(handle.clone())
+                }
+                _ => {
+                    state.progress = Progress::Gone;
+                    upload.forgotten.cancel();
+                }
+            }
+            outcome
+        };
+        let finished = tokio::spawn(finish).await;
+        finished.unwrap_or_else(|_| Err(Error::panicked()))
+    }
+
+    fn begin_binding(&self, settled: CancellationToken) -> Result<PartialUpload> {
         let mut state = self.lock()?;
         let Progress::Receiving(partial) = std::mem::replace(&mut state.progress, Progress::Gone)
         else {
             return Err(not_found());
         };
-        let outcome = bind(*partial);
-        match &outcome {
-            Ok(handle) => state.progress = Progress::Bound(handle.clone()),
-            Err(_) => self.upload.forgotten.cancel(),
-        }
-        outcome
+        state.progress = Progress::Binding(partial.size() as u64, settled);
+        Ok(*partial)
     }
 }
 
@@ -246,13 +274,14 @@ impl Call {
         let (is_same_header, received) = match &state.progress {
             Progress::Receiving(partial) => progress(partial),
             Progress::Detached(held) => held.touch(|p| progress(p)).ok_or_else(not_found)?,
-            Progress::Bound(handle) => {
+            &Progress::Binding(size_bytes, _)
+            | &Progress::Bound(TensorHandle { size_bytes, .. }) => {
                 return mismatch(
                     error!(
                         OffsetMismatch,
                         "the upload has finished; GetUpload gives its handle"
                     ),
-                    handle.size_bytes,
+                    size_bytes,
                 );
             }
             Progress::Gone => return Err(not_found()),
@@ -288,13 +317,21 @@ impl Call {
         })
     }
 
-    pub(crate) fn get_upload(&self, request: GetUploadRequest) -> Result<GetUploadResponse> {
+    pub(crate) async fn get_upload(&self, request: GetUploadRequest) -> Result<GetUploadResponse> {
         let upload = self.find_upload(&request.upload_id)?;
+        let binding = match &upload.state.lock().progress {
+            Progress::Binding(_, settled) => Some(settled.clone()),
+            _ => None,
+        };
+        if let Some(settled) = binding {
+            settled.cancelled().await;
+        }
         let progress =
             |partial: &PartialUpload| (partial.received as u64, partial.size() as u64, None);
         let (offset, size_bytes, tensor) = match &upload.state.lock().progress {
             Progress::Receiving(partial) => progress(partial),
             Progress::Detached(held) => held.touch(|p| progress(p)).ok_or_else(not_found)?,
+            &Progress::Binding(size_bytes, _) => (size_bytes, size_bytes, None),
             Progress::Bound(handle) => (handle.size_bytes, handle.size_bytes, Some(handle.clone())),
             Progress::Gone => return Err(not_found()),
         };

@@ -45,7 +45,8 @@ impl Call {
             }
         }
         writer.with(|partial| partial.check_whole(trailing.is_some()))?;
-        let tensor = writer.finish(|partial| partial.finish(self, trailing))?;
+        let bind = |partial: PartialUpload| partial.finish(self.clone(), trailing);
+        let tensor = writer.finish(bind).await?;
         Ok(UploadResponse {
             tensor: Some(tensor),
         })

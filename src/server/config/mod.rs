@@ -20,6 +20,7 @@ use self::limits::LimitFlags;
 use super::Error;
 use super::access::AccessFlags;
 use crate::engine::{ModelSpec, Settings, VolumeSpec};
+use crate::store::StoreSpec;
 
 /// A server's settings.
 #[derive(Debug)]
@@ -47,6 +48,10 @@ pub(crate) struct Flags {
         value_delimiter = ','
     )]
     pub(super) listen: Vec<String>,
+
+    /// Where shared/ is kept: a folder, or `memory` to lose it at each restart [default: ./tenside-store]
+    #[arg(long, env = "TENSIDE_STORE", value_name = "FOLDER")]
+    pub(super) store: Option<StoreSpec>,
 
     /// A folder for Load, Import and Save, read-only unless marked; may be repeated, or be a list with semicolons
     #[arg(
@@ -101,7 +106,7 @@ pub(crate) struct Flags {
     #[arg(long, env = "TENSIDE_SHUTDOWN_GRACE", value_name = "TIME", default_value = "25s", value_parser = humantime::parse_duration)]
     pub(super) shutdown_grace: Duration,
 
-    /// Be one of several replicas: refuse changes to shared/ without a session, and serve open sessions through the grace
+    /// Be one of several replicas: refuse changes to shared/, and serve open sessions through the grace
     #[arg(long, env = "TENSIDE_POOL", value_parser = clap::builder::BoolishValueParser::new())]
     pub(super) pool: bool,
 

@@ -18,9 +18,10 @@ use tenside_formats::{Charge, Conversion, LocalFiles, Root, Section, Source};
 use tenside_onnx::{MAX_NODES, Options, ReadOptions};
 
 use super::{Call, Origin};
-use crate::arena::Value;
+use crate::arena::{Role, Value, is_shared};
 use crate::engine::Answer;
 use crate::proto::{ImportRequest, ImportResponse, WireDType};
+use crate::store::{Recorder, StoredFiles};
 use crate::stored_program::StoredProgram;
 
 /// Folding constants and narrowing weights can take seconds, so a translation counts as a long
@@ -58,8 +59,7 @@ impl Call {
         request: ImportRequest,
     ) -> Result<Answer<ImportResponse>> {
         let device = self.device(&request.device)?;
-        let dtype = DType::from_optional_wire(request.dtype)?;
-        Conversion::new(dtype, None)?;
+        Conversion::new(DType::from_optional_wire(request.dtype)?, None)?;
         if !request.check_only {
             self.scope.check_bindable([&request.name])?;
             self.scope.check_room([&request.name].into_iter(), &[])?;
@@ -67,10 +67,21 @@ impl Call {
         self.scope.read(&request.if_version, |_| Ok(()))?;
 
         let budget = self.import_budget(&request);
-        let model = self
-            .read_model(&origin, request.path, budget.clone())
-            .await?;
-        let program = Arc::new(self.translate_model(model, dtype, device, budget).await?);
+        let is_stored = !request.check_only
+            && is_shared(&request.name)
+            && self.scope.caller.role != Role::Server;
+        let program = match self.engine.store.get().filter(|_| is_stored) {
+            Some(store) => {
+                let recorder = Arc::new(Recorder::new(origin.clone(), store.clone()));
+                self.build_and_record(&origin, recorder, &request, device, budget)
+                    .await?
+            }
+            None => {
+                self.build_model(&origin, origin.clone(), &request, budget)
+                    .await?
+            }
+        };
+        let program = Arc::new(program);
         let name = match request.check_only {
             true => String::new(),
             false => request.name,
@@ -84,7 +95,7 @@ impl Call {
             true => program.handle(name, 0),
             false => {
                 let value = Value::Program(program.clone());
-                let (name, binding) = self.scope.bind(name, value, &request.if_version)?;
+                let (name, binding) = self.bind(name, value, request.if_version).await?;
                 program.handle(name, binding.version)
             }
         };
@@ -94,15 +105,65 @@ impl Call {
         Ok(Answer { message, room })
     }
 
+    /// Imports a model again from the files that the store has kept.
+    pub(in crate::engine) async fn import_stored(
+        &self,
+        name: &str,
+        files: StoredFiles,
+    ) -> Result<Arc<StoredProgram>> {
+        let files = Arc::new(files);
+        let budget = self.scope.budget_for(name);
+        let built = self.build_model(&files, files.clone(), &files.request, budget);
+        Ok(Arc::new(built.await?.with_files(files.record.clone())))
+    }
+
+    async fn build_and_record<O: Origin>(
+        &self,
+        origin: &Arc<O>,
+        recorder: Arc<Recorder>,
+        request: &ImportRequest,
+        device: Device,
+        budget: Arc<Budget>,
+    ) -> Result<StoredProgram> {
+        let built = self.build_model(origin, recorder.clone(), request, budget);
+        let program = built.await.map_err(|error| recorder.explain(error))?;
+        let request = ImportRequest {
+            volume: String::new(),
+            name: String::new(),
+            device: device.to_string(),
+            if_version: Default::default(),
+            ..request.clone()
+        };
+        let finish = move |cancel: &Cancel| recorder.finish(request, cancel);
+        Ok(program.with_files(origin.run(self, finish).await?))
+    }
+
+    /// `root` is `origin`, or stands before it.
+    async fn build_model<O: Origin>(
+        &self,
+        origin: &Arc<O>,
+        root: Arc<dyn Root + Send + Sync>,
+        request: &ImportRequest,
+        budget: Arc<Budget>,
+    ) -> Result<StoredProgram> {
+        let device = self.device(&request.device)?;
+        let dtype = DType::from_optional_wire(request.dtype)?;
+        let read = self.read_model(origin, root, request.path.clone(), budget.clone());
+        self.translate_model(read.await?, dtype, device, budget)
+            .await
+    }
+
     async fn read_model<O: Origin>(
         &self,
         origin: &Arc<O>,
+        root: Arc<dyn Root + Send + Sync>,
         path: String,
         budget: Arc<Budget>,
     ) -> Result<Contents> {
         let engine = self.engine.clone();
         let root = CountedFiles {
             origin: origin.clone(),
+            root,
             total_bytes: AtomicU64::new(0),
             done_bytes: Arc::default(),
         };
@@ -153,6 +214,7 @@ impl Call {
 /// Tells an origin how far the import has come, since a model's size is known only file by file.
 struct CountedFiles<O> {
     origin: Arc<O>,
+    root: Arc<dyn Root + Send + Sync>,
     total_bytes: AtomicU64,
     done_bytes: Arc<AtomicU64>,
 }
@@ -170,7 +232,7 @@ impl<O: Origin> CountedFiles<O> {
 
 impl<O: Origin> Root for CountedFiles<O> {
     fn open(&self, path: &Path) -> Result<Section> {
-        let file = self.origin.open(path)?;
+        let file = self.root.open(path)?;
         let len = file.file_len();
         let total = self.total_bytes.load(Relaxed).saturating_add(len);
         self.total_bytes.store(total, Relaxed);
@@ -185,11 +247,11 @@ impl<O: Origin> Root for CountedFiles<O> {
     }
 
     fn list(&self, path: &Path, charge: &mut Charge) -> Result<Option<Vec<OsString>>> {
-        self.origin.list(path, charge)
+        self.root.list(path, charge)
     }
 
     fn follow_links(&self, path: &Path) -> Result<PathBuf> {
-        self.origin.follow_links(path)
+        self.root.follow_links(path)
     }
 }
 

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use prost::Message;
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure};
-use tenside_core::memory::{Budget, HeapUse, ReplyRoom, Reservation};
+use tenside_core::memory::{Budget, HeapCharge, ReplyRoom, Reservation};
 use tenside_core::tensor::{DType, Device, Tensor};
 use tenside_formats::{Conversion, Entry, LocalFiles, Model, Root};
 use tenside_graph::{KernelGraph, Payer, Plan};
@@ -32,6 +32,7 @@ use crate::arena::{Changes, Role, Value};
 use crate::engine::handles::tensor_handle;
 use crate::engine::{Answer, Call};
 use crate::proto::{LoadRequest, LoadResponse, WireDType};
+use crate::store::StoredFiles;
 
 /// Handing work to another thread takes longer than reading a small tensor, so those go in batches.
 const MAX_BATCH_BYTES: usize = 1 << 20;
@@ -83,6 +84,8 @@ impl Origin for Volume {
 
 impl Origin for LocalFiles {}
 
+impl Origin for StoredFiles {}
+
 impl Call {
     pub(crate) async fn load(&self, request: LoadRequest) -> Result<Answer<LoadResponse>> {
         let volume = self.engine.volumes.find(&request.volume)?;
@@ -110,8 +113,7 @@ impl Call {
         };
         let mut model = origin.run(self, open).await?;
         let entries = std::mem::take(&mut model.entries);
-        let bookkeeping = self.reserve_bookkeeping(&entries, &request.prefix)?;
-        let _on_heap = HeapUse::new(bookkeeping.bytes());
+        let _bookkeeping = HeapCharge::from(self.reserve_bookkeeping(&entries, &request.prefix)?);
         let chosen = self.choose(entries, &request.prefix, &conversion)?;
         self.check_fits(&chosen, &reader)?;
         let tensors = self.read_all(&chosen, reader, device).await?;
@@ -129,11 +131,12 @@ impl Call {
 
         origin.confirm(self).await?;
         let names = chosen.iter().map(|each| each.name.clone());
-        let committed = self.scope.commit(Changes {
-            conditions: Some(&request.if_version),
+        let changes = Changes {
+            conditions: request.if_version,
             bind: names.zip(tensors.into_iter().map(Value::Tensor)).collect(),
             ..Changes::default()
-        })?;
+        };
+        let committed = self.commit(changes).await?;
         if !reply.omitted_handles {
             for (each, (_, binding)) in chosen.iter().zip(committed.bound) {
                 if let Some(handle) = reply.tensors.get_mut(&each.entry.name) {

@@ -2,6 +2,7 @@
 from google.protobuf import duration_pb2 as _duration_pb2
 from tenside.v1 import ops_pb2 as _ops_pb2
 from tenside.v1 import step_pb2 as _step_pb2
+from tenside.v1 import table_pb2 as _table_pb2
 from tenside.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -18,7 +19,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self, skip_devices: bool = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "api_revision", "replica", "devices", "default_device", "instruction_set", "threads", "limits", "memory_used_bytes", "memory_mapped_bytes", "session_count", "volumes", "memory_overhead_bytes")
+    __slots__ = ("version", "api_revision", "replica", "devices", "default_device", "instruction_set", "threads", "limits", "memory_used_bytes", "memory_mapped_bytes", "session_count", "volumes", "memory_overhead_bytes", "has_store")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     API_REVISION_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +33,7 @@ class GetServerInfoResponse(_message.Message):
     SESSION_COUNT_FIELD_NUMBER: _ClassVar[int]
     VOLUMES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_OVERHEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_STORE_FIELD_NUMBER: _ClassVar[int]
     version: str
     api_revision: int
     replica: str
@@ -45,7 +47,8 @@ class GetServerInfoResponse(_message.Message):
     session_count: int
     volumes: _containers.RepeatedCompositeFieldContainer[VolumeInfo]
     memory_overhead_bytes: int
-    def __init__(self, version: _Optional[str] = ..., api_revision: _Optional[int] = ..., replica: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., default_device: _Optional[str] = ..., instruction_set: _Optional[str] = ..., threads: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., memory_used_bytes: _Optional[int] = ..., memory_mapped_bytes: _Optional[int] = ..., session_count: _Optional[int] = ..., volumes: _Optional[_Iterable[_Union[VolumeInfo, _Mapping]]] = ..., memory_overhead_bytes: _Optional[int] = ...) -> None: ...
+    has_store: bool
+    def __init__(self, version: _Optional[str] = ..., api_revision: _Optional[int] = ..., replica: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., default_device: _Optional[str] = ..., instruction_set: _Optional[str] = ..., threads: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., memory_used_bytes: _Optional[int] = ..., memory_mapped_bytes: _Optional[int] = ..., session_count: _Optional[int] = ..., volumes: _Optional[_Iterable[_Union[VolumeInfo, _Mapping]]] = ..., memory_overhead_bytes: _Optional[int] = ..., has_store: bool = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
     __slots__ = ("name", "ops", "dtypes", "description", "memory_limit_bytes", "memory_used_bytes", "max_tensor_bytes", "software")
@@ -432,7 +435,7 @@ class RunRequest(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., program: _Optional[str] = ..., inputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., arguments: _Optional[_Mapping[str, str]] = ..., fetch: _Optional[_Iterable[str]] = ..., keep: _Optional[_Mapping[str, str]] = ..., release: _Optional[_Iterable[str]] = ..., discard: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., dry_run: bool = ..., as_values: bool = ..., device: _Optional[str] = ..., max_fetch_bytes: _Optional[int] = ..., time_steps: bool = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "tensors", "peak_bytes", "step_times", "program_version", "unknown_values", "is_partial")
+    __slots__ = ("outputs", "tensors", "peak_bytes", "step_times", "program_version", "unknown_values", "is_partial", "tables")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -454,6 +457,7 @@ class RunResponse(_message.Message):
     PROGRAM_VERSION_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_VALUES_FIELD_NUMBER: _ClassVar[int]
     IS_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, _tensor_pb2.TensorData]
     tensors: _containers.MessageMap[str, _tensor_pb2.TensorHandle]
     peak_bytes: int
@@ -461,7 +465,8 @@ class RunResponse(_message.Message):
     program_version: int
     unknown_values: _containers.RepeatedScalarFieldContainer[str]
     is_partial: bool
-    def __init__(self, outputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., peak_bytes: _Optional[int] = ..., step_times: _Optional[_Iterable[_Union[_duration_pb2.Duration, _Mapping]]] = ..., program_version: _Optional[int] = ..., unknown_values: _Optional[_Iterable[str]] = ..., is_partial: bool = ...) -> None: ...
+    tables: _containers.RepeatedCompositeFieldContainer[_table_pb2.TableHandle]
+    def __init__(self, outputs: _Optional[_Mapping[str, _tensor_pb2.TensorData]] = ..., tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., peak_bytes: _Optional[int] = ..., step_times: _Optional[_Iterable[_Union[_duration_pb2.Duration, _Mapping]]] = ..., program_version: _Optional[int] = ..., unknown_values: _Optional[_Iterable[str]] = ..., is_partial: bool = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableHandle, _Mapping]]] = ...) -> None: ...
 
 class RunStreamRequest(_message.Message):
     __slots__ = ("run", "continue_on_error")
@@ -743,14 +748,16 @@ class ListRequest(_message.Message):
     def __init__(self, prefix: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class ListResponse(_message.Message):
-    __slots__ = ("tensors", "programs", "next_page_token")
+    __slots__ = ("tensors", "programs", "next_page_token", "tables")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorHandle]
     programs: _containers.RepeatedCompositeFieldContainer[ProgramHandle]
     next_page_token: str
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorHandle, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[ProgramHandle, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    tables: _containers.RepeatedCompositeFieldContainer[_table_pb2.TableHandle]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorHandle, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[ProgramHandle, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableHandle, _Mapping]]] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("names", "prefix", "if_version")
@@ -1001,16 +1008,52 @@ class SaveResponse(_message.Message):
     size_bytes: int
     def __init__(self, size_bytes: _Optional[int] = ...) -> None: ...
 
+class BackupRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BackupResponse(_message.Message):
+    __slots__ = ("format_version", "blob", "chunk", "record", "name_count")
+    class Blob(_message.Message):
+        __slots__ = ("id", "size_bytes")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        size_bytes: int
+        def __init__(self, id: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    class Record(_message.Message):
+        __slots__ = ("key", "value", "blob_ids")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        BLOB_IDS_FIELD_NUMBER: _ClassVar[int]
+        key: bytes
+        value: bytes
+        blob_ids: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, key: _Optional[bytes] = ..., value: _Optional[bytes] = ..., blob_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BLOB_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    NAME_COUNT_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    blob: BackupResponse.Blob
+    chunk: bytes
+    record: BackupResponse.Record
+    name_count: int
+    def __init__(self, format_version: _Optional[int] = ..., blob: _Optional[_Union[BackupResponse.Blob, _Mapping]] = ..., chunk: _Optional[bytes] = ..., record: _Optional[_Union[BackupResponse.Record, _Mapping]] = ..., name_count: _Optional[int] = ...) -> None: ...
+
 class Preload(_message.Message):
-    __slots__ = ("format_version", "loads", "runs", "programs", "imports")
+    __slots__ = ("format_version", "loads", "runs", "programs", "imports", "tables")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     IMPORTS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     loads: _containers.RepeatedCompositeFieldContainer[LoadRequest]
     runs: _containers.RepeatedCompositeFieldContainer[RunRequest]
     programs: _containers.RepeatedCompositeFieldContainer[RegisterProgramRequest]
     imports: _containers.RepeatedCompositeFieldContainer[ImportRequest]
-    def __init__(self, format_version: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[LoadRequest, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[RunRequest, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[RegisterProgramRequest, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportRequest, _Mapping]]] = ...) -> None: ...
+    tables: _containers.RepeatedCompositeFieldContainer[_table_pb2.CreateTableRequest]
+    def __init__(self, format_version: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[LoadRequest, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[RunRequest, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[RegisterProgramRequest, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportRequest, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.CreateTableRequest, _Mapping]]] = ...) -> None: ...

@@ -4,6 +4,7 @@
 import grpc
 
 from tenside.v1 import service_pb2 as tenside_dot_v1_dot_service__pb2
+from tenside.v1 import table_pb2 as tenside_dot_v1_dot_table__pb2
 
 
 class TensorServiceStub(object):
@@ -135,6 +136,46 @@ class TensorServiceStub(object):
                 '/tenside.v1.TensorService/Save',
                 request_serializer=tenside_dot_v1_dot_service__pb2.SaveRequest.SerializeToString,
                 response_deserializer=tenside_dot_v1_dot_service__pb2.SaveResponse.FromString,
+                )
+        self.CreateTable = channel.unary_unary(
+                '/tenside.v1.TensorService/CreateTable',
+                request_serializer=tenside_dot_v1_dot_table__pb2.CreateTableRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.CreateTableResponse.FromString,
+                )
+        self.GetTable = channel.unary_unary(
+                '/tenside.v1.TensorService/GetTable',
+                request_serializer=tenside_dot_v1_dot_table__pb2.GetTableRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.GetTableResponse.FromString,
+                )
+        self.UpsertRows = channel.unary_unary(
+                '/tenside.v1.TensorService/UpsertRows',
+                request_serializer=tenside_dot_v1_dot_table__pb2.UpsertRowsRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.UpsertRowsResponse.FromString,
+                )
+        self.DeleteRows = channel.unary_unary(
+                '/tenside.v1.TensorService/DeleteRows',
+                request_serializer=tenside_dot_v1_dot_table__pb2.DeleteRowsRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.DeleteRowsResponse.FromString,
+                )
+        self.GetRows = channel.unary_unary(
+                '/tenside.v1.TensorService/GetRows',
+                request_serializer=tenside_dot_v1_dot_table__pb2.GetRowsRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.GetRowsResponse.FromString,
+                )
+        self.CountRows = channel.unary_unary(
+                '/tenside.v1.TensorService/CountRows',
+                request_serializer=tenside_dot_v1_dot_table__pb2.CountRowsRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.CountRowsResponse.FromString,
+                )
+        self.SearchRows = channel.unary_unary(
+                '/tenside.v1.TensorService/SearchRows',
+                request_serializer=tenside_dot_v1_dot_table__pb2.SearchRowsRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_table__pb2.SearchRowsResponse.FromString,
+                )
+        self.Backup = channel.unary_stream(
+                '/tenside.v1.TensorService/Backup',
+                request_serializer=tenside_dot_v1_dot_service__pb2.BackupRequest.SerializeToString,
+                response_deserializer=tenside_dot_v1_dot_service__pb2.BackupResponse.FromString,
                 )
 
 
@@ -310,6 +351,63 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateTable(self, request, context):
+        """Makes a table. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTable(self, request, context):
+        """Looks up a table. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpsertRows(self, request, context):
+        """Adds rows to a table, in place of any with the same keys. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteRows(self, request, context):
+        """Removes rows from a table. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRows(self, request, context):
+        """Looks rows up by key. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CountRows(self, request, context):
+        """Counts the rows that pass a filter. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SearchRows(self, request, context):
+        """Finds the rows whose vectors are nearest to each query. Since revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Sends all that the store holds, as it was at one moment. It needs the role `write`. Since
+        revision 2.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -427,6 +525,46 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.Save,
                     request_deserializer=tenside_dot_v1_dot_service__pb2.SaveRequest.FromString,
                     response_serializer=tenside_dot_v1_dot_service__pb2.SaveResponse.SerializeToString,
+            ),
+            'CreateTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateTable,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.CreateTableRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.CreateTableResponse.SerializeToString,
+            ),
+            'GetTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTable,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.GetTableRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.GetTableResponse.SerializeToString,
+            ),
+            'UpsertRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpsertRows,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.UpsertRowsRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.UpsertRowsResponse.SerializeToString,
+            ),
+            'DeleteRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRows,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.DeleteRowsRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.DeleteRowsResponse.SerializeToString,
+            ),
+            'GetRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRows,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.GetRowsRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.GetRowsResponse.SerializeToString,
+            ),
+            'CountRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountRows,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.CountRowsRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.CountRowsResponse.SerializeToString,
+            ),
+            'SearchRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.SearchRows,
+                    request_deserializer=tenside_dot_v1_dot_table__pb2.SearchRowsRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_table__pb2.SearchRowsResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=tenside_dot_v1_dot_service__pb2.BackupRequest.FromString,
+                    response_serializer=tenside_dot_v1_dot_service__pb2.BackupResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -832,5 +970,141 @@ class TensorService(object):
         return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/Save',
             tenside_dot_v1_dot_service__pb2.SaveRequest.SerializeToString,
             tenside_dot_v1_dot_service__pb2.SaveResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CreateTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/CreateTable',
+            tenside_dot_v1_dot_table__pb2.CreateTableRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.CreateTableResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/GetTable',
+            tenside_dot_v1_dot_table__pb2.GetTableRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.GetTableResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpsertRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/UpsertRows',
+            tenside_dot_v1_dot_table__pb2.UpsertRowsRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.UpsertRowsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/DeleteRows',
+            tenside_dot_v1_dot_table__pb2.DeleteRowsRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.DeleteRowsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/GetRows',
+            tenside_dot_v1_dot_table__pb2.GetRowsRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.GetRowsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CountRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/CountRows',
+            tenside_dot_v1_dot_table__pb2.CountRowsRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.CountRowsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SearchRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tenside.v1.TensorService/SearchRows',
+            tenside_dot_v1_dot_table__pb2.SearchRowsRequest.SerializeToString,
+            tenside_dot_v1_dot_table__pb2.SearchRowsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/tenside.v1.TensorService/Backup',
+            tenside_dot_v1_dot_service__pb2.BackupRequest.SerializeToString,
+            tenside_dot_v1_dot_service__pb2.BackupResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

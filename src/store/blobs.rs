@@ -1,0 +1,200 @@
+//! Storage as blobs: each is written once, however many views refer to it, and is read back to its device.
+
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tenside_core::backend::{Backend, Backends, Cancel, fetch};
+use tenside_core::error::{Error, Result, error};
+use tenside_core::memory::{Buffer, Reservation};
+use tenside_core::tensor::{Device, Storage};
+use tenside_formats::file_error;
+use tenside_store::{Blob, FileBlob, InlineBlob, MAX_INLINE_BYTES};
+use tenside_tables::Resources;
+
+use super::Store;
+
+const PIECE_BYTES: usize = 1 << 20;
+/// A smaller blob is read by one thread, beside other blobs.
+const MIN_SHARED_READ_BYTES: u64 = 64 << 20;
+
+/// What a storage notes of its copy in the store.
+enum Copy {
+    Inline(u64),
+    File(FileBlob),
+}
+
+/// How a blob is to be loaded.
+pub(super) struct Wanted<'a> {
+    pub(super) blob: &'a Blob,
+    pub(super) device: Device,
+    pub(super) is_mapped: bool,
+}
+
+impl Store {
+    /// Whether it takes a file of its own, which has not been written yet.
+    pub(crate) fn needs_file(storage: &Storage) -> bool {
+        storage.buffer().len() > MAX_INLINE_BYTES && storage.stored_copy().get().is_none()
+    }
+
+    /// Writes storage to a file, unless it has one or is small. That is the slow part of a commit, so
+    /// callers do it beforehand.
+    pub(crate) fn write_file(
+        &self,
+        storage: &Arc<Storage>,
+        backends: &dyn Backends,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        if !Self::needs_file(storage) {
+            return Ok(());
+        }
+        let backend = backends.open(storage.device())?;
+        let writer = self.disk.new_file().map_err(|x| self.unwritable(x))?;
+        let len = storage.buffer().len();
+        for start in (0..len).step_by(PIECE_BYTES) {
+            cancel.check()?;
+            let range = start..len.min(start + PIECE_BYTES);
+            let piece = fetch(&mut *backend.queue()?, &[(storage, range)])?.remove(0);
+            (writer.write_at(start as u64, &piece)).map_err(|x| self.unwritable(x))?;
+        }
+        let file = writer.finish().map_err(|x| self.unwritable(x))?;
+        drop(storage.stored_copy().set(Box::new(Copy::File(file))));
+        Ok(())
+    }
+
+    pub(super) fn blob_of(&self, storage: &Arc<Storage>, backends: &dyn Backends) -> Result<Blob> {
+        self.write_file(storage, backends, &Cancel::default())?;
+        let inline = || Box::new(Copy::Inline(self.disk.new_inline_id())) as _;
+        let copy = storage.stored_copy().get_or_init(inline).downcast_ref();
+        Ok(match copy.expect("only the store notes a copy") {
+            Copy::File(file) => Blob::File(file.clone()),
+            &Copy::Inline(id) => {
+                let backend = backends.open(storage.device())?;
+                let whole = (storage, 0..storage.buffer().len());
+                let bytes = fetch(&mut *backend.queue()?, &[whole])?.remove(0);
+                inline_blob(id, bytes)
+            }
+        })
+    }
+
+    pub(super) fn blob_of_bytes(&self, bytes: Bytes) -> Result<Blob> {
+        if bytes.len() <= MAX_INLINE_BYTES {
+            return Ok(inline_blob(self.disk.new_inline_id(), bytes));
+        }
+        let write = || {
+            let writer = self.disk.new_file()?;
+            writer.write_at(0, &bytes)?;
+            writer.finish()
+        };
+        write().map(Blob::File).map_err(|x| self.unwritable(x))
+    }
+
+    pub(super) fn read_blob(&self, blob: &Blob, into: &mut [u8], threads: usize) -> Result<()> {
+        (self.disk.read(blob, into, threads)).map_err(|cause| self.unreadable(cause))
+    }
+
+    /// Reserves the memory for all of the blobs before it reads any.
+    pub(super) fn load(
+        &self,
+        wanted: &[Wanted<'_>],
+        resources: Resources<'_>,
+        threads: usize,
+    ) -> Result<Vec<Arc<Storage>>> {
+        let mut reserved = Vec::with_capacity(wanted.len());
+        for each in wanted {
+            let backend = resources.backends.open(each.device)?;
+            let is_mapped = each.is_mapped && matches!(each.blob, Blob::File(_));
+            let bytes = if is_mapped { 0 } else { each.blob.len() };
+            let reservation = backend.budget().reserve_pooled(bytes).map_err(|error| {
+                let on_device = wanted.iter().filter(|x| x.device == each.device);
+                let total: u64 = on_device
+                    .filter(|x| !x.is_mapped)
+                    .map(|x| x.blob.len())
+                    .sum();
+                error.context(format!("its data takes {total} bytes on {}", each.device))
+            })?;
+            reserved.push((each, backend, reservation));
+        }
+        let mut loaded = vec![None; wanted.len()];
+        let queue = Mutex::new(reserved.into_iter().zip(&mut loaded));
+        let Resources { pool, cancel, .. } = resources;
+        let work = || {
+            let mut tasks = std::iter::from_fn(|| queue.lock().next());
+            tasks.try_for_each(|((each, backend, reservation), place)| {
+                cancel.check()?;
+                let buffer = match each.blob {
+                    Blob::File(file) if each.is_mapped => self.map(file, each.blob.len(), pool)?,
+                    blob => self.read_to(&*backend, blob, threads)?,
+                };
+                *place = Some(storage_of(each, buffer, reservation));
+                Ok(())
+            })
+        };
+        std::thread::scope(|scope| {
+            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+            let helpers: Vec<_> = (1..threads.min(wanted.len())).filter_map(spawn).collect();
+            work()?;
+            let mut outcomes = helpers.into_iter().map(|helper| helper.join());
+            outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())))
+        })?;
+        Ok(loaded.into_iter().flatten().collect())
+    }
+
+    fn read_to(&self, backend: &dyn Backend, blob: &Blob, threads: usize) -> Result<Buffer> {
+        let len = blob.len() as usize;
+        let mut queue = backend.queue()?;
+        let mut buffer = queue.allocate(len)?;
+        if backend.device() == Device::Cpu {
+            let is_large = blob.len() >= MIN_SHARED_READ_BYTES;
+            self.read_blob(blob, buffer.bytes_mut(), if is_large { threads } else { 1 })?;
+            return Ok(buffer);
+        }
+        let mut piece = vec![0; len.min(PIECE_BYTES)];
+        let file = match blob {
+            Blob::File(file) => Some(self.open_verified(file)?),
+            Blob::Inline(_) => None,
+        };
+        for start in (0..len).step_by(PIECE_BYTES) {
+            let piece = &mut piece[..PIECE_BYTES.min(len - start)];
+            match &file {
+                Some(file) => (file.read_exact_at(piece, start as u64)).map_err(file_error)?,
+                None => self.read_blob(blob, piece, 1)?,
+            }
+            queue.write(&mut buffer, start, piece)?;
+            queue.finish(&mut [])?;
+        }
+        Ok(buffer)
+    }
+
+    pub(super) fn open_verified(&self, file: &FileBlob) -> Result<std::fs::File> {
+        let opened = file.verify().and_then(|()| file.open());
+        opened.map_err(|cause| self.unreadable(cause))
+    }
+
+    #[allow(unsafe_code)]
+    fn map(&self, file: &FileBlob, len: u64, pool: &tenside_core::memory::Pool) -> Result<Buffer> {
+        // SAFETY: a blob's file is never written again, and the store's folder is locked.
+        let mapping = unsafe { pool.map(&self.open_verified(file)?) }.map_err(file_error)?;
+        let buffer = Buffer::mapped(&mapping, 0..len as usize);
+        buffer.ok_or_else(|| error!(InvalidFile, "a file is cut short"))
+    }
+}
+
+fn inline_blob(id: u64, bytes: Bytes) -> Blob {
+    Blob::Inline(InlineBlob {
+        id,
+        len: bytes.len() as u64,
+        bytes: Some(bytes),
+    })
+}
+
+fn storage_of(wanted: &Wanted<'_>, buffer: Buffer, reservation: Reservation) -> Arc<Storage> {
+    let storage = Storage::new(wanted.device, buffer, reservation);
+    let copy = match wanted.blob {
+        Blob::Inline(inline) => Copy::Inline(inline.id),
+        Blob::File(file) => Copy::File(file.clone()),
+    };
+    storage.stored_copy().get_or_init(|| Box::new(copy));
+    Arc::new(storage)
+}
