@@ -6,7 +6,7 @@ import grpc
 import ml_dtypes
 import numpy as np
 import pytest
-from tenside.v1 import service_pb2, service_pb2_grpc, step_pb2, tensor_pb2
+from tenside.v1 import service_pb2, service_pb2_grpc, step_pb2, table_pb2, tensor_pb2
 
 CHUNK_BYTES = 1 << 20
 MESSAGE_BYTES = 64 << 20
@@ -100,7 +100,8 @@ class Caller:
 
     def call(self, method, /, **fields):
         """A method that takes one request, as in call("Transpose", name="t", input="m")."""
-        request = getattr(service_pb2, f"{method}Request")(**fields)
+        name = f"{method}Request"
+        request = (getattr(service_pb2, name, None) or getattr(table_pb2, name))(**fields)
         return getattr(self.stub, method)(request, metadata=self.metadata)
 
     @contextlib.contextmanager
