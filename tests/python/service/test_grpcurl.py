@@ -35,6 +35,15 @@ def test_the_api_pages_tour(alone):
     assert alone.call("GetServerInfo").session_count == 0
 
 
+def test_the_table_pages_tour(alone):
+    [(_, script)] = blocks("docs/tables.md", "sh")
+    lines = subprocess.check_output(["jq", "-c"], input=run(script, alone.server), text=True)
+    *written, hits = [json.loads(line) for line in lines.splitlines()]
+    assert [answer["table"].get("rowCount") for answer in written] == [None, "3", "2"]
+    assert hits["keys"]["intValues"] == ["8"]
+    assert hits["columns"]["text"]["stringValues"] == ["north"]
+
+
 def test_the_readmes_first_call_gives_the_answer_shown(start, tmp_path):
     server = start(*download_readme_model(tmp_path), cwd=tmp_path).server
     answer = json.loads(run(in_readme("grpcurl"), server))["outputs"]["embeddings"]
