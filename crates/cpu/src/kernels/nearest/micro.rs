@@ -135,11 +135,11 @@ fn totals<S: Token>(simd: S, registers: [S::f32s; GROUP]) -> [f32; GROUP] {
         use std::arch::x86_64::__m256;
         let mut folded = [__m256::zeroed(); GROUP];
         for (folded, register) in folded.iter_mut().zip(&registers) {
-            let halves: &[__m256] = bytemuck::cast_slice(std::slice::from_ref(register));
-            *folded = match *halves {
-                [low, high] => avx._mm256_add_ps(low, high),
-                _ => halves[0],
-            };
+            let bytes = bytemuck::bytes_of(register);
+            *folded = bytemuck::pod_read_unaligned(&bytes[..32]);
+            if bytes.len() > 32 {
+                *folded = avx._mm256_add_ps(*folded, bytemuck::pod_read_unaligned(&bytes[32..]));
+            }
         }
         let [a, b, c, d] = folded;
         let ab = avx._mm256_add_ps(avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
