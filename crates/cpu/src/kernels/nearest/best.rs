@@ -109,6 +109,13 @@ impl<'a> Best<'a> {
         f32::from_bits(self.thresholds[query].load(Relaxed))
     }
 
+    /// The `k`th best merit so far, or -infinity. Unlike [`Self::threshold`], it does not depend on
+    /// the order in which the rows were offered.
+    pub(super) fn settled_threshold(&self, query: usize) -> f32 {
+        self.prune(query, &mut self.candidates[query].lock());
+        self.threshold(query)
+    }
+
     /// Adds rows, as merits and positions. None may be offered twice.
     pub(super) fn offer(&self, query: usize, rows: &[(f32, u64)]) {
         let candidates = &mut *self.candidates[query].lock();

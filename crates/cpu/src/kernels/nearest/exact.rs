@@ -3,13 +3,12 @@
 //! A tile is some rows of a segment and some queries. The selections that take most of a tile's rows
 //! share one pass over them. Each narrower one goes over its own rows alone.
 
-use std::ops::Range;
-
 use smallvec::SmallVec;
 use tenside_core::error::Result;
-use tenside_core::kernel::{Nearest, SearchedSegment, Selection};
+use tenside_core::kernel::{Nearest, SearchedSegment};
 
 use super::best::Best;
+use super::parts::{Part, list_rows};
 use super::queries::{self, Queries};
 use super::score::{self, Scorer, Viewer};
 use crate::Cpu;
@@ -58,53 +57,19 @@ pub(super) fn scratch(cpu: &Cpu, kernel: &Nearest) -> usize {
     cpu.workers(tiles) * worker + kernel.segments.len() * size_of::<usize>()
 }
 
-/// The selections that hold any of `queries`, each with those that it holds.
-pub(super) fn selections_of(
-    segment: &SearchedSegment,
-    queries: Range<usize>,
-) -> impl Iterator<Item = (&Selection, Range<usize>)> {
-    let all = &segment.selections;
-    let first = all.partition_point(|each| each.queries.end <= queries.start);
-    let overlapping = all[first..].iter();
-    let overlapping = overlapping.take_while(move |each| each.queries.start < queries.end);
-    overlapping.map(move |each| {
-        let held = each.queries.start.max(queries.start)..each.queries.end.min(queries.end);
-        (each, held)
-    })
-}
-
-/// Which of the 64 rows from `64 * word` on are selected.
-#[inline]
-pub(super) fn selected_word(segment: &SearchedSegment, selection: &Selection, word: usize) -> u64 {
-    match &selection.rows {
-        Some(words) => words[word],
-        None => u64::MAX >> (64 * (word + 1)).saturating_sub(segment.row_count),
-    }
-}
-
-/// Writes the row of each set bit to the start of `rows`, and returns how many there are.
-#[inline]
-pub(super) fn list_rows(first_row: usize, mut bits: u64, rows: &mut [usize]) -> usize {
-    let len = bits.count_ones() as usize;
-    for row in &mut rows[..len] {
-        *row = first_row + bits.trailing_zeros() as usize;
-        bits &= bits - 1;
-    }
-    len
-}
-
 pub(super) fn run(
     cx: &Context<'_>,
     kernel: &Nearest,
+    parts: &[Part<'_>],
     queries: &Queries<'_>,
     best: &Best<'_>,
 ) -> Result<()> {
     let tiling = Tiling::new(kernel);
-    let mut first_tiles = Vec::with_capacity(kernel.segments.len());
+    let mut first_tiles = Vec::with_capacity(parts.len());
     let mut tiles = 0;
-    for segment in &kernel.segments {
+    for part in parts {
         first_tiles.push(tiles);
-        tiles += tiling.tiles(segment);
+        tiles += tiling.tiles(part.segment);
     }
     if tiles == 0 {
         return Ok(());
@@ -115,7 +80,8 @@ pub(super) fn run(
     };
     cx.tiles_with(tiles, start, |(scorer, list), tile| {
         let nth = first_tiles.partition_point(|&first| first <= tile) - 1;
-        let segment = &kernel.segments[nth];
+        let part = &parts[nth];
+        let segment = part.segment;
         let tile = tile - first_tiles[nth];
         let rows = piece(segment.row_count, tiling.rows, tile / tiling.query_tiles);
         let query_tile = tile % tiling.query_tiles;
@@ -131,11 +97,11 @@ pub(super) fn run(
 
         let mut shared_bits = [0; MAX_TILE_ROWS / 64];
         let mut viewers = SmallVec::<[Viewer<'_>; MAX_TILE_QUERIES]>::new();
-        for (selection, queries) in selections_of(segment, queries) {
+        for (selection, queries) in part.selections_of(queries) {
             let mut bits = [0; MAX_TILE_ROWS / 64];
             let mut selected = 0;
             for (bits, word) in bits.iter_mut().zip(words.clone()) {
-                *bits = selected_word(segment, selection, word);
+                *bits = part.selected_word(selection, word);
                 selected += bits.count_ones() as usize;
             }
             let sharing = viewers.len();

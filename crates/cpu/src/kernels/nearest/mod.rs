@@ -1,11 +1,13 @@
 //! Finds the rows of a table that are nearest to some queries.
 //!
-//! `exact` chooses the rows to score, `score` and `micro` score them, and `best` keeps the winners.
+//! `exact` and `bits` choose the rows to score, `score` and `micro` score them, and `best` keeps the
+//! winners.
 
 mod best;
-pub(super) mod encode;
+mod bits;
 mod exact;
 mod micro;
+mod parts;
 mod queries;
 mod score;
 #[cfg(test)]
@@ -15,17 +17,19 @@ use tenside_core::error::Result;
 use tenside_core::kernel::Nearest;
 
 use self::best::Best;
+pub(super) use self::bits::encode;
 use self::queries::Queries;
 use crate::Cpu;
 use crate::runtime::context::Context;
 
 pub(super) fn scratch(cpu: &Cpu, kernel: &Nearest) -> usize {
-    let parts = [
+    let needs = [
         queries::scratch(kernel),
         best::scratch(kernel),
-        exact::scratch(cpu, kernel),
+        parts::scratch(kernel),
+        exact::scratch(cpu, kernel).max(bits::search::scratch(cpu, kernel)),
     ];
-    parts.into_iter().fold(0, usize::saturating_add)
+    needs.into_iter().fold(0, usize::saturating_add)
 }
 
 pub(super) fn run(cx: &Context<'_>, kernel: &Nearest) -> Result<()> {
@@ -33,6 +37,10 @@ pub(super) fn run(cx: &Context<'_>, kernel: &Nearest) -> Result<()> {
     let queries = Queries::new(cx, kernel, &mut staged)?;
     let mut entries = best::allocate(cx, kernel)?;
     let best = Best::new(cx, kernel, &mut entries)?;
-    exact::run(cx, kernel, &queries, &best)?;
+    let [estimated, exact] = parts::partition(kernel, |segment, selection| {
+        bits::search::suits(kernel, segment, selection)
+    });
+    exact::run(cx, kernel, &exact, &queries, &best)?;
+    bits::search::run(cx, kernel, &estimated, &queries, &best)?;
     best.write(cx)
 }

@@ -373,7 +373,7 @@ impl<'a> Job<'a, '_> {
 }
 
 #[inline(always)]
-pub(super) fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     let mut lanes = [0.0; 16];
     let (a_rounds, a_tail) = a.as_chunks::<16>();
     let (b_rounds, b_tail) = b.as_chunks::<16>();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use proptest::prelude::*;
 use proptest::sample::select;
-use tenside_core::kernel::{Metric, Nearest, SearchedSegment, Selection};
+use tenside_core::kernel::{EncodeBits, Metric, Nearest, Operand, SearchedSegment, Selection};
 use tenside_core::memory::{Budget, Buffer, Pool};
 use tenside_core::tensor::DType;
 
@@ -27,6 +27,20 @@ fn aligned(len: usize, fill: impl FnOnce(&mut [u8])) -> Bytes {
     let mut buffer = Pool::new(Budget::server(1 << 30)).allocate(len).unwrap();
     fill(buffer.bytes_mut());
     Bytes::from_owner(Aligned(buffer))
+}
+
+fn matrix(case: &mut Case, dtype: DType, width: usize, values: &[f64]) -> Operand {
+    // A plain input is drawn in whole cache lines, and lies at their end.
+    let line = if dtype.is_plain() {
+        64 / dtype.block_bytes()
+    } else {
+        1
+    };
+    let skipped = values.len().next_multiple_of(line) - values.len();
+    let mut all = std::iter::repeat_n(0.0, skipped).chain(values.iter().copied());
+    let sizes = [values.len() / width, width];
+    case.input_with(dtype, &sizes, View::Contiguous, |_| all.next().unwrap())
+        .operand
 }
 
 /// Rows and queries, with the values that their dtypes hold.
@@ -96,18 +110,34 @@ impl Data {
         pieces.map(segment).collect()
     }
 
+    /// Like [`Self::segments`], with codes for those of at least `min_rows`.
+    fn coded(&self, len: usize, callers: &[Caller], min_rows: usize) -> Vec<SearchedSegment> {
+        let mut segments = self.segments(len, callers);
+        for (segment, rows) in segments.iter_mut().zip(self.rows.chunks(len * self.width)) {
+            if segment.row_count >= min_rows {
+                let mut case = Case::new(0);
+                let len = EncodeBits::codes_len(segment.row_count, self.width);
+                let kernel = EncodeBits {
+                    vectors: matrix(&mut case, self.dtype, self.width, rows),
+                    codes: case.output(DType::U8, &[len], View::Contiguous),
+                };
+                let codes = case.run(kernel);
+                assert!(codes.iter().all(|each| *each == codes[0]));
+                let fill =
+                    |bytes: &mut [u8]| cast::encode(Isa::Portable, DType::U8, &codes[0][0], bytes);
+                segment.codes = Some(aligned(len, fill));
+            }
+        }
+        segments
+    }
+
     fn kernel(&self, segments: Vec<SearchedSegment>, k: usize) -> (Case, Nearest) {
         let mut case = Case::new(0);
         let count = self.query_count();
-        // An input is drawn in whole cache lines, and lies at their end.
-        let skipped = self.queries.len().next_multiple_of(16) - self.queries.len();
-        let mut values = std::iter::repeat_n(0.0, skipped).chain(self.queries.iter().copied());
-        let draw = |_: &mut Case| values.next().unwrap();
-        let queries = case.input_with(DType::F32, &[count, self.width], View::Contiguous, draw);
         let kernel = Nearest {
             metric: self.metric,
             dtype: self.dtype,
-            queries: queries.operand,
+            queries: matrix(&mut case, DType::F32, self.width, &self.queries),
             segments,
             scores: case.output(DType::F32, &[count, k], View::Contiguous),
             positions: case.output(DType::I64, &[count, k], View::Contiguous),
@@ -298,4 +328,147 @@ fn a_search_can_be_cancelled() {
     options.cancel.stop();
     let wanted = options.cancel.check().unwrap_err().to_string();
     assert_eq!(case.error_of(kernel, &options), wanted);
+}
+
+proptest! {
+    #![proptest_config(config(32))]
+
+    #[test]
+    fn codes_give_each_query_exact_scores_of_selected_rows_and_the_hits_that_it_gets_alone(
+        seed: u64,
+        metric in select(METRICS),
+        dtype in select(&[DType::F32, DType::F16, DType::Q8_0][..]),
+        width in select(&[3usize, 64, 100, 192][..]),
+        rows in 1..1500usize,
+        queries in 1..24usize,
+        segment_len in select(&[200usize, 512, 2000][..]),
+        k in select(&[1usize, 5, 20, 100][..]),
+    ) {
+        let mut case = Case::new(seed);
+        let width = width.next_multiple_of(dtype.block_len());
+        let values = uniform(&mut case, rows * width);
+        let data = Data::new(metric, dtype, width, &values, &uniform(&mut case, queries * width));
+        let callers = random_callers(&mut case, queries, rows);
+        let segments = data.coded(segment_len, &callers, 100);
+        let codes: Vec<_> = segments.iter().map(|each| each.codes.clone()).collect();
+        let batched = data.search(segments, k);
+        let rankings = data.search(data.segments(rows, &callers), rows);
+        for query in 0..queries {
+            let own = callers.iter().filter(|caller| caller.0.contains(&query));
+            let own: Vec<_> = own.map(|caller| (0..1, caller.1.clone())).collect();
+            let mut segments = data.segments(segment_len, &own);
+            for (segment, codes) in segments.iter_mut().zip(&codes) {
+                segment.codes.clone_from(codes);
+            }
+            let alone = data.only(query).search(segments, k);
+            for ((alone, batched), rankings) in alone.iter().zip(&batched).zip(&rankings) {
+                prop_assert_eq!(&alone[0], &batched[query]);
+                let mut wanted = rankings[query].clone();
+                wanted.retain(|hit| hit.1 >= 0);
+                let count = wanted.len().min(k);
+                wanted.retain(|hit| alone[0].contains(hit));
+                prop_assert_eq!(wanted.len(), count);
+                wanted.resize(k, no_hit(metric));
+                prop_assert_eq!(&alone[0], &wanted);
+            }
+        }
+    }
+}
+
+/// The lowest share, on any instruction set, of the 10 best rows that are found by codes.
+fn recall(data: &Data, coded: Vec<SearchedSegment>) -> f64 {
+    let exact = data.search(data.segments(data.row_count(), &data.everyone()), 10);
+    let share = |(found, exact): (&Vec<Hits>, &Vec<Hits>)| {
+        let shared = |(a, b): (&Hits, &Hits)| a.iter().filter(|hit| b.contains(hit)).count();
+        found.iter().zip(exact).map(shared).sum::<usize>() as f64 / (10 * exact.len()) as f64
+    };
+    let found = data.search(coded, 10);
+    found.iter().zip(&exact).map(share).fold(1.0, f64::min)
+}
+
+#[test]
+fn codes_find_nearly_all_the_best_rows_of_awkward_data() {
+    const WIDTH: usize = 96;
+    const ROWS: usize = 4000;
+    const QUERIES: usize = 60;
+    let mut case = Case::new(2);
+    let centres = uniform(&mut case, 40 * WIDTH);
+    let kinds = [
+        "uniform",
+        "shifted",
+        "near-duplicates",
+        "many sizes",
+        "sparse",
+        "few axes",
+    ];
+    for kind in kinds {
+        let mut values = uniform(&mut case, (ROWS + QUERIES) * WIDTH);
+        for (row, values) in values.chunks_mut(WIDTH).enumerate() {
+            let size = 100f64.powf(case.fraction());
+            for (at, value) in values.iter_mut().enumerate() {
+                *value = match kind {
+                    "shifted" => *value + 30.0 * centres[at],
+                    "near-duplicates" if row < ROWS || row % 2 == 0 => {
+                        *value / 100.0 + centres[row % 40 * WIDTH + at]
+                    }
+                    "many sizes" => (*value + centres[at]) * size,
+                    "sparse" => (*value - 0.9).max(0.0),
+                    "few axes" => *value / (1 + at * at) as f64,
+                    _ => *value,
+                };
+            }
+        }
+        let (rows, queries) = values.split_at(ROWS * WIDTH);
+        for &metric in METRICS {
+            let data = Data::new(metric, DType::F32, WIDTH, rows, queries);
+            let recall = recall(&data, data.coded(1500, &data.everyone(), 0));
+            assert!(recall >= 0.97, "{recall} for {kind} rows and {metric:?}");
+        }
+    }
+}
+
+#[test]
+fn a_row_whose_code_looks_bad_is_not_scored_unless_the_selection_is_narrow() {
+    let mut case = Case::new(3);
+    let mut rows = uniform(&mut case, 2000 * 128);
+    let query = rows[..128].to_vec();
+    let truthful = rows.clone();
+    rows[..128].iter_mut().for_each(|value| *value = -*value);
+    for &metric in METRICS {
+        let data = Data::new(metric, DType::F32, 128, &truthful, &query);
+        let misleading = Data::new(metric, DType::F32, 128, &rows, &query);
+        for (selected, is_found) in [(2000, false), (500, false), (30, true)] {
+            let seen = (0..2000).map(|row| row < selected).collect();
+            let mut segments = data.segments(2000, &[(0..1, Some(seen))]);
+            segments[0].codes = misleading.coded(2000, &[], 0).remove(0).codes;
+            for hits in data.search(segments, 1) {
+                assert_eq!(hits[0][0].1 == 0, is_found);
+            }
+        }
+    }
+}
+
+#[test]
+fn codes_lose_nothing_to_zero_equal_tiny_or_huge_vectors() {
+    let mut case = Case::new(4);
+    let query_sizes = [0.0, 1e-30, 1e25];
+    for &metric in METRICS {
+        let mut vectors = |sizes: &[f64]| -> Vec<f64> {
+            let scaled = |&size| uniform(&mut case, 20).into_iter().map(move |x| x * size);
+            sizes.iter().flat_map(scaled).collect()
+        };
+        let equal = vectors(&[1.0]).repeat(300);
+        let cases = [
+            (vectors(&[0.0; 300]), vectors(&[0.0, 1.0])),
+            (equal, vectors(&[0.0, 1.0])),
+            (vectors(&[1e-25; 300]), vectors(&[1e-25, 1.0])),
+            (vectors(&[1e25; 300]), vectors(&[1e-25, 1.0])),
+            (vectors(&[0.0, 1.0].repeat(150)), vectors(&query_sizes)),
+        ];
+        for (rows, queries) in cases {
+            let data = Data::new(metric, DType::F32, 20, &rows, &queries);
+            let exact = data.search(data.segments(300, &data.everyone()), 10);
+            assert_eq!(data.search(data.coded(300, &data.everyone(), 0), 10), exact);
+        }
+    }
 }
