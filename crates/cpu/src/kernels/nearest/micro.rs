@@ -3,7 +3,7 @@
 //! Each pair of a row and a query has one register, which goes along the width and is then added up
 //! in one fixed order. So a sum's bits do not depend on what it is computed beside.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 use crate::simd::isa::Token;
 use crate::simd::prefetch::prefetch;
@@ -49,22 +49,23 @@ pub(super) const fn max_queries<S: Token>(terms: u8) -> usize {
     }
 }
 
-/// `load` reads a register's worth of a row's elements as f32.
+/// `widen` converts a register's worth of a row's elements to f32.
 ///
 /// # Safety
 ///
 /// Each row and each query has `width` elements, which is at least [`MIN_WIDTH`].
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-pub(super) unsafe fn sums<S: Token, E, const TERMS: u8, const Q: usize>(
+pub(super) unsafe fn sums<S: Token, E, Narrow: Pod, const TERMS: u8, const Q: usize>(
     simd: S,
-    load: impl Fn(*const E) -> S::f32s,
+    widen: impl Fn(Narrow) -> S::f32s,
     rows: [*const E; GROUP],
     queries: [*const f32; Q],
     width: usize,
     upcoming: Upcoming,
 ) -> Sums<Q> {
     let lanes = S::F32_LANES;
+    assert_eq!(size_of::<Narrow>(), lanes * size_of::<E>());
     let mut pairs = [[S::f32s::zeroed(); GROUP]; Q];
     let mut squares = [S::f32s::zeroed(); GROUP];
     macro_rules! step {
@@ -77,8 +78,15 @@ pub(super) unsafe fn sums<S: Token, E, const TERMS: u8, const Q: usize>(
                 values[query] = $masked;
             }
             for row in 0..GROUP {
-                let $register = load(rows[row].wrapping_add($at));
-                let x = $masked;
+                let start = rows[row].wrapping_add($at).cast::<Narrow>();
+                // SAFETY: as above.
+                let $register = widen(unsafe { start.read_unaligned() });
+                // In a product, it is enough that the query is masked.
+                let x = if TERMS == terms::PRODUCTS {
+                    $register
+                } else {
+                    $masked
+                };
                 if TERMS == terms::PRODUCTS_AND_SQUARES {
                     squares[row] = simd.mul_add_e_f32s(x, x, squares[row]);
                 }
@@ -94,6 +102,17 @@ pub(super) unsafe fn sums<S: Token, E, const TERMS: u8, const Q: usize>(
             }
         }};
     }
+    // The odd elements at the end go first, which keeps the main loop's sums in registers.
+    let mut at = width - width % MIN_WIDTH;
+    while at < width {
+        // A register reaches back over elements that are summed elsewhere, and zeroes them.
+        let fresh = lanes.min(width - at);
+        let mask = &TAIL_MASKS.as_flattened()[MIN_WIDTH - lanes + fresh..][..lanes];
+        // SAFETY: the slice has the size of a register.
+        let mask = unsafe { mask.as_ptr().cast::<S::f32s>().read_unaligned() };
+        at += fresh;
+        step!(at - lanes, |register| simd.and_f32s(register, mask));
+    }
     let mut at = 0usize;
     let mut offset = upcoming.offset;
     for _ in 0..width / MIN_WIDTH {
@@ -105,14 +124,6 @@ pub(super) unsafe fn sums<S: Token, E, const TERMS: u8, const Q: usize>(
             step!(at, |register| register);
             at = at.wrapping_add(lanes);
         }
-    }
-    while at < width {
-        // The last register reaches back over elements that were summed already, and zeroes them.
-        let fresh = lanes.min(width - at);
-        let mask = &TAIL_MASKS.as_flattened()[MIN_WIDTH - lanes + fresh..][..lanes];
-        let mask = bytemuck::pod_read_unaligned(bytemuck::cast_slice(mask));
-        at += fresh;
-        step!(at - lanes, |register| simd.and_f32s(register, mask));
     }
     let mut sums = Sums {
         pairs: [[0.0; GROUP]; Q],
@@ -134,12 +145,13 @@ fn totals<S: Token>(simd: S, registers: [S::f32s; GROUP]) -> [f32; GROUP] {
     if let Some(pulp::x86::V3 { sse, avx, .. }) = simd.avx2_token() {
         use std::arch::x86_64::__m256;
         let mut folded = [__m256::zeroed(); GROUP];
-        for (folded, register) in folded.iter_mut().zip(&registers) {
-            let bytes = bytemuck::bytes_of(register);
-            *folded = bytemuck::pod_read_unaligned(&bytes[..32]);
-            if bytes.len() > 32 {
-                *folded = avx._mm256_add_ps(*folded, bytemuck::pod_read_unaligned(&bytes[32..]));
-            }
+        for row in 0..GROUP {
+            folded[row] = if S::F32_LANES == 8 {
+                bytemuck::cast(registers[row])
+            } else {
+                let [low, high]: [__m256; 2] = bytemuck::cast(registers[row]);
+                avx._mm256_add_ps(low, high)
+            };
         }
         let [a, b, c, d] = folded;
         let ab = avx._mm256_add_ps(avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));

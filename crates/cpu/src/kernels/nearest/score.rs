@@ -2,9 +2,10 @@
 //!
 //! Every score that a search returns comes from here, whichever way its row was chosen.
 
+use std::convert::identity;
 use std::ops::RangeInclusive;
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, cast_slice};
 use tenside_core::error::Result;
 use tenside_core::kernel::{Metric, Nearest, SearchedSegment, Selection};
 use tenside_core::tensor::DType;
@@ -20,7 +21,7 @@ use crate::simd::isa::{Token, vectorized};
 const BATCH_BYTES: usize = 18 << 10;
 const MAX_BATCH_GROUPS: usize = 4;
 /// The rows that are being prefetched lie at least this far ahead.
-const LOOKAHEAD_BYTES: usize = 4 << 10;
+const LOOKAHEAD_BYTES: usize = 12 << 10;
 /// A sum of squares outside this range has overflowed, or may have lost terms to underflow.
 const ACCURATE_SQUARES: RangeInclusive<f32> = 1e-30..=f32::MAX;
 
@@ -75,7 +76,8 @@ impl<'a, 'b> Scorer<'a, 'b> {
         })
     }
 
-    /// Scores each of `rows` against each viewer. A viewer is offered only the rows that it sees.
+    /// Scores each of `rows`, which rise, against each viewer. A viewer is offered only the rows that
+    /// it sees.
     pub(super) fn score(
         &mut self,
         segment: &SearchedSegment,
@@ -99,7 +101,8 @@ impl<'a, 'b> Scorer<'a, 'b> {
             row_bytes: kernel.dtype.bytes_for(width),
             width,
             rows,
-            groups: rows.len().div_ceil(GROUP),
+            // Parts of an even length often start in the same sets of the L1 cache.
+            groups: rows.len().div_ceil(GROUP) | usize::from(rows.len() > 64),
             viewers,
             spare,
         };
@@ -110,17 +113,9 @@ impl<'a, 'b> Scorer<'a, 'b> {
         let decoded = (kernel.dtype != DType::F32 || width < MIN_WIDTH).then_some(decoded);
         vectorized!(isa, |simd| {
             // SAFETY: the rows are f32, as they are stored or once they are decoded.
-            unsafe { job.run(simd, read::<f32, _>(), decoded) }
+            unsafe { job.run::<_, f32, _>(simd, identity, decoded) }
         });
     }
-}
-
-/// A `load` for [`micro::sums`], which gives it only addresses that it may read.
-#[inline(always)]
-fn read<E, Register: bytemuck::Pod>() -> impl Fn(*const E) -> Register + Copy {
-    #[inline(always)]
-    // SAFETY: the register lies within a row, and any bits are a valid one.
-    |start| unsafe { start.cast::<Register>().read_unaligned() }
 }
 
 /// One call of [`Scorer::score`].
@@ -165,10 +160,10 @@ impl<'a> Job<'a, '_> {
     ///
     /// If `decoded` is given, `E` is f32. If not, the rows are stored as at least [`MIN_WIDTH`] of `E`.
     #[inline(always)]
-    unsafe fn run<S: Token, E: Copy>(
+    unsafe fn run<S: Token, E: Copy, Narrow: Pod>(
         &mut self,
         simd: S,
-        load: impl Fn(*const E) -> S::f32s + Copy,
+        widen: impl Fn(Narrow) -> S::f32s + Copy,
         mut decoded: Option<&mut [f32]>,
     ) {
         let metric = self.kernel.metric;
@@ -186,9 +181,16 @@ impl<'a> Job<'a, '_> {
         };
         let lookahead = batch_len.max(LOOKAHEAD_BYTES.div_ceil(GROUP * self.row_bytes));
         let stride = queries::stride(self.kernel);
-        // The passes share the prefetching, so that memory is kept evenly busy.
-        let prefetches = self.width.max(MIN_WIDTH) / MIN_WIDTH;
-        let step = self.row_bytes.div_ceil(passes * prefetches);
+        // The hardware reads consecutive rows fastest by itself, unless there is much to compute.
+        let span = self.rows[self.rows.len() - 1] - self.rows[0];
+        let is_streamed = self.rows.len() > span - span / 16 && self.kernel.dtype == DType::F32;
+        let wants_prefetch = !is_streamed || self.viewers.len() > 2;
+        // The passes share the prefetching, so that memory is kept evenly busy. They take each part's
+        // bytes in order, so that the hardware's own prefetcher joins in.
+        let share_bytes = self.row_bytes.div_ceil(passes);
+        let step = share_bytes.div_ceil(self.width.max(MIN_WIDTH) / MIN_WIDTH);
+        let step = if wants_prefetch { step } else { 0 };
+        let cached: *const u8 = self.queries.get(self.viewers[0].query).as_ptr().cast();
         let mut batch = [Group {
             index: 0,
             starts: [std::ptr::null::<E>(); GROUP],
@@ -201,12 +203,15 @@ impl<'a> Job<'a, '_> {
         }; MAX_BATCH_GROUPS];
         for first in (0..self.groups).step_by(batch_len) {
             let batch = &mut batch[..batch_len.min(self.groups - first)];
+            let mut upcoming = [[cached; GROUP]; MAX_BATCH_GROUPS];
             for (nth, group) in batch.iter_mut().enumerate() {
                 group.index = first + nth;
                 for lane in 0..GROUP {
                     let stored = self.stored(group.index, lane);
                     group.starts[lane] = stored.as_ptr().cast();
-                    group.upcoming.rows[lane] = self.stored(group.index + lookahead, lane).as_ptr();
+                    if wants_prefetch {
+                        upcoming[nth][lane] = self.stored(group.index + lookahead, lane).as_ptr();
+                    }
                     if let Some(decoded) = &mut decoded {
                         let row = &mut decoded[(nth * GROUP + lane) * stride..][..stride];
                         let values = &mut row[..self.width];
@@ -223,6 +228,8 @@ impl<'a> Job<'a, '_> {
                 }
             }
             let mut viewers = self.viewers;
+            let mut next_group = 0;
+            let mut next_share = 0;
             for pass in 0..passes {
                 let (terms, len) = match pass {
                     0 => (first_terms, first_len),
@@ -235,7 +242,13 @@ impl<'a> Job<'a, '_> {
                 let (some, rest) = viewers.split_at(len);
                 viewers = rest;
                 for group in batch.iter_mut() {
-                    group.upcoming.offset = pass * self.row_bytes / passes;
+                    group.upcoming.rows = upcoming[next_group];
+                    group.upcoming.offset = next_share * share_bytes;
+                    next_share += 1;
+                    if next_share == passes {
+                        next_group += 1;
+                        next_share = 0;
+                    }
                 }
                 macro_rules! pass {
                     ($($terms:ident),+) => {
@@ -253,7 +266,7 @@ impl<'a> Job<'a, '_> {
                     };
                     (@ $terms:ident, $len:literal) => {
                         // SAFETY: each start is that of a whole row, as the caller promises.
-                        unsafe { self.pass::<S, E, { terms::$terms }, $len>(simd, load, batch, some) }
+                        unsafe { self.pass::<S, E, Narrow, { terms::$terms }, $len>(simd, widen, batch, some) }
                     };
                 }
                 pass!(PRODUCTS, PRODUCTS_AND_SQUARES, SQUARED_DIFFERENCES);
@@ -268,10 +281,10 @@ impl<'a> Job<'a, '_> {
     /// Each row of the batch has as many elements as the width, and at least [`MIN_WIDTH`].
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn pass<S: Token, E: Copy, const TERMS: u8, const Q: usize>(
+    unsafe fn pass<S: Token, E: Copy, Narrow: Pod, const TERMS: u8, const Q: usize>(
         &mut self,
         simd: S,
-        load: impl Fn(*const E) -> S::f32s + Copy,
+        widen: impl Fn(Narrow) -> S::f32s + Copy,
         batch: &mut [Group<E>],
         viewers: &[Viewer<'_>],
     ) {
@@ -287,9 +300,9 @@ impl<'a> Job<'a, '_> {
         for group in batch {
             // SAFETY: as the caller promises, and the queries are padded as far.
             let sums = unsafe {
-                micro::sums::<S, E, TERMS, Q>(
+                micro::sums::<S, E, Narrow, TERMS, Q>(
                     simd,
-                    load,
+                    widen,
                     group.starts,
                     queries,
                     width,
@@ -396,7 +409,7 @@ mod halves {
     use bytemuck::cast;
     use pulp::x86::{V3, V4};
 
-    use super::{DType, Job, read};
+    use super::{DType, Job};
     use crate::simd::isa::Isa;
 
     const MAX_VIEWERS: usize = 6;
@@ -419,28 +432,26 @@ mod halves {
 
     #[target_feature(enable = "avx512f,avx512dq,avx512vl,avx512bw")]
     fn score_avx512(simd: V4, job: &mut Job<'_, '_>) {
-        let read = read::<u16, __m256i>();
-        let bf16 = |at| cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(read(at))));
-        let f16 = |at| cast(_mm512_cvtph_ps(read(at)));
+        let bf16 = |bits| cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(bits)));
+        let f16 = |bits| cast(_mm512_cvtph_ps(bits));
         // SAFETY: `score` checked that the elements have 16 bits.
         unsafe {
             match job.kernel.dtype {
-                DType::Bf16 => job.run(simd, bf16, None),
-                _ => job.run(simd, f16, None),
+                DType::Bf16 => job.run::<_, u16, _>(simd, bf16, None),
+                _ => job.run::<_, u16, _>(simd, f16, None),
             }
         }
     }
 
     #[target_feature(enable = "avx2,fma,f16c")]
     fn score_avx2(simd: V3, job: &mut Job<'_, '_>) {
-        let read = read::<u16, __m128i>();
-        let bf16 = |at| cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(read(at))));
-        let f16 = |at| cast(_mm256_cvtph_ps(read(at)));
+        let bf16 = |bits| cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits)));
+        let f16 = |bits| cast(_mm256_cvtph_ps(bits));
         // SAFETY: `score` checked that the elements have 16 bits.
         unsafe {
             match job.kernel.dtype {
-                DType::Bf16 => job.run(simd, bf16, None),
-                _ => job.run(simd, f16, None),
+                DType::Bf16 => job.run::<_, u16, _>(simd, bf16, None),
+                _ => job.run::<_, u16, _>(simd, f16, None),
             }
         }
     }

@@ -396,6 +396,7 @@ fn codes_find_nearly_all_the_best_rows_of_awkward_data() {
     let kinds = [
         "uniform",
         "shifted",
+        "far shifted",
         "near-duplicates",
         "many sizes",
         "sparse",
@@ -407,6 +408,7 @@ fn codes_find_nearly_all_the_best_rows_of_awkward_data() {
             let size = 100f64.powf(case.fraction());
             for (at, value) in values.iter_mut().enumerate() {
                 *value = match kind {
+                    "far shifted" => *value + 3000.0 * centres[at],
                     "shifted" => *value + 30.0 * centres[at],
                     "near-duplicates" if row < ROWS || row % 2 == 0 => {
                         *value / 100.0 + centres[row % 40 * WIDTH + at]

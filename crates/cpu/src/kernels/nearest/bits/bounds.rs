@@ -16,6 +16,9 @@ const DEVIATION: f32 = 0.61;
 /// A bound lies this many standard deviations above the estimate. So at most about one row in a
 /// hundred passes its bound, and only a row that does can be missed.
 const MARGIN: f32 = 2.3;
+/// How far rounding may put a merit from its bound, relative to their size. It matters only where
+/// rows are so alike that the margin is smaller still.
+const ROUNDING: f32 = 32.0 * f32::EPSILON;
 
 /// A query, made ready for one segment's codes.
 #[derive(Clone, Copy, Default)]
@@ -124,5 +127,6 @@ pub(super) fn bound_for(metric: Metric, merit: f32) -> f32 {
         Metric::Dot | Metric::Cosine => merit,
         Metric::L2 => -merit * merit,
     };
-    bound.clamp(f32::MIN, f32::MAX)
+    let bound = bound.clamp(f32::MIN, f32::MAX);
+    (bound - ROUNDING * bound.abs()).max(f32::MIN)
 }
