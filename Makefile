@@ -19,6 +19,7 @@ VALGRIND := .tools/valgrind
 MODELS := .tools/models
 GGML := .tools/ggml
 OPENVINO := .tools/openvino
+TRITON := .tools/triton
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
 
@@ -41,7 +42,7 @@ test-floors: $(FLOORS)/installed
 	cargo build --locked
 	$(FLOORS)/bin/python -m pytest tests/python/client $(ARGS)
 
-verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN) $(VALGRIND) $(MODELS)) gpu-bundle
+verify: dev-tools $(addsuffix /installed,$(DEBIAN) $(IMAGE) $(LLAMA) $(GPU_HOST) $(VULKAN) $(VALGRIND) $(MODELS) $(TRITON)) gpu-bundle
 	$(call with,$(PROGRAMS) $(LLAMA) $(DEBIAN) $(VALGRIND)) \
 		TENSIDE_TEST_BINARY="$(RELEASE)/tenside" $(DEV)/bin/python -m pytest -m verify $(ARGS)
 
@@ -101,7 +102,7 @@ released-api: $(PROGRAMS)/installed
 .tools/uv/installed: requirements/uv.txt
 	scripts/install-tools uv
 
-$(TEST)/installed $(DEV)/installed: .tools/%/installed: requirements/%.txt | .tools/uv/installed
+$(TEST)/installed $(DEV)/installed $(TRITON)/installed: .tools/%/installed: requirements/%.txt | .tools/uv/installed
 	scripts/install-tools $*
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed

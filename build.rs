@@ -10,10 +10,15 @@ use prost_types::{DescriptorProto, FileDescriptorSet};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto/tenside");
+    println!("cargo::rerun-if-changed=proto/inference");
     println!("cargo::rustc-check-cfg=cfg(fuzzing)");
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     let files = protox::compile(["tenside/v1/service.proto"], ["proto"])?;
-    std::fs::write(out.join("descriptors.bin"), files.encode_to_vec())?;
+    let kserve = protox::compile(["inference/inference.proto"], ["proto"])?;
+    // Two encoded sets, end to end, are one set with the files of both.
+    let descriptors = [files.encode_to_vec(), kserve.encode_to_vec()].concat();
+    std::fs::write(out.join("descriptors.bin"), descriptors)?;
+    std::fs::write(out.join("inference_methods.rs"), method_table(&kserve))?;
     std::fs::write(
         out.join("op_table.rs"),
         op_table(&files)? + &method_table(&files),
@@ -27,6 +32,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .type_attribute(".", "#[non_exhaustive]")
         .compile_fds_with_config(files, messages)?;
+    tonic_prost_build::Config::new()
+        .enable_type_names()
+        .bytes(["."])
+        .btree_map(["."])
+        .compile_fds(kserve)?;
     Ok(())
 }
 
@@ -40,7 +50,6 @@ fn find<'a>(files: &'a FileDescriptorSet, name: &str) -> &'a DescriptorProto {
 fn method_table(files: &FileDescriptorSet) -> String {
     let services = files.file.iter().flat_map(|file| &file.service);
     let names: Vec<_> = services
-        .filter(|service| service.name() == "TensorService")
         .flat_map(|service| &service.method)
         .map(|method| method.name())
         .collect();

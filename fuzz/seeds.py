@@ -211,7 +211,27 @@ def bodies(rng):
         yield body[:1] + bytes([20]) + body[2:] + large[: -20 << 10]
 
 
+def inferences(rng):
+    """KServe requests with one input, raw or typed."""
+    field = onnx_files.field
+    strings = [b"", b"a", b"text", bytes(9)]
+    for _ in range(20):
+        items = rng.choices(strings, k=rng.randrange(4))
+        raw = b"".join(len(item).to_bytes(4, "little") + item for item in items)
+        for datatype, raw_contents, contents in [
+            ("BYTES", [raw], []),
+            ("BYTES", [], [field(8, *items)]),
+            ("FP32", [bytes(4 * len(items))], []),
+            ("FP32", [], [field(6, *[0.5] * len(items))]),
+            ("INT8", [], [field(2, *map(len, items))]),
+            ("UINT16", [], [field(4, *map(len, items))]),
+        ]:
+            tensor = field(1, "x") + field(2, datatype) + field(3, len(items)) + field(5, *contents)
+            yield field(5, tensor) + field(7, *raw_contents)
+
+
 SEEDS = {
+    "kserve": inferences,
     "messages": bodies,
     "frames": connections,
     "program": programs,

@@ -1,6 +1,7 @@
 version: v2
 inputs:
   - directory: ../../proto
+    paths: [../../proto/tenside]
 plugins:
   - local: [go, tool, protoc-gen-go]
     out: .

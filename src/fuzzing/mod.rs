@@ -2,6 +2,7 @@
 
 mod files;
 mod frames;
+mod kserve;
 mod messages;
 mod model;
 mod picture;
@@ -10,6 +11,7 @@ mod tokenizer;
 
 pub use self::files::load;
 pub use self::frames::filter_frames;
+pub use self::kserve::read_kserve_request;
 pub use self::messages::read_messages;
 pub use self::model::import;
 pub use self::picture::decode_picture;

@@ -21,6 +21,13 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/op_table.rs"));
 }
 
+/// The messages of KServe's `GRPCInferenceService`.
+#[allow(clippy::all)]
+pub(crate) mod inference {
+    include!(concat!(env!("OUT_DIR"), "/inference.rs"));
+    include!(concat!(env!("OUT_DIR"), "/inference_methods.rs"));
+}
+
 /// Grows with each addition to the API.
 pub(crate) const API_REVISION: u32 = 2;
 

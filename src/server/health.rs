@@ -10,7 +10,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::{self, HealthServer};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
-use super::route::{MAX_PUBLIC_REQUEST_BYTES, TENSOR_SERVICE};
+use super::route::{KSERVE_SERVICE, MAX_PUBLIC_REQUEST_BYTES, TENSOR_SERVICE};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Readiness {
@@ -60,8 +60,8 @@ struct HealthService(watch::Receiver<Readiness>);
 /// The empty name stands for the whole server.
 fn status_of(service: &str, readiness: Readiness) -> ServingStatus {
     match (service, readiness) {
-        ("" | TENSOR_SERVICE, Readiness::Ready) => ServingStatus::Serving,
-        ("" | TENSOR_SERVICE, _) => ServingStatus::NotServing,
+        ("" | TENSOR_SERVICE | KSERVE_SERVICE, Readiness::Ready) => ServingStatus::Serving,
+        ("" | TENSOR_SERVICE | KSERVE_SERVICE, _) => ServingStatus::NotServing,
         _ => ServingStatus::ServiceUnknown,
     }
 }

@@ -18,6 +18,7 @@ mod connection;
 mod frames;
 pub(crate) mod grpc;
 mod health;
+pub(crate) mod kserve;
 mod listener;
 mod monitor;
 mod peer;

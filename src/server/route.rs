@@ -2,9 +2,10 @@
 
 use tenside_core::memory::CallKind;
 
-use crate::proto::METHODS;
+use crate::proto::{METHODS, inference};
 
 pub(super) const TENSOR_SERVICE: &str = "tenside.v1.TensorService";
+pub(super) const KSERVE_SERVICE: &str = "inference.GRPCInferenceService";
 
 /// The only services that take calls without a token. Every other path needs one.
 const PUBLIC_SERVICES: [(&str, Public); 3] = [
@@ -24,6 +25,8 @@ pub(super) enum Route {
     Public(Public),
     /// A method of `TensorService`.
     Tensors(&'static str),
+    /// A method of KServe's service, or "other" for one that Tenside lacks.
+    KServe(&'static str),
     /// Any other path, whether or not the server has a service for it.
     Other,
 }
@@ -44,6 +47,10 @@ impl Route {
             let known = METHODS.iter().find(|&&known| known == method);
             return known.map_or(Self::Other, |&method| Self::Tensors(method));
         }
+        if service == KSERVE_SERVICE {
+            let known = inference::METHODS.iter().find(|&&known| known == method);
+            return Self::KServe(known.unwrap_or(&"other"));
+        }
         match PUBLIC_SERVICES.iter().find(|&&(name, _)| name == service) {
             Some((_, Public::HealthCheck)) if method == "Watch" => {
                 Self::Public(Public::HealthWatch)
@@ -63,7 +70,7 @@ impl Route {
     /// The `method` in metrics and logs. It comes from a fixed set, so a caller cannot invent one.
     pub(super) fn label(self) -> &'static str {
         match self {
-            Self::Tensors(method) => method,
+            Self::Tensors(method) | Self::KServe(method) => method,
             _ if self.is_health() => "health",
             _ => "other",
         }
@@ -73,10 +80,12 @@ impl Route {
     pub(super) fn kind(self) -> CallKind {
         match self {
             Self::Tensors("RunStream" | "Upload" | "Download" | "LoadStream")
+            | Self::KServe("ModelStreamInfer")
             | Self::Public(Public::HealthWatch) => CallKind::Stream,
             Self::Tensors("Release" | "CloseSession") | Self::Public(Public::HealthCheck) => {
                 CallKind::Vital
             }
+            Self::KServe("ServerLive" | "ServerReady") => CallKind::Vital,
             _ => CallKind::Short,
         }
     }

@@ -109,7 +109,17 @@ pub(super) fn dispatch(
 }
 
 impl Admitted {
-    fn start(&self) -> Result<Call> {
+    /// For a stream's next request, whose token may have been removed since the stream opened.
+    pub(super) fn check_token_again(&self) -> Result<()> {
+        ensure!(
+            self.credentials.caller()? == self.caller,
+            BadToken,
+            "the token's identity or role has changed; open a new stream"
+        );
+        Ok(())
+    }
+
+    pub(super) fn start(&self) -> Result<Call> {
         // A value that is not ASCII becomes "?", which is refused as a revision and as a session
         // id.
         let header = |name| Some(self.headers.get(name)?.to_str().unwrap_or("?"));
@@ -143,7 +153,7 @@ pub(super) async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Res
         .unwrap_or_else(|_| Err(Error::panicked()))
 }
 
-async fn unary<Request, Response, F>(
+pub(super) async fn unary<Request, Response, F>(
     admitted: Admitted,
     requests: Requests,
     handle: impl FnOnce(Call, Request) -> F,
@@ -222,11 +232,7 @@ async fn run_next(
     let Some((request, held)) = next.await? else {
         return Ok(None);
     };
-    ensure!(
-        admitted.credentials.caller()? == admitted.caller,
-        BadToken,
-        "the token's identity or role has changed; open a new stream"
-    );
+    admitted.check_token_again()?;
     // Boxed, so that an idle stream does not hold the memory of a run's large future.
     let run = Box::pin(catch_panic(async {
         admitted.engine.transit.admit_call(CallKind::Short)?;

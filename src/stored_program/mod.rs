@@ -3,6 +3,7 @@
 mod definition;
 mod linked;
 mod model;
+mod statistics;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use tenside_onnx::Imported;
 pub(crate) use self::definition::Definition;
 use self::linked::Linked;
 use self::model::Model;
+use self::statistics::Statistics;
 use crate::proto::{ModelInfo, ProgramHandle, RegisterProgramRequest, Step, TensorType};
 use crate::wire::callees_of;
 
@@ -39,6 +41,7 @@ pub(crate) struct StoredProgram {
     pub(crate) unoptimised_bytes: usize,
     /// Is set if it was imported.
     pub(crate) model: Option<Model>,
+    pub(crate) statistics: Mutex<Statistics>,
     result_indices: HashMap<String, usize>,
     linked: Mutex<Option<Arc<Linked>>>,
 }
@@ -96,6 +99,7 @@ impl StoredProgram {
             owner,
             unoptimised_bytes: 0,
             model: None,
+            statistics: Mutex::default(),
             result_indices: definition.results.iter().cloned().zip(0..).collect(),
             linked: Mutex::default(),
             definition,

@@ -15,6 +15,8 @@ use crate::proto::{Step, descriptor};
 
 /// Roughly what an element of a list or a map takes, unless it is a step, a string or a number.
 const ELEMENT_BYTES: usize = 128;
+/// The same in a KServe request, whose tensors each have eight lists and a map of their own.
+const KSERVE_ELEMENT_BYTES: usize = 1024;
 
 /// The memory that a decoded request holds, until this drops.
 #[derive(Default)]
@@ -118,6 +120,8 @@ fn weigh_delimited(
         Kind::Message(inner) => {
             let own = if inner.name() == Step::NAME {
                 size_of::<Step>()
+            } else if inner.package_name() == "inference" {
+                KSERVE_ELEMENT_BYTES
             } else {
                 ELEMENT_BYTES
             };
@@ -127,8 +131,29 @@ fn weigh_delimited(
         Kind::Bytes if field.is_list() => size_of::<Bytes>(),
         Kind::Bytes => 0,
         Kind::String => size_of::<String>() + content.len(),
-        Kind::Double => content.len(),
+        Kind::Double | Kind::Float | Kind::Bool => content.len(),
         // Packed integers, each of which ends in a byte with its top bit clear.
         _ => size_of::<u64>() * content.iter().filter(|&&byte| byte < 0x80).count(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+    use crate::proto::inference::InferTensorContents;
+
+    #[test]
+    fn packed_floats_weigh_their_size_whatever_their_bits() {
+        for bits in [0, 0xbfbf_bfbf] {
+            let contents = InferTensorContents {
+                fp32_contents: vec![f32::from_bits(bits); 100],
+                ..InferTensorContents::default()
+            };
+            let bytes = contents.encode_to_vec().into();
+            let decoded = decode_within::<InferTensorContents, _>(bytes, usize::MAX, Ok);
+            assert_eq!(decoded.unwrap().1, 400);
+        }
+    }
 }

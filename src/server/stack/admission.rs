@@ -40,7 +40,7 @@ impl Admission {
             Route::Public(Public::HealthCheck | Public::HealthWatch) => {
                 (&self.health_checks, "health checks")
             }
-            Route::Tensors(_) | Route::Other => (&self.calls, "calls"),
+            Route::Tensors(_) | Route::KServe(_) | Route::Other => (&self.calls, "calls"),
         };
         let overloaded = |_| error!(Overloaded, "the server has reached its limit on {what}");
         let permit = permits.clone().try_acquire_owned().map_err(overloaded)?;

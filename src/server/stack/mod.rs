@@ -32,7 +32,7 @@ use super::grpc::{Inbox, Outbox, Reply};
 use super::health::Health;
 use super::peer::Peer;
 use super::record::Record;
-use super::route::Route;
+use super::route::{KSERVE_SERVICE, Route, TENSOR_SERVICE};
 use super::service::catch_panic;
 use super::traces::Traces;
 use crate::engine::Engine;
@@ -95,7 +95,12 @@ impl Stack {
         let (head, body) = request.into_parts();
         let route = Route::of(head.uri.path());
         let span = match (&self.traces, route) {
-            (Some(traces), Route::Tensors(method)) => traces.span(method, &head.headers),
+            (Some(traces), Route::Tensors(method)) => {
+                traces.span(TENSOR_SERVICE, method, &head.headers)
+            }
+            (Some(traces), Route::KServe(method)) => {
+                traces.span(KSERVE_SERVICE, method, &head.headers)
+            }
             _ => Span::none(),
         };
         let mut record = Record::new(self.engine.clone(), route.label(), span.clone());

@@ -19,11 +19,13 @@ use crate::proto::DESCRIPTOR_BYTES;
 use crate::server;
 use crate::server::grpc::{Reply, Requests};
 use crate::server::health::Health;
+use crate::server::kserve;
 use crate::server::route::{MAX_PUBLIC_REQUEST_BYTES, Route};
 use crate::server::service::{Admitted, dispatch};
 
 pub(super) struct Router {
     engine: Arc<Engine>,
+    health: Health,
     /// The services that tonic serves. It answers `UNIMPLEMENTED` for any other path. A service
     /// that is not public finds its `Caller` in the request's extensions.
     tonic_services: Routes,
@@ -53,6 +55,7 @@ impl Router {
             .prepare();
         Ok(Self {
             engine,
+            health: health.clone(),
             tonic_services,
         })
     }
@@ -66,14 +69,17 @@ impl Router {
         } = request.call;
         let requests = Requests::new(inbox, self.engine.clone(), &head.headers)?;
         if let Some((caller, credentials)) = request.caller {
-            if let Route::Tensors(method) = route {
+            if let Route::Tensors(method) | Route::KServe(method) = route {
                 let admitted = Admitted {
                     engine: self.engine.clone(),
                     headers: head.headers,
                     caller,
                     credentials,
                 };
-                return Ok(dispatch(method, admitted, requests));
+                return Ok(match route {
+                    Route::KServe(_) => kserve::dispatch(method, admitted, requests, &self.health),
+                    _ => dispatch(method, admitted, requests),
+                });
             }
             head.extensions.insert(caller);
         }

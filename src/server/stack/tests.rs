@@ -7,7 +7,7 @@ use super::*;
 use crate::server::Config;
 
 const TOKEN: &str = "0123456789abcdef";
-const UNKNOWN_SERVICE: &str = "/inference.GRPCInferenceService/ModelInfer";
+const UNKNOWN_SERVICE: &str = "/tensorflow.serving.PredictionService/Predict";
 const PUBLIC_PATHS: [&str; 4] = [
     "/grpc.health.v1.Health/Check",
     "/grpc.health.v1.Health/Watch",
@@ -60,6 +60,7 @@ async fn every_path_that_is_not_listed_needs_a_token() {
     for (path, code) in [
         ("/tenside.v1.TensorService/List", Code::Ok),
         ("/tenside.v1.TensorService/Unknown", Code::Unimplemented),
+        ("/inference.GRPCInferenceService/ServerLive", Code::Ok),
         (UNKNOWN_SERVICE, Code::Unimplemented),
         ("/grpc.health.v1.HealthAdmin/Check", Code::Unimplemented),
         (

@@ -23,7 +23,6 @@ use tracing_subscriber::layer::SubscriberExt;
 
 use self::environment::Environment;
 use super::Error;
-use super::route::TENSOR_SERVICE;
 use super::status::shorten;
 
 /// How long the exit waits for the collector to take the last spans.
@@ -88,17 +87,22 @@ impl Traces {
     }
 
     /// Creates a call's span, which continues the trace in its headers if they have one.
-    pub(super) fn span(&self, method: &'static str, headers: &HeaderMap) -> Span {
+    pub(super) fn span(
+        &self,
+        service: &'static str,
+        method: &'static str,
+        headers: &HeaderMap,
+    ) -> Span {
         let span = dispatcher::with_default(&self.subscriber, || {
             tracing::info_span!(
                 target: SPAN_TARGET,
                 parent: None,
                 "call",
-                otel.name = format_args!("{TENSOR_SERVICE}/{method}"),
+                otel.name = format_args!("{service}/{method}"),
                 otel.kind = "server",
                 otel.status_description = Empty,
                 rpc.system = "grpc",
-                rpc.service = TENSOR_SERVICE,
+                rpc.service = service,
                 rpc.method = method,
                 rpc.grpc.status_code = Empty,
                 tenside.reason = Empty,
@@ -217,7 +221,7 @@ mod tests {
         let mut headers = HeaderMap::new();
         headers.insert("traceparent", parent.parse().unwrap());
         let active_trace = || get_active_span(|span| span.span_context().trace_id().to_string());
-        let span = traces.span("Run", &headers);
+        let span = traces.span("tenside.v1.TensorService", "Run", &headers);
         assert_eq!(span.in_scope(active_trace), trace_id);
         assert_ne!(active_trace(), trace_id);
     }

@@ -55,7 +55,7 @@ def test_every_call_needs_a_known_token_and_health_needs_none(guarded):
 
 
 def test_a_service_that_the_server_lacks_needs_a_token_too(guarded):
-    call = guarded.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    call = guarded.channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
     with refused("BAD_TOKEN", "UNAUTHENTICATED"):
         call(b"")
     with refused(None, "UNIMPLEMENTED"):
