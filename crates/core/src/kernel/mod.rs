@@ -9,6 +9,7 @@
 //! - Arithmetic is in the input's [`Compute`] type or wider, and rounds once to the output's dtype.
 //! - The result's bits depend on the operands alone, never on the thread count or on timing.
 
+mod cost;
 mod expr;
 mod fit;
 mod fusion;
@@ -421,81 +422,5 @@ impl Kernel {
     /// kernel never reads a position after it has written it.
     pub fn may_run_in_place(&self) -> bool {
         matches!(self, Self::Map(_) | Self::Convert(_) | Self::RowNorm(_))
-    }
-
-    /// Roughly how many nanoseconds it takes on one CPU core. Only scheduling depends on this.
-    pub fn cost(&self) -> f64 {
-        let count = |operand: &Operand| operand.layout.count() as f64;
-        let last = |operand: &Operand| *operand.shape().last().unwrap_or(&1) as f64;
-        let touched: f64 = self
-            .inputs()
-            .into_iter()
-            .chain(self.outputs())
-            .map(count)
-            .sum();
-        let products = |count: f64| touched / 4.0 + count / 16.0;
-        let for_each_sum = self.epilogue().map_or(0.0, |epilogue| {
-            2.0 + epilogue.map.as_ref().map_or(0, |map| map.expr.len()) as f64
-        });
-        match self {
-            Self::Matmul(k) => {
-                products(count(&k.output) * last(&k.a)) + count(&k.output) * for_each_sum
-            }
-            Self::Attention(k) => {
-                let texts = k.segments.as_ref().map_or(1.0, |all| count(all) - 1.0);
-                let keys = k.key.shape()[k.key.rank() - 2] as f64 / texts;
-                let queries = count(&k.output) / last(&k.output);
-                products(queries * keys * (last(&k.query) + last(&k.output) + 32.0))
-            }
-            Self::Conv(k) => {
-                let depth = count(&k.weight) / k.weight.shape()[0] as f64;
-                products(count(&k.output) * depth) + count(&k.output) * for_each_sum
-            }
-            Self::PackedConv(k) => k.cost(),
-            Self::ConvChain(k) => k.stages.iter().map(PackedConv::cost).sum(),
-            Self::Pool(k) => {
-                // Each output row reads whole input rows, whatever the stride.
-                let [down, along] = k.windows.map(|window| window.size as f64);
-                let rows = count(&k.output) / last(&k.output);
-                touched + rows * last(&k.input) * down + count(&k.output) * along
-            }
-            Self::IntegerConv(k) => {
-                products(count(&k.output) * k.depth() as f64 / 2.0)
-                    + count(&k.output) * for_each_sum
-            }
-            Self::Search(k) => count(&k.output) * 4.0 * (count(&k.sorted) + 2.0).log2(),
-            Self::EmbeddingBag(k) => count(&k.output) + count(&k.indices) * (last(&k.table) + 20.0),
-            // At worst every box is kept.
-            Self::Nms(k) => count(&k.output) * (30.0 + last(&k.output) / 4.0),
-            Self::Nearest(k) => k.cost(),
-            Self::EncodeBits(k) => count(&k.vectors) * 4.0,
-            Self::Det(k) => touched * (4.0 + last(&k.input) / 8.0),
-            Self::Tokenize(k) => count(&k.rows) * 1000.0,
-            Self::Detokenize(_) | Self::FindStrings(_) | Self::GroupTokens(_) => touched * 50.0,
-            Self::DecodePicture(k) => count(&k.pixels) * 3.0,
-            // A small file may hold a large picture, so none counts as quick work.
-            Self::FitPictures(k) => count(&k.files) * 1e6 + count(&k.pixels),
-            Self::Convert(k) if !k.output.dtype.is_plain() => touched * 30.0,
-            Self::Sort(_) | Self::Random(_) | Self::Resample(_) => touched * 10.0,
-            Self::Map(k) => count(&k.output) * k.expr.len() as f64,
-            _ => touched,
-        }
-    }
-
-    /// What each byte in the length of the longest string may add to [`Self::cost`].
-    pub fn cost_per_string_byte(&self) -> f64 {
-        let count = |operand: &Operand| operand.layout.count() as f64;
-        match self {
-            Self::JoinStrings(k) => count(&k.output) / 4.0,
-            Self::PickStrings(k) => count(&k.output) / 4.0,
-            Self::EqualStrings(k) => count(&k.output) / 8.0,
-            Self::FindStrings(k) => count(&k.input) + count(&k.members),
-            Self::Tokenize(k) => count(&k.rows) * 30.0,
-            Self::GroupTokens(k) => count(&k.rows),
-            Self::MeasurePicture(_) => 0.25,
-            Self::DecodePicture(_) => 20.0,
-            Self::FitPictures(k) => count(&k.files) * 20.0,
-            _ => 0.0,
-        }
     }
 }

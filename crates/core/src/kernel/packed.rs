@@ -56,8 +56,8 @@ impl PackedConv {
 
     /// Roughly how many nanoseconds it takes on one CPU core.
     pub(super) fn cost(&self) -> f64 {
-        let nodes = self.map().map_or(0, |map| map.expr.len());
-        let each = self.depth() as f64 / 16.0 + 0.25 * (1 + nodes) as f64;
+        let nodes = self.map().map_or(0.0, Map::cost_per_element);
+        let each = self.depth() as f64 / 16.0 + 0.25 * (1.0 + nodes);
         self.output.count() as f64 * each + (self.input.count() + self.weight.count()) as f64 / 4.0
     }
 
