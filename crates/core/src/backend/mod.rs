@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-pub use crate::cancel::Cancel;
+pub use crate::cancel::{Cancel, Pacer};
 use crate::error::{Error, Result, error};
 use crate::kernel::{Fusion, Kernel, Provenance, Slot};
 use crate::memory::{Budget, Buffer, Workspace};

@@ -15,7 +15,9 @@ pub struct Budget {
     owner: &'static str,
     /// For errors, as in " on cuda:0"; empty for the host.
     device_suffix: String,
-    limit: u64,
+    limit: AtomicU64,
+    /// The fraction of the server's limit on each device that [`Self::set_share`] allows.
+    share: Mutex<f64>,
     used: AtomicU64,
     /// The part of `used` that stays after the calls in flight end.
     lasting: AtomicU64,
@@ -129,7 +131,8 @@ impl Budget {
         Arc::new(Self {
             owner,
             device_suffix,
-            limit,
+            limit: AtomicU64::new(limit),
+            share: Mutex::new(1.0),
             used: AtomicU64::new(0),
             lasting: AtomicU64::new(0),
             enclosing,
@@ -170,27 +173,46 @@ impl Budget {
     /// The same owner's budget on a device, given the server's budget there.
     pub fn on_device(self: &Arc<Self>, device_budget: &Arc<Self>) -> Arc<Self> {
         let is_on_device = |budget: &Arc<Self>| {
-            budget
-                .parent()
-                .is_some_and(|parent| Arc::ptr_eq(parent, device_budget))
+            let mut ancestors = budget.ancestors();
+            ancestors.any(|ancestor| std::ptr::eq(ancestor, &**device_budget))
         };
-        if self.parent().is_none() {
+        let Some(parent) = self.parent() else {
             return device_budget.clone();
-        } else if is_on_device(self) {
+        };
+        if is_on_device(self) {
             return self.clone();
         }
         let mut known = self.on_gpus.lock();
         if let Some(budget) = known.iter().find(|budget| is_on_device(budget)) {
             return budget.clone();
         }
-        let limit = self.gpu_limit.min(device_budget.limit);
-        let budget = device_budget.child(self.owner, [limit, 0]);
+        let limit = self.gpu_limit.min(device_budget.limit());
+        let parent = parent.on_device(device_budget);
+        let budget = parent.child(self.owner, [limit, 0]);
+        let share = *self.share.lock();
+        if share < 1.0 {
+            budget.set_share(share);
+        }
         known.push(budget.clone());
         budget
     }
 
+    /// Limits a child to a fraction of its parent's limit on each device, in place of its own limits.
+    /// From 1 up only the parent's limit applies. What is reserved already stays so.
+    pub fn set_share(&self, fraction: f64) {
+        let on_gpus = self.on_gpus.lock();
+        *self.share.lock() = fraction;
+        let limit = match self.parent() {
+            Some(parent) if fraction < 1.0 => (parent.limit() as f64 * fraction).round() as u64,
+            Some(_) => u64::MAX,
+            None => self.limit(),
+        };
+        self.limit.store(limit, Relaxed);
+        on_gpus.iter().for_each(|budget| budget.set_share(fraction));
+    }
+
     pub fn limit(&self) -> u64 {
-        self.limit
+        self.limit.load(Relaxed)
     }
 
     pub fn used(&self) -> u64 {
@@ -271,7 +293,9 @@ impl Budget {
         else {
             return error;
         };
-        let full = self.ancestors().find(|budget| budget.limit == *limit);
+        // A session's limit may equal the server's, whose budget then fills first.
+        let full = self.ancestors().filter(|budget| budget.limit() == *limit);
+        let full = full.last();
         let (reserved, lasting) = match (full, self.footprint()) {
             (Some(budget), _) => (&budget.used, &budget.lasting),
             (None, Some(footprint)) => (&footprint.reserved, &footprint.lasting),
@@ -287,12 +311,13 @@ impl Budget {
         if bytes == 0 {
             return Ok(());
         }
-        let within = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
+        let limit = self.limit();
+        let within = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= limit);
         if let Err(used) = self.used.fetch_update(Relaxed, Relaxed, within) {
             return Err(Shortage {
                 budget: Some(self),
                 used,
-                limit: self.limit,
+                limit,
                 temporary: used.saturating_sub(self.lasting.load(Relaxed)),
             });
         }
@@ -471,6 +496,24 @@ mod tests {
         assert_eq!(on_gpu.limit(), 50);
         let _held = on_gpu.reserve(40).unwrap();
         assert_eq!([session.used(), gpu.used()], [0, 40]);
+    }
+
+    #[test]
+    fn a_share_bounds_its_sessions_together_on_each_device_and_can_change() {
+        let server = Budget::server(100);
+        let gpu = Budget::device("cuda:0", 40);
+        let identity = server.child("identity", [u64::MAX; 2]);
+        identity.set_share(0.5);
+        let sessions = [(); 2].map(|()| identity.child("session", [100; 2]));
+        for (device, half) in [(&server, 50), (&gpu, 20)] {
+            let [first, second] = sessions.each_ref().map(|each| each.on_device(device));
+            let _held = first.reserve(half).unwrap();
+            let refusal = second.reserve(1).err().unwrap();
+            assert!(refusal.message.contains("the identity uses"), "{refusal}");
+            identity.set_share(1.0);
+            assert!(second.reserve(half).is_ok());
+            identity.set_share(0.5);
+        }
     }
 
     proptest! {

@@ -26,6 +26,7 @@ pub struct Reserved {
     plan: Plan,
     /// One for each of the plan's devices.
     shares: SmallVec<[Shares; 1]>,
+    has_lasting_results: bool,
 }
 
 /// What is reserved on one device, by who pays for it.
@@ -74,6 +75,7 @@ impl Plan {
         Ok(Reserved {
             shares: shares.collect::<Result<_>>()?,
             plan: self,
+            has_lasting_results: true,
         })
     }
 }
@@ -297,6 +299,14 @@ fn reserve_workspace<'p>(
 }
 
 impl Reserved {
+    /// Until they get a name, the results will count as memory that their call is about to free.
+    pub fn with_temporary_results(self) -> Self {
+        Self {
+            has_lasting_results: false,
+            ..self
+        }
+    }
+
     /// `fetch` has views of slots that the plan was told to keep. All but those of strings are contiguous.
     pub fn execute(self, fetch: &[Operand], cancel: &Cancel) -> Result<Results> {
         let mut devices = self.plan.executable.devices.iter().zip(&self.shares);
@@ -342,7 +352,10 @@ impl Reserved {
                 Origin::Resident(storage) => Some(storage.clone()),
                 _ => execution.buffers[index].take().map(|buffer| {
                     let reservation = share.split_off(buffer.len() as u64);
-                    Arc::new(Storage::new(slot.device, buffer, reservation))
+                    Arc::new(match self.has_lasting_results {
+                        true => Storage::new(slot.device, buffer, reservation),
+                        false => Storage::unnamed(slot.device, buffer, reservation),
+                    })
                 }),
             };
         }
