@@ -243,7 +243,10 @@ SEEDS = {
     "model_folder": model_folders,
     "tokenizer": tokenizers,
     "picture": pictures,
-    "tokens": lambda _: [b"# who\r\na read 0123456789abcdef # why\nb\twrite 0123456789+/abc==\n"],
+    "tokens": lambda _: [
+        b"# who\r\na read 0123456789abcdef # why\nb\twrite 0123456789+/abc==\n",
+        b"a read 0123456789abcdef weight=2 share=50% memory=12.5%\n",
+    ],
 }
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ mod names;
 mod scope;
 mod session;
 mod sessions;
+mod share;
+mod tenant;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +21,7 @@ use parking_lot::RwLock;
 use tenside_core::error::Result;
 use tenside_core::memory::{Budget, HeapCharge};
 
-pub(crate) use self::caller::{Caller, Identity, Role};
+pub(crate) use self::caller::{Caller, Identity, Role, check_deadline, deadline_passed};
 pub(crate) use self::commit::{Changes, Committed, Draft, Group};
 pub(crate) use self::limits::Limits;
 use self::locks::LockTable;
@@ -29,6 +31,9 @@ use self::names::{Entry, Names};
 pub(crate) use self::scope::{Conditions, MAX_GENERATED_NAME_BYTES, Scope, Snapshot};
 pub(crate) use self::session::Session;
 use self::sessions::Sessions;
+pub(crate) use self::share::{Share, part_of};
+use self::tenant::Tenants;
+pub(crate) use self::tenant::{Count, Counted, Tenant};
 
 pub(crate) struct Arena {
     pub(crate) limits: Limits,
@@ -36,6 +41,7 @@ pub(crate) struct Arena {
     is_in_pool: bool,
     /// The whole server's memory budget.
     pub(crate) budget: Arc<Budget>,
+    pub(crate) tenants: Tenants,
     pub(crate) sessions: Arc<Sessions>,
     /// The names under `shared/`. Code that also locks a session's names must lock those first.
     shared: RwLock<Names>,
@@ -48,8 +54,10 @@ impl Arena {
         // Starting from the clock keeps versions unique across restarts. Microseconds stay below
         // 2⁵³, for clients whose numbers are doubles.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let budget = Budget::server(limits.memory_bytes);
         Ok(Arc::new(Self {
-            budget: Budget::server(limits.memory_bytes),
+            tenants: Tenants::new(&budget),
+            budget,
             sessions: Arc::new(Sessions::new(replica, limits.max_sessions)?),
             shared: RwLock::default(),
             shared_locks: LockTable::default(),

@@ -8,7 +8,7 @@ use tenside_core::error::{Error, Result, ensure, error};
 use tenside_core::memory::Budget;
 
 use super::names::{Names, under};
-use super::{Arena, Binding, Caller, LockMode, NameLocks, Role, Session, is_shared};
+use super::{Arena, Binding, Caller, LockMode, NameLocks, Role, Session, Tenant, is_shared};
 
 /// The first character of each name that the server generates.
 pub(super) const GENERATED_PREFIX: char = '%';
@@ -22,6 +22,7 @@ pub(crate) type Conditions = BTreeMap<String, u64>;
 pub(crate) struct Scope {
     pub(crate) arena: Arc<Arena>,
     pub(crate) caller: Caller,
+    pub(crate) tenant: Arc<Tenant>,
     pub(crate) session: Option<Arc<Session>>,
 }
 
@@ -142,6 +143,7 @@ impl Scope {
             .map(|id| arena.sessions.find(id, &caller.identity))
             .transpose()?;
         Ok(Self {
+            tenant: arena.tenants.of(&caller),
             arena,
             caller,
             session,
@@ -172,7 +174,7 @@ impl Scope {
             None => {
                 let limits = &self.arena.limits;
                 let max_bytes = [limits.session_memory_bytes, limits.session_gpu_memory_bytes];
-                self.arena.budget.child("call", max_bytes)
+                self.tenant.budget.child("call", max_bytes)
             }
         }
     }

@@ -9,9 +9,9 @@ use tenside_core::memory::Budget;
 use tenside_core::tensor::Device;
 use tokio_util::sync::CancellationToken;
 
-use super::Identity;
 use super::locks::LockTable;
 use super::names::Names;
+use super::{Counted, Identity};
 
 pub(crate) struct Session {
     pub(crate) id: String,
@@ -24,6 +24,8 @@ pub(crate) struct Session {
     /// Is held from the draft of a commit that involves its names until that is published.
     pub(super) commit_turn: Arc<tokio::sync::Mutex<()>>,
     lease: Mutex<Lease>,
+    /// Counts it against its owner's share until it ends.
+    counted: Mutex<Option<Counted>>,
     /// Why the session ended. It is set while the names are locked, so that nothing is bound
     /// afterwards.
     end_reason: OnceLock<Error>,
@@ -67,9 +69,15 @@ impl Session {
                 renewed: Instant::now(),
                 running_calls: 0,
             }),
+            counted: Mutex::default(),
             end_reason: OnceLock::new(),
             ended: CancellationToken::new(),
         }
+    }
+
+    pub(crate) fn hold_until_end(&self, counted: Counted) {
+        let mut held = self.counted.lock();
+        *held = self.check_open().ok().map(|()| counted);
     }
 
     pub(crate) fn name_count(&self) -> usize {
@@ -110,6 +118,7 @@ impl Session {
             self.end_reason.get_or_init(|| why);
             std::mem::take(&mut *names)
         };
+        self.counted.lock().take();
         self.ended.cancel();
         drop(names);
     }

@@ -43,8 +43,7 @@ fn arena() -> Arc<Arena> {
 }
 
 fn caller(identity: &str, role: Role) -> Caller {
-    let identity = Some(identity.into());
-    Caller { identity, role }
+    Caller::new(Some(identity.into()), role)
 }
 
 fn join(arena: &Arc<Arena>, session_id: Option<&str>) -> Result<Scope> {

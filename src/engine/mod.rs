@@ -42,11 +42,11 @@ use self::metrics::Metrics;
 use self::phase::{Lifecycle, Phase, shutting_down};
 pub(crate) use self::preload::ModelSpec;
 pub(crate) use self::run::OneStep;
-use self::scheduler::{Scheduler, waiting_for};
+use self::scheduler::{Attempt, Beneficiaries, Scheduler, waiting_for};
 use self::tables::SharedScans;
 pub(crate) use self::transfer::DownloadPart;
 use self::transfer::Resumables;
-use crate::arena::{Arena, Caller, Limits, Scope};
+use crate::arena::{Arena, Caller, Limits, Scope, Tenant};
 use crate::devices::Devices;
 use crate::store::Store;
 
@@ -128,7 +128,13 @@ impl Engine {
             scope,
             stated_revision: None,
             run_started: None,
+            attempt: None,
+            beneficiaries: Beneficiaries::default(),
         })
+    }
+
+    pub(crate) fn tenant(&self, caller: &Caller) -> Arc<Tenant> {
+        self.arena.tenants.of(caller)
     }
 
     /// Is set once a GPU has failed.
@@ -172,6 +178,9 @@ pub(crate) struct Call {
     stated_revision: Option<u64>,
     /// Is set for a run with several stages, which share one limit on their time.
     run_started: Option<Instant>,
+    /// Is set for a run that starts again if it is short of memory.
+    attempt: Option<Arc<Attempt>>,
+    beneficiaries: Beneficiaries,
 }
 
 impl Call {
@@ -182,10 +191,14 @@ impl Call {
 
     /// For work that outlives this call, in the same session.
     fn detached(&self) -> Self {
-        Self {
+        let mut call = Self {
             run_started: None,
+            attempt: None,
+            beneficiaries: Beneficiaries::default(),
             ..self.clone()
-        }
+        };
+        call.scope.caller.deadline = None;
+        call
     }
 
     fn limits(&self) -> &Limits {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tenside_core::backend::Backend;
-use tenside_core::error::{Result, ensure};
+use tenside_core::error::{Result, ensure, error};
 
 use super::Call;
 use super::info::wire_duration;
 use super::phase::{Phase, shutting_down};
-use crate::arena::Session;
+use crate::arena::{Session, part_of};
 use crate::devices::Devices;
 use crate::proto;
 
@@ -78,15 +78,30 @@ impl Call {
         // A session's own memory is measured as overhead. A full server refuses new sessions, so
         // that they cannot use up the memory that is set aside for calls.
         arena.budget.check_overhead_room(SESSION_BYTES)?;
-        let budget = arena.budget.child("session", allowed);
+        let tenant = &self.scope.tenant;
+        let budget = tenant.budget.child("session", allowed);
         let device = match request.device.as_str() {
             "" => self.engine.default_device,
             named => self.device(named)?,
         };
+        // With the whole share, it is the server's limit that refuses.
+        let max_own = Some(part_of(
+            limits.max_sessions,
+            self.scope.caller.share.sessions,
+        ))
+        .filter(|&max_own| max_own < limits.max_sessions)
+        .unwrap_or(usize::MAX);
+        let counted = tenant.sessions.take(max_own).ok_or_else(|| {
+            error!(
+                TooManySessions,
+                "the identity has its share of {max_own} sessions"
+            )
+        })?;
         let session =
             arena
                 .sessions
                 .open(self.scope.caller.identity.clone(), ttl, device, budget)?;
+        session.hold_until_end(counted);
         Ok(proto::CreateSessionResponse {
             session: describe(&self.engine.devices, &session),
         })

@@ -4,6 +4,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -45,6 +46,7 @@ const TLS_BUFFER_BYTES: u64 = 64 << 10;
 pub(super) struct Connections {
     stack: Arc<Stack>,
     permits: Arc<Semaphore>,
+    last_number: AtomicU64,
     tasks: TaskTracker,
     /// Cancelling this closes the listeners, and asks each connection to close.
     closing: CancellationToken,
@@ -56,6 +58,7 @@ impl Connections {
     pub(super) fn new(stack: Arc<Stack>) -> Arc<Self> {
         Arc::new(Self {
             permits: Arc::new(Semaphore::new(stack.engine.limits().max_connections)),
+            last_number: AtomicU64::new(0),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
             abort: CancellationToken::new(),
@@ -171,9 +174,12 @@ impl Connections {
         };
         let pings = connection.ping_pong().expect("nothing else has taken it");
         let peer = Arc::new(Peer {
+            number: self.last_number.fetch_add(1, Relaxed) + 1,
             certified,
             unsent,
             large_windows: Arc::default(),
+            tenants: Default::default(),
+            closing: self.closing.child_token(),
         });
         tokio::select! {
             biased;
@@ -227,7 +233,7 @@ impl Connections {
                 tokio::select! {
                     biased;
                     () = reset_budget.drive(accepting) => return,
-                    () = self.closing.cancelled(), if !has_sent_goaway => true,
+                    () = peer.closing.cancelled(), if !has_sent_goaway => true,
                     () = sleep_until(idle_deadline), if was_idle => false,
                 }
             };

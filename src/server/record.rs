@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use http::{HeaderMap, HeaderValue};
 use opentelemetry::trace::TraceContextExt;
-use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Code, Status};
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+use crate::arena::Counted;
 use crate::engine::{Engine, GaugeHold};
 use crate::proto::REASON_TRAILER;
 
@@ -43,8 +43,8 @@ pub(super) struct Record {
     span: Span,
     code: Code,
     reason: Option<HeaderValue>,
-    /// Counts the call against the limit on calls in flight.
-    pub(super) permit: Option<OwnedSemaphorePermit>,
+    /// Counts the call against the server's limit on calls in flight, and its identity's.
+    pub(super) permits: [Option<Counted>; 2],
     _in_flight: GaugeHold,
 }
 
@@ -58,7 +58,7 @@ impl Record {
             span,
             code: Code::Cancelled,
             reason: None,
-            permit: None,
+            permits: [None, None],
         }
     }
 

@@ -27,7 +27,6 @@ use crate::proto::{RunRequest, RunResponse};
 const MAX_RESTARTS: u32 = 16;
 
 impl Call {
-    /// Runs that read a name and change it take turns, and each starts from the last one's result.
     pub(crate) async fn run(&self, mut message: RunRequest) -> Result<Answer<RunResponse>> {
         if !message.discard.is_empty() {
             let discard = Changes {
@@ -36,13 +35,21 @@ impl Call {
             };
             self.commit(discard).await?;
         }
-        let request = self.read_request(message).await?;
+        let input_bytes = message.inputs.values().map(|input| input.data.len() as u64);
+        let input_bytes = input_bytes.sum();
+        let request = &self.read_request(message).await?;
+        let run = |call: Call| async move { call.run_request(request).await };
+        self.waiting_for_memory(input_bytes, run).await
+    }
+
+    /// Runs that read a name and change it take turns, and each starts from the last one's result.
+    async fn run_request(&self, request: &Request) -> Result<Answer<RunResponse>> {
         let mut locks = NameLocks::default();
         let mut restarts = 0;
         loop {
-            let resolved = self.resolve(&request)?;
+            let resolved = self.resolve(request)?;
             if resolved.locks.is_empty() {
-                return self.run_resolved(&request, resolved).await;
+                return self.run_resolved(request, resolved).await;
             }
             if !locks.cover(&resolved.locks) {
                 drop(locks);
@@ -50,12 +57,12 @@ impl Call {
                 let Some(acquired) = (&mut locking).now_or_never() else {
                     // The snapshot will be out of date by the time that the locks are free.
                     drop(resolved);
-                    locks = self.wait_for_locks(locking, &request).await?;
+                    locks = self.wait_for_locks(locking, request).await?;
                     continue;
                 };
                 locks = acquired;
             }
-            match self.run_resolved(&request, resolved).await {
+            match self.run_resolved(request, resolved).await {
                 // A plain write, which takes no lock, replaced a name, so the run starts again. If it
                 // was the caller's own `if_version` that failed, resolving the names again says so.
                 Err(error) if error.reason == Reason::VersionMismatch => {

@@ -1,5 +1,6 @@
 //! Who is calling: TLS, client certificates and bearer tokens.
 
+mod shares;
 mod tls;
 mod tokens;
 mod watched;
@@ -48,7 +49,7 @@ pub(super) struct AccessFlags {
     )]
     tls_client_ca: Option<PathBuf>,
 
-    /// Lines of IDENTITY ROLE TOKEN, where the role is read or write; every call then needs a token
+    /// Lines of IDENTITY ROLE TOKEN [SHARES], where the role is read or write; every call then needs a token
     #[arg(long, env = "TENSIDE_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
 
@@ -118,10 +119,7 @@ pub(super) struct Credentials {
 impl Credentials {
     pub(super) fn caller(&self) -> Result<Caller> {
         let Some(tokens) = &self.access.tokens else {
-            return Ok(Caller {
-                identity: self.certified.clone(),
-                role: Role::Write,
-            });
+            return Ok(Caller::new(self.certified.clone(), Role::Write));
         };
         let header = self
             .authorization

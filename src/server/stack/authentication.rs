@@ -6,6 +6,7 @@ use http::header::AUTHORIZATION;
 use tenside_core::error::Result;
 
 use super::Incoming;
+use super::deadline::Deadline;
 use crate::arena::Caller;
 use crate::server::access::{Access, Credentials};
 use crate::server::route::Route;
@@ -20,6 +21,7 @@ pub(super) struct Authenticated<'a> {
 pub(super) fn authenticate<'a>(
     access: &Arc<Access>,
     call: Incoming<'a>,
+    deadline: Deadline,
 ) -> Result<Authenticated<'a>> {
     if let Route::Public(_) = call.route {
         return Ok(Authenticated { call, caller: None });
@@ -29,6 +31,11 @@ pub(super) fn authenticate<'a>(
         certified: call.peer.certified.clone(),
         authorization: call.head.headers.get(AUTHORIZATION).cloned(),
     };
-    let caller = Some((credentials.caller()?, credentials));
+    let caller = Caller {
+        connection: call.peer.number,
+        deadline: deadline.instant(),
+        ..credentials.caller()?
+    };
+    let caller = Some((caller, credentials));
     Ok(Authenticated { call, caller })
 }

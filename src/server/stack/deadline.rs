@@ -5,9 +5,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::select;
 use http::HeaderMap;
-use tenside_core::error::{Error, Result, error};
+use tenside_core::error::Result;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
+use crate::arena::deadline_passed;
 use crate::server::grpc::Reply;
 
 #[derive(Clone, Copy)]
@@ -16,6 +17,10 @@ pub(super) struct Deadline(Option<Instant>);
 impl Deadline {
     pub(super) fn from_headers(headers: &HeaderMap) -> Self {
         Self(time_allowed(headers).and_then(|allowed| Instant::now().checked_add(allowed)))
+    }
+
+    pub(super) fn instant(self) -> Option<std::time::Instant> {
+        self.0.map(Instant::into_std)
     }
 
     pub(super) async fn enforce(self, reply: impl Future<Output = Result<Reply>>) -> Result<Reply> {
@@ -44,10 +49,6 @@ fn ending_at(deadline: Instant, reply: Reply) -> Reply {
         messages,
         interruption: earlier.boxed(),
     }
-}
-
-fn deadline_passed() -> Error {
-    error!(DeadlinePassed, "the call's deadline has passed")
 }
 
 /// Parses `grpc-timeout`, which is up to eight digits and a unit.

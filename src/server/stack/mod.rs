@@ -78,7 +78,9 @@ impl Stack {
         let deadline = Deadline::from_headers(&call.head.headers);
         ServiceBuilder::new()
             .map_future(move |reply| deadline.enforce(reply))
-            .layer(CheckLayer(|call| authenticate(&self.access, call)))
+            .layer(CheckLayer(|call| {
+                authenticate(&self.access, call, deadline)
+            }))
             .layer(CheckLayer(|call| self.admission.admit(call)))
             .map_future(catch_panic)
             .service(&self.router)

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 from certificates import authority
 from operating.collector import Collector
@@ -20,6 +22,12 @@ def token_file(tmp_path):
     ]
     (tmp_path / "tokens").write_text("\n".join(lines))
     return tmp_path / "tokens"
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as opened:
+        yield opened
 
 
 @pytest.fixture

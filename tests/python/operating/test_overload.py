@@ -13,6 +13,7 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from operating.monitoring import MONITOR, Monitor
 from operating.raw import DATA, RST_STREAM, RawConnection, framed, prefix
+from operating.tenants import start_run
 from service.in_flight import LONG_MATMUL, OpenRunStream, start_long_matmul
 from service.observing import KIB, MIB, PATIENCE, detail, eventually, server_bytes, session_bytes
 from tenside.v1 import service_pb2
@@ -89,9 +90,15 @@ def test_work_that_is_cancelled_as_it_waits_frees_its_memory_and_place_at_once(s
     caller = start("--max-queue=2", "--threads=1")
     with caller.session() as first, caller.session() as second:
         running = start_long_matmul(first)
+        held = session_bytes(first)
         for _ in range(3):
+            # Another session's work takes turns with it, and the same session's waits in the queue.
             start_long_matmul(second).cancel()
             eventually(lambda: session_bytes(second) < MIB)
+            queued = start_run(first, LONG_MATMUL, keep={"product": "product"}, fetch=[])
+            eventually(lambda: session_bytes(first) > held)
+            assert queued.cancel()
+            eventually(lambda: session_bytes(first) == held)
         assert not running.done()
         running.cancel()
 

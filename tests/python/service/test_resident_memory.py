@@ -11,7 +11,7 @@ import pytest
 import serving
 from google.rpc import error_details_pb2
 from operating.raw import DATA, RawConnection, framed, prefix
-from service.in_flight import start_long_matmul
+from service.in_flight import OpenUpload, start_long_matmul
 from service.observing import (
     KIB,
     MARGIN,
@@ -258,20 +258,30 @@ def retry_delay(error):
         return detail(error, error_details_pb2.RetryInfo).retry_delay.ToMilliseconds()
 
 
-def test_a_refusal_says_to_retry_only_if_waiting_would_cure_it(limited):
-    def refusal(size, name="shared/x"):
+def test_a_run_waits_and_an_upload_is_told_to_retry_only_if_that_would_help(limited):
+    def create(size):
+        request = service_pb2.CreateRequest(name="shared/x", dtype="DTYPE_U8", shape=[size], fill=1)
+        return limited.stub.Create.future(request)
+
+    def refusal(call):
         with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED") as caught:
-            limited.call("Create", name=name, dtype="DTYPE_U8", shape=[size], fill=1)
+            call.result(PATIENCE)
         return caught.value
+
+    def upload(size):
+        return OpenUpload(limited, "shared/x", size).future
 
     limited.call("Create", name="shared/w", dtype="DTYPE_U8", shape=[LIMIT // 2], fill=1)
     with limited.session() as session:
         running = start_long_matmul(session)
-        assert retry_delay(refusal(LIMIT // 2 - 16 * MIB)) > 0
-        assert retry_delay(refusal(LIMIT // 2 + MIB)) is None
+        assert retry_delay(refusal(upload(LIMIT // 2 - 16 * MIB))) > 0
+        for start_call in (upload, create):
+            assert retry_delay(refusal(start_call(LIMIT // 2 + MIB))) is None
+        waiting = create(LIMIT // 2 - 16 * MIB)
+        with pytest.raises(grpc.FutureTimeoutError):
+            waiting.result(1)
         running.cancel()
-    eventually(lambda: server_bytes(limited) < LIMIT // 2 + MIB)
-    limited.call("Create", name="shared/x", dtype="DTYPE_U8", shape=[LIMIT // 2 - 16 * MIB], fill=1)
+    waiting.result(PATIENCE)
 
 
 @pytest.mark.parametrize("fields", [{"keep": {"x": "shared/x"}}, {"fetch": ["x"]}])

@@ -74,6 +74,10 @@ pub(super) struct Conversation {
 
 impl Conversation {
     pub(super) fn start(call: &Call, header: LoadStreamHeader) -> Result<Self> {
+        // The load may be resumed after the deadline of the stream that began it.
+        let mut call = call.clone();
+        call.scope.caller.deadline = None;
+        let call = &call;
         let load = header.load.clone().unwrap_or_default();
         let model = header.model.clone();
         let (budget, strings, offered) = match &model {
