@@ -1,9 +1,12 @@
-"""Small calls beside another session's long matmul, and how soon stopped work frees its memory."""
+"""Small calls beside a long matmul or a flood, and how soon stopped work frees its memory."""
 
 import contextlib
+import multiprocessing
+import queue
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.synchronize import Event
 from typing import Any
 
 import grpc
@@ -12,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc  # type: ignore[import-un
 from tenside.v1 import service_pb2 as pb
 from tenside.v1 import service_pb2_grpc, tensor_pb2
 
-from bench.long_kernels import KERNELS, MATMUL, LongKernel, step
+from bench.long_kernels import KERNELS, MATMUL, LongKernel, normal, step
 from bench.report import print_section
 from bench.subject import start_server
 from bench.turns import Settings
@@ -23,12 +26,23 @@ PAUSE_SECONDS = 0.002
 EARLIEST_STOP, LATEST_STOP = 0.05, 0.35
 # 0.13 GFLOP, which is about a millisecond.
 SIDE = 400
+FLOOD_CALLS = 200
+# The sides of a flood's matmuls. The first two are in the `short` lane.
+FLOOD_SIDES = [256, 640, 1536, 4096]
+# A search of this table takes a millisecond or two.
+TABLE_SHAPE = (20_000, 384)
 
 LATENCY_METHOD = f"""
 Calls come from Python through a Unix socket, one at a time and {PAUSE_SECONDS * 1e3:.0f} ms apart,
 and each answer is checked. Turns of {CALLS_IN_A_TURN} calls alternate between an idle server and
 one whose threads all run a matmul of 8.8 TFLOP for another session. Percentiles are over all turns.
 The target for p99 beside the matmul is 20 ms.
+"""
+
+FLOOD_METHOD = f"""
+Another process keeps {FLOOD_CALLS} square matmuls in flight, on its own connection and session. The
+small calls are timed as above, and a refusal of one stops the benchmark. The target for p99 beside
+the flood is 3 times the p99 alone, plus 10 ms.
 """
 
 STOP_METHOD = f"""
@@ -95,6 +109,12 @@ def small_calls(session: Session) -> dict[str, Callable[[], bool]]:
 
     session.run(pb.RunRequest(inputs={"x": data(x)}, keep={"x": "x"}))
     square, corner = step("matmul", "y", a="x", b="x"), x[:8, :8]
+    table = np.random.default_rng(1).integers(-8, 9, TABLE_SHAPE).astype(np.float32)
+    session.run(pb.RunRequest(inputs={"table": data(table)}, keep={"table": "table"}))
+    search = [
+        step("matmul", "y", a="query", b="table", transpose_b=True),
+        step("top_k", "y rows", input="y", k=10),
+    ]
     last_row = step("slice", "y", input="y", ranges=[{"start": -1}])
     health = health_pb2_grpc.HealthStub(session.channel)
     serving = health_pb2.HealthCheckResponse(status="SERVING")
@@ -104,6 +124,10 @@ def small_calls(session: Session) -> dict[str, Callable[[], bool]]:
         ),
         f"matmul of {SIDE} by {SIDE}, resident": gives(
             pb.RunRequest(steps=[square, last_row], fetch=["y"]), x[-1:] @ x
+        ),
+        f"top 10 of {TABLE_SHAPE[0]:,} vectors": gives(
+            pb.RunRequest(inputs={"query": data(table[:1])}, steps=search, fetch=["y"]),
+            np.sort(table[:1] @ table.T)[:, :-11:-1],
         ),
         "health check": lambda: bool(health.Check(health_pb2.HealthCheckRequest()) == serving),
     }
@@ -145,6 +169,66 @@ def latency_rows(address: str, rounds: int) -> Iterator[list[str]]:
             yield [name, *(f"{seconds * 1e3:.2f}" for seconds in figures)]
 
 
+def flood(address: str, side: int, is_full: Event, should_stop: Event) -> None:
+    """Replaces each call as it ends. In its own process, it leaves the timed calls the GIL."""
+    with open_session(address) as session:
+        kernel = LongKernel(normal("x", side, side), step("matmul", "y", a="x", b="x"))
+        session.prepare(kernel)
+        steps = [kernel.step, step("max", "y", input="y")]
+        request = pb.RunRequest(steps=steps, fetch=["y"])
+        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def send() -> None:
+            session.stub.Run.future(request, metadata=session.headers).add_done_callback(ended.put)
+
+        idle = session.used_bytes()
+        for _ in range(FLOOD_CALLS):
+            send()
+        session.wait_until(lambda used: used > idle or not ended.empty())
+        is_full.set()
+        while not should_stop.is_set():
+            with contextlib.suppress(queue.Empty):
+                ended.get(timeout=0.05).result()
+                send()
+
+
+@contextlib.contextmanager
+def flooding(address: str, side: int) -> Iterator[None]:
+    context = multiprocessing.get_context("spawn")
+    is_full, should_stop = context.Event(), context.Event()
+    process = context.Process(target=flood, args=(address, side, is_full, should_stop), daemon=True)
+    process.start()
+    try:
+        if not is_full.wait(60):
+            raise RuntimeError("the flood did not start within a minute")
+        yield
+    finally:
+        should_stop.set()
+        process.join()
+    if process.exitcode != 0:
+        raise RuntimeError("the flood failed")
+
+
+def flood_rows(address: str, rounds: int) -> Iterator[list[str]]:
+    with open_session(address) as session:
+        calls = small_calls(session)
+        del calls["health check"]
+        for side in FLOOD_SIDES:
+            alone: dict[str, list[float]] = {name: [] for name in calls}
+            beside: dict[str, list[float]] = {name: [] for name in calls}
+            for _ in range(rounds):
+                for name, call in calls.items():
+                    alone[name] += time_calls(call)
+                with flooding(address, side):
+                    for name, call in calls.items():
+                        beside[name] += time_calls(call)
+            for name in calls:
+                figures = [*np.percentile(alone[name], [50, 99])]
+                target = 3 * figures[-1] + 0.01
+                figures += [*np.percentile(beside[name], [50, 99]), target]
+                yield [name, str(side), *(f"{seconds * 1e3:.2f}" for seconds in figures)]
+
+
 def time_to_free(session: Session, kernel: LongKernel, after: float, by_deadline: bool) -> float:
     idle = session.used_bytes()
     stop = time.perf_counter() + after
@@ -179,6 +263,12 @@ def run(settings: Settings) -> None:
             LATENCY_METHOD,
             ["call", "alone, p50", "alone, p99", "beside, p50", "beside, p99", "beside, most"],
             latency_rows(address, settings.rounds),
+        )
+        print_section(
+            "Small calls beside a flood of matmuls, ms",
+            FLOOD_METHOD,
+            ["call", "side", "alone, p50", "alone, p99", "beside, p50", "beside, p99", "target"],
+            flood_rows(address, settings.rounds),
         )
     print_section(
         "From a cancel or a deadline to free memory, ms",
