@@ -19,11 +19,13 @@ LARGE = save({"w": np.ones(10 * MIB, np.float32)})
 class OpenLoad:
     """A stream that offers one file, and answers only when told to."""
 
-    def __init__(self, caller, file, load_id="", checksum=False, **load):
+    def __init__(self, caller, file, load_id="", checksum=False, timeout=None, **load):
         self.file = file
         self.sent_bytes = 0
         self._requests = queue.SimpleQueue()
-        self.call = caller.stub.LoadStream(iter(self._requests.get, None), metadata=caller.metadata)
+        self.call = caller.stub.LoadStream(
+            iter(self._requests.get, None), metadata=caller.metadata, timeout=timeout
+        )
         self.call.add_done_callback(lambda _: self._requests.put(None))
         self.send(header={"load": {"path": "m", **load}, "load_id": load_id, "checksum": checksum})
 
@@ -194,6 +196,15 @@ def test_a_new_stream_takes_over_where_the_old_one_was(session, has_broken):
     if not has_broken:
         with refused("UPLOAD_SUPERSEDED", "ABORTED"):
             list(old.call)
+
+
+def test_a_load_that_is_resumed_outlives_its_first_streams_deadline(session):
+    old = OpenLoad(session, SMALL, load_id="id", dtype="DTYPE_F16", timeout=2)
+    old.answer_until("read")
+    assert old.call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    new = OpenLoad(session, SMALL, load_id="id", dtype="DTYPE_F16")
+    new.answer_until("loaded")
+    assert session.download("w").tolist() == [0, 1, 2, 3, 4, 5]
 
 
 def test_another_session_or_another_header_starts_afresh(caller, session):

@@ -16,6 +16,7 @@ from service.observing import (
     KIB,
     MARGIN,
     MIB,
+    PATIENCE,
     detail,
     eventually,
     is_idle,
