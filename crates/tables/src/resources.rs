@@ -58,7 +58,8 @@ impl Resources<'_> {
     ) -> Result<[Tensor; N]> {
         let slots = results.iter().map(|result| (result.slot, Payer::Caller));
         let plan = Plan::new(self.backends, kernels, slots)?;
-        let done = plan.reserve(self.budget)?.execute(&[], self.cancel)?;
+        let reserved = plan.reserve(self.budget)?.with_temporary_results();
+        let done = reserved.execute(&[], self.cancel)?;
         Ok(results.map(|result| done.tensor(&result)))
     }
 

@@ -335,7 +335,8 @@ impl Search {
 
     /// The keys and the scores of a search that [is done](Self::is_done).
     pub fn finish(&self, resources: Resources<'_>) -> Result<[Tensor; 2]> {
-        let best = &self.progress.lock().best;
+        // Checking for a cancel may pause this work, so the lock is not kept.
+        let best = &std::mem::take(&mut self.progress.lock().best);
         let parts = self.table.parts();
         let place_of = |hit: &Hit| {
             let position = u64::try_from(hit.position).expect("k rows were selected");

@@ -197,6 +197,7 @@ impl Segment {
     }
 
     pub(crate) fn set_codes(&self, column: usize, codes: Arc<Storage>) {
+        codes.add_name();
         self.sections[column].codes.get_or_init(|| codes);
     }
 

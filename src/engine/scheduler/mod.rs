@@ -108,7 +108,6 @@ impl Drop for StopOnDrop<'_> {
 impl Call {
     /// This call, for work that is done for `others` too. They all pay equal parts of it, it takes its
     /// turn as the one that has had least, and it may start until the last of their deadlines.
-    #[allow(dead_code)]
     pub(super) fn on_behalf_of(&self, others: &[Call]) -> Call {
         let mut call = self.clone();
         call.beneficiaries = Beneficiaries(Some(others.iter().map(Call::flow).collect()));

@@ -23,7 +23,20 @@ pub(in crate::engine) struct SharedScans(Mutex<Vec<Weak<Scan>>>);
 #[derive(Default)]
 struct Scan {
     turn: tokio::sync::Mutex<()>,
-    members: Mutex<Vec<(Arc<Search>, Call)>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    members: Vec<Member>,
+    /// Whether the latest slice has left the scheduler's queue.
+    is_running: bool,
+}
+
+#[derive(Clone)]
+struct Member {
+    search: Arc<Search>,
+    call: Call,
 }
 
 /// A search's place in a scan, which it leaves when this drops.
@@ -34,34 +47,44 @@ struct Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let mut members = self.scan.members.lock();
-        members.retain(|(search, _)| !Arc::ptr_eq(search, &self.search));
+        let members = &mut self.scan.state.lock().members;
+        members.retain(|member| !Arc::ptr_eq(&member.search, &self.search));
     }
 }
 
-impl Scan {
-    fn has_room_for(&self, search: &Search) -> bool {
-        let members = self.members.lock();
-        let queries: usize = members.iter().map(|(each, _)| each.query_count()).sum();
-        queries + search.query_count() <= MAX_QUERIES_PER_SCAN
-            && (members.first()).is_some_and(|(first, _)| first.can_share_with(search))
+impl State {
+    /// A slice that is still queued takes its turn as its members do, perhaps behind a flood of their
+    /// own. So only their own connections may wait for it.
+    fn admits(&self, newcomer: &Member) -> bool {
+        let searches = || self.members.iter().map(|member| &member.search);
+        let queries: usize = searches().map(|search| search.query_count()).sum();
+        let origin = |member: &Member| {
+            let scope = &member.call.scope;
+            let session = scope.session.as_ref().map(Arc::as_ptr);
+            (scope.caller.identity.clone(), scope.caller.connection, session)
+        };
+        queries + newcomer.search.query_count() <= MAX_QUERIES_PER_SCAN
+            && searches().next().is_some_and(|first| first.can_share_with(&newcomer.search))
+            && (self.is_running || self.members.iter().any(|x| origin(x) == origin(newcomer)))
     }
 }
 
 impl SharedScans {
-    fn join(&self, search: &Arc<Search>, call: &Call) -> Membership {
+    fn join(&self, member: Member) -> Membership {
+        let search = member.search.clone();
         let mut scans = self.0.lock();
         scans.retain(|scan| scan.strong_count() > 0);
-        let mut open = scans.iter().filter_map(Weak::upgrade);
-        let scan = open
-            .find(|scan| scan.has_room_for(search))
-            .unwrap_or_else(|| {
-                let scan = Arc::default();
-                scans.push(Arc::downgrade(&scan));
-                scan
-            });
-        scan.members.lock().push((search.clone(), call.clone()));
-        let search = search.clone();
+        for scan in scans.iter().filter_map(Weak::upgrade) {
+            let mut state = scan.state.lock();
+            if state.admits(&member) {
+                state.members.push(member);
+                drop(state);
+                return Membership { scan, search };
+            }
+        }
+        let scan = Arc::new(Scan::default());
+        scan.state.lock().members.push(member);
+        scans.push(Arc::downgrade(&scan));
         Membership { scan, search }
     }
 }
@@ -70,14 +93,21 @@ impl Call {
     /// Returns when the search is done.
     pub(super) async fn scan(&self, search: &Arc<Search>) -> Result<()> {
         if search.gains_from_sharing() {
-            let membership = self.engine.shared_scans.join(search, self);
+            let membership = self.engine.shared_scans.join(Member {
+                search: search.clone(),
+                call: self.clone(),
+            });
             let scan = &membership.scan;
             let _turn = self.work(async { Ok(scan.turn.lock().await) }).await?;
             while !search.is_done() {
-                let mut others = scan.members.lock().clone();
-                others.retain(|(other, _)| !Arc::ptr_eq(other, search) && !other.is_done());
+                let mut others = {
+                    let mut state = scan.state.lock();
+                    state.is_running = false;
+                    state.members.clone()
+                };
+                others.retain(|other| !Arc::ptr_eq(&other.search, search) && !other.search.is_done());
                 let is_alone = others.is_empty();
-                match self.advance(search, others).await {
+                match self.advance(search, others, Some(scan.clone())).await {
                     // The others' queries may have been too much for this caller's memory limit.
                     Err(_) if !is_alone => break,
                     outcome => outcome?,
@@ -85,20 +115,30 @@ impl Call {
             }
         }
         while !search.is_done() {
-            self.advance(search, Vec::new()).await?;
+            self.advance(search, Vec::new(), None).await?;
         }
         Ok(())
     }
 
-    async fn advance(&self, search: &Arc<Search>, others: Vec<(Arc<Search>, Call)>) -> Result<()> {
-        let (others, _calls): (Vec<_>, Vec<_>) = others.into_iter().unzip();
+    async fn advance(
+        &self,
+        search: &Arc<Search>,
+        others: Vec<Member>,
+        scan: Option<Arc<Scan>>,
+    ) -> Result<()> {
+        let others = others.into_iter().map(|other| (other.search, other.call));
+        let (others, calls): (Vec<_>, Vec<_>) = others.unzip();
         let query_counts = others.iter().chain([search]).map(|each| each.query_count());
         let cost = search.cost(query_counts.sum());
         let engine = self.engine.clone();
         let budget = self.scope.budget();
         let search = search.clone();
-        let advance =
-            move |cancel: &Cancel| search.advance(&others, engine.resources(&budget, cancel));
-        self.compute(cost, advance).await
+        let advance = move |cancel: &Cancel| {
+            if let Some(scan) = scan {
+                scan.state.lock().is_running = true;
+            }
+            search.advance(&others, engine.resources(&budget, cancel))
+        };
+        self.on_behalf_of(&calls).compute(cost, advance).await
     }
 }
