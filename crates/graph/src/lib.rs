@@ -7,6 +7,8 @@
 
 // From the top layer down. A layer imports only from those below it.
 
+pub mod batching;
+
 mod evaluation;
 
 mod frames;

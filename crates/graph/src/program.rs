@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use tenside_core::memory::Budget;
 use tenside_core::tensor::Device;
 
+use crate::batching::Findings;
 use crate::cache::PlanCache;
 use crate::graph::{Graph, Node};
 use crate::lower::Argument;
@@ -25,6 +26,7 @@ pub struct Program {
     /// There is at least one.
     pub(crate) stages: SmallVec<[Stage; 1]>,
     pub(crate) plans: Option<PlanCache>,
+    pub(crate) batching: Findings,
     /// Indexed by [`Subgraph`].
     subprograms: Vec<Arc<Program>>,
     operand_count: usize,
@@ -108,6 +110,7 @@ impl Program {
             graph: Arc::new(graph),
             stages,
             plans,
+            batching: Findings::default(),
             subprograms,
         }
     }

@@ -26,6 +26,8 @@ pub struct TextLoop {
     /// The first result of [`ops::Tokenize`].
     pub rows: Value,
     pub grouping: Grouping,
+    /// Whether no text can affect another's result, so that several callers' texts may be joined.
+    pub keeps_texts_apart: bool,
     /// The result for no texts.
     pub if_empty: Value,
     /// Where the network runs.
@@ -79,6 +81,7 @@ impl Graph {
         let TextLoop {
             rows,
             grouping,
+            keeps_texts_apart,
             if_empty,
             device,
         } = each;
@@ -101,8 +104,12 @@ impl Graph {
             };
             graph.add_unnamed(take, provenance)
         };
-        let [groups, sizes, count, places] =
-            self.add_with_results(ops::GroupTokens { rows, grouping }, provenance)?;
+        let group_tokens = ops::GroupTokens {
+            rows,
+            grouping,
+            keeps_texts_apart,
+        };
+        let [groups, sizes, count, places] = self.add_with_results(group_tokens, provenance)?;
 
         // The group is taken in the body's first stage, so that the network's plan depends on the
         // group's sizes alone.

@@ -175,6 +175,7 @@ impl TextModel {
             gives_type_ids: self.tokenizer.gives_type_ids,
             is_packed: grouping.is_packed,
         };
+        let keeps_texts_apart = matches!(self.network, Network::Built(_));
         let weight_bytes = self.network.weight_bytes();
         let rank = if self.pooling.is_empty() { 2 } else { 3 };
         let mut network = self.network.translate(rank, self.network_width, options)?;
@@ -187,6 +188,7 @@ impl TextModel {
         let each = TextLoop {
             rows,
             grouping,
+            keeps_texts_apart,
             if_empty: step.empty(DType::F32, &pooled_shape, device)?,
             device,
         };

@@ -221,6 +221,8 @@ fields! {
     pub struct GroupTokens {
         pub rows: Value,
         pub grouping: Grouping,
+        /// Whether the network that takes the groups is known to let no text affect another.
+        pub keeps_texts_apart: bool,
     }
 }
 
