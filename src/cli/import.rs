@@ -47,6 +47,10 @@ pub(super) struct Import {
     #[arg(long)]
     device: Option<String>,
 
+    /// Batch concurrent calls on a GPU too, where that can change how results are rounded
+    #[arg(long)]
+    batch_on_gpu: bool,
+
     #[command(flatten)]
     remote: Remote,
 }
@@ -71,6 +75,7 @@ impl Import {
             dtype: self.dtype.map(DType::to_wire).unwrap_or_default().into(),
             device: self.device.clone().unwrap_or_default(),
             check_only: self.check,
+            batch_on_gpu: self.batch_on_gpu,
             ..ImportRequest::default()
         };
         if client.session_id().is_none() && !self.check {

@@ -40,6 +40,7 @@ impl Show {
         let as_program = GetProgramRequest {
             name: name.clone(),
             with_graph: self.graph,
+            with_batching: !self.graph,
             ..GetProgramRequest::default()
         };
         if self.graph {
@@ -85,7 +86,12 @@ fn print_program(reply: GetProgramResponse) -> Outcome {
     let width = reply.steps.len().to_string().len();
     let line = |(nth, step)| format!("{nth:width$}  {}", describe_step(step));
     let lines = reply.steps.iter().enumerate().map(line).collect();
-    print_sections(program_facts(&reply.program.unwrap_or_default()), lines)
+    let mut facts = program_facts(&reply.program.unwrap_or_default());
+    facts.extend(reply.batching.map(|batching| match batching.batches {
+        true => ["batches".into(), "yes".into()],
+        false => ["batches".into(), format!("no: {}", batching.obstacle)],
+    }));
+    print_sections(facts, lines)
 }
 
 fn describe_step(step: &Step) -> String {

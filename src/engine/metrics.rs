@@ -2,8 +2,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 use tenside_core::backend::Backend;
 
@@ -13,6 +13,8 @@ const BUCKET_SECONDS: [f64; 19] = [
     5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0,
     10.0, 60.0, 300.0,
 ];
+
+const BUCKET_CALLS: [f64; 6] = [2.0, 4.0, 8.0, 16.0, 32.0, 64.0];
 
 /// A gauge that counts the guards which it has handed out and which are still alive.
 pub(crate) struct LiveCount(IntGauge);
@@ -44,6 +46,7 @@ pub(crate) struct Metrics {
     pub(crate) sent_bytes: IntCounter,
     pub(super) queue_seconds: HistogramVec,
     pub(super) store_seconds: HistogramVec,
+    pub(super) batch_calls: Histogram,
     // The gauges below are set each time the metrics are scraped.
     memory_used: IntGaugeVec,
     memory_limit: IntGaugeVec,
@@ -78,7 +81,10 @@ impl Metrics {
         );
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         let calls = about("calls_total", "Calls that have ended.");
+        let batches = about("batch_size", "How many calls each finished batch had.");
+        let batches = HistogramOpts::from(batches).buckets(BUCKET_CALLS.into());
         Self {
+            batch_calls: register(&registry, Histogram::with_opts(batches)),
             calls: register(
                 &registry,
                 IntCounterVec::new(calls, &["method", "code", "reason"]),

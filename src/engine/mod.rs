@@ -41,6 +41,7 @@ pub(crate) use self::metrics::GaugeHold;
 use self::metrics::Metrics;
 use self::phase::{Lifecycle, Phase, shutting_down};
 pub(crate) use self::preload::ModelSpec;
+use self::run::Gates;
 pub(crate) use self::run::OneStep;
 use self::scheduler::{Attempt, Beneficiaries, Scheduler, waiting_for};
 use self::tables::SharedScans;
@@ -67,6 +68,7 @@ pub(crate) struct Engine {
     devices: Devices,
     default_device: Device,
     scheduler: Scheduler,
+    gates: Gates,
     committer: Committer,
     /// Is set once the preload files have run, unless the server has `--store memory`.
     store: OnceLock<Arc<Store>>,
@@ -90,6 +92,7 @@ impl Engine {
             devices,
             default_device: settings.device,
             scheduler: Scheduler::new(settings.threads, arena.limits.max_queue),
+            gates: Gates::new(settings.threads, arena.limits.max_queue),
             committer: Committer::start()?,
             store: OnceLock::new(),
             shared_scans: SharedScans::default(),

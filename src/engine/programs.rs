@@ -91,12 +91,18 @@ impl Call {
             true => program.program.graph().size_bytes(),
             false => 0,
         };
+        let batching = match request.with_batching {
+            true => Some(self.describe_batching(&request.name, &program).await?),
+            false => None,
+        };
         let engine = self.engine.clone();
         let describe = move |_: &_| {
             let _text = engine.transit.reserve_working(2 * graph_bytes)?;
             let graph = program.program.graph();
             let mut message = proto::GetProgramResponse {
                 program: Some(program.handle(request.name, binding.version)),
+                batching,
+                batch_on_gpu: program.definition.batches_on_gpu,
                 ..Default::default()
             };
             if request.with_graph {

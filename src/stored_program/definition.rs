@@ -22,6 +22,7 @@ pub(crate) struct Definition {
     /// Only a model has these.
     pub(crate) result_types: BTreeMap<String, TensorType>,
     pub(crate) step_count: usize,
+    pub(crate) batches_on_gpu: bool,
     /// A `GetProgramResponse` with only its `steps`. It is a copy, since a decoded `data` is a slice
     /// of its request and would keep all of that alive. The graph's `data` are slices of this.
     encoded_steps: Bytes,
@@ -42,6 +43,7 @@ impl Definition {
             results: request.results,
             result_types: BTreeMap::new(),
             step_count,
+            batches_on_gpu: request.batch_on_gpu,
             encoded_steps,
         }
     }
@@ -67,6 +69,7 @@ impl Definition {
             optional_parameters: names_of(InputKind::Optional),
             results,
             step_count: model.node_count,
+            batches_on_gpu: false,
             encoded_steps: Bytes::new(),
         }
     }

@@ -134,6 +134,7 @@ impl StoredProgram {
             steps: definition.steps(),
             results: definition.results.clone(),
             parameter_types: definition.parameter_types.clone(),
+            batch_on_gpu: definition.batches_on_gpu,
             ..RegisterProgramRequest::default()
         }
     }

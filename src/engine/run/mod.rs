@@ -1,6 +1,7 @@
 //! Run, which every computation goes through: read the request, look its names up, run each stage,
 //! and commit.
 
+mod batching;
 mod link;
 mod one_step;
 mod reply;
@@ -16,6 +17,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use tenside_core::error::{Reason, Result, error};
 use tokio::time::timeout;
 
+pub(super) use self::batching::Gates;
 pub(crate) use self::one_step::OneStep;
 use self::request::Request;
 pub(super) use self::resolve::check_table_count;
@@ -49,7 +51,7 @@ impl Call {
         loop {
             let resolved = self.resolve(request)?;
             if resolved.locks.is_empty() {
-                return self.run_resolved(request, resolved).await;
+                return self.run_or_batch(request, resolved).await;
             }
             if !locks.cover(&resolved.locks) {
                 drop(locks);

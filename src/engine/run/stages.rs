@@ -18,7 +18,7 @@ use crate::proto::RunResponse;
 use crate::stored_program::StoredProgram;
 
 /// Roughly the nanoseconds that planning takes for each operand and result.
-const COST_PER_OPERAND: f64 = 500.0;
+pub(super) const COST_PER_OPERAND: f64 = 500.0;
 
 /// Pays for a run's request, graph and plan. Work on another thread holds it until that ends.
 struct Bookkeeping {
@@ -43,8 +43,17 @@ impl Call {
         request: &Request,
         resolved: Resolved,
     ) -> Result<Answer<RunResponse>> {
+        let (resolved, graph_memory) = self.link(resolved, request.message.time_steps).await?;
+        self.run_linked(request, resolved, graph_memory).await
+    }
+
+    pub(super) async fn run_linked(
+        &self,
+        request: &Request,
+        mut resolved: Resolved,
+        graph_memory: Option<Reservation>,
+    ) -> Result<Answer<RunResponse>> {
         let message = &request.message;
-        let (mut resolved, graph_memory) = self.link(resolved, message.time_steps).await?;
         self.check_filters(request, &resolved)?;
         let program = resolved.program.clone();
         for &device in program.target_devices() {
@@ -203,7 +212,7 @@ impl Resolved {
 
     /// A model runs where it was imported to. So does a program that calls models, if they agree and
     /// the request names no device.
-    fn device(&self, request: &Request) -> Device {
+    pub(super) fn device(&self, request: &Request) -> Device {
         let device_of = |stored: &StoredProgram| Some(stored.model.as_ref()?.device);
         let own = self
             .stored

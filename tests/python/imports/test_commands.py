@@ -37,7 +37,7 @@ def test_an_imported_model_is_listed_shown_and_released(tenside, served, path):
     printed = tenside.text("import", path, "--name", "shared/m")
     assert printed.startswith("name        shared/m\nversion") and printed.endswith(SIGNATURE)
     assert logits(served, "shared/m") == [[10] * 3]
-    assert tenside.text("show", "shared/m") == printed
+    assert tenside.text("show", "shared/m").startswith(f"{printed}batches ")
     assert tenside.text("ls") == "shared/m  program(features) -> logits  60 B  cpu\n"
     graph = tenside.text("show", "shared/m", "--graph")
     assert 'parameter "features"' in graph and "Constant(f32[" in graph

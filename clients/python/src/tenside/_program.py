@@ -338,6 +338,7 @@ class Program:
             parameter_types=stored.program.parameter_types,
             steps=stored.steps,
             results=stored.program.results,
+            batch_on_gpu=stored.batch_on_gpu,
         )
         if generated := _generated_names(request.steps):
             raise InvalidArgument(

@@ -194,6 +194,7 @@ class Session:
         *,
         parameters: Sequence[str] | None = None,
         types: Mapping[str, DtypeLike] | None = None,
+        batch_on_gpu: bool = False,
         if_version: Mapping[str, int] | None = None,
     ) -> Program:
         """Traces `function` once and stores it, by default for inputs of any shape and dtype.
@@ -205,8 +206,13 @@ class Session:
         `types` says what some of the parameters must be, as in `{"ids": "i64[batch, length]"}`.
         Axes with one name must have one length, `?` is any length, and a bare dtype takes any
         shape. Unless `parameters` is given, the same strings may be the function's annotations.
+
+        `batch_on_gpu` lets concurrent calls run together on a GPU too, where a batch can change how
+        results are rounded.
         """
-        return trace_program(self._core, function, name, parameters, types or {}, if_version)
+        return trace_program(
+            self._core, function, name, parameters, types or {}, batch_on_gpu, if_version
+        )
 
     def get_program(self, name: str) -> Program:
         """Finds the program that any client stored as `name`.
@@ -225,6 +231,7 @@ class Session:
         device: str | None = None,
         volume: str | None = None,
         export_options: Mapping[str, Any] | None = None,
+        batch_on_gpu: bool = False,
         checksum: bool = False,
         progress: Progress | None = None,
         if_version: Mapping[str, int] | None = None,
@@ -236,12 +243,17 @@ class Session:
         torch module, which `torch.onnx.export` calls with `example`: a tuple of arguments, or a
         dict of them by name. `export_options` go to that function.
 
-        `dtype` narrows the weights. The model runs on `device`. `checksum` and `progress` are as
-        for `upload`.
+        `dtype` narrows the weights. The model runs on `device`. `batch_on_gpu` is as for
+        `program`, and `checksum` and `progress` are as for `upload`.
         """
         wire_dtype = None if dtype is None else to_wire(dtype)
         request = pb.ImportRequest(
-            name=name, dtype=wire_dtype, device=device, volume=volume, if_version=if_version
+            name=name,
+            dtype=wire_dtype,
+            device=device,
+            volume=volume,
+            batch_on_gpu=batch_on_gpu,
+            if_version=if_version,
         )
         is_path = isinstance(model, str | os.PathLike)
         if is_path and (example is not None or export_options):

@@ -24,6 +24,7 @@ def trace_program(
     name: str | None,
     parameters: Sequence[str] | None,
     types: Mapping[str, DtypeLike],
+    batch_on_gpu: bool,
     if_version: Mapping[str, int] | None,
 ) -> Program:
     """Calls `function` once on symbolic tensors, and stores the steps that it records."""
@@ -51,6 +52,7 @@ def trace_program(
         parameter_types={server_names[each]: declared[each] for each in declared},
         steps=serialized.steps,
         results=list(results),
+        batch_on_gpu=batch_on_gpu,
         if_version=if_version,
     )
     captured = [*serialized.stored_tensors, *serialized.callees]

@@ -149,8 +149,10 @@ impl Call {
         let device = self.device(&request.device)?;
         let dtype = DType::from_optional_wire(request.dtype)?;
         let read = self.read_model(origin, root, request.path.clone(), budget.clone());
-        self.translate_model(read.await?, dtype, device, budget)
-            .await
+        let model = read.await?;
+        let mut program = self.translate_model(model, dtype, device, budget).await?;
+        program.definition.batches_on_gpu = request.batch_on_gpu;
+        Ok(program)
     }
 
     async fn read_model<O: Origin>(

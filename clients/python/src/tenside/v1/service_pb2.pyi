@@ -550,7 +550,7 @@ class ModelInfo(_message.Message):
     def __init__(self, device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tokenizer_bytes: _Optional[int] = ...) -> None: ...
 
 class RegisterProgramRequest(_message.Message):
-    __slots__ = ("name", "parameters", "steps", "results", "if_version", "parameter_types")
+    __slots__ = ("name", "parameters", "steps", "results", "if_version", "parameter_types", "batch_on_gpu")
     class IfVersionEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -571,13 +571,15 @@ class RegisterProgramRequest(_message.Message):
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_TYPES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ON_GPU_FIELD_NUMBER: _ClassVar[int]
     name: str
     parameters: _containers.RepeatedScalarFieldContainer[str]
     steps: _containers.RepeatedCompositeFieldContainer[_step_pb2.Step]
     results: _containers.RepeatedScalarFieldContainer[str]
     if_version: _containers.ScalarMap[str, int]
     parameter_types: _containers.MessageMap[str, _tensor_pb2.TensorType]
-    def __init__(self, name: _Optional[str] = ..., parameters: _Optional[_Iterable[str]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., results: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ...) -> None: ...
+    batch_on_gpu: bool
+    def __init__(self, name: _Optional[str] = ..., parameters: _Optional[_Iterable[str]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., results: _Optional[_Iterable[str]] = ..., if_version: _Optional[_Mapping[str, int]] = ..., parameter_types: _Optional[_Mapping[str, _tensor_pb2.TensorType]] = ..., batch_on_gpu: bool = ...) -> None: ...
 
 class RegisterProgramResponse(_message.Message):
     __slots__ = ("program",)
@@ -706,26 +708,40 @@ class GetTensorResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorHandle, _Mapping]] = ...) -> None: ...
 
 class GetProgramRequest(_message.Message):
-    __slots__ = ("name", "with_graph", "with_nodes")
+    __slots__ = ("name", "with_graph", "with_nodes", "with_batching")
     NAME_FIELD_NUMBER: _ClassVar[int]
     WITH_GRAPH_FIELD_NUMBER: _ClassVar[int]
     WITH_NODES_FIELD_NUMBER: _ClassVar[int]
+    WITH_BATCHING_FIELD_NUMBER: _ClassVar[int]
     name: str
     with_graph: bool
     with_nodes: bool
-    def __init__(self, name: _Optional[str] = ..., with_graph: bool = ..., with_nodes: bool = ...) -> None: ...
+    with_batching: bool
+    def __init__(self, name: _Optional[str] = ..., with_graph: bool = ..., with_nodes: bool = ..., with_batching: bool = ...) -> None: ...
 
 class GetProgramResponse(_message.Message):
-    __slots__ = ("program", "steps", "graph", "nodes")
+    __slots__ = ("program", "steps", "graph", "nodes", "batching", "batch_on_gpu")
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ON_GPU_FIELD_NUMBER: _ClassVar[int]
     program: ProgramHandle
     steps: _containers.RepeatedCompositeFieldContainer[_step_pb2.Step]
     graph: str
     nodes: _containers.RepeatedCompositeFieldContainer[ModelNode]
-    def __init__(self, program: _Optional[_Union[ProgramHandle, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., graph: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ModelNode, _Mapping]]] = ...) -> None: ...
+    batching: Batching
+    batch_on_gpu: bool
+    def __init__(self, program: _Optional[_Union[ProgramHandle, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[_step_pb2.Step, _Mapping]]] = ..., graph: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ModelNode, _Mapping]]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., batch_on_gpu: bool = ...) -> None: ...
+
+class Batching(_message.Message):
+    __slots__ = ("batches", "obstacle")
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    batches: bool
+    obstacle: str
+    def __init__(self, batches: bool = ..., obstacle: _Optional[str] = ...) -> None: ...
 
 class ModelNode(_message.Message):
     __slots__ = ("step", "op", "label")
@@ -842,7 +858,7 @@ class LoadResponse(_message.Message):
     def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.TensorHandle]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., omitted_metadata: _Optional[_Iterable[str]] = ..., tensor_count: _Optional[int] = ..., omitted_handles: bool = ..., omitted_metadata_count: _Optional[int] = ...) -> None: ...
 
 class ImportRequest(_message.Message):
-    __slots__ = ("volume", "path", "name", "dtype", "device", "if_version", "check_only")
+    __slots__ = ("volume", "path", "name", "dtype", "device", "if_version", "check_only", "batch_on_gpu")
     class IfVersionEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -857,6 +873,7 @@ class ImportRequest(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ON_GPU_FIELD_NUMBER: _ClassVar[int]
     volume: str
     path: str
     name: str
@@ -864,7 +881,8 @@ class ImportRequest(_message.Message):
     device: str
     if_version: _containers.ScalarMap[str, int]
     check_only: bool
-    def __init__(self, volume: _Optional[str] = ..., path: _Optional[str] = ..., name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ..., check_only: bool = ...) -> None: ...
+    batch_on_gpu: bool
+    def __init__(self, volume: _Optional[str] = ..., path: _Optional[str] = ..., name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., device: _Optional[str] = ..., if_version: _Optional[_Mapping[str, int]] = ..., check_only: bool = ..., batch_on_gpu: bool = ...) -> None: ...
 
 class ImportResponse(_message.Message):
     __slots__ = ("program",)

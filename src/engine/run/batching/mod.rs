@@ -1,0 +1,199 @@
+//! Runs concurrent calls of one stored program together. A call that finds its program idle runs at
+//! once, and those that arrive meanwhile form the next batch.
+//!
+//! A batch only computes. Each member then copies its share, and replies and commits as any run does.
+//! If anything fails before that, the member runs alone, and so gets the error that is its own.
+
+mod batch;
+mod gates;
+mod member;
+mod queue;
+mod report;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tenside_core::error::{Result, ensure};
+use tenside_core::memory::Reservation;
+use tenside_graph::batching::{Method, Share};
+use tenside_graph::{Argument, Graph, Program};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+pub(in crate::engine) use self::gates::Gates;
+use self::gates::{Key, Turn};
+use self::member::{Invocation, Member, Outcome};
+use self::queue::OVERDUE;
+use super::request::{Request, preparation_cost};
+use super::resolve::{Resolved, Source};
+use super::stages::COST_PER_OPERAND;
+use crate::engine::{Answer, Call};
+use crate::proto::RunResponse;
+
+/// A proof lowers a program about this many times.
+const LOWERINGS_PER_PROOF: f64 = 8.0;
+
+/// A call whose program has no calls left.
+struct Linked {
+    resolved: Resolved,
+    graph_memory: Option<Reservation>,
+}
+
+impl Call {
+    /// For a run that changes no name that it reads.
+    pub(super) async fn run_or_batch(
+        &self,
+        request: &Request,
+        mut resolved: Resolved,
+    ) -> Result<Answer<RunResponse>> {
+        let message = &request.message;
+        // Its place at the gate, if it ran alone and was recalled to join a batch.
+        let mut recalled = None;
+        loop {
+            let graph_memory;
+            (resolved, graph_memory) = self.link(resolved, message.time_steps).await?;
+            let key = Key::of(request, &resolved);
+            let linked = Linked {
+                resolved,
+                graph_memory,
+            };
+            let (linked, turn) = match key {
+                Some(key) => {
+                    Box::pin(self.pass_gate(request, linked, key, recalled.take())).await?
+                }
+                None => (linked, None),
+            };
+            drop(recalled);
+            let run = self.run_linked(request, linked.resolved, linked.graph_memory);
+            let Some(turn) = turn else {
+                return run.await;
+            };
+            tokio::select! {
+                biased;
+                answer = run => return answer,
+                () = turn.recalled() => recalled = Some(turn),
+            }
+            resolved = self.resolve(request)?;
+        }
+    }
+
+    /// Gives what is left for the call to run: all of its program, or the rest after a batch. With a
+    /// turn, other calls wait for that run.
+    async fn pass_gate(
+        &self,
+        request: &Request,
+        mut linked: Linked,
+        key: Key,
+        recalled: Option<Turn>,
+    ) -> Result<(Linked, Option<Turn>)> {
+        let message = &request.message;
+        // A run that commits must not be stopped and started again.
+        let may_be_recalled =
+            recalled.is_none() && message.keep.is_empty() && message.release.is_empty();
+        if recalled.is_none()
+            && let Some(turn) = Gates::enter_if_idle(&self.engine, &key, may_be_recalled)
+        {
+            return Ok((linked, Some(turn)));
+        }
+        let Some(invocation) = Invocation::new(request, &linked.resolved) else {
+            return Ok((linked, None));
+        };
+        let invocation = Arc::new(invocation);
+        let Some(method) = self.method_for(&invocation, &key).await else {
+            return Ok((linked, None));
+        };
+        // A call that its own limit would refuse must not get past that in a batch.
+        let budget = self.scope.budget();
+        let Ok(memory) = (budget.reserve(method.lone_bytes()).map(drop))
+            .and_then(|()| budget.reserve(request.size_bytes() as u64))
+        else {
+            return Ok((linked, None));
+        };
+        let (sender, outcome) = oneshot::channel();
+        let member = Member {
+            call: self.clone(),
+            load: method.load(&key.class, &linked.resolved.arguments),
+            method: method.clone(),
+            invocation,
+            may_be_recalled,
+            sender,
+            _memory: memory,
+        };
+        let Some(place) = Gates::wait_at(&self.engine, &key, member, recalled) else {
+            return Ok((linked, None));
+        };
+        let outcome = self.work(self.wait_for_batch(&key, outcome)).await?;
+        drop(place);
+        match outcome {
+            Outcome::Alone(turn) => Ok((linked, turn)),
+            Outcome::Share(share) => {
+                if let Ok(own) = self.copy_share(share).await {
+                    continue_after_batch(&mut linked.resolved, &method, own);
+                }
+                Ok((linked, None))
+            }
+        }
+    }
+
+    async fn method_for(&self, invocation: &Arc<Invocation>, key: &Key) -> Option<Arc<Method>> {
+        if let Some(known) = invocation.candidate().known_method(&key.class) {
+            return known;
+        }
+        let cost = proof_cost(&invocation.program);
+        let invocation = invocation.clone();
+        let prove = self.with_resources(self.scope.budget(), move |resources| {
+            Ok(invocation.candidate().method(resources))
+        });
+        self.compute(cost, prove).await.ok().flatten()
+    }
+
+    async fn wait_for_batch(
+        &self,
+        key: &Key,
+        mut outcome: oneshot::Receiver<Outcome>,
+    ) -> Result<Outcome> {
+        let started = Instant::now();
+        let limit = self.limits().max_run_time;
+        loop {
+            if let Ok(outcome) = timeout(OVERDUE.min(limit), &mut outcome).await {
+                return Ok(outcome.unwrap_or(Outcome::Alone(None)));
+            }
+            ensure!(
+                started.elapsed() < limit,
+                RunTimeLimit,
+                "the program ran out of time; the limit is {limit:?}"
+            );
+            Gates::pass_overdue_runs(&self.engine, key);
+        }
+    }
+
+    async fn copy_share(&self, share: Share) -> Result<Vec<Argument>> {
+        let (plan, views) = share.plan(&self.engine.devices)?;
+        let copies = (self.execute(plan, &self.scope.budget(), Vec::new(), ())).await?;
+        let tensors = views.iter().map(|view| copies.tensor(view));
+        Ok(tensors.map(Argument::Tensor).collect())
+    }
+}
+
+fn proof_cost(program: &Program) -> f64 {
+    preparation_cost(program.operand_count() as f64 * COST_PER_OPERAND * LOWERINGS_PER_PROOF)
+}
+
+/// Leaves `resolved` with what remains to be done, given the member's own part of a batch's results.
+fn continue_after_batch(resolved: &mut Resolved, method: &Method, own: Vec<Argument>) {
+    match method {
+        Method::Texts(texts) => {
+            resolved.program = texts.tail().clone();
+            resolved.arguments.extend(own);
+        }
+        Method::Stacked(_) => {
+            resolved.program = Arc::new(Program::new(Graph::default()));
+            resolved.arguments.clear();
+            let sources = resolved.wanted.iter_mut().map(|(_, _, source)| source);
+            let outputs = sources.filter(|source| matches!(source, Source::Output(_)));
+            for (source, result) in outputs.zip(own) {
+                *source = Source::Given(result);
+            }
+        }
+    }
+}
