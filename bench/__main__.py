@@ -12,7 +12,7 @@ from bench.turns import Score, Settings
 
 # Each is a module with `run(settings)`, which prints its section.
 GROUPS = ["models", "raw_input", "matmul", "narrow", "search", "elementwise", "imports"]
-GROUPS += ["transfer", "load", "calls", "overheads", "fairness"]
+GROUPS += ["transfer", "load", "calls", "batching", "overheads", "fairness"]
 ON_REQUEST = ["gpu"]
 
 

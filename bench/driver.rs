@@ -36,6 +36,8 @@ enum Work {
     Run(String),
     /// One such request, from many callers at once.
     Crowd(String),
+    /// Such requests with commas between, each from a caller of its own, all at once.
+    Callers(String),
     /// The server's address, whose health as many callers check.
     Health(String),
     Load(String),
@@ -64,13 +66,14 @@ async fn repeat<T>(
     Ok(times)
 }
 
-/// Has every caller repeat the work, and gives the time that passed for each call.
-async fn crowd<F>(seconds: f64, work: impl Fn() -> F + Clone + Send + 'static) -> Result<Vec<f64>>
+/// Has each caller repeat its work, and gives the time that passed for each call.
+async fn crowd<W, F>(seconds: f64, works: impl IntoIterator<Item = W>) -> Result<Vec<f64>>
 where
+    W: Fn() -> F + Send + 'static,
     F: Future<Output = bool> + Send,
 {
     let (began, mut callers) = (Instant::now(), JoinSet::new());
-    for work in std::iter::repeat_n(work, CALLERS) {
+    for work in works {
         callers.spawn(async move {
             let mut calls = 0u32;
             while began.elapsed().as_secs_f64() < seconds {
@@ -90,11 +93,26 @@ fn read_array(path: &str) -> &'static [f32] {
     READ.get_or_init(|| bytemuck::pod_collect_to_vec(&std::fs::read(path).expect("the array")))
 }
 
+fn decode_all(list: &str) -> Result<Vec<RunRequest>> {
+    let decode = |hex| Ok(RunRequest::decode(&hex::decode(hex)?[..])?);
+    list.split(',').map(decode).collect()
+}
+
+async fn run_crowd(client: &Client, seconds: f64, requests: Vec<RunRequest>) -> Result<Vec<f64>> {
+    let work = |request: RunRequest| {
+        let client = client.clone();
+        move || {
+            let (client, request) = (client.clone(), request.clone());
+            async move { client.run(request).await.is_ok() }
+        }
+    };
+    crowd(seconds, requests.into_iter().map(work)).await
+}
+
 async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Vec<f64>> {
     match work {
         Work::Run(list) => {
-            let decode = |hex| Ok(RunRequest::decode(&hex::decode(hex)?[..])?);
-            let requests: Vec<_> = list.split(',').map(decode).collect::<Result<_>>()?;
+            let requests = decode_all(&list)?;
             let run_all = async || {
                 let mut last = None;
                 for request in &requests {
@@ -105,20 +123,17 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
             repeat(seconds, run_all, |_| true).await
         }
         Work::Crowd(hex) => {
-            let (client, request) = (client.clone(), RunRequest::decode(&hex::decode(hex)?[..])?);
-            crowd(seconds, move || {
-                let (client, request) = (client.clone(), request.clone());
-                async move { client.run(request).await.is_ok() }
-            })
-            .await
+            let request = RunRequest::decode(&hex::decode(hex)?[..])?;
+            run_crowd(client, seconds, vec![request; CALLERS]).await
         }
+        Work::Callers(list) => run_crowd(client, seconds, decode_all(&list)?).await,
         Work::Health(address) => {
             let health = HealthClient::new(Endpoint::try_from(address)?.connect().await?);
-            crowd(seconds, move || {
+            let check = move || {
                 let mut health = health.clone();
                 async move { health.check(HealthCheckRequest::default()).await.is_ok() }
-            })
-            .await
+            };
+            crowd(seconds, std::iter::repeat_n(check, CALLERS)).await
         }
         Work::Load(hex) => {
             let request = LoadRequest::decode(&hex::decode(hex)?[..])?;
