@@ -20,6 +20,9 @@ const MIN_NARROWED_TABLE: usize = 1 << 14;
 const MAX_REARRANGED_SHARE: f64 = 0.2;
 /// or no larger than this,
 const ALWAYS_REARRANGED_BYTES: usize = 1 << 20;
+/// A weight of up to this size is packed whatever its share, since a batch can share no other. The
+/// few layers of a wide MLP are each a large part of it.
+const ALWAYS_PACKED_BYTES: usize = 64 << 20;
 /// or within both of these, as the classifier of a small network is.
 const MAX_SMALL_REARRANGED_SHARE: f64 = 0.4;
 const MAX_SMALL_REARRANGED_BYTES: usize = 16 << 20;
@@ -175,7 +178,7 @@ pub(crate) fn arrange_weights(
         .max(ALWAYS_REARRANGED_BYTES);
     if device == Device::Cpu && narrow.is_none_or(|dtype| dtype == DType::F32) {
         let limits = PackingLimits {
-            max_weight_bytes: max_copy_bytes,
+            max_weight_bytes: max_copy_bytes.max(ALWAYS_PACKED_BYTES),
             padding_bytes: share(MAX_PADDING_SHARE).max(ALWAYS_ALLOWED_PADDING_BYTES),
         };
         pack_weights(graph, builder, limits)?;
