@@ -29,10 +29,11 @@ CROWD_SECONDS = 2.0
 
 METHOD = f"""
 {CALLERS} Rust callers share a Unix socket, and each sends one item as soon as it has its last
-answer. Against that, one caller sends the same {CALLERS} items in each call. The texts are WordNet's
-glosses, and the MLP has seeded f32 layers of {" to ".join(map(str, MLP_WIDTHS))}. ONNX Runtime is
-called once for each item, in the best of these: one call at a time with all threads, or a call on
-each thread. For texts it also gets the better of the exported file and the optimised one.
+answer. Against that, one caller sends the same {CALLERS} items in each call. The texts are
+WordNet's glosses, and the MLP has seeded f32 layers of {" to ".join(map(str, MLP_WIDTHS))}. ONNX
+Runtime is called once for each item, in the better of two ways: one call at a time with all
+threads, or a call on each thread. For texts it also gets the better of the exported file and the
+optimised one.
 """
 
 

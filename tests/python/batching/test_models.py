@@ -6,7 +6,7 @@ import tenside as ts
 from batching import networks
 from batching.networks import WIDTH, floats, rows
 from commands import Commands
-from imports.onnx_files import node
+from imports.onnx_files import model, node, tensor, value
 from wire import decode
 
 CALLS = [{"inputs": {"x": rows(seed)}} for seed in range(24)]
@@ -31,6 +31,13 @@ def test_calls_of_any_form_and_number_of_rows_go_side_by_side(served, kind):
     calls += [{**call, "as_values": True, "fetch": ["y", "x"]} for call in CALLS[:6]]
     calls += [{"inputs": {"x": np.full((1, WIDTH), x, np.float32)}} for x in (0, 1e30, np.inf)]
     served.assert_as_alone(calls)
+
+
+def test_a_model_batches_even_if_one_layer_is_all_of_it(served):
+    weights = [tensor("w", floats(0, WIDTH, 4096))]
+    nodes = [node("MatMul", ["x", "w"], "y")]
+    served.import_model(model(nodes, weights, [value("x", "batch", WIDTH)], [value("y")]))
+    assert_all_differ(served.assert_as_alone(CALLS))
 
 
 def test_a_program_that_calls_a_model_batches_with_it(served, mlp):
@@ -74,7 +81,7 @@ def test_a_program_that_mixes_rows_is_not_batched(served, mlp, mix, op):
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "obstacle"),
+    ("network", "options", "obstacle"),
     [
         ({"last": node("Softmax", ["hidden"], "y", "end", axis=0)}, {}, '"end": it mixes rows'),
         ({"batch": 1}, {}, "no parameter has a first axis of any length"),
@@ -82,8 +89,8 @@ def test_a_program_that_mixes_rows_is_not_batched(served, mlp, mix, op):
         ({}, {"dtype": "q8_0"}, '"layer 0": its bits could change in a batch'),
     ],
 )
-def test_show_says_what_keeps_a_model_from_batching(served, model, options, obstacle):
-    served.import_model(networks.mlp(**model), **options)
+def test_show_says_what_keeps_a_model_from_batching(served, network, options, obstacle):
+    served.import_model(networks.mlp(**network), **options)
     assert obstacle in served.verdict()
     served.assert_as_alone(CALLS, batches=False)
 
@@ -111,8 +118,8 @@ def test_on_a_gpu_a_program_must_opt_in(serving, on_lavapipe):
 
     commands = Commands(served.caller, served.caller.server.address)
     commands.text("import", served.folder / "model.onnx", "--name=shared/m", "--batch-on-gpu")
-    model = served.import_model(networks.mlp(), name="shared/python", batch_on_gpu=True)
-    program = served.s.program(lambda x: model(x)["y"], name="shared/p", batch_on_gpu=True)
+    imported = served.import_model(networks.mlp(), name="shared/python", batch_on_gpu=True)
+    program = served.s.program(lambda x: imported(x)["y"], name="shared/p", batch_on_gpu=True)
     assert '"batch_on_gpu": true' in program.to_json()
     for name in ["shared/m", "shared/python", "shared/p"]:
         assert served.verdict(name) == "yes"

@@ -128,7 +128,7 @@ impl Gates {
         }
         state.waiting_count += queue.waiting_count();
         if queue.is_unused() {
-            if queue.crowd.calls > 1 {
+            if queue.crowd.calls() > 1 {
                 if state.crowds.len() == MAX_CROWDS {
                     state.crowds.clear();
                 }

@@ -1,8 +1,8 @@
 //! Decides when calls that could share a batch start, and which of them go together.
 //!
 //! Callers that each wait for an answer before they call again fall into a convoy: one runs alone
-//! while 31 wait, and then 31 run while one waits. The small run costs nearly as much as the large
-//! one. So a small run that has only just started is *recalled*, once, when the rest of the last
+//! while 31 wait, and then 31 run while one waits. Each run reads all the weights, however
+//! small it is. So a run that has only just started is *recalled*, once, when the rest of the last
 //! crowd is back, and its calls join their batch.
 
 use std::collections::{HashMap, VecDeque};
@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-/// After this long a run no longer holds up the next. It may be waiting for its own caller's memory,
-/// or behind that caller's other work.
+/// After this long a lone call no longer holds up the next run. It may be waiting for its own
+/// caller's memory, or behind that caller's other work, which a batch never is.
 pub(super) const OVERDUE: Duration = Duration::from_millis(250);
-/// A run is recalled only while it is younger than the run before it was long, divided by this.
-const RECALL_DIVISOR: u32 = 3;
+/// The most of a recent run's time that a recall may waste. It is less if few of the crowd wait.
+const MAX_WASTED_SHARE: f64 = 2.0 / 3.0;
 
 pub(super) trait Waiter {
     /// The part of a batch's budget that it takes.
@@ -26,12 +26,25 @@ pub(super) trait Waiter {
     fn client(&self) -> Option<&str>;
 }
 
-/// How things stood when the last run ended.
+/// How things stood when the last two runs ended. One would not do, since a lone call may end before
+/// the rest of its crowd is back.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Crowd {
-    /// The calls that were in that run, or waited.
-    pub(super) calls: usize,
-    run_time: Duration,
+    /// The calls that were in each run, or waited.
+    counts: [usize; 2],
+    run_times: [Duration; 2],
+}
+
+impl Crowd {
+    pub(super) fn calls(&self) -> usize {
+        self.counts[0].max(self.counts[1])
+    }
+
+    /// How old a run may be if it is recalled for the sake of this many waiting calls.
+    fn max_age(&self, waiting: usize) -> Duration {
+        let share = waiting as f64 / self.calls().max(waiting) as f64;
+        (self.run_times[0].max(self.run_times[1])).mul_f64(share * MAX_WASTED_SHARE)
+    }
 }
 
 /// A lone call or a batch that is under way.
@@ -72,10 +85,10 @@ impl<W: Waiter> Queue<W> {
     }
 
     fn start(&mut self, id: u64, calls: usize, load: f64, may_be_recalled: bool) -> Run {
-        let is_small = 2 * calls < self.crowd.calls;
+        let lacks_some = calls < self.crowd.calls();
         let run = Run {
             id,
-            recall: (may_be_recalled && is_small).then(Arc::default),
+            recall: (may_be_recalled && lacks_some).then(Arc::default),
             calls,
             load,
             started: Instant::now(),
@@ -96,8 +109,8 @@ impl<W: Waiter> Queue<W> {
         let load = || self.waiting.iter().map(|(_, x)| x.load()).sum::<f64>();
         let pays = |run: &&mut Run| {
             run.recall.is_some()
-                && waiting + run.calls >= self.crowd.calls
-                && run.started.elapsed() < self.crowd.run_time / RECALL_DIVISOR
+                && waiting + run.calls >= self.crowd.calls()
+                && run.started.elapsed() < self.crowd.max_age(waiting)
                 && load() + run.load <= 1.0
         };
         if let Some(recall) = (self.running.iter_mut().find(pays)).and_then(|run| run.recall.take())
@@ -120,14 +133,14 @@ impl<W: Waiter> Queue<W> {
         self.running.retain(|run| run.id != ended.id);
         if !was_recalled {
             self.crowd = Crowd {
-                calls: ended.calls + self.waiting.len(),
-                run_time: ended.started.elapsed(),
+                counts: [ended.calls + self.waiting.len(), self.crowd.counts[0]],
+                run_times: [ended.started.elapsed(), self.crowd.run_times[0]],
             };
         }
     }
 
     pub(super) fn forget_overdue_runs(&mut self) {
-        self.running.retain(|run| run.started.elapsed() < OVERDUE);
+        (self.running).retain(|run| run.calls > 1 || run.started.elapsed() < OVERDUE);
     }
 
     /// Starts the next batch, if there is one and it need not wait.
@@ -211,7 +224,11 @@ mod tests {
     }
 
     fn after_crowd_of(calls: usize, run_time: Duration) -> Queue<Fake> {
-        Queue::new(1, Crowd { calls, run_time })
+        let crowd = Crowd {
+            counts: [calls; 2],
+            run_times: [run_time; 2],
+        };
+        Queue::new(1, crowd)
     }
 
     fn is_recalled(run: &Run) -> bool {
@@ -244,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn a_small_young_run_is_recalled_when_the_last_crowd_is_back() {
+    fn a_young_run_is_recalled_when_the_last_crowd_is_back() {
         let long = Duration::from_secs(3600);
         for (run_time, may_be_recalled, load, is_wanted) in [
             (long, true, 0.1, true),
@@ -263,7 +280,21 @@ mod tests {
     }
 
     #[test]
-    fn an_overdue_run_holds_up_no_other() {
+    fn a_crowd_that_a_lone_call_has_split_is_joined_again() {
+        let mut queue = after_crowd_of(5, Duration::from_secs(3600));
+        let lone = queue.start_if_idle(0, true).unwrap();
+        (1..4).for_each(|id| queue.push(id, Fake("", "", 0.1)));
+        queue.end(&lone, false);
+        let (most, _) = queue.start_next(9).unwrap();
+        for id in 4..6 {
+            assert!(!is_recalled(&most));
+            queue.push(id, Fake("", "", 0.1));
+        }
+        assert!(is_recalled(&most));
+    }
+
+    #[test]
+    fn an_overdue_lone_call_holds_up_no_other() {
         let mut queue = Queue::new(1, Crowd::default());
         queue.start_if_idle(0, true).unwrap();
         queue.push(1, Fake("", "", 0.1));
