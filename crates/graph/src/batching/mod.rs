@@ -117,12 +117,14 @@ struct Verdict {
     method: Option<Arc<Method>>,
 }
 
+/// By the hashes of their types.
+type Verdicts = Cache<u64, Retained<Verdict>>;
+
 /// What has been found out about a program.
 #[derive(Default)]
 pub(crate) struct Findings {
     outline: OnceLock<Box<Result<Outline>>>,
-    /// By the hashes of their types.
-    verdicts: OnceLock<Box<Mutex<Cache<u64, Retained<Verdict>>>>>,
+    verdicts: OnceLock<Box<Mutex<Verdicts>>>,
 }
 
 impl Findings {

@@ -25,6 +25,8 @@ const MIN_CALL_COST: f64 = 100e3;
 const MAX_BATCH_COST: f64 = 800e6;
 /// Its budget of working memory.
 const MAX_BATCH_BYTES: f64 = (256 << 20) as f64;
+/// Each result is cut and copied for each member.
+const MAX_RESULTS: usize = 256;
 
 pub struct Stacked {
     pub(super) load: f64,
@@ -98,6 +100,11 @@ impl Lowered {
 
 impl Stacked {
     pub(super) fn prove(call: &Candidate, outline: &Outline, resources: Resources) -> Result<Self> {
+        ensure!(
+            call.outputs.len() <= MAX_RESULTS,
+            Unsupported,
+            "a call has more than {MAX_RESULTS} results"
+        );
         let (stacked, report) = Self::without_weighing(call, outline, resources)?;
         if let Some((_, step)) = report.dearest_apart
             && 2.0 * report.apart_cost > report.total_cost

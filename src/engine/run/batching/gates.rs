@@ -167,15 +167,15 @@ impl Gates {
             match (&recalled, has_room) {
                 (Some(_), _) => queue.push_front(id, member),
                 (None, true) => queue.push(id, member),
-                (None, false) => return Err(member),
+                (None, false) => return None,
             }
-            Ok(id)
+            Some(id)
         });
         if let Some(turn) = recalled {
             turn.give_up(Vec::new());
         }
         Some(Place {
-            id: id.ok()?,
+            id: id?,
             engine: engine.clone(),
             key: key.clone(),
         })
