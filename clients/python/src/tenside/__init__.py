@@ -84,6 +84,7 @@ from tenside._elementwise import (
 )
 from tenside._errors import (
     Aborted,
+    AlreadyExists,
     Cancelled,
     DataLoss,
     DeadlineExceeded,
@@ -148,6 +149,7 @@ from tenside._reduction import (
 from tenside._searching import isin, nms, searchsorted
 from tenside._session import Session, Weights
 from tenside._sizes import to_size
+from tenside._table import Hits, Table
 from tenside._tensor import Tensor
 from tenside._tokenizer import Tokenizer
 
@@ -158,6 +160,7 @@ string = Dtype.string
 
 __all__ = [
     "Aborted",
+    "AlreadyExists",
     "Cancelled",
     "Client",
     "DataLoss",
@@ -165,6 +168,7 @@ __all__ = [
     "Dtype",
     "Error",
     "FailedPrecondition",
+    "Hits",
     "IndexOutOfRange",
     "Internal",
     "InvalidArgument",
@@ -175,6 +179,7 @@ __all__ = [
     "RunResult",
     "Session",
     "StepTime",
+    "Table",
     "Tensor",
     "Tokenizer",
     "TraceError",

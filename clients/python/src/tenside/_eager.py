@@ -10,7 +10,7 @@ from tenside._graph import Graph
 from tenside._run import run_on_device_of
 from tenside._session_core import SessionCore, entered_sessions
 from tenside._step_errors import clarify_step_error
-from tenside._value import V, Value
+from tenside._value import TableName, V, Value
 from tenside.v1 import service_pb2 as pb
 
 
@@ -22,8 +22,17 @@ def run_graph(graph: Graph[V], results: Sequence[V]) -> list[V]:
     return [graph.value_type._from_handle(session, handles[name]) for name in named_results]
 
 
+def computed(value: V) -> V:
+    """Runs the steps of a deferred tensor, and gives their result. Any other value is unchanged."""
+    if value._steps is None:
+        return value
+    graph = Graph(type(value))
+    with graph.activate():
+        return run_graph(graph, [graph.as_value(value)])[0]
+
+
 def prepare_graph(
-    graph: Graph[V], results: Mapping[str, V]
+    graph: Graph[V], results: Mapping[str, V], if_version: Mapping[str, int] | None = None
 ) -> tuple[SessionCore, Callable[..., pb.RunResponse]]:
     """Returns the graph's session, and a function that runs it with further fields of a request."""
     serialized = graph.serialize(results)
@@ -31,11 +40,14 @@ def prepare_graph(
     session = graph.session or _choose_session(operands)
     for tensor in operands:
         tensor._name_in(session)  # Raises if the tensor belongs to another session.
+    tensors = [operand for operand in operands if not isinstance(operand, TableName)]
 
     def send(**fields: Any) -> pb.RunResponse:
-        request = pb.RunRequest(steps=serialized.steps, device=graph.device, **fields)
+        request = pb.RunRequest(
+            steps=serialized.steps, device=graph.device, if_version=if_version, **fields
+        )
         try:
-            return run_on_device_of(operands, session, request, serialized.input_data)
+            return run_on_device_of(tensors, session, request, serialized.input_data)
         except InvalidArgument as error:
             raise clarify_step_error(error, lambda _: serialized.steps) from None
 

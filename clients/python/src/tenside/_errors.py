@@ -33,9 +33,15 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error):
-    """An unknown name, file or volume, or a session that has ended."""
+    """An unknown name, key, file or volume, or a session that has ended."""
 
     code = grpc.StatusCode.NOT_FOUND
+
+
+class AlreadyExists(Error):
+    """The name for a new table is bound already."""
+
+    code = grpc.StatusCode.ALREADY_EXISTS
 
 
 class ResourceExhausted(Error):

@@ -11,21 +11,25 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, cast
+from typing import Any, Generic, NamedTuple, cast
 
-from tenside._arrays import HostTensor, as_array, encode_array
+from tenside._arrays import HostNumbers, HostTensor, as_array, encode_array
 from tenside._errors import TraceError
 from tenside._labels import caller_label
 from tenside._placeholders import TracedSize
 from tenside._session_core import SessionCore
 from tenside._strings import HostStrings
-from tenside._value import V, Value
+from tenside._value import TableName, V, Value
 from tenside.v1.step_pb2 import Step
-from tenside.v1.tensor_pb2 import TensorType
+from tenside.v1.tensor_pb2 import TensorHandle, TensorType
+
+# The ops that are kept though nothing reads their outputs. A callee may write to a table, or be
+# replaced by one that does.
+_OPS_THAT_MAY_WRITE = ("table_upsert", "table_delete", "call")
 
 
 @dataclasses.dataclass
-class _Node:
+class Node:
     """One recorded step. `fields` holds values where the protobuf message will hold their names."""
 
     op: str
@@ -40,6 +44,17 @@ class _Node:
         return Step(outputs=[name_of(output) for output in self.outputs], label=self.label, **op)
 
 
+class DeferredSteps(NamedTuple):
+    """The steps that compute `output`, which has a value for each row of `table`."""
+
+    table: TableName
+    nodes: Sequence[Node]
+    input_data: Mapping[Value, HostTensor]
+    output: Value
+    # Gives the output's dtype and shape, if that is possible without running the steps.
+    describe: Callable[[], TensorHandle] | None = None
+
+
 @dataclasses.dataclass
 class SerializedGraph:
     """A graph in the form that a Run or RegisterProgram request needs."""
@@ -49,7 +64,7 @@ class SerializedGraph:
     input_names: list[str]
     # The arrays to send with an eager call, by input name.
     input_data: dict[str, HostTensor]
-    # The tensors on the server that the steps read.
+    # The tensors and the tables on the server that the steps name.
     stored_tensors: list[Value]
     # The programs and tokenizers that the steps name.
     callees: list[object]
@@ -73,11 +88,15 @@ class Graph(Generic[V]):
 
     def clear(self) -> None:
         """Forgets all that was recorded, which may keep tensors from being released."""
-        self._nodes: list[_Node] = []
+        self.nodes: list[Node] = []
         self._input_names: dict[Value, str] = {}
-        self._input_data: dict[Value, HostTensor] = {}
+        self.input_data: dict[Value, HostTensor] = {}
         self._constants: dict[tuple[Any, ...], V] = {}
         self._name_prefixes: dict[Value, str] = {}
+        # The values that stand for deferred tensors, with their tables.
+        self.included: dict[Value, TableName] = {}
+        # Every value that came in with the steps of those tensors.
+        self._borrowed: set[Value] = set()
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -102,35 +121,70 @@ class Graph(Generic[V]):
         """Returns a tensor unchanged, and adds an array, a list, a number or a string.
 
         That becomes an input of an eager graph, and an embedded constant of a traced one. A traced
-        size gives the scalar that holds it.
+        size gives the scalar that holds it, and a deferred tensor the output of its steps.
         """
         if isinstance(operand, TracedSize):
             operand = operand.value
         if isinstance(operand, Value):
-            if operand._graph not in (None, self):
+            if operand._steps is not None:
+                return cast(V, self._include(operand._steps))
+            if operand._graph not in (None, self) and operand not in self.included:
                 raise TraceError("a traced tensor was used outside the program that made it")
             return cast(V, operand)
         data = encode_array(as_array(operand))
         if not self.tracing:
             value = self.add_input(f"input{len(self._input_names)}")
-            self._input_data[value] = data
+            self.input_data[value] = data
             return value
-        fields = data.constant_fields() if isinstance(data, HostStrings) else data.proto_fields()
+        fields = _constant_fields(data)
         key = tuple(fields.values())
         if key not in self._constants:
             self._constants[key] = self.add_node("create", fields, 1)[0]
         return self._constants[key]
+
+    def _include(self, steps: DeferredSteps) -> Value:
+        """Adds those of the steps that another deferred tensor has not brought already."""
+        label = self._label()
+        for value, data in steps.input_data.items():
+            if value in self._borrowed:
+                continue
+            self._borrowed.add(value)
+            if self.tracing:
+                self.nodes.append(Node("create", _constant_fields(data), [value], label))
+            else:
+                self._input_names[value] = f"input{len(self._input_names)}"
+                self.input_data[value] = data
+        for node in steps.nodes:
+            if node.outputs[0] not in self._borrowed:
+                self._borrowed.update(node.outputs)
+                self.nodes.append(dataclasses.replace(node, label=label) if label else node)
+        self.included[steps.output] = steps.table
+        return steps.output
+
+    def own_nodes(self) -> list[Node]:
+        """The nodes that did not come in with a deferred tensor."""
+        return [node for node in self.nodes if self._borrowed.isdisjoint(node.outputs)]
+
+    def extract(self, output: Value, table: TableName) -> DeferredSteps:
+        """The steps of an eager graph, for later runs. Arrays are copied, since they may change."""
+        input_data = {
+            value: data._replace(data=data.data.copy())
+            if isinstance(data, HostNumbers) and value not in self._borrowed
+            else data
+            for value, data in self.input_data.items()
+        }
+        return DeferredSteps(table, tuple(self.nodes), input_data, output)
 
     def add_node(
         self, op: str, fields: dict[str, Any], output_count: int, callee: object = None
     ) -> list[V]:
         """Records a step and returns its outputs. `fields` has values where the step has names."""
         outputs = [self.value_type._symbolic(self) for _ in range(output_count)]
-        node = _Node(op, fields, outputs, self._label(), callee)
+        node = Node(op, fields, outputs, self._label(), callee)
         if self.tracing:
             # Build the step once now, so that a bad attribute raises at the line that passed it.
             node.to_step(lambda _: "")
-        self._nodes.append(node)
+        self.nodes.append(node)
         return outputs
 
     def _label(self) -> str:
@@ -142,13 +196,13 @@ class Graph(Generic[V]):
         self._name_prefixes[value] = prefix
 
     def serialize(self, results: Mapping[str, Value]) -> SerializedGraph:
-        """Returns the steps that `results` depend on. No name in them shadows a tensor in use."""
+        """Returns the writes, and what they and `results` need. No name shadows a tensor in use."""
         needed = dict.fromkeys(results.values())
         nodes = []
-        for node in reversed(self._nodes):
-            if any(output in needed for output in node.outputs):
+        for node in reversed(self.nodes):
+            if node.op in _OPS_THAT_MAY_WRITE or any(output in needed for output in node.outputs):
                 nodes.append(node)
-                needed.update(dict.fromkeys(_values_in(node.fields)))
+                needed.update(dict.fromkeys(values_in(node.fields)))
         nodes.reverse()
 
         stored_tensors = [value for value in needed if value._graph is None]
@@ -166,10 +220,10 @@ class Graph(Generic[V]):
                 temporary = Value._symbolic(self)
                 result = Value._symbolic(self)
                 names.assign(result, name)
-                to_temporaries.append(_Node("slice", {"input": value}, [temporary], self._label()))
-                to_results.append(_Node("slice", {"input": temporary}, [result], self._label()))
+                to_temporaries.append(Node("slice", {"input": value}, [temporary], self._label()))
+                to_results.append(Node("slice", {"input": temporary}, [result], self._label()))
         steps = [node.to_step(names.name_of) for node in nodes + to_temporaries + to_results]
-        input_data = {names.name_of(value): data for value, data in self._input_data.items()}
+        input_data = {names.name_of(value): data for value, data in self.input_data.items()}
         callees = [node.callee for node in nodes if node.callee is not None]
         return SerializedGraph(steps, input_names, input_data, stored_tensors, callees)
 
@@ -214,13 +268,18 @@ class _NameTable:
         return self._names.get(value) or self.assign_unique(value, f"{prefix}{len(self._names)}")
 
 
-def _values_in(field: object) -> Iterator[Value]:
+def _constant_fields(data: HostTensor) -> dict[str, Any]:
+    """The fields of the `create` step that gives `data`."""
+    return data.constant_fields() if isinstance(data, HostStrings) else data.proto_fields()
+
+
+def values_in(field: object) -> Iterator[Value]:
     """Yields every value in a node's field, at any depth."""
     if isinstance(field, Value):
         yield field
     elif isinstance(field, dict | list):
         for item in field.values() if isinstance(field, dict) else field:
-            yield from _values_in(item)
+            yield from values_in(item)
 
 
 def _with_names(field: object, name_of: Callable[[Value], str]) -> object:

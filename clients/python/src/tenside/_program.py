@@ -12,6 +12,7 @@ from google.protobuf import json_format
 
 from tenside._arrays import as_operand_of
 from tenside._dtypes import Dtype, from_wire, is_numpy_number
+from tenside._eager import computed
 from tenside._errors import Aborted, Error, InvalidArgument, TraceError, Unimplemented
 from tenside._graph import is_tracing
 from tenside._parameter_types import format_type
@@ -32,12 +33,12 @@ PackResults: TypeAlias = Callable[[list[Any]], Any]
 
 
 # The fields of a step whose strings are not names.
-_TEXT_FIELDS = ("label", "string_values")
+_TEXT_FIELDS = (".label", ".string_values", ".column", ".TableGet.columns")
 
 
 def pack_single_result(values: list[Any]) -> Any:
-    """The `PackResults` of a program that returns one value, not in a tuple."""
-    return values[0]
+    """The `PackResults` of a program that returns one value, not in a tuple, or None."""
+    return values[0] if values else None
 
 
 def _pack_by_name(names: Sequence[str], values: list[Any]) -> dict[str, Any]:
@@ -259,7 +260,8 @@ class Program:
     def time_steps(self, /, *args: Operand, **kwargs: Operand | None) -> list[StepTime]:
         """Runs the program, discards its results, and returns each step's time on the server.
 
-        A model's steps are those of its nodes that still do work after the import.
+        A model's steps are those of its nodes that still do work after the import. Writes to tables
+        are committed.
         """
         stored = _look_up(self._session, self.name, with_nodes=True)
         self._update_signature(stored.program)
@@ -383,7 +385,12 @@ def _calling_convention(handle: pb.ProgramHandle) -> tuple[object, ...]:
 def _run_inputs(
     signature: ProgramSignature, args: Sequence[Operand], kwargs: Mapping[str, Operand | None]
 ) -> dict[str, RunInput]:
-    return _bind_arguments(signature, args, kwargs, as_run_input)
+    return _bind_arguments(signature, args, kwargs, as_argument)
+
+
+def as_argument(operand: object) -> RunInput:
+    """Like `as_run_input`, for a request that cannot include the steps of a deferred tensor."""
+    return computed(operand) if isinstance(operand, Value) else as_run_input(operand)
 
 
 def _bind_arguments(
@@ -437,7 +444,9 @@ def _generated_names(field: Any) -> list[str]:
     if isinstance(field, str):
         return [field] if field.startswith("%") else []
     if hasattr(field, "ListFields"):
-        field = [value for key, value in field.ListFields() if key.name not in _TEXT_FIELDS]
+        field = [
+            value for key, value in field.ListFields() if not key.full_name.endswith(_TEXT_FIELDS)
+        ]
     elif isinstance(field, Mapping):
         field = field.values()
     elif isinstance(field, bytes | int | float):

@@ -7,23 +7,29 @@ import contextlib
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tenside._arrays import encode_upload
 from tenside._dtypes import DtypeLike, to_wire
+from tenside._eager import computed
 from tenside._errors import Aborted, InvalidArgument
 from tenside._graph import is_tracing
 from tenside._load_stream import import_file, upload_file
-from tenside._program import Program, get_program, new_program
-from tenside._run import as_run_input, run
+from tenside._program import Program, as_argument, get_program, new_program
+from tenside._run import run
 from tenside._session_core import SessionCore, entered_sessions
+from tenside._table import Table, create_table, get_table
+from tenside._table_schema import ColumnLike, Index, encode_columns
 from tenside._tensor import Operand, Tensor
 from tenside._tokenizer import Tokenizer, get_tokenizer, tokenizer_file
 from tenside._torch_export import exported
 from tenside._tracing import trace_program
 from tenside._transfer import Progress
 from tenside.v1 import service_pb2 as pb
+from tenside.v1.table_pb2 import CreateTableRequest, TableHandle
 from tenside.v1.tensor_pb2 import TensorHandle
+
+Handle: TypeAlias = TensorHandle | pb.ProgramHandle | TableHandle
 
 # Protobuf's limit on the size of a message. The channel sets no limit of its own.
 _MAX_REPLY_BYTES = (1 << 31) - 1
@@ -120,7 +126,7 @@ class Session:
 
     def __contains__(self, name: str) -> bool:
         page = self._core.call("List", pb.ListRequest(prefix=name, page_size=1))
-        return any(handle.name == name for handle in (*page.tensors, *page.programs))
+        return any(handle.name == name for handle in _handles_on(page))
 
     # Without this, Python would iterate by asking for the names 0, 1, 2...
     __iter__ = None
@@ -141,7 +147,7 @@ class Session:
     ) -> dict[str, Tensor]:
         """Atomically binds `prefix` + each key, and releases the other tensors under `prefix`.
 
-        A reader sees either the old set or the new one. Programs under `prefix` are kept.
+        A reader sees either the old set or the new one. Programs and tables there are kept.
         Concurrent swaps take effect one after another, with one exception: if `prefix` has no
         tensors yet and the swaps have no key in common, the tensors of both may remain.
         """
@@ -164,20 +170,20 @@ class Session:
                     raise
                 before = now
 
-    def list(self, prefix: str = "") -> builtins.list[TensorHandle | pb.ProgramHandle]:
-        """Lists the visible tensors and programs whose names start with `prefix`, in name order."""
+    def list(self, prefix: str = "") -> builtins.list[Handle]:
+        """Lists the visible tensors, programs and tables under `prefix`, in name order."""
         request = pb.ListRequest(prefix=prefix)
-        handles: builtins.list[TensorHandle | pb.ProgramHandle] = []
+        handles: builtins.list[Handle] = []
         while True:
             page = self._core.call("List", request)
-            handles += sorted([*page.tensors, *page.programs], key=lambda handle: handle.name)
+            handles += _handles_on(page)
             if not page.next_page_token:
                 return handles
             request.page_token = page.next_page_token
 
     def release(
         self,
-        *names: str | Tensor | Program | Tokenizer,
+        *names: str | Tensor | Program | Tokenizer | Table,
         prefix: str | None = None,
         if_version: Mapping[str, int] | None = None,
     ) -> int:
@@ -201,7 +207,8 @@ class Session:
 
         The function's parameters that have no default become the program's parameters. If
         `parameters` is given, the program has those instead, and the function gets them by
-        position. The function must return a tensor, or a tuple or dict of tensors.
+        position. The function must return a tensor, or a tuple or dict of tensors. One that writes
+        to a table may return None.
 
         `types` says what some of the parameters must be, as in `{"ids": "i64[batch, length]"}`.
         Axes with one name must have one length, `?` is any length, and a bare dtype takes any
@@ -220,6 +227,39 @@ class Session:
         A model's results come as a dict. Several results of another program come as a tuple.
         """
         return get_program(self._core, name)
+
+    def create_table(
+        self,
+        name: str | None = None,
+        *,
+        key: DtypeLike = "i64",
+        columns: Mapping[str, ColumnLike] | None = None,
+        index: Mapping[str, Index] | None = None,
+        exist_ok: bool = False,
+        replace: bool = False,
+        if_version: Mapping[str, int] | None = None,
+    ) -> Table:
+        """Makes an empty table, whose keys are "i64" or "string".
+
+        `columns` has a dtype for each column, or a dtype and a row's shape, as in `("f32", [384])`.
+        `index={"vector": "bits"}` keeps the codes that `search(exact=False)` scans.
+
+        A name that is bound raises `AlreadyExists`. `exist_ok` gives the table that is there
+        instead, if it has these keys and columns, and `replace` drops whatever is there.
+        """
+        request = CreateTableRequest(
+            name=name,
+            key_dtype=to_wire(key),
+            columns=encode_columns(columns or {}, index or {}),
+            exist_ok=exist_ok,
+            replace=replace,
+            if_version=if_version,
+        )
+        return create_table(self._core, request)
+
+    def get_table(self, name: str) -> Table:
+        """Finds the table that any client made as `name`."""
+        return get_table(self._core, name)
 
     def import_model(
         self,
@@ -350,10 +390,13 @@ class Session:
         The file holds `tensors` under their keys. It also holds each tensor whose name starts with
         `prefix`, under its name without the prefix.
         """
+        saved = {
+            key: computed(x) if isinstance(x, Tensor) else x for key, x in (tensors or {}).items()
+        }
         request = pb.SaveRequest(
             volume=volume,
             path=os.fspath(path),
-            tensors={key: self._name_of(tensor) for key, tensor in (tensors or {}).items()},
+            tensors={key: self._name_of(tensor) for key, tensor in saved.items()},
             prefix=prefix,
             metadata=metadata,
             if_version=if_version,
@@ -364,7 +407,9 @@ class Session:
     def __repr__(self) -> str:
         return f"<tenside.Session on {self._core.caller.channel.address}>"
 
-    def _name_of(self, tensor: Tensor | str) -> str:
+    def _name_of(self, tensor: Tensor | Table | str) -> str:
+        if isinstance(tensor, Table):
+            return tensor._table_name._name_in(self._core)
         return tensor if isinstance(tensor, str) else tensor._name_in(self._core)
 
     def _weights(self, prefix: str, loaded: pb.LoadResponse) -> Weights:
@@ -383,7 +428,7 @@ class Session:
         if "" in tensors:
             raise InvalidArgument("a name cannot be empty", "INVALID_NAME")
         keep = {f"value{index}": name for index, name in enumerate(tensors)}
-        inputs = {key: as_run_input(tensors[name]) for key, name in keep.items()}
+        inputs = {key: as_argument(tensors[name]) for key, name in keep.items()}
         request = pb.RunRequest(keep=keep, release=release, if_version=if_version)
         run(self._core, request, inputs)
 
@@ -396,6 +441,11 @@ class Session:
             if handle.name in versions or (is_covered and isinstance(handle, TensorHandle)):
                 versions[handle.name] = handle.version
         return versions
+
+
+def _handles_on(page: pb.ListResponse) -> list[Handle]:
+    handles: list[Handle] = [*page.tensors, *page.programs, *page.tables]
+    return sorted(handles, key=lambda handle: handle.name)
 
 
 def _load_request(

@@ -139,8 +139,8 @@ def _convert_field(graph: Graph[V], field: Any, value: Any) -> object:
     if field.type == field.TYPE_STRING:
         if field.name == "tokenizer":
             return value.name
-        # Every other string field of an op, except `device`, is the name of a tensor.
-        return value if field.name == "device" else graph.as_value(value)
+        # Every other string field of an op, except these, is the name of a tensor or a table.
+        return value if field.name in ("device", "column") else graph.as_value(value)
     if field.type == field.TYPE_BOOL:
         return bool(value)
     if field.type == field.TYPE_DOUBLE:

@@ -11,10 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from tenside._arrays import Array, Bytes, byte_view, decode_array
+from tenside._deferred import defer
 from tenside._dlpack import CPU_DEVICE, check_exportable, to_capsule
 from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
-from tenside._eager import run_graph
-from tenside._errors import InvalidArgument, TraceError, unsupported
+from tenside._eager import computed, run_graph
+from tenside._errors import Error, InvalidArgument, TraceError, unsupported
 from tenside._graph import Graph, active_graph, is_tracing
 from tenside._placeholders import TracedDtype, TracedShape, TracedSize
 from tenside._repr import format_tensor
@@ -55,9 +56,9 @@ def single_rpc(function: Callable[P, R]) -> Callable[P, R]:
         graph = Graph(Tensor)
         with graph.activate():
             result: Tensor | tuple[Tensor, ...] = function(*args, **kwargs)
-            if isinstance(result, Tensor):
-                return cast(R, run_graph(graph, [result])[0])
-            return cast(R, tuple(run_graph(graph, result)))
+            results = [result] if isinstance(result, Tensor) else result
+            tensors = defer(graph, results) or run_graph(graph, results)
+            return cast(R, tensors[0] if isinstance(result, Tensor) else tuple(tensors))
 
     return op
 
@@ -109,6 +110,7 @@ class Tensor(Value):
 
     A tensor with a generated name is released when Python drops it. A tensor with a chosen name
     follows that name: each op and each attribute access sees what the name is bound to at the time.
+    A table's column, and what is computed from columns row by row, follows its table likewise.
     Inside `Session.program`, a tensor may instead stand for a value of the program being traced.
     """
 
@@ -150,6 +152,15 @@ class Tensor(Value):
         self._require_not_traced(what)
         return self._current_handle()
 
+    def _current_handle(self) -> TensorHandle:
+        return Value._current_handle(computed(self))
+
+    def _type_for(self, what: str) -> TensorHandle:
+        """Like `_handle_for`, for only the dtype and the shape. It does not read a column."""
+        self._require_not_traced(what)
+        describe = self._steps.describe if self._steps else None
+        return (describe or self._current_handle)()
+
     @property
     def handle(self) -> TensorHandle:
         """A snapshot of all its metadata on the server: shape, version, size in bytes and so on."""
@@ -161,7 +172,7 @@ class Tensor(Value):
     def shape(self) -> tuple[int, ...]:
         """The length of each axis. In a trace, `shape[i]` is a size that each run computes."""
         if not self._is_traced():
-            return tuple(self._handle_for("the shape").shape)
+            return tuple(self._type_for("the shape").shape)
         shape = cast("tuple[int, ...]", TracedShape(self, apply_op))
         if (axes := self._declared_axes()) is None:
             return shape
@@ -177,7 +188,7 @@ class Tensor(Value):
             return from_wire(self._declared_type.dtype)
         if self._is_traced():
             return cast(Dtype, TracedDtype(self))
-        return from_wire(self._handle_for("the dtype").dtype)
+        return from_wire(self._type_for("the dtype").dtype)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -194,12 +205,12 @@ class Tensor(Value):
         """The number of axes."""
         if (axes := self._declared_axes()) is not None:
             return len(axes)
-        return len(self._handle_for("the rank").shape)
+        return len(self._type_for("the rank").shape)
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self._handle_for("the size").shape)
+        return math.prod(self._type_for("the size").shape)
 
     @property
     def T(self) -> Tensor:
@@ -292,6 +303,8 @@ class Tensor(Value):
         `prepare` sees the handle first. It may refuse that, or return the array to fill.
         """
         self._require_not_traced("the value")
+        if self._steps is not None:
+            return computed(self)._download(prepare, checksum, progress)
         session = self._session
         handle = self._cached_handle
         if handle is not None and from_wire(handle.dtype) is Dtype.string:
@@ -341,13 +354,15 @@ class Tensor(Value):
         return _apply_steps(record_subscript, self, key)
 
     def __len__(self) -> int:
-        shape = self._handle_for("the length").shape
+        shape = self._type_for("the length").shape
         if not shape:
             raise TypeError("a tensor of rank 0 has no length")
         return shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self[index] for index in range(len(self)))
+        self._require_not_traced("the length")
+        rows = computed(self)
+        return (rows[index] for index in range(len(rows)))
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -365,7 +380,11 @@ class Tensor(Value):
         """The values as NumPy prints them. Only those that are shown are fetched."""
         if self._graph is not None:
             return "<tenside.Tensor, traced>"
-        return format_tensor(self._session.caller, self._name, self._cached_handle)
+        try:
+            shown = computed(self)
+        except Error as error:
+            return f"<tenside.Tensor that cannot be computed from its table: {error}>"
+        return format_tensor(shown._session.caller, shown._name, shown._cached_handle)
 
     def __neg__(self) -> Tensor:
         return apply_op("negative", input=self)

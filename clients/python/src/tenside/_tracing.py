@@ -42,6 +42,8 @@ def trace_program(
         kwargs = {each: graph.add_input(each, declared.get(each)) for each in keyword_only}
         results, pack_results = _name_results(function(*args, **kwargs))
         serialized = graph.serialize({key: graph.as_value(x) for key, x in results.items()})
+    if not (results or serialized.steps):
+        raise TraceError("a traced function that writes to no table must return a tensor")
     # This raises if a tensor belongs to another session.
     tensor_names = {tensor._name_in(session) for tensor in serialized.stored_tensors}
     rename_shadowing_sizes(declared.values(), tensor_names, serialized.input_names)
@@ -102,6 +104,8 @@ def _parse_types(
 def _name_results(returned: Any) -> tuple[dict[str, Any], PackResults]:
     """Returns the results by name, and a function that packs a run's results the same way."""
     pack: PackResults
+    if returned is None:
+        return {}, pack_single_result
     if isinstance(returned, Mapping):
         results = dict(returned)
         keys = list(returned)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from tenside._errors import TraceError
+from tenside._errors import InvalidArgument, TraceError
 from tenside._lease import OwnedName
 from tenside._session_core import SessionCore
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle, TensorType
+
+if TYPE_CHECKING:
+    from tenside._graph import DeferredSteps
 
 V = TypeVar("V", bound="Value")
 
@@ -16,13 +19,15 @@ V = TypeVar("V", bound="Value")
 class Value:
     """The base class of `Tensor`. The modules that record and run ops use only this part.
 
-    A value is one of three kinds:
+    A value is one of four kinds:
 
     - A tensor with a generated name. The name is never rebound, so its handle is cached, and it is
       released when Python drops the value.
     - A tensor with a name that the user chose. The name can be rebound at any time, so its handle
       is looked up each time that it is needed.
     - A symbolic value: an input or an op's output in a graph. It has no name and no session.
+    - A deferred tensor: a table's column, or what is computed from columns row by row. It has no
+      name. Each run that uses it includes its steps.
     """
 
     __slots__ = (
@@ -34,6 +39,7 @@ class Value:
         "_name",
         "_owned_name",
         "_session",
+        "_steps",
     )
     _cached_handle: TensorHandle | None
     # The type of a traced function's parameter, if it has one.
@@ -45,6 +51,8 @@ class Value:
     _name: str
     _owned_name: OwnedName | None
     _session: SessionCore
+    # The steps of a deferred tensor, and otherwise None.
+    _steps: DeferredSteps | None
 
     @classmethod
     def _from_name(cls: type[V], session: SessionCore, name: str) -> V:
@@ -53,6 +61,7 @@ class Value:
         self._session = session
         self._name = name
         self._last_device = ""
+        self._steps = None
         self._owned_name = self._cached_handle = self._declared_type = self._graph = None
         return self
 
@@ -78,7 +87,14 @@ class Value:
         self._graph = graph
         self._declared_type = declared_type
         self._name = self._last_device = ""
-        self._owned_name = self._cached_handle = None
+        self._owned_name = self._cached_handle = self._steps = None
+        return self
+
+    @classmethod
+    def _deferred(cls: type[V], steps: DeferredSteps) -> V:
+        """A tensor that follows a table."""
+        self = cls._from_name(steps.table._session, "")
+        self._steps = steps
         return self
 
     @property
@@ -86,6 +102,12 @@ class Value:
         """The tensor's name on the server."""
         if self._graph is not None:
             raise TraceError("a traced tensor has no name on the server")
+        if self._steps is not None:
+            raise InvalidArgument(
+                "a tensor that follows a table has no name on the server: use ts.copy to get one "
+                "with its present values",
+                "INVALID_NAME",
+            )
         return self._name
 
     def _name_in(self, session: SessionCore) -> str:
@@ -102,3 +124,9 @@ class Value:
         handle: TensorHandle = self._session.caller.call("GetTensor", request).tensor
         self._last_device = handle.device
         return handle
+
+
+class TableName(Value):
+    """A table's name in a step. A graph checks it and keeps it alive as it does a tensor's."""
+
+    __slots__ = ()
