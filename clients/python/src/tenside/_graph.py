@@ -50,6 +50,7 @@ class DeferredSteps(NamedTuple):
     table: TableName
     nodes: Sequence[Node]
     input_data: Mapping[Value, HostTensor]
+    name_prefixes: Mapping[Value, str]
     output: Value
     # Gives the output's dtype and shape, if that is possible without running the steps.
     describe: Callable[[], TensorHandle] | None = None
@@ -158,6 +159,7 @@ class Graph(Generic[V]):
             if node.outputs[0] not in self._borrowed:
                 self._borrowed.update(node.outputs)
                 self.nodes.append(dataclasses.replace(node, label=label) if label else node)
+        self._name_prefixes.update(steps.name_prefixes)
         self.included[steps.output] = steps.table
         return steps.output
 
@@ -173,7 +175,7 @@ class Graph(Generic[V]):
             else data
             for value, data in self.input_data.items()
         }
-        return DeferredSteps(table, tuple(self.nodes), input_data, output)
+        return DeferredSteps(table, tuple(self.nodes), input_data, dict(self._name_prefixes), output)
 
     def add_node(
         self, op: str, fields: dict[str, Any], output_count: int, callee: object = None
