@@ -327,6 +327,9 @@ case("interpolate between corners",
      lambda x: nn.interpolate(x, (2, 2), mode="bilinear", align_corners=True), [IMAGE],
      IMAGE[..., ::6, ::7])
 
+case("less than i64", lambda n, m: ts.less(n, m), [N, np.int64([[0], [2**32], [4]])],
+     np.less(N, [[0], [2**32], [4]]))
+
 TEXTS = np.array([["a", "één\0", ""], [b"\xff", "a", "b"]], object)
 case("asarray of strings", lambda: ts.asarray(TEXTS.tolist(), dtype=ts.string, device="cpu"), [],
      TEXTS)

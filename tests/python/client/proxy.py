@@ -9,7 +9,8 @@ from google.rpc import error_details_pb2, status_pb2
 
 class Proxy(grpc.GenericRpcHandler):
     """`on_request` and `on_answer` take a method's name and a message's bytes. They give the bytes
-    to pass on, or raise `Shed`. `headers` has those of each method's latest call.
+    to pass on, or raise `Shed`. `on_answer` may also raise `Lost`. `headers` has those of each
+    method's latest call.
     """
 
     def __init__(self, channel):
@@ -43,6 +44,8 @@ class Proxy(grpc.GenericRpcHandler):
                         yield self.on_answer(method, answer)
             except Shed as refusal:
                 shed.append(refusal)
+            except Lost:
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the proxy lost the answer")
             except grpc.RpcError as error:
                 if not shed:
                     context.set_trailing_metadata(error.trailing_metadata() or ())
@@ -52,6 +55,10 @@ class Proxy(grpc.GenericRpcHandler):
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the proxy shed the call")
 
         return grpc.stream_stream_rpc_method_handler(forward)
+
+
+class Lost(Exception):
+    """Fails the call as a broken connection does."""
 
 
 class Shed(Exception):

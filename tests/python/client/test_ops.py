@@ -43,6 +43,10 @@ def test_the_cases_call_every_function_and_send_every_op_of_the_proto(
 
     tokenizer = s.import_tokenizer(write_tokenizer(tmp_path))
     tokenizer.decode(tokenizer("a")["input_ids"])
+    table = s.create_table(columns={"vector": ("f32", [4])})
+    table.upsert(key=[1], vector=[G])
+    table.get(table.search("vector", G, where=table["key"] > 0).keys)
+    table.delete(table.count())
 
     assert uncalled == set()
     sent = {step.WhichOneof("op") for request in runs for step in request.steps}

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 from conformance import dtypes
-from conformance.test_ops import MESSAGES, OPS
+from conformance.test_ops import MESSAGES, OPS, TABLE_MESSAGES
 from google.protobuf import json_format
 from pages import blocks
 from serving import ROOT
@@ -38,6 +38,12 @@ def test_the_manual_has_each_op_once_with_its_fields_and_dtypes():
         for op, message in MESSAGES.items()
     ]
     assert sorted(listed) == sorted(wanted)
+
+
+def test_the_manual_has_each_op_on_tables_with_its_fields():
+    rows = re.findall(r"^\| `(table_\w+)` \| (`.*?) \|", (ROOT / "docs/ops.md").read_text(), re.M)
+    listed = [(op, re.findall(r"\w+", fields)) for op, fields in rows]
+    assert listed == [(op, [x.name for x in each.fields]) for op, each in TABLE_MESSAGES.items()]
 
 
 def test_the_manuals_steps_with_sizes_run(servers):

@@ -14,9 +14,10 @@ from tenside.v1 import step_pb2
 for path in sorted((pathlib.Path(__file__).parent / "families").glob("*.py")):
     importlib.import_module(f"conformance.families.{path.stem}")
 
-MESSAGES = {
-    field.name: field.message_type for field in step_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields
-}
+FIELDS = step_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields
+# test_tables.py covers these ops.
+TABLE_MESSAGES = {op.name: op.message_type for op in FIELDS if op.name.startswith("table_")}
+MESSAGES = {op.name: op.message_type for op in FIELDS if op.name not in TABLE_MESSAGES}
 SHOWN = 12
 
 
@@ -102,4 +103,4 @@ def test_the_device_reports_every_op_that_it_runs(servers, device):
     [info] = [each for each in servers.first.call("GetServerInfo").devices if each.name == device]
     firsts = {name: next(op.cases(Draw(op.dtypes[0], name))) for name, op in OPS.items()}
     runs = [name for name in MESSAGES if not servers.lack(OPS[name], firsts[name])]
-    assert sorted(info.ops) == sorted(runs)
+    assert sorted(info.ops) == sorted([*runs, *TABLE_MESSAGES])

@@ -35,17 +35,22 @@ WEIGHTS = {"b", "weight"}
 VECTORS = {"bias", "mean", "variance", "b_scales", "weight_scales", "frequencies"}
 OPTIONAL = {"like", "mask", "bias", "b_scales", "weight_scales", "data", "values", "int_values"}
 OPTIONAL |= {"offsets", "weights", "classes", "pairs", "string_values", "bytes_values", "resize_to"}
+OPTIONAL |= {"where"}
 NEEDED = {"shape", "strides", "size", "kernel_size", "ranges", "borders", "k", "count", "rows"}
 RANKS = {"conv1d": 3, "conv2d": 4, "attention": 4, "embedding_bag": 2, "nms": 2, "searchsorted": 1}
 RANKS |= {"tokenize": 1, "decode_images": 1}
 STRING_OPS = ("tokenize", "decode_image", "decode_images")
 RESULTS = {"top_k": 2, "quantize_rows": 2, "lstm_cell": 2}
+RESULTS |= {"table_search": 2, "table_upsert": 0, "table_delete": 0}
 # The program that a `call` step runs, as RegisterProgram's fields.
 CALLEE = dict(
     name="callee", parameters=["x"], steps=[step("add", "y", a="x", b="x")], results=["y"]
 )
 # The name of the tokenizer that steps use.
 TOKENIZER = "tokenizer"
+# The table that steps use, as CreateTable's fields.
+VECTOR = dict(name="vector", dtype="DTYPE_F32", shape=[4], index="COLUMN_INDEX_BITS")
+TABLE = dict(name="table", columns=[VECTOR])
 
 
 def add_step(rng, request, op, values=None, dtype=None):
@@ -79,6 +84,10 @@ class Drawer:
             self.dtype = "string"
         if op == "decode_image" and not values and self.chance(0.8):
             self.shape = [1] * rng.randrange(2)
+        if op in ("table_get", "table_delete", "table_upsert") and not values and self.chance(0.8):
+            self.dtype, self.shape = rng.choice(INTEGERS), [rng.randrange(5)]
+        if op == "table_search" and not values and self.chance(0.8):
+            self.dtype, self.shape = rng.choice(FLOATS), [*self.shape[:-1], 4]
         self.dtype, self.first_dtype = dtype or self.dtype, dtype
         if (
             self.shape
@@ -105,6 +114,13 @@ class Drawer:
             message.program = "absent" if self.is_wild() else CALLEE["name"]
             message.arguments["z" if self.is_wild() else "x"] = self.operand("x")
             return
+        if message.DESCRIPTOR.name == "TableUpsert":
+            message.table = self.table()
+            message.columns["key"] = self.operand("key")
+            self.dtype, self.shape = self.rng.choice(FLOATS), [*self.shape[:1], 4]
+            self.operands, self.first, self.first_dtype = 0, None, None
+            message.columns[self.column() if self.is_wild() else "vector"] = self.operand("vector")
+            return
         oneofs = message.DESCRIPTOR.oneofs
         chosen = [self.rng.choice(list(oneof.fields)) for oneof in oneofs]
         for field in message.DESCRIPTOR.fields:
@@ -121,6 +137,12 @@ class Drawer:
                 getattr(message, field.name).extend(self.several(field))
             else:
                 setattr(message, field.name, self.one(field))
+
+    def table(self):
+        return self.rng.choice(["", "absent", TOKENIZER]) if self.is_wild() else TABLE["name"]
+
+    def column(self):
+        return self.rng.choice(["", "absent"] if self.is_wild() else ["key", "vector", "vector"])
 
     def make_dynamic(self, message, field):
         """Moves the numbers of a field into its `dynamic_` twin."""
@@ -169,6 +191,10 @@ class Drawer:
                 return rng.choice(["", "abacus:-1"]) if self.is_wild() else "cpu"
             case Field.TYPE_STRING if field.name == "tokenizer":
                 return rng.choice(["", "absent", CALLEE["name"]]) if self.is_wild() else TOKENIZER
+            case Field.TYPE_STRING if field.name == "table" and self.op.startswith("table_"):
+                return self.table()
+            case Field.TYPE_STRING if field.name in ("column", "columns"):
+                return self.column()
             case Field.TYPE_STRING if field.name == "string_values":
                 return rng.choice(TEXTS).decode()
             case Field.TYPE_STRING:

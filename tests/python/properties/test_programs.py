@@ -6,9 +6,9 @@ import grpc
 import numpy as np
 import pytest
 from properties.outcomes import attempt
-from properties.steps import CALLEE, OPS, TOKENIZER, add_step
+from properties.steps import CALLEE, OPS, TABLE, TOKENIZER, add_step
 from service.observing import eventually
-from tenside.v1 import service_pb2
+from tenside.v1 import service_pb2, table_pb2
 from tiny_files import write_tokenizer
 from wire import dtype_name
 
@@ -26,6 +26,7 @@ def session(start, seed, tmp_path):
     flags.append(f"--volume=v={tmp_path}")
     with start(*flags, f"--max-instruction-set={instruction_set}").session() as opened:
         opened.call("RegisterProgram", **CALLEE)
+        opened.stub.CreateTable(table_pb2.CreateTableRequest(**TABLE), metadata=opened.metadata)
         eventually(lambda: imports_in_time(opened, write_tokenizer(tmp_path).name))
         yield opened
 

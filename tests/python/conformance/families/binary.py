@@ -84,7 +84,7 @@ def unfit_scalars_for(draw):
     return [("value", value) for value in doubles] + [("int_value", value) for value in beyond]
 
 
-def binary_cases(draw):
+def binary_cases(draw, widens=False):
     for left, right in [((3, 67), (3, 67)), ((2, 1, 5), (3, 1)), ((), ()), ((2, 0), (1,))]:
         yield dict(a=draw(*left), b=draw(*right))
     yield dict(a=draw.small(131), b=draw.small(131))
@@ -101,7 +101,10 @@ def binary_cases(draw):
         yield dict(a=draw(rows, 269), b=draw(*right))
     for suffix, value in unfit_scalars_for(draw):
         yield bad_attribute(a=draw(3), **{f"b_{suffix}": value})
-    yield bad_dtype(a=draw(3), b=draw.mismatched(3))
+    if widens and draw.dtype in INTEGERS and draw.dtype != "u64":
+        yield from widening_cases(draw)
+    else:
+        yield bad_dtype(a=draw(3), b=draw.mismatched(3))
     if draw.dtype == "f32":
         yield dict(a=draw(23_003, 3), b=draw(3))
         yield bad_dtype(a=draw(3), b=draw.other("i32")())
@@ -111,9 +114,28 @@ def binary_cases(draw):
         yield bad_program(a_value=1.0, b_value=2.0)
 
 
+def widening_cases(draw):
+    """A comparison takes i64 with any narrower integers, and with no other dtype."""
+    if draw.dtype == "i64":
+        for dtype in ("u64", "bool", "f64"):
+            yield bad_dtype(a=draw(3), b=draw.other(dtype)(3))
+        return
+    own = draw.specials()
+    # Some would equal an element if they were cut to its width.
+    numbers = np.concatenate([own.astype(np.int64) + shift for shift in (0, 2**32, -(2**32))])
+    yield dict(a=own[:, None], b=numbers)
+    yield dict(a=numbers[:, None], b=own)
+    yield dict(a=draw.small(131), b=np.int64(2))
+    yield bad_dtype(a=draw(3), b=draw.other("i16" if draw.dtype == "i32" else "i32")(3))
+
+
+def comparison_cases(draw):
+    return binary_cases(draw, widens=True)
+
+
 def equality_cases(draw):
     if draw.dtype != "string":
-        yield from binary_cases(draw)
+        yield from comparison_cases(draw)
         return
     for left, right in [((3, 67), (3, 67)), ((2, 1, 5), (3, 1)), ((), ()), ((2, 0), (1,))]:
         yield dict(a=draw.small(*left), b=draw.small(*right))
@@ -142,15 +164,13 @@ for name, reference, dtypes in [
     ("remainder", arithmetic(np.remainder), NUMBERS),
     ("maximum", extreme(np.maximum), PLAIN),
     ("minimum", extreme(np.minimum), PLAIN),
-    ("less", predicate(np.less), PLAIN),
-    ("less_equal", predicate(np.less_equal), PLAIN),
-    ("greater", predicate(np.greater), PLAIN),
-    ("greater_equal", predicate(np.greater_equal), PLAIN),
     ("logical_and", predicate(np.logical_and), PLAIN),
     ("logical_or", predicate(np.logical_or), PLAIN),
     ("logical_xor", predicate(np.logical_xor), PLAIN),
 ]:
     cases_of(name, reference, dtypes)(binary_cases)
+for name in ("less", "less_equal", "greater", "greater_equal"):
+    cases_of(name, predicate(getattr(np, name)), PLAIN)(comparison_cases)
 cases_of("equal", predicate(np.equal), PLAIN + STRINGS)(equality_cases)
 cases_of("not_equal", predicate(np.not_equal), PLAIN + STRINGS)(equality_cases)
 cases_of("pow", binary(power), NUMBERS)(power_cases)
