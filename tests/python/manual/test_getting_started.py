@@ -26,23 +26,24 @@ def score(key):
 question = "How long does a refund take?"
 with ts.connect() as client, client.session() as s:
     for team, keys in {BILLING: [12, 13], SUPPORT: [20, 21], 3: []}.items():
-        ranked = sorted(keys, key=score, reverse=True)
-        got_keys, got_scores, got_texts = s.get_program("shared/search")(question, team)
-        assert got_keys.tolist() == ranked
-        assert got_texts.tolist() == [texts[key] for key in ranked]
-        np.testing.assert_allclose(got_scores, [score(key) for key in ranked], atol=1e-3)
+        got_keys, got_scores = s.get_program("shared/ask")(question, team)
+        assert sorted(got_keys) == keys
+        np.testing.assert_allclose(got_scores, [score(key) for key in got_keys], atol=1e-3)
 """
 
 
 def test_the_job_runs_and_comes_back_after_a_restart(start, tmp_path):
-    output = follow(PAGE, start().server, tmp_path, then=AGAINST_PYTORCH)
+    first = start(f"--store={tmp_path}/tenside-store").server
+    output = follow(PAGE, first, tmp_path, then=AGAINST_PYTORCH)
     answer, _ = json.JSONDecoder().raw_decode(output, output.index('{\n  "outputs"'))
     assert answer["outputs"]["keys"]["intValues"] == ["20", "21"]
 
+    first.process.kill()
+    first.process.wait()
     listen, _, *flags = serve_flags(blocks(PAGE, "shell")[-1][1])
     assert listen == "--listen"
     restarted = start(*flags, listen=[f"unix://{tmp_path}/s"], cwd=tmp_path)
     [call] = [text for _, text in blocks(PAGE, "sh") if text.startswith("tenside run")]
     request = "\n".join(call.splitlines()[1:-1])
     again = Commands(restarted, restarted.server.address).text("run", "-", input=request)
-    assert json.loads(again)["outputs"]["keys"] == answer["outputs"]["keys"]
+    assert json.loads(again)["outputs"] == answer["outputs"]

@@ -86,6 +86,34 @@ def test_the_cross_encoder(s):
         assert_same_logits(got, reference_scores(folder, query, texts))
 
 
+@pytest.mark.ci
+def test_one_program_embeds_searches_a_table_and_reranks(s):
+    folders = snapshot(MINILM), snapshot("cross-encoder/ms-marco-MiniLM-L6-v2")
+    embed, rerank = map(s.import_model, folders)
+    passages = [f"Order {nth} was {state}." for nth in range(25) for state in ("refunded", "sent")]
+    keys, teams = np.arange(50) + 1000, np.arange(50) // 2 % 8 // 7
+    docs = s.create_table(columns={"vector": ("f32", [384]), "team": "i32", "text": "string"})
+    docs.upsert(key=keys, vector=embed(texts=passages)["embeddings"], team=teams, text=passages)
+
+    def ask(question, team):
+        hits = docs.search(
+            "vector", embed(texts=question)["embeddings"], k=20, where=docs["team"] == team
+        )
+        texts = docs.get(hits.keys[0])["text"]
+        return {"keys": hits.keys[0], "scores": rerank(query=question, texts=texts)["scores"]}
+
+    program, question = s.program(ask), "Was order 7 refunded?"
+    query, *vectors = np.asarray(reference_embeddings(folders[0], [question, *passages]))
+    ranked = np.argsort(-np.array(vectors) @ query)
+    for team, count in [(0, 20), (1, 6)]:
+        rows = ranked[teams[ranked] == team][:20]
+        got = program(question, team)
+        assert got["keys"].tolist() == keys[rows].tolist() and len(rows) == count
+        texts = [passages[row] for row in rows]
+        assert_same_logits(got["scores"], reference_scores(folders[1], question, texts))
+    assert [each.shape for each in program(question, 2).values()] == [(0,), (0,)]
+
+
 @pytest.mark.verify
 @pytest.mark.parametrize("repository", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
 def test_image_classifiers(s, tmp_path, repository):
