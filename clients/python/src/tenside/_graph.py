@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, Generic, cast
 
 from tenside._arrays import HostNumbers, HostTensor, as_array, encode_array
 from tenside._errors import TraceError
@@ -19,9 +19,9 @@ from tenside._labels import caller_label
 from tenside._placeholders import TracedSize
 from tenside._session_core import SessionCore
 from tenside._strings import HostStrings
-from tenside._value import TableName, V, Value
+from tenside._value import DeferredSteps, TableName, V, Value
 from tenside.v1.step_pb2 import Step
-from tenside.v1.tensor_pb2 import TensorHandle, TensorType
+from tenside.v1.tensor_pb2 import TensorType
 
 # The ops that are kept though nothing reads their outputs. A callee may write to a table, or be
 # replaced by one that does.
@@ -42,18 +42,6 @@ class Node:
     def to_step(self, name_of: Callable[[Value], str]) -> Step:
         op: dict[str, Any] = {self.op: _with_names(self.fields, name_of)}
         return Step(outputs=[name_of(output) for output in self.outputs], label=self.label, **op)
-
-
-class DeferredSteps(NamedTuple):
-    """The steps that compute `output`, which has a value for each row of `table`."""
-
-    table: TableName
-    nodes: Sequence[Node]
-    input_data: Mapping[Value, HostTensor]
-    name_prefixes: Mapping[Value, str]
-    output: Value
-    # Gives the output's dtype and shape, if that is possible without running the steps.
-    describe: Callable[[], TensorHandle] | None = None
 
 
 @dataclasses.dataclass
@@ -175,7 +163,8 @@ class Graph(Generic[V]):
             else data
             for value, data in self.input_data.items()
         }
-        return DeferredSteps(table, tuple(self.nodes), input_data, dict(self._name_prefixes), output)
+        prefixes = dict(self._name_prefixes)
+        return DeferredSteps(table, tuple(self.nodes), input_data, prefixes, output)
 
     def add_node(
         self, op: str, fields: dict[str, Any], output_count: int, callee: object = None

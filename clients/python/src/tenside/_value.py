@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from tenside._arrays import HostTensor
 from tenside._errors import InvalidArgument, TraceError
 from tenside._lease import OwnedName
 from tenside._session_core import SessionCore
 from tenside.v1 import service_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle, TensorType
 
-if TYPE_CHECKING:
-    from tenside._graph import DeferredSteps
-
 V = TypeVar("V", bound="Value")
+
+
+class DeferredSteps(NamedTuple):
+    """The steps that compute `output`, which has a value for each row of `table`."""
+
+    table: TableName
+    # Only a graph looks inside these.
+    nodes: Sequence[Any]
+    input_data: Mapping[Value, HostTensor]
+    name_prefixes: Mapping[Value, str]
+    output: Value
+    # Gives the output's dtype and shape, if that is possible without running the steps.
+    describe: Callable[[], TensorHandle] | None = None
 
 
 class Value:
