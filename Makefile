@@ -19,6 +19,7 @@ VALGRIND := .tools/valgrind
 MODELS := .tools/models
 GGML := .tools/ggml
 OPENVINO := .tools/openvino
+TABLE_PEERS := .tools/table-peers
 TRITON := .tools/triton
 RELEASE := $(CURDIR)/target/release
 RELEASED_API := proto/released.binpb
@@ -77,9 +78,9 @@ format: dev-tools
 	$(DEV)/bin/ruff check --fix-only
 	$(DEV)/bin/ruff format
 
-bench: $(addsuffix /installed,$(DEV) $(DEBIAN) $(GGML) $(OPENVINO) $(MODELS))
+bench: $(addsuffix /installed,$(DEV) $(DEBIAN) $(GGML) $(OPENVINO) $(TABLE_PEERS) $(MODELS))
 	cargo build --locked --release --bin tenside --example bench-driver
-	PYTHONPATH=clients/python/src:$(GGML):$(OPENVINO) $(DEV)/bin/python -m bench \
+	PYTHONPATH=clients/python/src:$(GGML):$(OPENVINO):$(TABLE_PEERS) $(DEV)/bin/python -m bench \
 		--build "$(RELEASE)" $(ARGS)
 
 gpu-bundle: .tools/uv/installed
@@ -107,7 +108,7 @@ $(TEST)/installed $(DEV)/installed $(TRITON)/installed: .tools/%/installed: requ
 
 $(GPU_HOST)/installed: requirements/dev.txt | .tools/uv/installed
 
-$(addsuffix /installed,$(GGML) $(OPENVINO) $(MODELS)): .tools/%/installed: requirements/%.txt | $(DEV)/installed
+$(addsuffix /installed,$(GGML) $(OPENVINO) $(TABLE_PEERS) $(MODELS)): .tools/%/installed: requirements/%.txt | $(DEV)/installed
 	scripts/install-tools $*
 
 $(FLOORS)/installed: requirements/floors.txt | .tools/uv/installed

@@ -11,8 +11,9 @@ from bench.report import describe_machine
 from bench.turns import Score, Settings
 
 # Each is a module with `run(settings)`, which prints its section.
-GROUPS = ["models", "raw_input", "matmul", "narrow", "search", "elementwise", "imports"]
-GROUPS += ["transfer", "load", "calls", "batching", "overheads", "fairness"]
+GROUPS = ["models", "raw_input", "matmul", "narrow", "search", "tables", "approximate"]
+GROUPS += ["elementwise", "imports", "transfer", "load", "calls", "batching"]
+GROUPS += ["overheads", "fairness"]
 ON_REQUEST = ["gpu"]
 
 

@@ -6,14 +6,16 @@
 mod fma_peak;
 
 use std::error::Error;
-use std::sync::OnceLock;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use prost::Message;
 use serde::Deserialize;
 use tenside::client::Client;
 use tenside::proto::{LoadRequest, RunRequest};
+use tokio::sync::Mutex;
 use tokio::task::JoinSet;
+use tokio::time::interval;
 use tonic::transport::Endpoint;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
@@ -38,6 +40,9 @@ enum Work {
     Crowd(String),
     /// Such requests with commas between, each from a caller of its own, all at once.
     Callers(String),
+    /// `ROWS,CALLERS,PER_SECOND,REQUEST`: each call of the request gets a random `key` below `ROWS`. With
+    /// 0 for a rate, callers do not pause.
+    Upsert(String),
     /// The server's address, whose health as many callers check.
     Health(String),
     Load(String),
@@ -109,6 +114,33 @@ async fn run_crowd(client: &Client, seconds: f64, requests: Vec<RunRequest>) -> 
     crowd(seconds, requests.into_iter().map(work)).await
 }
 
+async fn upsert(client: &Client, seconds: f64, order: &str) -> Result<Vec<f64>> {
+    let [rows, callers, per_second, request] = order.split(',').collect::<Vec<_>>()[..] else {
+        return Err("an upsert's order has four parts".into());
+    };
+    let rows: i64 = rows.parse()?;
+    let request = decode_all(request)?.remove(0);
+    let pause = Duration::try_from_secs_f64(1.0 / per_second.parse::<f64>()?);
+    let ticks = pause
+        .ok()
+        .map(|pause| Arc::new(Mutex::new(interval(pause))));
+    let client = client.clone();
+    let work = move || {
+        let client = client.clone();
+        let ticks = ticks.clone();
+        let mut request = request.clone();
+        let key = fastrand::i64(0..rows).to_le_bytes();
+        request.inputs.entry("key".into()).or_default().data = key.to_vec().into();
+        async move {
+            if let Some(ticks) = ticks {
+                ticks.lock().await.tick().await;
+            }
+            client.run(request).await.is_ok()
+        }
+    };
+    crowd(seconds, std::iter::repeat_n(work, callers.parse()?)).await
+}
+
 async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Vec<f64>> {
     match work {
         Work::Run(list) => {
@@ -127,6 +159,7 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
             run_crowd(client, seconds, vec![request; CALLERS]).await
         }
         Work::Callers(list) => run_crowd(client, seconds, decode_all(&list)?).await,
+        Work::Upsert(order) => upsert(client, seconds, &order).await,
         Work::Health(address) => {
             let health = HealthClient::new(Endpoint::try_from(address)?.connect().await?);
             let check = move || {

@@ -45,12 +45,15 @@ result.
 """
 
 
-def sentences() -> list[str]:
+def glosses() -> list[str]:
     lines = (
         line for path in sorted(GLOSSES.glob("data.*")) for line in path.read_text().splitlines()
     )
-    glosses = [line.partition(" | ")[2].strip() for line in lines if " | " in line]
-    return random.Random(0).sample(glosses, SENTENCES)
+    return [line.partition(" | ")[2].strip() for line in lines if " | " in line]
+
+
+def sentences() -> list[str]:
+    return random.Random(0).sample(glosses(), SENTENCES)
 
 
 def optimised_file(folder: Path) -> Path:

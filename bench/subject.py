@@ -26,11 +26,16 @@ class Subject:
     session: ts.Session
     """For what is not timed: placing operands under `shared/`, and checking answers."""
 
-    def turn(self, work: str, operand: str, seconds: float = TURN_SECONDS) -> float:
-        """The median time of one of the driver's kinds of work, done once if `seconds` is 0."""
+    def driver_times(self, work: str, operand: str, seconds: float) -> list[float]:
+        """The times of one of the driver's kinds of work, done once if `seconds` is 0."""
         order = json.dumps({"work": {work: operand}, "seconds": seconds})
         print(order, file=self.driver.stdin, flush=True)
         times: list[float] = json.loads(_next_line(self.driver))
+        return times
+
+    def turn(self, work: str, operand: str, seconds: float = TURN_SECONDS) -> float:
+        """The median of those times, once the server has come to rest."""
+        times = self.driver_times(work, operand, seconds)
         wait_until_asleep(self.server.pid)
         return statistics.median(times)
 
@@ -65,7 +70,9 @@ def inline(array: NDArray[Any]) -> tensor_pb2.TensorData:
 
 @contextlib.contextmanager
 def start_server(settings: Settings, *flags: str) -> Iterator[tuple[subprocess.Popen[str], str]]:
-    """Gives the process and its address."""
+    """Gives the process and its address. It has no store unless the flags give one."""
+    if not any(flag.startswith("--store") for flag in flags):
+        flags += ("--store=memory",)
     address = f"unix://{tempfile.mkdtemp(dir=settings.folder)}/socket"
     flags = (f"--listen={address}", f"--threads={settings.threads}", "--log-level=warn", *flags)
     with _start(settings.build / "tenside", "serve", *flags) as server:
@@ -82,6 +89,13 @@ def start_subject(settings: Settings, *flags: str) -> Iterator[Subject]:
         client.session() as session,
     ):
         yield Subject(server, address, driver, session)
+
+
+@contextlib.contextmanager
+def start_driver(settings: Settings, subject: Subject) -> Iterator[Subject]:
+    """The same server, from a second client."""
+    with _start(settings.build / "examples/bench-driver", subject.address) as driver:
+        yield dataclasses.replace(subject, driver=driver)
 
 
 @contextlib.contextmanager
