@@ -47,7 +47,7 @@ pub(super) struct Scheduler {
     memory_waits: Arc<MemoryWaits>,
 }
 
-/// The other callers for whom a call computes.
+/// The callers for whom a call computes, if not for its own alone.
 #[derive(Clone, Default)]
 pub(super) struct Beneficiaries(Option<Arc<[Flow]>>);
 
@@ -106,13 +106,13 @@ impl Drop for StopOnDrop<'_> {
 }
 
 impl Call {
-    /// This call, for work that is done for `others` too. They all pay equal parts of it, it takes its
-    /// turn as the one that has had least, and it may start until the last of their deadlines.
-    pub(super) fn on_behalf_of(&self, others: &[Call]) -> Call {
+    /// This call, for work that is done for `calls`. They pay equal parts of it, it takes its turn as the
+    /// one that has had least, and it may start until the last of their deadlines and its own.
+    pub(super) fn on_behalf_of<'a>(&self, calls: impl Iterator<Item = &'a Call> + Clone) -> Call {
         let mut call = self.clone();
-        call.beneficiaries = Beneficiaries(Some(others.iter().map(Call::flow).collect()));
+        call.beneficiaries = Beneficiaries(Some(calls.clone().map(Call::flow).collect()));
         let deadline = &mut call.scope.caller.deadline;
-        for other in others {
+        for other in calls {
             let both = deadline.zip(other.scope.caller.deadline);
             *deadline = both.map(|(ours, theirs)| ours.max(theirs));
         }
@@ -225,10 +225,11 @@ impl Call {
             });
             drop(sender.send(outcome));
         };
-        let others = self.beneficiaries.0.as_deref().unwrap_or_default();
+        let own = [self.flow()];
+        let flows = self.beneficiaries.0.as_deref().unwrap_or(&own);
         let attempt = self.attempt.as_deref();
         let job = Job {
-            flows: [self.flow()].iter().chain(others).copied().collect(),
+            flows: flows.iter().copied().collect(),
             lane,
             cost,
             bytes,

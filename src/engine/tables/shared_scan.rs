@@ -61,10 +61,16 @@ impl State {
         let origin = |member: &Member| {
             let scope = &member.call.scope;
             let session = scope.session.as_ref().map(Arc::as_ptr);
-            (scope.caller.identity.clone(), scope.caller.connection, session)
+            (
+                scope.caller.identity.clone(),
+                scope.caller.connection,
+                session,
+            )
         };
         queries + newcomer.search.query_count() <= MAX_QUERIES_PER_SCAN
-            && searches().next().is_some_and(|first| first.can_share_with(&newcomer.search))
+            && searches()
+                .next()
+                .is_some_and(|first| first.can_share_with(&newcomer.search))
             && (self.is_running || self.members.iter().any(|x| origin(x) == origin(newcomer)))
     }
 }
@@ -105,7 +111,8 @@ impl Call {
                     state.is_running = false;
                     state.members.clone()
                 };
-                others.retain(|other| !Arc::ptr_eq(&other.search, search) && !other.search.is_done());
+                others
+                    .retain(|other| !Arc::ptr_eq(&other.search, search) && !other.search.is_done());
                 let is_alone = others.is_empty();
                 match self.advance(search, others, Some(scan.clone())).await {
                     // The others' queries may have been too much for this caller's memory limit.
@@ -139,6 +146,7 @@ impl Call {
             }
             search.advance(&others, engine.resources(&budget, cancel))
         };
-        self.on_behalf_of(&calls).compute(cost, advance).await
+        let together = self.on_behalf_of([self].into_iter().chain(&calls));
+        together.compute(cost, advance).await
     }
 }

@@ -76,7 +76,9 @@ def test_floats_are_stored_as_to_dtype_makes_them_and_searched_as_stored(session
     assert np.array_equal(keys, np.argsort(-scores)[:, :3])
     assert np.allclose(found, -np.sort(-scores)[:, :3], rtol=1e-5)
     if dtype not in NUMPY_DTYPES:
-        table.upsert(key=np.arange(70), flag=np.ones(70, bool), vector=raw(dtype, [70, 256], stored))
+        table.upsert(
+            key=np.arange(70), flag=np.ones(70, bool), vector=raw(dtype, [70, 256], stored)
+        )
         assert table.columns("vector")[0].tobytes() == stored.tobytes()
 
 
@@ -125,6 +127,7 @@ def test_values_need_no_dtype_and_no_shape(docs):
         ([dict(column="key", greater=encode(-1)), dict(column="key", greater_equal=encode(7))], 1),
         ([dict(column="text", equal=dict(string_values=[""]))], 1),
         ([dict(column="text", any_of=dict(string_values=["three", "één", "x"]))], 2),
+        ([dict(column="team", any_of=encode([2, (1 << 32) + 1]))], 1),
         ([dict(column="team", any_of={})], 0),
     ],
 )

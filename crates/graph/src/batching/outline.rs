@@ -1,7 +1,7 @@
 //! What a graph says about batching before any shape is known: where its parameters have their rows.
 
 use foldhash::HashMap;
-use tenside_core::error::{Result, bail, ensure};
+use tenside_core::error::{Error, Reason, Result, bail, ensure};
 use tenside_core::tensor::{DType, Shape};
 
 use super::probe::stand_in;
@@ -34,6 +34,13 @@ struct Declared {
 
 impl Outline {
     pub(super) fn of(graph: &Graph) -> Result<Self> {
+        let is_on_table = |node: &&Node| matches!(node.op, Op::TableOp(_));
+        if let Some(node) = graph.nodes.iter().find(is_on_table) {
+            let cause = "it works on a table, whose concurrent searches share their reads instead";
+            return Err(node
+                .provenance
+                .locate(Error::new(Reason::Unsupported, cause)));
+        }
         let declared = declared_types(graph)?;
         let row_axes = row_axes(&declared)?;
         let network = Network::find(graph, &row_axes)?;

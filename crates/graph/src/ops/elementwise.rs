@@ -7,7 +7,7 @@ use tenside_core::tensor::DType;
 use super::fields::{debug_fields, either_field, fields};
 use super::formula::Formula;
 use super::literal::fit;
-use super::lowering::{Class, Lowered, Lowering, Operation, same_dtype};
+use super::lowering::{Class, Lowered, Lowering, Operation, compare_as_i64, same_dtype};
 use super::size;
 use super::strings;
 use crate::kernels::KernelGraph;
@@ -269,15 +269,6 @@ fields! {
     }
 }
 
-impl Compare {
-    /// A caller's plain integers arrive as i64, so those compare with any integers that fit in one.
-    fn widens(&self, a: DType, b: DType) -> bool {
-        let is_narrower = |dtype: DType| dtype.is_integer() && dtype.block_bytes() < 8;
-        !matches!(self.function, BinaryFn::And | BinaryFn::Or | BinaryFn::Xor)
-            && (a == DType::I64 && is_narrower(b) || b == DType::I64 && is_narrower(a))
-    }
-}
-
 impl Operation for Compare {
     fn check(&self) -> Result<()> {
         need_one_value(self.a, self.b)
@@ -289,8 +280,9 @@ impl Operation for Compare {
         {
             return strings::equal(cx, a, b, self.function == BinaryFn::NotEqual);
         }
+        let is_logical = matches!(self.function, BinaryFn::And | BinaryFn::Or | BinaryFn::Xor);
         let (mut f, [a, b]) = match (self.a.tensor(cx), self.b.tensor(cx)) {
-            (Some(a), Some(b)) if self.widens(a.dtype, b.dtype) => {
+            (Some(a), Some(b)) if !is_logical && compare_as_i64(a, b) => {
                 let mut f = Formula::new(DType::I64);
                 let wide = [cx.cast(a, DType::I64)?, cx.cast(b, DType::I64)?];
                 let nodes = wide.map(|operand| f.input(&operand));

@@ -235,6 +235,12 @@ pub(super) fn same_dtype(a: &Operand, b: &Operand) -> Result<()> {
     Ok(())
 }
 
+/// A caller's plain integers arrive as i64, so those can be compared with any integers that fit in one.
+pub(super) fn compare_as_i64(a: &Operand, b: &Operand) -> bool {
+    let is_narrower = |x: &Operand| x.dtype.is_integer() && x.dtype.block_bytes() < 8;
+    (a.dtype == DType::I64 && is_narrower(b)) || (b.dtype == DType::I64 && is_narrower(a))
+}
+
 pub(super) fn need_rank(operand: &Operand, min_rank: usize) -> Result<()> {
     ensure!(
         operand.rank() >= min_rank,

@@ -5,7 +5,7 @@ use tenside_core::kernel::{self, Operand, Search, SearchKind};
 use tenside_core::tensor::{DType, Shape};
 
 use super::fields::fields;
-use super::lowering::{Class, Lowering, Operation, same_dtype};
+use super::lowering::{Class, Lowering, Operation, compare_as_i64, same_dtype};
 use super::strings;
 use crate::kernels::KernelGraph;
 use crate::value::Value;
@@ -74,7 +74,12 @@ impl Operation for IsIn {
             return strings::is_in(cx, x, members);
         }
         Class::Plain.check(x.dtype)?;
-        same_dtype(x, members)?;
+        let dtype = match compare_as_i64(x, members) {
+            true => DType::I64,
+            false => same_dtype(x, members).map(|()| x.dtype)?,
+        };
+        let x = &cx.cast(x, dtype)?;
+        let members = &cx.cast(members, dtype)?;
         let members = cx.reshape(members, &Shape::new([members.count()])?)?;
         let sorted = cx.output(x.dtype, members.shape().clone())?;
         cx.emit(kernel::Sort {

@@ -25,6 +25,7 @@ pub(super) async fn run(engine: Arc<Engine>, mut members: Vec<(u64, Member)>, tu
     let Ok(runner) = engine.call(Caller::SERVER, None) else {
         return;
     };
+    let runner = runner.on_behalf_of(members.iter().map(|(_, member)| &member.call));
     let method = members[0].1.method.clone();
     let invocations = members.iter().map(|(_, x)| x.invocation.clone()).collect();
     let all_gone = join_all(members.iter_mut().map(|(_, x)| x.sender.closed()));
