@@ -24,7 +24,7 @@ FAISS = with_version("FAISS", "faiss-cpu")
 
 METHOD = f"""
 WordNet's distinct glosses are embedded with {FOLDER}. {QUERIES:,} of them, drawn with a fixed seed,
-are the queries, and the others the table. Recall is the share of the exact top {BEST} that is found.
+are the queries, and the others the table. Recall is the share of the exact top {BEST} found.
 {FAISS} gets `IndexRaBitQFastScan` behind `IndexRefineFlat`, with and without a rotation, and with
 the least `k_factor` that reaches Tenside's recall, or 0.999 if that is lower. The faster counts.
 Tenside is timed from the Rust client through a Unix socket. Times are for one query.

@@ -52,18 +52,14 @@ impl Changes {
         self.changed_names().any(is_shared)
     }
 
+    fn only_releases(&self) -> bool {
+        self.bind.is_empty() && self.writes.is_empty()
+    }
+
     /// The storage that it brings under `shared/`, besides a model's.
     pub(crate) fn shared_storage(&self) -> Vec<&Arc<Storage>> {
-        let mut all = Vec::new();
-        for (_, value) in self.bind.iter().filter(|(name, _)| is_shared(name)) {
-            match value {
-                Value::Tensor(tensor) => all.push(&tensor.storage),
-                Value::Table(table) => {
-                    all.extend(table.parts().iter().map(|x| x.segment().storage()));
-                }
-                Value::Program(_) => {}
-            }
-        }
+        let bound = self.bind.iter().filter(|(name, _)| is_shared(name));
+        let mut all: Vec<_> = bound.flat_map(|(_, value)| value.data()).collect();
         let writes = self.writes.iter().filter(|(name, _)| is_shared(name));
         all.extend(writes.flat_map(|(_, write)| write.storage()));
         all
@@ -95,23 +91,45 @@ pub(crate) struct Group {
     pub(crate) bindings: BTreeMap<String, Option<Binding>>,
     /// The names in `bindings` that are tables which have only been written to.
     written: BTreeMap<Arc<str>, Binding>,
+    /// Whether a draft does more than release names.
+    has_additions: bool,
+    /// Mapped storage of up to this size comes back from the store in memory, so it is charged now.
+    max_unmapped_bytes: usize,
 }
 
 impl Group {
+    pub(crate) fn for_store() -> Self {
+        Self {
+            max_unmapped_bytes: tenside_store::MAX_INLINE_BYTES,
+            ..Self::default()
+        }
+    }
+
+    fn bytes_after_restart(&self, value: &Value) -> usize {
+        let Value::Tensor(tensor) = value else {
+            return 0;
+        };
+        let buffer = tensor.storage.buffer();
+        let is_unmapped = buffer.is_mapped() && buffer.len() <= self.max_unmapped_bytes;
+        if is_unmapped { buffer.len() } else { 0 }
+    }
+
     /// Whether a commit can be checked against the published names, as if the group were not there. Only
-    /// writes to a table build on each other.
+    /// writes to a table build on each other. Releases keep to themselves, since they work on a full disk.
     pub(crate) fn admits(&self, changes: &Changes) -> bool {
         let is_changed = |name: &str| self.bindings.contains_key(name);
         let has_prefix = |prefix: &str| self.bindings.keys().any(|name| name.starts_with(prefix));
         let mut checked = changes.conditions.keys().map(String::as_str);
         let mut written = changes.writes.iter().map(|(name, _)| name);
-        !checked.any(is_changed)
+        (self.bindings.is_empty() || self.has_additions != changes.only_releases())
+            && !checked.any(is_changed)
             && !changes.rebound_names().any(is_changed)
             && !changes.release_prefix.as_deref().is_some_and(has_prefix)
             && written.all(|name| !is_changed(name) || self.written.contains_key(name))
     }
 
     pub(crate) fn add(&mut self, draft: &Draft) {
+        self.has_additions |= !(draft.bound.is_empty() && draft.written.is_empty());
         for name in draft.released.iter().filter(|name| is_shared(name)) {
             self.bindings.insert(name.clone(), None);
         }
@@ -180,12 +198,14 @@ impl Scope {
 
         let mut bound = Vec::with_capacity(changes.bind.len());
         for (name, value) in changes.bind {
-            let bookkeeping = Entry::size_bytes(&name, &value);
+            let is_stored = is_callers && is_shared(&name);
+            let unmapped = is_stored.then(|| group.bytes_after_restart(&value));
+            let bookkeeping = Entry::size_bytes(&name, &value) + unmapped.unwrap_or(0);
             let bookkeeping = HeapCharge::new(&self.budget_for(&name), bookkeeping)?;
             let version = self.arena.next_version();
             let binding = Binding {
                 version,
-                is_stored: is_callers && is_shared(&name),
+                is_stored,
                 value,
             };
             let name = match name.is_empty() {

@@ -70,7 +70,7 @@ impl Arena {
     /// What each of these names under `shared/` refers to.
     pub(crate) fn shared_bindings<'a>(
         &self,
-        names: impl Iterator<Item = &'a String>,
+        names: impl Iterator<Item = &'a str>,
     ) -> Vec<Option<Binding>> {
         let shared = self.shared.read();
         let binding_of = |name| Some(shared.get(name)?.binding.clone());

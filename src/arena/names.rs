@@ -32,6 +32,17 @@ impl Value {
         }
     }
 
+    /// A tensor's storage, or that of a table's segments.
+    pub(crate) fn data(&self) -> Vec<&Arc<Storage>> {
+        match self {
+            Self::Tensor(tensor) => vec![&tensor.storage],
+            Self::Table(table) => (table.parts().iter())
+                .map(|part| part.segment().storage())
+                .collect(),
+            Self::Program(_) => Vec::new(),
+        }
+    }
+
     /// Charges it to the server alone. A program under `shared/` is the server's from the start.
     pub(super) fn hand_to_server(&self) {
         match self {
@@ -129,7 +140,7 @@ impl Entry {
         let own = match value {
             Value::Tensor(tensor) => 256 + 16 * tensor.layout.rank(),
             Value::Program(program) => program.size_bytes(),
-            Value::Table(table) => 512 + table.schema().size_bytes(),
+            Value::Table(table) => 512 + table.own_bytes(),
         };
         2 * size_of::<(String, Self)>() + name.len() + own
     }

@@ -10,6 +10,7 @@ use tenside_core::error::{Error, Result, error};
 use tenside_core::tensor::Storage;
 use tokio::sync::{OwnedMutexGuard, oneshot};
 
+use super::stop::StopOnDrop;
 use super::{Call, Engine};
 use crate::arena::{Binding, Changes, Committed, Conditions, Draft, Group, Role, Value};
 use crate::store::{NameChange, Store};
@@ -21,6 +22,8 @@ pub(super) struct Committer(mpsc::Sender<Queued>);
 
 struct Queued {
     changes: Changes,
+    /// Stops a large write while it is being applied, since all other commits wait for that.
+    cancel: Arc<Cancel>,
     waiter: Waiter,
 }
 
@@ -36,8 +39,12 @@ impl Committer {
         let serve = move || {
             let mut held_over = None;
             while let Some(first) = held_over.take().or_else(|| queue.recv().ok()) {
+                let group = match first.waiter.call.engine.store.get() {
+                    Some(_) => Group::for_store(),
+                    None => Group::default(),
+                };
                 let queued = [first].into_iter().chain(queue.try_iter());
-                let commit = || commit_group(queued.take(MAX_GROUP_LEN));
+                let commit = || commit_group(group, queued.take(MAX_GROUP_LEN));
                 held_over = catch_unwind(AssertUnwindSafe(commit)).unwrap_or_default();
             }
         };
@@ -49,8 +56,7 @@ impl Committer {
 }
 
 /// Commits as many as can go together. Gives the first that cannot.
-fn commit_group(queue: impl Iterator<Item = Queued>) -> Option<Queued> {
-    let mut group = Group::default();
+fn commit_group(mut group: Group, queue: impl Iterator<Item = Queued>) -> Option<Queued> {
     let mut drafts = Vec::new();
     let mut held_over = None;
     for queued in queue.filter(|queued| !queued.waiter.reply.is_closed()) {
@@ -59,7 +65,7 @@ fn commit_group(queue: impl Iterator<Item = Queued>) -> Option<Queued> {
             held_over = Some(queued);
             break;
         }
-        match call.draft(queued.changes, &group, &Cancel::default()) {
+        match call.draft(queued.changes, &group, &queued.cancel) {
             Ok(draft) => {
                 group.add(&draft);
                 drafts.push((draft, queued.waiter));
@@ -91,7 +97,9 @@ impl Engine {
             return Ok(());
         };
         let is_stored = |binding: &&Binding| binding.is_stored;
-        let published = self.arena.shared_bindings(group.bindings.keys());
+        let published = self
+            .arena
+            .shared_bindings(group.bindings.keys().map(String::as_str));
         let changes = (group.bindings.iter().zip(&published))
             .map(|((name, new), old)| NameChange {
                 name,
@@ -151,13 +159,26 @@ impl Call {
     async fn commit_shared(&self, changes: Changes) -> Result<Committed> {
         // The server's own commits are a preload's, which are not stored, and compaction's.
         if self.scope.caller.role != Role::Server {
-            self.write_files(changes.shared_storage()).await?;
+            let written = changes.writes.iter().map(|(name, _)| &**name);
+            let tables = self.engine.arena.shared_bindings(written);
+            let preloaded = tables.iter().flatten().filter(|table| !table.is_stored);
+            let mut storage = changes.shared_storage();
+            storage.extend(preloaded.flat_map(|table| table.value.data()));
+            self.write_files(storage).await?;
         }
         let turn = self.scope.take_turn(&changes).await;
         let (reply, outcome) = oneshot::channel();
         let call = self.clone();
         let waiter = Waiter { call, turn, reply };
-        drop(self.engine.committer.0.send(Queued { changes, waiter }));
+        let started = self.run_started.unwrap_or_else(Instant::now);
+        let cancel = Arc::new(Cancel::at(started.checked_add(self.limits().max_run_time)));
+        let _stop = StopOnDrop(cancel.clone());
+        let queued = Queued {
+            changes,
+            cancel,
+            waiter,
+        };
+        drop(self.engine.committer.0.send(queued));
         // From here on the commit may happen, so not even the end of the session fails the call.
         let _busy = self.scope.session.as_ref().map(|session| session.busy());
         outcome.await.unwrap_or_else(|_| Err(Error::panicked()))

@@ -17,6 +17,7 @@ mod restore;
 mod run;
 mod scheduler;
 mod sessions;
+mod stop;
 mod tables;
 mod transfer;
 

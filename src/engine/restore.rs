@@ -7,7 +7,7 @@ use tenside_core::error::Result;
 
 use super::{Call, Engine};
 use crate::arena::{Binding, Caller, Changes, Conditions, Value};
-use crate::store::{Contents, Restored, Store};
+use crate::store::{Contents, Store};
 
 impl Engine {
     /// It comes after the preload files, whose names give way to stored ones.
@@ -37,22 +37,32 @@ impl Call {
         };
         self.commit(release).await?;
 
+        let source = store.clone();
+        let sort = move |_: &Cancel| {
+            let mut names = contents.by_name()?;
+            Ok((source.take_models(&mut names)?, names))
+        };
+        let (models, others) = self.blocking(sort).await?;
+        let mut restored = Vec::new();
+        for (name, version, files) in models {
+            let imported = self.import_stored(&name, files).await;
+            let program = imported.map_err(|error| error.context(format!("{name:?}")))?;
+            restored.push((name, version, Value::Program(program)));
+        }
+        let resident = self.scope.read(&Conditions::new(), |names| {
+            let values = names.under("shared/").map(|(_, binding)| &binding.value);
+            Ok(values.flat_map(Value::data).cloned().collect())
+        })?;
         let engine = self.engine.clone();
         let load = move |cancel: &Cancel| {
             let resources = engine.resources(&engine.arena.budget, cancel);
-            store.restore(contents, resources, engine.scheduler.threads())
+            store.restore(others, resident, resources, engine.scheduler.threads())
         };
-        let restored = self.blocking(load).await?;
+        restored.extend(self.blocking(load).await?);
+
         let count = restored.len();
         let mut tables = Vec::new();
-        for (name, version, restored) in restored {
-            let value = match restored {
-                Restored::Value(value) => value,
-                Restored::Model(files) => {
-                    let imported = self.import_stored(&name, files).await;
-                    Value::Program(imported.map_err(|error| error.context(format!("{name:?}")))?)
-                }
-            };
+        for (name, version, value) in restored {
             let binding = Binding {
                 version,
                 is_stored: true,

@@ -1,5 +1,6 @@
 //! Storage as blobs: each is written once, however many views refer to it, and is read back to its device.
 
+use std::collections::HashMap;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tenside_core::backend::{Backend, Backends, Cancel, fetch};
 use tenside_core::error::{Error, Result, error};
-use tenside_core::memory::{Buffer, Reservation};
+use tenside_core::memory::Buffer;
 use tenside_core::tensor::{Device, Storage};
 use tenside_formats::file_error;
 use tenside_store::{Blob, FileBlob, InlineBlob, MAX_INLINE_BYTES};
@@ -16,6 +17,8 @@ use tenside_tables::Resources;
 use super::Store;
 
 const PIECE_BYTES: usize = 1 << 20;
+/// Most storage differs from a blob within this many bytes, or not at all.
+const FIRST_PIECE_BYTES: usize = 4 << 10;
 /// A smaller blob is read by one thread, beside other blobs.
 const MIN_SHARED_READ_BYTES: u64 = 64 << 20;
 
@@ -30,6 +33,16 @@ pub(super) struct Wanted<'a> {
     pub(super) blob: &'a Blob,
     pub(super) device: Device,
     pub(super) is_mapped: bool,
+}
+
+impl Wanted<'_> {
+    /// What it counts for against the memory limit.
+    fn charged_bytes(&self) -> u64 {
+        match self.blob {
+            Blob::File(_) if self.is_mapped => 0,
+            blob => blob.len(),
+        }
+    }
 }
 
 impl Store {
@@ -94,6 +107,66 @@ impl Store {
         (self.disk.read(blob, into, threads)).map_err(|cause| self.unreadable(cause))
     }
 
+    /// The storage among `resident` that has the bytes of a blob, by that blob's id. A view of a
+    /// preloaded tensor would otherwise need its memory twice.
+    pub(super) fn find_resident<'a>(
+        &self,
+        wanted: impl Iterator<Item = &'a Wanted<'a>>,
+        resident: Vec<Arc<Storage>>,
+        backends: &dyn Backends,
+    ) -> Result<HashMap<u64, Arc<Storage>>> {
+        let mut by_size = HashMap::<_, Vec<_>>::new();
+        for storage in resident {
+            let size = (storage.device(), storage.buffer().len() as u64);
+            by_size.entry(size).or_default().push(storage);
+        }
+        let mut found = HashMap::new();
+        for each in wanted {
+            let same_size = by_size.get(&(each.device, each.blob.len())).into_iter();
+            let unclaimed = same_size
+                .flatten()
+                .filter(|x| x.stored_copy().get().is_none());
+            let equal = self.first_equal(each, unclaimed.collect(), backends)?;
+            if let Some(storage) = equal {
+                note_copy(storage, each.blob);
+                found.insert(each.blob.id(), storage.clone());
+            }
+        }
+        Ok(found)
+    }
+
+    fn first_equal<'s>(
+        &self,
+        wanted: &Wanted<'_>,
+        mut candidates: Vec<&'s Arc<Storage>>,
+        backends: &dyn Backends,
+    ) -> Result<Option<&'s Arc<Storage>>> {
+        let len = wanted.blob.len() as usize;
+        let mut start = 0;
+        while start < len && !candidates.is_empty() {
+            let piece_len = match wanted.blob {
+                Blob::Inline(_) => len,
+                Blob::File(_) if start == 0 => FIRST_PIECE_BYTES,
+                Blob::File(_) => PIECE_BYTES,
+            };
+            let mut piece = vec![0; piece_len.min(len - start)];
+            match wanted.blob {
+                Blob::Inline(_) => self.read_blob(wanted.blob, &mut piece, 1)?,
+                Blob::File(file) => {
+                    let file = file.open().map_err(|cause| self.unreadable(cause))?;
+                    (file.read_exact_at(&mut piece, start as u64)).map_err(file_error)?;
+                }
+            }
+            let range = start..start + piece.len();
+            let parts: Vec<_> = candidates.iter().map(|&x| (x, range.clone())).collect();
+            let backend = backends.open(wanted.device)?;
+            let mut theirs = fetch(&mut *backend.queue()?, &parts)?.into_iter();
+            candidates.retain(|_| theirs.next().is_some_and(|bytes| bytes == piece));
+            start = range.end;
+        }
+        Ok(candidates.first().copied())
+    }
+
     /// Reserves the memory for all of the blobs before it reads any.
     pub(super) fn load(
         &self,
@@ -104,14 +177,10 @@ impl Store {
         let mut reserved = Vec::with_capacity(wanted.len());
         for each in wanted {
             let backend = resources.backends.open(each.device)?;
-            let is_mapped = each.is_mapped && matches!(each.blob, Blob::File(_));
-            let bytes = if is_mapped { 0 } else { each.blob.len() };
+            let bytes = each.charged_bytes();
             let reservation = backend.budget().reserve_pooled(bytes).map_err(|error| {
                 let on_device = wanted.iter().filter(|x| x.device == each.device);
-                let total: u64 = on_device
-                    .filter(|x| !x.is_mapped)
-                    .map(|x| x.blob.len())
-                    .sum();
+                let total: u64 = on_device.map(Wanted::charged_bytes).sum();
                 error.context(format!("its data takes {total} bytes on {}", each.device))
             })?;
             reserved.push((each, backend, reservation));
@@ -127,7 +196,9 @@ impl Store {
                     Blob::File(file) if each.is_mapped => self.map(file, each.blob.len(), pool)?,
                     blob => self.read_to(&*backend, blob, threads)?,
                 };
-                *place = Some(storage_of(each, buffer, reservation));
+                let storage = Storage::new(each.device, buffer, reservation);
+                note_copy(&storage, each.blob);
+                *place = Some(Arc::new(storage));
                 Ok(())
             })
         };
@@ -189,12 +260,10 @@ fn inline_blob(id: u64, bytes: Bytes) -> Blob {
     })
 }
 
-fn storage_of(wanted: &Wanted<'_>, buffer: Buffer, reservation: Reservation) -> Arc<Storage> {
-    let storage = Storage::new(wanted.device, buffer, reservation);
-    let copy = match wanted.blob {
+fn note_copy(storage: &Storage, blob: &Blob) {
+    let copy = match blob {
         Blob::Inline(inline) => Copy::Inline(inline.id),
         Blob::File(file) => Copy::File(file.clone()),
     };
     storage.stored_copy().get_or_init(|| Box::new(copy));
-    Arc::new(storage)
 }

@@ -16,7 +16,6 @@ use tenside_store::{ErrorKind, Record, Snapshot};
 
 pub(crate) use self::model_files::{Recorder, StoredFiles};
 pub(crate) use self::records::is_name_key;
-pub(crate) use self::restore::Restored;
 pub(crate) use self::save::NameChange;
 
 const DEFAULT_FOLDER: &str = "./tenside-store";

@@ -1,6 +1,6 @@
 //! Turns a store's records back into values.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -20,11 +20,11 @@ use crate::proto::WireDType;
 use crate::stored_program::{Definition, StoredProgram};
 use crate::wire::read_schema;
 
-pub(crate) enum Restored {
-    Value(Value),
-    /// It has yet to be imported.
-    Model(StoredFiles),
-}
+/// A name, its version, and its value.
+pub(crate) type Named<T> = (String, u64, T);
+
+/// What is still to be restored.
+pub(crate) struct Unrestored(BTreeMap<String, Stored>);
 
 /// A name's records.
 struct Stored {
@@ -55,7 +55,7 @@ impl Contents {
         keys.filter_map(|(name, part)| part.is_none().then_some(name))
     }
 
-    fn by_name(self) -> Result<BTreeMap<String, Stored>> {
+    pub(crate) fn by_name(self) -> Result<Unrestored> {
         let mut names = BTreeMap::<_, Stored>::new();
         // A table's key comes before those of its parts.
         for (key, record) in self.0 {
@@ -75,32 +75,68 @@ impl Contents {
             };
             names.insert(name.into(), stored);
         }
-        Ok(names)
+        Ok(Unrestored(names))
     }
 }
 
+fn naming<T>(name: String, version: u64, restored: Result<T>) -> Result<Named<T>> {
+    let restored = restored.map_err(|error: Error| error.context(format!("{name:?}")))?;
+    Ok((name, version, restored))
+}
+
 impl Store {
-    /// Gives each name with its version.
+    /// Importing takes more memory than its result. So models come back first, in the order in which they
+    /// were imported, and each then finds at least the room that it had.
+    pub(crate) fn take_models(&self, names: &mut Unrestored) -> Result<Vec<Named<StoredFiles>>> {
+        let mut models = Vec::new();
+        let is_model = |_: &String, stored: &mut Stored| matches!(stored.kind, Kind::Model(_));
+        for (name, stored) in names.0.extract_if(.., is_model) {
+            if let Kind::Model(value) = stored.kind {
+                let blobs = stored.blobs;
+                let files = StoredFiles::new(self, Record { value, blobs });
+                models.push(naming(name, stored.version, files)?);
+            }
+        }
+        models.sort_by_key(|&(_, version, _)| version);
+        Ok(models)
+    }
+
+    /// Gives all but the models. Storage with the same bytes as some of `resident` is shared with that.
     pub(crate) fn restore(
         &self,
-        contents: Contents,
+        Unrestored(mut names): Unrestored,
+        resident: Vec<Arc<Storage>>,
         resources: Resources<'_>,
         threads: usize,
-    ) -> Result<Vec<(String, u64, Restored)>> {
-        let names = contents.by_name()?;
-        let loaded = self.load_storage(&names, resources, threads)?;
-        let restore = |(name, stored): (String, Stored)| {
-            let version = stored.version;
-            let restored = self.restore_one(stored, &loaded, resources);
-            let restored = restored.map_err(|error: Error| error.context(format!("{name:?}")))?;
-            Ok((name, version, restored))
-        };
-        names.into_iter().map(restore).collect()
+    ) -> Result<Vec<Named<Value>>> {
+        let mut restored = Vec::with_capacity(names.len());
+        let is_program = |_: &String, stored: &mut Stored| matches!(stored.kind, Kind::Program(()));
+        for (name, stored) in names.extract_if(.., is_program) {
+            let program = self.program_of(&stored.blobs, resources);
+            restored.push(naming(name, stored.version, program)?);
+        }
+        let loaded = self.load_storage(&names, resident, resources, threads)?;
+        let mut segments = HashMap::new();
+        for (name, stored) in names {
+            let value = match stored.kind {
+                Kind::Tensor(record) => {
+                    tensor_of(record, &loaded[&only(&stored.blobs)?.id()]).map(Value::Tensor)
+                }
+                Kind::Table(record) => {
+                    let table = table_of(record, stored.parts, &loaded, &mut segments, resources);
+                    table.map(|table| Value::Table(table.into()))
+                }
+                Kind::Program(()) | Kind::Model(_) => unreachable!("those have been taken out"),
+            };
+            restored.push(naming(name, stored.version, value)?);
+        }
+        Ok(restored)
     }
 
     fn load_storage(
         &self,
         names: &BTreeMap<String, Stored>,
+        resident: Vec<Arc<Storage>>,
         resources: Resources<'_>,
         threads: usize,
     ) -> Result<Loaded> {
@@ -122,39 +158,22 @@ impl Store {
                 want(only(&part.blobs)?, Device::Cpu, false);
             }
         }
+        let mut loaded = self.find_resident(wanted.values(), resident, resources.backends)?;
+        wanted.retain(|id, _| !loaded.contains_key(id));
         let (ids, wanted): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
-        let storage = self.load(&wanted, resources, threads)?;
-        Ok(ids.into_iter().zip(storage).collect())
+        loaded.extend(ids.into_iter().zip(self.load(&wanted, resources, threads)?));
+        Ok(loaded)
     }
 
-    fn restore_one(
-        &self,
-        stored: Stored,
-        loaded: &Loaded,
-        resources: Resources<'_>,
-    ) -> Result<Restored> {
-        let value = match stored.kind {
-            Kind::Tensor(record) => {
-                Value::Tensor(tensor_of(record, &loaded[&only(&stored.blobs)?.id()])?)
-            }
-            Kind::Program(()) => {
-                let blob = only(&stored.blobs)?;
-                let _request = HeapCharge::new(resources.budget, blob.len() as usize)?;
-                let mut request = vec![0; blob.len() as usize];
-                self.read_blob(blob, &mut request, 1)?;
-                let definition = Definition::new(decode(request.into())?);
-                let owner = resources.budget.clone();
-                Value::Program(StoredProgram::new(definition, resources.backends, owner)?.into())
-            }
-            Kind::Model(value) => {
-                let blobs = stored.blobs;
-                return StoredFiles::new(self, Record { value, blobs }).map(Restored::Model);
-            }
-            Kind::Table(record) => {
-                Value::Table(table_of(record, stored.parts, loaded, resources)?.into())
-            }
-        };
-        Ok(Restored::Value(value))
+    fn program_of(&self, blobs: &[Blob], resources: Resources<'_>) -> Result<Value> {
+        let blob = only(blobs)?;
+        let _request = HeapCharge::new(resources.budget, blob.len() as usize)?;
+        let mut request = vec![0; blob.len() as usize];
+        self.read_blob(blob, &mut request, 1)?;
+        let definition = Definition::new(decode(request.into())?);
+        let owner = resources.budget.clone();
+        let program = StoredProgram::new(definition, resources.backends, owner)?;
+        Ok(Value::Program(program.into()))
     }
 }
 
@@ -170,20 +189,29 @@ fn tensor_of(record: TensorRecord, storage: &Arc<Storage>) -> Result<Tensor> {
     })
 }
 
+/// `segments` has those of earlier tables, by the ids of their blobs. A copy shares them.
 fn table_of(
     record: TableRecord,
     parts: Vec<(u64, Record)>,
     loaded: &Loaded,
+    segments: &mut HashMap<u64, Arc<Segment>>,
     resources: Resources<'_>,
 ) -> Result<Table> {
     let schema = read_schema(record.key_dtype, &record.columns)?;
+    let mut borrowed = HashSet::new();
     let restore = |(first_id, part): (u64, Record)| {
-        let storage = loaded[&only(&part.blobs)?.id()].clone();
-        let segment = Segment::open(&schema, storage, resources.budget)?;
+        let id = only(&part.blobs)?.id();
+        borrowed.extend(segments.get(&id).map(Arc::as_ptr));
+        let segment = match segments.get(&id) {
+            Some(segment) => segment.clone(),
+            None => Segment::open(&schema, loaded[&id].clone(), resources.budget)?,
+        };
+        segments.insert(id, segment.clone());
         Part::restore(first_id, segment, &decode::<PartRecord>(part.value)?.live)
     };
     let parts = parts.into_iter().map(restore).collect::<Result<_>>()?;
-    let table = Table::restore(schema, parts, resources)?;
+    let is_borrowed = |segment: &Segment| borrowed.contains(&std::ptr::from_ref(segment));
+    let table = Table::restore(schema, parts, is_borrowed, resources.cancel)?;
     ensure!(
         table.row_count() as u64 == record.row_count,
         InvalidFile,

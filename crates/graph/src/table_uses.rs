@@ -51,7 +51,7 @@ pub(crate) fn table_uses(graph: &Graph) -> Vec<TableUse> {
     uses
 }
 
-/// Whether each element of its result comes from the matching elements of its operands.
+/// Whether each element of its operands has a place of its own in its result.
 fn keeps_rows_in_place(op: &Op) -> bool {
     matches!(
         op,
@@ -67,6 +67,16 @@ fn keeps_rows_in_place(op: &Op) -> bool {
             | Op::Copy(_)
             | Op::ToDtype(_)
             | Op::ToDevice(_)
+            | Op::Bitcast(_)
+            | Op::Reshape(_)
+            | Op::Flatten(_)
+            | Op::Unflatten(_)
+            | Op::Squeeze(_)
+            | Op::ExpandDims(_)
+            | Op::Transpose(_)
+            | Op::BroadcastTo(_)
+            | Op::Join(_)
+            | Op::Pad(_)
     )
 }
 

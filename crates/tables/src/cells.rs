@@ -11,6 +11,7 @@ use tenside_core::tensor::DType;
 const COPY_PIECE_BYTES: usize = 4 << 20;
 /// What a string or a run counts for besides its bytes, between those checks.
 const BYTES_PER_COPY: usize = 256;
+const MAX_SHOWN_KEY_BYTES: usize = 512;
 
 #[derive(Clone)]
 pub(crate) enum Cells<'a> {
@@ -38,7 +39,10 @@ impl<'a> Cells<'a> {
     pub(crate) fn describe_key(&self, row: usize) -> String {
         match self {
             Self::Numbers { .. } => bytemuck::pod_read_unaligned::<i64>(self.get(row)).to_string(),
-            Self::Strings(_) => format!("{:?}", String::from_utf8_lossy(self.get(row))),
+            Self::Strings(_) => {
+                let shown = self.get(row).chunks(MAX_SHOWN_KEY_BYTES).next();
+                format!("{:?}", String::from_utf8_lossy(shown.unwrap_or_default()))
+            }
         }
     }
 }
@@ -51,12 +55,19 @@ pub(crate) trait Runs<'a>: Iterator<Item = (Cells<'a>, Range<usize>)> + Clone {
         let mut count = 0usize;
         let mut len = 0usize;
         for (cells, rows) in self {
-            pace.advance(rows.len())?;
+            pace.advance(0)?;
             count += rows.len();
-            len = len.saturating_add(match cells {
-                Cells::Numbers { cell_bytes, .. } => cell_bytes * rows.len(),
-                Cells::Strings(strings) => rows.map(|row| strings.range(row).len()).sum(),
-            });
+            match cells {
+                Cells::Numbers { cell_bytes, .. } => {
+                    len = len.saturating_add(cell_bytes * rows.len());
+                }
+                Cells::Strings(strings) => {
+                    for row in rows {
+                        pace.advance(0)?;
+                        len = len.saturating_add(strings.range(row).len());
+                    }
+                }
+            }
         }
         match dtype {
             DType::String => buffer_len(count, len),
@@ -120,6 +131,6 @@ impl<'a> Pace<'a> {
             to.copy_from_slice(from);
             self.advance(from.len())?;
         }
-        Ok(())
+        self.advance(0)
     }
 }

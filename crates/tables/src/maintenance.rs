@@ -12,7 +12,7 @@ use tenside_graph::KernelGraph;
 use crate::compaction::{max_segment_weight, parts_to_merge};
 use crate::part::Part;
 use crate::resources::Resources;
-use crate::segment::Segment;
+use crate::segment::{ROW_WEIGHT, Segment};
 use crate::table::Table;
 use crate::write::Write;
 
@@ -45,10 +45,9 @@ impl Table {
 
     /// This table's lineage, without keeping any of its rows alive.
     pub fn without_rows(&self) -> Self {
-        Self {
-            lineage: self.lineage.clone(),
-            ..Self::new(self.schema().clone())
-        }
+        let mut empty = Self::new(self.schema().clone());
+        empty.lineage = self.lineage.clone();
+        empty
     }
 
     /// `budget` is the one that pays for the table.
@@ -79,6 +78,18 @@ impl Table {
 }
 
 impl Job {
+    /// Roughly the memory that it needs.
+    pub fn size_bytes(&self) -> u64 {
+        let bytes = match &self.work {
+            Work::Merge(parts) => {
+                let of_part = |part: &Part| part.live_weight() - part.live_count() * ROW_WEIGHT;
+                parts.iter().map(of_part).sum()
+            }
+            Work::Encode(segment, column) => segment.column_len(*column) / 32,
+        };
+        bytes as u64
+    }
+
     /// Roughly how many nanoseconds it takes.
     pub fn cost(&self) -> f64 {
         let weight = match &self.work {

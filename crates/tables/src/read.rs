@@ -42,13 +42,11 @@ impl Table {
         })
     }
 
-    /// Roughly what this many rows, or all that there are, take in a column.
-    pub fn column_bytes(&self, name: &str, rows: usize) -> usize {
-        let (Ok(index), Some(first)) = (self.schema().find(name), self.parts.first()) else {
-            return 0;
-        };
-        let segment = first.segment();
-        rows.min(self.row_count) * segment.column_len(index).div_ceil(segment.row_count())
+    /// The most that one row takes in a column.
+    pub fn max_cell_bytes(&self, name: &str) -> usize {
+        let column = self.schema().find(name).ok();
+        let sizes = (self.parts.iter()).filter_map(|x| Some(x.segment().max_cell_bytes(column?)));
+        sizes.max().unwrap_or(0)
     }
 
     /// Live rows in the order in which they were written. `wanted` may reach past the last.

@@ -63,6 +63,15 @@ impl Resources<'_> {
         Ok(results.map(|result| done.tensor(&result)))
     }
 
+    /// A contiguous copy on the CPU.
+    pub(crate) fn converted(&self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+        let mut kernels = KernelGraph::new(Device::Cpu);
+        let given = kernels.resident(tensor.clone());
+        let here = kernels.transfer(&given, Device::Cpu)?;
+        let converted = kernels.copy_as(&here, dtype)?;
+        self.run(kernels, [converted]).map(|[converted]| converted)
+    }
+
     /// A tensor of numbers as the CPU's bytes of `dtype`, in row-major order.
     pub(crate) fn bytes_as(&self, tensor: &Tensor, dtype: DType) -> Result<Bytes> {
         if tensor.layout.count() == 0 {
@@ -72,12 +81,7 @@ impl Resources<'_> {
             && tensor.layout.is_contiguous()
             && tensor.storage.device() == Device::Cpu;
         if !is_ready {
-            let mut kernels = KernelGraph::new(Device::Cpu);
-            let given = kernels.resident(tensor.clone());
-            let here = kernels.transfer(&given, Device::Cpu)?;
-            let converted = kernels.copy_as(&here, dtype)?;
-            let [converted] = self.run(kernels, [converted])?;
-            return self.bytes_as(&converted, dtype);
+            return self.bytes_as(&self.converted(tensor, dtype)?, dtype);
         }
         let start = dtype.bytes_for(tensor.layout.offset());
         let range = start..start + tensor.size_bytes();

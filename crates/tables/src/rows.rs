@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tenside_core::error::{Result, bail, ensure};
-use tenside_core::strings::Strings;
-use tenside_core::tensor::{DType, Kind, Layout, Tensor};
+use tenside_core::strings::{Strings, buffer_len};
+use tenside_core::tensor::{DType, Kind, Layout, Shape, Tensor};
 
-use crate::cells::Cells;
+use crate::cells::{Cells, Runs};
 use crate::resources::Resources;
-use crate::schema::{Column, Schema};
+use crate::schema::{Column, MAX_KEY_BYTES, Schema};
 use crate::segment::{ROW_WEIGHT, Segment};
-
-const MAX_KEY_BYTES: usize = 4096;
 
 /// One column's values in its own dtype, in row-major order of the tensor that they came from.
 pub(crate) struct Values {
@@ -65,6 +63,25 @@ impl Values {
         Self::new(column, keys, resources).map_err(|error| column.blame(error))
     }
 
+    /// The same values, each of which takes memory of its own.
+    pub(crate) fn copied(self, resources: Resources<'_>) -> Result<Self> {
+        if self.strings.is_none() {
+            return Ok(self);
+        }
+        let count = self.count;
+        let layout = Layout::contiguous(Shape::new([count])?);
+        let spans = buffer_len(count, 0)?;
+        drop(resources.budget.reserve(spans as u64)?);
+        let runs = [(self.cells(), 0..count)].into_iter();
+        let len = runs.clone().joined_len(DType::String, resources.cancel)?;
+        let fill = |buffer: &mut _| runs.copy_to(DType::String, count, buffer, resources.cancel);
+        Ok(Self {
+            bytes: resources.storage(len, fill)?.host_bytes(),
+            strings: Some(layout),
+            ..self
+        })
+    }
+
     pub(crate) fn cells(&self) -> Cells<'_> {
         match &self.strings {
             Some(layout) => Cells::Strings(Strings::new(&self.bytes, layout)),
@@ -102,7 +119,14 @@ pub(crate) fn segments_of(
     max_weight: usize,
     resources: Resources<'_>,
 ) -> Result<Vec<Arc<Segment>>> {
-    let tensors = arrange(schema, given)?;
+    let mut tensors = arrange(schema, given)?;
+    // A segment may end within a block that lies across rows.
+    for tensor in &mut tensors {
+        let block_len = tensor.dtype.block_len();
+        if block_len > 1 && tensor.layout.block_axis(block_len) == Some(0) {
+            *tensor = resources.converted(tensor, DType::F32)?;
+        }
+    }
     let row_count = tensors[0].layout.shape()[0];
     let mut segments = Vec::new();
     let mut start = 0;

@@ -8,6 +8,7 @@ use tenside_core::tensor::{DType, MAX_RANK, Shape};
 /// The name of the first column, which has the keys.
 pub const KEY: &str = "key";
 
+pub(crate) const MAX_KEY_BYTES: usize = 4096;
 const MAX_COLUMNS: usize = 256;
 const MAX_COLUMN_NAME_BYTES: usize = 255;
 /// The most that one row takes in one column of numbers.

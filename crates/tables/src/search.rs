@@ -242,7 +242,7 @@ impl Search {
             return Ok(());
         };
         let queries = match queries.len() {
-            1 => self.queries.clone(),
+            1 => members[0].0.queries.clone(),
             _ => queries.concat().into(),
         };
         let [scores, positions] = self.run_kernel(queries, query_count, k, segments, resources)?;

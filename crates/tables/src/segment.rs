@@ -13,7 +13,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tenside_core::error::{Result, ensure};
 use tenside_core::memory::{Budget, HeapCharge};
-use tenside_core::strings::{SPAN_BYTES, Strings};
+use tenside_core::strings::{SPAN_BYTES, Strings, longest_len};
 use tenside_core::tensor::{DType, Layout, Shape, Storage, Tensor};
 
 use crate::cells::{Cells, Runs};
@@ -23,7 +23,7 @@ use crate::schema::Schema;
 const WORD_BYTES: usize = size_of::<u64>();
 const SECTION_ALIGNMENT: usize = 64;
 /// Roughly what a row takes in the index of keys and in the marks of deleted rows.
-const BOOKKEEPING_BYTES_PER_ROW: usize = 32;
+pub(crate) const BOOKKEEPING_BYTES_PER_ROW: usize = 32;
 /// Roughly what a segment, and each of its columns, take on the heap besides the rows.
 const BOOKKEEPING_BYTES_PER_SECTION: usize = 128;
 /// What a row weighs besides its bytes. It keeps segments of small rows from growing long.
@@ -169,6 +169,13 @@ impl Segment {
 
     pub(crate) fn column_len(&self, column: usize) -> usize {
         self.sections[column].bytes.len()
+    }
+
+    /// The most that one row takes in a column.
+    pub(crate) fn max_cell_bytes(&self, column: usize) -> usize {
+        let section = &self.sections[column];
+        let of_strings = || SPAN_BYTES + longest_len(self.bytes(&section.bytes));
+        section.cell_bytes.unwrap_or_else(of_strings)
     }
 
     /// A column of numbers. The result keeps the storage alive.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure};
 
 use crate::key_index::{Entry, KeyIndex, hash_of};
 use crate::part::Part;
-use crate::resources::Resources;
-use crate::schema::Schema;
+use crate::schema::{MAX_KEY_BYTES, Schema};
+use crate::segment::{BOOKKEEPING_BYTES_PER_ROW, Segment};
 
 /// What all versions of a table have in common. Its address tells one table from another.
 pub(crate) struct Lineage {
@@ -26,6 +27,8 @@ pub struct Table {
     /// No row has ever had this id, or a higher one.
     pub(crate) next_id: u64,
     pub(crate) row_count: usize,
+    /// How many of the rows that it began with lie in segments that another table pays for.
+    borrowed_rows: usize,
 }
 
 /// The index of the part that has this id, and the row in it.
@@ -53,21 +56,29 @@ impl Table {
             index: KeyIndex::new(&mut []),
             next_id: 0,
             row_count: 0,
+            borrowed_rows: 0,
         }
     }
 
-    /// Makes a table again from what [`Self::parts`] gave.
-    pub fn restore(schema: Schema, parts: Vec<Part>, resources: Resources<'_>) -> Result<Self> {
+    /// Makes a table again from what [`Self::parts`] gave. It counts as a copy in the segments that
+    /// `is_borrowed` picks.
+    pub fn restore(
+        schema: Schema,
+        parts: Vec<Part>,
+        is_borrowed: impl Fn(&Segment) -> bool,
+        cancel: &Cancel,
+    ) -> Result<Self> {
         ensure!(
             parts.is_sorted_by(|earlier, later| earlier.end_id() <= later.first_id()),
             InvalidFile,
             "a table's segments overlap"
         );
         let row_count = parts.iter().map(Part::live_count).sum();
-        let _entries = resources.charge::<Entry>(row_count)?;
+        let borrowed = parts.iter().filter(|part| is_borrowed(part.segment()));
+        // These and the index together take what the rows are charged for.
         let mut entries = Vec::with_capacity(row_count);
         for part in &parts {
-            resources.cancel.check()?;
+            cancel.check()?;
             let keys = part.segment().cells(0);
             entries.extend(part.live_runs().flatten().map(|row| Entry {
                 hash: hash_of(keys.get(row)),
@@ -78,6 +89,7 @@ impl Table {
             index: KeyIndex::new(&mut entries),
             next_id: parts.last().map_or(0, Part::end_id),
             row_count,
+            borrowed_rows: borrowed.map(Part::live_count).sum(),
             parts,
             ..Self::new(schema)
         })
@@ -87,8 +99,14 @@ impl Table {
     pub fn copy(&self) -> Self {
         Self {
             lineage: Self::new(self.schema().clone()).lineage,
+            borrowed_rows: self.row_count,
             ..self.clone()
         }
+    }
+
+    /// The memory that no segment is charged for: its columns, and the index that a copy may come to have.
+    pub fn own_bytes(&self) -> usize {
+        self.schema().size_bytes() + self.borrowed_rows * BOOKKEEPING_BYTES_PER_ROW
     }
 
     /// Whether the two are versions of one table.
@@ -121,6 +139,9 @@ impl Table {
 
     /// The part and the row that have this key.
     pub(crate) fn find(&self, key: &[u8]) -> Option<(usize, usize)> {
+        if key.len() > MAX_KEY_BYTES {
+            return None;
+        }
         let id = self.index.find(hash_of(key), has_key(&self.parts, key))?;
         Some(locate(&self.parts, id))
     }

@@ -288,7 +288,8 @@ fn every_version_agrees_with_a_model_while_writes_overtake_compaction() {
             Part::restore(part.first_id(), segment, live).unwrap()
         };
         let parts = table.parts().iter().map(restore).collect();
-        let restored = Table::restore(table.schema().clone(), parts, host.resources()).unwrap();
+        let restored =
+            Table::restore(table.schema().clone(), parts, |_| false, &host.cancel).unwrap();
         model.check(&host, &restored, &mut random);
         drop((table, restored, older, compaction));
         assert_eq!(host.budget.used(), 0);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenside_core::error::{Result, ensure};
+use tenside_core::error::{Error, Result, ensure};
 use tenside_core::tensor::{Storage, Tensor};
 
 use crate::compaction::{max_segment_weight, merge, tail_to_merge};
@@ -40,11 +40,21 @@ impl Write {
     ) -> Result<Self> {
         let max_weight = max_segment_weight(resources.budget);
         let segments = segments_of(table.schema(), columns, max_weight, resources)?;
+        // A table that filled its limit could never be compacted, however many rows were deleted.
+        let parts = table.parts.iter().map(|part| part.segment().storage());
+        let all = parts.chain(segments.iter().map(|segment| segment.storage()));
+        let room = max_weight.min(all.map(|storage| storage.buffer().len()).sum()) as u64;
+        let budget = resources.budget;
+        if budget.used().saturating_add(room) > budget.limit() {
+            let refusal = |error: Error| error.context("to leave room for compaction");
+            budget.reserve(room).map_err(refusal)?;
+        }
         Ok(Self::new(table, Change::Upsert(segments)))
     }
 
     pub fn delete(table: &Table, keys: &Tensor, resources: Resources<'_>) -> Result<Self> {
-        let keys = Values::keys(table.schema(), keys, resources)?;
+        // A view can repeat one key without end, and applying the write holds up other writers.
+        let keys = Values::keys(table.schema(), keys, resources)?.copied(resources)?;
         Ok(Self::new(table, Change::Delete(keys)))
     }
 

@@ -3,19 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tenside_core::backend::Cancel;
-use tenside_core::error::{Reason, Result};
+use tenside_core::error::Result;
 use tenside_tables::{Job, Table};
 
 use crate::arena::{Binding, Caller, Changes, Conditions, Value, is_shared};
 use crate::engine::Call;
 
-/// After these, a job that finds no memory or no disk waits for the table's next write.
-const RETRY_DELAYS: [Duration; 3] = [
-    Duration::from_millis(100),
-    Duration::from_secs(1),
-    Duration::from_secs(5),
-];
+/// A job that finds no memory or no disk is tried again after a pause, which doubles between these.
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(10);
 
 impl Call {
     /// Starts on the jobs of a table that has just been written to, unless they are being done.
@@ -36,7 +34,7 @@ impl Call {
     }
 
     async fn do_jobs(self, name: Arc<str>, lineage: Table) {
-        let mut delays = RETRY_DELAYS.iter();
+        let mut pause = MIN_PAUSE;
         loop {
             let Some((job, is_stored)) = self.next_job(&name, &lineage) else {
                 lineage.end_maintenance();
@@ -47,18 +45,16 @@ impl Call {
                 }
             };
             let Err(error) = self.do_job(&name, job, is_stored).await else {
-                delays = RETRY_DELAYS.iter();
+                pause = MIN_PAUSE;
                 continue;
             };
-            match delays.next().filter(|_| error.reason != Reason::Draining) {
-                Some(&delay) => tokio::time::sleep(delay).await,
-                None => {
-                    if error.reason != Reason::Draining {
-                        tracing::warn!(table = ?name, %error, "cannot compact or index a table");
-                    }
-                    return lineage.end_maintenance();
-                }
+            if pause < MAX_PAUSE && 2 * pause >= MAX_PAUSE {
+                tracing::warn!(table = ?name, %error, "cannot compact or index a table for now");
             }
+            if self.wait(tokio::time::sleep(pause).map(Ok)).await.is_err() {
+                return;
+            }
+            pause = MAX_PAUSE.min(2 * pause);
         }
     }
 
@@ -74,6 +70,8 @@ impl Call {
     async fn do_job(&self, name: &Arc<str>, job: Job, is_stored: bool) -> Result<()> {
         let engine = self.engine.clone();
         let budget = self.scope.budget_for(name);
+        // Running a job renews its session's lease, which waiting for memory must not.
+        drop(budget.reserve(job.size_bytes())?);
         let cost = job.cost();
         let run = move |cancel: &Cancel| job.run(engine.resources(&budget, cancel));
         let Some(write) = self.compute(cost, run).await? else {

@@ -101,6 +101,7 @@ impl Call {
                 Err(error) if error.reason == Reason::VersionMismatch => {}
                 bound => {
                     let (name, binding) = bound?;
+                    self.maintain(&name, &binding);
                     let table = self.describe_table(name, &binding)?;
                     return Ok(proto::CreateTableResponse { table });
                 }

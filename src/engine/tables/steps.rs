@@ -111,7 +111,9 @@ impl Call {
             }
             TableAction::Column(column) => {
                 let rows = not_negative(sizes[0], "start")?..not_negative(sizes[1], "stop")?;
-                let cost = table.column_bytes(&column, rows.len()) as f64 * COST_PER_BYTE;
+                let count = rows.len().min(table.row_count());
+                let bytes = count.saturating_mul(table.max_cell_bytes(&column)) as u64;
+                let cost = bytes.min(table.size_bytes()) as f64 * COST_PER_BYTE;
                 let read = move |with: Resources<'_>| table.column(&column, rows, with);
                 vec![self.on_table(cost, budget, read).await?]
             }
@@ -120,7 +122,7 @@ impl Call {
                 skips_missing,
             } => {
                 let count = tensors[0].layout.count();
-                let of_row: usize = columns.iter().map(|x| table.column_bytes(x, 1)).sum();
+                let of_row: usize = columns.iter().map(|x| table.max_cell_bytes(x)).sum();
                 let per_key =
                     COST_PER_LOOKUP * columns.len() as f64 + COST_PER_BYTE * of_row as f64;
                 let get = move |with: Resources<'_>| {

@@ -8,7 +8,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def restart(start, folder):
-    """Kills the last server that it started, and gives a caller on a new one with the same store."""
+    """Kills the server that it last started, and gives a caller on a new one with that store."""
     running = []
 
     def restart(*flags, **options):

@@ -1,10 +1,13 @@
 """Stores that are in use, full, damaged, too new or too large."""
 
+import concurrent.futures
+import contextlib
 import os
 import resource
 import subprocess
 import zlib
 
+import grpc
 import numpy as np
 import pytest
 from rows import Rows, column, vectors
@@ -84,6 +87,29 @@ def test_a_full_disk_fails_writes_and_changes_nothing_while_reads_go_on(restart)
     caller.upload("shared/y", [3])
     after = caller.call("List")
     assert restart().call("List") == after
+
+
+def test_a_release_works_on_a_full_disk_beside_writers_that_keep_trying(restart):
+    caller = restart()
+    names = [caller.upload(f"shared/{nth}", nth).name for nth in range(20)]
+    size = (4 << 20) + 4096
+    resource.prlimit(caller.server.process.pid, resource.RLIMIT_FSIZE, (size, size))
+    with refused("DISK_FULL", "RESOURCE_EXHAUSTED"):
+        for nth in range(1000):
+            caller.upload(f"shared/filling {nth}", vectors(100, 256))
+
+    def keep_writing(name):
+        while names:
+            with contextlib.suppress(grpc.RpcError):
+                caller.upload(f"shared/writer {name}", vectors(200, 256))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        pool.map(keep_writing, range(4))
+        try:
+            while names:
+                assert caller.call("Release", names=[names.pop()]).released_count == 1
+        finally:
+            names.clear()
 
 
 def flip_a_byte(path):

@@ -37,7 +37,7 @@ class Writer:
         self.keys = range(owner * KEYS, (owner + 1) * KEYS)
         self.mark = f"shared/stamp {owner}"
         self.stamp = 0
-        # From key to stamp, oldest first: as acknowledged, and as the write in flight would leave it.
+        # From key to stamp, oldest first: as acknowledged, and after the write in flight.
         self.rows = {}
         self.proposed = {}
         self.saw_compaction = False

@@ -7,6 +7,7 @@ import tarfile
 import time
 
 import numpy as np
+import pytest
 import tenside as ts
 from imports import onnx_files
 from model_folders import tiny_folders
@@ -161,3 +162,58 @@ def test_sessions_are_not_stored_and_a_memory_store_keeps_nothing(restart, start
     assert not caller.call("GetServerInfo", skip_devices=True).has_store
     with refused("NO_STORE", "FAILED_PRECONDITION"):
         list(caller.call("Backup"))
+
+
+def fill_with_tensors(caller):
+    with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED"):
+        for nth in range(1000):
+            caller.upload(f"shared/filling {nth}", np.full(1 << 20, nth % 256, np.uint8))
+
+
+def a_model(caller, volume):
+    onnx_files.write(volume / "model.onnx", onnx_files.filled(1, 2048, 2048))
+    caller.call("Import", volume="v", path="model.onnx", name="shared/model")
+
+
+def a_table_of_keys(caller, volume):
+    table = Rows.create(caller, "shared/t")
+    for keys in np.split(np.arange(600_000), 12):
+        table.upsert(key=keys)
+    table.settled()
+
+
+def copies_of_a_table(caller, volume):
+    Rows.create(caller, "shared/t").upsert(key=np.arange(100_000))
+    for nth in range(8):
+        caller.call("CreateTable", name=f"shared/copy {nth}", copy_of="shared/t")
+
+
+def a_view_of_a_preloaded_tensor(caller, volume):
+    caller.call("Transpose", name="shared/turned", input="shared/preloaded")
+
+
+def small_mapped_tensors(caller, volume):
+    save_file({str(nth): vectors(256, 256, nth) for nth in range(60)}, volume / "w.safetensors")
+    caller.call("Load", volume="v", path="w.safetensors", prefix="shared/")
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        a_model,
+        a_table_of_keys,
+        copies_of_a_table,
+        a_view_of_a_preloaded_tensor,
+        small_mapped_tensors,
+    ],
+)
+def test_what_fitted_the_memory_limit_fits_it_again(restart, tmp_path, bind):
+    ones = dict(outputs=["x"], create=dict(dtype="DTYPE_F32", shape=[2048, 1024], fill=1))
+    runs = [dict(steps=[ones], keep={"x": "shared/preloaded"})]
+    (tmp_path / "preload.json").write_text(json.dumps(dict(runs=runs)))
+    flags = ["--memory-limit=64MiB", f"--preload={tmp_path / 'preload.json'}"]
+    caller = restart(*flags, f"--volume=v={tmp_path},mmap")
+    bind(caller, tmp_path)
+    fill_with_tensors(caller)
+    before = used(caller)
+    assert abs(used(restart(*flags)) - before) < 1 << 20

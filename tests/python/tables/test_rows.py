@@ -168,7 +168,7 @@ def test_columns_that_make_no_sense_are_refused(session, columns, reason):
         Rows.create(session, "t", *columns)
 
 
-def test_a_copy_shares_its_rows_memory_and_none_of_the_later_writes(docs):
+def test_a_copy_pays_only_for_its_keys_and_shares_no_later_write(docs):
     count = 5000
     texts = strings(["x"] * count)
     docs.upsert(key=np.arange(count), vector=vectors(count, 4), team=[0] * count, text=texts)
@@ -178,7 +178,7 @@ def test_a_copy_shares_its_rows_memory_and_none_of_the_later_writes(docs):
 
     before = used()
     copy = Rows(docs.caller, docs.caller.call("CreateTable", copy_of=docs.name).table.name)
-    assert used() - before < 10_000
+    assert 32 * count < used() - before < 34 * count
     docs.delete([1, 2])
     copy.upsert(**three_rows())
     assert (docs.handle().row_count, copy.handle().row_count) == (count - 2, count + 1)
@@ -193,3 +193,24 @@ def test_a_table_is_listed_and_is_neither_a_tensor_nor_a_program(docs):
     docs.caller.upload("x", [1])
     with refused("WRONG_KIND", naming="not a table"):
         Rows(docs.caller, "x").delete([1])
+
+
+def test_keys_that_a_view_repeats_are_paid_for_before_they_reach_a_commit(alone):
+    table = Rows.create(alone, "shared/t", key="string")
+    table.upsert(key="a")
+    many = step("broadcast_to", "keys", input="one", shape=[10**11])
+    with refused("LIMIT_EXCEEDED"):
+        alone.run([many, step("table_delete", [], table="shared/t", keys="keys")], dict(one="a"))
+    assert table.delete(strings(["k" * 5000, "a"])).row_count == 0
+
+
+def test_blocks_that_lie_across_rows_are_taken_whole(caller):
+    with caller.session(memory_limit_bytes=4 << 20) as session:
+        table = Rows.create(session, "t", column("price", "f32"))
+        steps = [
+            step("to_dtype", "price", input="x", dtype="q8_0"),
+            step("table_upsert", [], table="t", columns={"key": "key", "price": "price"}),
+            step("to_dtype", "y", input="price", dtype="f32"),
+        ]
+        [prices] = session.fetch(steps, dict(key=np.arange(2048), x=vectors(1, 2048)[0]))
+        assert np.array_equal(table.columns("price")[0], prices)

@@ -102,8 +102,11 @@ def test_a_write_past_the_limit_changes_nothing_and_a_delete_makes_room(caller):
                 before = table.settled()
                 table.upsert(key=np.arange(start, start + 100), vector=vectors(100, 256))
         assert table.handle().version == before.version
-        table.delete(np.arange(1000))
-        table.settled()
-        table.upsert(key=np.arange(500), vector=vectors(500, 256))
+        table.delete(np.arange(0, 5000, 2))
+        copy = Rows(session, session.call("CreateTable", name="u", copy_of="t").table.name)
         session.call("Release", names=["t"])
+        table = copy
+        assert table.settled().storage_bytes < 0.6 * before.storage_bytes
+        table.upsert(key=np.arange(500), vector=vectors(500, 256))
+        session.call("Release", names=["u"])
         assert session.call("GetSession").session.memory_used_bytes == 0

@@ -79,6 +79,7 @@ def test_a_filter_from_outside_the_run_needs_the_version_that_it_fits(docs):
         ([search(docs, where="mask")], [0, 1, 2, 3]),
         (mixed, [1, 3]),
         ([literal, *mixed], [1, 3]),
+        ([step("reshape", "mask", input="mask", shape=[-1]), *mixed], [1, 3]),
     ]:
         with refused("INVALID_PROGRAM", naming="if_version"):
             docs.caller.fetch(steps, inputs)

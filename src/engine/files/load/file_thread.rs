@@ -12,6 +12,8 @@ use tenside_core::memory::Budget;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+use crate::engine::stop::StopOnDrop;
+
 /// Roughly the thread's memory: the stack that it touches, a decompressor, and its open questions.
 const THREAD_BYTES: u64 = 512 << 10;
 
@@ -21,14 +23,6 @@ type FileTask = Box<dyn FnOnce() + Send>;
 pub(super) struct FileThread {
     tasks: mpsc::Sender<FileTask>,
     pub(super) ended: CancellationToken,
-}
-
-struct StopOnDrop(Arc<Cancel>);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        self.0.stop();
-    }
 }
 
 impl FileThread {

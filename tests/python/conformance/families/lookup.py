@@ -67,7 +67,15 @@ def isin_cases(draw):
         members = draw.sprinkled(35_003 * draw.bulk)
         near = np.where(draw.mask(263, 269), draw.rng.choice(members, (263, 269)), draw(263, 269))
         yield dict(input=near, members=members)
-    yield bad_dtype(input=draw(3), members=draw.mismatched(2))
+    if draw.dtype in ("i8", "i16", "i32", "u8", "u16", "u32"):
+        # i64 goes with any narrower integers. Some would be found if they were cut to that width.
+        own = draw.specials()
+        numbers = np.concatenate([own[::2].astype(np.int64), own.astype(np.int64) + 2**32])
+        yield dict(input=own, members=numbers)
+        yield dict(input=numbers, members=own)
+    other = {"i64": "u64", "i32": "i16"}.get(draw.dtype)
+    members = draw.other(other)(2) if other else draw.mismatched(2)
+    yield bad_dtype(input=draw(3), members=members)
 
 
 def embedding_bag(table, indices, offsets=None, weights=None, mode="", padding_index=None):
