@@ -77,10 +77,11 @@ def test_a_program_shows_its_steps_as_text(tenside, s):
     s.program(lambda q: ts.top_k(q @ s["shared/\x1b[2J"], 3), "shared/search")
     lines = tenside.text("show", "shared/search").splitlines()
     assert lines[2:4] == ["parameters  q", "results     values, indices"]
-    product = lines[5].split()[1]
-    label = lines[5].partition("  # ")[2]
+    assert lines[4] == 'batches     no: the parameter "q" has no declared dtype and shape'
+    product = lines[6].split()[1]
+    label = lines[6].partition("  # ")[2]
     assert label.startswith("test_show.py:")
-    assert lines[5:] == [
+    assert lines[6:] == [
         rf"0  {product} = matmul(q, shared/\u{{1b}}[2J)  # {label}",
         f"1  values, indices = top_k({product})  # {label}",
     ]
