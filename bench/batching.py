@@ -86,7 +86,7 @@ def text_work(model: Path, folder: str, texts: Sequence[str], threads: int, call
             "token_type_ids": np.zeros_like(ids),
         }
         sums: NDArray[Any] = session.run(["last_hidden_state"], inputs)[0][0].sum(axis=0)
-        return sums / np.linalg.norm(sums)
+        return np.asarray(sums / np.linalg.norm(sums))
 
     return one_at_a_time([functools.partial(embed, text) for text in texts], callers)
 
