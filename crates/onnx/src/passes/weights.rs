@@ -22,7 +22,9 @@ const MAX_REARRANGED_SHARE: f64 = 0.2;
 const ALWAYS_REARRANGED_BYTES: usize = 1 << 20;
 /// A weight of up to this size is packed whatever its share, since a batch can share no other. The
 /// few layers of a wide MLP are each a large part of it.
-const ALWAYS_PACKED_BYTES: usize = 64 << 20;
+const MAX_PACKED_ANYWAY_BYTES: usize = 64 << 20;
+/// That holds only if its second copy is no more than this share of the memory limit.
+const MAX_PACKED_ANYWAY_SHARE: f64 = 0.125;
 /// or within both of these, as the classifier of a small network is.
 const MAX_SMALL_REARRANGED_SHARE: f64 = 0.4;
 const MAX_SMALL_REARRANGED_BYTES: usize = 16 << 20;
@@ -177,8 +179,9 @@ pub(crate) fn arrange_weights(
         .max(if_small)
         .max(ALWAYS_REARRANGED_BYTES);
     if device == Device::Cpu && narrow.is_none_or(|dtype| dtype == DType::F32) {
+        let of_limit = (builder.budget.limit() as f64 * MAX_PACKED_ANYWAY_SHARE) as usize;
         let limits = PackingLimits {
-            max_weight_bytes: max_copy_bytes.max(ALWAYS_PACKED_BYTES),
+            max_weight_bytes: max_copy_bytes.max(of_limit.min(MAX_PACKED_ANYWAY_BYTES)),
             padding_bytes: share(MAX_PADDING_SHARE).max(ALWAYS_ALLOWED_PADDING_BYTES),
         };
         pack_weights(graph, builder, limits)?;
