@@ -220,8 +220,23 @@ impl Recorder {
 pub(crate) struct StoredFiles {
     pub(crate) request: ImportRequest,
     pub(crate) record: Record,
-    files: BTreeMap<PathBuf, FileBlob>,
+    files: BTreeMap<PathBuf, StoredFile>,
     answers: Answers,
+}
+
+enum StoredFile {
+    OnDisk(FileBlob),
+    /// A backup keeps a small file in its catalogue.
+    Inline(Arc<InlineFile>),
+}
+
+struct InlineFile(Vec<u8>);
+
+impl Source for InlineFile {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let mut rest = self.0.get(offset as usize..).unwrap_or_default();
+        io::Read::read(&mut rest, buffer)
+    }
 }
 
 impl StoredFiles {
@@ -230,11 +245,18 @@ impl StoredFiles {
         let model: ModelRecord = decode(record.value.clone())?;
         let mut files = BTreeMap::new();
         for (path, blob) in model.files.into_iter().zip(&record.blobs) {
-            let Blob::File(file) = blob else {
-                return Err(error!(InvalidFile, "a model's file is not a file"));
+            let file = match blob {
+                Blob::File(file) => {
+                    store.open_verified(file)?;
+                    StoredFile::OnDisk(file.clone())
+                }
+                Blob::Inline(_) => {
+                    let mut bytes = vec![0; blob.len() as usize];
+                    store.read_blob(blob, &mut bytes, 1)?;
+                    StoredFile::Inline(Arc::new(InlineFile(bytes)))
+                }
             };
-            store.open_verified(file)?;
-            files.insert(path_of(path), file.clone());
+            files.insert(path_of(path), file);
         }
         let listing = |listing: Listing| {
             let names = listing.names.into_iter().map(OsString::from_vec).collect();
@@ -259,7 +281,10 @@ fn not_found() -> Error {
 
 impl Root for StoredFiles {
     fn open(&self, path: &Path) -> Result<Section> {
-        let file = self.files.get(path).ok_or_else(not_found)?.open();
+        let file = match self.files.get(path).ok_or_else(not_found)? {
+            StoredFile::OnDisk(file) => file.open(),
+            StoredFile::Inline(file) => return Ok(Section::new(file.clone(), file.0.len() as u64)),
+        };
         let file = file.map_err(|cause| error!(InvalidFile, "{cause}"))?;
         Section::local(file).map_err(file_error)
     }
