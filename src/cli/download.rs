@@ -1,9 +1,8 @@
 //! `tenside download`
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use cap_std::fs::Dir;
 use tenside_core::error::{Result, error};
 use tenside_core::memory::Budget;
 use tenside_core::tensor::{DType, Shape};
@@ -11,6 +10,7 @@ use tenside_formats::{Charge, Item, Outline, Replacement, file_error};
 
 use super::Outcome;
 use super::list::list_all;
+use super::local::folder_for;
 use super::output::{print_tensors, printable, progress_bar};
 use super::remote::{Remote, pair};
 use crate::client::Client;
@@ -102,10 +102,7 @@ impl Download {
 
     async fn write(&self, client: &Client, outline: Outline, tensors: &[TensorHandle]) -> Outcome {
         let output_error = |cause| file_error(cause).context(format!("{:?}", self.output));
-        let folder = Path::new(".").join(self.output.parent().unwrap_or(&self.output));
-        std::fs::create_dir_all(&folder).map_err(output_error)?;
-        let folder =
-            Dir::open_ambient_dir(folder, cap_std::ambient_authority()).map_err(output_error)?;
+        let folder = folder_for(&self.output).map_err(output_error)?;
         let mut file = Replacement::new(&folder).map_err(output_error)?;
         file.append(&outline.header).map_err(output_error)?;
         let bar = progress_bar(tensors.iter().map(|tensor| tensor.size_bytes).sum());

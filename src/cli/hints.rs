@@ -27,6 +27,10 @@ const BY_REASON: &[(&[Reason], &str)] = &[
         ],
         "check --session and TENSIDE_SESSION; with neither, commands work on shared/",
     ),
+    (
+        &[NameExists],
+        "`tenside show NAME` says what is there; --replace drops it",
+    ),
     (&[InvalidDevice], "`tenside info` lists the devices"),
     (
         &[MemoryLimit],
@@ -59,7 +63,7 @@ pub(super) fn for_call(error: &client::Error) -> Option<&'static str> {
         return for_reason(reason);
     }
     match error.code() {
-        Code::InvalidArgument | Code::DataLoss => None,
+        Code::InvalidArgument | Code::FailedPrecondition | Code::DataLoss => None,
         Code::Unavailable if error.to_string().contains("certificate") => {
             Some("give the certificate of the server's authority with --ca-cert")
         }

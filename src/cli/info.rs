@@ -48,6 +48,10 @@ impl Info {
         let gpus = info.devices.iter().filter(|device| device.name != "cpu");
         let gpus = gpus.map(|gpu| [gpu.name.clone(), describe_gpu(gpu)]);
         let volumes: Vec<_> = info.volumes.iter().map(describe).collect();
+        let store = match info.has_store {
+            true => "yes; shared/ survives a restart",
+            false => "none; a restart loses shared/",
+        };
         let rows = [
             (
                 "version",
@@ -84,6 +88,7 @@ impl Info {
                     size(limits.session_memory_limit_bytes)
                 ),
             ),
+            ("store", store.into()),
             (
                 "volumes",
                 if volumes.is_empty() {

@@ -43,6 +43,7 @@ pub(super) async fn list_all(client: &Client, prefix: &str) -> Outcome<ListRespo
             .await?;
         all.tensors.extend(page.tensors);
         all.programs.extend(page.programs);
+        all.tables.extend(page.tables);
         page_token = page.next_page_token;
         if page_token.is_empty() {
             return Ok(all);

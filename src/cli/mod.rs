@@ -1,5 +1,6 @@
 //! The `tenside` command.
 
+mod backup;
 mod bench;
 mod completions;
 mod download;
@@ -19,6 +20,7 @@ mod serve;
 mod show;
 mod signature;
 mod steps;
+mod table;
 mod upload;
 mod workload;
 
@@ -51,15 +53,19 @@ enum Command {
     Upload(upload::Upload),
     /// Write a server's tensors to a safetensors, GGUF or .npy file
     Download(download::Download),
-    /// List tensors and programs
+    /// Make a table, fill it from a file, search it, or save it
+    Table(table::Table),
+    /// List tensors, programs and tables
     Ls(list::List),
-    /// Describe a tensor and print its first elements, or list a program's steps
+    /// Describe a tensor or a table and print its start, or list a program's steps
     Show(show::Show),
     /// Release names
     Rm(remove::Remove),
     /// Run a request or a program from a JSON file, or store the program
     Run(run::Run),
-    /// Show a server's version, devices, memory and limits
+    /// Copy a running server's store to a folder that a server can start from
+    Backup(backup::Backup),
+    /// Show a server's version, devices, memory, store and limits
     Info(info::Info),
     /// Succeed if a server is ready for calls
     Health(health::Health),
@@ -81,10 +87,12 @@ impl Command {
                 Self::Import(command) => command.execute().await,
                 Self::Upload(command) => command.execute().await,
                 Self::Download(command) => command.execute().await,
+                Self::Table(command) => command.execute().await,
                 Self::Ls(command) => command.execute().await,
                 Self::Show(command) => command.execute().await,
                 Self::Rm(command) => command.execute().await,
                 Self::Run(command) => command.execute().await,
+                Self::Backup(command) => command.execute().await,
                 Self::Info(command) => command.execute().await,
                 Self::Health(command) => command.execute().await,
                 Self::Bench(command) => command.execute().await,

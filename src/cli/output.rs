@@ -8,7 +8,11 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tenside_core::tensor::DType;
 
 use super::failure::{Failure, Outcome};
-use crate::proto::{Dtype, ListResponse, TensorHandle, WireDType, to_json};
+use super::signature::describe_column;
+use crate::proto::{Dtype, ListResponse, TableHandle, TensorHandle, WireDType, to_json};
+
+/// A longer cell does not widen its column. `format!` takes no width past 65535.
+const MAX_PADDED_CHARS: usize = 1024;
 
 /// Escapes the characters that a terminal would act on.
 pub(super) fn printable(text: &str) -> String {
@@ -30,19 +34,30 @@ pub(super) fn print_json(message: &impl prost::Name) -> Outcome {
     Ok(writeln!(std::io::stdout(), "{}", to_json(message)?)?)
 }
 
+pub(super) fn print_line(text: String) -> Outcome {
+    print_table([[text]])
+}
+
 pub(super) fn print_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Outcome {
-    let rows: Vec<_> = rows
-        .into_iter()
-        .map(|row| row.map(|cell| printable(&cell)))
-        .collect();
-    let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; N] = std::array::from_fn(|column| widest(column).unwrap_or(0));
+    print_rows(rows.into_iter().map(Vec::from))
+}
+
+/// Aligns the cells in columns. A row may have fewer than the others.
+pub(super) fn print_rows(rows: impl IntoIterator<Item = Vec<String>>) -> Outcome {
+    let escape = |row: Vec<String>| row.iter().map(|cell| printable(cell)).collect();
+    let rows: Vec<Vec<_>> = rows.into_iter().map(escape).collect();
+    let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
+    for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().clamp(*width, MAX_PADDED_CHARS);
+        }
+    }
     let mut out = std::io::stdout().lock();
     for row in &rows {
         let cells = row
             .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "));
+            .zip(&widths)
+            .map(|(cell, &width)| format!("{cell:width$}  "));
         writeln!(out, "{}", cells.collect::<String>().trim_end())?;
     }
     Ok(())
@@ -50,6 +65,23 @@ pub(super) fn print_table<const N: usize>(rows: impl IntoIterator<Item = [String
 
 pub(super) fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
+}
+
+/// As in "1 row" and "2 rows".
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn table_row(table: &TableHandle) -> [String; 4] {
+    let key = DType::from_wire(table.key_dtype).map_or("?", DType::name);
+    let mut columns = vec![format!("key: {key}")];
+    columns.extend(table.columns.iter().map(describe_column));
+    [
+        table.name.clone(),
+        format!("table({})", columns.join(", ")),
+        size(table.storage_bytes),
+        counted(table.row_count, "row"),
+    ]
 }
 
 fn tensor_row(tensor: &TensorHandle) -> [String; 4] {
@@ -67,17 +99,16 @@ fn tensor_row(tensor: &TensorHandle) -> [String; 4] {
     ]
 }
 
-/// Prints a line for each tensor and program, sorted by name.
+/// Prints a line for each tensor, program and table, sorted by name.
 pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
     if json {
         return print_json(names);
     }
     let programs = names.programs.iter().map(|program| {
-        let signature = format!(
-            "program({}) -> {}",
-            program.parameters.join(", "),
-            program.results.join(", ")
-        );
+        let mut signature = format!("program({})", program.parameters.join(", "));
+        if !program.results.is_empty() {
+            signature += &format!(" -> {}", program.results.join(", "));
+        }
         let (amount, device) = match &program.model {
             Some(model) => (size(model.weight_bytes), model.device.clone()),
             None => (format!("{} steps", program.step_count), String::new()),
@@ -89,6 +120,7 @@ pub(super) fn print_names(names: &ListResponse, json: bool) -> Outcome {
         .iter()
         .map(tensor_row)
         .chain(programs)
+        .chain(names.tables.iter().map(table_row))
         .collect();
     rows.sort();
     print_table(rows)

@@ -12,7 +12,7 @@ use crate::proto::{Range, RunRequest, Slice, Step, TensorHandle};
 /// How many entries are shown on the last three axes, last axis first. Earlier axes show one.
 const SHOWN: [i64; 3] = [8, 6, 2];
 /// How much of a string is shown.
-const SHOWN_CHARS: usize = 24;
+pub(super) const SHOWN_CHARS: usize = 24;
 
 /// The lines to print. Only the elements in them are fetched.
 pub(super) async fn preview(
@@ -62,9 +62,9 @@ async fn fetch_numbers(
         (&count, _) => count,
     });
     let steps = vec![
-        corner(whole_blocks),
+        corner("x", whole_blocks),
         to_dtype("x", printed),
-        corner(shown.iter().copied()),
+        corner("x", shown.iter().copied()),
     ];
     let output = client
         .run(request_on(tensor, steps))
@@ -79,27 +79,31 @@ async fn fetch_numbers(
     Ok(data.chunks(size).map(format).collect())
 }
 
-/// As [`fetch_numbers`]. A string that is not text is shown by its size.
+/// As [`fetch_numbers`].
 async fn fetch_strings(
     client: &Client,
     tensor: &TensorHandle,
     shown: &[i64],
 ) -> Outcome<Vec<String>> {
-    let mut request = request_on(tensor, vec![corner(shown.iter().copied())]);
+    let mut request = request_on(tensor, vec![corner("x", shown.iter().copied())]);
     request.max_fetch_bytes = client.limits().await?.max_message_bytes;
     let output = client.run(request).await?.outputs.remove("x");
     let strings = output.unwrap_or_default().bytes_values;
     if strings.len() != shown.iter().product::<i64>() as usize {
         return Err(wrong_size().into());
     }
-    let format = |bytes: &[u8]| match str::from_utf8(bytes) {
-        Ok(text) => match text.char_indices().nth(SHOWN_CHARS) {
+    Ok(strings.iter().map(|x| quote(x, SHOWN_CHARS)).collect())
+}
+
+/// A string that is not text is shown by its size.
+pub(super) fn quote(bytes: &[u8], max_chars: usize) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) => match text.char_indices().nth(max_chars) {
             Some((end, _)) => format!("{:?}...", &text[..end]),
             None => format!("{text:?}"),
         },
         Err(_) => format!("<{} bytes>", bytes.len()),
-    };
-    Ok(strings.iter().map(|bytes| format(bytes)).collect())
+    }
 }
 
 /// Runs steps from `x` to `x` on this version of the tensor, and fetches the result.
@@ -121,15 +125,16 @@ fn number<T: bytemuck::Pod + std::fmt::Debug>(bytes: &[u8]) -> String {
     format!("{:?}", bytemuck::pod_read_unaligned::<T>(bytes))
 }
 
-fn corner(stops: impl Iterator<Item = i64>) -> Step {
+/// Cuts each axis of a value to its first entries.
+pub(super) fn corner(name: &str, stops: impl Iterator<Item = i64>) -> Step {
     let range = |(axis, stop)| Range {
         axis,
         stop: Some(stop),
         ..Range::default()
     };
-    let input = "x".into();
+    let input = name.into();
     let ranges = (0..).zip(stops).map(range).collect();
-    step("x", Op::Slice(Slice { input, ranges }))
+    step(name, Op::Slice(Slice { input, ranges }))
 }
 
 /// `cells` has the shape `shown`, and dots stand for the rest of `shape`.

@@ -1,7 +1,7 @@
 //! `tenside rm`
 
 use super::Outcome;
-use super::output::{print_json, print_table};
+use super::output::{counted, print_json, print_line};
 use super::remote::Remote;
 use crate::proto::ReleaseRequest;
 
@@ -33,8 +33,7 @@ impl Remove {
         let reply = self.remote.connect().await?.release(request).await?;
         match reply.released_count {
             _ if self.remote.json => print_json(&reply),
-            1 => print_table([["released 1 name".into()]]),
-            count => print_table([[format!("released {count} names")]]),
+            count => print_line(format!("released {}", counted(count, "name"))),
         }
     }
 }

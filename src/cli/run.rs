@@ -8,11 +8,10 @@ use tenside_core::error::{Error, Result, bail, error};
 use tenside_formats::{file_error, json_text};
 
 use super::Outcome;
-use super::local::open_model;
+use super::local::read_tensor;
 use super::output::{print_json, print_names};
 use super::remote::{Remote, pair};
 use super::steps::reverse_axes;
-use crate::proto::WireDType;
 use crate::proto::{ListResponse, RegisterProgramRequest, RunRequest, TensorData, from_json};
 use crate::stored_program::Definition;
 
@@ -22,7 +21,7 @@ Examples:
   tenside run search.json --input q=query.npy
   tenside run search.json --store")]
 pub(super) struct Run {
-    /// A Run request, or a program, which is what has "results"; - is standard input
+    /// A Run request, or a program, which is what has "name", "parameters" or "results"; - is standard input
     file: PathBuf,
 
     /// A value from a file that holds one tensor, such as a .npy; may be repeated
@@ -109,7 +108,8 @@ impl Run {
 /// Also gives the program, if the file is one.
 fn request_from(json: &[u8]) -> Result<(RunRequest, Option<Definition>)> {
     let fields = serde_json::from_str::<serde_json::Value>(json_text(json)?);
-    if !fields.is_ok_and(|fields| fields.get("results").is_some()) {
+    let of_programs = ["name", "parameters", "results"];
+    if !fields.is_ok_and(|fields| of_programs.iter().any(|name| fields.get(name).is_some())) {
         return Ok((from_json(json)?, None));
     }
     let program: RegisterProgramRequest = from_json(json)?;
@@ -145,22 +145,8 @@ fn string_inputs(
 }
 
 fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> {
-    let entries = open_model(path)?.entries;
-    let [entry] = &entries[..] else {
-        bail!(
-            InvalidFile,
-            "{path:?} holds {} tensors, and an input is one",
-            entries.len()
-        );
-    };
-    let Ok(mut data) = bytemuck::try_zeroed_vec::<u8>(entry.size_bytes()) else {
-        bail!(
-            LimitExceeded,
-            "{path:?} is too large for an input; use `tenside upload` and --argument"
-        );
-    };
-    entry.read_into(&mut data, 1, || Ok(()))?;
-    if entry.column_major {
+    let (tensor, is_column_major) = read_tensor(path)?;
+    if is_column_major {
         if !request.program.is_empty() || request.parameter_types.contains_key(&name) {
             bail!(
                 InvalidFile,
@@ -169,20 +155,8 @@ fn add_input(request: &mut RunRequest, name: String, path: &Path) -> Result<()> 
         }
         request
             .steps
-            .insert(0, reverse_axes(&name, entry.shape.rank()));
+            .insert(0, reverse_axes(&name, tensor.shape.len()));
     }
-    let (dtype, shape) = (
-        entry.dtype.to_wire().into(),
-        entry.stored_shape()?.to_wire(),
-    );
-    request.inputs.insert(
-        name,
-        TensorData {
-            dtype,
-            shape,
-            data: data.into(),
-            ..TensorData::default()
-        },
-    );
+    request.inputs.insert(name, tensor);
     Ok(())
 }

@@ -7,14 +7,15 @@ use tenside_core::error::Reason;
 use tenside_core::tensor::DType;
 
 use super::Outcome;
-use super::output::{print_json, print_table, size};
+use super::output::{print_json, print_rows, print_table, size};
 use super::preview::preview;
 use super::remote::Remote;
 use super::signature::program_facts;
-use crate::client::Client;
+use super::table;
+use crate::client::{self, Client};
 use crate::proto::{
-    GetProgramRequest, GetProgramResponse, GetTensorRequest, Step, TensorHandle, WireDType,
-    descriptor,
+    GetProgramRequest, GetProgramResponse, GetTableRequest, GetTensorRequest, Step, TensorHandle,
+    WireDType, descriptor,
 };
 
 #[derive(clap::Args)]
@@ -23,7 +24,7 @@ Examples:
   tenside show shared/minilm/pooler.dense.weight
   tenside show shared/search --json")]
 pub(super) struct Show {
-    /// A tensor or a stored program
+    /// A tensor, a stored program or a table
     name: String,
 
     /// Print a stored program's graph, after the passes that optimise it
@@ -47,17 +48,34 @@ impl Show {
             let text = client.get_program(as_program).await?.graph;
             return print_table(text.lines().map(|line| [line.to_owned()]));
         }
-        match client.get_tensor(GetTensorRequest { name }).await {
-            Ok(reply) if self.remote.json => print_json(&reply),
-            Ok(reply) => print_tensor(&client, &reply.tensor.unwrap_or_default()).await,
-            Err(error) if error.reason() == Some(Reason::WrongKind.as_str()) => {
-                match client.get_program(as_program).await? {
-                    reply if self.remote.json => print_json(&reply),
-                    reply => print_program(reply),
-                }
-            }
-            Err(error) => Err(error.into()),
+        let json = self.remote.json;
+        let as_tensor = GetTensorRequest { name: name.clone() };
+        match unless_wrong_kind(client.get_tensor(as_tensor).await)? {
+            Some(reply) if json => return print_json(&reply),
+            Some(reply) => return print_tensor(&client, &reply.tensor.unwrap_or_default()).await,
+            None => {}
         }
+        match unless_wrong_kind(client.get_program(as_program).await)? {
+            Some(reply) if json => return print_json(&reply),
+            Some(reply) => return print_program(reply),
+            None => {}
+        }
+        let reply = client.get_table(GetTableRequest { name }).await?;
+        if json {
+            return print_json(&reply);
+        }
+        let handle = reply.table.unwrap_or_default();
+        let rows = table::preview(&client, &handle).await?;
+        print_table(table::table_facts(&handle))?;
+        let gap = (!rows.is_empty()).then(Vec::new);
+        print_rows(gap.into_iter().chain(rows))
+    }
+}
+
+fn unless_wrong_kind<T>(reply: Result<T, client::Error>) -> Outcome<Option<T>> {
+    match reply {
+        Err(error) if error.reason() == Some(Reason::WrongKind.as_str()) => Ok(None),
+        reply => Ok(Some(reply?)),
     }
 }
 
@@ -95,9 +113,12 @@ fn print_program(reply: GetProgramResponse) -> Outcome {
 }
 
 fn describe_step(step: &Step) -> String {
-    let outputs = step.outputs.join(", ");
+    let outputs = match &step.outputs[..] {
+        [] => String::new(),
+        names => format!("{} = ", names.join(", ")),
+    };
     let Some(op) = &step.op else {
-        return format!("{outputs} = an op that is newer than this command");
+        return format!("{outputs}an op that is newer than this command");
     };
     let mut message = DynamicMessage::new(descriptor::<Step>());
     message
@@ -107,7 +128,7 @@ fn describe_step(step: &Step) -> String {
     if let Some(fields) = message.get_field_by_name(op.name()) {
         collect_texts(&fields, &mut names);
     }
-    let line = format!("{outputs} = {}({})", op.name(), names.join(", "));
+    let line = format!("{outputs}{}({})", op.name(), names.join(", "));
     match step.label.as_str() {
         "" => line,
         label => format!("{line}  # {label}"),

@@ -1,4 +1,4 @@
-//! Describes a stored program's handle for people.
+//! Describes a stored program's handle, and a table's columns, for people.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use tenside_core::tensor::DType;
 
 use super::output::size;
 use crate::proto::size::Kind;
-use crate::proto::{ProgramHandle, Size, TensorType, WireDType};
+use crate::proto::{Column, ProgramHandle, Size, TensorType, WireDType};
 
 /// A row for each fact. A model that was only checked has no name and no version.
 pub(super) fn program_facts(program: &ProgramHandle) -> Vec<[String; 2]> {
@@ -23,7 +23,9 @@ pub(super) fn program_facts(program: &ProgramHandle) -> Vec<[String; 2]> {
         let optional = typed(&program.optional_parameters, &program.parameter_types);
         facts.push(("optional", optional));
     }
-    facts.push(("results", typed(&program.results, &program.result_types)));
+    if !program.results.is_empty() {
+        facts.push(("results", typed(&program.results, &program.result_types)));
+    }
     if let Some(model) = &program.model {
         facts.push(("nodes", program.step_count.to_string()));
         facts.push(("weights", size(model.weight_bytes)));
@@ -57,4 +59,13 @@ fn describe_type(declared: &TensorType) -> String {
     };
     let axes: Vec<_> = declared.shape.iter().map(axis).collect();
     format!("{dtype}[{}]", axes.join(", "))
+}
+
+/// As in `vector: f32[384]` and `text: string`.
+pub(super) fn describe_column(column: &Column) -> String {
+    let dtype = DType::from_wire(column.dtype).map_or("?", DType::name);
+    match &column.shape[..] {
+        [] => format!("{}: {dtype}", column.name),
+        shape => format!("{}: {dtype}{shape:?}", column.name),
+    }
 }

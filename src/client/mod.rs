@@ -27,6 +27,7 @@
 //! # }
 //! ```
 
+mod backup;
 mod channel;
 mod element;
 mod error;
@@ -45,6 +46,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+pub use self::backup::Backup;
 pub use self::channel::Credentials;
 pub use self::element::Element;
 pub use self::error::Error;
@@ -193,7 +195,7 @@ impl Client {
         get_tensor = get_tensor(GetTensorRequest) -> GetTensorResponse;
         /// Looks up a stored program.
         get_program = get_program(GetProgramRequest) -> GetProgramResponse;
-        /// Lists a page of names.
+        /// Lists a page of tensors, programs and tables.
         list = list(ListRequest) -> ListResponse;
         /// Drops names.
         release = release(ReleaseRequest) -> ReleaseResponse;
@@ -201,6 +203,20 @@ impl Client {
         import = import(ImportRequest) -> ImportResponse;
         /// Writes tensors to a file in one of the server's volumes.
         save = save(SaveRequest) -> SaveResponse;
+        /// Makes a table, or a copy of one.
+        create_table = create_table(CreateTableRequest) -> CreateTableResponse;
+        /// Looks up a table.
+        get_table = get_table(GetTableRequest) -> GetTableResponse;
+        /// Adds rows to a table, in place of any with the same keys.
+        upsert_rows = upsert_rows(UpsertRowsRequest) -> UpsertRowsResponse;
+        /// Removes rows from a table.
+        delete_rows = delete_rows(DeleteRowsRequest) -> DeleteRowsResponse;
+        /// Looks rows up by key.
+        get_rows = get_rows(GetRowsRequest) -> GetRowsResponse;
+        /// Counts the rows that pass a filter.
+        count_rows = count_rows(CountRowsRequest) -> CountRowsResponse;
+        /// Finds the rows whose vectors are nearest to each query.
+        search_rows = search_rows(SearchRowsRequest) -> SearchRowsResponse;
     }
 
     /// Runs requests in order, with one answer each.

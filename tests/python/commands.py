@@ -16,7 +16,8 @@ class Commands:
             self.flags.append(f"--session={caller.session_id}")
 
     def words(self, command, *arguments):
-        return [*self.wrapper, BINARY, command, *self.flags, *map(str, arguments)]
+        """`command` may have two words, as in "table create"."""
+        return [*self.wrapper, BINARY, *command.split(), *self.flags, *map(str, arguments)]
 
     def attempt(self, *arguments, **options):
         words = self.words(*arguments)

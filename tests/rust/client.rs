@@ -6,13 +6,15 @@ use half::bf16;
 use tenside::client::{Client, Code, Credentials};
 use tenside::proto::run_stream_response::Outcome;
 use tenside::proto::{
-    DownloadRequest, Dtype, ListRequest, LoadRequest, RunRequest, RunStreamRequest, SaveRequest,
-    TransposeRequest, UploadHeader,
+    Column, CountRowsRequest, CreateTableRequest, DeleteRowsRequest, DownloadRequest, Dtype,
+    GetRowsRequest, GetTableRequest, ListRequest, LoadRequest, RunRequest, RunStreamRequest,
+    SaveRequest, SearchRowsRequest, TensorData, TransposeRequest, UploadHeader, UpsertRowsRequest,
 };
 use tenside::server::{Config, Server};
 
 async fn bind(address: &str) -> Server {
-    let config = Config::from_flags(["--listen", address, "--threads=2"]).unwrap();
+    let config =
+        Config::from_flags(["--listen", address, "--threads=2", "--store=memory"]).unwrap();
     Server::bind(config).await.unwrap()
 }
 
@@ -211,4 +213,115 @@ async fn a_certificate_without_its_key_is_refused() {
 fn a_bad_flag_is_an_error_and_not_an_exit() {
     let error = Config::from_flags(["--memory-limit=lots"]).unwrap_err();
     assert!(error.to_string().contains("--memory-limit"));
+}
+
+async fn client_with_store(folder: &std::path::Path) -> Client {
+    let store = format!("--store={}", folder.display());
+    let config = Config::from_flags(["--listen=127.0.0.1:0", "--threads=2", &store]).unwrap();
+    let server = Server::bind(config).await.unwrap();
+    let address = server.addresses().remove(0);
+    tokio::spawn(server.serve(std::future::pending()));
+    Client::connect(&address).await.unwrap()
+}
+
+fn numbers(values: &[f64]) -> TensorData {
+    let mut tensor = TensorData::default();
+    tensor.values = values.into();
+    tensor
+}
+
+/// A table whose keys "a", "b" and "c" have the vectors [1, 0], [0, 1] and [2, 2].
+async fn fill_table(client: &Client, name: &str) {
+    let mut column = Column::default();
+    column.name = "vector".into();
+    column.set_dtype(Dtype::F32);
+    column.shape = vec![2];
+    let mut create = CreateTableRequest::default();
+    create.name = name.into();
+    create.set_key_dtype(Dtype::String);
+    create.columns = vec![column];
+    client.create_table(create).await.unwrap();
+
+    let mut upsert = UpsertRowsRequest::default();
+    upsert.table = name.into();
+    upsert.columns = [
+        ("key".into(), TensorData::from_texts(["a", "b", "c"])),
+        ("vector".into(), numbers(&[1.0, 0.0, 0.0, 1.0, 2.0, 2.0])),
+    ]
+    .into();
+    let written = client.upsert_rows(upsert).await.unwrap();
+    assert_eq!(written.table.unwrap().row_count, 3);
+}
+
+async fn vector_of(client: &Client, table: &str, key: &str) -> Vec<f64> {
+    let mut get = GetRowsRequest::default();
+    get.table = table.into();
+    get.keys = Some(TensorData::from_texts([key]));
+    get.as_values = true;
+    let rows = client.get_rows(get).await.unwrap();
+    rows.columns["vector"].values.clone()
+}
+
+#[tokio::test]
+async fn a_table_is_filled_searched_changed_and_listed() {
+    let session = session().await;
+    fill_table(&session, "docs").await;
+    assert_eq!(vector_of(&session, "docs", "b").await, [0.0, 1.0]);
+
+    let mut search = SearchRowsRequest::default();
+    search.table = "docs".into();
+    search.column = "vector".into();
+    search.queries = Some(numbers(&[1.0, 3.0]));
+    search.k = Some(2);
+    search.as_values = true;
+    let hits = session.search_rows(search).await.unwrap();
+    assert_eq!(hits.keys.unwrap().string_values, ["c", "b"]);
+    assert_eq!(hits.scores.unwrap().values, [8.0, 3.0]);
+
+    let mut delete = DeleteRowsRequest::default();
+    delete.table = "docs".into();
+    delete.keys = Some(TensorData::from_texts(["c", "unknown"]));
+    let written = session.delete_rows(delete).await.unwrap().table.unwrap();
+    let mut count = CountRowsRequest::default();
+    count.table = "docs".into();
+    assert_eq!(session.count_rows(count).await.unwrap().count, 2);
+
+    let mut get = GetTableRequest::default();
+    get.name = "docs".into();
+    let table = session.get_table(get).await.unwrap().table.unwrap();
+    assert_eq!(table.version, written.version);
+    let listed = session.list(ListRequest::default()).await.unwrap().tables;
+    assert_eq!((listed.len(), &listed[0].columns), (1, &table.columns));
+}
+
+#[tokio::test]
+async fn a_server_starts_from_a_backup_which_overwrites_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let copy = folder.path().join("copy");
+    let client = client_with_store(&folder.path().join("store")).await;
+    let elements: Vec<i32> = (0..1_000_000).collect();
+    client
+        .upload("shared/w", &[1_000_000], &elements)
+        .await
+        .unwrap();
+    fill_table(&client, "shared/docs").await;
+
+    let backup = client.backup(&copy).await.unwrap();
+    assert_eq!(backup.name_count, 2);
+    assert!((4_000_000..4_100_000).contains(&backup.size_bytes));
+    client.upload("shared/w", &[], &[0i32]).await.unwrap();
+    let error = client.backup(&copy).await.unwrap_err();
+    assert!(error.to_string().ends_with("is not empty"), "{error}");
+
+    let restored = client_with_store(&copy).await;
+    assert!(restored.download::<i32>("shared/w").await.unwrap().1 == elements);
+    assert_eq!(vector_of(&restored, "shared/docs", "c").await, [2.0, 2.0]);
+}
+
+#[tokio::test]
+async fn a_backup_of_a_server_without_a_store_makes_no_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let error = session().await.backup(folder.path().join("copy")).await;
+    assert_eq!(error.unwrap_err().reason(), Some("NO_STORE"));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }

@@ -68,6 +68,13 @@ def test_info_describes_the_server(start, tmp_path):
     assert tenside.json("info")["limits"]["memoryLimitBytes"] == str(1 << 30)
 
 
+def test_info_says_whether_there_is_a_store(start, tenside):
+    assert ["store", "yes;"] in [row[:2] for row in rows(tenside.text("info"))]
+    caller = start("--store=memory")
+    text = Commands(caller, caller.server.address).text("info")
+    assert ["store", "none;"] in [row[:2] for row in rows(text)]
+
+
 def test_the_server_may_come_from_a_variable_and_be_a_unix_socket(start, tmp_path):
     caller = start(listen=[f"unix://{tmp_path}/s"])
     caller.upload("shared/x", sample(1))

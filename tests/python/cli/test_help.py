@@ -11,7 +11,9 @@ from commands import Commands
 from files.samples import sample
 from serving import BINARY, ROOT, serve
 
-COMMANDS = "serve import upload download ls show rm run info health bench completions".split()  # noqa: SIM905
+COMMANDS = (
+    "serve import upload download table ls show rm run backup info health bench completions".split()
+)  # noqa: SIM905
 
 
 def output(*words):

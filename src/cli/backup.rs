@@ -1,0 +1,41 @@
+//! `tenside backup`
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::output::{counted, print_line, size};
+use super::remote::Remote;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tenside backup backups/monday
+  tenside backup /mnt/copy --server unix:///run/tenside.sock")]
+pub(super) struct Backup {
+    /// A folder that is missing or empty
+    folder: PathBuf,
+
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Backup {
+    pub(super) async fn execute(self) -> Outcome {
+        let backup = self.remote.connect().await?.backup(&self.folder).await?;
+        if self.remote.json {
+            // Protobuf's JSON, which the other commands print, has 64-bit integers as strings.
+            let json = serde_json::json!({
+                "nameCount": backup.name_count.to_string(),
+                "sizeBytes": backup.size_bytes.to_string(),
+            });
+            return Ok(writeln!(std::io::stdout(), "{json:#}")?);
+        }
+        print_line(format!(
+            "copied {}, {}, to {}",
+            counted(backup.name_count, "name"),
+            size(backup.size_bytes),
+            self.folder.display()
+        ))
+    }
+}
