@@ -58,9 +58,12 @@ fn line_error(error: &serde_json::Error, line: &str) -> Error {
     }
     let byte = error.column();
     let rest = line.get(byte.saturating_sub(1)..).unwrap_or_default();
-    let advice = match NOT_FINITE.iter().any(|word| rest.starts_with(word)) {
-        true => "put NaN and Infinity in quotes",
-        false => "each line must be one whole object of JSON",
+    let advice = if NOT_FINITE.iter().any(|word| rest.starts_with(word)) {
+        "put NaN and Infinity in quotes"
+    } else if line.contains("}\r") {
+        "lines must end in LF or CRLF, not in CR alone"
+    } else {
+        "each line must be one whole object of JSON"
     };
     error!(InvalidFile, "{cause} at byte {byte}; {advice}")
 }

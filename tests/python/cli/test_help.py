@@ -11,9 +11,10 @@ from commands import Commands
 from files.samples import sample
 from serving import BINARY, ROOT, serve
 
-COMMANDS = (
-    "serve import upload download table ls show rm run backup info health bench completions".split()
-)  # noqa: SIM905
+COMMANDS = [
+    *("serve", "import", "upload", "download", "table", "ls", "show", "rm", "run", "backup"),
+    *("info", "health", "bench", "completions"),
+]
 
 
 def output(*words):

@@ -160,6 +160,7 @@ def test_a_bad_line_is_named_and_changes_nothing(tenside, alone, docs, tmp_path)
         (good.replace("text", "key"), 'column "key" is given twice'),
         (good[:-1], "one whole object"),
         (good + good, "one whole object"),
+        (f"{good}\r{good}", "not in CR alone"),
         (f"[{good}]", "it is not an object"),
         (good.encode("cp1252"), "UTF-8"),
         (good.encode("utf-16"), "UTF-16"),
