@@ -9,6 +9,7 @@
 
 set -euo pipefail
 source "$(dirname "$0")/calls.sh"
+source "$(dirname "$0")/model.sh"
 duration=30
 concurrency=4
 rows=64
@@ -41,16 +42,18 @@ prepare() {
 # Checks of the answers on standard input.
 holds() { jq --exit-status --slurp "$1" >/dev/null; }
 has_shape() { holds ".[0].tensor.shape == [\"$1\", \"$2\"]"; }
+has_hits() { holds ".[0].keys.intValues == [$1] and .[0].scores.values == [$2]"; }
 is_the_product() { jq '.values[]? + 0' | cmp -s - "$own.product"; }
 is_the_matrix() {
   jq -r '.chunk // empty' | while read -r chunk; do base64 -d <<<"$chunk"; done |
     cmp -s - "$own.matrix"
 }
 
-# timed METHOD CHECK..., with the requests on standard input. Logs the microseconds and the outcome.
+# timed METHOD[:NOTE] CHECK..., with the requests on standard input. Logs the microseconds and the
+# outcome.
 timed() {
   local began=${EPOCHREALTIME/./} outcome=ok took
-  call "$1" >"$own.answer" 2>"$own.error" || outcome=$(describe_error)
+  call_or_import "${1%:*}" >"$own.answer" 2>"$own.error" || outcome=$(describe_error)
   took=$((${EPOCHREALTIME/./} - began))
   if [[ $outcome == ok ]] && ! "${@:2}" <"$own.answer"; then outcome='wrong answer'; fi
   echo "$1 $took $outcome" >>"$own.log"
@@ -73,6 +76,28 @@ work_without_a_session() {
     \"fetch\": [\"y\"], \"as_values\": true}"
 }
 
+work_on_a_model() {
+  local n=$((RANDOM % 1000 + 4))
+  timed LoadStream holds '.[-1].imported.program.results == ["y"]' <<<"$IMPORT" &&
+    timed Run:model holds ".[0].outputs.y.values == [$((n + 8)), $((2 * n + 10)), $((3 * n - 12))]" <<<"{
+      \"program\": \"model\", \"as_values\": true,
+      \"inputs\": {\"x\": {\"dtype\": \"DTYPE_F32\", \"shape\": [1, 2], \"values\": [$n, 2]}}}"
+}
+
+# Row 2 is the best match until it is deleted.
+work_on_a_table() {
+  local n=$((RANDOM % 1000 + 4))
+  local search='{"table": "docs", "column": "vector", "queries": {"values": [1, 1]}, "as_values": true}'
+  timed CreateTable holds '.[0].table.name == "docs"' \
+    <<<'{"name": "docs", "columns": [{"name": "vector", "dtype": "DTYPE_F32", "shape": [2]}]}' &&
+    timed UpsertRows holds '.[0].table.rowCount == "3"' <<<"{\"table\": \"docs\", \"columns\": {
+      \"key\": {\"int_values\": [1, 2, 3]}, \"vector\": {\"values\": [1, 0, $n, 1, 0, 3]}}}" &&
+    timed SearchRows has_hits '"2", "3", "1"' "$((n + 1)), 3, 1" <<<"$search" &&
+    timed DeleteRows holds '.[0].table.rowCount == "2"' \
+      <<<'{"table": "docs", "keys": {"int_values": [2]}}' &&
+    timed SearchRows has_hits '"3", "1"' '3, 1' <<<"$search"
+}
+
 work_in_a_session() {
   timed CreateSession holds '.[0].session.id | length > 0' <<<'{}' || return
   TENSIDE_SESSION=$(jq -r .session.id "$own.answer")
@@ -83,6 +108,8 @@ work_in_a_session() {
       <<<'{"name": "y", "a": "x", "b": "x", "transpose_b": true}' &&
     timed Download is_the_product <<<'{"name": "y", "as_values": true}' &&
     timed Download is_the_matrix <<<'{"name": "bytes"}'
+  work_on_a_model
+  work_on_a_table
   timed CloseSession holds '. == [{}]' <<<'{}'
   TENSIDE_SESSION=
 }

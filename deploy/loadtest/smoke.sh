@@ -6,6 +6,7 @@
 
 set -euo pipefail
 source "$(dirname "$0")/calls.sh"
+source "$(dirname "$0")/model.sh"
 read_options '' "$@"
 
 fail() {
@@ -15,7 +16,7 @@ fail() {
 
 # check METHOD REQUESTS CONDITION, where CONDITION is jq's, on the list of answers.
 check() {
-  answer=$(call "$1" <<<"$2") || fail "$1: the call failed"
+  answer=$(call_or_import "$1" <<<"$2") || fail "$1: the call failed"
   jq --exit-status --slurp "$3" <<<"$answer" >/dev/null ||
     fail "$1: wrong answer: wanted $3 of $(jq -c 'del(.session.id)' <<<"$answer")"
   echo "ok $1"
@@ -51,6 +52,30 @@ check MatMul '{"name": "p", "a": "t", "b": "ones"}' '.[0].tensor.shape == ["3", 
 check Download '{"name": "p", "as_values": true}' '[.[].values[]?] == [5, 5, 7, 7, 9, 9]'
 check Release '{"names": ["bytes", "a", "m", "t", "ones"]}' '.[0].releasedCount == "5"'
 check List '{"prefix": "p"}' '[.[0].tensors[]?.name] == ["p"]'
+
+check LoadStream "$IMPORT" '.[-1].imported.program.results == ["y"]'
+check Run '{"program": "model", "as_values": true,
+            "inputs": {"x": {"dtype": "DTYPE_F32", "shape": [2, 2], "values": [1, 2, 3, 1]}}}' \
+  '.[0].outputs.y.values == [9, 12, 0, 7, 11, 3]'
+
+check CreateTable '{"name": "docs", "columns": [
+                     {"name": "vector", "dtype": "DTYPE_F32", "shape": [2]},
+                     {"name": "text", "dtype": "DTYPE_STRING"}]}' \
+  '.[0].table.columns | length == 2'
+check UpsertRows '{"table": "docs", "columns": {
+                    "key": {"int_values": [1, 2, 3]},
+                    "vector": {"values": [1, 0, 0, 1, 2, 2]},
+                    "text": {"string_values": ["one", "two", "three"]}}}' \
+  '.[0].table.rowCount == "3"'
+check SearchRows '{"table": "docs", "column": "vector", "queries": {"values": [1, 3]}, "k": 2,
+                   "as_values": true}' \
+  '.[0].keys.intValues == ["3", "2"] and .[0].scores.values == [8, 3]'
+check GetRows '{"table": "docs", "keys": {"int_values": [2]}, "as_values": true}' \
+  '.[0].columns.text.stringValues == ["two"]'
+check DeleteRows '{"table": "docs", "keys": {"int_values": [3]}}' '.[0].table.rowCount == "2"'
+check CountRows '{"table": "docs", "where": [{"column": "key", "greater": {"int_values": [1]}}]}' \
+  '.[0].count == "1"'
+
 check CloseSession '{}' '. == [{}]'
 
 if refusal=$(call GetSession <<<'{}' 2>&1) || [[ $refusal != *SESSION_CLOSED* ]]; then

@@ -8,7 +8,7 @@ import pytest
 from client.proxy import Shed, proxy_to
 from service.observing import server_bytes, session_count
 from serving import ROOT, serve
-from tenside.v1 import service_pb2
+from tenside.v1 import service_pb2, table_pb2
 
 pytestmark = pytest.mark.ci
 
@@ -46,6 +46,8 @@ def test_the_report_has_the_count_and_the_percentiles_of_each_call(proxy):
     table = {call: [float(figure) for figure in figures] for call, *figures in rows}
     assert head[:4] == ["call", "calls", "failed", "p50"]
     assert {"CreateSession", "Upload", "MatMul", "Download", "Run"} <= set(table)
+    assert {"LoadStream", "Run:model", "UpsertRows", "SearchRows", "DeleteRows"} <= set(table)
+    assert table["SearchRows"][0] == seen.count("SearchRows") >= 4
     assert table["MatMul"][0] == seen.count("MatMul") >= 2
     for _, failed, p50, p90, p99, most in table.values():
         assert failed == 0 < p50 <= p90 <= p99 <= most
@@ -74,6 +76,20 @@ def wrong_output(method, message):
     return answer.SerializeToString()
 
 
+def wrong_output_of_the_model(method, message):
+    if method == "Run" and service_pb2.RunResponse.FromString(message).outputs["y"].shape[1] == 3:
+        return wrong_output(method, message)
+    return message
+
+
+def wrong_hit(method, message):
+    if method != "SearchRows":
+        return message
+    answer = table_pb2.SearchRowsResponse.FromString(message)
+    answer.keys.int_values.reverse()
+    return answer.SerializeToString()
+
+
 @pytest.mark.parametrize(
     ("script", "damage", "method"),
     [
@@ -82,6 +98,10 @@ def wrong_output(method, message):
         ("mixed.sh", wrong_value, "Download"),
         ("mixed.sh", wrong_byte, "Download"),
         ("mixed.sh", wrong_output, "Run"),
+        ("smoke.sh", wrong_output_of_the_model, "Run"),
+        ("mixed.sh", wrong_output_of_the_model, "Run:model"),
+        ("smoke.sh", wrong_hit, "SearchRows"),
+        ("mixed.sh", wrong_hit, "SearchRows"),
     ],
 )
 def test_a_wrong_answer_fails(alone, proxy, script, damage, method):
@@ -102,6 +122,19 @@ def test_one_error_among_many_answers_fails(proxy):
     proxy.on_request = shed_once
     status, output = run("mixed.sh", proxy.address, "--concurrency", "1")
     assert status == 1 and "1 x MatMul: ResourceExhausted OVERLOADED" in output, output
+
+
+@both
+def test_an_import_that_is_refused_fails_with_its_reason(alone, proxy, script):
+    def shed_imports(method, message):
+        if method == "LoadStream":
+            raise Shed
+        return message
+
+    proxy.on_request = shed_imports
+    status, output = run(script, proxy.address, "--timeout", "8")
+    assert status == 1 and "LoadStream" in output and "OVERLOADED" in output, output
+    assert session_count(alone) == 0
 
 
 @both
