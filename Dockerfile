@@ -1,5 +1,6 @@
 # Targets: cpu (the default), cuda, and check, which starts the cpu image's server and calls it.
-# docs/deployment.md says how to run them.
+# docs/deployment.md says how to run them. A new volume takes its owner from the image's folder,
+# which is why /var/lib/tenside is copied in empty.
 
 # Neither runtime base may have an older glibc than the build base.
 ARG BUILD_BASE=docker.io/library/rust:1.95-bookworm
@@ -15,13 +16,17 @@ RUN --mount=type=cache,id=tenside-build,target=/cache,sharing=locked \
     && cargo clean --locked --release --workspace \
     && cargo build --locked --release --bin tenside \
     && install -D /cache/target/release/tenside /out/bin/tenside \
-    && install -D -m 644 -t /out/share/doc/tenside LICENSE-APACHE LICENSE-MIT
+    && install -D -m 644 -t /out/share/doc/tenside LICENSE-APACHE LICENSE-MIT \
+    && install -d /state/tenside
 
 # The base brings NVRTC and cuBLASLt, and the container runtime brings the driver.
 FROM ${CUDA_BASE} AS cuda
 COPY --from=build /out/ /usr/local/
+COPY --from=build --chown=65532:65532 /state/ /var/lib/
 USER 65532:65532
 ENV TENSIDE_LISTEN=0.0.0.0:50051 TENSIDE_MONITOR_LISTEN=0.0.0.0:9464 TENSIDE_DEVICE=cuda:0
+ENV TENSIDE_STORE=/var/lib/tenside
+VOLUME /var/lib/tenside
 EXPOSE 50051 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
     CMD ["/usr/local/bin/tenside", "health", "--server", "127.0.0.1:9464"]
@@ -30,8 +35,11 @@ CMD ["serve"]
 
 FROM ${CPU_BASE} AS cpu
 COPY --from=build /out/ /usr/local/
+COPY --from=build --chown=65532:65532 /state/ /var/lib/
 USER 65532:65532
 ENV TENSIDE_LISTEN=0.0.0.0:50051 TENSIDE_MONITOR_LISTEN=0.0.0.0:9464
+ENV TENSIDE_STORE=/var/lib/tenside
+VOLUME /var/lib/tenside
 EXPOSE 50051 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
     CMD ["/usr/local/bin/tenside", "health", "--server", "127.0.0.1:9464"]

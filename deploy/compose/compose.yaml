@@ -10,6 +10,7 @@ services:
     environment:
       TENSIDE_TOKEN_FILE: /run/secrets/tokens
       TENSIDE_VOLUME: models=/models
+      TENSIDE_STORE: /var/lib/tenside
       TENSIDE_LOG_FORMAT: json
     ports:
       - 127.0.0.1:50051:50051
@@ -17,6 +18,7 @@ services:
     secrets: [tokens]
     volumes:
       - ./models:/models:ro
+      - store:/var/lib/tenside
     # The server takes 80% of this as its own limit.
     mem_limit: 4g
     read_only: true
@@ -25,6 +27,10 @@ services:
     # Above the server's --shutdown-grace.
     stop_grace_period: 30s
     restart: unless-stopped
+
+volumes:
+  # It holds shared/. `docker compose down` keeps it, and `down --volumes` deletes it.
+  store:
 
 secrets:
   tokens:

@@ -22,7 +22,7 @@ graceSeconds: 300
 # even if it is readOnly here, as another pod or host may write to it.
 #   weights: {mark: mmap, source: {image: {reference: "example.com/weights:1"}}}
 volumes: {}
-# The contents of a preload file, which fills shared/ on every replica:
+# The contents of a preload file, which fills shared/ on every replica. Callers cannot write there:
 #   loads: [{volume: models, path: docs.npy, prefix: shared/}]
 preload: {}
 # Other flags of `tenside serve`, without their dashes: {session-memory-limit: 1GiB}

@@ -2,6 +2,7 @@
 {{- define "tenside.env" -}}
 {{- $flags := dict
   "pool" true
+  "store" "memory"
   "listen" "0.0.0.0:50051"
   "monitor-listen" "0.0.0.0:9464"
   "shutdown-grace" (printf "%ds" (int .Values.graceSeconds)) }}

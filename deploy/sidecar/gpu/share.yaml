@@ -1,6 +1,6 @@
 # Containers that name the same claim get the same card.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: model-server
 spec:

@@ -37,3 +37,13 @@ def chart(values, release=RELEASE):
 
 def sidecar(variant):
     return by_name(output("kubectl", "kustomize", ROOT / "deploy/sidecar" / variant))
+
+
+def first_pod(variant):
+    """The spec of the sidecar's pod, with the claims that its controller would add."""
+    spec = sidecar(variant)["StatefulSet/model-server"]["spec"]
+    pod = spec["template"]["spec"]
+    for name in (claim["metadata"]["name"] for claim in spec["volumeClaimTemplates"]):
+        claim = {"claimName": f"{name}-model-server-0"}
+        pod["volumes"].append({"name": name, "persistentVolumeClaim": claim})
+    return pod

@@ -26,6 +26,7 @@ def test_helm_finds_no_fault(tmp_path):
         ({"tlsSecrets": "tls"}, "tlsSecrets"),
         ({"flags": {"replica": "one"}}, "flags.replica is the chart's"),
         ({"flags": {"pool": False}}, "flags.pool is the chart's"),
+        ({"flags": {"store": "/data"}}, "flags.store is the chart's"),
         ({"volumes": {"models": {"mark": "mmap"}}}, "source"),
     ],
 )
@@ -47,3 +48,9 @@ def test_the_example_volumes_render_and_only_an_image_is_mapped():
     variables = {each["name"]: each.get("value") for each in spec["containers"][0]["env"]}
     mapped = re.findall(r"(\w+)=[^;]*,mmap", variables["TENSIDE_VOLUME"])
     assert [list(examples[name]["source"]) for name in mapped] == [["image"]]
+
+
+def test_replicas_do_not_use_the_images_store():
+    rendered = manifests.chart(manifests.MINIMAL_VALUES)
+    spec = rendered[f"StatefulSet/{manifests.RELEASE}"]["spec"]["template"]["spec"]
+    assert {"name": "TENSIDE_STORE", "value": "memory"} in spec["containers"][0]["env"]

@@ -1,6 +1,5 @@
 """A real API server takes the manifests and the chart, and its controllers make their Pods."""
 
-import copy
 import json
 
 import pytest
@@ -27,16 +26,16 @@ def helm(namespace, values):
 
 def test_the_cluster_refuses_what_is_wrong(restricted):
     namespace = restricted("wrong")
-    deployment = manifests.sidecar("cpu")["Deployment/model-server"]
     pod = dict(apiVersion="v1", kind="Pod", metadata={"name": "p"})
-    pod["spec"] = copy.deepcopy(deployment["spec"]["template"]["spec"])
+    pod["spec"] = manifests.first_pod("cpu")
     pod["spec"]["initContainers"][0]["securityContext"]["allowPrivilegeEscalation"] = True
     with pytest.raises(Refused, match=r'violates PodSecurity "restricted.*"tenside"'):
         namespace.create(pod)
 
-    deployment["spec"]["replica"] = 2
+    workload = manifests.sidecar("cpu")["StatefulSet/model-server"]
+    workload["spec"]["replica"] = 2
     with pytest.raises(Refused, match="unknown field"):
-        namespace.create(deployment)
+        namespace.create(workload)
 
 
 @pytest.mark.parametrize("variant", ["cpu", "gpu"])
@@ -49,10 +48,23 @@ def test_the_sidecars_pod_is_admitted(restricted, variant):
     [tenside], [model_server] = pod["spec"]["initContainers"], pod["spec"]["containers"]
     assert tenside["restartPolicy"] == "Always"
     assert tenside["securityContext"]["readOnlyRootFilesystem"]
-    assert tenside["volumeMounts"] == model_server["volumeMounts"]
+    *common, store = tenside["volumeMounts"]
+    assert common == model_server["volumeMounts"]
+    [claim] = namespace.wait_for(1, "persistentvolumeclaims")
+    volume = {"name": store["name"], "persistentVolumeClaim": {"claimName": claim}}
+    assert volume in pod["spec"]["volumes"]
     if variant == "gpu":
         namespace.wait_for(1, "resourceclaims")
         assert tenside["resources"]["claims"] == model_server["resources"]["claims"]
+
+
+def test_each_of_the_sidecars_pods_has_a_claim_of_its_own(restricted):
+    namespace = restricted("sidecar-scaled")
+    workload = manifests.sidecar("cpu")["StatefulSet/model-server"]
+    workload["spec"]["replicas"] = 2
+    namespace.create(workload)
+    claims = namespace.wait_for(2, "persistentvolumeclaims")
+    assert list(claims) == ["store-model-server-0", "store-model-server-1"]
 
 
 def test_the_charts_pods_are_admitted_with_every_option(restricted):

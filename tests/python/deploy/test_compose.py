@@ -4,6 +4,7 @@ import json
 import re
 
 import grpc
+import numpy as np
 import pytest
 from deploy.programs import output
 from serving import ROOT
@@ -22,12 +23,15 @@ def test_the_service_starts_and_wants_a_token(target, start, tmp_path):
     assert re.search(rf"^FROM .* AS {target}$", (ROOT / "Dockerfile").read_text(), re.M)
     assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
 
-    [secret], [volume] = service["secrets"], service["volumes"]
-    (tmp_path / "tokens").write_text("tester read a-token-for-this-test\n")
+    [secret], [models, store] = service["secrets"], service["volumes"]
+    assert store["type"] == "volume" and store["source"] in project["volumes"]
+    # A new volume belongs to the image's user only at this path.
+    assert f"\nVOLUME {store['target']}\n" in (ROOT / "Dockerfile").read_text()
+    (tmp_path / "tokens").write_text("tester write a-token-for-this-test\n")
     variables = {
-        name: value.replace(secret["target"], f"{tmp_path}/tokens").replace(
-            volume["target"], str(tmp_path)
-        )
+        name: value.replace(secret["target"], f"{tmp_path}/tokens")
+        .replace(models["target"], str(tmp_path))
+        .replace(store["target"], f"{tmp_path}/store")
         for name, value in service["environment"].items()
     }
     client = start(env=variables)
@@ -36,3 +40,5 @@ def test_the_service_starts_and_wants_a_token(target, start, tmp_path):
     assert caught.value.code().name == "UNAUTHENTICATED"
     client.metadata.append(("authorization", "Bearer a-token-for-this-test"))
     client.call("GetServerInfo")
+    client.upload("shared/w", np.ones(1))
+    assert (tmp_path / "store/tenside.format").exists()

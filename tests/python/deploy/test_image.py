@@ -78,7 +78,7 @@ def test_the_cuda_image_differs_only_in_its_base_and_device(buildah):
     build(buildah, "cuda")
     cpu, cuda = configuration(buildah, "cpu"), configuration(buildah, "cuda")
     assert set(cuda["Env"]) ^ set(cpu["Env"]) == {"TENSIDE_DEVICE=cuda:0"}
-    for field in "User", "Entrypoint", "Cmd", "Healthcheck", "ExposedPorts":
+    for field in "User", "Entrypoint", "Cmd", "Healthcheck", "ExposedPorts", "Volumes":
         assert cuda[field] == cpu[field]
 
     # The stand-in has no CUDA, and the server says so rather than fall back to the CPU.

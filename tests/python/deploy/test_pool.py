@@ -168,8 +168,9 @@ def test_the_servers_refusals_come_through(pool, client):
     [[session]] = open_sessions(client, 1).values()
     with refused("SESSION_ON_OTHER_REPLICA", "NOT_FOUND"):
         Caller(client.channel, "other-" + session.session_id).call("GetSession")
-    with refused("SESSION_REQUIRED"):
-        client.upload("shared/weights", np.ones(4, np.float32))
+    for caller in (client, session):
+        with refused("NO_STORE", "FAILED_PRECONDITION"):
+            caller.upload("shared/weights", np.ones(4, np.float32))
 
 
 def test_refusals_and_cancels_of_uploads_come_through(pool, client):

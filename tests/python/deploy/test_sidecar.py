@@ -13,14 +13,17 @@ from deploy import manifests
 
 pytestmark = pytest.mark.ci
 
+STORE = "store-model-server-0"
+NO_FILES = {"models": {}, STORE: {}}
+
 
 @pytest.mark.parametrize("variant", ["cpu", "gpu"])
 def test_the_probes_pass_and_the_model_server_gets_through(variant, tmp_path_factory):
-    spec = manifests.sidecar(variant)["Deployment/model-server"]["spec"]["template"]["spec"]
+    spec = manifests.first_pod(variant)
     [tenside], [model_server] = spec["initContainers"], spec["containers"]
     weights, file = np.arange(4, dtype=np.float32), io.BytesIO()
     np.save(file, weights)
-    sources = {"models": {"weights.npy": file.getvalue()}}
+    sources = {"models": {"weights.npy": file.getvalue()}, STORE: {}}
     # A socket's path has to be short.
     pod = LocalPod("pod", spec, tenside, tmp_path_factory.mktemp("pod"), sources)
 
@@ -37,9 +40,9 @@ def test_the_probes_pass_and_the_model_server_gets_through(variant, tmp_path_fac
 
 @pytest.mark.parametrize("variant", ["cpu", "gpu"])
 def test_writing_over_a_loaded_file_changes_no_answer(variant, tmp_path_factory):
-    spec = manifests.sidecar(variant)["Deployment/model-server"]["spec"]["template"]["spec"]
+    spec = manifests.first_pod(variant)
     [tenside] = spec["initContainers"]
-    pod = LocalPod("pod", spec, tenside, tmp_path_factory.mktemp("pod"), {"models": {}})
+    pod = LocalPod("pod", spec, tenside, tmp_path_factory.mktemp("pod"), NO_FILES)
     path = pod.mounts["/models"] / "weights.npy"
     weights = np.arange(100_000, dtype=np.float32)
     np.save(path, weights)
@@ -49,3 +52,21 @@ def test_writing_over_a_loaded_file_changes_no_answer(variant, tmp_path_factory)
         for replacement in (weights + 1, weights[:1]):
             np.save(path, replacement)
             np.testing.assert_array_equal(client.download("shared/weights"), weights)
+
+
+@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+def test_a_pod_with_the_same_claim_has_what_a_killed_one_was_given(variant, tmp_path_factory):
+    spec = manifests.first_pod(variant)
+    [tenside] = spec["initContainers"]
+    old, new = (
+        LocalPod("pod", spec, tenside, tmp_path_factory.mktemp("pod"), NO_FILES) for _ in "ab"
+    )
+    # As on a new disk.
+    (old.mounts["/var/lib/tenside"] / "lost+found").mkdir()
+    with old.running(), connect(f"{old.address}:50051") as client:
+        client.upload("shared/w", np.arange(3))
+        old.process.kill()
+
+    old.mounts["/var/lib/tenside"].replace(new.mounts["/var/lib/tenside"])
+    with new.running(), connect(f"{new.address}:50051") as client:
+        assert client.download("shared/w").tolist() == [0, 1, 2]

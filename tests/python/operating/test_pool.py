@@ -8,21 +8,21 @@ from service.observing import PATIENCE, eventually
 from wire import Caller, refused
 
 
-def test_shared_changes_by_preload_or_in_a_session_alone(start, tmp_path):
+def test_shared_changes_by_preload_alone(start, tmp_path):
     create = {"outputs": ["w"], "create": {"dtype": "DTYPE_F32", "shape": [1], "fill": 1}}
     preload = {"runs": [{"steps": [create], "keep": {"w": "shared/w"}}]}
     (tmp_path / "preload.json").write_text(json.dumps(preload))
-    caller = start("--pool", f"--preload={tmp_path}/preload.json")
-    for change in (
-        lambda: caller.upload("shared/w", np.zeros(1)),
-        lambda: caller.call("Release", prefix="shared/"),
-    ):
-        with refused("SESSION_REQUIRED", naming="in a pool"):
-            change()
-    assert caller.download("shared/w") == [1]
+    caller = start("--pool", "--store=memory", f"--preload={tmp_path}/preload.json")
     with caller.session() as session:
-        session.upload("shared/w", np.zeros(1))
-    assert caller.download("shared/w") == [0]
+        for each in (caller, session):
+            with refused("NO_STORE", "FAILED_PRECONDITION", naming="pool"):
+                each.upload("shared/w", np.zeros(1))
+            with refused("NO_STORE", "FAILED_PRECONDITION", naming="pool"):
+                each.call("Release", prefix="shared/")
+            with refused("NO_STORE", "FAILED_PRECONDITION", naming="pool"):
+                each.run(keep={"shared/w": "shared/other"})
+        session.upload("w", np.zeros(1))
+    assert caller.download("shared/w") == [1]
 
 
 def test_a_leaving_replica_takes_no_session_and_serves_its_own_until_they_close(start):

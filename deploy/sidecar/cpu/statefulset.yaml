@@ -1,9 +1,21 @@
 # Tenside beside a model server. Put in your own two images, and your own claim for the models.
+# Two servers cannot share a store. A StatefulSet gives each pod a claim of its own, and stops a pod
+# before it starts that pod's replacement, which a Deployment's rolling update does not.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: model-server
 spec:
+  serviceName: model-server
+  # Otherwise one pod that is not ready holds up the start of the others.
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata:
+        name: store
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 10Gi}
   selector:
     matchLabels:
       app.kubernetes.io/name: model-server
@@ -24,7 +36,9 @@ spec:
         # One user for both containers, so that they share the socket and the scratch files.
         runAsUser: 65532
         runAsGroup: 65532
+        # This lets them write to the store's claim.
         fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
       initContainers:
@@ -41,12 +55,14 @@ spec:
               value: 0.0.0.0:9464
             - name: TENSIDE_VOLUME
               value: models=/models;scratch=/scratch,rw
+            - name: TENSIDE_STORE
+              value: /var/lib/tenside
             - name: TENSIDE_LOG_FORMAT
               value: json
           ports:
             - name: tenside-monitor
               containerPort: 9464
-          # Ten minutes, for a preload.
+          # Ten minutes, for a preload and the store.
           startupProbe:
             httpGet: {path: /readyz, port: tenside-monitor}
             periodSeconds: 1
@@ -70,6 +86,7 @@ spec:
             - {name: socket, mountPath: /run/tenside}
             - {name: models, mountPath: /models, readOnly: true}
             - {name: scratch, mountPath: /scratch}
+            - {name: store, mountPath: /var/lib/tenside}
       containers:
         - name: model-server
           image: example.com/model-server:1
