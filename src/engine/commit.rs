@@ -35,7 +35,7 @@ struct Waiter {
 
 impl Committer {
     pub(super) fn start() -> Result<Self> {
-        let (sender, queue) = mpsc::channel();
+        let (sender, queue) = mpsc::channel::<Queued>();
         let serve = move || {
             let mut held_over = None;
             while let Some(first) = held_over.take().or_else(|| queue.recv().ok()) {
