@@ -57,7 +57,7 @@ def faiss_index(is_rotated: bool, threads: int) -> Any:
 
     faiss.omp_set_num_threads(threads)
     rows, _ = rows_and_queries()
-    codes = faiss.IndexRaBitQFastScan(rows.shape[1], faiss.METRIC_INNER_PRODUCT)
+    codes: Any = faiss.IndexRaBitQFastScan(rows.shape[1], faiss.METRIC_INNER_PRODUCT)
     if is_rotated:
         codes = faiss.IndexPreTransform(faiss.RandomRotationMatrix(*rows.shape[1:] * 2), codes)
     index = faiss.IndexRefineFlat(codes)
@@ -115,7 +115,7 @@ def table_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
                 f"approximate search, {count} at once: FAISS", min(theirs) / ours, 1
             )
             times = [f"{seconds / TIMED_QUERIES * 1e3:.2f}" for seconds in (ours, min(theirs))]
-            recalls = [f"{recall:.4f}", f"{reached:.4f} at {factor}"]
+            recalls = [f"{recall:.4f}", f"{reached:.4f} at {factor:.1f}"]
             yield [f"{len(rows):,}", str(count), *recalls, *times, ratio]
 
 

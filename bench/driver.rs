@@ -14,7 +14,7 @@ use serde::Deserialize;
 use tenside::client::Client;
 use tenside::proto::{LoadRequest, RunRequest};
 use tokio::sync::Mutex;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::interval;
 use tonic::transport::Endpoint;
 use tonic_health::pb::HealthCheckRequest;
@@ -72,23 +72,27 @@ async fn repeat<T>(
 }
 
 /// Has each caller repeat its work, and gives the time that passed for each call.
-async fn crowd<W, F>(seconds: f64, works: impl IntoIterator<Item = W>) -> Result<Vec<f64>>
+async fn crowd<W, F, E>(seconds: f64, works: impl IntoIterator<Item = W>) -> Result<Vec<f64>>
 where
     W: Fn() -> F + Send + 'static,
-    F: Future<Output = bool> + Send,
+    F: Future<Output = std::result::Result<(), E>> + Send,
+    E: Error + Send + 'static,
 {
     let (began, mut callers) = (Instant::now(), JoinSet::new());
     for work in works {
         callers.spawn(async move {
             let mut calls = 0u32;
             while began.elapsed().as_secs_f64() < seconds {
-                calls += work().await.then_some(1)?;
+                work().await?;
+                calls += 1;
             }
-            Some(calls)
+            Ok::<_, E>(calls)
         });
     }
-    let calls: Option<u32> = callers.join_all().await.into_iter().sum();
-    let calls = calls.ok_or("a call failed")?;
+    let mut calls = 0;
+    for count in callers.join_all().await {
+        calls += count?;
+    }
     Ok(vec![began.elapsed().as_secs_f64() / f64::from(calls)])
 }
 
@@ -108,7 +112,7 @@ async fn run_crowd(client: &Client, seconds: f64, requests: Vec<RunRequest>) -> 
         let client = client.clone();
         move || {
             let (client, request) = (client.clone(), request.clone());
-            async move { client.run(request).await.is_ok() }
+            async move { client.run(request).await.map(drop) }
         }
     };
     crowd(seconds, requests.into_iter().map(work)).await
@@ -135,7 +139,7 @@ async fn upsert(client: &Client, seconds: f64, order: &str) -> Result<Vec<f64>> 
             if let Some(ticks) = ticks {
                 ticks.lock().await.tick().await;
             }
-            client.run(request).await.is_ok()
+            client.run(request).await.map(drop)
         }
     };
     crowd(seconds, std::iter::repeat_n(work, callers.parse()?)).await
@@ -164,7 +168,7 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
             let health = HealthClient::new(Endpoint::try_from(address)?.connect().await?);
             let check = move || {
                 let mut health = health.clone();
-                async move { health.check(HealthCheckRequest::default()).await.is_ok() }
+                async move { health.check(HealthCheckRequest::default()).await.map(drop) }
             };
             crowd(seconds, std::iter::repeat_n(check, CALLERS)).await
         }
@@ -206,7 +210,8 @@ async fn carry_out(client: &Client, Order { work, seconds }: Order) -> Result<Ve
 async fn main() -> Result<()> {
     let address = std::env::args().nth(1).ok_or("give the server's address")?;
     let client = Client::connect(&address).await?;
-    for line in std::io::stdin().lines() {
+    // Another thread waits for orders, so that the connection answers the server's pings meanwhile.
+    while let Some(line) = spawn_blocking(|| std::io::stdin().lines().next()).await? {
         let times = carry_out(&client, serde_json::from_str(&line?)?).await?;
         println!("{}", serde_json::to_string(&times)?);
     }

@@ -36,7 +36,7 @@ and is compared with reading the store's files into new memory on as many thread
 
 
 def fill(subject: Subject, name: str, vectors: Any, index: bool = False) -> None:
-    columns = {"vector": ("f32", [vectors.shape[1]]), "team": "i32"}
+    columns: Any = {"vector": ("f32", [vectors.shape[1]]), "team": "i32"}
     docs = subject.session.create_table(
         name, key="i64", columns=columns, index={"vector": "bits"} if index else None
     )
@@ -72,7 +72,7 @@ def found_keys(subject: Subject, request: Any) -> Any:
 
 def upserts(name: str, rows: int, callers: int = 1, per_second: int = 0) -> str:
     """The driver's order for upserts of one random row."""
-    columns = {"key": np.int64([0]), "vector": queries(1), "team": np.int32([1])}
+    columns = {"key": np.zeros(1, np.int64), "vector": queries(1), "team": np.ones(1, np.int32)}
     upsert = table_pb2.TableUpsert(table=name, columns={each: each for each in columns})
     request = service_pb2.RunRequest(
         steps=[step_pb2.Step(table_upsert=upsert)],
