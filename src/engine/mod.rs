@@ -44,7 +44,7 @@ use self::phase::{Lifecycle, Phase, shutting_down};
 pub(crate) use self::preload::ModelSpec;
 use self::run::Gates;
 pub(crate) use self::run::OneStep;
-use self::scheduler::{Attempt, Beneficiaries, Scheduler, waiting_for};
+use self::scheduler::{Attempt, Beneficiaries, Scheduler, Standing, waiting_for};
 use self::tables::SharedScans;
 pub(crate) use self::transfer::DownloadPart;
 use self::transfer::Resumables;
@@ -93,7 +93,7 @@ impl Engine {
             devices,
             default_device: settings.device,
             scheduler: Scheduler::new(settings.threads, arena.limits.max_queue),
-            gates: Gates::new(settings.threads, arena.limits.max_queue),
+            gates: Gates::new(settings.threads),
             committer: Committer::start()?,
             store: OnceLock::new(),
             shared_scans: SharedScans::default(),
@@ -134,6 +134,7 @@ impl Engine {
             run_started: None,
             attempt: None,
             beneficiaries: Beneficiaries::default(),
+            standing: None,
         })
     }
 
@@ -185,6 +186,8 @@ pub(crate) struct Call {
     /// Is set for a run that starts again if it is short of memory.
     attempt: Option<Arc<Attempt>>,
     beneficiaries: Beneficiaries,
+    /// Is set for a run that other calls may wait for.
+    standing: Option<Arc<Standing>>,
 }
 
 impl Call {
@@ -199,6 +202,7 @@ impl Call {
             run_started: None,
             attempt: None,
             beneficiaries: Beneficiaries::default(),
+            standing: None,
             ..self.clone()
         };
         call.scope.caller.deadline = None;

@@ -11,6 +11,7 @@ mod resolve;
 mod stages;
 mod step_events;
 
+use std::ops::ControlFlow;
 use std::pin::pin;
 
 use futures_util::{FutureExt, TryFutureExt};
@@ -48,11 +49,21 @@ impl Call {
     async fn run_request(&self, request: &Request) -> Result<Answer<RunResponse>> {
         let mut locks = NameLocks::default();
         let mut restarts = 0;
+        // Its place at a gate, if it ran alone and was recalled to join a batch.
+        let mut recalled = None;
         loop {
             let resolved = self.resolve(request)?;
             if resolved.locks.is_empty() {
-                return self.run_or_batch(request, resolved).await;
+                match self
+                    .run_or_batch(request, resolved, recalled.take())
+                    .await?
+                {
+                    ControlFlow::Break(answer) => return Ok(answer),
+                    ControlFlow::Continue(turn) => recalled = Some(turn),
+                }
+                continue;
             }
+            recalled = None;
             if !locks.cover(&resolved.locks) {
                 drop(locks);
                 let mut locking = pin!(self.scope.lock_names(resolved.locks.clone()));

@@ -12,6 +12,7 @@ use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
 use super::resolve::{Resolved, Source, stored_callees};
 use super::step_events::add_step_events;
+use crate::arena::is_shared;
 use crate::engine::tables::RunTables;
 use crate::engine::{Answer, Call};
 use crate::proto::RunResponse;
@@ -97,6 +98,12 @@ impl Call {
                     .await?
             };
             add_step_events(program.graph(), &finished.step_times);
+            // A commit to `shared/` may wait for the disk.
+            if let Some(standing) = &self.standing
+                && (message.keep.values().chain(&message.release)).any(|name| is_shared(name))
+            {
+                standing.step_aside();
+            }
             let message = self.commit_and_reply(request, updated, finished).await?;
             Answer { message, room }
         };
@@ -187,7 +194,7 @@ impl Call {
         self.compute(cost, plan).await
     }
 
-    fn check_run_time(&self) -> Result<()> {
+    pub(super) fn check_run_time(&self) -> Result<()> {
         let limit = self.limits().max_run_time;
         ensure!(
             self.run_started

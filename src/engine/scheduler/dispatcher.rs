@@ -13,6 +13,7 @@ use tenside_cpu::linger;
 use super::flow::Flow;
 use super::gate::Gate;
 use super::queue::{Job, Queue, Refusal, Shortage, Start, Ticket};
+use super::shedding::Places;
 
 /// How often running jobs have the turns decided again, while there are several.
 const TICK: Duration = Duration::from_millis(1);
@@ -118,15 +119,23 @@ impl Dispatcher {
         drop(self.update(|state, now| state.queue.withdraw(ticket, now)));
     }
 
-    /// Fails a waiting job of a heavier caller with `why`. Returns whether there was one.
-    pub(super) fn shed_for(
-        self: &Arc<Self>,
-        newcomer: &Flow,
-        is_within: bool,
-        why: &Error,
-    ) -> bool {
-        let loser = self.update(|state, now| state.queue.shed_for(newcomer, is_within, now));
+    pub(super) fn places_of_calls(&self) -> Vec<Places<Ticket>> {
+        self.state.lock().queue.places_of_calls()
+    }
+
+    /// Fails a job with `why`. Returns whether it was still waiting.
+    pub(super) fn shed(self: &Arc<Self>, ticket: Ticket, why: &Error) -> bool {
+        let loser = self.update(|state, now| state.queue.withdraw(ticket, now));
         loser.map(|task| task(Err(why.clone()))).is_some()
+    }
+
+    pub(super) fn backlog(&self, flows: &[Flow]) -> usize {
+        self.state.lock().queue.backlog(flows)
+    }
+
+    pub(super) fn is_far_behind(&self, flow: &Flow, others: &[Flow]) -> bool {
+        let queue = &mut self.state.lock().queue;
+        queue.is_far_behind(flow, others, Instant::now())
     }
 
     pub(super) fn hold_back(self: &Arc<Self>, shortage: &Shortage) -> Holds {

@@ -14,6 +14,8 @@ use super::lane::Lane;
 
 /// How far behind the clock an account gets by being idle. A light caller goes first on this.
 const MAX_CREDIT: f64 = 0.05;
+/// A flow is far behind another if it has had this much less. Equal callers stay closer than that.
+const FAR_BEHIND: f64 = MAX_CREDIT / 2.0;
 /// How far from the clock a busy account may get. One that used cores which nobody else could use
 /// should not pay for them later.
 const MAX_DRIFT: f64 = 0.2;
@@ -139,6 +141,22 @@ impl Ledger {
         })
     }
 
+    /// Whether `flow` has had much less than `other`, where their paths part. Neither need have work.
+    pub(super) fn is_far_behind(&self, flow: &Flow, other: &Flow) -> bool {
+        let level = flow.levels_shared_with(other);
+        let child = |parent, key: &u64| self.children.get(&(parent, *key)).copied();
+        let parent = flow.path[..level].iter().try_fold(ROOT, child);
+        let Some(parent) = parent.filter(|_| level < Flow::DEPTH) else {
+            return false;
+        };
+        let floor = self.nodes[parent].clock - MAX_CREDIT;
+        let service = |flow: &Flow| {
+            let node = child(parent, &flow.path[level]);
+            node.map_or(floor, |node| self.nodes[node].service.max(floor))
+        };
+        service(other) - service(flow) > FAR_BEHIND
+    }
+
     /// The account that should be served first is the lesser.
     pub(super) fn compare(&self, account: Account, other: Account) -> Ordering {
         let by_service = self.lag(other, account).partial_cmp(&0.0);
@@ -203,6 +221,18 @@ mod tests {
         (0..1000).for_each(|_| ledger.charge(old, 0.01));
         let new = ledger.open(&flow(2), Lane::Long, now);
         assert!((ledger.lag(new, old) - MAX_CREDIT).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_newcomer_is_far_behind_a_flood_but_equals_are_not_behind_each_other() {
+        let now = Instant::now();
+        let mut ledger = Ledger::new(now);
+        let equals = [1, 2].map(|session| ledger.open(&flow(session), Lane::Long, now));
+        (0..100).for_each(|nth| ledger.charge(equals[nth % 2], 0.01));
+        assert!(ledger.is_far_behind(&flow(3), &flow(1)));
+        for (ours, theirs) in [(1, 1), (1, 2), (2, 1), (1, 3), (3, 4)] {
+            assert!(!ledger.is_far_behind(&flow(ours), &flow(theirs)));
+        }
     }
 
     #[test]

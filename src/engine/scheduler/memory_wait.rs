@@ -38,6 +38,8 @@ pub(in crate::engine) struct Attempt {
     pub(super) was_refused_peak: AtomicBool,
     /// How long its stages have had threads.
     pub(super) time_run: Mutex<Duration>,
+    /// How long they have run on the caller's thread since its last job.
+    pub(super) inline_time: Mutex<Duration>,
 }
 
 impl Attempt {
@@ -47,6 +49,7 @@ impl Attempt {
             is_retry,
             was_refused_peak: AtomicBool::new(false),
             time_run: Mutex::default(),
+            inline_time: Mutex::default(),
         })
     }
 }
@@ -63,7 +66,6 @@ pub(super) struct MemoryWaits {
 #[derive(Default)]
 struct Lines {
     of_flows: HashMap<[u64; Flow::DEPTH], Arc<AsyncMutex<()>>>,
-    waiting: usize,
 }
 
 /// Counts a job as one that will free memory, and tells the waiting runs when it has.
@@ -87,7 +89,6 @@ struct Waiter<'a> {
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         let mut lines = self.waits.lines.lock();
-        lines.waiting -= 1;
         if self
             .line
             .take()
@@ -104,18 +105,13 @@ impl MemoryWaits {
         Holder(self.clone())
     }
 
-    /// Past `max_waiting`, only a flow that has no run waiting may add one.
-    fn join(&self, flow: &Flow, max_waiting: usize) -> Option<Waiter<'_>> {
+    fn join(&self, flow: &Flow) -> Waiter<'_> {
         let mut lines = self.lines.lock();
-        if lines.waiting >= max_waiting && lines.of_flows.contains_key(&flow.path) {
-            return None;
-        }
-        lines.waiting += 1;
-        Some(Waiter {
+        Waiter {
             waits: self,
             path: flow.path,
             line: Some(lines.of_flows.entry(flow.path).or_default().clone()),
-        })
+        }
     }
 
     /// Waits until a job ends, or for `pause`. Returns whether one has.
@@ -159,8 +155,8 @@ impl Call {
         let arrived = attempt.arrived;
         let time_left = || self.limits().max_run_time.saturating_sub(arrived.elapsed());
         let flow = self.flow();
-        let waiter = waits.join(&flow, self.limits().max_queue);
-        let Some(line) = waiter.as_ref().and_then(|waiter| waiter.line.as_deref()) else {
+        let waiter = waits.join(&flow);
+        let Some(line) = waiter.line.as_deref() else {
             return Err(error);
         };
         let mut turn = None;
@@ -184,15 +180,21 @@ impl Call {
             if doubts > MAX_DOUBTS || was_idle || time_left().is_zero() {
                 return Err(recounted);
             }
-            if turn.is_none() {
-                turn = Some(timeout(time_left(), line.lock()).await.map_err(|_| error)?);
-            }
-            let holds = scheduler.hold_back(&shortage);
-            let time_run = *attempt.time_run.lock();
-            if !time_run.is_zero() {
-                sleep(time_left().min(REST_FACTOR * time_run).min(8 * MAX_PAUSE)).await;
-            }
-            let has_ended = waits.wait(pause).await;
+            let Ok(waiting) = self.start_waiting() else {
+                return Err(error);
+            };
+            let wait = async {
+                if turn.is_none() {
+                    turn = Some(timeout(time_left(), line.lock()).await.map_err(|_| error)?);
+                }
+                let holds = scheduler.hold_back(&shortage);
+                let time_run = *attempt.time_run.lock();
+                if !time_run.is_zero() {
+                    sleep(time_left().min(REST_FACTOR * time_run).min(8 * MAX_PAUSE)).await;
+                }
+                Ok((holds, waits.wait(pause).await))
+            };
+            let (holds, has_ended) = waiting.until(wait).await?;
             was_idle = !has_ended && pause == MAX_PAUSE && waits.holders.load(Relaxed) == 0;
             pause = if has_ended {
                 MIN_PAUSE

@@ -13,11 +13,13 @@ mod ledger;
 mod memory_wait;
 mod queue;
 mod shedding;
+mod standing;
+mod waiting;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Error, Reason, Result, error};
@@ -28,28 +30,45 @@ use tokio::sync::oneshot;
 
 pub(super) use self::blocking::waiting_for;
 use self::dispatcher::{Dispatcher, Holds, Turn};
-use self::flow::Flow;
+pub(super) use self::flow::{Flow, Path};
 use self::gate::Gate;
 use self::lane::{INLINE_COST, Lane};
 pub(super) use self::memory_wait::Attempt;
 use self::memory_wait::MemoryWaits;
 use self::queue::{Job, Shortage, Ticket};
+pub(super) use self::standing::Standing;
+use self::waiting::WaitingCalls;
 use super::phase::shutting_down;
 use super::{Call, Engine};
 use crate::arena::{Caller, Tenant, check_deadline, part_of};
 
 /// How many programs may be on the GPUs at once, however few the cores.
 const MIN_GPU_THREADS: usize = 8;
+/// After this much work on the caller's thread, a run's next stage is a job however small it is.
+const MAX_INLINE_TIME: Duration = Duration::from_millis(1);
+/// A call that was chosen to be shed may start first, and another is then chosen.
+const MAX_TRIES_TO_SHED: usize = 3;
 
 pub(super) struct Scheduler {
     cpu: Arc<Dispatcher>,
     gpu: Arc<Dispatcher>,
     memory_waits: Arc<MemoryWaits>,
+    waiting: WaitingCalls,
 }
 
 /// The callers for whom a call computes, if not for its own alone.
 #[derive(Clone, Default)]
-pub(super) struct Beneficiaries(Option<Arc<[Flow]>>);
+pub(super) struct Beneficiaries {
+    flows: Option<Arc<[Flow]>>,
+    /// When the first of their runs came.
+    arrived: Option<Instant>,
+}
+
+/// Where a call that can be shed is.
+enum Sheddable<'a> {
+    Queued(&'a Arc<Dispatcher>, Ticket),
+    Waiting(waiting::Key),
+}
 
 impl Scheduler {
     pub(super) fn new(threads: usize, max_queue: usize) -> Self {
@@ -57,6 +76,7 @@ impl Scheduler {
             cpu: Dispatcher::new("cpu", threads, max_queue),
             gpu: Dispatcher::new("gpu", threads.max(MIN_GPU_THREADS), max_queue),
             memory_waits: Arc::default(),
+            waiting: WaitingCalls::default(),
         }
     }
 
@@ -70,7 +90,7 @@ impl Scheduler {
 }
 
 impl Engine {
-    /// Fails a queued call of a caller that has more work than this one, so that this one can have its
+    /// Fails a waiting call of a caller that has more work than this one, so that this one can have its
     /// place. With `is_within`, that caller has the same identity. Returns whether there was one.
     pub(crate) fn shed_for(
         &self,
@@ -81,8 +101,28 @@ impl Engine {
         why: &Error,
     ) -> bool {
         let newcomer = Flow::new(tenant, caller, session_id);
-        let Scheduler { cpu, gpu, .. } = &self.scheduler;
-        cpu.shed_for(&newcomer, is_within, why) || gpu.shed_for(&newcomer, is_within, why)
+        let Scheduler {
+            cpu, gpu, waiting, ..
+        } = &self.scheduler;
+        for _ in 0..MAX_TRIES_TO_SHED {
+            let queued = [cpu, gpu].into_iter().flat_map(|dispatcher| {
+                let places = dispatcher.places_of_calls().into_iter();
+                places.map(move |each| each.map(|ticket| Sheddable::Queued(dispatcher, ticket)))
+            });
+            let others = waiting.places().into_iter();
+            let places = queued.chain(others.map(|each| each.map(Sheddable::Waiting)));
+            let places =
+                places.filter(|each| !is_within || each.flow.levels_shared_with(&newcomer) > 0);
+            let is_shed = match shedding::choose(&newcomer, places.collect()) {
+                Some(Sheddable::Queued(dispatcher, ticket)) => dispatcher.shed(ticket, why),
+                Some(Sheddable::Waiting(key)) => waiting.shed(key, why),
+                None => return false,
+            };
+            if is_shed {
+                return true;
+            }
+        }
+        false
     }
 }
 
@@ -106,11 +146,16 @@ impl Drop for StopOnDrop<'_> {
 }
 
 impl Call {
-    /// This call, for work that is done for `calls`. They pay equal parts of it, it takes its turn as the
-    /// one that has had least, and it may start until the last of their deadlines and its own.
+    /// This call, for work that is done for `calls`, which must have [started waiting](Self::start_waiting).
+    /// They pay equal parts of it, it takes its turn as the lightest, and it may start until the last of
+    /// their deadlines and its own.
     pub(super) fn on_behalf_of<'a>(&self, calls: impl Iterator<Item = &'a Call> + Clone) -> Call {
         let mut call = self.clone();
-        call.beneficiaries = Beneficiaries(Some(calls.clone().map(Call::flow).collect()));
+        let attempts = calls.clone().filter_map(|call| call.attempt.as_ref());
+        call.beneficiaries = Beneficiaries {
+            flows: Some(calls.clone().map(Call::flow).collect()),
+            arrived: attempts.map(|attempt| attempt.arrived).min(),
+        };
         let deadline = &mut call.scope.caller.deadline;
         for other in calls {
             let both = deadline.zip(other.scope.caller.deadline);
@@ -126,9 +171,18 @@ impl Call {
         cost: f64,
         work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        if cost < INLINE_COST {
-            return self.run_inline(work);
+        match self.may_run_inline(cost) {
+            true => self.run_inline(work),
+            false => self.compute_in_turn(cost, work).await,
         }
+    }
+
+    /// As [`Self::compute`], but never on the caller's thread. It is for work whose cost is a guess.
+    pub(super) async fn compute_in_turn<T: Send + 'static>(
+        &self,
+        cost: f64,
+        work: impl FnOnce(&Cancel) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let waits = self.engine.scheduler.memory_waits.clone();
         let work = move |cancel: &Cancel| {
             let _holder = waits.holder();
@@ -139,12 +193,23 @@ impl Call {
 
     /// Runs a plan, whose memory is reserved when its turn comes. `held` is kept for as long as it
     /// waits and runs.
-    pub(super) async fn execute(
+    pub(super) fn execute(
         &self,
         plan: Plan,
         payer: &Arc<Budget>,
         fetch: Vec<Operand>,
         held: impl Send + 'static,
+    ) -> impl Future<Output = Result<Results>> {
+        self.execute_holding(plan, payer, fetch, move || Ok(held))
+    }
+
+    /// As [`Self::execute`]. `hold` is called when its turn comes, and gives what is kept while it runs.
+    pub(super) async fn execute_holding<Held>(
+        &self,
+        plan: Plan,
+        payer: &Arc<Budget>,
+        fetch: Vec<Operand>,
+        hold: impl FnOnce() -> Result<Held> + Send + 'static,
     ) -> Result<Results> {
         let cost = plan.cost();
         let bytes = plan.peak_bytes();
@@ -152,12 +217,12 @@ impl Call {
             true => Lane::Gpu,
             false => Lane::of(cost),
         };
-        let is_inline = cost < INLINE_COST && lane != Lane::Gpu;
+        let is_inline = self.may_run_inline(cost) && lane != Lane::Gpu;
         let waits = (!is_inline).then(|| self.engine.scheduler.memory_waits.clone());
         let attempt = self.attempt.clone();
         let payer = payer.clone();
         let work = move |cancel: &Cancel| {
-            let _held = held;
+            let _held = hold()?;
             let reserved = plan.reserve(&payer);
             let Some(attempt) = attempt else {
                 let reserved = reserved?;
@@ -179,15 +244,30 @@ impl Call {
         }
     }
 
-    fn flow(&self) -> Flow {
+    pub(super) fn flow(&self) -> Flow {
         let scope = &self.scope;
         let session_id = scope.session.as_ref().map(|session| &*session.id);
         Flow::new(&scope.tenant, &scope.caller, session_id)
     }
 
+    /// Only a run of several stages can add up to much.
+    fn attempt_with_stages(&self) -> Option<&Attempt> {
+        self.run_started.and(self.attempt.as_deref())
+    }
+
+    fn may_run_inline(&self, cost: f64) -> bool {
+        let has_time = |attempt: &Attempt| *attempt.inline_time.lock() < MAX_INLINE_TIME;
+        cost < INLINE_COST && self.attempt_with_stages().is_none_or(has_time)
+    }
+
     fn run_inline<T>(&self, work: impl FnOnce(&Cancel) -> Result<T>) -> Result<T> {
         check_deadline(self.scope.caller.deadline)?;
-        guarded(|| work(&Cancel::default()))
+        let timed = (self.attempt_with_stages()).map(|attempt| (attempt, Instant::now()));
+        let outcome = guarded(|| work(&Cancel::default()));
+        if let Some((attempt, began)) = timed {
+            *attempt.inline_time.lock() += began.elapsed();
+        }
+        outcome
     }
 
     async fn run_in_turn<T: Send + 'static>(
@@ -214,7 +294,11 @@ impl Call {
         let delays = delays.with_label_values(&[lane.name()]);
         let (sender, outcome) = oneshot::channel();
         let own_cancel = cancel.clone();
+        let standing = self.standing.clone();
         let task = move |turn: Result<Turn>| {
+            if let Some(standing) = standing {
+                standing.set_backlog(0);
+            }
             let outcome = turn.and_then(|_turn| {
                 delays.observe(queued.elapsed().as_secs_f64());
                 guarded(|| {
@@ -226,14 +310,21 @@ impl Call {
             drop(sender.send(outcome));
         };
         let own = [self.flow()];
-        let flows = self.beneficiaries.0.as_deref().unwrap_or(&own);
+        let flows = self.beneficiaries.flows.as_deref().unwrap_or(&own);
+        if let Some(standing) = &self.standing {
+            standing.set_backlog(dispatcher.backlog(flows));
+        }
         let attempt = self.attempt.as_deref();
+        let arrived = (self.beneficiaries.arrived).or(attempt.map(|attempt| attempt.arrived));
+        let inline_time = attempt.map(|attempt| std::mem::take(&mut *attempt.inline_time.lock()));
         let job = Job {
             flows: flows.iter().copied().collect(),
             lane,
             cost,
             bytes,
-            arrived: attempt.map_or(started, |attempt| attempt.arrived),
+            arrived: arrived.unwrap_or(started),
+            is_shared: self.beneficiaries.flows.is_some(),
+            inline_time: inline_time.unwrap_or_default(),
             is_retry: attempt.is_some_and(|attempt| attempt.is_retry),
             max_own_places: part_of(limits.max_queue, self.scope.caller.share.queue),
             gate: gate.clone(),

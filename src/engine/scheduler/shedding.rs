@@ -12,6 +12,16 @@ pub(super) struct Places<Key> {
     pub(super) last: Option<Key>,
 }
 
+impl<Key> Places<Key> {
+    pub(super) fn map<Other>(self, rename: impl FnOnce(Key) -> Other) -> Places<Other> {
+        Places {
+            flow: self.flow,
+            count: self.count,
+            last: self.last.map(rename),
+        }
+    }
+}
+
 /// The place that the newcomer should take, or `None` if it should be refused itself.
 ///
 /// That is a place of the heaviest identity, of its heaviest connection, and of the heaviest session

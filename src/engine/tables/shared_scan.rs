@@ -99,30 +99,37 @@ impl Call {
     /// Returns when the search is done.
     pub(super) async fn scan(&self, search: &Arc<Search>) -> Result<()> {
         if search.gains_from_sharing() {
-            let membership = self.engine.shared_scans.join(Member {
-                search: search.clone(),
-                call: self.clone(),
-            });
-            let scan = &membership.scan;
-            let _turn = self.work(async { Ok(scan.turn.lock().await) }).await?;
-            while !search.is_done() {
-                let mut others = {
-                    let mut state = scan.state.lock();
-                    state.is_running = false;
-                    state.members.clone()
-                };
-                others
-                    .retain(|other| !Arc::ptr_eq(&other.search, search) && !other.search.is_done());
-                let is_alone = others.is_empty();
-                match self.advance(search, others, Some(scan.clone())).await {
-                    // The others' queries may have been too much for this caller's memory limit.
-                    Err(_) if !is_alone => break,
-                    outcome => outcome?,
-                }
-            }
+            let waiting = self.start_waiting()?;
+            self.work(waiting.until(self.scan_with_others(search)))
+                .await?;
         }
         while !search.is_done() {
             self.advance(search, Vec::new(), None).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns when the search is done, or should go on alone.
+    async fn scan_with_others(&self, search: &Arc<Search>) -> Result<()> {
+        let membership = self.engine.shared_scans.join(Member {
+            search: search.clone(),
+            call: self.clone(),
+        });
+        let scan = &membership.scan;
+        let _turn = scan.turn.lock().await;
+        while !search.is_done() {
+            let mut others = {
+                let mut state = scan.state.lock();
+                state.is_running = false;
+                state.members.clone()
+            };
+            others.retain(|other| !Arc::ptr_eq(&other.search, search) && !other.search.is_done());
+            let is_alone = others.is_empty();
+            match self.advance(search, others, Some(scan.clone())).await {
+                // The others' queries may have been too much for this caller's memory limit.
+                Err(_) if !is_alone => break,
+                outcome => outcome?,
+            }
         }
         Ok(())
     }
@@ -140,12 +147,16 @@ impl Call {
         let engine = self.engine.clone();
         let budget = self.scope.budget();
         let search = search.clone();
+        let is_shared = scan.is_some();
         let advance = move |cancel: &Cancel| {
             if let Some(scan) = scan {
                 scan.state.lock().is_running = true;
             }
             search.advance(&others, engine.resources(&budget, cancel))
         };
+        if !is_shared {
+            return self.compute(cost, advance).await;
+        }
         let together = self.on_behalf_of([self].into_iter().chain(&calls));
         together.compute(cost, advance).await
     }

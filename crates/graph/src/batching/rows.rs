@@ -22,6 +22,8 @@ const FEW: usize = 2;
 const MORE: usize = 3;
 /// The most indices that are worked out to see which rows they pick.
 const MAX_CHECKED_INDICES: usize = 1 << 22;
+/// The most nanoseconds that working them out may take, by the kernels' estimates.
+const MAX_CHECK_COST: f64 = 5e6;
 
 /// What a value's elements come from. One that is not listed comes from constants and sizes alone.
 #[derive(Clone, Copy)]
@@ -361,6 +363,10 @@ impl<'g> Checker<'g> {
         keep_only_needed(&mut kernels.kernels, kernels.slots.len(), &all_indices);
         let kept = all_indices.iter().map(|x| (x.slot, Payer::Caller));
         let plan = Plan::new(resources.backends, kernels, kept)?;
+        if plan.cost() > MAX_CHECK_COST {
+            let too_long = error!(Unsupported, "its indices take too long to check");
+            return Err(self.picks[0].node.provenance.locate(too_long));
+        }
         let results = (plan.reserve(resources.budget)?).execute(&all_indices, resources.cancel)?;
         for ((pick, indices), bytes) in self.picks.iter().zip(&all_indices).zip(&results.fetched) {
             let Rows { outer, inner, .. } = pick.of_input;

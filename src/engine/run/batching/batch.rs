@@ -1,17 +1,20 @@
 //! Runs one batch, in a task of its own so that it outlives any one member. The server pays for its
-//! memory.
+//! memory, and the members for their [parts](super::parts).
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::future::join_all;
 use tenside_core::error::Result;
+use tenside_core::kernel::Operand;
 use tenside_core::memory::{Budget, HeapUse};
 use tenside_core::tensor::Tensor;
 use tenside_graph::batching::{Method, Share, StackedOutputs, Texts};
-use tenside_graph::{Allowance, Evaluation, Plan, Planned};
+use tenside_graph::{Allowance, Evaluation, Plan, Planned, Results};
 
 use super::gates::Turn;
 use super::member::{Invocation, Member, Outcome};
+use super::parts::Parts;
 use crate::arena::Caller;
 use crate::engine::run::request::{BYTES_PER_OPERAND, preparation_cost};
 use crate::engine::run::stages::COST_PER_OPERAND;
@@ -20,23 +23,32 @@ use crate::engine::{Call, Engine};
 /// Roughly the nanoseconds that it takes to join a byte of the members' arguments.
 const COST_PER_BYTE: f64 = 0.25;
 
-/// If the batch fails, its members are dropped, and so each runs alone.
+/// If the batch fails, its members are dropped, and so each runs alone. If it fails because some
+/// cannot pay for their parts, only those are.
 pub(super) async fn run(engine: Arc<Engine>, mut members: Vec<(u64, Member)>, turn: Turn) {
     let Ok(runner) = engine.call(Caller::SERVER, None) else {
         return;
     };
     let runner = runner.on_behalf_of(members.iter().map(|(_, member)| &member.call));
+    let mut runner = turn.watch(runner);
+    runner.run_started = Some(Instant::now());
+    let parts = Parts::of(&members);
     let method = members[0].1.method.clone();
     let invocations = members.iter().map(|(_, x)| x.invocation.clone()).collect();
     let all_gone = join_all(members.iter_mut().map(|(_, x)| x.sender.closed()));
     let shares = tokio::select! {
         biased;
-        shares = runner.compute_batch(method, invocations) => Some(shares),
+        shares = runner.compute_batch(method, invocations, &parts) => Some(shares),
         _ = all_gone => return,
         () = turn.recalled() => None,
     };
+    let refused = parts.refused();
     match shares {
         None => turn.give_up(members),
+        Some(Err(_)) if !refused.is_empty() => {
+            members.retain(|(id, _)| !refused.contains(id));
+            turn.give_up(members);
+        }
         Some(Err(error)) => tracing::debug!(reason = error.reason.as_str(), "a batch failed"),
         Some(Ok(shares)) => {
             engine.metrics.batch_calls.observe(members.len() as f64);
@@ -53,6 +65,7 @@ impl Call {
         &self,
         method: Arc<Method>,
         invocations: Vec<Arc<Invocation>>,
+        parts: &Arc<Parts>,
     ) -> Result<Vec<Share>> {
         let budget = self.engine.arena.budget.clone();
         let operands = invocations[0].program.operand_count();
@@ -77,11 +90,11 @@ impl Call {
             Prepared::Stacked((plan, outputs)) => {
                 let outputs = Arc::new(outputs);
                 let held = (held, outputs.clone());
-                outputs.shares(&self.execute(plan, &budget, Vec::new(), held).await?)
+                outputs.shares(&self.execute_stage(plan, Vec::new(), parts, held).await?)
             }
             Prepared::Texts(joined) => {
                 let (evaluation, counts) = *joined;
-                let vectors = self.run_head(evaluation, &budget, held).await?;
+                let vectors = self.run_head(evaluation, &budget, parts, held).await?;
                 Texts::shares(&vectors, &counts)
             }
         }
@@ -92,6 +105,7 @@ impl Call {
         &self,
         mut evaluation: Evaluation,
         budget: &Arc<Budget>,
+        parts: &Arc<Parts>,
         held: impl Clone + Send + 'static,
     ) -> Result<Tensor> {
         loop {
@@ -104,12 +118,26 @@ impl Call {
             let planned: Planned;
             (evaluation, planned) = self.compute(cost, plan).await?;
             let fetch = planned.views_to_fetch();
-            let results = (self.execute(planned.plan, budget, fetch, held.clone())).await?;
+            let results = (self.execute_stage(planned.plan, fetch, parts, held.clone())).await?;
             if evaluation.is_at_last_stage() {
                 return Ok(results.tensor(&planned.outputs[0].value));
             }
             evaluation.end_stage(&planned.outputs, &results);
+            self.check_run_time()?;
         }
+    }
+
+    async fn execute_stage(
+        &self,
+        plan: Plan,
+        fetch: Vec<Operand>,
+        parts: &Arc<Parts>,
+        held: impl Send + 'static,
+    ) -> Result<Results> {
+        let bytes = plan.peak_bytes();
+        let parts = parts.clone();
+        let hold = move || Ok((held, parts.reserve(bytes)?));
+        (self.execute_holding(plan, &self.engine.arena.budget, fetch, hold)).await
     }
 }
 

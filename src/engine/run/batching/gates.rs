@@ -10,9 +10,10 @@ use tenside_graph::batching::{Candidate, Class};
 use super::batch;
 use super::member::{Member, Outcome, wanted_outputs};
 use super::queue::{Crowd, Queue, Run};
-use crate::engine::Engine;
 use crate::engine::run::request::Request;
 use crate::engine::run::resolve::Resolved;
+use crate::engine::scheduler::Flow;
+use crate::engine::{Call, Engine};
 
 /// A batch seldom keeps more threads than this busy, so a larger machine runs several at once.
 const THREADS_PER_RUN: usize = 4;
@@ -64,7 +65,6 @@ impl Key {
 pub(in crate::engine) struct Gates {
     state: Mutex<State>,
     max_runs: usize,
-    max_waiting: usize,
 }
 
 #[derive(Default)]
@@ -72,13 +72,11 @@ struct State {
     queues: HashMap<Key, Queue<Member>>,
     /// By the hashes of their keys.
     crowds: HashMap<u64, Crowd>,
-    /// For all gates.
-    waiting_count: usize,
     last_id: u64,
 }
 
 /// The right to run. When it drops, the next batch starts.
-pub(super) struct Turn {
+pub(in crate::engine::run) struct Turn {
     engine: Arc<Engine>,
     key: Key,
     run: Run,
@@ -93,20 +91,19 @@ pub(super) struct Place {
 }
 
 impl Gates {
-    pub(in crate::engine) fn new(threads: usize, max_waiting: usize) -> Self {
+    pub(in crate::engine) fn new(threads: usize) -> Self {
         Self {
             state: Mutex::default(),
             max_runs: threads.div_ceil(THREADS_PER_RUN).max(1),
-            max_waiting,
         }
     }
 
     /// Changes a gate's queue, and then starts whatever need not wait. `change` gets an id that is
-    /// new, and whether more calls may wait. It must drop no turn, since the gates are locked.
+    /// new. It must drop no turn, since the gates are locked.
     fn update<T>(
         engine: &Arc<Engine>,
         key: &Key,
-        change: impl FnOnce(&mut Queue<Member>, u64, bool) -> T,
+        change: impl FnOnce(&mut Queue<Member>, u64) -> T,
     ) -> T {
         let gates = &engine.gates;
         let mut batches = Vec::new();
@@ -120,13 +117,11 @@ impl Gates {
             let crowd = state.crowds.remove(&key.hash);
             Queue::new(gates.max_runs, crowd.unwrap_or_default())
         });
-        let has_room = state.waiting_count < gates.max_waiting;
-        state.waiting_count -= queue.waiting_count();
-        let changed = change(queue, new_id(), has_room);
-        while let Some(batch) = queue.start_next(new_id()) {
+        let changed = change(queue, new_id());
+        let is_far_behind = |flow: &_, others: &_| engine.scheduler.is_far_behind(flow, others);
+        while let Some(batch) = queue.start_next(new_id(), is_far_behind) {
             batches.push(batch);
         }
-        state.waiting_count += queue.waiting_count();
         if queue.is_unused() {
             if queue.crowd.calls() > 1 {
                 if state.crowds.len() == MAX_CROWDS {
@@ -150,39 +145,36 @@ impl Gates {
     pub(super) fn enter_if_idle(
         engine: &Arc<Engine>,
         key: &Key,
+        flow: Flow,
         may_be_recalled: bool,
     ) -> Option<Turn> {
-        let enter = |queue: &mut Queue<_>, id, _| queue.start_if_idle(id, may_be_recalled);
+        let enter = |queue: &mut Queue<_>, id| queue.start_if_idle(id, flow, may_be_recalled);
         Self::update(engine, key, enter).map(|run| Turn::new(engine, key, run))
     }
 
-    /// Gives `None` if too many calls wait already. `recalled` is the turn that the call gave up.
+    /// `recalled` is the turn that the call gave up.
     pub(super) fn wait_at(
         engine: &Arc<Engine>,
         key: &Key,
         member: Member,
         recalled: Option<Turn>,
-    ) -> Option<Place> {
-        let id = Self::update(engine, key, |queue, id, has_room| {
-            match (&recalled, has_room) {
-                (Some(_), _) => queue.push_front(id, member),
-                (None, true) => queue.push(id, member),
-                (None, false) => return None,
+    ) -> Place {
+        let is_far_behind = |flow: &_, others: &_| engine.scheduler.is_far_behind(flow, others);
+        let id = Self::update(engine, key, |queue, id| {
+            match recalled {
+                Some(_) => queue.push_front(id, member),
+                None => queue.push(id, member, is_far_behind),
             }
-            Some(id)
+            id
         });
         if let Some(turn) = recalled {
             turn.give_up(Vec::new());
         }
-        Some(Place {
-            id: id?,
+        Place {
+            id,
             engine: engine.clone(),
             key: key.clone(),
-        })
-    }
-
-    pub(super) fn pass_overdue_runs(engine: &Arc<Engine>, key: &Key) {
-        Self::update(engine, key, |queue, _, _| queue.forget_overdue_runs());
+        }
     }
 }
 
@@ -196,11 +188,31 @@ impl Turn {
         }
     }
 
-    /// Waits until the run should stop, so that its calls can join a larger batch.
+    /// The call that does the run, so that the gate knows how it stands.
+    pub(super) fn watch(&self, mut call: Call) -> Call {
+        call.standing = Some(self.run.standing.clone());
+        call
+    }
+
+    /// Waits until the run should stop, so that its calls can join a larger batch. Meanwhile it lets
+    /// others past whenever the run is held up.
     pub(super) async fn recalled(&self) {
-        match &self.run.recall {
-            Some(recall) => recall.notified().await,
-            None => std::future::pending().await,
+        let recall = async {
+            match &self.run.recall {
+                Some(recall) => recall.notified().await,
+                None => std::future::pending().await,
+            }
+        };
+        let let_past = async {
+            loop {
+                self.run.standing.held_up().await;
+                Gates::update(&self.engine, &self.key, |queue, _| queue.look_again());
+            }
+        };
+        tokio::select! {
+            biased;
+            () = recall => {}
+            () = let_past => {}
         }
     }
 
@@ -208,7 +220,7 @@ impl Turn {
     pub(super) fn give_up(mut self, mut members: Vec<(u64, Member)>) {
         self.was_recalled = true;
         members.retain(|(_, member)| !member.sender.is_closed());
-        Gates::update(&self.engine, &self.key, |queue, _, _| {
+        Gates::update(&self.engine, &self.key, |queue, _| {
             for (id, mut member) in members.into_iter().rev() {
                 member.may_be_recalled = false;
                 queue.push_front(id, member);
@@ -219,7 +231,7 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        Gates::update(&self.engine, &self.key, |queue, _, _| {
+        Gates::update(&self.engine, &self.key, |queue, _| {
             queue.end(&self.run, self.was_recalled);
         });
     }
@@ -227,6 +239,6 @@ impl Drop for Turn {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        Gates::update(&self.engine, &self.key, |queue, _, _| queue.remove(self.id));
+        Gates::update(&self.engine, &self.key, |queue, _| queue.remove(self.id));
     }
 }

@@ -15,6 +15,7 @@ use super::queue::Waiter;
 use crate::engine::Call;
 use crate::engine::run::request::Request;
 use crate::engine::run::resolve::{Resolved, Source};
+use crate::engine::scheduler::Flow;
 use crate::stored_program::StoredProgram;
 
 /// What a call asks of its program, in a form that another thread can own.
@@ -23,7 +24,7 @@ pub(super) struct Invocation {
     /// With its calls inlined.
     pub(super) program: Arc<Program>,
     arguments: Vec<Argument>,
-    device: Device,
+    pub(super) device: Device,
     outputs: Vec<usize>,
 }
 
@@ -62,6 +63,7 @@ impl Invocation {
 
 pub(super) struct Member {
     pub(super) call: Call,
+    pub(super) flow: Flow,
     pub(super) invocation: Arc<Invocation>,
     pub(super) method: Arc<Method>,
     /// The part of a batch's budget that it takes.
@@ -88,12 +90,8 @@ impl Waiter for Member {
         self.may_be_recalled
     }
 
-    fn identity(&self) -> Option<&str> {
-        self.call.scope.caller.identity.as_deref()
-    }
-
-    fn client(&self) -> Option<&str> {
-        Some(&self.call.scope.session.as_ref()?.id)
+    fn flow(&self) -> Flow {
+        self.flow
     }
 }
 

@@ -7,13 +7,14 @@
 mod batch;
 mod gates;
 mod member;
+mod parts;
 mod queue;
 mod report;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Instant;
 
-use tenside_core::error::{Result, ensure};
+use tenside_core::error::{Reason, Result, error};
 use tenside_core::memory::Reservation;
 use tenside_graph::batching::{Method, Share};
 use tenside_graph::{Argument, Graph, Program};
@@ -23,8 +24,7 @@ use tokio::time::timeout;
 pub(in crate::engine) use self::gates::Gates;
 use self::gates::{Key, Turn};
 use self::member::{Invocation, Member, Outcome};
-use self::queue::OVERDUE;
-use super::request::{Request, preparation_cost};
+use super::request::Request;
 use super::resolve::{Resolved, Source};
 use super::stages::COST_PER_OPERAND;
 use crate::engine::{Answer, Call};
@@ -40,40 +40,37 @@ struct Linked {
 }
 
 impl Call {
-    /// For a run that changes no name that it reads.
+    /// For a run that changes no name that it reads. If it is recalled to join a batch, it gives its
+    /// turn, with which it must come again as `recalled` once its names have been looked up anew.
     pub(super) async fn run_or_batch(
         &self,
         request: &Request,
-        mut resolved: Resolved,
-    ) -> Result<Answer<RunResponse>> {
-        let message = &request.message;
-        // Its place at the gate, if it ran alone and was recalled to join a batch.
-        let mut recalled = None;
-        loop {
-            let graph_memory;
-            (resolved, graph_memory) = self.link(resolved, message.time_steps).await?;
-            let key = Key::of(request, &resolved);
-            let linked = Linked {
-                resolved,
-                graph_memory,
-            };
-            let (linked, turn) = match key {
-                Some(key) => {
-                    Box::pin(self.pass_gate(request, linked, key, recalled.take())).await?
-                }
-                None => (linked, None),
-            };
-            drop(recalled);
-            let run = self.run_linked(request, linked.resolved, linked.graph_memory);
-            let Some(turn) = turn else {
-                return run.await;
-            };
-            tokio::select! {
-                biased;
-                answer = run => return answer,
-                () = turn.recalled() => recalled = Some(turn),
+        resolved: Resolved,
+        recalled: Option<Turn>,
+    ) -> Result<ControlFlow<Answer<RunResponse>, Turn>> {
+        let (resolved, graph_memory) = self.link(resolved, request.message.time_steps).await?;
+        let key = Key::of(request, &resolved);
+        let linked = Linked {
+            resolved,
+            graph_memory,
+        };
+        let (linked, turn) = match key {
+            Some(key) => Box::pin(self.pass_gate(request, linked, key, recalled)).await?,
+            None => {
+                drop(recalled);
+                (linked, None)
             }
-            resolved = self.resolve(request)?;
+        };
+        let watched = turn.as_ref().map(|turn| turn.watch(self.clone()));
+        let call = watched.as_ref().unwrap_or(self);
+        let run = call.run_linked(request, linked.resolved, linked.graph_memory);
+        let Some(turn) = turn else {
+            return run.await.map(ControlFlow::Break);
+        };
+        tokio::select! {
+            biased;
+            answer = run => answer.map(ControlFlow::Break),
+            () = turn.recalled() => Ok(ControlFlow::Continue(turn)),
         }
     }
 
@@ -90,8 +87,9 @@ impl Call {
         // A run that commits must not be stopped and started again.
         let may_be_recalled =
             recalled.is_none() && message.keep.is_empty() && message.release.is_empty();
+        let flow = self.flow();
         if recalled.is_none()
-            && let Some(turn) = Gates::enter_if_idle(&self.engine, &key, may_be_recalled)
+            && let Some(turn) = Gates::enter_if_idle(&self.engine, &key, flow, may_be_recalled)
         {
             return Ok((linked, Some(turn)));
         }
@@ -99,7 +97,7 @@ impl Call {
             return Ok((linked, None));
         };
         let invocation = Arc::new(invocation);
-        let Some(method) = self.method_for(&invocation, &key).await else {
+        let Some(method) = self.method_for(&invocation, &key).await? else {
             return Ok((linked, None));
         };
         // A call that its own limit would refuse must not get past that in a batch.
@@ -109,9 +107,11 @@ impl Call {
         else {
             return Ok((linked, None));
         };
+        let waiting = self.start_waiting()?;
         let (sender, outcome) = oneshot::channel();
         let member = Member {
             call: self.clone(),
+            flow,
             load: method.load(&key.class, &linked.resolved.arguments),
             method: method.clone(),
             invocation,
@@ -119,15 +119,15 @@ impl Call {
             sender,
             _memory: memory,
         };
-        let Some(place) = Gates::wait_at(&self.engine, &key, member, recalled) else {
-            return Ok((linked, None));
-        };
-        let outcome = self.work(self.wait_for_batch(&key, outcome)).await?;
+        let place = Gates::wait_at(&self.engine, &key, member, recalled);
+        let outcome = self
+            .work(waiting.until(self.wait_for_batch(outcome)))
+            .await?;
         drop(place);
         match outcome {
             Outcome::Alone(turn) => Ok((linked, turn)),
             Outcome::Share(share) => {
-                if let Ok(own) = self.copy_share(share).await {
+                if let Some(own) = unless_shed(self.copy_share(share).await)? {
                     continue_after_batch(&mut linked.resolved, &method, own);
                 }
                 Ok((linked, None))
@@ -135,36 +135,35 @@ impl Call {
         }
     }
 
-    async fn method_for(&self, invocation: &Arc<Invocation>, key: &Key) -> Option<Arc<Method>> {
+    async fn method_for(
+        &self,
+        invocation: &Arc<Invocation>,
+        key: &Key,
+    ) -> Result<Option<Arc<Method>>> {
         if let Some(known) = invocation.candidate().known_method(&key.class) {
-            return known;
+            return Ok(known);
         }
         let cost = proof_cost(&invocation.program);
         let invocation = invocation.clone();
+        let class = key.class.clone();
         let prove = self.with_resources(self.scope.budget(), move |resources| {
-            Ok(invocation.candidate().method(resources))
+            // Another call may have found out while this one was queued.
+            let known = invocation.candidate().known_method(&class);
+            Ok(known.unwrap_or_else(|| invocation.candidate().method(resources)))
         });
-        self.compute(cost, prove).await.ok().flatten()
+        Ok(unless_shed(self.compute_in_turn(cost, prove).await)?.flatten())
     }
 
-    async fn wait_for_batch(
-        &self,
-        key: &Key,
-        mut outcome: oneshot::Receiver<Outcome>,
-    ) -> Result<Outcome> {
-        let started = Instant::now();
+    async fn wait_for_batch(&self, outcome: oneshot::Receiver<Outcome>) -> Result<Outcome> {
         let limit = self.limits().max_run_time;
-        loop {
-            if let Ok(outcome) = timeout(OVERDUE.min(limit), &mut outcome).await {
-                return Ok(outcome.unwrap_or(Outcome::Alone(None)));
-            }
-            ensure!(
-                started.elapsed() < limit,
+        let out_of_time = |_| {
+            error!(
                 RunTimeLimit,
                 "the program ran out of time; the limit is {limit:?}"
-            );
-            Gates::pass_overdue_runs(&self.engine, key);
-        }
+            )
+        };
+        let outcome = timeout(limit, outcome).await.map_err(out_of_time)?;
+        Ok(outcome.unwrap_or(Outcome::Alone(None)))
     }
 
     async fn copy_share(&self, share: Share) -> Result<Vec<Argument>> {
@@ -175,8 +174,16 @@ impl Call {
     }
 }
 
+/// Gives `None` for a failure after which the call runs alone. A call that was shed must end.
+fn unless_shed<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.reason == Reason::Overloaded => Err(error),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
 fn proof_cost(program: &Program) -> f64 {
-    preparation_cost(program.operand_count() as f64 * COST_PER_OPERAND * LOWERINGS_PER_PROOF)
+    program.operand_count() as f64 * COST_PER_OPERAND * LOWERINGS_PER_PROOF
 }
 
 /// Leaves `resolved` with what remains to be done, given the member's own part of a batch's results.

@@ -54,6 +54,6 @@ impl Call {
             let _memory = graph_memory;
             invocation.candidate().obstacle(resources)
         });
-        self.compute(cost, find).await
+        self.compute_in_turn(cost, find).await
     }
 }

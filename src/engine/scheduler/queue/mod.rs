@@ -39,6 +39,10 @@ pub(super) struct Job<Task> {
     pub(super) arrived: Instant,
     /// Whether its run has waited for memory.
     pub(super) is_retry: bool,
+    /// Whether its calls count among the waiting calls, and are shed there.
+    pub(super) is_shared: bool,
+    /// How long its run has computed on the caller's thread since its last job. It pays for that too.
+    pub(super) inline_time: Duration,
     /// The places that its identity may have in the lane.
     pub(super) max_own_places: usize,
     pub(super) gate: Arc<Gate>,
@@ -112,15 +116,50 @@ impl<Task> Queue<Task> {
         self.places.iter().sum()
     }
 
-    /// Adds a job for which [`Self::make_room`] has found a place. It takes its turn as the one of
-    /// its flows that has had least.
+    /// The most levels that a job in the queue shares with the flow.
+    fn backlog_of(&self, flow: &Flow) -> usize {
+        let waiting = self.lines.values().filter_map(|line| line.values().next());
+        let all = waiting.chain(self.started.iter().map(|each| &each.entry));
+        let shared = all.map(|entry| entry.flow().levels_shared_with(flow));
+        shared.max().unwrap_or(0)
+    }
+
+    /// As [`Self::backlog_of`], for the flow in whose line a job for all of them would wait.
+    pub(super) fn backlog(&self, flows: &[Flow]) -> usize {
+        let each = flows.iter().map(|flow| self.backlog_of(flow));
+        each.min().unwrap_or(0)
+    }
+
+    pub(super) fn is_far_behind(&mut self, flow: &Flow, others: &[Flow], now: Instant) -> bool {
+        self.charge(now);
+        (others.iter()).all(|other| self.ledger.is_far_behind(flow, other))
+    }
+
+    /// Which of a job's flows has least work of its own to wait behind, and then has had least.
+    fn lightest(&self, flows: &[Flow], accounts: &[Account]) -> usize {
+        if flows.len() == 1 {
+            return 0;
+        }
+        let line_len = |nth: usize| self.lines.get(&accounts[nth]).map_or(0, Line::len);
+        let all = (0..flows.len()).map(|nth| ((self.backlog_of(&flows[nth]), line_len(nth)), nth));
+        let lightest = all.min_by(|(ours, a), (theirs, b)| {
+            let by_service = || self.ledger.compare(accounts[*a], accounts[*b]);
+            ours.cmp(theirs).then_with(by_service)
+        });
+        lightest.expect("a job has a flow").1
+    }
+
+    /// Adds a job for which [`Self::make_room`] has found a place. It takes its turn as the lightest
+    /// of its flows.
     pub(super) fn add(&mut self, mut job: Job<Task>, now: Instant) -> Ticket {
         self.charge(now);
         let open = |flow| self.ledger.open(flow, job.lane, now);
         let accounts: SmallVec<[_; 1]> = job.flows.iter().map(open).collect();
-        let all = 0..accounts.len();
-        let lightest = all.min_by(|&a, &b| self.ledger.compare(accounts[a], accounts[b]));
-        let lightest = lightest.expect("a job has a flow");
+        let lightest = self.lightest(&job.flows, &accounts);
+        if !job.inline_time.is_zero() {
+            let seconds = job.inline_time.as_secs_f64() / self.cores as f64;
+            self.ledger.charge(accounts[lightest], seconds);
+        }
         job.flows.swap(0, lightest);
         self.last_number += 1;
         let ticket = Ticket {

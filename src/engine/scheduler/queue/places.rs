@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::super::shedding::{self, Places};
-use super::{Entry, Flow, Job, Lane, Queue, Ticket};
+use super::{Entry, Job, Lane, Queue, Ticket};
 
 /// Why a job has no place.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ impl<Task> Queue<Task> {
             return Ok(None);
         }
         let flow = &job.flows[0];
-        let mut places = self.places_in(Some(job.lane));
+        let mut places = self.places_in(job.lane);
         let is_own = |each: &Places<Ticket>| each.flow.levels_shared_with(flow) > 0;
         let own: usize = places
             .iter()
@@ -47,27 +47,35 @@ impl<Task> Queue<Task> {
         Ok(self.withdraw(loser, now).map(|task| (task, refusal)))
     }
 
-    /// Withdraws a waiting job of a caller that has more jobs than `newcomer`. With `is_within`, that
-    /// caller has the same identity.
-    pub(in super::super) fn shed_for(
-        &mut self,
-        newcomer: &Flow,
-        is_within: bool,
-        now: Instant,
-    ) -> Option<Task> {
-        let mut places = self.places_in(None);
-        places.retain(|each| !is_within || each.flow.levels_shared_with(newcomer) > 0);
-        self.withdraw(shedding::choose(newcomer, places)?, now)
+    /// The jobs that each stand for one call, so that shedding one ends a call.
+    pub(in super::super) fn places_of_calls(&self) -> Vec<Places<Ticket>> {
+        let is_own = |entry: &&Entry<Task>| !entry.job.is_shared;
+        let waiting = self.lines.values().filter_map(|line| {
+            let mut own = line.values().filter(is_own);
+            let last = own.next_back()?;
+            Some(Places {
+                flow: *last.flow(),
+                count: 1 + own.count(),
+                last: Some(last.ticket),
+            })
+        });
+        let started = self.started.iter().map(|each| &each.entry).filter(is_own);
+        let started = started.map(|entry| Places {
+            flow: *entry.flow(),
+            count: 1,
+            last: None,
+        });
+        waiting.chain(started).collect()
     }
 
-    fn places_in(&self, lane: Option<Lane>) -> Vec<Places<Ticket>> {
+    fn places_in(&self, lane: Lane) -> Vec<Places<Ticket>> {
         let waiting = self.lines.values().filter_map(|line| {
             let last = line.values().next_back()?;
             Some((last, line.len(), Some(last.ticket)))
         });
         let started = self.started.iter().map(|each| (&each.entry, 1, None));
         let all = waiting.chain(started);
-        let in_lane = all.filter(|(entry, ..)| lane.is_none_or(|lane| entry.job.lane == lane));
+        let in_lane = all.filter(|(entry, ..)| entry.job.lane == lane);
         let places = in_lane.map(|(entry, count, last): (&Entry<Task>, _, _)| Places {
             flow: *entry.flow(),
             count,

@@ -50,6 +50,8 @@ fn job<Task>(flow: Flow, millis: f64, arrived: Instant, task: Task) -> Job<Task>
         bytes: 0,
         arrived,
         is_retry: false,
+        is_shared: false,
+        inline_time: Duration::ZERO,
         max_own_places: MAX_PLACES,
         gate: Arc::default(),
         task: Some(task),
@@ -333,4 +335,34 @@ fn memory_that_a_run_waits_for_is_not_taken_again_by_a_heavier_caller() {
     queue.finish(bystander, now);
     queue.release_holds(holds);
     assert_eq!(start_next(&mut queue, now).unwrap().0, "held back");
+}
+
+#[test]
+fn a_job_for_several_flows_does_not_wait_behind_the_backlog_of_one() {
+    let now = Instant::now();
+    let mut queue = Queue::new(1, MAX_PLACES, now);
+    let flows = [flow(1, 1, 1), flow(2, 2, 2)];
+    for _ in 0..10 {
+        queue.add(job(flows[0], 1.0, now, "flood"), now);
+    }
+    assert_eq!([queue.backlog(&flows[..1]), queue.backlog(&flows)], [3, 0]);
+    let mut batch = job(flows[0], 1.0, now, "batch");
+    batch.flows = flows.into_iter().collect();
+    batch.is_shared = true;
+    queue.add(batch, now);
+    assert_eq!(queue.places_of_calls().len(), 1);
+    let (_, first) = start_next(&mut queue, now).unwrap();
+    queue.finish(first, now + STEP);
+    assert_eq!(start_next(&mut queue, now + STEP).unwrap().0, "batch");
+}
+
+#[test]
+fn time_on_the_callers_thread_is_paid_for_with_the_next_job() {
+    let now = Instant::now();
+    let mut queue = Queue::new(1, MAX_PLACES, now);
+    let mut stage = job(flow(1, 1, 1), 0.01, now, "loop");
+    stage.inline_time = Duration::from_millis(1);
+    queue.add(stage, now);
+    queue.add(job(flow(2, 2, 2), 0.01, now, "other"), now);
+    assert_eq!(start_next(&mut queue, now).unwrap().0, "other");
 }
