@@ -32,7 +32,7 @@ def call_model(caller, count=1):
 
 @pytest.fixture
 def with_model(start, stack, tmp_path):  # noqa: F811
-    """Gives a heavy caller with these shares and a light one, once the model has batched."""
+    """Gives a heavy caller with these shares, a light one and the server, once calls batch."""
 
     def with_model(*flags, shares="", depth=4, count=1):
         lines = f"light write {TOKENS['writer']}\nheavy read {TOKENS['reader']} {shares}"
@@ -49,7 +49,7 @@ def with_model(start, stack, tmp_path):  # noqa: F811
             return monitor.metrics()["batch_size_sum"]
 
         eventually(has_batched)
-        return heavy, light
+        return heavy, light, server
 
     return with_model
 
@@ -92,7 +92,7 @@ def test_a_run_of_many_tiny_stages_takes_turns(served):
 
 @pytest.mark.parametrize("heavy_calls", [1, 4])
 def test_a_run_behind_its_callers_queue_holds_up_no_other(with_model, heavy_calls):
-    heavy, light = with_model()
+    heavy, light, _ = with_model()
     flood = [start_run(heavy, matmul(600)) for _ in range(240)]
     theirs = [call_model(heavy) for _ in range(heavy_calls)]
     eventually(lambda: count_done(flood))
@@ -103,8 +103,10 @@ def test_a_run_behind_its_callers_queue_holds_up_no_other(with_model, heavy_call
     assert reasons(theirs) == {"OK": heavy_calls}
 
 
-def test_a_light_caller_passes_a_flood_of_the_same_model(with_model):
-    heavy, light = with_model(depth=16, count=96)
+def test_a_light_caller_passes_a_flood_of_the_same_model(with_model, stack):  # noqa: F811
+    """The two differ only in their connections."""
+    server = with_model(depth=16, count=96)[2]
+    heavy, light = (calling(stack, server, "reader", has_session=False) for _ in range(2))
     flood = [call_model(heavy, 96) for _ in range(200)]
     eventually(lambda: count_done(flood) > 1)
     before = count_done(flood)
@@ -114,7 +116,7 @@ def test_a_light_caller_passes_a_flood_of_the_same_model(with_model):
 
 @pytest.mark.parametrize("kind", ["model", "search"])
 def test_calls_that_wait_for_each_other_are_shed_for_a_light_caller(with_model, kind):
-    heavy, light = with_model("--max-calls=32", shares="calls=100%", depth=16, count=96)
+    heavy, light, _ = with_model("--max-calls=32", shares="calls=100%", depth=16, count=96)
     if kind == "model":
 
         def send():
@@ -140,10 +142,11 @@ def test_calls_that_wait_for_each_other_are_shed_for_a_light_caller(with_model, 
 
 
 def test_calls_that_wait_for_a_batch_keep_to_the_identitys_share(with_model):
-    heavy, light = with_model("--max-queue=200", shares="queue=1%", depth=16, count=96)
+    heavy, light, _ = with_model("--max-queue=200", shares="queue=1%", depth=16, count=96)
     flood = [call_model(heavy, 96) for _ in range(60)]
     assert reasons([call_model(light, 96) for _ in range(20)]) == {"OK": 20}
-    assert set(reasons(flood)) == {"OK", "OVERLOADED"}
+    refusals = [each[1] for each in map(outcome, flood) if isinstance(each, tuple)]
+    assert any("its share of 2 waiting calls" in refusal for refusal in refusals)
 
 
 def test_a_batch_keeps_to_the_memory_limit_of_its_members(served, mlp):
