@@ -150,7 +150,7 @@ def test_calls_that_wait_for_a_batch_keep_to_the_identitys_share(with_model):
 
 
 def test_a_batch_keeps_to_the_memory_limit_of_its_members(served, mlp):
-    """A call's working memory is 7 MiB, so the session can pay for only a few at once."""
+    """Each member has 1 MiB before the sort and 1 MiB after it, so 24 MiB pay for under 12."""
 
     def spread(x):
         wide = ts.tile(x, (1, 256))
@@ -161,6 +161,6 @@ def test_a_batch_keeps_to_the_memory_limit_of_its_members(served, mlp):
     [wanted] = served.together([call])
     with served.caller.session(memory_limit_bytes=24 << 20) as small:
         for _ in served.until_batched(4):
-            assert served.together([{**call, "caller": small}] * 24) == [wanted] * 24
+            assert served.together([{**call, "caller": small}] * 40) == [wanted] * 40
     metrics = served.monitor.metrics()
-    assert metrics['batch_size_bucket{le="4"}'] == metrics["batch_size_count"]
+    assert metrics['batch_size_bucket{le="16"}'] == metrics["batch_size_count"]
