@@ -47,17 +47,20 @@ fn child_index(hash: u64, level: u32) -> usize {
 }
 
 impl Node {
-    /// The entries are in the order of their hashes.
-    fn of(mut entries: &[Entry], level: u32) -> Self {
-        if entries.len() <= MAX_LEAF_LEN || level == MAX_LEVELS {
-            return Self::Leaf(entries.into());
-        }
+    fn of(entries: Vec<Entry>, level: u32) -> Self {
         let len = entries.len();
-        let children = std::array::from_fn(|index| {
-            let own = entries.partition_point(|entry| child_index(entry.hash, level) == index);
-            let own = entries.split_off(..own).expect("they are the first few");
-            Arc::new(Self::of(own, level + 1))
-        });
+        if len <= MAX_LEAF_LEN || level == MAX_LEVELS {
+            return Self::Leaf(entries);
+        }
+        let mut counts = [0; FAN_OUT];
+        for entry in &entries {
+            counts[child_index(entry.hash, level)] += 1;
+        }
+        let mut groups = counts.map(Vec::with_capacity);
+        for entry in entries {
+            groups[child_index(entry.hash, level)].push(entry);
+        }
+        let children = groups.map(|own| Arc::new(Self::of(own, level + 1)));
         Self::Branch(Box::new(Branch { children, len }))
     }
 
@@ -87,8 +90,7 @@ impl Node {
         }
         entries.push(new);
         if entries.len() > MAX_LEAF_LEN && level < MAX_LEVELS {
-            entries.sort_unstable_by_key(|entry| entry.hash);
-            *self = Self::of(entries, level);
+            *self = Self::of(std::mem::take(entries), level);
         }
         None
     }
@@ -118,8 +120,7 @@ impl Node {
 
 impl KeyIndex {
     /// No two of the entries have one key.
-    pub(crate) fn new(entries: &mut [Entry]) -> Self {
-        entries.sort_unstable_by_key(|entry| entry.hash);
+    pub(crate) fn new(entries: Vec<Entry>) -> Self {
         Self(Arc::new(Node::of(entries, 0)))
     }
 
@@ -168,7 +169,7 @@ mod tests {
         ];
         for hash in hashes {
             let mut random = fastrand::Rng::with_seed(2);
-            let mut index = KeyIndex::new(&mut []);
+            let mut index = KeyIndex::new(Vec::new());
             let mut model = HashMap::new();
             let mut copies = Vec::new();
             for step in 0..40_000 {

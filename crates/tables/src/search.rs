@@ -192,9 +192,17 @@ impl Search {
     }
 
     /// Roughly the nanoseconds that [`Self::advance`] takes for this many queries in all.
-    pub fn cost(&self, query_count: usize) -> f64 {
-        let rows = self.selected_count.min(self.slice_rows()) as f64;
-        let elements = rows * self.width() as f64;
+    pub fn slice_cost(&self, query_count: usize) -> f64 {
+        self.cost(self.selected_count.min(self.slice_rows()), query_count)
+    }
+
+    /// Roughly the nanoseconds that all of its slices take for it alone.
+    pub fn whole_cost(&self) -> f64 {
+        self.cost(self.selected_count, self.query_count)
+    }
+
+    fn cost(&self, rows: usize, query_count: usize) -> f64 {
+        let elements = rows as f64 * self.width() as f64;
         let queries = query_count as f64;
         let sorting = queries * self.k as f64 * 100.0;
         match self.is_approximate {

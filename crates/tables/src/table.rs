@@ -53,7 +53,7 @@ impl Table {
                 is_maintained: AtomicBool::new(false),
             }),
             parts: Vec::new(),
-            index: KeyIndex::new(&mut []),
+            index: KeyIndex::new(Vec::new()),
             next_id: 0,
             row_count: 0,
             borrowed_rows: 0,
@@ -86,7 +86,7 @@ impl Table {
             }));
         }
         Ok(Self {
-            index: KeyIndex::new(&mut entries),
+            index: KeyIndex::new(entries),
             next_id: parts.last().map_or(0, Part::end_id),
             row_count,
             borrowed_rows: borrowed.map(Part::live_count).sum(),

@@ -75,7 +75,7 @@ impl Call {
                 };
                 locks = acquired;
             }
-            match self.run_resolved(request, resolved).await {
+            match Box::pin(self.run_resolved(request, resolved)).await {
                 // A plain write, which takes no lock, replaced a name, so the run starts again. If it
                 // was the caller's own `if_version` that failed, resolving the names again says so.
                 Err(error) if error.reason == Reason::VersionMismatch => {

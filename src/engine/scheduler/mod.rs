@@ -173,7 +173,8 @@ impl Call {
     ) -> Result<T> {
         match self.may_run_inline(cost) {
             true => self.run_inline(work),
-            false => self.compute_in_turn(cost, work).await,
+            // Boxed, so that the small calls which run inline do not copy its large future.
+            false => Box::pin(self.compute_in_turn(cost, work)).await,
         }
     }
 
@@ -240,7 +241,7 @@ impl Call {
         };
         match is_inline {
             true => self.run_inline(work),
-            false => self.run_in_turn(lane, cost, bytes, work).await,
+            false => Box::pin(self.run_in_turn(lane, cost, bytes, work)).await,
         }
     }
 

@@ -134,6 +134,7 @@ impl Call {
         Ok(())
     }
 
+    /// Goes through one slice. A search that is alone keeps its job until it is done or another joins it.
     async fn advance(
         &self,
         search: &Arc<Search>,
@@ -143,16 +144,27 @@ impl Call {
         let others = others.into_iter().map(|other| (other.search, other.call));
         let (others, calls): (Vec<_>, Vec<_>) = others.unzip();
         let query_counts = others.iter().chain([search]).map(|each| each.query_count());
-        let cost = search.cost(query_counts.sum());
+        let query_count = query_counts.sum();
+        let cost = match others.is_empty() {
+            true => search.whole_cost(),
+            false => search.slice_cost(query_count),
+        };
         let engine = self.engine.clone();
         let budget = self.scope.budget();
         let search = search.clone();
         let is_shared = scan.is_some();
         let advance = move |cancel: &Cancel| {
-            if let Some(scan) = scan {
+            if let Some(scan) = &scan {
                 scan.state.lock().is_running = true;
             }
-            search.advance(&others, engine.resources(&budget, cancel))
+            let has_company = |scan: &Arc<Scan>| scan.state.lock().members.len() > 1;
+            loop {
+                search.advance(&others, engine.resources(&budget, cancel))?;
+                if search.is_done() || !others.is_empty() || scan.as_ref().is_some_and(has_company)
+                {
+                    return Ok(());
+                }
+            }
         };
         if !is_shared {
             return self.compute(cost, advance).await;

@@ -8,6 +8,7 @@ import pytest
 from kserve.protocol import DATATYPES, DTYPES, Client, arrays_of, raw_request, typed_request
 from kserve.sample_models import FEATURES, LOGITS, register
 from model_folders.tiny_folders import TEXTS
+from rows import Rows
 from wire import decode, refused, step, strings
 
 LINEAR = raw_request("linear", {"features": FEATURES})
@@ -85,6 +86,14 @@ def test_only_results_are_outputs_and_only_shared_programs_are_models(client, se
         for name in ["weights", "mine", "shared/linear"]:
             with refused("NAME_NOT_FOUND", "NOT_FOUND", naming=f'is named "shared/{name}"'):
                 Client(session.channel, session.metadata).infer(name, {"x": FEATURES})
+
+
+def test_a_model_that_only_writes_to_a_table_answers_with_no_outputs(client, served):
+    table = Rows.create(served, "shared/keys")
+    upsert = step("table_upsert", [], table="shared/keys", columns={"key": "key"})
+    register(served, "add", [upsert], [], key=None)
+    assert client.infer("add", {"key": np.int64([4, 5])}) == {}
+    assert served.call("GetTable", name=table.name).table.row_count == 2
 
 
 def test_a_version_must_be_the_current_one(client, served):
