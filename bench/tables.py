@@ -1,5 +1,6 @@
 """A table of a million vectors in a store: writes, searches beside them, and a restart."""
 
+import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -191,6 +192,18 @@ def read_files(store: Path, threads: int) -> float:
     return seconds
 
 
+def from_the_disk(store: Path, turn: Turn) -> Turn:
+    """Drops the store's files from the page cache before the turn."""
+
+    def cold_turn() -> float:
+        for path in store.iterdir():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return turn()
+
+    return cold_turn
+
+
 def restart_rows(settings: Settings, store: Path) -> Iterator[list[str]]:
     def restart() -> float:
         start = time.perf_counter()
@@ -201,9 +214,15 @@ def restart_rows(settings: Settings, store: Path) -> Iterator[list[str]]:
                     raise RuntimeError("the table lost rows")
         return seconds
 
-    turns = {"restart": restart, "read": lambda: read_files(store, settings.threads)}
+    turns: dict[str, Turn] = {
+        "restart": restart,
+        "read": lambda: read_files(store, settings.threads),
+    }
     seconds = compare({name: best_of_three(turn) for name, turn in turns.items()}, settings.rounds)
     yield row(settings, "a restart", "reading its files from the cache", seconds.values(), 1 / 1.5)
+    cold = {name: from_the_disk(store, turn) for name, turn in turns.items()}
+    seconds = compare(cold, settings.rounds)
+    yield row(settings, "a cold restart", "reading them from the disk", seconds.values(), 1 / 1.5)
 
 
 def rows(settings: Settings) -> Iterator[list[str]]:
