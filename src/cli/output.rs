@@ -8,8 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tenside_core::tensor::DType;
 
 use super::failure::{Failure, Outcome};
-use super::signature::describe_column;
-use crate::proto::{Dtype, ListResponse, TableHandle, TensorHandle, WireDType, to_json};
+use crate::proto::{Column, Dtype, ListResponse, TableHandle, TensorHandle, WireDType, to_json};
 
 /// A longer cell does not widen its column. `format!` takes no width past 65535.
 const MAX_PADDED_CHARS: usize = 1024;
@@ -150,4 +149,13 @@ pub(super) fn progress_bar(bytes: u64) -> ProgressBar {
     ProgressBar::new(bytes)
         .with_style(style)
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// As in `vector: f32[384]` and `text: string`.
+pub(super) fn describe_column(column: &Column) -> String {
+    let dtype = DType::from_wire(column.dtype).map_or("?", DType::name);
+    match &column.shape[..] {
+        [] => format!("{}: {dtype}", column.name),
+        shape => format!("{}: {dtype}{shape:?}", column.name),
+    }
 }

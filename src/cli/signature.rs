@@ -1,4 +1,4 @@
-//! Describes a stored program's handle, and a table's columns, for people.
+//! Describes a stored program's handle for people.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use tenside_core::tensor::DType;
 
 use super::output::size;
 use crate::proto::size::Kind;
-use crate::proto::{Column, ProgramHandle, Size, TensorType, WireDType};
+use crate::proto::{ProgramHandle, Size, TensorType, WireDType};
 
 /// A row for each fact. A model that was only checked has no name and no version.
 pub(super) fn program_facts(program: &ProgramHandle) -> Vec<[String; 2]> {
@@ -59,13 +59,4 @@ fn describe_type(declared: &TensorType) -> String {
     };
     let axes: Vec<_> = declared.shape.iter().map(axis).collect();
     format!("{dtype}[{}]", axes.join(", "))
-}
-
-/// As in `vector: f32[384]` and `text: string`.
-pub(super) fn describe_column(column: &Column) -> String {
-    let dtype = DType::from_wire(column.dtype).map_or("?", DType::name);
-    match &column.shape[..] {
-        [] => format!("{}: {dtype}", column.name),
-        shape => format!("{}: {dtype}{shape:?}", column.name),
-    }
 }

@@ -17,8 +17,7 @@ use tenside_formats::{Charge, Root, Section, Source, file_error, in_file};
 use tenside_store::{Blob, BlobWriter, FileBlob, Record};
 
 use super::Store;
-use super::records::{Link, Listing, ModelRecord};
-use super::restore::decode;
+use super::records::{Link, Listing, ModelRecord, decode};
 use crate::proto::ImportRequest;
 
 const PIECE_BYTES: u64 = 1 << 20;

@@ -6,11 +6,16 @@
 
 use bytes::Bytes;
 use prost::{Message, Oneof};
+use tenside_core::error::{Result, error};
 
 use crate::proto::{Column, ImportRequest};
 
 /// No UTF-8 has this byte.
 const PART_MARK: u8 = 0xFF;
+
+pub(super) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M> {
+    M::decode(bytes).map_err(|cause| error!(InvalidFile, "a record cannot be read: {cause}"))
+}
 
 pub(crate) fn is_name_key(key: &[u8]) -> bool {
     !key.contains(&PART_MARK)

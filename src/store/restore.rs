@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use prost::Message;
 use tenside_core::error::{Error, Result, bail, ensure, error};
 use tenside_core::memory::HeapCharge;
 use tenside_core::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
@@ -13,7 +11,7 @@ use tenside_tables::{Part, Resources, Segment, Table};
 
 use super::blobs::Wanted;
 use super::model_files::StoredFiles;
-use super::records::{Kind, NameRecord, PartRecord, TableRecord, TensorRecord, read_key};
+use super::records::{Kind, NameRecord, PartRecord, TableRecord, TensorRecord, decode, read_key};
 use super::{Contents, Store};
 use crate::arena::Value;
 use crate::proto::WireDType;
@@ -37,10 +35,6 @@ struct Stored {
 
 /// By the id of its blob.
 type Loaded = HashMap<u64, Arc<Storage>>;
-
-pub(super) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M> {
-    M::decode(bytes).map_err(|cause| error!(InvalidFile, "a record cannot be read: {cause}"))
-}
 
 fn only(blobs: &[Blob]) -> Result<&Blob> {
     match blobs {

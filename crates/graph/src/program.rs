@@ -1,12 +1,12 @@
 //! A graph that is ready to run: cut into stages, with a program for each of its subgraphs.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 use tenside_core::memory::Budget;
 use tenside_core::tensor::Device;
 
-use crate::batching::Findings;
 use crate::cache::PlanCache;
 use crate::graph::{Graph, Node};
 use crate::lower::Argument;
@@ -26,7 +26,8 @@ pub struct Program {
     /// There is at least one.
     pub(crate) stages: SmallVec<[Stage; 1]>,
     pub(crate) plans: Option<PlanCache>,
-    pub(crate) batching: Findings,
+    /// What `batching` has found out about it. That holds programs itself, so its type is left to it.
+    pub(crate) batching: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Indexed by [`Subgraph`].
     subprograms: Vec<Arc<Program>>,
     operand_count: usize,
@@ -110,7 +111,7 @@ impl Program {
             graph: Arc::new(graph),
             stages,
             plans,
-            batching: Findings::default(),
+            batching: OnceLock::new(),
             subprograms,
         }
     }

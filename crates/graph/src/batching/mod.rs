@@ -121,9 +121,8 @@ struct Verdict {
 type Verdicts = Cache<u64, Retained<Verdict>>;
 
 /// What has been found out about a program.
-#[derive(Default)]
-pub(crate) struct Findings {
-    outline: OnceLock<Box<Result<Outline>>>,
+struct Findings {
+    outline: Result<Outline>,
     verdicts: OnceLock<Box<Mutex<Verdicts>>>,
 }
 
@@ -134,9 +133,18 @@ impl Findings {
 }
 
 impl<'a> Candidate<'a> {
+    fn findings(&self) -> &'a Findings {
+        let findings = self.program.batching.get_or_init(|| {
+            Box::new(Findings {
+                outline: Outline::of(self.program.graph()),
+                verdicts: OnceLock::new(),
+            })
+        });
+        findings.downcast_ref().expect("nothing else fills it")
+    }
+
     fn outline(&self) -> &'a Result<Outline> {
-        let find = || Box::new(Outline::of(self.program.graph()));
-        self.program.batching.outline.get_or_init(find)
+        &self.findings().outline
     }
 
     /// Calls of one program may share a batch only if their classes are equal. It is quick, and gives
@@ -162,7 +170,7 @@ impl<'a> Candidate<'a> {
 
     /// What [`Self::method`] gave for such a call, unless that has been forgotten.
     pub fn known_method(&self, class: &Class) -> Option<Option<Arc<Method>>> {
-        let verdicts = self.program.batching.verdicts.get()?;
+        let verdicts = self.findings().verdicts.get()?;
         let hash = Findings::hash_of(&class.types);
         let verdict = verdicts.lock().get(&hash)?.get()?;
         (verdict.types == class.types).then(|| verdict.method.clone())
@@ -185,7 +193,7 @@ impl<'a> Candidate<'a> {
         };
         let retained = Retained::new(Arc::new(verdict), bytes, self.owner)?;
         let new_cache = || Box::new(Mutex::new(Cache::new(MAX_VERDICTS)));
-        let verdicts = self.program.batching.verdicts.get_or_init(new_cache);
+        let verdicts = self.findings().verdicts.get_or_init(new_cache);
         verdicts.lock().insert(hash, retained);
         method
     }
@@ -199,7 +207,7 @@ impl<'a> Candidate<'a> {
             "on a GPU a batch can change how results are rounded, so a program must be stored with `batch_on_gpu`"
         );
         match outline.network {
-            Some(_) => Texts::prove(self, outline, resources).map(Method::Texts),
+            Some(_) => Texts::prove(self, &outline.row_axes, resources).map(Method::Texts),
             None => Stacked::prove(self, outline, resources).map(Method::Stacked),
         }
     }

@@ -9,7 +9,6 @@ use tenside_core::memory::Pool;
 use tenside_core::strings::{self, Strings};
 use tenside_core::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 
-use super::outline::Outline;
 use super::probe::stand_in;
 use super::share::Share;
 use super::{Candidate, Resources, rows};
@@ -191,12 +190,16 @@ pub struct Texts {
 }
 
 impl Texts {
-    pub(super) fn prove(call: &Candidate, outline: &Outline, resources: Resources) -> Result<Self> {
+    pub(super) fn prove(
+        call: &Candidate,
+        row_axes: &[Option<usize>],
+        resources: Resources,
+    ) -> Result<Self> {
         let original = call.program.graph();
         let _copies = resources.budget.reserve(3 * original.size_bytes() as u64)?;
         // The copy has not been cut into stages.
         let graph = inline_calls(original, &mut |_| bail!(Internal, "a call was not inlined"))?;
-        let network = Network::find(&graph, &outline.row_axes)?;
+        let network = Network::find(&graph, row_axes)?;
         let network = network.ok_or_else(|| error!(Internal, "the copy has no network"))?;
         let over_groups = network.the_loop(&graph);
         let body = &graph.subgraph(over_groups.body.graph).nodes;
@@ -221,7 +224,7 @@ impl Texts {
 
         let tail = tail_of(graph.clone(), network.vectors);
         let arguments = [call.arguments, &[vectors]].concat();
-        let row_axes = [&outline.row_axes[..], &[Some(0)]].concat();
+        let row_axes = [row_axes, &[Some(0)]].concat();
         let program = |graph| Arc::new(Program::with_plan_cache(graph, call.owner.clone()));
         let tail = program(tail);
         rows::check(tail.graph(), call.device, &arguments, &row_axes, resources)?;

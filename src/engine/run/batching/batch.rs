@@ -12,7 +12,7 @@ use tenside_core::tensor::Tensor;
 use tenside_graph::batching::{Method, Share, StackedOutputs, Texts};
 use tenside_graph::{Allowance, Evaluation, Plan, Planned, Results};
 
-use super::gates::Turn;
+use super::Turn;
 use super::member::{Invocation, Member, Outcome};
 use super::parts::Parts;
 use crate::arena::Caller;

@@ -7,9 +7,9 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 use tenside_graph::batching::{Candidate, Class};
 
-use super::batch;
 use super::member::{Member, Outcome, wanted_outputs};
 use super::queue::{Crowd, Queue, Run};
+use super::{Turn, batch};
 use crate::engine::run::request::Request;
 use crate::engine::run::resolve::Resolved;
 use crate::engine::scheduler::Flow;
@@ -73,14 +73,6 @@ struct State {
     /// By the hashes of their keys.
     crowds: HashMap<u64, Crowd>,
     last_id: u64,
-}
-
-/// The right to run. When it drops, the next batch starts.
-pub(in crate::engine::run) struct Turn {
-    engine: Arc<Engine>,
-    key: Key,
-    run: Run,
-    was_recalled: bool,
 }
 
 /// A member's place at a gate, which it leaves when this drops.

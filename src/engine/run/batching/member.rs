@@ -10,7 +10,7 @@ use tenside_graph::batching::{Candidate, Method, Resources, Share};
 use tenside_graph::{Argument, Program};
 use tokio::sync::oneshot;
 
-use super::gates::Turn;
+use super::Turn;
 use super::queue::Waiter;
 use crate::engine::Call;
 use crate::engine::run::request::Request;

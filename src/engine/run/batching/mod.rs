@@ -22,16 +22,25 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 pub(in crate::engine) use self::gates::Gates;
-use self::gates::{Key, Turn};
+use self::gates::Key;
 use self::member::{Invocation, Member, Outcome};
+use self::queue::Run;
 use super::request::Request;
 use super::resolve::{Resolved, Source};
 use super::stages::COST_PER_OPERAND;
-use crate::engine::{Answer, Call};
+use crate::engine::{Answer, Call, Engine};
 use crate::proto::RunResponse;
 
 /// A proof lowers a program about this many times.
 const LOWERINGS_PER_PROOF: f64 = 8.0;
+
+/// The right to run, which a gate gives. When it drops, the next batch starts.
+pub(super) struct Turn {
+    engine: Arc<Engine>,
+    key: Key,
+    run: Run,
+    was_recalled: bool,
+}
 
 /// A call whose program has no calls left.
 struct Linked {
