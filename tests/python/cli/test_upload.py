@@ -92,7 +92,7 @@ def test_a_pool_takes_an_upload_only_in_a_session(start, tmp_path, flags):
     caller = start("--pool")
     model = write_model(tmp_path / "m.safetensors", 1, elements=4)
     message = Commands(caller, caller.server.address).error("upload", model, *flags)
-    assert "(SESSION_REQUIRED)" in message
+    assert "(NO_STORE)" in message
     with caller.session() as session:
         Commands(session, caller.server.address).text("upload", model, *flags)
     assert versions_seen(caller) == {1}
