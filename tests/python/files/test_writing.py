@@ -109,8 +109,8 @@ def test_a_full_disk_leaves_the_old_file_whole(start, folder):
     np.save(folder / "x.npy", sample(3))
     # Python ignores SIGXFSZ, and so then do its children: a write past the limit just fails.
     caller = start(f"--volume=v={folder},rw", restore_signals=False)
-    resource.prlimit(caller.server.process.pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     caller.upload("shared/x", sample(3 << 20))
+    resource.prlimit(caller.server.process.pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     with refused("DISK_FULL", "RESOURCE_EXHAUSTED"):
         caller.call("Save", volume="v", path="x.npy", prefix="shared/")
     command = ("download", "shared/x", "-o", folder / "x.npy")
