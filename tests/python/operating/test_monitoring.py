@@ -101,6 +101,7 @@ def test_each_method_has_its_label_and_callers_invent_none(watched):
 def test_the_manual_lists_every_metric(watched):
     caller, monitor = watched
     use(caller)
+    caller.upload("shared/stored", 1)
     served = re.findall(r"^# TYPE (\w+)", monitor.get("/metrics")[1], re.MULTILINE)
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert set(served) == set(re.findall(r"`(tenside_\w+)`", manual))

@@ -20,7 +20,8 @@ STACK_BYTES = 512 * MIB
 def caller(start, tmp_path):
     np.save(tmp_path / "x.npy", np.ones(3))
     variables = os.environ | lavapipe.HIDDEN | {"RUST_MIN_STACK": str(STACK_BYTES)}
-    return start("--threads=2", f"--volume=files={tmp_path}", env=variables)
+    # Opening a store would leave an idle thread, which a load could then use.
+    return start("--threads=2", "--store=memory", f"--volume=files={tmp_path}", env=variables)
 
 
 @contextlib.contextmanager

@@ -99,8 +99,11 @@ def test_a_size_gives_what_a_tensor_of_it_gives(session):
     np.testing.assert_array_equal(called, direct, strict=True)
 
 
-def test_a_call_that_no_result_needs_is_not_made_even_in_a_timed_run(session):
-    store(session, "outer", call("absent", "unused"), step("negative", "y", input="x"))
+def test_a_call_that_no_result_needs_must_find_its_callee_since_that_may_write(session):
+    store(session, "outer", call("inner", "unused"), step("negative", "y", input="x"))
+    with refused("NAME_NOT_FOUND", "NOT_FOUND", naming='"inner" is not bound'):
+        answer(session, "outer")
+    store(session, "inner", step("abs", "y", input="x"))
     assert answer(session, "outer") == [-1, -2]
     assert len(session.run(inputs={"x": X}, program="outer", time_steps=True).step_times) == 2
 

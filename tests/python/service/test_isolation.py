@@ -3,6 +3,7 @@
 import grpc
 import numpy as np
 import pytest
+from rows import Rows, column
 from service.in_flight import OpenRunStream, OpenUpload
 from service.observing import KIB, MIB, eventually, names, server_bytes
 from serving import serve
@@ -58,6 +59,18 @@ READS = {
     "Save": lambda who, name: who.call("Save", volume="v", path="y.npy", tensors={"y": name}),
 }
 
+TABLE_READS = {
+    "GetTable": lambda table: table.handle(),
+    "UpsertRows": lambda table: table.upsert(key=np.int64([7]), vector=X[:1]),
+    "DeleteRows": lambda table: table.delete(np.int64([1])),
+    "GetRows": lambda table: table.get(np.int64([1])),
+    "CountRows": lambda table: table.caller.call("CountRows", table=table.name),
+    "SearchRows": lambda table: table.search(X[0], k=1),
+    "Run": lambda table: table.caller.fetch(
+        [step("table_column", "y", table=table.name, column="vector")]
+    ),
+}
+
 
 def failure(call, *arguments):
     with pytest.raises(grpc.RpcError) as caught:
@@ -66,10 +79,10 @@ def failure(call, *arguments):
 
 
 def test_every_call_of_the_service_is_tried_here_or_reads_no_name():
-    tried = {label.split()[0] for label in READS}
-    tried |= {"GetProgram", "RegisterProgram", "List", "Release", "Upload", "GetUpload"}
+    tried = {label.split()[0] for label in READS | TABLE_READS}
+    tried |= {"GetProgram", "RegisterProgram", "List", "Release", "Upload", "GetUpload", "Backup"}
     nameless = {"GetServerInfo", "CreateSession", "GetSession", "CloseSession", "Create"}
-    nameless |= {"Load", "Import", "LoadStream"}
+    nameless |= {"Load", "Import", "LoadStream", "CreateTable"}
     service = service_pb2.DESCRIPTOR.services_by_name["TensorService"]
     assert set(service.methods_by_name) == tried | nameless
 
@@ -83,6 +96,24 @@ def test_another_sessions_name_is_refused_just_as_an_unbound_one(session, strang
     session.call("Release", names=[name, "shared/y"])
     assert while_bound[0] == "NAME_NOT_FOUND"
     assert while_bound == failure(read, stranger, name)
+
+
+@pytest.mark.parametrize("read", TABLE_READS.values(), ids=TABLE_READS)
+def test_another_sessions_table_is_refused_just_as_an_unbound_one(session, stranger, read):
+    table = Rows.create(session, "secret", column("vector", "f32", 2))
+    table.upsert(key=np.int64([1, 2]), vector=SECRET)
+    read(table)
+    while_bound = failure(read, Rows(stranger, "secret"))
+    session.call("Release", names=["secret"])
+    assert while_bound[0] in ("NAME_NOT_FOUND", "SESSION_REQUIRED")
+    assert while_bound == failure(read, Rows(stranger, "secret"))
+
+
+def test_a_backup_has_nothing_of_a_session(caller, session):
+    session.upload("secret", SECRET)
+    parts = session.stub.Backup(service_pb2.BackupRequest(), metadata=session.metadata)
+    copy = b"".join(part.SerializeToString() for part in parts)
+    assert X.tobytes() in copy and SECRET.tobytes() not in copy
 
 
 def test_no_spelling_of_a_name_leads_into_another_session(session, stranger):
