@@ -13,7 +13,7 @@ use tenside_core::tensor::Storage;
 use tenside_tables::{Table, Write};
 use tokio::sync::OwnedMutexGuard;
 
-use super::names::Entry;
+use super::names::{Entry, under};
 use super::scope::GENERATED_PREFIX;
 use super::{Binding, Conditions, Role, Scope, Value, is_shared};
 
@@ -71,6 +71,8 @@ pub(crate) struct Draft {
     conditions: Conditions,
     /// Only names that are bound.
     released: Vec<String>,
+    /// A prefix in the session. Its names are not listed, since a full server has no room for copies of them.
+    released_prefix: Option<String>,
     bound: Vec<(String, Entry)>,
     written: Vec<(Arc<str>, Binding)>,
     changes_shared: bool,
@@ -164,7 +166,7 @@ impl Scope {
     /// `group` [admits](Group::admits) the changes. `apply` makes a write to the table of this name.
     pub(crate) fn draft(
         &self,
-        changes: Changes,
+        mut changes: Changes,
         group: &Group,
         mut apply: impl FnMut(&str, &mut Table, &Write) -> Result<()>,
     ) -> Result<Draft> {
@@ -172,6 +174,9 @@ impl Scope {
         if changes_shared {
             self.check_may_change_shared()?;
         }
+        // A commit that also binds must count the names that it releases.
+        let is_unlisted = |prefix: &mut String| !is_shared(prefix) && changes.bind.is_empty();
+        let released_prefix = changes.release_prefix.take_if(is_unlisted);
         let mut tables = BTreeMap::new();
         let released = self.read(&changes.conditions, |names| {
             for (name, _) in &changes.writes {
@@ -217,6 +222,7 @@ impl Scope {
         Ok(Draft {
             conditions: changes.conditions,
             released,
+            released_prefix,
             bound,
             written,
             changes_shared,
@@ -244,6 +250,13 @@ impl Scope {
             let names = spaces[usize::from(is_shared(name))].as_mut();
             discard(names.and_then(|names| names.remove(name)));
         }
+        let mut released = draft.released.len();
+        if let (Some(prefix), Some(names)) = (&draft.released_prefix, &mut spaces[0]) {
+            let count = under(names, prefix, "").count();
+            let from_prefix = names.extract_if(prefix.clone().., |_, _| true);
+            (from_prefix.take(count)).for_each(|(_, entry)| discard(Some(entry)));
+            released += count;
+        }
         let mut bound = Vec::with_capacity(draft.bound.len());
         for (name, entry) in draft.bound {
             if is_shared(&name) {
@@ -260,7 +273,7 @@ impl Scope {
             }
         }
         Ok(Committed {
-            released: draft.released.len(),
+            released,
             bound,
             written: draft.written,
         })

@@ -88,14 +88,17 @@ def test_a_tensor_that_proves_damaged_leaves_the_old_model(tenside, alone, tmp_p
 
 
 @pytest.mark.parametrize("flags", [[], ["--dtype=f16"]], ids=["plain", "converted"])
-def test_a_pool_takes_an_upload_only_in_a_session(start, tmp_path, flags):
+def test_a_pool_takes_an_upload_only_to_a_sessions_own_names(start, tmp_path, flags):
     caller = start("--pool")
     model = write_model(tmp_path / "m.safetensors", 1, elements=4)
     message = Commands(caller, caller.server.address).error("upload", model, *flags)
     assert "(NO_STORE)" in message
     with caller.session() as session:
-        Commands(session, caller.server.address).text("upload", model, *flags)
-    assert versions_seen(caller) == {1}
+        tenside = Commands(session, caller.server.address)
+        assert "(NO_STORE)" in tenside.error("upload", model, *flags)
+        tenside.text("upload", model, "--prefix=own/", *flags)
+        assert session.call("List", prefix="own/").tensors
+    assert not caller.call("List").tensors
 
 
 def test_each_of_forty_thousand_tensors_is_printed(tenside, tmp_path):

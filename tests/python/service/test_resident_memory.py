@@ -184,10 +184,13 @@ def test_requests_that_wait_behind_a_busy_one_count(limited):
     limited.call("Create", name="shared/w", dtype="DTYPE_U8", shape=[LIMIT - 64 * MIB], fill=1)
     busy = framed(service_pb2.RunStreamRequest(run={"steps": ENDLESS, "fetch": ["y"]}))
     waiting = framed(service_pb2.RunStreamRequest(run={"program": "p" * 16_000}))
-    with contextlib.ExitStack() as connections:
-        for _ in range(30):
-            connection = connections.enter_context(RawConnection(limited.server.address))
+    with contextlib.ExitStack() as stack:
+        address = limited.server.address
+        connections = [stack.enter_context(RawConnection(address)) for _ in range(30)]
+        # A full server would refuse the upload that widens them.
+        for connection in connections:
             connection.ask_for_large_windows()
+        for connection in connections:
             for _ in range(4):
                 connection.call("RunStream", busy)
                 for _ in range(125):
