@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tenside as ts
-from gpu.decoder import TINY, Decoder
+from gpu.decoder import TINY, Decoder, GrowingDecoder, generate_text
 from imports import onnx_files as onnx
 
 WIDTH, LAYERS = 32, 4
@@ -102,20 +102,32 @@ def decode(w, caches, token):
     return np.argmax(w["embed_tokens"] @ norm(x, "norm"))
 
 
-def check_decoder(session, decoder, tokens):
+def check_decoder(decoder, feeds):
+    """Each of `feeds` is the tokens of one run."""
     weights = {
         name.removeprefix("model.").removesuffix(".weight"): np.float64(tensor.numpy())
         for name, tensor in decoder.weights.items()
     }
-    caches = [np.float64(session[name].numpy()) for name in decoder.names]
-    for token in tokens:
-        assert decoder.feed(token) == decode(weights, caches, token)
-    for name, wanted in zip(decoder.names, caches, strict=True):
-        np.testing.assert_allclose(session[name].numpy(), wanted, atol=1e-4)
+
+    def used_rows():
+        return [np.float64(cache.numpy())[-decoder.length :] for cache in decoder.caches.values()]
+
+    caches = used_rows()
+    for tokens in feeds:
+        assert decoder.feed(tokens) == [decode(weights, caches, token) for token in tokens]
+    for got, wanted in zip(used_rows(), caches, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
-def test_a_decoder_whose_cache_grows(s):
-    check_decoder(s, Decoder(s, TINY, past=9), tokens=range(0, 48, 8))
+def test_a_decoder_whose_cache_grows_with_each_token(s):
+    check_decoder(GrowingDecoder(s, TINY, past=9), [[token] for token in range(0, 48, 8)])
+
+
+def test_a_decoder_whose_cache_grows_in_steps(s, monkeypatch):
+    monkeypatch.setattr(generate_text, "CACHE_STEP", 7)
+    decoder = Decoder(s, TINY, past=9)
+    check_decoder(decoder, [*([token] for token in range(8)), range(20, 35), [9]])
+    assert (decoder.length, decoder.capacity) == (33, 37)
 
 
 def test_a_long_run_of_copies_that_overlap_in_some_places(s):

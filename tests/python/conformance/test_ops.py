@@ -22,9 +22,10 @@ SHOWN = 12
 
 
 def cases_for(op, only):
-    for dtype in op.dtypes:
-        if not only or dtype in only.split(","):
-            yield from op.cases(Draw(dtype, op.name))
+    """An op that takes none of the dtypes in `only` runs on the first that it takes."""
+    chosen = [dtype for dtype in op.dtypes if not only or dtype in only.split(",")]
+    for dtype in chosen or op.dtypes[:1]:
+        yield from op.cases(Draw(dtype, op.name))
     for dtype in ADDRESSABLE:
         if dtype not in op.dtypes:
             yield bad_dtype(**next(op.cases(Draw(dtype, op.name))))

@@ -87,7 +87,8 @@ def emulated_server(tmp_path_factory):
 @pytest.mark.parametrize("cpu", SPREADS)
 def test_the_op_suite_passes_on_f32(emulated_server, cpu):
     output_of(
-        *(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--dtypes=f32", *SPREADS[cpu]),
+        *(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--dtypes=f32,string"),
+        *SPREADS[cpu],
         TENSIDE_TEST_BINARY=emulated_server,
         QEMU_CPU=cpu,
     )

@@ -130,6 +130,14 @@ impl Isa {
         }
     }
 
+    pub(crate) fn up_to_avx2(self) -> Self {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd, f16c) => Self::Avx2(*simd, f16c),
+            narrower => narrower,
+        }
+    }
+
     /// Every instruction set that the tests run on.
     #[cfg(test)]
     pub(crate) fn available() -> Vec<Self> {

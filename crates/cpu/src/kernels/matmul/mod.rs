@@ -2,6 +2,9 @@
 //!
 //! A *driver* cuts a product into tiles and feeds them to the *micro-kernels*, the innermost loops.
 //! The *depth* is the axis that is summed over. An *epilogue* turns finished sums into results.
+//!
+//! It is Tenside's own because no crate has all three of narrow weights, cancellation, and bits that
+//! do not depend on the thread count.
 
 #[cfg(target_arch = "x86_64")]
 mod bf16;

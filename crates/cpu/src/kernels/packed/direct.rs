@@ -199,6 +199,7 @@ impl<'a> Worker<'a> {
             Block {
                 data: &job.weights[(first_panel * sizes.depth + depth) * PANEL_WIDTH..],
                 panels: panels.len(),
+                ends_in_half: panels.end * PANEL_WIDTH >= sizes.filters + PANEL_WIDTH / 2,
                 stride: sizes.depth * PANEL_WIDTH,
             }
         };

@@ -8,6 +8,7 @@ use tenside_core::kernel::PANEL_WIDTH;
 use super::finish::Results;
 use super::image::Patches;
 use super::panel::{Panels, tile_row};
+use crate::runtime::tiling::pieces;
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::prefetch::PrefetchAddress;
 
@@ -35,7 +36,7 @@ macro_rules! with_tile_rows {
             2 => with_tile_rows!(@ 2, $rows, $body),
             3 | 4 => with_tile_rows!(@ 4, $rows, $body),
             9.. if $most == 12 && <$simd>::IS_WIDE => with_tile_rows!(@ 12, $rows, $body),
-            7.. if $most >= 8 && <$simd>::IS_WIDE => with_tile_rows!(@ 8, $rows, $body),
+            7.. if $most == 8 || ($most > 8 && <$simd>::IS_WIDE) => with_tile_rows!(@ 8, $rows, $body),
             _ => with_tile_rows!(@ 6, $rows, $body),
         }
     };
@@ -52,6 +53,8 @@ pub(super) use with_tile_rows;
 pub(super) struct Block<'a> {
     pub(super) data: &'a [f32],
     pub(super) panels: usize,
+    /// Whether the second half of the last panel is padding.
+    pub(super) ends_in_half: bool,
     /// The distance between panels.
     pub(super) stride: usize,
 }
@@ -173,72 +176,77 @@ unsafe fn multiply_in<S: Panels>(
     target: &mut Target<'_>,
     prefetcher: &mut WeightPrefetcher,
 ) {
-    let height = tile_rows(simd, block.panels);
-    let mut first = 0;
-    while first < rows.len() {
-        let count = height.min(rows.len() - first);
-        macro_rules! tile {
-            ($most:literal, $panel:expr, $panels:literal) => {
-                with_tile_rows!(S, count, $most, |R| {
-                    let column = $panel * PANEL_WIDTH;
-                    if let Some(results) = &target.results {
-                        results.prefetch::<R, $panels>(first + R, column);
+    macro_rules! tile {
+        ($rows:expr, $most:literal, $panel:expr, $panels:literal, $is_half:literal) => {{
+            let (first, count) = ($rows.start, $rows.len());
+            with_tile_rows!(S, count, $most, |R| {
+                let column = $panel * PANEL_WIDTH;
+                if let Some(results) = &target.results {
+                    results.prefetch::<R, $panels>(first + R, column);
+                }
+                let mut lookahead = prefetcher.for_next_tile();
+                let mut totals = [[S::Panel::zeroed(); $panels]; R];
+                // SAFETY: `Patches` vouches for its addresses, and the caller for the rest.
+                unsafe {
+                    let mut weights = block.data.as_ptr().add($panel * block.stride);
+                    for (len, addresses) in patches.segments() {
+                        let addresses = addresses.as_ptr().add(rows.start + first);
+                        let mut starts = [std::ptr::null(); R];
+                        for (nth, start) in starts.iter_mut().enumerate() {
+                            let address = addresses.add(tile_row::<R>(nth, count)).read();
+                            *start = std::ptr::with_exposed_provenance(address);
+                        }
+                        let panels = (weights, block.stride);
+                        accumulate::<S, R, $panels, $is_half>(
+                            simd,
+                            starts,
+                            panels,
+                            len,
+                            &mut totals,
+                            #[inline(always)]
+                            || lookahead.advance(),
+                        );
+                        weights = weights.add(len * PANEL_WIDTH);
                     }
-                    let mut lookahead = prefetcher.for_next_tile();
-                    let mut totals = [[S::Panel::zeroed(); $panels]; R];
-                    // SAFETY: `Patches` vouches for its addresses, and the caller for the rest.
-                    unsafe {
-                        let mut weights = block.data.as_ptr().add($panel * block.stride);
-                        for (len, addresses) in patches.segments() {
-                            let addresses = addresses.as_ptr().add(rows.start + first);
-                            let mut starts = [std::ptr::null(); R];
-                            for (nth, start) in starts.iter_mut().enumerate() {
-                                let address = addresses.add(tile_row::<R>(nth, count)).read();
-                                *start = std::ptr::with_exposed_provenance(address);
-                            }
-                            let panels = (weights, block.stride);
-                            accumulate(
-                                simd,
-                                starts,
-                                panels,
-                                len,
-                                &mut totals,
-                                #[inline(always)]
-                                || lookahead.advance(),
-                            );
-                            weights = weights.add(len * PANEL_WIDTH);
-                        }
-                        let sums = target.sums.as_mut_ptr().cast::<S::Panel>();
-                        let corner = sums.wrapping_add(first * block.panels + $panel);
-                        if target.add {
-                            add_earlier(simd, &mut totals, count, corner, block.panels);
-                        }
-                        match &target.results {
-                            Some(results) => results.store(simd, totals, count, [first, column]),
-                            None => store(&totals, count, corner, block.panels),
-                        }
+                    let sums = target.sums.as_mut_ptr().cast::<S::Panel>();
+                    let corner = sums.wrapping_add(first * block.panels + $panel);
+                    if target.add {
+                        add_earlier(simd, &mut totals, count, corner, block.panels);
                     }
-                })
-            };
-        }
+                    match &target.results {
+                        Some(results) => results.store(simd, totals, count, [first, column]),
+                        None => store(&totals, count, corner, block.panels),
+                    }
+                }
+            })
+        }};
+    }
+    // With AVX2, half a panel is one vector, and its tiles are higher.
+    let has_half = S::LANES == PANEL_WIDTH / 2 && block.ends_in_half;
+    let whole_panels = block.panels - usize::from(has_half);
+    for part in pieces(0..rows.len(), tile_rows(simd, block.panels)) {
         if S::IS_WIDE {
             match block.panels {
-                1 => tile!(8, 0, 1),
-                2 => tile!(8, 0, 2),
-                3 => tile!(8, 0, 3),
-                _ => tile!(6, 0, 4),
+                1 => tile!(part, 8, 0, 1, false),
+                2 => tile!(part, 8, 0, 2, false),
+                3 => tile!(part, 8, 0, 3, false),
+                _ => tile!(part, 6, 0, 4, false),
             }
         } else {
-            for panel in 0..block.panels {
-                tile!(6, panel, 1);
+            for panel in 0..whole_panels {
+                tile!(part, 6, panel, 1, false);
             }
         }
-        first += count;
+    }
+    if has_half {
+        for part in pieces(0..rows.len(), 8) {
+            tile!(part, 8, whole_panels, 1, true);
+        }
     }
 }
 
 /// Adds the products of `R` rows and `P` panels to `totals`, in order along the depth. It calls
-/// `each_round` once in [`UNROLL`] steps.
+/// `each_round` once in [`UNROLL`] steps. With `IS_HALF`, it skips each panel's second half.
 ///
 /// # Safety
 ///
@@ -246,7 +254,7 @@ unsafe fn multiply_in<S: Panels>(
 /// `weights`, and lie `stride` apart.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize>(
+pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize, const IS_HALF: bool>(
     simd: S,
     starts: [*const f32; R],
     (mut weights, stride): (*const f32, usize),
@@ -268,7 +276,7 @@ pub(super) unsafe fn accumulate<S: Panels, const R: usize, const P: usize>(
                     let value = simd.splat_f32s(starts[row].add(at).read());
                     for nth in 0..P {
                         let (sums, vectors) = (totals[row][nth].as_mut(), panels[nth].as_ref());
-                        for lane in 0..vectors.len() {
+                        for lane in 0..vectors.len() >> u32::from(IS_HALF) {
                             sums[lane] = simd.mul_add_e_f32s(value, vectors[lane], sums[lane]);
                         }
                     }

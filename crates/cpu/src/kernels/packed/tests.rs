@@ -261,7 +261,7 @@ fn the_fixed_cases_use_each_driver() {
 #[test]
 fn every_height_of_a_register_tile_and_every_width_of_a_strip_is_right() {
     for rows in 1..=9 {
-        for filters in [7, 32, 40, 64] {
+        for filters in [7, 19, 24, 25, 32, 40, 56, 64] {
             Spec {
                 sizes: [1, 1, rows],
                 channels: 6,
@@ -285,6 +285,13 @@ fn large_convolutions_work_across_blocks_of_depth_and_threads() {
             sizes: [1, 1, 510],
             channels: 30,
             filters: 33,
+            ..PRODUCT
+        },
+        // The last panel is half padding.
+        Spec {
+            sizes: [1, 1, 11],
+            channels: 600,
+            filters: 72,
             ..PRODUCT
         },
         // A block of depth ends inside a tap.

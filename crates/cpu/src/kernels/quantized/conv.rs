@@ -8,9 +8,10 @@ use tenside_core::kernel::{IntegerConv, PANEL_WIDTH};
 
 use super::finish::{Finisher, elements};
 use super::micro::{
-    Block, CACHE_LINE, Lookahead, MicroKernel, PANEL_QUAD_BYTES, QUAD_LEN, STRIP_LEN, STRIP_PANELS,
-    StripSums,
+    Block, CACHE_LINE, Lookahead, MicroKernel, Outlier, PANEL_QUAD_BYTES, QUAD_LEN, STRIP_LEN,
+    STRIP_PANELS, StripSums,
 };
+use super::outliers;
 use super::patches::{Patches, RowFormat};
 use crate::Cpu;
 use crate::kernels::packed::finish::Registers;
@@ -33,6 +34,8 @@ const TILE_PRODUCTS: usize = 2 << 20;
 #[derive(Clone, Copy)]
 pub(crate) struct Tiling {
     micro: MicroKernel,
+    /// It takes the tiles that have few outliers.
+    pub(super) for_small_codes: Option<MicroKernel>,
     format: RowFormat,
     rows: usize,
     columns: usize,
@@ -42,21 +45,26 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    fn new(cpu: &Cpu, conv: &IntegerConv) -> Self {
+    pub(super) fn new(cpu: &Cpu, conv: &IntegerConv) -> Self {
         let micro = MicroKernel::choose(cpu, conv.has_small_weights);
         let format = RowFormat::new(conv, &micro);
         let columns = conv.output.size_from_end(0);
         let rows = conv.output.count() / columns;
         let max_rows = (MAX_TILE_ROW_BYTES / format.stride).clamp(1, MAX_TILE_ROWS);
         let tile_rows = rows.div_ceil(rows.div_ceil(max_rows));
-        let tile_rows = tile_rows.next_multiple_of(micro.rows).min(rows);
+        let quads = conv.depth().div_ceil(QUAD_LEN);
+        let for_small_codes = MicroKernel::for_small_codes(cpu)
+            .filter(|_| format.is_widened && quads <= MAX_BLOCK_QUADS);
+        let height = for_small_codes.unwrap_or(micro).rows;
+        let tile_rows = tile_rows.next_multiple_of(height).min(rows);
         let strips = TILE_PRODUCTS.div_ceil(tile_rows.max(16) * conv.depth() * STRIP_LEN);
         Self {
             micro,
+            for_small_codes,
             format,
             rows,
             columns,
-            quads: conv.depth().div_ceil(QUAD_LEN),
+            quads,
             tile_rows,
             tile_columns: strips * STRIP_LEN,
         }
@@ -70,8 +78,10 @@ impl Tiling {
         self.rows.div_ceil(self.tile_rows) * self.tiles_across()
     }
 
-    /// A thread's scratch space: bytes of sums, of the rows' totals, and of the rows.
-    fn scratch_parts(&self, conv: &IntegerConv) -> [usize; 3] {
+    /// A thread's scratch space: bytes of sums, of the rows' totals, of outliers, and of the rows.
+    fn scratch_parts(&self, conv: &IntegerConv) -> [usize; 4] {
+        let outliers =
+            (self.for_small_codes).map_or(0, |_| outliers::capacity(self.tile_rows, self.quads));
         let totals = conv
             .weight_zero_points
             .as_ref()
@@ -79,6 +89,7 @@ impl Tiling {
         [
             BAND_ROWS * size_of::<StripSums>(),
             (totals * size_of::<i32>()).next_multiple_of(align_of::<StripSums>()),
+            (outliers * size_of::<Outlier>()).next_multiple_of(align_of::<StripSums>()),
             self.format.scratch_bytes(self.tile_rows),
         ]
     }
@@ -110,24 +121,42 @@ pub(crate) fn run(cx: &Context<'_>, conv: &IntegerConv, &tiling: &Tiling) -> Res
     let across = tiling.tiles_across();
     let start = || {
         let registers = Registers::new(cx, conv.epilogue.as_deref())?;
-        Ok((cx.scratch::<u8>(parts.iter().sum())?, registers, 0..0))
+        let prepared = Prepared::default();
+        Ok((cx.scratch::<u8>(parts.iter().sum())?, registers, prepared))
     };
+    let for_small_codes =
+        (tiling.for_small_codes).filter(|_| outliers::may_be_few(patches.zero_point_of_rows()));
     cx.tiles_with(
         tiling.tiles(),
         start,
         |(scratch, registers, prepared), tile| {
             let (sums, rest) = scratch.split_at_mut(parts[0]);
-            let (totals, codes) = rest.split_at_mut(parts[1]);
+            let (totals, rest) = rest.split_at_mut(parts[1]);
+            let (list, codes) = rest.split_at_mut(parts[2]);
             let totals = bytemuck::cast_slice_mut(totals);
-            let rows = piece(tiling.rows, tiling.tile_rows, tile / across);
-            if *prepared != rows {
-                patches.prepare(rows.clone(), codes, totals);
-                *prepared = rows.clone();
+            let list = bytemuck::cast_slice_mut(list);
+            let range = piece(tiling.rows, tiling.tile_rows, tile / across);
+            if prepared.range != range {
+                patches.prepare(range.clone(), codes, totals);
+                prepared.range = range.clone();
+                prepared.outliers = for_small_codes.and_then(|_| {
+                    (patches.quad_rows(range.len(), codes)).take_outliers(cx.isa(), list)
+                });
+                if prepared.outliers.is_none() && tiling.format.is_widened {
+                    patches.widen(range.len(), codes);
+                }
             }
+            let (micro, codes, outliers) = match for_small_codes.zip(prepared.outliers) {
+                Some((micro, count)) => (micro, patches.rows(&range, codes), &list[..count]),
+                None if tiling.format.is_widened => (tiling.micro, &*codes, &[][..]),
+                None => (tiling.micro, patches.rows(&range, codes), &[][..]),
+            };
             let rows = Rows {
-                codes: patches.rows(&rows, codes),
+                range,
+                micro,
+                codes,
                 totals,
-                range: rows,
+                outliers,
             };
             let columns = piece(tiling.columns, tiling.tile_columns, tile % across);
             pieces(columns, STRIP_LEN).try_for_each(|columns| {
@@ -140,11 +169,21 @@ pub(crate) fn run(cx: &Context<'_>, conv: &IntegerConv, &tiling: &Tiling) -> Res
     )
 }
 
-/// A tile's rows, as [`Patches::prepare`] leaves them.
+/// The rows that a thread's scratch space holds.
+#[derive(Default)]
+struct Prepared {
+    range: Range<usize>,
+    /// How many were taken out, if the rest are small codes.
+    outliers: Option<usize>,
+}
+
+/// A tile's rows, in the form that their micro-kernel takes.
 struct Rows<'a> {
     range: Range<usize>,
+    micro: MicroKernel,
     codes: &'a [u8],
     totals: &'a [i32],
+    outliers: &'a [Outlier],
 }
 
 struct Product<'a> {
@@ -165,12 +204,9 @@ impl Product<'_> {
         sums: &mut [StripSums],
         registers: &mut Registers<'_>,
     ) -> Result<()> {
-        let Tiling {
-            micro,
-            format,
-            quads,
-            ..
-        } = self.tiling;
+        let Tiling { format, quads, .. } = self.tiling;
+        let micro = rows.micro;
+        let mut later_outliers = rows.outliers;
         let panel_stride = quads * PANEL_QUAD_BYTES;
         let weights = &self.weights[columns.start / PANEL_WIDTH * panel_stride..];
         let panels = columns.len().div_ceil(PANEL_WIDTH);
@@ -182,6 +218,9 @@ impl Product<'_> {
             let sums = &mut sums[..band.len()];
             let output_rows = first_row..first_row + band.len();
             let wanted = (self.finisher).list_lines(&strip, output_rows, &mut lines);
+            let count = later_outliers.partition_point(|own| usize::from(own.row) < band.end);
+            let outliers;
+            (outliers, later_outliers) = later_outliers.split_at(count);
             let mut first = 0;
             while first < quads {
                 if first > 0 {
@@ -198,6 +237,8 @@ impl Product<'_> {
                     sums,
                     ahead: &mut ahead,
                     wanted,
+                    outliers,
+                    first_row: band.start,
                 });
                 first += MAX_BLOCK_QUADS;
             }
@@ -210,7 +251,8 @@ impl Product<'_> {
 
     /// Spreads the fetching of the next strip's weights over the time that this strip takes.
     fn lookahead(&self, rows: &Rows<'_>, weights: &[u8]) -> Lookahead {
-        let Tiling { micro, quads, .. } = self.tiling;
+        let micro = rows.micro;
+        let quads = self.tiling.quads;
         let strip_bytes = STRIP_PANELS * quads * PANEL_QUAD_BYTES;
         let passes = rows.range.len().div_ceil(micro.rows) * micro.passes;
         match weights.get(strip_bytes..) {

@@ -19,6 +19,15 @@ pub(super) const STRIP_LEN: usize = STRIP_PANELS * PANEL_WIDTH;
 #[repr(C, align(64))]
 pub(super) struct StripSums(pub(super) [i32; STRIP_LEN]);
 
+/// A quad that was taken out of its row, since it is too large to be summed in i16.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Outlier {
+    pub(super) row: u16,
+    pub(super) quad: u16,
+    pub(super) codes: u32,
+}
+
 /// Some rows of codes, and the panels of a strip, over a part of the depth.
 pub(super) struct Block<'a> {
     pub(super) codes: &'a [u8],
@@ -34,6 +43,21 @@ pub(super) struct Block<'a> {
     pub(super) ahead: &'a mut Lookahead,
     /// Lines that are needed soon. One is prefetched for each quad, since many at once would stall.
     pub(super) wanted: &'a [PrefetchAddress],
+    /// What was taken out of these rows, for a kernel on small codes.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub(super) outliers: &'a [Outlier],
+    /// The first row's number, as outliers count.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub(super) first_row: usize,
+}
+
+impl Block<'_> {
+    /// Where the first quad of a vector of columns lies in `weights`.
+    #[inline(always)]
+    pub(super) fn offset_of<D: Dot>(&self, vector: usize) -> usize {
+        let column = vector * D::LANES;
+        column / PANEL_WIDTH * self.panel_stride + column % PANEL_WIDTH * QUAD_LEN
+    }
 }
 
 /// Goes through the weights that are needed next, and prefetches a little for each quad.
@@ -50,7 +74,7 @@ pub(super) struct Lookahead {
 /// The caller of each function has checked that the CPU has the instructions. A pointer is valid
 /// for `LANES` sums, `LANES` quads of weights or `QUAD_BYTES` bytes of codes, and need not be aligned.
 #[allow(clippy::missing_safety_doc)]
-pub(super) trait Dot {
+pub(super) trait Dot: Sized {
     const LANES: usize;
     /// 4 for a quad as it is, or 8 for one that [`widen`] has made.
     const QUAD_BYTES: usize;
@@ -64,6 +88,17 @@ pub(super) trait Dot {
     unsafe fn weights(from: *const u8) -> Self::Weights;
     unsafe fn quad(from: *const u8) -> Self::Quad;
     unsafe fn add(sums: Self::Sums, quad: Self::Quad, weights: Self::Weights) -> Self::Sums;
+
+    /// As [`register_tile`].
+    #[inline(always)]
+    unsafe fn tile<const R: usize, const V: usize>(
+        block: &mut Block<'_>,
+        row: usize,
+        vector: usize,
+    ) -> usize {
+        // SAFETY: as the caller promises.
+        unsafe { register_tile::<Self, R, V>(block, row, vector) }
+    }
 }
 
 /// A quad as four u16: its first and third codes, and then its second and fourth.
@@ -80,7 +115,7 @@ pub(super) struct MicroKernel {
     pub(super) passes: usize,
     pub(super) quad_bytes: usize,
     pub(super) takes_signed_codes: bool,
-    multiply: unsafe fn(Block<'_>),
+    multiply: unsafe fn(&mut Block<'_>),
 }
 
 impl MicroKernel {
@@ -98,12 +133,21 @@ impl MicroKernel {
         unsafe { Self::new::<Portable>([4, 2], multiply::<Portable, 4, 2>) }
     }
 
+    /// A faster kernel, for rows whose outliers have been taken out.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub(super) fn for_small_codes(cpu: &Cpu) -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        return super::x86::for_small_codes(cpu);
+        #[cfg(not(target_arch = "x86_64"))]
+        None
+    }
+
     /// # Safety
     ///
     /// `multiply` is [`multiply`] with `D`, whose instructions the CPU has.
     pub(super) unsafe fn new<D: Dot>(
         [rows, vectors]: [usize; 2],
-        multiply: unsafe fn(Block<'_>),
+        multiply: unsafe fn(&mut Block<'_>),
     ) -> Self {
         Self {
             rows,
@@ -116,7 +160,7 @@ impl MicroKernel {
 
     /// Adds a block's products to its sums.
     #[inline]
-    pub(super) fn multiply(&self, block: Block<'_>) {
+    pub(super) fn multiply(&self, mut block: Block<'_>) {
         let holds = |bytes: &[u8], count: usize, stride: usize, quad_bytes: usize| {
             let last = count.saturating_sub(1).saturating_mul(stride);
             last.saturating_add(block.quads.saturating_mul(quad_bytes)) <= bytes.len()
@@ -134,7 +178,7 @@ impl MicroKernel {
             "a block leaves its operands"
         );
         // SAFETY: the caller of `new` checked for the instructions, and the bounds are checked above.
-        unsafe { (self.multiply)(block) }
+        unsafe { (self.multiply)(&mut block) }
     }
 }
 
@@ -144,16 +188,16 @@ impl MicroKernel {
 ///
 /// The CPU has the instructions of `D`, and the block lies inside its slices.
 #[inline(always)]
-pub(super) unsafe fn multiply<D: Dot, const R: usize, const V: usize>(mut block: Block<'_>) {
+pub(super) unsafe fn multiply<D: Dot, const R: usize, const V: usize>(block: &mut Block<'_>) {
     let vectors = block.panels * PANEL_WIDTH / D::LANES;
     let mut vector = 0;
     while vector < vectors {
         // SAFETY: as the caller promises, and each arm takes no more vectors than are left.
         vector += unsafe {
             match vectors - vector {
-                left if left >= V => all_rows::<D, R, V>(&mut block, vector),
-                2.. if V > 2 => all_rows::<D, R, 2>(&mut block, vector),
-                _ => all_rows::<D, R, 1>(&mut block, vector),
+                left if left >= V => all_rows::<D, R, V>(block, vector),
+                2.. if V > 2 => all_rows::<D, R, 2>(block, vector),
+                _ => all_rows::<D, R, 1>(block, vector),
             }
         };
     }
@@ -174,10 +218,10 @@ unsafe fn all_rows<D: Dot, const R: usize, const V: usize>(
         // SAFETY: as the caller promises, and each arm takes no more rows than are left.
         row += unsafe {
             match block.sums.len() - row {
-                left if left >= R => register_tile::<D, R, V>(block, row, vector),
-                4.. if R > 4 => register_tile::<D, 4, V>(block, row, vector),
-                2.. => register_tile::<D, 2, V>(block, row, vector),
-                _ => register_tile::<D, 1, V>(block, row, vector),
+                left if left >= R => D::tile::<R, V>(block, row, vector),
+                4.. if R > 4 => D::tile::<4, V>(block, row, vector),
+                2.. => D::tile::<2, V>(block, row, vector),
+                _ => D::tile::<1, V>(block, row, vector),
             }
         };
     }
@@ -202,10 +246,7 @@ unsafe fn register_tile<D: Dot, const R: usize, const V: usize>(
         let row_stride = block.row_stride;
         let mut columns = [block.weights.as_ptr(); V];
         for nth in 0..V {
-            let column = (first_vector + nth) * D::LANES;
-            let offset =
-                column / PANEL_WIDTH * block.panel_stride + column % PANEL_WIDTH * QUAD_LEN;
-            columns[nth] = columns[nth].add(offset);
+            columns[nth] = columns[nth].add(block.offset_of::<D>(first_vector + nth));
         }
         let stored = block.sums.as_mut_ptr().add(first_row);
         let mut sums = [[D::Sums::zeroed(); V]; R];
@@ -221,21 +262,12 @@ unsafe fn register_tile<D: Dot, const R: usize, const V: usize>(
         let mut ahead = *block.ahead;
         let wanted = block.wanted;
         for quad in 0..block.quads {
-            let mut weights = [D::weights(columns[0].add(quad * PANEL_QUAD_BYTES)); V];
-            for nth in 1..V {
-                weights[nth] = D::weights(columns[nth].add(quad * PANEL_QUAD_BYTES));
-            }
             ahead.address.prefetch();
             ahead.address = ahead.address.skip_bytes(ahead.step);
             if let Some(line) = wanted.get(quad) {
                 line.prefetch();
             }
-            for row in 0..R {
-                let own = D::quad(codes.add(row * row_stride));
-                for nth in 0..V {
-                    sums[row][nth] = D::add(sums[row][nth], own, weights[nth]);
-                }
-            }
+            add_quad::<D, R, V>(&mut sums, (codes, row_stride), &columns, quad);
             codes = codes.add(D::QUAD_BYTES);
         }
         *block.ahead = ahead;
@@ -248,6 +280,34 @@ unsafe fn register_tile<D: Dot, const R: usize, const V: usize>(
         }
     }
     R
+}
+
+/// Adds the products of one quad in each of `R` rows, and quad number `quad` of `V` vectors of columns.
+///
+/// # Safety
+///
+/// The CPU has the instructions of `D`, and those quads can be read.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub(super) unsafe fn add_quad<D: Dot, const R: usize, const V: usize>(
+    sums: &mut [[D::Sums; V]; R],
+    (codes, row_stride): (*const u8, usize),
+    columns: &[*const u8; V],
+    quad: usize,
+) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let mut weights = [D::weights(columns[0].add(quad * PANEL_QUAD_BYTES)); V];
+        for nth in 1..V {
+            weights[nth] = D::weights(columns[nth].add(quad * PANEL_QUAD_BYTES));
+        }
+        for row in 0..R {
+            let own = D::quad(codes.add(row * row_stride));
+            for nth in 0..V {
+                sums[row][nth] = D::add(sums[row][nth], own, weights[nth]);
+            }
+        }
+    }
 }
 
 /// Widening products of i16, which a compiler can vectorise for most CPUs.

@@ -8,7 +8,7 @@ use crate::simd::neon::dot_with_lane;
 
 pub(super) fn choose(cpu: &Cpu) -> Option<MicroKernel> {
     #[target_feature(enable = "dotprod")]
-    unsafe fn multiply(block: Block<'_>) {
+    unsafe fn multiply(block: &mut Block<'_>) {
         // SAFETY: `MicroKernel` calls it as `micro::multiply` asks.
         unsafe { micro::multiply::<SignedDot, 6, 4>(block) }
     }

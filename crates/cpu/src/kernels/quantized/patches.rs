@@ -9,10 +9,11 @@ use tenside_core::tensor::DType;
 
 use super::codes::sign_bit;
 use super::micro::{CACHE_LINE, MicroKernel, QUAD_LEN, widen};
+use super::outliers::QuadRows;
 use crate::simd::isa::{Isa, vectorized};
 use crate::simd::lanes::map_into;
 
-/// Runs are copied in whole chunks, so a copy may write past its end.
+/// Spans are copied in whole chunks, so a copy may write past its end.
 const CHUNK_LEN: usize = 32;
 
 /// How rows are kept for a micro-kernel.
@@ -20,7 +21,7 @@ const CHUNK_LEN: usize = 32;
 pub(super) struct RowFormat {
     /// Whether the input itself has such rows.
     is_direct: bool,
-    is_widened: bool,
+    pub(super) is_widened: bool,
     is_signed: bool,
     pub(super) stride: usize,
 }
@@ -58,11 +59,16 @@ impl RowFormat {
         sign_bit(if is_signed { DType::I8 } else { DType::U8 })
     }
 
-    /// The space that [`Patches::prepare`] needs. Rows that are widened start one row later, and move back.
+    /// Where copied rows start. Those that will be widened start one row later, and move back.
+    fn first_byte(&self) -> usize {
+        usize::from(self.is_widened) * self.stride
+    }
+
+    /// The space that [`Patches::prepare`] needs.
     pub(super) fn scratch_bytes(&self, rows: usize) -> usize {
         match self.is_direct {
             true => 0,
-            false => (rows + usize::from(self.is_widened)) * self.stride,
+            false => self.first_byte() + rows * self.stride,
         }
     }
 }
@@ -92,22 +98,27 @@ impl Patches<'_> {
     pub(super) fn rows<'s>(&'s self, rows: &Range<usize>, scratch: &'s [u8]) -> &'s [u8] {
         match self.format.is_direct {
             true => &self.input[rows.start * self.format.stride..],
-            false => scratch,
+            false => &scratch[self.format.first_byte()..],
         }
     }
 
-    /// Makes some rows ready. `totals` is empty, or gets each row's sum of codes less zero points.
+    /// The same rows, which must have been copied.
+    pub(super) fn quad_rows<'s>(&self, count: usize, scratch: &'s mut [u8]) -> QuadRows<'s> {
+        QuadRows {
+            data: cast_slice_mut(&mut scratch[self.format.first_byte()..]),
+            count,
+            stride: self.format.stride / QUAD_LEN,
+            quads: self.conv.depth().div_ceil(QUAD_LEN),
+        }
+    }
+
+    /// Makes some rows ready, as bytes. `totals` is empty, or gets each row's sum of codes less zero points.
     pub(super) fn prepare(&self, rows: Range<usize>, scratch: &mut [u8], totals: &mut [i32]) {
-        let RowFormat {
-            is_direct,
-            is_widened,
-            stride,
-            ..
-        } = self.format;
+        let stride = self.format.stride;
         let depth = self.conv.depth();
         let sign_bit = sign_bit(self.conv.input.dtype) ^ self.format.sign_bit();
-        let first = usize::from(is_widened) * stride;
-        if !is_direct {
+        let first = self.format.first_byte();
+        if !self.format.is_direct {
             self.copy_patches(rows.clone(), &mut scratch[first..]);
         }
         if sign_bit != 0 {
@@ -118,7 +129,7 @@ impl Patches<'_> {
             });
         }
         let of_zeros = (depth as i32).wrapping_mul(self.unsigned_zero_point());
-        let patches = self.rows(&rows, &scratch[first..]).chunks(stride);
+        let patches = self.rows(&rows, scratch).chunks(stride);
         for (total, patch) in totals.iter_mut().zip(patches).take(rows.len()) {
             *total = vectorized!(self.isa, |_| {
                 let mut sum = of_zeros.wrapping_neg();
@@ -128,14 +139,15 @@ impl Patches<'_> {
                 sum
             });
         }
-        if is_widened {
-            let words: &mut [u32] = cast_slice_mut(scratch);
-            let stride = stride / QUAD_LEN;
-            for nth in 0..rows.len() {
-                let (wide, narrow) = words[nth * stride..].split_at_mut(stride);
-                let wide = cast_slice_mut(wide);
-                map_into(self.isa, &narrow[..stride / 2], wide, widen);
-            }
+    }
+
+    /// Widens the prepared rows, which then lie at the start of `scratch`.
+    pub(super) fn widen(&self, count: usize, scratch: &mut [u8]) {
+        let words: &mut [u32] = cast_slice_mut(scratch);
+        let stride = self.format.stride / QUAD_LEN;
+        for nth in 0..count {
+            let (wide, narrow) = words[nth * stride..].split_at_mut(stride);
+            map_into(self.isa, &narrow[..stride / 2], cast_slice_mut(wide), widen);
         }
     }
 
@@ -149,7 +161,7 @@ impl Patches<'_> {
         vectorized!(self.isa, |_| {
             if is_pointwise {
                 let from = &self.input[rows.start * channels..];
-                return copy_runs((from, channels), (patches, stride), rows.len(), channels);
+                return copy_spans((from, channels), (patches, stride), rows.len(), channels);
             }
             let mut row = rows.start;
             while row < rows.end {
@@ -183,7 +195,7 @@ impl Patches<'_> {
                 Some(line) if along.dilation == 1 && left < width && along.size <= width - left => {
                     let count = (xs.end - x).min((width - left - along.size) / along.stride + 1);
                     let from = (&line[left * channels..], along.stride * channels);
-                    copy_runs(from, (to, stride), count, along.size * channels);
+                    copy_spans(from, (to, stride), count, along.size * channels);
                     x += count - 1;
                 }
                 Some(line) => {
@@ -191,7 +203,7 @@ impl Patches<'_> {
                         let to = &mut to[tap * channels..];
                         match index(along, x, tap) {
                             at if at < width => {
-                                copy_runs((&line[at * channels..], 0), (to, 0), 1, channels)
+                                copy_spans((&line[at * channels..], 0), (to, 0), 1, channels)
                             }
                             _ => to[..channels].fill(self.zero_point),
                         }
@@ -213,10 +225,10 @@ fn index(window: &Window, output: usize, tap: usize) -> usize {
     (output * window.stride + tap * window.dilation).wrapping_sub(window.before)
 }
 
-/// Copies `count` runs of `len` between slices, each with the step between its runs. It may overwrite
-/// less than `CHUNK_LEN` bytes after each run.
+/// Copies `count` spans of `len` between slices, each with the step between its spans. It may overwrite
+/// less than `CHUNK_LEN` bytes after each span.
 #[inline(always)]
-fn copy_runs(
+fn copy_spans(
     (from, from_step): (&[u8], usize),
     (to, to_step): (&mut [u8], usize),
     count: usize,
@@ -238,7 +250,7 @@ fn copy_runs(
     let from = from.as_ptr();
     let to = to.as_mut_ptr();
     for nth in 0..count {
-        // SAFETY: the whole chunks of the last run end inside both slices, which do not overlap.
+        // SAFETY: the whole chunks of the last span end inside both slices, which do not overlap.
         unsafe {
             let from = from.add(nth * from_step);
             let to = to.add(nth * to_step);

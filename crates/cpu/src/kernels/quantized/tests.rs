@@ -5,7 +5,9 @@ use tenside_core::kernel::{
 };
 use tenside_core::tensor::DType;
 
-use crate::testing::{Case, Input, View, assert_same, config};
+use super::conv::Tiling;
+use crate::InstructionSet;
+use crate::testing::{Case, Input, View, assert_same, config, cpu, instruction_sets};
 
 const POINT: Window = Window {
     size: 1,
@@ -36,6 +38,8 @@ struct Spec {
     weights: [i32; 2],
     /// Whether each code and each weight is at one end of its range.
     is_extreme: bool,
+    /// If it is given, the zero point is the lowest code. All codes are near it, but for this many in 100.
+    large_codes: Option<usize>,
     has_zero_points: bool,
     stage: Stage,
 }
@@ -47,6 +51,7 @@ const MATMUL: Spec = Spec {
     dtype: DType::U8,
     weights: [-128, 127],
     is_extreme: false,
+    large_codes: None,
     has_zero_points: false,
     stage: Stage::Sums,
 };
@@ -144,7 +149,12 @@ impl Spec {
         let depth = self.windows[0].size * self.windows[1].size * self.input[3];
         let range = self.code_range();
         let input = case.input_with(dtype, &self.input, View::Contiguous, |case| {
-            self.draw(case, range)
+            match self.large_codes {
+                Some(percent) if case.below(100) >= percent => {
+                    self.draw(case, [range[0], range[0] + 32])
+                }
+                _ => self.draw(case, range),
+            }
         });
         let weights: Vec<_> = (0..filters * depth)
             .map(|_| self.draw(case, self.weights))
@@ -160,7 +170,7 @@ impl Spec {
         let mut optional = |dtype, len, range| {
             (self.has_zero_points).then(|| integers(case, dtype, &[len], range))
         };
-        let zero_point = optional(dtype, 1, range);
+        let zero_point = optional(dtype, 1, self.large_codes.map_or(range, |_| [range[0]; 2]));
         let weight_zero_points = optional(DType::I32, filters, [-128, 127]);
         let offsets = optional(DType::I32, filters, [-9999, 9999]);
         let mut floats = |size: f64| {
@@ -244,6 +254,10 @@ impl Spec {
                 top_k: None,
             }));
         }
+        if self.large_codes.is_some() && instruction_sets().contains(&InstructionSet::Avx2) {
+            let tiling = Tiling::new(&cpu(InstructionSet::Avx2, 1), &conv);
+            assert_eq!(tiling.for_small_codes.is_none(), conv.has_small_weights);
+        }
         for outputs in case.run(conv) {
             assert_same(&outputs[0], &wanted);
         }
@@ -273,10 +287,13 @@ proptest! {
         dtype in select(&[DType::U8, DType::I8][..]),
         weights in select(&[[-128, 127], [-64, 64]][..]),
         [is_extreme, has_zero_points] in any::<[bool; 2]>(),
+        large_codes in select(&[None, None, Some(0), Some(5), Some(30)][..]),
         stage in select(&[Stage::Sums, Stage::Floats, Stage::Codes, Stage::Residual][..]),
         seed: u64,
     ) {
-        Spec { input, filters, windows, dtype, weights, is_extreme, has_zero_points, stage }.check(seed);
+        Spec {
+            input, filters, windows, dtype, weights, is_extreme, large_codes, has_zero_points, stage,
+        }.check(seed);
     }
 }
 
@@ -290,6 +307,23 @@ fn the_largest_codes_do_not_saturate() {
             ..MATMUL
         }
         .check(1);
+    }
+}
+
+#[test]
+fn small_codes_give_exact_sums_with_any_number_of_outliers() {
+    for percent in [0, 1, 10, 20, 40] {
+        for weights in [[-128, -128], [-128, 127]] {
+            Spec {
+                input: [101, 1, 1, 550],
+                filters: 70,
+                weights,
+                is_extreme: true,
+                large_codes: Some(percent),
+                ..MATMUL
+            }
+            .check(1);
+        }
     }
 }
 

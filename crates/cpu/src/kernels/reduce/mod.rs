@@ -2,6 +2,9 @@
 //!
 //! A line is the elements that make one result. Long lines are cut into segments that threads can
 //! share. The cuts depend only on the shape, so the thread count never changes the order of a sum.
+//!
+//! A line whose sums leave the range is summed again, scaled. So a sum, a moment or a norm overflows
+//! or underflows only where its result does, and no other line's bits change.
 
 mod columns;
 mod line;

@@ -17,7 +17,7 @@ use crate::operands::flat::Writer;
 use crate::operands::strided::outgrows_cache;
 use crate::runtime::context::{Context, Scratch};
 use crate::runtime::tiling::{elementwise_tile_len, piece, pieces};
-use crate::simd::isa::vectorized;
+use crate::simd::isa::{Isa, vectorized};
 use crate::simd::number::with_float;
 use crate::simd::real::Real;
 use crate::simd::stream::Fence;
@@ -64,6 +64,15 @@ pub(crate) fn run(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
     with_float!(norm.input.dtype, |T| run_in::<T>(cx, norm))
 }
 
+/// The order of a row's sum depends on the width of a vector. A quantiser often follows a layer norm,
+/// and can turn its last bit into a whole step. So AVX-512 leaves these to AVX2, and the two agree.
+fn isa_for(best: Isa, kind: RowNormKind) -> Isa {
+    match kind {
+        RowNormKind::Layer { .. } | RowNormKind::Rms { .. } => best.up_to_avx2(),
+        RowNormKind::Softmax | RowNormKind::LogSoftmax => best,
+    }
+}
+
 fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
     let tiling = RowTiling::new(norm);
     let RowTiling {
@@ -88,6 +97,7 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
         output: unsafe { cx.writer(&norm.output).streaming(streams) },
         len,
     };
+    let isa = isa_for(cx.isa(), norm.kind);
     let start = || Ok((cx.scratch::<T>(group * len)?, Fence));
     cx.tiles_with(tiling.tiles(), start, |(stage, _), tile| {
         for some_rows in pieces(piece(rows, tile_rows, tile), group) {
@@ -99,7 +109,7 @@ fn run_in<T: Real>(cx: &Context<'_>, norm: &RowNorm) -> Result<()> {
             }
             let next = input.prefetch_address(first + values.len());
             let next = next.filter(|_| norm.input.dtype == T::DTYPE);
-            vectorized!(cx.isa(), |simd| {
+            vectorized!(isa, |simd| {
                 let passes = Passes::new(simd, cx, values, next);
                 let mut affines = [Affine::default(); MAX_ROWS];
                 let affines = &mut affines[..some_rows.len()];

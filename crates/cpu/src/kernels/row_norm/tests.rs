@@ -5,6 +5,7 @@ use proptest::sample::select;
 use tenside_core::kernel::{Compute, RowNorm, RowNormKind};
 use tenside_core::tensor::DType;
 
+use crate::InstructionSet;
 use crate::testing::*;
 
 const KINDS: &[RowNormKind] = &[
@@ -31,7 +32,8 @@ fn naive(kind: RowNormKind, row: &[f64]) -> Vec<f64> {
     }
 }
 
-/// With no view for the output, the norm runs in place.
+/// With no view for the output, the norm runs in place. A layer norm must have the same bits with AVX2
+/// and AVX-512.
 fn check(
     seed: u64,
     kind: RowNormKind,
@@ -76,8 +78,15 @@ fn check(
         weight: is_affine.then_some(weight.operand),
         bias: is_affine.then_some(bias.operand),
     };
-    for outputs in case.run_in_place(norm, donor) {
+    let mut with_avx2 = None;
+    for (set, outputs) in instruction_sets()
+        .into_iter()
+        .zip(case.run_in_place(norm, donor))
+    {
         assert_close(&outputs[0], &wanted, dtype);
+        if set >= InstructionSet::Avx2 && KINDS[2..].contains(&kind) {
+            assert_same(&outputs[0], with_avx2.get_or_insert(outputs[0].clone()));
+        }
     }
 }
 

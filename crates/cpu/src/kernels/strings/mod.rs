@@ -9,7 +9,7 @@ use tenside_core::kernel::{EqualStrings, FindStrings, JoinStrings, Operand, Pick
 use tenside_core::strings::{Strings, buffer_len};
 use tenside_core::tensor::Layout;
 
-use self::operands::{HeapCharge, copy_string, read_strings, whole_output, write_strings};
+use self::operands::{charge, copy_string, read_strings, whole_output, write_strings};
 use crate::runtime::context::Context;
 
 /// How many strings a tile tests.
@@ -70,7 +70,7 @@ pub(crate) fn equal(cx: &Context<'_>, kernel: &EqualStrings) -> Result<()> {
 pub(crate) fn find(cx: &Context<'_>, kernel: &FindStrings) -> Result<()> {
     let members = read_strings(cx, &kernel.members);
     // A hash table has up to 16 slots for 7 entries, each with a control byte.
-    let _table = HeapCharge::for_items::<[&[u8]; 3]>(cx, members.count())?;
+    let _table = charge::<[&[u8]; 3]>(cx, members.count())?;
     let mut set = HashSet::with_capacity(members.count());
     for (index, member) in members.iter().enumerate() {
         check_cancel_after(cx, index, member)?;

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 use tenside_core::error::{Error, Reason, Result};
 use tenside_core::kernel::Operand;
-use tenside_core::memory::{HeapUse, Reservation};
+use tenside_core::memory::HeapCharge;
 use tenside_core::strings::{Strings, StringsWriter, buffer_len};
 use tenside_core::tensor::{Device, Storage};
 
@@ -79,19 +79,9 @@ impl FirstFailure {
     }
 }
 
-/// Pays for working memory on the heap until it drops.
-pub(crate) struct HeapCharge(#[expect(dead_code)] (Reservation, HeapUse));
-
-impl HeapCharge {
-    pub(crate) fn new(cx: &Context<'_>, bytes: usize) -> Result<Self> {
-        let bytes = bytes as u64;
-        let reservation = cx.unplanned().budget.reserve(bytes)?;
-        Ok(Self((reservation, HeapUse::new(bytes))))
-    }
-
-    pub(crate) fn for_items<T>(cx: &Context<'_>, count: usize) -> Result<Self> {
-        Self::new(cx, count.saturating_mul(size_of::<T>()))
-    }
+/// Pays for `count` of `T` on the heap.
+pub(crate) fn charge<T>(cx: &Context<'_>, count: usize) -> Result<HeapCharge> {
+    HeapCharge::new(&cx.unplanned().budget, count.saturating_mul(size_of::<T>()))
 }
 
 /// Makes the kernel's output of strings. `write` must place `count` strings of `total_len` bytes.
@@ -120,7 +110,7 @@ pub(crate) fn write_strings(
 pub(crate) fn copy_string(cx: &Context<'_>, from: &[u8], to: &mut [u8]) -> Result<()> {
     let pieces = from.chunks(COPY_PIECE_BYTES);
     for (from, to) in pieces.zip(to.chunks_mut(COPY_PIECE_BYTES)) {
-        if from.len() >= COPY_PIECE_BYTES >> 10 {
+        if from.len() >= super::LONG_STRING_BYTES {
             cx.check_cancel()?;
         }
         to.copy_from_slice(from);
@@ -140,11 +130,11 @@ impl Collected {
     /// `string` is on the heap, and whoever made it no longer pays for it.
     fn push(&mut self, cx: &Context<'_>, string: &[u8]) -> Result<()> {
         let is_large = string.len() > MAX_UNCHARGED_BYTES;
-        let _original = (is_large.then(|| HeapCharge::new(cx, string.len()))).transpose()?;
+        let _original = (is_large.then(|| charge::<u8>(cx, string.len()))).transpose()?;
         let len = self.bytes.len() + string.len();
         if len > self.bytes.capacity() {
             let capacity = len.max(2 * self.bytes.capacity());
-            let charge = HeapCharge::new(cx, capacity)?;
+            let charge = charge::<u8>(cx, capacity)?;
             self.bytes.reserve_exact(capacity - self.bytes.len());
             self.charge = Some(charge);
         }
@@ -163,7 +153,7 @@ pub(crate) fn collect_strings<T: Pod>(
 ) -> Result<usize> {
     buffer_len(count, 0)?;
     // This covers the lengths, and the list of tiles.
-    let _lens = HeapCharge::for_items::<[usize; 2]>(cx, count)?;
+    let _lens = charge::<[usize; 2]>(cx, count)?;
     let tile_len = (count / (TILES_PER_THREAD * cx.cpu().threads)).clamp(1, MAX_TILE_STRINGS);
     let tiles = Vec::from_iter((0..count.div_ceil(tile_len)).map(|_| OnceLock::new()));
     let failure = FirstFailure::new();

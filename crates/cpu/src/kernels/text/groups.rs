@@ -6,7 +6,7 @@ use tenside_core::error::Result;
 use tenside_core::kernel::{GroupTokens, Grouping, Token, UnpackGroup};
 
 use super::tokens_of;
-use crate::kernels::strings::operands::{HeapCharge, read_strings, whole_output, write_strings};
+use crate::kernels::strings::operands::{charge, read_strings, whole_output, write_strings};
 use crate::runtime::context::Context;
 
 const LENGTH_BYTES: usize = size_of::<u32>();
@@ -26,7 +26,7 @@ fn group_len(grouping: Grouping, mut lens: impl Iterator<Item = usize>) -> usize
 pub(crate) fn group(cx: &Context<'_>, kernel: &GroupTokens) -> Result<()> {
     let rows = read_strings(cx, &kernel.rows);
     let len_of = |&row: &usize| rows.range(row).len() / size_of::<Token>();
-    let _order = HeapCharge::for_items::<usize>(cx, rows.count())?;
+    let _order = charge::<usize>(cx, rows.count())?;
     let mut order = Vec::from_iter(0..rows.count());
     if !kernel.grouping.is_packed {
         order.sort_unstable_by_key(|row| (len_of(row), *row));

@@ -8,7 +8,7 @@ use tenside_core::error::{Result, error};
 use tenside_core::kernel::{Detokenize, Operand, PadTokens, Token, Tokenize};
 use tenside_core::strings::Strings;
 
-use super::strings::operands::{HeapCharge, collect_strings, in_item, read_strings, whole_output};
+use super::strings::operands::{charge, collect_strings, in_item, read_strings, whole_output};
 use crate::runtime::context::Context;
 
 /// An error shows this much of a name that the caller gave.
@@ -30,7 +30,7 @@ pub(crate) fn tokenize<'a>(cx: &Context<'a>, kernel: &Tokenize) -> Result<()> {
         if prompt.is_empty() {
             return Ok((Cow::from(text), None));
         }
-        let charge = HeapCharge::new(cx, prompt.len() + text.len())?;
+        let charge = charge::<u8>(cx, prompt.len() + text.len())?;
         Ok((Cow::from([prompt, text].concat()), Some(charge)))
     };
     let second = |pairs: &Strings<'a>, index: usize| {
@@ -116,7 +116,7 @@ pub(crate) fn detokenize(cx: &Context<'_>, kernel: &Detokenize) -> Result<()> {
     let all_ids = cx.reader(&kernel.ids);
     let budget = &cx.unplanned().budget;
     let decode = |index: usize| {
-        let _copies = HeapCharge::for_items::<[u32; 3]>(cx, len)?;
+        let _copies = charge::<[u32; 3]>(cx, len)?;
         let mut wide = vec![0i64; len];
         if len > 0 {
             all_ids.load(index * len, &mut wide);

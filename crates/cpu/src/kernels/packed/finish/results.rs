@@ -129,8 +129,14 @@ impl<'a> Results<'a> {
                     let from = (&raw const stored[nth]).cast::<f32>().add(first);
                     strip[nth] = from.cast::<S::f32s>().read_unaligned();
                 }
-                let lanes = Partial(S::LANES.min(columns - first));
-                self.store_vectors(simd, strip, count, [row, column + first], lanes);
+                let corner = [row, column + first];
+                // A masked store is slow on AMD's CPUs, even if it takes every lane.
+                match columns - first {
+                    left if left >= S::LANES => {
+                        self.store_vectors(simd, strip, count, corner, Whole)
+                    }
+                    left => self.store_vectors(simd, strip, count, corner, Partial(left)),
+                }
                 first += S::LANES;
             }
         }

@@ -343,7 +343,7 @@ fn multiply_points<S: Panels>(
                         // square. The assert above covers the weights.
                         unsafe {
                             let panels = (transformed.add($panel * PANEL_LEN), PANEL_LEN);
-                            micro::accumulate(simd, starts, panels, len, &mut totals, prefetch_some);
+                            micro::accumulate::<S, R, $panels, false>(simd, starts, panels, len, &mut totals, prefetch_some);
                             let to = own_products.cast::<S::Panel>().add($panel);
                             if weights.channels.start > 0 {
                                 micro::add_earlier(simd, &mut totals, count, to, STRIP_PANELS);
