@@ -3,6 +3,11 @@
 //! The `tokenizers` library supplies the steps. This crate runs them on a chunk of text at a time, so
 //! that the work is charged, can be cancelled, and leaves nothing behind. A loaded tokenizer never
 //! changes, and has no caches.
+//!
+//! A text is read only as far as its maximum length needs, though always to the end of a word. All of it
+//! is read if it is cut on the left, and one text of a pair may be, to learn which is longer. A cancel is
+//! seen within about 10 ms. That can be 0.3 s in a word of many megabytes, in the longest decode, or
+//! while BPE's tables are built.
 
 mod added_tokens;
 mod decoder;

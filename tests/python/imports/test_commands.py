@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 from imports.onnx_files import filled, model, node, value, write
+from model_folders.tiny_folders import embedder
 from pages import blocks, follow, serve_flags
 from serving import BINARY
 from wire import decode, step
@@ -104,7 +105,8 @@ def test_a_preload_files_imports_come_before_its_runs(start, tmp_path, path):
 
 
 def test_the_page_on_models_runs(start, tmp_path, path):
-    [(_, serving)] = blocks("docs/models.md", "shell")
+    embedder(tmp_path / "minilm")
+    [serving] = [text for _, text in blocks("docs/models.md", "shell") if "serve" in text]
     caller = start(*serve_flags(serving), cwd=tmp_path)
-    follow("docs/models.md", caller.server, tmp_path)
+    assert '"embeddings": {' in follow("docs/models.md", caller.server, tmp_path)
     assert logits(caller, "shared/scorer") == [[10] * 3]

@@ -118,7 +118,7 @@ def test_only_a_path_or_a_module_is_a_model(s, path):
         s.import_model(path.read_bytes())
     with pytest.raises(ts.InvalidArgument, match="only for a torch module"):
         s.import_model(path, example=(ONES,))
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match="hf download"):
         s.import_model(path.with_name("absent.onnx"))
 
 

@@ -130,7 +130,7 @@ def test_weights_that_disagree_with_the_config(refusal, folder):
         ("model.safetensors", "pytorch_model.bin", "writes model.safetensors"),
         ("2_Dense/model.safetensors", "2_Dense/pytorch_model.bin", "writes model.safetensors"),
         ("model.safetensors", "weights", "no model.safetensors"),
-        ("tokenizer.json", "vocab.txt", "save_pretrained"),
+        ("tokenizer.json", "vocab.txt", "(HUB_NAME).save_pretrained"),
         ("config.json", "other.json", "no config.json"),
         ("config.json", "adapter_config.json", "merge_and_unload"),
         ("1_Pooling/config.json", "1_Pooling/other.json", "no config.json"),
@@ -203,3 +203,12 @@ def test_an_onnx_file_that_does_not_give_what_the_folder_needs(refusal, tmp_path
 def test_other_json_is_not_taken_for_a_tokenizer(refusal, folder):
     assert "not a tokenizer, but a model's config.json" in refusal(folder / "config.json")
     assert "but a tokenizer_config.json" in refusal(folder / "tokenizer_config.json")
+
+
+def test_a_tokenizer_that_was_saved_without_its_vocabulary(refusal, folder):
+    path = folder / "tokenizer.json"
+    saved = json.loads(path.read_text())
+    saved["model"]["vocab"] = {token["content"]: token["id"] for token in saved["added_tokens"]}
+    write_json(path, saved)
+    message = refusal(folder)
+    assert message.startswith("INVALID_FILE") and "has only special tokens" in message

@@ -112,6 +112,7 @@ def test_steps_are_timed_shown_and_named_in_errors(s, caller, server, tmp_path):
         embed(texts=[b"a", b"\xff"])
     graph = Commands(caller, server.address).text("show", "embed", "--graph", f"--session={s.id}")
     assert all(op in graph for op in ["Tokenize(", "PackedMatmul(", "segments=", "Normalize("])
+    assert 'parameter "texts"' in graph and 'parameter ""' not in graph
 
     folder = tiny.picture_model(tmp_path / "see", image_processor_type="ViTImageProcessor")
     steps = s.import_model(folder).time_steps(images=[png(pixels(9, 9))])

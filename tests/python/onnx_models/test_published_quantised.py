@@ -7,6 +7,7 @@ weights move by one unit in the last place. Each model is therefore checked in t
 - In pieces: the model is cut at each such step, and every piece starts from ONNX Runtime's values.
   Its results must be within 1e-4 of the largest, as for any model.
 - Whole: the distance from ONNX Runtime may be twice the largest that moving the weights gives.
+  For Kokoro that compares mean spectra.
 """
 
 import numpy as np

@@ -1,4 +1,8 @@
-"""Published tokenizers give the ids and the texts that Hugging Face's `tokenizers` gives."""
+"""Published tokenizers give the ids and the texts that Hugging Face's `tokenizers` gives.
+
+The two have different versions of Unicode's tables. So an NFKC normalizer differs on 171 recent
+characters, such as U+32FF, and SmolLM2's digit splitter on 323 rare numerals.
+"""
 
 import pytest
 import tenside as ts

@@ -116,6 +116,13 @@ impl<'c> Layers<'c> {
         Ok(output)
     }
 
+    /// Gives the last node's result the layer's name, by which a run can fetch it.
+    fn end_layer(&mut self) -> String {
+        let last = self.graph.nodes.last_mut().expect("the layer has a node");
+        last.outputs[0].clone_from(&self.label);
+        self.label.clone()
+    }
+
     /// The layers' tensors of one name and shape, joined on their first axis. That has at least
     /// `min_rows`.
     fn weight(
@@ -144,7 +151,8 @@ impl<'c> Layers<'c> {
         shape: [usize; 2],
     ) -> Result<String> {
         let table = self.weight(&[layer], "weight", &shape, 0)?;
-        self.node("Gather", &[&table, ids], Vec::new())
+        self.node("Gather", &[&table, ids], Vec::new())?;
+        Ok(self.end_layer())
     }
 
     /// Several layers with the same input are one product, with their results side by side.
@@ -165,13 +173,14 @@ impl<'c> Layers<'c> {
         }
         let width = layers.len() * outputs;
         if width >= PANEL_WIDTH {
-            return Ok(y);
+            return Ok(self.end_layer());
         }
         let [start, end, axis] = [0, width as i64, -1].map(|number| {
             let value = vec![("value_ints", Attribute::Ints(vec![number]))];
             self.node("Constant", &[], value)
         });
-        self.node("Slice", &[&y, &start?, &end?, &axis?], Vec::new())
+        self.node("Slice", &[&y, &start?, &end?, &axis?], Vec::new())?;
+        Ok(self.end_layer())
     }
 
     pub(super) fn layer_norm(
@@ -184,7 +193,8 @@ impl<'c> Layers<'c> {
         let weight = self.weight(&[layer], "weight", &[width], 0)?;
         let bias = self.weight(&[layer], "bias", &[width], 0)?;
         let attributes = vec![("epsilon", Attribute::Float(eps))];
-        self.node("LayerNormalization", &[x, &weight, &bias], attributes)
+        self.node("LayerNormalization", &[x, &weight, &bias], attributes)?;
+        Ok(self.end_layer())
     }
 
     pub(super) fn add(&mut self, a: &str, b: &str) -> Result<String> {

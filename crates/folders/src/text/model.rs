@@ -7,7 +7,7 @@ use tenside_core::kernel::{EncodeOptions, Prompts};
 use tenside_core::tensor::DType;
 use tenside_formats::{Charge, in_file};
 use tenside_graph::ops::{self, TokenizerRef};
-use tenside_graph::{TextLoop, Value};
+use tenside_graph::{TextLoop, Value, ValueName};
 use tenside_onnx::{Axis, Imported, Options};
 
 use super::checkpoint::Checkpoint;
@@ -205,6 +205,7 @@ impl TextModel {
                 false => tokens.pool(&mut Step::new(graph, &pooling), &self.pooling),
             }
         })?;
+        (program.graph.value_names).push(ValueName::of_tensor("pool", vectors));
         for head in self.heads {
             vectors = add_head(&mut program, head, vectors, weight_bytes, options)?;
         }

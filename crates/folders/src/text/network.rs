@@ -1,5 +1,9 @@
 //! The network of a model for texts, built from safetensors or read from an ONNX file, and how a group
 //! of texts is given to it.
+//!
+//! No text is padded. On the CPU a built network takes a group's texts end to end. An ONNX file, and any
+//! network on a GPU, takes groups of texts of equal length. An ONNX file with a fixed batch of 1, or one
+//! that quantises its activations as it runs, takes one text at a time.
 
 use tenside_core::error::{Reason, Result};
 use tenside_core::kernel::{BinaryFn, Grouping, Provenance};

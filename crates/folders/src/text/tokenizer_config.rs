@@ -91,7 +91,8 @@ impl FolderTokenizer {
         ensure!(
             folder.has("tokenizer.json"),
             FileNotFound,
-            "{:?} has no tokenizer.json; download it, or write it with transformers' {HOW_TO_SAVE}",
+            "{:?} has no tokenizer.json; download it, or write it with transformers' \
+             `AutoTokenizer.from_pretrained(HUB_NAME).save_pretrained(FOLDER)`",
             folder.path
         );
         let file = folder.settings_file("tokenizer_config.json")?;

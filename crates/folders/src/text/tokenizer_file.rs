@@ -1,5 +1,6 @@
 //! Reads tokenizer.json, and makes a program of a tokenizer that is imported alone.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,13 +15,17 @@ use tenside_graph::ops::{self, TokenizerRef};
 use tenside_onnx::{Axis, Imported, Options, ReadOptions};
 use tenside_text::{MAX_FILE_BYTES, Settings};
 
+use super::template::content;
 use crate::folder::read_whole;
 use crate::program::{Parameter, Program};
 use crate::settings::parse;
 
-/// The members that a folder's other files have a say in. All are small beside the vocabulary.
-const STEPS: [&str; 4] = [
+/// A model of this size has more than special tokens, and is not parsed to find that out.
+const MAX_EMPTY_MODEL_BYTES: usize = 16 << 10;
+/// The members that are checked before loading. All but the model are small.
+const STEPS: [&str; 5] = [
     "added_tokens",
+    "model",
     "normalizer",
     "post_processor",
     "pre_tokenizer",
@@ -80,11 +85,37 @@ impl TokenizerJson {
         Ok(())
     }
 
+    /// transformers writes such a file, with no warning, from a folder that lacks its vocabulary.
+    fn has_only_special_tokens(&mut self) -> Result<bool> {
+        if (self.place_of("model")).is_none_or(|place| place.len() > MAX_EMPTY_MODEL_BYTES) {
+            return Ok(false);
+        }
+        let added = self.step("added_tokens")?;
+        let added = added.as_array().map_or(&[][..], Vec::as_slice);
+        let special = added.iter().filter(|token| token["special"] == true);
+        let special: HashSet<_> = special.filter_map(content).collect();
+        let is_special = |token: Option<&str>| token.is_some_and(|token| special.contains(token));
+        let has_no_words = match &self.step("model")?["vocab"] {
+            Value::Object(ids) => ids.keys().all(|token| is_special(Some(token))),
+            // Unigram lists pairs of a token and its score.
+            Value::Array(pairs) => pairs.iter().all(|pair| is_special(pair[0].as_str())),
+            _ => false,
+        };
+        Ok(has_no_words && added.iter().map(content).all(is_special))
+    }
+
     pub(super) fn load(
-        self,
+        mut self,
         settings: &Settings,
         options: &ReadOptions,
     ) -> Result<Arc<dyn Tokenizer>> {
+        ensure!(
+            !self.has_only_special_tokens()?,
+            InvalidFile,
+            "{:?} has only special tokens, so it cannot tell words apart; it was probably saved from a \
+             folder that lacked the vocabulary, so save it again from the Hub's model",
+            self.path
+        );
         let json = self.text.as_bytes();
         let loaded = tenside_text::load(json, settings, options.budget, options.cancel);
         in_file(&self.path, loaded)

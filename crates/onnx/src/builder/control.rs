@@ -67,7 +67,9 @@ impl Builder<'_> {
     /// Drops the nodes that `build` adds and does not enclose, and forgets what it learns about
     /// sizes. It ends the present step, and begins it again.
     fn nested<T>(&self, build: impl FnOnce(&Start) -> Result<T>) -> Result<T> {
-        let state = self.state();
+        let mut state = self.state();
+        // A subgraph takes all the names that there are.
+        let outer_names = std::mem::take(&mut state.graph.value_names);
         let start = Start {
             node_count: state.graph.nodes().len(),
             value_count: state.graph.value_count(),
@@ -80,6 +82,7 @@ impl Builder<'_> {
         self.begin_step(provenance);
         let mut state = self.state();
         state.graph.take_nodes_from(start.node_count);
+        state.graph.value_names = outer_names;
         state.computed_sizes.keep_first(computed_count);
         state.lengths.keep_first(length_count);
         built

@@ -11,7 +11,7 @@ use tenside_core::memory::Budget;
 use tenside_core::tensor::{self, DType, Device, Layout, Shape, Storage};
 use tenside_formats::Charge;
 use tenside_graph::ops::{self, Op};
-use tenside_graph::{Allowance, Computation, Dim, Graph, Location, Node, Value};
+use tenside_graph::{Allowance, Computation, Dim, Graph, Location, Node, Value, ValueName};
 
 use super::facts::Facts;
 use super::tensor::{PackedCodes, Tensor};
@@ -139,12 +139,16 @@ impl<'a> Builder<'a> {
     }
 
     /// Lets a run fetch the tensor by this name, if kernels compute it.
-    pub(crate) fn note_name(&self, name: &str, tensor: &Tensor) -> Result<()> {
+    pub(crate) fn note_name(&self, name: &str, tensor: &Tensor, is_of_node: bool) -> Result<()> {
         if let Some(value) = tensor.as_value().filter(|_| !name.is_empty()) {
-            let entry = (Box::<str>::from(name), value);
+            let entry = ValueName {
+                name: name.into(),
+                value,
+                is_of_node,
+            };
             let mut state = self.state();
             state.charge.add(2 * size_of_val(&entry) + name.len())?;
-            state.graph.imported_names.push(entry);
+            state.graph.value_names.push(entry);
         }
         Ok(())
     }

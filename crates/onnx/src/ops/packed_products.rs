@@ -1,6 +1,10 @@
 //! Sends products of 8-bit codes and constant weights to the CPU's integer kernel.
 //!
 //! Each function gives `None` for a product that the kernel does not take, or does not suit.
+//!
+//! A `Conv`, `MatMul` or `Gemm` between `DequantizeLinear` nodes comes here too, and an import's `dtype`
+//! leaves its weights as they are. It needs one scale for the input, at most one for each output
+//! channel, and one group. The weights of any other are dequantised at import.
 
 use tenside_core::error::Result;
 use tenside_core::tensor::DType;

@@ -1,4 +1,7 @@
 //! Recognises `softmax(query @ key.T * scale + mask) @ value`, so that the scores are never stored.
+//!
+//! The op differs from those nodes in two cases. A query whose keys are all masked by -infinity gets
+//! zeros, not NaN. And a run fails if the mask is longer than the scores on an axis whose length varies.
 
 use tenside_core::error::Result;
 use tenside_core::kernel::{BinaryFn, Scalar};

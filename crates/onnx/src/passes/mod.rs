@@ -67,8 +67,8 @@ fn rewrite_all(builder: &Builder, rules: &[Rule]) -> Result<()> {
         .collect();
     let replacements = rewrite(builder, rules, 0, &outputs)?;
     let graph = &mut builder.state().graph;
-    for (_, value) in &mut graph.imported_names {
-        *value = *replacements.get(value).unwrap_or(value);
+    for each in &mut graph.value_names {
+        each.value = *replacements.get(&each.value).unwrap_or(&each.value);
     }
     for output in &mut graph.outputs {
         output.value = *replacements.get(&output.value).unwrap_or(&output.value);
@@ -77,13 +77,18 @@ fn rewrite_all(builder: &Builder, rules: &[Rule]) -> Result<()> {
 }
 
 /// For the nodes from `first_node` on, which are about to become a subgraph with these outputs.
+/// Their values' names start at `first_name`.
 pub(crate) fn recognise_nested_layers(
     builder: &Builder,
     first_node: usize,
+    first_name: usize,
     outputs: Vec<&mut Tensor>,
 ) -> Result<()> {
     let values: Vec<_> = outputs.iter().flat_map(|x| x.values()).collect();
     let replacements = rewrite(builder, RULES, first_node, &values)?;
+    for each in &mut builder.state().graph.value_names[first_name..] {
+        each.value = *replacements.get(&each.value).unwrap_or(&each.value);
+    }
     for output in outputs {
         if let Some(&new) = output.as_value().and_then(|old| replacements.get(&old)) {
             *output = Tensor::from_value(new, output.dtype(), output.shape().to_vec());

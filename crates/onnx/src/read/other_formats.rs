@@ -11,7 +11,7 @@ pub(super) fn refuse(start: &[u8]) -> Result<()> {
         [] => "the file is empty",
         // A header's length can begin as a model, a zip archive or a pickle does.
         [_, _, _, _, 0, 0, 0, 0, b'{' | b' ', ..] => {
-            "it is a safetensors file, which has weights but no graph; load it, or export the model to ONNX"
+            "it is a safetensors file, which has weights but no graph; import its folder, load it, or export the model to ONNX"
         }
         [b'G', b'G', b'U', b'F', ..] => {
             "it is a GGUF file, which has weights but no graph; load it, or export the model to ONNX"

@@ -116,10 +116,11 @@ impl<'m, 'b> Translator<'m, 'b> {
                 }
             });
             if scope.depth == 0 {
-                let by_node = [&node.name].into_iter().zip(&results);
-                for (name, result) in by_node.chain(node.outputs.iter().zip(&results)) {
+                let by_node = [(&node.name, true)].into_iter().zip(&results);
+                let by_tensor = node.outputs.iter().map(|name| (name, false)).zip(&results);
+                for ((name, is_of_node), result) in by_node.chain(by_tensor) {
                     if let Bound::Tensor(tensor) = result {
-                        self.builder.note_name(name, tensor)?;
+                        self.builder.note_name(name, tensor, is_of_node)?;
                     }
                 }
             }

@@ -1,4 +1,15 @@
 //! The `ai.onnx.ml` domain: the models and preprocessing steps of scikit-learn and its relatives.
+//!
+//! A classifier with one score for two classes follows ONNX Runtime, as exporters expect, and takes no
+//! `post_transform` but `LOGISTIC`. In these cases ONNX Runtime departs from ONNX's text, and Tenside
+//! follows the text:
+//!
+//! - With votes for both of two classes, the label is that of the higher score.
+//! - A target that gets no vote still gets its base value.
+//! - A regressor with one target has its `post_transform` applied.
+//! - In `TreeEnsemble`, `post_transform` 1 is softmax and 2 is logistic, and a set holds exactly its
+//!   members.
+//! - Of a key that `LabelEncoder` has twice, the last counts.
 
 mod ensemble;
 mod linear;

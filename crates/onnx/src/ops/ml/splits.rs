@@ -7,7 +7,8 @@
 use tenside_core::backend::Cancel;
 use tenside_core::error::{Result, ensure};
 
-/// Each level takes a few nodes of the graph.
+/// Each level takes a few nodes of the graph, and every row goes through all of them. A test for
+/// equality counts as two levels, and a set as one more for each doubling of its size.
 const MAX_DEPTH: usize = 4096;
 
 #[derive(Clone, Copy)]

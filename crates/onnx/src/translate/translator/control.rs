@@ -1,4 +1,12 @@
 //! `If`, `Loop`, `Scan` and `FlexAttention`, whose subgraphs are translated in a scope of their own.
+//!
+//! - If an `If`'s condition is known at import, only that branch is translated, so the other may hold
+//!   anything.
+//! - If its branches give different ranks, the nodes that follow are translated once for each branch, and
+//!   count again towards the limit on nodes. The model's outputs must still have one rank.
+//! - If a branch's shapes can never fit, the model imports, and a run that takes that branch fails.
+//! - A tensor that a loop carries may change its lengths between trips, but not its rank. A body may
+//!   only append to a sequence, which can afterwards be concatenated or counted.
 
 use tenside_core::error::{Error, Result, bail, ensure, error};
 use tenside_core::tensor::DType;
@@ -136,13 +144,14 @@ impl<'m> Translator<'m, '_> {
         rest: Option<Rest<'m, '_>>,
     ) -> Result<Vec<Bound>> {
         let first_node = self.builder.state().graph.nodes().len();
+        let first_name = self.builder.state().graph.value_names.len();
         let mut results = self.translate_subgraph(graph, inputs, outer, rest)?;
         let tensors = results.iter_mut().map(|result| match result {
             Bound::Tensor(tensor) => Some(tensor),
             _ => None,
         });
         if let Some(outputs) = tensors.collect() {
-            recognise_nested_layers(self.builder, first_node, outputs)?;
+            recognise_nested_layers(self.builder, first_node, first_name, outputs)?;
         }
         Ok(results)
     }
