@@ -80,23 +80,29 @@ impl Drop for Claim {
     }
 }
 
-/// The name locks that a run holds, until this drops.
+/// The name locks that a run holds, in the order of their names, until this drops.
 #[derive(Default)]
-pub(crate) struct NameLocks(BTreeMap<String, Claim>);
+pub(crate) struct NameLocks(Vec<Claim>);
 
 impl NameLocks {
     /// Every run locks its names in byte order, which rules out deadlock.
-    pub(super) async fn acquire(names: BTreeMap<String, (&LockTable, LockMode)>) -> Self {
-        let mut claims = BTreeMap::new();
-        for (name, (table, mode)) in names {
-            claims.insert(name.clone(), table.lock(name, mode).await);
+    pub(super) async fn acquire<'t>(
+        names: BTreeMap<String, LockMode>,
+        table_of: impl Fn(&str) -> &'t LockTable,
+    ) -> Self {
+        let mut claims = Vec::with_capacity(names.len());
+        for (name, mode) in names {
+            let table = table_of(&name);
+            claims.push(table.lock(name, mode).await);
         }
         Self(claims)
     }
 
     pub(crate) fn cover(&self, wanted: &BTreeMap<String, LockMode>) -> bool {
-        let is_held = |(name, &mode)| self.0.get(name).is_some_and(|claim| claim.mode >= mode);
-        wanted.iter().all(is_held)
+        wanted.iter().all(|(name, &mode)| {
+            let found = self.0.binary_search_by(|claim| claim.name.cmp(name));
+            found.is_ok_and(|nth| self.0[nth].mode >= mode)
+        })
     }
 }
 
@@ -110,14 +116,14 @@ mod tests {
         table: &'a LockTable,
         names: &[&str],
     ) -> impl Future<Output = NameLocks> + use<'a> {
-        let exclusive = |&name: &&str| (name.into(), (table, LockMode::Exclusive));
-        NameLocks::acquire(names.iter().map(exclusive).collect())
+        let exclusive = |&name: &&str| (name.into(), LockMode::Exclusive);
+        NameLocks::acquire(names.iter().map(exclusive).collect(), move |_| table)
     }
 
     #[test]
     fn shared_holders_wait_only_for_an_exclusive_one_that_came_first() {
         let table = LockTable::default();
-        let share = || NameLocks::acquire([("a".into(), (&table, LockMode::Shared))].into());
+        let share = || NameLocks::acquire([("a".into(), LockMode::Shared)].into(), |_| &table);
         let holders = [(); 2].map(|()| share().now_or_never().unwrap());
         let mut exclusive = Box::pin(acquire(&table, &["a"]));
         assert!((&mut exclusive).now_or_never().is_none());

@@ -123,7 +123,8 @@ impl<'a> Snapshot<'a> {
         released: &HashSet<&String>,
         max_names: usize,
     ) -> Result<()> {
-        if bound.len() == 0 {
+        let most_names = self.private.map_or(0, Names::len).max(self.shared.len());
+        if bound.len() == 0 || most_names + bound.len() <= max_names {
             return Ok(());
         }
         let is_new = |name: &&String| self.get(name).is_none() || released.contains(*name);
@@ -201,7 +202,8 @@ impl Scope {
         &self,
         names: impl IntoIterator<Item = &'n String>,
     ) -> Result<()> {
-        let mut seen = HashSet::new();
+        let names = names.into_iter();
+        let mut seen = HashSet::with_capacity(names.size_hint().0);
         for name in names {
             self.arena.limits.check_name(name)?;
             ensure!(
@@ -251,11 +253,11 @@ impl Scope {
 
     /// Locks these bound names for an update, waiting for any other run that is updating one.
     pub(crate) async fn lock_names(&self, names: BTreeMap<String, LockMode>) -> NameLocks {
-        let with_table = names.into_iter().map(|(name, mode)| match &self.session {
-            Some(session) if !is_shared(&name) => (name, (&session.locks, mode)),
-            _ => (name, (&self.arena.shared_locks, mode)),
-        });
-        NameLocks::acquire(with_table.collect()).await
+        let table_of = |name: &str| match &self.session {
+            Some(session) if !is_shared(name) => &session.locks,
+            _ => &self.arena.shared_locks,
+        };
+        NameLocks::acquire(names, table_of).await
     }
 
     pub(super) fn lock_private(&self) -> Result<Option<MutexGuard<'_, Names>>> {

@@ -9,6 +9,12 @@ use super::remote::Remote;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+The copy is of one moment, while writers go on. It has no sessions, and nothing that --preload or
+--model bound. The token needs the role `write`.
+
+A backup that fails leaves the file tenside.unfinished-backup, and no server starts from that folder.
+Delete the folder before trying again. --json gives `nameCount` and `sizeBytes`.
+
 Examples:
   tenside backup backups/monday
   tenside backup s3://models/tenside

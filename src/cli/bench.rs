@@ -13,6 +13,9 @@ use super::workload::{Work, Workload};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+Every answer is checked, except those of --program. The command fails if a call did. --json gives a list with
+each one's `work`, `calls`, `callsPerSecond`, `p50Ms`, `p90Ms`, `p99Ms`, and `errors` by reason.
+
 Examples:
   tenside bench
   tenside bench --program shared/embed --text texts=hello

@@ -8,6 +8,9 @@ use super::remote::Remote;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+It works on the monitoring port too. The standard health service there, and on the main ports, knows
+the empty name, tenside.v1.TensorService and inference.GRPCInferenceService.
+
 Examples:
   tenside health
   tenside health --timeout 1s")]

@@ -52,6 +52,18 @@ const BY_REASON: &[(&[Reason], &str)] = &[
     ),
 ];
 
+/// For the messages whose reason has a hint that would mislead, or has none.
+const BY_MESSAGE: &[(&str, &str)] = &[
+    (
+        "the program computes no value",
+        "`tenside show NAME` lists a program's values, and `tenside profile NAME` a model's labels",
+    ),
+    (
+        "is in neither `inputs` nor `arguments`",
+        "give it with --input, --text, --bytes or --argument, or have --sample make it up",
+    ),
+];
+
 pub(super) fn for_reason(reason: &str) -> Option<&'static str> {
     let fits = |reasons: &[Reason]| reasons.iter().any(|each| each.as_str() == reason);
     let found = BY_REASON.iter().find(|(reasons, _)| fits(reasons));
@@ -60,7 +72,9 @@ pub(super) fn for_reason(reason: &str) -> Option<&'static str> {
 
 pub(super) fn for_call(error: &client::Error) -> Option<&'static str> {
     if let Some(reason) = error.reason() {
-        return for_reason(reason);
+        let message = error.to_string();
+        let found = BY_MESSAGE.iter().find(|(part, _)| message.contains(part));
+        return found.map(|&(_, hint)| hint).or_else(|| for_reason(reason));
     }
     match error.code() {
         Code::InvalidArgument | Code::FailedPrecondition | Code::DataLoss => None,

@@ -64,7 +64,7 @@ enum Command {
     Show(show::Show),
     /// Release names
     Rm(remove::Remove),
-    /// Run a request or a program from a JSON file, or store the program
+    /// Run a stored program, or run or store what a JSON file holds
     Run(run::Run),
     /// Show where a stored program's time goes
     Profile(profile::Profile),

@@ -16,6 +16,9 @@ use crate::proto::KernelTime;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+The program really runs each time, so its writes to tables commit. A kernel that joins several steps
+has the last one's number, op and label. Pictures cannot be made up, so give them with --bytes.
+
 Examples:
   tenside profile shared/detector --dim batch=8
   tenside profile shared/embed --text texts=hello --trace embed.json")]

@@ -26,7 +26,7 @@ pub(super) struct Remote {
         value_name = "ID",
         hide_env_values = true
     )]
-    session: Option<String>,
+    pub(super) session: Option<String>,
 
     /// A bearer token; the variable keeps it out of the list of processes
     #[arg(long, env = "TENSIDE_TOKEN", hide_env_values = true)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::PathBuf;
 
-use tenside_core::error::{Error, Result, ensure, error};
+use tenside_core::error::{Error, Reason, Result, ensure, error};
 use tenside_formats::{file_error, json_text};
 
 use super::Outcome;
@@ -19,12 +19,21 @@ use crate::stored_program::Definition;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+A program is run once, and all its results are printed, up to the server's --max-message-size. They
+are numbers unless --json is given. A program that writes to a table needs no results.
+
+An intermediate is named by a parameter, a step's output or label, or a model's tensor, node or layer.
+CALLEE::NAME is a value in the last call of that program, and STEP::NAME one in the call at that step.
+A value in a loop is the last trip's. One in a branch that is not taken is empty.
+
 Examples:
   tenside run search.json --input q=query.npy
   tenside run shared/embed --text texts=hello
+  tenside run shared/embed --text texts=hello --stop-at nan
+  tenside run shared/ask --sample --intermediate shared/embed::embeddings
   tenside run search.json --store")]
 pub(super) struct Run {
-    /// A Run request, a program as it is exported or shown, or a stored program's name under shared/; - is standard input
+    /// A Run request, a program as it is exported or shown, or a stored program's name; - is standard input
     file: PathBuf,
 
     #[command(flatten)]
@@ -62,7 +71,8 @@ impl Run {
         let within = |error: Error| error.context(format!("{:?}", self.file));
         let json = match self.stored_name() {
             Some(name) => serde_json::json!({ "program": name }).to_string().into(),
-            None => self.read().map_err(file_error).map_err(within)?,
+            None => (self.read().map_err(file_error))
+                .map_err(|error| within(self.suggest_stored_name(error)))?,
         };
         if self.store {
             let program = program_from(&json).map_err(within)?;
@@ -123,8 +133,18 @@ impl Run {
 
     /// A file of that name comes first.
     fn stored_name(&self) -> Option<&str> {
-        let is_name = |name: &&str| !self.store && is_shared(name) && !self.file.is_file();
-        self.file.to_str().filter(is_name)
+        let name = self.file.to_str()?;
+        let is_in_session =
+            self.remote.session.is_some() && name != "-" && !name.ends_with(".json");
+        let is_file = self.store || (self.file.exists() && !self.file.is_dir());
+        ((is_shared(name) || is_in_session) && !is_file).then_some(name)
+    }
+
+    fn suggest_stored_name(&self, mut error: Error) -> Error {
+        if error.reason == Reason::FileNotFound && !self.store && self.file.extension().is_none() {
+            error.message += "; a stored program's name starts with shared/, or needs --session";
+        }
+        error
     }
 
     fn read(&self) -> std::io::Result<Vec<u8>> {

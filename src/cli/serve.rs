@@ -16,6 +16,19 @@ const SIGXFSZ: i32 = 25;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+Traces follow OpenTelemetry's variables. Each OTEL_EXPORTER_OTLP_ one also has a form with _TRACES_,
+which wins, and --otlp-endpoint overrides the exporter, the endpoint and the protocol.
+  OTEL_SDK_DISABLED, OTEL_TRACES_EXPORTER (otlp or none), OTEL_SERVICE_NAME, OTEL_RESOURCE_ATTRIBUTES
+  OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL (only grpc), _HEADERS, _COMPRESSION, _TIMEOUT, _INSECURE,
+    _CERTIFICATE, _CLIENT_CERTIFICATE and _CLIENT_KEY
+  OTEL_BSP_SCHEDULE_DELAY, _EXPORT_TIMEOUT, _MAX_QUEUE_SIZE and _MAX_EXPORT_BATCH_SIZE (up to 65536)
+  OTEL_TRACES_SAMPLER (always_on, always_off or traceidratio, each also after parentbased_), and its _ARG
+  OTEL_PROPAGATORS (tracecontext, baggage or none)
+  OTEL_ATTRIBUTE_COUNT_LIMIT, OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT, OTEL_SPAN_EVENT_COUNT_LIMIT
+A value that cannot be used is logged as a warning, and counts as unset. Another exporter or protocol,
+a malformed endpoint or an unreadable certificate turns traces off. With --otlp-endpoint, an unreadable
+certificate stops the server from starting.
+
 Examples:
   tenside serve
   tenside serve --listen unix:///run/tenside.sock --memory-limit 8GiB --threads 2

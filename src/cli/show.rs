@@ -23,6 +23,9 @@ const MAX_SHOWN_OPS: usize = 6;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+It fetches only what it prints: up to 8 columns of 6 rows of 2 matrices, or a table's 6 oldest rows.
+Long strings are cut short. --json gives the handle, or a whole program.
+
 Examples:
   tenside show shared/minilm/pooler.dense.weight
   tenside show shared/search --json")]

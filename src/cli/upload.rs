@@ -13,6 +13,18 @@ use crate::proto::{LoadRequest, WireDType};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+All names are bound in one commit, once every tensor has arrived. A file that is written to meanwhile
+is refused.
+
+The server parses the files, and asks for the bytes that it needs. It may read only PATH and these:
+  for a folder                   its listing, config.json and indexes, and the .safetensors and .gguf
+                                 files in it and in its subfolders
+  for an index (.json)           the .safetensors files beside it
+  for a numbered .safetensors    the .safetensors files and the indexes beside it, if there is an index
+  for a name with -of- in it     the files beside it whose names differ only in their numbers
+It may read no hidden file, and no path that is absolute or has `..`. Links are followed wherever they
+lead, so a Hugging Face snapshot works.
+
 Examples:
   tenside upload model.safetensors --prefix shared/minilm/
   tenside upload model.safetensors --include 'encoder.*' --dtype q8_0 --fallback-dtype f16")]

@@ -89,12 +89,18 @@ impl Metrics {
             "version",
         );
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
-        let calls = about("calls_total", "Calls that have ended.");
-        let batches = about("batch_size", "How many calls each finished batch had.");
+        let calls = about(
+            "calls_total",
+            "Calls that have ended. The method is one of Tenside's or KServe's, health or other.",
+        );
+        let batches = about(
+            "batch_size",
+            "How many calls each finished batch had. A call that ran alone is not counted.",
+        );
         let batches = HistogramOpts::from(batches).buckets(BUCKET_CALLS.into());
         let staleness = about(
             "store_staleness_seconds",
-            "How long ago a replica last knew that it had every commit.",
+            "How long ago a replica last knew that it had every commit. It stays under a second while all is well.",
         );
         let sizes = about(
             "program_batch_size",
@@ -126,7 +132,7 @@ impl Metrics {
             batch_calls: register(&registry, Histogram::with_opts(batches)),
             transfers: counters(
                 "gpu_transfers_total",
-                "Tensors that runs copied to or from a GPU.",
+                "Tensors that runs copied to or from a GPU, with their inputs and fetched results.",
                 "direction",
             ),
             transfer_bytes: counters(
@@ -140,14 +146,14 @@ impl Metrics {
             ),
             call_seconds: times(
                 "call_duration_seconds",
-                "From a call's headers to its status.",
+                "From a call's headers to its status. A stream is one call.",
                 "method",
             ),
             calls_in_flight: LiveCount(gauge("calls_in_flight", "Calls that have not ended.")),
             connections: LiveCount(gauge("connections", "Open connections.")),
             refused_connections: counter(
                 "refused_connections_total",
-                "Connections past the limit.",
+                "Connections refused because of --max-connections or a lack of memory.",
             ),
             received_bytes: counter("received_bytes_total", "Bytes of requests."),
             sent_bytes: counter("sent_bytes_total", "Bytes of replies."),
@@ -158,7 +164,7 @@ impl Metrics {
             ),
             store_seconds: times(
                 "store_commit_duration_seconds",
-                "How long the store took to make a group of commits durable.",
+                "How long the store took to make a group of commits durable. The outcome is ok, failed, or conflict if another replica wrote first.",
                 "outcome",
             ),
             memory_used: gauges("memory_used_bytes", "Bytes reserved on a device.", "device"),
@@ -167,14 +173,17 @@ impl Metrics {
                 "The server's limit on a device.",
                 "device",
             ),
-            memory_mapped: gauge("memory_mapped_bytes", "Bytes of mapped files."),
+            memory_mapped: gauge(
+                "memory_mapped_bytes",
+                "Bytes of mapped files, which count against no limit.",
+            ),
             memory_overhead: gauge(
                 "memory_overhead_bytes",
-                "Bytes that the heap holds beyond what is reserved.",
+                "Bytes that the heap holds beyond what is reserved. They count against the memory limit too.",
             ),
             transit: gauge(
                 "transit_bytes",
-                "Bytes of requests and replies that are held.",
+                "Bytes of requests and replies that count against --max-transit-size.",
             ),
             sessions: gauge("sessions", "Open sessions."),
             staleness: register(&registry, Gauge::with_opts(staleness)),

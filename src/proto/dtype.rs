@@ -12,8 +12,12 @@ pub(crate) trait WireDType: Sized {
     fn from_optional_wire(number: i32) -> Result<Option<Self>>;
 
     fn from_wire(number: i32) -> Result<Self> {
-        Self::from_optional_wire(number)?
-            .ok_or_else(|| error!(InvalidDtype, "a dtype is needed, such as DTYPE_F32"))
+        Self::from_optional_wire(number)?.ok_or_else(|| {
+            error!(
+                InvalidDtype,
+                "a dtype is needed, such as DTYPE_F32 for floats or DTYPE_I64 for integers"
+            )
+        })
     }
 }
 

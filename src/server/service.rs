@@ -166,7 +166,8 @@ where
     F: Future<Output = Result<Answer<Response>>>,
 {
     let (request, held) = requests.only().await?;
-    let answer = handle(admitted.start()?, request).await;
+    // In a box of its own it is copied once, where this future would copy it three times.
+    let answer = Box::pin(handle(admitted.start()?, request)).await;
     let answer = answer.map_err(|error| held.note_in(error))?;
     Outgoing::encode(&admitted.engine.transit, answer).map(Reply::One)
 }
@@ -178,7 +179,7 @@ async fn upload(admitted: Admitted, requests: Requests) -> Result<Reply> {
 
 async fn download(admitted: Admitted, requests: Requests) -> Result<Reply> {
     let (request, _held) = requests.only().await?;
-    let (parts, interruption) = admitted.start()?.download(request)?;
+    let (parts, interruption) = admitted.start()?.download(request).await?;
     let engine = admitted.engine;
     let encode = move |part: Result<_>| Outgoing::of_download(&engine.transit, part?);
     Ok(Reply::Stream {

@@ -2,6 +2,9 @@
 //!
 //! The server must buffer whatever a window lets a client send, or else fail the call. Small
 //! windows slow down a client that pipelines small requests. Large windows make transfers fast.
+//!
+//! A stream may have 64 KiB waiting, or 2 MiB once its connection has carried an upload or a larger
+//! message.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Context;

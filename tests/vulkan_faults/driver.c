@@ -19,10 +19,15 @@ typedef struct {
     int type; const void* next; uint32_t waits; const void *waited, *stages;
     uint32_t command_buffer_count; const void* command_buffers; uint32_t signals; const void* signalled;
 } SubmitInfo;
+typedef struct { uint64_t from, to, size; } BufferCopy;
+
+// Whether a dispatch has been recorded since the last submission.
+static _Atomic int has_dispatched;
 
 static Lookup* real_vkGetDeviceProcAddr;
 static int (*real_vkQueueSubmit)(void*, uint32_t, const void*, void*);
 static void (*real_vkCmdDispatch)(void*, uint32_t, uint32_t, uint32_t);
+static void (*real_vkCmdCopyBuffer)(void*, void*, void*, uint32_t, const BufferCopy*);
 static int (*real_vkWaitSemaphores)(void*, const void*, uint64_t);
 static int (*real_vkAllocateMemory)(void*, const AllocateInfo*, const void*, void**);
 static void (*real_vkFreeMemory)(void*, void*, const void*);
@@ -46,6 +51,7 @@ static void note(const char* call, void* memory, uint64_t size) {
 
 static int own_vkQueueSubmit(void* queue, uint32_t count, const void* submissions, void* fence) {
     note("vkQueueSubmit", NULL, 0);
+    has_dispatched = 0;
     if (is_injected("dropped-submission") && count == 1) {
         SubmitInfo emptied = *(const SubmitInfo*)submissions;
         emptied.command_buffer_count = 0;
@@ -55,7 +61,14 @@ static int own_vkQueueSubmit(void* queue, uint32_t count, const void* submission
 }
 
 static void own_vkCmdDispatch(void* commands, uint32_t x, uint32_t y, uint32_t z) {
+    has_dispatched = 1;
     if (!is_injected("dropped-passes")) real_vkCmdDispatch(commands, x, y, z);
+}
+
+// A submission's opening commands read from far into their buffer, and so are kept.
+static void own_vkCmdCopyBuffer(void* commands, void* from, void* to, uint32_t count, const BufferCopy* copies) {
+    if (!has_dispatched && copies->from == 0 && is_injected("dropped-uploads")) return;
+    real_vkCmdCopyBuffer(commands, from, to, count, copies);
 }
 
 static int own_vkWaitSemaphores(void* device, const void* semaphores, uint64_t timeout) {
@@ -94,6 +107,7 @@ static void* intercepted(const char* name, void* found) {
     INTERCEPT(vkGetDeviceProcAddr);
     INTERCEPT(vkQueueSubmit);
     INTERCEPT(vkCmdDispatch);
+    INTERCEPT(vkCmdCopyBuffer);
     INTERCEPT(vkWaitSemaphores);
     INTERCEPT(vkAllocateMemory);
     INTERCEPT(vkFreeMemory);

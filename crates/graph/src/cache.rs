@@ -1,4 +1,7 @@
 //! A stored program's plans, one for each set of shapes that it has lately run with.
+//!
+//! The memory for the first plan is reserved when the program is stored. Further plans are charged
+//! to its owner, and are dropped when other work needs the memory.
 
 use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock};

@@ -303,11 +303,8 @@ impl Evaluation {
 
     /// Plans as much as can be planned before anything has run.
     pub fn dry_run(mut self, backends: &dyn Backends, allowance: Allowance) -> Result<DryRun> {
-        let mut available = std::mem::take(&mut self.frames.outermost.available);
+        let mut arguments = std::mem::take(&mut self.frames.outermost.given);
         let graph = self.frames.outermost.program.graph();
-        let take = |value| Some((value, available.remove(&value)?));
-        let inputs = graph.inputs.iter().map(|input| input.value);
-        let mut arguments: Vec<_> = inputs.filter_map(take).collect();
         arguments.append(&mut self.passed_through);
         let (plan, places) = self.best_plan(&arguments, allowance, |mut lowerer| {
             let mut numbers = Vec::new();
@@ -461,27 +458,26 @@ impl Unplanned {
         backends: &dyn Backends,
         allowance: Allowance,
     ) -> Result<(Evaluation, Planned)> {
-        let origins = self.arguments.iter().filter_map(|(_, x)| x.origin());
-        let planned = match &self.cached {
-            Lookup::Hit(cached) => Planned {
-                plan: Plan {
-                    executable: cached.executable.clone(),
-                    origins: origins
-                        .clone()
-                        .chain(cached.own_origins.iter().cloned())
-                        .collect(),
-                    watch: self.evaluation.mode.watch(),
-                    _allowance: Allowance::default(),
-                },
-                outputs: cached.outputs.clone(),
-            },
-            _ => self.plan_afresh(backends, allowance)?,
-        };
+        if let Lookup::Hit(cached) = self.cached {
+            let mut origins = Vec::with_capacity(self.arguments.len() + cached.own_origins.len());
+            origins.extend((self.arguments.into_iter()).filter_map(|(_, x)| x.into_origin()));
+            origins.extend_from_slice(&cached.own_origins);
+            let plan = Plan {
+                executable: cached.executable.clone(),
+                origins,
+                watch: self.evaluation.mode.watch(),
+                _allowance: Allowance::default(),
+            };
+            let outputs = cached.outputs.clone();
+            return Ok((self.evaluation, Planned { plan, outputs }));
+        }
+        let planned = self.plan_afresh(backends, allowance)?;
         if let (Lookup::Miss(key), Some(plans)) = (self.cached, &self.evaluation.program().plans) {
+            let given = self.arguments.iter().filter(|(_, x)| x.has_origin());
             plans.insert(CachedPlan {
                 key,
                 executable: planned.plan.executable.clone(),
-                own_origins: planned.plan.origins[origins.count()..].to_vec(),
+                own_origins: planned.plan.origins[given.count()..].to_vec(),
                 outputs: planned.outputs.clone(),
             });
         }

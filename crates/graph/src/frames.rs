@@ -1,4 +1,9 @@
 //! Where a run is: a stack with a frame for the program, and one for each subgraph that it is in.
+//!
+//! Only imported models have `If` and `Loop`. Their subgraphs read outer values only through their
+//! inputs, and each is a program with its own stages and plans. Every trip of a loop is at least
+//! one stage, so the engine checks the time and reserves memory for it as for any other. The trip's
+//! number is a tensor, so trips with equal shapes share a plan.
 
 use std::sync::Arc;
 
@@ -15,6 +20,8 @@ use crate::value::Value;
 
 pub(crate) struct Frame {
     pub(crate) program: Arc<Program>,
+    /// Its arguments, until its first stage begins.
+    pub(crate) given: Vec<(Value, Argument)>,
     /// The arguments, and the results of earlier stages, that are still needed.
     pub(crate) available: HashMap<Value, Argument>,
     /// The stage that is being planned or run, or whose control node is.
@@ -29,7 +36,8 @@ impl Frame {
     fn new(program: Arc<Program>, arguments: impl IntoIterator<Item = Argument>) -> Self {
         let inputs = program.graph().inputs.iter().map(|input| input.value);
         Self {
-            available: inputs.zip(arguments).collect(),
+            given: inputs.zip(arguments).collect(),
+            available: HashMap::default(),
             program,
             stage_index: 0,
             carried_bytes: 0,
@@ -47,6 +55,12 @@ impl Frame {
 
     /// The arguments of its stage.
     pub(crate) fn take_arguments(&mut self) -> Vec<(Value, Argument)> {
+        let given = std::mem::take(&mut self.given);
+        // A lone stage reads all of them, in their order.
+        if self.program.stages.len() == 1 {
+            return given;
+        }
+        self.available.extend(given);
         let inputs = &self.program.stages[self.stage_index].inputs;
         let mut arguments = Vec::with_capacity(inputs.len());
         for input in inputs {

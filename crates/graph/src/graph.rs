@@ -31,7 +31,7 @@ pub struct Graph {
     /// Indexed by [`Value`], once its steps have been placed.
     pub(crate) readers: Vec<Readers>,
     /// What a model's file calls its values. Passes may have removed the node of any of them.
-    pub imported_names: Vec<(Box<str>, Value)>,
+    pub value_names: Vec<ValueName>,
     /// The names that errors use for the values, joined. A value may have none.
     names: String,
     /// Where each value's name ends.
@@ -58,6 +58,25 @@ pub enum InputKind {
 pub struct Output {
     pub name: String,
     pub value: Value,
+}
+
+/// A name by which a run can fetch a value inside a model.
+#[derive(Clone)]
+pub struct ValueName {
+    pub name: Box<str>,
+    pub value: Value,
+    /// It names the node that gives the value, and so yields to a tensor of the same name.
+    pub is_of_node: bool,
+}
+
+impl ValueName {
+    pub fn of_tensor(name: &str, value: Value) -> Self {
+        Self {
+            name: name.into(),
+            value,
+            is_of_node: false,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -180,9 +199,11 @@ impl Graph {
     /// inputs. Gives its outputs, as values of this graph.
     pub fn append(&mut self, mut other: Self, arguments: &[Value]) -> Result<Vec<Value>> {
         assert_eq!(arguments.len(), other.inputs.len());
-        let mut values = vec![Value(0); other.value_count()];
+        // A name may outlive its value's node.
+        let mut values = vec![self.new_value(""); other.value_count()];
         for (input, &argument) in other.inputs.iter().zip(arguments) {
             values[input.value.index()] = argument;
+            (self.value_names).push(ValueName::of_tensor(other.name_of(input.value), argument));
         }
         for mut node in std::mem::take(&mut other.nodes) {
             node.op.replace_operands(|value| values[value.index()]);
@@ -195,6 +216,10 @@ impl Graph {
                 values[own.index()] = *result;
             }
             self.nodes.push(node);
+        }
+        for mut each in other.value_names {
+            each.value = values[each.value.index()];
+            self.value_names.push(each);
         }
         let outputs = other.outputs.iter();
         Ok(outputs.map(|output| values[output.value.index()]).collect())
@@ -300,7 +325,7 @@ impl Graph {
     }
 
     /// Moves the nodes from `first_node` on to a new subgraph, which captures the other values that
-    /// they read. No node defines the `inputs`, which come before those.
+    /// they read. No node defines the `inputs`, which come before those. All `value_names` move too.
     pub fn enclose(
         &mut self,
         first_node: usize,
@@ -335,6 +360,11 @@ impl Graph {
             let value = read(&mut nested, &mut inner, outer);
             let name = String::new();
             nested.outputs.push(Output { name, value });
+        }
+        for mut each in std::mem::take(&mut self.value_names) {
+            let own = inner.get(&each.value).copied();
+            each.value = own.unwrap_or_else(|| nested.new_value(""));
+            nested.value_names.push(each);
         }
         let graph = self.add_subgraph(nested)?;
         Ok(Closure { graph, captured })
@@ -402,7 +432,7 @@ impl Graph {
         self.inputs.shrink_to_fit();
         self.nodes.shrink_to_fit();
         self.outputs.shrink_to_fit();
-        self.imported_names.shrink_to_fit();
+        self.value_names.shrink_to_fit();
         self.names.shrink_to_fit();
         self.name_ends.shrink_to_fit();
     }
@@ -418,10 +448,10 @@ impl Graph {
         };
         let of_output = |output: &Output| size_of::<Output>() + output.name.len();
         let of_subgraph = |graph: &Arc<Self>| size_of::<Self>() + graph.size_bytes();
-        let of_name = |(name, _): &(Box<str>, Value)| name.len();
+        let of_name = |each: &ValueName| each.name.len();
         size_of_val(&*self.inputs)
-            + size_of_val(&*self.imported_names)
-            + self.imported_names.iter().map(of_name).sum::<usize>()
+            + size_of_val(&*self.value_names)
+            + self.value_names.iter().map(of_name).sum::<usize>()
             + self.subgraphs.iter().map(of_subgraph).sum::<usize>()
             + self.nodes.iter().map(of_node).sum::<usize>()
             + self.outputs.iter().map(of_output).sum::<usize>()
@@ -441,7 +471,11 @@ impl fmt::Display for Graph {
                 InputKind::Optional => "optional",
                 InputKind::Resident => "resident",
             };
-            writeln!(f, "{value} = {kind} {:?}", self.name_of(value))?;
+            match self.name_of(value) {
+                // A subgraph takes its parameters by position.
+                "" => writeln!(f, "{value} = {kind}")?,
+                name => writeln!(f, "{value} = {kind} {name:?}")?,
+            }
         }
         for Node { op, results, .. } in &self.nodes {
             let equal = results

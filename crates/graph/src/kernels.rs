@@ -10,7 +10,7 @@ use tenside_core::tensor::{DType, Device, Layout, Shape, Storage, Tensor};
 use crate::allowance::Allowance;
 
 /// Roughly what a kernel and a slot take, here and in a plan.
-const KERNEL_BYTES: usize = 640;
+const KERNEL_BYTES: usize = 704;
 const SLOT_BYTES: usize = 96;
 
 /// Where a slot's bytes come from.

@@ -57,7 +57,7 @@ pub use self::allowance::Allowance;
 pub use self::cache::Retained;
 pub use self::computation::Computation;
 pub use self::evaluation::{DryRun, Evaluation, Mode, Planned, TableCall, Unplanned, Wanted};
-pub use self::graph::{Graph, Input, InputKind, MAX_NESTING, Node, Output};
+pub use self::graph::{Graph, Input, InputKind, MAX_NESTING, Node, Output, ValueName};
 pub use self::kernels::{KernelGraph, Origin};
 pub use self::location::Location;
 pub use self::lower::{Argument, check_known_nodes};

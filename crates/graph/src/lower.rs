@@ -44,13 +44,18 @@ impl Argument {
         }
     }
 
-    /// The contents of its slot, if it has one that changes from run to run.
-    pub(crate) fn origin(&self) -> Option<Origin> {
+    /// Whether it has a slot whose contents change from run to run.
+    pub(crate) fn has_origin(&self) -> bool {
+        !matches!(self, Self::Size(..) | Self::Unbound)
+    }
+
+    /// The contents of that slot.
+    pub(crate) fn into_origin(self) -> Option<Origin> {
         match self {
             Self::Tensor(tensor) | Self::Offloaded(tensor, _) => {
-                Some(Origin::Resident(tensor.storage.clone()))
+                Some(Origin::Resident(tensor.storage))
             }
-            Self::Literal(literal) => Some(Origin::Constant(literal.bytes.clone())),
+            Self::Literal(literal) => Some(Origin::Constant(literal.bytes)),
             Self::Size(..) | Self::Unbound => None,
         }
     }
@@ -88,7 +93,7 @@ pub(crate) struct Lowerer<'g> {
 }
 
 impl<'g> Lowerer<'g> {
-    /// The first slots are those of the arguments that have an [`Argument::origin`], in order. New
+    /// The first slots are those of the arguments that [have an origin](Argument::has_origin), in order. New
     /// tensors go to `device`, unless their operands are elsewhere.
     pub(crate) fn new(
         graph: &'g Graph,

@@ -4,6 +4,9 @@
 //! CPU reads its result, or it follows work on the CPU and no GPU reads its result. So a tensor never goes
 //! to a GPU only to come back, and no tensor leaves a GPU for work that the GPU could have done. It takes
 //! one pass forwards and one backwards, and needs no shapes, so a model's weights can be placed at import.
+//!
+//! The rules are local, and do not search for the smallest cut. They prefer the GPU, so two views
+//! of one tensor come back as two transfers.
 
 use std::sync::Arc;
 

@@ -24,6 +24,15 @@ impl FileFormat {
             return Ok(Self::Tensors);
         }
         let others = of_tensors.join(", .");
-        bail!(InvalidFile, "{path:?} ends in none of .jsonl, .{others}");
+        let advice = match is_among(&["csv", "tsv", "parquet"]) {
+            true => {
+                "; pandas converts to and from JSON Lines, with `orient=\"records\", lines=True`"
+            }
+            false => "",
+        };
+        bail!(
+            InvalidFile,
+            "{path:?} ends in none of .jsonl, .{others}{advice}"
+        );
     }
 }

@@ -23,6 +23,12 @@ use crate::proto::{CreateTableRequest, GetTableResponse, TableHandle};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+It reads a snapshot, oldest write first, while writers go on. Rows that they replace are freed only
+when it ends. The file is replaced whole or not at all.
+
+JSON Lines has small floats, blocks, and strings that are not UTF-8 as {\"hex\": \"ff00\"}. So an upsert of
+the file gives the same bits, except for a NaN's sign and payload.
+
 Examples:
   tenside table save shared/docs docs.jsonl
   tenside table save shared/vectors vectors.safetensors")]

@@ -29,6 +29,19 @@ const PIECE_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+The rows are gathered in a session and committed at once, so it is safe to run this again after any
+failure. The server needs room for them two to three times over; where that is short, split the file.
+Of two rows with one key, the later wins.
+
+A file of tensors has one named `key` and one for each column, each with an axis for the rows.
+
+JSON Lines (.jsonl, .ndjson or .json) is UTF-8, with lines of up to 256 MiB. Each object has `key` and
+every column, and no other field. No value is null.
+  an integer     is kept exactly, and refused if it does not fit
+  a float        is rounded to the dtype, or is \"NaN\", \"Infinity\" or \"-Infinity\"; vectors must be finite
+  a shape        takes nested lists
+  any value      may be its bytes, as in {\"hex\": \"ff00\"}
+
 Examples:
   tenside table upsert shared/docs rows.jsonl
   tenside table upsert shared/vectors columns.npz")]

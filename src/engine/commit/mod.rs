@@ -64,9 +64,9 @@ impl Call {
             return self.scope.commit(changes);
         }
         let cost = changes.writes.iter().map(|(_, write)| write.cost()).sum();
-        let call = self.clone();
-        let draft = move |cancel: &Cancel| call.draft(changes, &Group::default(), cancel);
-        let draft = Box::pin(self.compute(cost, draft)).await?;
+        let draft =
+            move |call: &Call, cancel: &Cancel| call.draft(changes, &Group::default(), cancel);
+        let draft = Box::pin(self.compute_with_call(cost, draft)).await?;
         self.scope.publish(draft)
     }
 

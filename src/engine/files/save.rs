@@ -24,6 +24,7 @@ impl Call {
         self.scope.caller.check_may_write("Save")?;
         let volume = self.engine.volumes.find(&request.volume)?;
         volume.check_writable(&request.volume)?;
+        self.catch_up_if_unmet(&request.if_version).await?;
         // The server's budget is charged, so that a session at its memory limit can still be saved.
         let mut charge = Charge::new(&self.engine.arena.budget);
         let chosen = self.tensors_to_save(&request, &mut charge)?;

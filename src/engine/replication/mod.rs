@@ -120,7 +120,7 @@ impl Engine {
 
 impl Call {
     /// A condition that fails on a replica may name a version that has not come yet, so the replica catches up first.
-    pub(super) async fn catch_up_for(&self, conditions: &Conditions) -> Result<()> {
+    pub(super) async fn catch_up_if_unmet(&self, conditions: &Conditions) -> Result<()> {
         if !self.engine.is_replicated() {
             return Ok(());
         }
@@ -136,20 +136,23 @@ impl Call {
         shards.sort_unstable();
         shards.dedup();
         for shard in shards {
-            self.catch_up_with(shard).await?;
+            self.catch_up_on_shard(shard).await?;
         }
         Ok(())
     }
 
     /// For a write whose answer depends on what a name is, and that may end without a commit.
-    pub(super) async fn catch_up_on(&self, name: &str) -> Result<()> {
+    pub(super) async fn catch_up_on_name(&self, name: &str) -> Result<()> {
         match is_shared(name) {
-            true => self.catch_up_with(self.engine.arena.shard_of(name)).await,
+            true => {
+                self.catch_up_on_shard(self.engine.arena.shard_of(name))
+                    .await
+            }
             false => Ok(()),
         }
     }
 
-    async fn catch_up_with(&self, shard: Option<&str>) -> Result<()> {
+    async fn catch_up_on_shard(&self, shard: Option<&str>) -> Result<()> {
         let Some(replication) = self.engine.replication.get() else {
             return Ok(());
         };

@@ -1,6 +1,5 @@
 //! Gives the program that a run really runs: with its calls inlined, or unoptimised for inspection.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -12,7 +11,6 @@ use tenside_graph::ops::Op;
 use tenside_graph::{Graph, Program, passes};
 use tenside_onnx::MAX_NODES;
 
-use super::intermediates::add_outputs;
 use super::request::{Request, preparation_cost};
 use super::resolve::{Callees, Resolved, stored_callees};
 use crate::arena::Value;
@@ -24,6 +22,8 @@ use crate::stored_program::StoredProgram;
 const COST_PER_BYTE: f64 = 10.0;
 /// Roughly what they take of memory for each operand, besides the graph.
 const WORKING_BYTES_PER_OPERAND: usize = 64;
+/// Roughly what an intermediate takes besides its name, to pass out through a few branches and loops.
+const BYTES_PER_INTERMEDIATE: usize = 4096;
 
 fn versions_of(callees: &Callees) -> Vec<u64> {
     let bindings = callees.values().map(Option::as_ref);
@@ -80,26 +80,40 @@ fn inlined_size<'a>(
     size
 }
 
+/// A run whose program has no calls, with an argument for each of that program's inputs.
+pub(super) struct Linked {
+    pub(super) resolved: Box<Resolved>,
+    /// Pays for the program, if it was made for this run.
+    pub(super) graph_memory: Option<Reservation>,
+}
+
+impl Linked {
+    fn already_charged(resolved: Box<Resolved>) -> Self {
+        Self {
+            resolved,
+            graph_memory: None,
+        }
+    }
+}
+
 impl Call {
-    /// Leaves `resolved` with a program that has no calls, and an argument for each of its inputs.
-    /// Also gives what pays for that program, if it was made for this run.
     pub(super) async fn link(
         &self,
-        mut resolved: Resolved,
+        mut resolved: Box<Resolved>,
         request: &Request,
-    ) -> Result<(Resolved, Option<Reservation>)> {
+    ) -> Result<Linked> {
         let as_written = request.runs_as_written();
         let stored = resolved.stored.as_ref().map(|(stored, _)| stored);
         let to_rebuild = stored.filter(|_| as_written);
         if resolved.callees.is_empty() && to_rebuild.is_none() {
-            return Ok((resolved, None));
+            return Ok(Linked::already_charged(resolved));
         }
         let cached = stored
             .filter(|_| !as_written)
             .and_then(|stored| stored.linked(&versions_of(&resolved.callees)));
         if let Some(program) = cached {
             resolved.replace_program(program);
-            return Ok((resolved, None));
+            return Ok(Linked::already_charged(resolved));
         }
         let size = inlined_size(&resolved.program, &resolved.callees, 0, &mut HashMap::new());
         self.check_called_steps(size.called_steps)?;
@@ -110,12 +124,10 @@ impl Call {
         );
         let rebuilt_bytes = to_rebuild.map_or(0, |stored| stored.unoptimised_bytes);
         let intermediates = request.message.intermediates.clone();
-        // A model's graph is copied to be given more outputs.
-        let copies = if intermediates.is_empty() { 1 } else { 2 };
-        let bytes = (size.bytes.saturating_mul(copies)).saturating_add(rebuilt_bytes);
+        let added_bytes = rebuilt_bytes + intermediates.len() * BYTES_PER_INTERMEDIATE;
+        let bytes = size.bytes.saturating_add(added_bytes);
         let memory = self.scope.budget().reserve(bytes as u64)?;
-        let call = self.clone();
-        let link = move |cancel: &Cancel| {
+        let link = move |call: &Call, cancel: &Cancel| {
             let program = call.link_afresh(&resolved, as_written, &intermediates, cancel)?;
             for each in program.tables() {
                 ensure!(
@@ -126,9 +138,12 @@ impl Call {
                 );
             }
             resolved.replace_program(program);
-            Ok((resolved, Some(memory)))
+            Ok(Linked {
+                resolved,
+                graph_memory: Some(memory),
+            })
         };
-        self.compute(preparation_cost(bytes as f64 * COST_PER_BYTE), link)
+        self.compute_with_call(preparation_cost(bytes as f64 * COST_PER_BYTE), link)
             .await
     }
 
@@ -137,7 +152,7 @@ impl Call {
         &self,
         name: &str,
         stored: &StoredProgram,
-    ) -> Result<(Request, Resolved, Option<Reservation>)> {
+    ) -> Result<(Box<Request>, Linked)> {
         let placeholder = TensorData {
             dtype: DType::F32.to_wire().into(),
             shape: vec![0],
@@ -149,9 +164,9 @@ impl Call {
             inputs: (parameters.map(|name| (name.clone(), placeholder.clone()))).collect(),
             ..RunRequest::default()
         };
-        let request = self.read_request(message).await?;
-        let (resolved, graph_memory) = self.link(self.resolve(&request)?, &request).await?;
-        Ok((request, resolved, graph_memory))
+        let request = self.read_request(Box::new(message))?.await?;
+        let linked = self.link(self.resolve(&request)?, &request).await?;
+        Ok((request, linked))
     }
 
     fn link_afresh(
@@ -168,23 +183,18 @@ impl Call {
         // A model keeps only its optimised graph, since the other would hold weights that no run reads.
         let stored = resolved.stored.as_ref().map(|(stored, _)| stored);
         let Some(stored) = stored.filter(|stored| stored.model.is_none()) else {
-            let mut graph = Cow::Borrowed(program.graph());
-            if !intermediates.is_empty() {
-                add_outputs(graph.to_mut(), intermediates, true)?;
-            }
-            let graph = inline_calls(&graph, callees, cancel)?;
+            let graph = inline_calls(program.graph(), callees, intermediates, cancel)?;
             return Ok(for_one_run(graph));
         };
         if as_written {
             let mut graph = stored.definition.graph()?;
-            add_outputs(&mut graph, intermediates, false)?;
-            passes::remove_dead_code(&mut graph);
-            if !callees.is_empty() {
-                graph = inline_calls(&graph, callees, cancel)?;
+            passes::remove_unwanted_code(&mut graph, intermediates);
+            if !callees.is_empty() || !intermediates.is_empty() {
+                graph = inline_calls(&graph, callees, intermediates, cancel)?;
             }
             return Ok(for_one_run(graph));
         }
-        let mut graph = inline_calls(program.graph(), callees, cancel)?;
+        let mut graph = inline_calls(program.graph(), callees, &[], cancel)?;
         passes::optimise(&mut graph, &self.engine.devices, &self.scope.budget());
         cancel.check()?;
         let linked = Arc::new(Program::with_plan_cache(graph, stored.owner.clone()));
@@ -194,13 +204,19 @@ impl Call {
     }
 }
 
-fn inline_calls(graph: &Graph, callees: &Callees, cancel: &Cancel) -> Result<Graph> {
-    passes::inline_calls(graph, &mut |name| {
+fn inline_calls(
+    graph: &Graph,
+    callees: &Callees,
+    intermediates: &[String],
+    cancel: &Cancel,
+) -> Result<Graph> {
+    let mut find_callee = |name: &str| {
         cancel.check()?;
         let binding = callees.get(name).and_then(Option::as_ref);
         let binding = binding.ok_or_else(|| error!(NameNotFound, "{name:?} is not bound"))?;
         Ok(binding.program(name)?.program.graph())
-    })
+    };
+    passes::inline_with_intermediates(graph, &mut find_callee, intermediates)
 }
 
 impl Resolved {

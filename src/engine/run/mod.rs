@@ -2,7 +2,6 @@
 //! and commit.
 
 mod batching;
-mod intermediates;
 mod link;
 mod one_step;
 mod parts;
@@ -15,7 +14,6 @@ mod stages;
 mod step_events;
 
 use std::ops::ControlFlow;
-use std::pin::pin;
 use std::time::Instant;
 
 use futures_util::{FutureExt, TryFutureExt};
@@ -23,6 +21,7 @@ use tenside_core::error::{Reason, Result, error};
 use tokio::time::timeout;
 
 pub(super) use self::batching::Gates;
+use self::batching::Key;
 pub(crate) use self::one_step::OneStep;
 use self::request::Request;
 pub(super) use self::resolve::check_table_count;
@@ -35,20 +34,29 @@ use crate::proto::{RunRequest, RunResponse};
 const MAX_RESTARTS: u32 = 16;
 
 impl Call {
-    pub(crate) async fn run(&self, mut message: RunRequest) -> Result<Answer<RunResponse>> {
+    /// A future is copied as it is set up, and a small call's time shows that. So what is large or
+    /// seldom needed is boxed, here and in all that this awaits.
+    pub(crate) fn run(
+        &self,
+        message: RunRequest,
+    ) -> impl Future<Output = Result<Answer<RunResponse>>> {
+        self.run_boxed(Box::new(message))
+    }
+
+    async fn run_boxed(&self, mut message: Box<RunRequest>) -> Result<Answer<RunResponse>> {
         if !message.discard.is_empty() {
             let discard = Changes {
                 release: std::mem::take(&mut message.discard),
                 ..Changes::default()
             };
-            self.commit(discard).await?;
+            Box::pin(self.commit(discard)).await?;
         }
         if !message.if_version.is_empty() {
-            Box::pin(self.catch_up_for(&message.if_version)).await?;
+            Box::pin(self.catch_up_if_unmet(&message.if_version)).await?;
         }
         let input_bytes = message.inputs.values().map(|input| input.data.len() as u64);
         let input_bytes = input_bytes.sum();
-        let request = &self.read_request(message).await?;
+        let request = &*self.read_request(message)?.await?;
         let program = &request.message.program;
         let mut record = (is_shared(program) && !request.message.dry_run)
             .then(|| RunRecord::new(&self.engine.metrics.programs, program));
@@ -73,32 +81,35 @@ impl Call {
         let mut recalled = None;
         loop {
             let resolved = self.resolve(request)?;
-            if resolved.locks.is_empty() {
-                match self
-                    .run_or_batch(request, resolved, recalled.take())
-                    .await?
-                {
+            let is_update = !resolved.locks.is_empty();
+            if is_update {
+                recalled = None;
+            }
+            if is_update && !locks.cover(&resolved.locks) {
+                drop(locks);
+                let mut locking = Box::pin(self.scope.lock_names(resolved.locks.clone()));
+                let Some(acquired) = (&mut locking).now_or_never() else {
+                    // The snapshot will be out of date by the time that the locks are free.
+                    drop(resolved);
+                    locks = Box::pin(self.wait_for_locks(locking, request)).await?;
+                    continue;
+                };
+                locks = acquired;
+            }
+            let linked = self.link(resolved, request).await?;
+            if !is_update && let Some(key) = Key::of(request, &linked.resolved) {
+                let run = self.run_or_batch(request, linked, key, recalled.take());
+                match Box::pin(run).await? {
                     ControlFlow::Break(answer) => return Ok(answer),
                     ControlFlow::Continue(turn) => recalled = Some(turn),
                 }
                 continue;
             }
             recalled = None;
-            if !locks.cover(&resolved.locks) {
-                drop(locks);
-                let mut locking = pin!(self.scope.lock_names(resolved.locks.clone()));
-                let Some(acquired) = (&mut locking).now_or_never() else {
-                    // The snapshot will be out of date by the time that the locks are free.
-                    drop(resolved);
-                    locks = self.wait_for_locks(locking, request).await?;
-                    continue;
-                };
-                locks = acquired;
-            }
-            match Box::pin(self.run_resolved(request, resolved)).await {
+            match self.run_linked(request, linked).await {
                 // A plain write, which takes no lock, replaced a name, so the run starts again. If it
                 // was the caller's own `if_version` that failed, resolving the names again says so.
-                Err(error) if error.reason == Reason::VersionMismatch => {
+                Err(error) if is_update && error.reason == Reason::VersionMismatch => {
                     restarts += 1;
                     // Other replicas' runs take none of this server's locks, so they are waited out.
                     let waited = first_restart.get_or_insert_with(Instant::now).elapsed();

@@ -3,6 +3,7 @@
 use tenside_core::error::{Reason, Result};
 use tenside_graph::Part;
 
+use super::link::Linked;
 use super::request::preparation_cost;
 use super::stages::COST_PER_OPERAND;
 use crate::engine::Call;
@@ -19,7 +20,13 @@ impl Call {
         name: &str,
         stored: &StoredProgram,
     ) -> Result<Vec<ProgramPart>> {
-        let (request, resolved, graph_memory) = match self.link_sample_run(name, stored).await {
+        let (
+            request,
+            Linked {
+                resolved,
+                graph_memory,
+            },
+        ) = match self.link_sample_run(name, stored).await {
             Ok(linked) => linked,
             Err(error) if error.is_temporary() || error.reason == Reason::Internal => {
                 return Err(error);

@@ -70,8 +70,8 @@ impl Call {
             return Ok(reply);
         }
         // The snapshot met `if_version`, so the two agree on any name that is in both.
-        let mut conditions = message.if_version.clone();
-        conditions.extend(updated);
+        let mut conditions = updated;
+        conditions.extend(message.if_version.clone());
         let changes = Changes {
             conditions,
             release: message.release.clone(),
@@ -79,7 +79,7 @@ impl Call {
             bind: message.keep.values().cloned().zip(kept).collect(),
             writes: finished.writes,
         };
-        let committed = self.commit(changes).await?;
+        let committed = Box::pin(self.commit(changes)).await?;
         for (name, binding) in &committed.written {
             let table = binding.table(name)?;
             (reply.tables).push(self.brief_table_handle(name.to_string(), binding.version, table));

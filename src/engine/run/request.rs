@@ -37,7 +37,7 @@ pub(super) fn preparation_cost(nanoseconds: f64) -> f64 {
 pub(super) struct Request {
     /// Its steps and inputs have been taken out, and its `fetch` and `intermediates` are sorted and
     /// have no repeats.
-    pub(super) message: RunRequest,
+    pub(super) message: Box<RunRequest>,
     pub(super) device: Device,
     pub(super) inputs: BTreeMap<String, Argument>,
     /// `None` if the request names a stored program.
@@ -58,7 +58,7 @@ pub(super) struct OwnSteps {
 impl Request {
     fn new(
         call: &Call,
-        mut message: RunRequest,
+        mut message: Box<RunRequest>,
         device: Device,
         number_count: usize,
     ) -> Result<Self> {
@@ -194,7 +194,11 @@ impl Call {
         }))
     }
 
-    pub(super) async fn read_request(&self, message: RunRequest) -> Result<Request> {
+    /// Checks what it can at once, and reads the rest when it is awaited.
+    pub(super) fn read_request(
+        &self,
+        message: Box<RunRequest>,
+    ) -> Result<impl Future<Output = Result<Box<Request>>>> {
         let device = self.device(&message.device)?;
         self.check_form(&message)?;
         let numbers = count_numbers(&message);
@@ -207,13 +211,12 @@ impl Call {
             string_words(&input.string_values) + string_words(&input.bytes_values)
         };
         let words = numbers + message.inputs.values().map(of_input).sum::<usize>();
-        let call = self.clone();
-        let read = move |_: &_| {
+        let read = move |call: &Call, _: &_| {
             let _memory = memory;
-            Request::new(&call, message, device, numbers)
+            Request::new(call, message, device, numbers).map(Box::new)
         };
         let cost = items as f64 * wire::COST_PER_ITEM + words as f64 * COST_PER_NUMBER;
-        self.compute(preparation_cost(cost), read).await
+        Ok(self.compute_with_call(preparation_cost(cost), read))
     }
 
     fn check_form(&self, message: &RunRequest) -> Result<()> {

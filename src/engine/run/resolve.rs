@@ -157,8 +157,10 @@ impl Reader<'_> {
         }
         let written = (self.written.iter()).map(|name| (name.to_string(), LockMode::Shared));
         let updated = (self.updated.keys()).map(|name| (name.clone(), LockMode::Exclusive));
-        let mut locks: BTreeMap<_, _> = written.collect();
-        locks.extend(updated);
+        let mut locks: BTreeMap<_, _> = updated.collect();
+        for (name, mode) in written {
+            locks.entry(name).or_insert(mode);
+        }
         locks
     }
 
@@ -196,13 +198,13 @@ impl Reader<'_> {
 }
 
 impl Call {
-    pub(super) fn resolve(&self, request: &Request) -> Result<Resolved> {
+    pub(super) fn resolve(&self, request: &Request) -> Result<Box<Resolved>> {
         let message = &request.message;
         let changed = message.keep.values().chain(&message.release);
-        let changed = changed
-            .filter(|_| !message.dry_run)
-            .map(String::as_str)
-            .collect();
+        let changed = match message.dry_run {
+            true => HashSet::new(),
+            false => changed.map(String::as_str).collect(),
+        };
         self.scope.read(&message.if_version, |names| {
             let (program, direct_callees, stored) = match &request.steps {
                 Some(steps) => (&steps.program, &steps.callees, None),
@@ -232,7 +234,7 @@ impl Call {
             if reader.written.iter().any(|name| is_shared(name)) {
                 self.scope.check_may_change_shared()?;
             }
-            Ok(Resolved {
+            Ok(Box::new(Resolved {
                 program: program.clone(),
                 arguments: reader.arguments(program)?,
                 callee_tensors: reader.callee_tensors(&callees)?,
@@ -242,7 +244,7 @@ impl Call {
                 tables,
                 callees,
                 stored,
-            })
+            }))
         })
     }
 

@@ -8,6 +8,7 @@ use tenside_core::memory::{HeapUse, ReplyRoom, Reservation};
 use tenside_core::tensor::Device;
 use tenside_graph::{Allowance, Evaluation, Planned, PlannedValue};
 
+use super::link::Linked;
 use super::profile::Profiler;
 use super::reply::{Finished, dry_run_response};
 use super::request::{BYTES_PER_OPERAND, Request, preparation_cost};
@@ -39,21 +40,12 @@ impl Bookkeeping {
 }
 
 impl Call {
-    pub(super) async fn run_resolved(
-        &self,
-        request: &Request,
-        resolved: Resolved,
-    ) -> Result<Answer<RunResponse>> {
-        let (resolved, graph_memory) = self.link(resolved, request).await?;
-        self.run_linked(request, resolved, graph_memory).await
-    }
-
     pub(super) async fn run_linked(
         &self,
         request: &Request,
-        mut resolved: Resolved,
-        graph_memory: Option<Reservation>,
+        linked: Linked,
     ) -> Result<Answer<RunResponse>> {
+        let mut resolved = linked.resolved;
         let message = &request.message;
         self.check_filters(request, &resolved)?;
         let program = resolved.program.clone();
@@ -72,7 +64,7 @@ impl Call {
         let bookkeeping = Arc::new(Bookkeeping {
             plan: self.scope.budget().reserve(plan_bytes as u64)?,
             _on_heap: HeapUse::new(plan_bytes as u64),
-            graph: graph_memory,
+            graph: linked.graph_memory,
         });
         let updated = std::mem::take(&mut resolved.updated);
         let tables = std::mem::take(&mut resolved.tables);
@@ -83,16 +75,20 @@ impl Call {
         let mut answer = if message.dry_run {
             self.allowed_fetch_bytes(message)?;
             let cost = preparation_cost(program.operand_count() as f64 * COST_PER_OPERAND);
-            let engine = self.engine.clone();
-            let plan = move |_: &_| evaluation.dry_run(&engine.devices, bookkeeping.allowance());
-            dry_run_response(message, self.compute(cost, plan).await?).into()
+            let plan = move |call: &Call, _: &_| {
+                evaluation.dry_run(&call.engine.devices, bookkeeping.allowance())
+            };
+            let dry_run = Box::pin(self.compute_with_call(cost, plan)).await?;
+            dry_run_response(message, dry_run).into()
         } else {
             let (finished, room) = if program.has_several_stages() {
                 let mut call = self.clone();
                 call.run_started = Some(Instant::now());
+                let stages = Box::pin(async move {
+                    (call.run_stages(request, evaluation, tables, step_count, bookkeeping)).await
+                });
                 // The session's lease must not lapse between two stages.
-                let stages = call.run_stages(request, evaluation, tables, step_count, bookkeeping);
-                self.work(Box::pin(stages)).await?
+                Box::pin(self.work(stages)).await?
             } else {
                 self.run_stages(request, evaluation, tables, step_count, bookkeeping)
                     .await?
@@ -191,16 +187,16 @@ impl Call {
         }
     }
 
-    async fn plan_stage(
+    fn plan_stage(
         &self,
         evaluation: Evaluation,
         bookkeeping: Arc<Bookkeeping>,
-    ) -> Result<(Evaluation, Planned)> {
+    ) -> impl Future<Output = Result<(Evaluation, Planned)>> {
         let stage = evaluation.begin_stage();
         let cost = preparation_cost(stage.operands_to_lower() as f64 * COST_PER_OPERAND);
-        let engine = self.engine.clone();
-        let plan = move |_: &_| stage.plan(&engine.devices, bookkeeping.allowance());
-        self.compute(cost, plan).await
+        let plan =
+            move |call: &Call, _: &_| stage.plan(&call.engine.devices, bookkeeping.allowance());
+        self.compute_with_call(cost, plan)
     }
 
     pub(super) fn check_run_time(&self) -> Result<()> {

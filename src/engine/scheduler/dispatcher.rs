@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tenside_core::backend::Pacer;
 use tenside_core::error::{Error, Result, error};
@@ -19,6 +19,17 @@ use super::shedding::Places;
 const TICK: Duration = Duration::from_millis(1);
 /// How often paused jobs do. The running ones may be blocked, even on a lock that a paused one holds.
 const PAUSED_TICK: Duration = Duration::from_millis(20);
+/// How long a thread stands by for its crew's next job.
+const STANDBY_TIME: Duration = Duration::from_millis(10);
+
+/// How a thread waits for another job, for a while after its own.
+#[derive(Clone, Copy)]
+pub(super) enum AfterJob {
+    /// It stays awake, so that it starts at once.
+    Linger,
+    /// It sleeps. Back in rayon's pool it would spin first, and wake other threads that spin too.
+    StandBy,
+}
 
 /// Is given its turn, which it drops once its work is done, or else the reason why it gets none.
 pub(super) type Task = Box<dyn FnOnce(Result<Turn>) + Send>;
@@ -27,6 +38,8 @@ pub(super) struct Dispatcher {
     name: &'static str,
     pub(super) threads: usize,
     max_places: usize,
+    after_job: AfterJob,
+    summoned: Condvar,
     state: Mutex<State>,
     created: Instant,
     /// The nanoseconds after `created` of the next tick, or `u64::MAX` while a job is alone.
@@ -44,6 +57,15 @@ struct Crew {
     pool: ThreadPool,
     /// Whether its next free thread will come for a job.
     is_summoned: bool,
+    standby: Standby,
+}
+
+/// A crew has at most one thread that stands by.
+#[derive(PartialEq)]
+enum Standby {
+    Nobody,
+    Waiting,
+    Summoned,
 }
 
 /// A started job's claim to its crew.
@@ -73,12 +95,19 @@ impl Drop for Holds {
 }
 
 impl Dispatcher {
-    pub(super) fn new(name: &'static str, threads: usize, max_places: usize) -> Arc<Self> {
+    pub(super) fn new(
+        name: &'static str,
+        threads: usize,
+        max_places: usize,
+        after_job: AfterJob,
+    ) -> Arc<Self> {
         let created = Instant::now();
         Arc::new(Self {
             name,
             threads,
             max_places,
+            after_job,
+            summoned: Condvar::new(),
             state: Mutex::new(State {
                 queue: Queue::new(threads, max_places, created),
                 crews: Vec::new(),
@@ -190,17 +219,49 @@ impl Dispatcher {
             crews.push(Crew {
                 pool,
                 is_summoned: false,
+                standby: Standby::Nobody,
             });
         }
         let crew = &mut crews[index];
-        if !std::mem::replace(&mut crew.is_summoned, true) {
+        if std::mem::replace(&mut crew.is_summoned, true) {
+            return Ok(());
+        }
+        if crew.standby == Standby::Waiting {
+            crew.standby = Standby::Summoned;
+            self.summoned.notify_all();
+        } else {
             let dispatcher = self.clone();
-            crew.pool.spawn(move || {
-                dispatcher.run_next(index);
-                linger();
-            });
+            crew.pool.spawn(move || dispatcher.serve(index));
         }
         Ok(())
+    }
+
+    fn serve(self: Arc<Self>, crew: usize) {
+        match self.after_job {
+            AfterJob::Linger => {
+                self.run_next(crew);
+                linger();
+            }
+            AfterJob::StandBy => loop {
+                self.clone().run_next(crew);
+                if !self.stand_by(crew) {
+                    break;
+                }
+            },
+        }
+    }
+
+    /// Returns whether this thread has been summoned.
+    fn stand_by(&self, crew: usize) -> bool {
+        let mut state = self.state.lock();
+        // An open summons waits in the pool, where this may be the only free thread.
+        if state.crews[crew].is_summoned || state.crews[crew].standby != Standby::Nobody {
+            return false;
+        }
+        state.crews[crew].standby = Standby::Waiting;
+        let is_waiting = |state: &mut State| state.crews[crew].standby == Standby::Waiting;
+        (self.summoned).wait_while_for(&mut state, is_waiting, STANDBY_TIME);
+        std::mem::replace(&mut state.crews[crew].standby, Standby::Nobody) == Standby::Summoned
     }
 
     /// The job is chosen only now that a thread is free, since the turns may have changed.

@@ -29,7 +29,7 @@ use tenside_graph::{Plan, Results};
 use tokio::sync::oneshot;
 
 pub(super) use self::blocking::waiting_for;
-use self::dispatcher::{Dispatcher, Holds, Turn};
+use self::dispatcher::{AfterJob, Dispatcher, Holds, Turn};
 pub(super) use self::flow::{Flow, Path};
 use self::gate::Gate;
 use self::lane::{INLINE_COST, Lane};
@@ -73,8 +73,14 @@ enum Sheddable<'a> {
 impl Scheduler {
     pub(super) fn new(threads: usize, max_queue: usize) -> Self {
         Self {
-            cpu: Dispatcher::new("cpu", threads, max_queue),
-            gpu: Dispatcher::new("gpu", threads.max(MIN_GPU_THREADS), max_queue),
+            cpu: Dispatcher::new("cpu", threads, max_queue, AfterJob::Linger),
+            // Its threads sleep through each job's wait anyway, and leave the cores to other work.
+            gpu: Dispatcher::new(
+                "gpu",
+                threads.max(MIN_GPU_THREADS),
+                max_queue,
+                AfterJob::StandBy,
+            ),
             memory_waits: Arc::default(),
             waiting: WaitingCalls::default(),
         }
@@ -176,6 +182,22 @@ impl Call {
             // Boxed, so that the small calls which run inline do not copy its large future.
             false => Box::pin(self.compute_in_turn(cost, work)).await,
         }
+    }
+
+    /// As [`Self::compute`], for work that needs the call. That is cloned only for another thread.
+    pub(super) async fn compute_with_call<T: Send + 'static>(
+        &self,
+        cost: f64,
+        work: impl FnOnce(&Call, &Cancel) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if self.may_run_inline(cost) {
+            return self.run_inline(|cancel| work(self, cancel));
+        }
+        let work = {
+            let call = self.clone();
+            move |cancel: &Cancel| work(&call, cancel)
+        };
+        Box::pin(self.compute_in_turn(cost, work)).await
     }
 
     /// As [`Self::compute`], but never on the caller's thread. It is for work whose cost is a guess.

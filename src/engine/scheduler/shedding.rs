@@ -1,4 +1,9 @@
 //! Chooses whose work is refused when there is no place for more.
+//!
+//! The heaviest caller loses: the identity with the most programs for its weight, then its
+//! connection and its session with the most. If that is not the new call's, its newest queued
+//! program is refused, and the new call takes the place. A call in a batch or a shared scan may be
+//! shed until that ends. Other work that has started never is.
 
 use std::collections::BTreeMap;
 

@@ -72,9 +72,9 @@ impl Call {
             "give `replace` or `exist_ok`, not both"
         );
         self.scope.check_bindable([name])?;
-        self.catch_up_on(name).await?;
-        self.catch_up_on(&request.copy_of).await?;
-        self.catch_up_for(&request.if_version).await?;
+        self.catch_up_on_name(name).await?;
+        self.catch_up_on_name(&request.copy_of).await?;
+        self.catch_up_if_unmet(&request.if_version).await?;
         let table = Arc::new(self.new_table(&request)?);
         loop {
             let mut conditions = request.if_version.clone();

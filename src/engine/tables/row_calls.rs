@@ -209,7 +209,7 @@ impl Call {
     /// A table that a replica lacks may have just been made through another.
     async fn await_table(&self, name: &str) -> Result<()> {
         if self.engine.is_replicated() && self.find(name, &Conditions::new()).is_err() {
-            self.catch_up_on(name).await?;
+            self.catch_up_on_name(name).await?;
         }
         Ok(())
     }

@@ -65,13 +65,14 @@ pub(crate) enum DownloadPart {
 impl Call {
     /// Returns the messages, and a future that completes with an error if the download must stop.
     /// That future works even while nobody polls the messages.
-    pub(crate) fn download(
+    pub(crate) async fn download(
         &self,
         request: DownloadRequest,
     ) -> Result<(
         impl Stream<Item = Result<DownloadPart>> + use<>,
         impl Future<Output = Error> + use<>,
     )> {
+        self.catch_up_if_unmet(&request.if_version).await?;
         let binding = self.find(&request.name, &request.if_version)?;
         let tensor = binding.tensor(&request.name)?.clone();
         check_rows(tensor.dtype, &tensor.layout)?;

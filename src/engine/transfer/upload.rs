@@ -19,7 +19,7 @@ impl Call {
         let Some(Part::Header(header)) = self.next_part(&mut messages).await? else {
             bail!(InvalidRequest, "an upload starts with a header");
         };
-        self.catch_up_for(&header.if_version).await?;
+        self.catch_up_if_unmet(&header.if_version).await?;
         let promises_checksum = header.checksum;
         let writer = self.begin_or_resume(header)?;
         let mut trailing = None;

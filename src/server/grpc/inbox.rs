@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
@@ -165,9 +165,8 @@ impl Inbox {
     pub(in crate::server) async fn receive_during<T>(
         &self,
         engine: &Engine,
-        call: impl Future<Output = T>,
+        mut call: Pin<&mut impl Future<Output = T>>,
     ) -> T {
-        let mut call = pin!(call);
         poll_fn(|cx| {
             let mut state = self.0.lock();
             let received = state.receive(cx);

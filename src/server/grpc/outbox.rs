@@ -2,6 +2,7 @@
 //! the rest can be freed if the caller stalls.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -11,7 +12,7 @@ use futures_util::{FutureExt, StreamExt};
 use h2::server::SendResponse;
 use h2::{Reason, SendStream};
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use http_body_util::BodyExt;
 use tenside_core::error::{Error, Result};
 use tenside_core::memory::{HoldsMemory, LARGE_MESSAGE_BYTES};
@@ -76,14 +77,20 @@ pub(in crate::server) struct Outbox {
 fn with_grpc_headers(mut response: Response<()>) -> Response<()> {
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    headers.insert("grpc-accept-encoding", HeaderValue::from_static("gzip"));
+    headers.insert(
+        const { HeaderName::from_static("grpc-accept-encoding") },
+        HeaderValue::from_static("gzip"),
+    );
     response
 }
 
 fn trailers(outcome: Result<()>) -> HeaderMap {
     let mut trailers = HeaderMap::new();
-    let status = outcome.map_or_else(status, |()| Status::ok(""));
-    let added = status.add_header(&mut trailers);
+    let Err(error) = outcome else {
+        trailers.insert(Status::GRPC_STATUS, HeaderValue::from_static("0"));
+        return trailers;
+    };
+    let added = status(error).add_header(&mut trailers);
     added.expect("a status's message and details are encoded for a header");
     trailers
 }
@@ -102,7 +109,10 @@ impl Outbox {
     }
 
     /// Runs a call and sends its reply. The call is dropped if its caller resets the stream.
-    pub(in crate::server) async fn answer(mut self, call: impl Future<Output = Result<Reply>>) {
+    pub(in crate::server) async fn answer(
+        mut self,
+        call: Pin<&mut impl Future<Output = Result<Reply>>>,
+    ) {
         let reply = tokio::select! {
             biased;
             _ = poll_fn(|cx| self.respond.poll_reset(cx)) => return,
@@ -155,21 +165,29 @@ struct ReplyBody {
 }
 
 impl ReplyBody {
-    /// Sends the reply's messages, and returns the trailers that should end it.
+    /// Sends the reply's messages, and returns the trailers that should end it. The larger futures are
+    /// boxed, so that a small call does not copy them.
     async fn send_reply(&mut self, reply: Reply) -> Result<HeaderMap, ClientGone> {
         match reply {
+            Reply::One(Outgoing::Encoded(mut bytes)) if bytes.len() < LARGE_MESSAGE_BYTES => {
+                self.send_bytes(&mut bytes).await.map(|()| trailers(Ok(())))
+            }
             Reply::One(message) => {
                 let mut never = std::future::pending().boxed();
-                self.send(message, &mut never, || ()).await.map(trailers)
+                Box::pin(self.send(message, &mut never, || ()))
+                    .await
+                    .map(trailers)
             }
             Reply::Stream {
                 messages,
                 interruption,
-            } => self.send_stream(messages, interruption).await.map(trailers),
+            } => Box::pin(self.send_stream(messages, interruption))
+                .await
+                .map(trailers),
             Reply::Http {
                 response,
                 interruption,
-            } => self.send_http(response.into_body(), interruption).await,
+            } => Box::pin(self.send_http(response.into_body(), interruption)).await,
         }
     }
 

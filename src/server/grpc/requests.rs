@@ -203,10 +203,10 @@ impl Requests {
             self.finish_message(is_last).await?;
             bytes.into()
         } else {
-            self.read_large_message(prefix.len, start, is_last).await?
+            Box::pin(self.read_large_message(prefix.len, start, is_last)).await?
         };
         match prefix.is_compressed {
-            true => inflate(&self.engine, bytes).await,
+            true => Box::pin(inflate(&self.engine, bytes)).await,
             false => Ok(bytes),
         }
     }

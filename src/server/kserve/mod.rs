@@ -1,5 +1,5 @@
 //! `GRPCInferenceService`, which is KServe v2 with some of Triton's extensions. It turns requests
-//! into the engine's runs and lookups. docs/kserve.md says what callers see.
+//! into the engine's runs and lookups. docs/serving.md says what callers see.
 
 mod datatype;
 mod framing;

@@ -1,4 +1,7 @@
 //! Describes a program's parameters and results, for ModelMetadata and ModelConfig.
+//!
+//! An undeclared datatype is `UNKNOWN`, and an undeclared shape `[-1]`. Only imported models declare their
+//! results.
 
 use tenside_core::error::Result;
 use tenside_core::tensor::DType;

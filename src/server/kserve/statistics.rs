@@ -1,4 +1,6 @@
 //! Times each request for its model's statistics, and reports those.
+//!
+//! Only this service's requests count, each as one execution. Time in the queue is part of `compute_infer`.
 
 use std::time::{Duration, Instant, SystemTime};
 

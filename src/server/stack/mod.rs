@@ -10,6 +10,7 @@ mod router;
 #[cfg(test)]
 mod tests;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -87,7 +88,8 @@ impl Stack {
             .call(call)
     }
 
-    /// Serves one call, from its headers to its status.
+    /// Serves one call, from its headers to its status. Each layer borrows the future below it, which
+    /// it would otherwise copy.
     pub(super) async fn answer(
         self: Arc<Self>,
         request: Request<RecvStream>,
@@ -114,7 +116,8 @@ impl Stack {
             peer: &peer,
             record: &mut record,
         });
-        let answering = Outbox::new(respond, record, peer).answer(reply);
+        let reply = pin!(reply);
+        let answering = pin!(Outbox::new(respond, record, peer).answer(reply));
         inbox
             .receive_during(&self.engine, answering)
             .instrument(span)

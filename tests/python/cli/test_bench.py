@@ -2,13 +2,12 @@ import json
 import re
 
 from commands import Commands
-from serving import ROOT
 
 QUICK = ("--duration=200ms", "--concurrency=3", "--size=67")
 
 
 def test_it_reports_each_kind_of_work_and_leaves_nothing_behind(tenside, alone):
-    manual = (ROOT / "docs/command-line.md").read_text()
+    manual = tenside.text("bench", "--help")
     summaries = tenside.json("bench", *QUICK)
     assert [each["work"] for each in summaries] == ["call", "matmul", "upload", "download"]
     for each in summaries:

@@ -1,12 +1,16 @@
 """A run stops where a NaN or an infinity first appears, and gives values from inside a program."""
 
 import json
+import types
 
 import numpy as np
 import pytest
 import tenside as ts
 from commands import Commands
-from imports.onnx_files import model, node, tensor, value, write
+from imports.onnx_files import field, graph, model, node, tensor, value, write
+from model_folders import tiny_folders
+from safetensors.numpy import load_file, save_file
+from tiny_files import encoded, pixels, png
 from wire import decode, encode, refused, step
 
 X = np.float32([[1, 2], [0, -3]])
@@ -141,6 +145,107 @@ def test_a_model_names_its_node_and_gives_its_tensors(s, server, caller, tmp_pat
     tenside.text("rm", "shared/planted")
 
 
+def test_a_callees_values_come_by_its_name_or_by_the_step_that_calls_it(s, server, tmp_path):
+    inner = s.program(lambda x: (x + 1) * 2, "inner")
+    middle = s.program(lambda x: -inner(x), "middle")
+    outer = s.program(lambda x: inner(x) + inner(x * 10) + middle(x * 100), "outer")
+    label = inner.time_steps(X)[0].label
+    [sum_name] = inner.time_steps(X)[0].outputs
+    wanted = {
+        f"0::{sum_name}": X + 1,
+        f"inner::{sum_name}": 10 * X + 1,
+        f"inner::{label}": 20 * X + 2,
+        f"middle::inner::{sum_name}": 100 * X + 1,
+        f"middle::0::{sum_name}": 100 * X + 1,
+        "middle::x": 100 * X,
+        "x": X,
+    }
+    got = outer.intermediates(list(wanted), X)
+    assert {name: got[name].tolist() for name in got} == {
+        name: array.tolist() for name, array in wanted.items()
+    }
+    for name in ("inner::", "outer::x", "inner::middle::x", "1::x"):
+        with pytest.raises(ts.NotFound, match="CALLEE::NAME"):
+            outer.intermediates(name, X)
+
+    np.save(tmp_path / "x.npy", X)
+    tenside = Commands(types.SimpleNamespace(session_id=s.id), server.address)
+    words = ("run", "outer", f"--input=x={tmp_path}/x.npy")
+    outputs = json.loads(tenside.text(*words, "--intermediate=middle::x"))["outputs"]
+    assert outputs["middle::x"]["values"] == (100 * X).ravel().tolist()
+    assert "hint: `tenside show" in tenside.error(*words, "--intermediate=absent")
+    assert "hint: give it with --input" in tenside.error("run", "outer")
+
+
+def test_a_loop_gives_its_last_trips_values_and_a_branch_those_that_it_computed(s, tmp_path):
+    def branch(first, second):
+        nodes = [node(first, ["half"], first.lower()), node(second, [first.lower()], second)]
+        return graph(nodes, outputs=[field(1, second)])
+
+    sides = dict(then_branch=branch("Sqrt", "Floor"), else_branch=branch("Neg", "Ceil"))
+    nodes = [
+        node("MatMul", ["state", "w"], "product"),
+        node("Add", ["product", "b"], "half"),
+        node("Greater", ["trip", "zero"], "is_later"),
+        node("If", ["is_later"], "piece", **sides),
+        node("Sub", ["half", "b"], "next"),
+        node("Identity", ["go"], "again"),
+    ]
+    ends = ("trip", "go", "state"), ("again", "next", "piece")
+    body = graph(nodes, (), *([field(1, name) for name in names] for names in ends))
+    loop = node("Loop", ["trips", "", "x"], "y", body=body) + field(2, "pieces")
+    weights = dict(w=np.eye(2, dtype="f4") / 2, b=np.float32([8, 8]), zero=np.array(0))
+    inputs = [value("x", 2, 2), tiny_folders.integers("trips")]
+    outputs = [field(1, "y"), field(1, "pieces")]
+    contents = model([loop], [tensor(*each) for each in weights.items()], inputs, outputs)
+    program = s.import_model(write(tmp_path / "m.onnx", contents))
+
+    for trips in (0, 1, 3):
+        got = program.intermediates(["half", "sqrt", "neg", "y", "pieces"], X, trips)
+        half = X / 2**trips + 8
+        assert got["half"].tolist() == (half.tolist() if trips else [])
+        assert got["sqrt"].tolist() == (np.sqrt(half).tolist() if trips > 1 else [])
+        assert got["neg"].tolist() == ((-half).tolist() if trips == 1 else [])
+        assert all(np.array_equal(got[name], x) for name, x in program(X, trips).items())
+    with pytest.raises(ts.NotFound, match="merged it into a later node"):
+        program.intermediates("product", X, 1)
+    with pytest.raises(ts.InvalidArgument, match=r'\(Sqrt\) at "sqrt"'):
+        program.check_finite(X * 100, 2)
+
+
+def test_a_nan_in_a_called_text_model_is_named_and_its_layers_can_be_fetched(s, tmp_path):
+    folder, text = tiny_folders.embedder(tmp_path), "the ferry leaves"
+    layer = "encoder.layer.1.intermediate.dense"
+    embed = s.import_model(folder, "embed")
+    outer = s.program(lambda texts: embed(texts)["embeddings"] * 2)
+    names = ["input_ids", "encoder.layer.1.attention.output.LayerNorm", layer]
+    names = [f"embed::{name}" for name in [*names, "encoder.layer.1.output.LayerNorm", "pool"]]
+    ids, before, after, last, pooled = outer.intermediates(names, [text]).values()
+    weights = load_file(folder / "model.safetensors")
+    assert np.array_equal(ids, encoded([text])[0])
+    # A layer's name means its own result, before the activation.
+    assert np.allclose(after, tiny_folders.linear(weights, layer, before), atol=1e-5)
+    assert np.allclose(last[0], tiny_folders.token_vectors(folder, text), atol=1e-5)
+    assert np.allclose(pooled, last.mean(1), atol=1e-5)
+
+    weights[f"{layer}.weight"][3, 4] = np.nan
+    save_file(weights, folder / "model.safetensors")
+    s.import_model(folder, "embed")
+    with pytest.raises(ts.InvalidArgument, match=f'in "embed": .* at "{layer}": .*weight is .*NaN'):
+        outer.check_finite([text])
+    [after] = embed.intermediates(layer, [text]).values()
+    assert np.flatnonzero(np.isnan(after).any((0, 1))).tolist() == [3]
+
+
+def test_a_picture_model_gives_what_its_network_is_fed(s, tmp_path):
+    settings = dict(image_processor_type="ViTImageProcessor", size=dict(height=4, width=4))
+    program = s.import_model(tiny_folders.picture_model(tmp_path, **settings))
+    got = program.intermediates(["pixel_values", "means"], [png(pixels(4, 4))])
+    fed = pixels(4, 4).transpose(2, 0, 1)[None] / 127.5 - 1
+    assert np.allclose(got["pixel_values"], fed, atol=1e-6)
+    assert np.allclose(got["means"].ravel(), fed.mean((0, 2, 3)), atol=1e-6)
+
+
 def test_a_memory_limit_names_the_step_that_needs_the_most(caller):
     steps = [
         step("random_normal", "x", shape=[1 << 20, 1]),
@@ -152,3 +257,8 @@ def test_a_memory_limit_names_the_step_that_needs_the_most(caller):
     steps[1].label = "model.py:7"
     with refused("MEMORY_LIMIT", "RESOURCE_EXHAUSTED", 'step 1 (matmul) at "model.py:7": the run'):
         caller.call("Run", steps=steps, fetch=["y"])
+
+
+def test_a_stored_name_without_its_prefix_is_explained(server):
+    tenside = Commands(types.SimpleNamespace(session_id=None), server.address)
+    assert "starts with shared/" in tenside.error("run", "embed")

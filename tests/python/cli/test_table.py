@@ -289,7 +289,8 @@ def test_a_file_that_does_not_fit_is_refused(tenside, docs, tmp_path):
     before = path.read_bytes()
     assert '"text"' in tenside.error("table upsert", DOCS, path)
     assert "only a .jsonl file" in tenside.error("table save", DOCS, path)
-    assert "ends in none of" in tenside.error("table save", DOCS, tmp_path / "rows.csv")
+    message = tenside.error("table save", DOCS, tmp_path / "rows.csv")
+    assert "ends in none of" in message and "pandas converts" in message
     assert "NAME_NOT_FOUND" in tenside.error("table save", "shared/absent", path)
     assert path.read_bytes() == before
 

@@ -64,11 +64,12 @@ def test_what_needs_a_session_says_so(client):
     for use in (
         lambda: client.program(lambda x: x),
         lambda: client.create_table("private"),
+        lambda: client.import_model("model.onnx"),
         lambda: double(1, keep={0: None}),
         lambda: double(normal(1 << 15), keep={0: "private"}),
         lambda: ts.sum(docs["team"]),
     ):
-        with refused(ts.InvalidArgument, "SESSION_REQUIRED"):
+        with refused(ts.InvalidArgument, "SESSION_REQUIRED", r"client\.session\(\)"):
             use()
     with client.session() as s:
         assert ts.sum(docs["team"]).item() == 32

@@ -203,3 +203,26 @@ def test_slices_come_from_one_version_while_the_name_is_rebound(narrow):
     x = narrow.upload(MANY, "x")
     assert x.numpy(progress=lambda *_: narrow.upload(["new"], "x")).tolist() == MANY
     assert x.numpy().tolist() == ["new"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: ts.asarray(f"query: {x}"),
+        lambda x: ts.concat([x, ["plain", "query: " + str(x)]]),
+        lambda x: x == f"Query: {x!r}".lower(),
+        lambda x: ts.asarray(f"{x.shape[0]} texts"),
+    ],
+)
+def test_a_traced_value_in_a_formatted_string_is_refused(s, use):
+    with refused(ts.TraceError, "INVALID_PROGRAM", "build the string before the call"):
+        s.program(use)
+
+
+def test_a_traced_value_can_be_printed(s, capsys):
+    def is_tea(x):
+        print(f"got {x}")
+        return x == "tea"
+
+    assert s.program(is_tea)(["tea", "milk"]).tolist() == [True, False]
+    assert capsys.readouterr().out == "got <tenside.Tensor, traced>\n"

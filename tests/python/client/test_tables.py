@@ -363,7 +363,7 @@ def test_bad_rows_are_refused_by_name_and_change_nothing(docs, changed, reason, 
         (lambda s, docs: docs.count(docs["team"]), "bool"),
         (lambda s, docs: docs.search("vector", QUERIES, metric="l1"), "dot, cosine, l2"),
         (lambda s, docs: s.create_table(key="f32"), "i64 or string"),
-        (lambda s, docs: s.create_table(columns={"v": "f32[8]"}), "'v' needs a dtype"),
+        (lambda s, docs: s.create_table(columns={"v": "f32[width]"}), "'v' needs a dtype"),
         (lambda s, docs: s.create_table(columns={"v": ("f32", 2, 3)}), "'v' needs a dtype"),
         (lambda s, docs: s.create_table(columns=COLUMNS, index={"v": "bits"}), "'v'"),
         (lambda s, docs: s.create_table(columns=COLUMNS, index={"vector": "hnsw"}), "'bits'"),
@@ -467,3 +467,40 @@ def test_a_write_whose_answer_is_lost_is_not_sent_again(server):
         with pytest.raises(ts.Unavailable):
             table.upsert(key=[1])
         assert (len(answered), len(table)) == (1, 1)
+
+
+def test_a_column_can_be_spelled_as_on_the_command_line(s):
+    table = s.create_table(columns={"vector": "f32[8]", "box": "i32[2, 3]"})
+    assert table.columns == {"vector": ("f32", (8,)), "box": ("i32", (2, 3))}
+
+
+def test_a_models_whole_result_is_told_to_pick_a_value(s, docs):
+    embed = s.program(lambda x: {"embeddings": x})
+    for misuse in (
+        lambda: docs.search("vector", embed(QUERIES)),
+        lambda: docs.upsert(rows([0, 1], vector=embed(QUERIES))),
+        lambda: s.program(lambda q: docs.search("vector", embed(q))),
+    ):
+        with refused(ts.InvalidArgument, "INVALID_DTYPE", r"as in \['embeddings'\]"):
+            misuse()
+
+
+@pytest.mark.parametrize("where", ["team = 2", {"team": 2}])
+def test_another_databases_filter_is_shown_how_to_write_one(docs, where):
+    with refused(ts.InvalidArgument, "INVALID_DTYPE", r'table\["team"\] == 2'):
+        docs.search("vector", QUERIES, where=where)
+
+
+def test_filters_joined_by_and_are_told_the_operator(s, docs):
+    def count():
+        return docs.count(docs["team"] == 2 and docs["year"] > 2020)
+
+    with refused(ts.InvalidArgument, "INVALID_SHAPE", "write &"):
+        count()
+    with refused(ts.TraceError, "INVALID_PROGRAM", "write &"):
+        s.program(count)
+
+
+def test_a_list_of_rows_is_told_to_give_columns(docs):
+    with pytest.raises(TypeError, match="columns, not a list of rows"):
+        docs.upsert([rows(0), rows(1)])

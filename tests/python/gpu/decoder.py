@@ -2,13 +2,14 @@
 
 import dataclasses
 import importlib
+import math
 import sys
 from unittest import mock
 
 import numpy as np
 import tenside as ts
 
-# Only its `step` is used, which needs neither of these packages.
+# Its decoder needs neither of these packages.
 with mock.patch.dict(sys.modules, huggingface_hub=mock.Mock(), tokenizers=mock.Mock()):
     generate_text = importlib.import_module("examples.generate_text")
 
@@ -45,8 +46,10 @@ def shapes(sizes):
         yield from ((f"layers.{layer}.{name}", shape) for name, shape in of_layer.items())
 
 
-class Decoder:
-    """Its caches start with `past` rows. Unless it is `seeded`, every number is 1."""
+class Decoder(generate_text.Decoder):
+    """Its caches start with `past` rows in use. Unless it is `seeded`, every number is 1."""
+
+    traced = staticmethod(generate_text.step)
 
     def __init__(self, session, sizes, past, seeded=True):
         random = np.random.default_rng(0)
@@ -57,20 +60,36 @@ class Decoder:
             scale = shape[-1] ** -0.5 if len(shape) == 2 else 1
             return session.upload(random.standard_normal(shape, np.float32) * scale)
 
-        self.names = generate_text.CACHES[: 2 * sizes.layers]
         self.weights = {f"model.{name}.weight": tensor(shape) for name, shape in shapes(sizes)}
+        with mock.patch.multiple(
+            generate_text,
+            LAYERS=sizes.layers,
+            HEADS=sizes.heads,
+            HEAD_SIZE=sizes.head_size,
+            CACHES=generate_text.CACHES[: 2 * sizes.layers],
+            step=self.traced,
+        ):
+            super().__init__(session, self.weights)
         width = sizes.key_heads * sizes.head_size
-        session.bind({name: tensor((past, width)) for name in self.names})
-        caches = {name: session[name] for name in self.names}
+        session.bind({name: tensor((past, width)) for name in self.caches})
+        self.length = self.capacity = past
 
-        def step(tokens):
-            constants = dict(LAYERS=sizes.layers, HEADS=sizes.heads, HEAD_SIZE=sizes.head_size)
-            with mock.patch.multiple(generate_text, **constants):
-                return generate_text.step(self.weights, caches, tokens)
 
-        self.program = session.program(step, name="step")
+class GrowingDecoder(Decoder):
+    """Its caches have no spare rows, so each run has new shapes and needs a new plan."""
 
-    def feed(self, token, prefix=""):
-        """Gives the next token. With a prefix, the caches stay as they are, beside new ones."""
-        keep = {name: prefix + name for name in self.names}
-        return int(self.program(np.int64([token]), keep=keep)["choices"][0])
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.capacity = math.inf
+
+    @staticmethod
+    def traced(weights, caches, tokens, positions):
+        results = {}
+
+        def attend(n, q, k, v):
+            keys, values = generate_text.CACHES[2 * n : 2 * n + 2]
+            results[keys] = k = ts.concat([caches[keys], k])
+            results[values] = v = ts.concat([caches[values], v])
+            return ts.nn.attention(q, k, v, heads=generate_text.HEADS, causal=True)
+
+        return {"choices": generate_text.choose(weights, tokens, positions, attend), **results}

@@ -24,7 +24,8 @@ def environment(faults=None):
     faults: a folder, whose file `log` gains a line for each submission, allocation and free.
         While it holds a file `lost` or `lost-at-submit`, a wait or a submission loses the device.
         While it holds `dropped-submission` or `dropped-passes`, all commands or all dispatches
-        are left out, and the driver reports success.
+        are left out, and the driver reports success. `dropped-uploads` does that to the copies
+        that lie between a submission's opening commands and its first dispatch.
         While it holds `full`, the driver has no more memory.
         While it holds `no-int64`, the adapter lacks 64-bit integers.
     """

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tenside as ts
 from conformance.test_networks import check_decoder
-from gpu.decoder import SMOLLM2, TINY, Decoder
+from gpu.decoder import SMOLLM2, TINY, Decoder, GrowingDecoder
 from service.observing import MIB
 from wire import step
 
@@ -33,27 +33,28 @@ def counted(driver):
 
 
 @pytest.mark.parametrize("past", [100, 1000])
-def test_a_token_of_smollm2(open_session, driver, past):
+@pytest.mark.parametrize("kind", [Decoder, GrowingDecoder])
+def test_a_token_of_smollm2(open_session, driver, kind, past):
     """The weights have their true sizes, but the stand-in computes nothing."""
-    decoder = Decoder(open_session(max_blocks=0), SMOLLM2, past, seeded=False)
-    for prefix in ("", "unused/"):
-        for _ in range(4):
-            decoder.feed(0, prefix)
-        driver.calls()
-        for _ in range(5):
-            decoder.feed(0, prefix)
-            calls = counted(driver)
-            assert 300 <= sum(calls[name] for name in KERNELS) <= 350
-            assert calls["cuLaunchKernel"] + calls["cuGraphLaunch"] <= 10
-            assert not any(calls[name] for name in [*NEVER_WHEN_WARM, "cuMemAllocAsync"])
-            assert calls["cuEventSynchronize"] == 1
+    decoder = kind(open_session(max_blocks=0), SMOLLM2, past, seeded=False)
+    for _ in range(4):
+        decoder.feed([0])
+    driver.calls()
+    for _ in range(5):
+        decoder.feed([0])
+        calls = counted(driver)
+        assert 300 <= sum(calls[name] for name in KERNELS) <= 350
+        assert calls["cuLaunchKernel"] + calls["cuGraphLaunch"] <= 10
+        assert not any(calls[name] for name in [*NEVER_WHEN_WARM, "cuMemAllocAsync"])
+        assert calls["cuEventSynchronize"] == 1
+        assert bool(calls["cuGraphExecKernelNodeSetParams_v2"]) == (kind is GrowingDecoder)
 
 
 def test_a_cache_that_outgrows_its_blocks_gets_room_for_many_more_rows(open_session, driver):
-    decoder = Decoder(open_session(max_blocks=0), TINY, past=100, seeded=False)
+    decoder = GrowingDecoder(open_session(max_blocks=0), TINY, past=100, seeded=False)
     allocating = 0
     for _ in range(100):
-        decoder.feed(0)
+        decoder.feed([0])
         allocating += counted(driver)["cuMemAllocAsync"] > 0
     # It doubles, which is four steps of a quarter, for both the old cache and the new.
     assert 4 <= allocating <= 2 * 4 + 2
@@ -61,12 +62,11 @@ def test_a_cache_that_outgrows_its_blocks_gets_room_for_many_more_rows(open_sess
 
 @pytest.mark.parametrize("warm_tokens", [0, 3])
 def test_launches_go_one_by_one_if_a_graph_fails(open_session, driver, warm_tokens):
-    session = open_session()
-    decoder = Decoder(session, TINY, past=9)
-    check_decoder(session, decoder, range(warm_tokens))
+    decoder = GrowingDecoder(open_session(), TINY, past=9)
+    check_decoder(decoder, [[token] for token in range(warm_tokens)])
     assert counted(driver)["cuGraphLaunch"] == max(warm_tokens - 1, 0)
     driver.inject("no-graphs")
-    check_decoder(session, decoder, range(3))
+    check_decoder(decoder, [[0], [1], [2]])
     assert counted(driver)["cuGraphLaunch"] == 0
 
 

@@ -69,7 +69,7 @@ def compile_all(sources):
     print(f"{len(sources)} variants compiled for {' and '.join(ARCHITECTURES)}")
 
 
-@pytest.mark.ci
+@pytest.mark.verify
 def test_a_sample_passes_and_every_template_compiles():
     variants = run_on_stand_in(*SAMPLE)
     assert set(variants) == every_form()

@@ -210,7 +210,7 @@ def test_a_gpu_that_is_lost_at_a_submission_stays_lost(on_lavapipe, driver):
     assert caller.fetch([create("x", 4)], device="cpu") == [1]
 
 
-@pytest.mark.parametrize("fault", ["dropped-submission", "dropped-passes"])
+@pytest.mark.parametrize("fault", ["dropped-submission", "dropped-passes", "dropped-uploads"])
 def test_work_that_fails_in_silence_gives_no_earlier_callers_bytes(on_lavapipe, driver, fault):
     caller, steps = on_lavapipe(GPU), [step("negative", "y", input="x")]
     assert caller.fetch(steps, {"x": np.float32([7, 8])})[0].tolist() == [-7, -8]

@@ -38,14 +38,16 @@ def pytorch_tokens(example, prompt):
 
 
 def test_f32_gives_pytorchs_tokens_from_a_cache_in_the_session(s, example, prompt, pytorch_tokens):
-    tokens = list(itertools.islice(example.Decoder(s).continue_from(prompt), 32))
+    decoder = example.Decoder(s, example.load_weights(s))
+    tokens = list(itertools.islice(decoder.continue_from(prompt), 32))
     assert tokens == pytorch_tokens[:32]
-    assert s["cache/0/keys"].shape[0] == len(prompt) + 31
+    assert s["cache/0/keys"].numpy().any(axis=1).sum() == len(prompt) + 31
 
 
 def test_q8_0_mostly_makes_f32s_choice(s, example, prompt, pytorch_tokens):
     full, narrow = (
-        example.Decoder(s, dtype).feed(prompt + pytorch_tokens) for dtype in ("f32", "q8_0")
+        example.Decoder(s, example.load_weights(s, dtype)).feed(prompt + pytorch_tokens)
+        for dtype in ("f32", "q8_0")
     )
     agreement = np.mean(np.equal(full, narrow))
     print(f"q8_0 agrees with f32 on {agreement:.1%} of {len(full)} positions")

@@ -73,6 +73,18 @@ def test_conditions_and_releases_go_by_the_store_and_not_by_what_a_replica_has_s
     assert [after(caller).download("shared/x") for caller in pair] == [5, 5]
 
 
+def test_a_read_on_condition_waits_for_a_version_that_has_not_come_yet(on_folder, tmp_path):
+    (tmp_path / "v").mkdir()
+    writer, reader = on_folder.replica(), on_folder.replica(f"--volume=v={tmp_path}/v,rw")
+    for turn in range(4):
+        wanted = {"shared/x": writer.upload("shared/x", turn).version}
+        first, *_ = reader.call("Download", name="shared/x", if_version=wanted)
+        assert first.header.tensor.version == wanted["shared/x"]
+        wanted = {"shared/x": writer.upload("shared/x", -turn).version}
+        reader.call("Save", volume="v", path="x.npy", prefix="shared/", if_version=wanted)
+        assert np.load(tmp_path / "v/x.npy") == -turn
+
+
 def test_no_two_replicas_give_a_name_one_version(on_folder):
     one, other = on_folder.replica(), on_folder.replica()
     after(one).upload("shared/level", 0)

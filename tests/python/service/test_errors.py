@@ -57,6 +57,13 @@ def test_a_dtype_that_the_server_does_not_know_is_refused(session):
         session.call("Create", dtype=9999, fill=1)
 
 
+def test_integers_without_a_dtype_are_told_one_that_suits_them(session):
+    with refused("INVALID_DTYPE", naming="DTYPE_I64 for integers"):
+        session.stub.Run(service_pb2.RunRequest(inputs={"x": {"int_values": [2]}}, fetch=["x"]))
+    with refused("INVALID_DTYPE", naming="DTYPE_I64 for integers"):
+        session.call("Create", int_values=[2])
+
+
 def needing(caller, revision):
     demanding = Caller(caller.channel)
     demanding.metadata = [("tenside-min-revision", str(revision))]

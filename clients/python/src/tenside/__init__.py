@@ -3,6 +3,13 @@
 Array ops take the names and arguments of the Python array API, and `tenside.nn` those of
 `torch.nn.functional`. `tenside.aio` is the client for asyncio. `tenside.v1` has the generated
 protobuf messages and the gRPC stub.
+
+The API is what the `__all__` of these modules list. Threads may share its objects, and none can be
+pickled.
+
+An op runs where its tensors are, and its arrays and lists go there too. Tensors on different
+devices raise `DEVICE_MISMATCH`. A form that Tenside lacks, such as `inplace=True`, raises
+`Unimplemented`.
 """
 
 from tenside import aio, nn

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -67,6 +67,11 @@ def as_array(value: Any, dtype: DtypeLike | None = None) -> Array:
     wants_strings = dtype is not None and as_dtype(dtype) is Dtype.string
     if (wants_strings and isinstance(value, _PYTHON_VALUES)) or has_strings(value):
         return string_array(value)
+    if isinstance(value, Mapping):
+        example = f", as in [{next(iter(value))!r:.80}]" if value else ""
+        raise InvalidArgument(
+            f"a dict is not a tensor: take one of its values{example}", "INVALID_DTYPE"
+        )
     if not isinstance(value, int | float | list | tuple | range):
         return np.asarray(value)
     numpy_dtype = None if dtype is None else to_numpy(as_dtype(dtype))

@@ -37,6 +37,10 @@ def connect(
 
     With `read_your_writes`, any replica of a store answers only once it has every commit that this
     client has made or seen.
+
+    A forked child must connect for itself. Closing or dropping what it inherited does nothing, and
+    a call through it raises `FailedPrecondition` with the reason `INHERITED_BY_FORK`. gRPC supports
+    a fork only while no other thread is in a call.
     """
     return open_client(address, token, credentials, timeout, wait, read_your_writes, None)
 
@@ -69,6 +73,15 @@ class Client(Namespace):
 
     Its own programs and tables lie under `shared/`. They need no session, so they outlive a restart
     of the server.
+
+    With `wait`, a call that fails on the way is sent again if it writes nothing, if the server
+    refused it with `DRAINING`, or if its `if_version` has a version other than 0 for each name that
+    it changes. A call that streams a file is never sent again. A write that was repeated and then
+    fails raises the first `Unavailable`. `timeout` applies to each attempt, and each write first
+    checks that the server is there, which costs a round trip.
+
+    Data that fits no message goes through a temporary session. Filters and a column's `numpy()`
+    work too, but other ops on columns need an enclosing `with client.session()`.
     """
 
     _core: SessionlessCore

@@ -16,7 +16,7 @@ from typing import Any, Generic, cast
 from tenside._arrays import HostNumbers, HostTensor, as_array, encode_array
 from tenside._errors import TraceError
 from tenside._labels import caller_label
-from tenside._placeholders import TracedSize
+from tenside._placeholders import TracedSize, refuse_formatted_placeholders
 from tenside._session_core import SessionCore
 from tenside._strings import HostStrings
 from tenside._value import DeferredSteps, TableName, V, Value
@@ -125,6 +125,8 @@ class Graph(Generic[V]):
             value = self.add_input(f"input{len(self._input_names)}")
             self.input_data[value] = data
             return value
+        if isinstance(data, HostStrings):
+            refuse_formatted_placeholders(data.items)
         fields = _constant_fields(data)
         key = tuple(fields.values())
         if key not in self._constants:

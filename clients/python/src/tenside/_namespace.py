@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import errno
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
@@ -95,7 +96,18 @@ class Namespace:
 
         `batch_on_gpu` lets concurrent calls run together on a GPU too, where a batch can change how
         results are rounded.
+
+        Other languages know a single result as `result`, a tuple's as `result0`, `result1` and so
+        on, and those of a dict or a named tuple by their keys. Each step is labelled with its
+        file's base name and line, which anyone who reads the program can see.
+
+        A size such as `x.shape[0]` acts like a Python number in arithmetic, `round`, `math.floor`
+        and their kind. It works in shapes, slices, `pad`, `tile`, `split`, `arange`, the `k` of
+        `top_k` and the `size` of `interpolate`, as does a tensor with one element. A parameter's
+        rank and dtype are known only as far as `types` declares them. Numbers and lists in a call
+        take the declared dtype, unless that is bool.
         """
+        self._core.check_can_bind(name)
         return trace_program(
             self._core, function, name, parameters, types or {}, batch_on_gpu, if_version
         )
@@ -120,7 +132,8 @@ class Namespace:
     ) -> Table:
         """Makes an empty table, whose keys are "i64" or "string".
 
-        `columns` has a dtype for each column, or a dtype and a row's shape, as in `("f32", [384])`.
+        `columns` has a dtype for each column, or a dtype and a row's shape, as in `("f32", [384])`
+        or `"f32[384]"`.
         `index={"vector": "bits"}` keeps the codes that `search(exact=False)` scans.
 
         A name that is bound raises `AlreadyExists`. `exist_ok` gives the table that is there
@@ -164,7 +177,12 @@ class Namespace:
 
         `dtype` narrows the weights. The model runs on `device`. `batch_on_gpu` is as for
         `program`, and `checksum` and `progress` are as for `upload`.
+
+        A module is exported in evaluation mode, with the parameter names of `forward`. With
+        `onnxscript` installed, every size that the module allows may vary. Otherwise only each
+        input's first size may, and the first result is named `output`.
         """
+        self._core.check_can_bind(name)
         wire_dtype = None if dtype is None else to_wire(dtype)
         request = pb.ImportRequest(
             name=name,
@@ -180,6 +198,9 @@ class Namespace:
         if volume is not None:
             request.path = os.fspath(model)
             return new_program(self._core, self._core.call("Import", request).program, name)
+        if is_path and not pathlib.Path(model).exists():
+            problem = "No such file or folder (fetch a Hugging Face model with `hf download` first)"
+            raise FileNotFoundError(errno.ENOENT, problem, os.fspath(model))
         with (
             contextlib.nullcontext(pathlib.Path(model))
             if is_path

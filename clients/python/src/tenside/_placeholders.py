@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from tenside._errors import TraceError
 from tenside._value import Value
+
+# How traced values print.
+TRACED_TENSOR_TEXT = "<tenside.Tensor, traced>"
+TRACED_SIZE_TEXT = "<traced size>"
 
 
 class ApplyOp(Protocol):
@@ -164,7 +168,7 @@ class TracedSize:
         return TracedSize(self._apply_op(op, a=left, b=right), self._apply_op)
 
     def __repr__(self) -> str:
-        return "<traced size>"
+        return TRACED_SIZE_TEXT
 
     def _compare(self, other: object) -> Any:
         # With NotImplemented, Python falls back to the tensor's own comparison.
@@ -196,3 +200,16 @@ class TracedSize:
 def is_dynamic(size: object) -> bool:
     """Whether a size is a traced size or a tensor, whose number only the server knows."""
     return isinstance(size, TracedSize | Value)
+
+
+def refuse_formatted_placeholders(constants: Iterable[bytes]) -> None:
+    """Refuses a string such as f"query: {text}", which would be the same in every run.
+
+    Formatting itself is allowed, so that `print` works in a traced function.
+    """
+    placeholders = [text.lower().encode() for text in (TRACED_TENSOR_TEXT, TRACED_SIZE_TEXT)]
+    if any(each in text for text in map(bytes.lower, constants) for each in placeholders):
+        raise TraceError(
+            "a traced value is known only when the program runs, so Python cannot format it into a "
+            "string: build the string before the call, or use the model's prompt_name for a prefix"
+        )

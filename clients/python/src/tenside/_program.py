@@ -274,6 +274,7 @@ class Program:
         """Like a call, but raises `InvalidArgument` at the first step that gives NaN or infinity.
 
         An infinity that an operand holds or that a step spells out, as a mask does, passes.
+        Views, small floats and blocks are not checked.
         """
         stop_at = pb.STOP_AT_NAN if allow_infinity else pb.STOP_AT_NAN_OR_INFINITY
         values = self._inspect(args, kwargs, None, stop_at=stop_at)
@@ -284,8 +285,13 @@ class Program:
     ) -> dict[str, Any]:
         """Runs the program, and returns the values inside it that have these names.
 
-        A name is that of a step's output, or a step's label. In a model it is that of a tensor or
-        of a node.
+        A name is that of a parameter, a step's output or a step's label, such as "model.py:12". In
+        a model it is that of a tensor, a node or a layer. "CALLEE::NAME" is a value in the last
+        call of that program, and "STEP::NAME" one in the call at that step's index.
+
+        A value in a loop is the last trip's, and one in a branch that is not taken is empty. A
+        model folder loops over groups of texts or pictures, so give it one. Values that an import
+        merged into a later node, or that no result of a model or a callee needs, raise `NotFound`.
         """
         wanted = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         values = self._inspect(args, kwargs, wanted, intermediates=wanted)

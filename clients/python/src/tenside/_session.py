@@ -37,6 +37,8 @@ class Session(Namespace):
 
     Threads may share a session. Methods that write take `if_version`, which maps names to their
     expected versions, with 0 for unbound. They raise `Aborted` if any version differs.
+
+    No write is sent again, except to resume an upload.
     """
 
     @property
@@ -89,6 +91,15 @@ class Session(Namespace):
 
         A `str`, `bytes` without a dtype and a shape, and lists or arrays of them become a tensor of
         strings. That takes no `checksum`, and `progress` counts strings.
+
+        Numbers resume for up to 10 seconds without progress after a broken connection or
+        `OVERLOADED`, unless they fit in one chunk of 1 MiB. On a Unix socket, 4 MiB or more go
+        straight from the array's memory, on a second connection. Strings do not resume, and briefly
+        take twice their size on the server. Each must fit in one message, and a refused one has its
+        index in the error's `metadata["item"]`.
+
+        Floats in a list become f32. The dtype "i8" has 8 bits, where NumPy's has 64. For an empty
+        list of strings, pass `dtype="string"`.
         """
         header = pb.UploadHeader(name=name, device=device, checksum=checksum, if_version=if_version)
         handle = self._core.upload(encode_upload(data, dtype, shape), header, progress)
@@ -122,6 +133,9 @@ class Session(Namespace):
         A reader sees either the old set or the new one. Programs and tables there are kept.
         Concurrent swaps take effect one after another, with one exception: if `prefix` has no
         tensors yet and the swaps have no key in common, the tensors of both may remain.
+
+        To swap a file in, load it under another prefix, pass those tensors, and release that
+        prefix.
         """
         if not prefix or prefix.startswith("%"):
             raise InvalidArgument(
@@ -182,6 +196,10 @@ class Session(Namespace):
 
         It takes safetensors (a file, a shard index or a model folder), GGUF (whole or split), .npy
         and .npz. `checksum` and `progress` are as for `upload`, and cover all of the tensors.
+
+        The server can read only the named model's files, as for `tenside upload`. The transfer
+        outlasts `timeout` while it makes progress. A missing file or shard raises
+        `FileNotFoundError`, and one that is written to meanwhile raises `OSError`.
         """
         request = _load_request(prefix, include, dtype, fallback_dtype, device, if_version)
         self._core.lease.release_dropped()

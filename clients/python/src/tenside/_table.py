@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from tenside._dtypes import Dtype, to_wire
 from tenside._eager import prepare_graph
@@ -20,6 +21,9 @@ from tenside._value import TableName
 from tenside.v1 import table_pb2 as pb
 from tenside.v1.tensor_pb2 import TensorHandle
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 # The table's own version, or the versions of any names.
 Versions: TypeAlias = "int | Mapping[str, int] | None"
 
@@ -32,6 +36,18 @@ class Hits(NamedTuple):
 
     keys: Any
     scores: Any
+
+
+def _blocking(
+    coroutine: Callable[Concatenate[Table, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Table, P], R]:
+    """A plain method that runs `coroutine` to its end. `tenside.aio` awaits its `__wrapped__`."""
+
+    @functools.wraps(coroutine)
+    def method(self: Table, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._session.caller.complete(coroutine(self, *args, **kwargs))
+
+    return method
 
 
 class Table:
@@ -83,7 +99,8 @@ class Table:
         """The index of each column that has one."""
         return {x.name: "bits" for x in self.handle.columns if x.index == pb.COLUMN_INDEX_BITS}
 
-    def upsert(
+    @_blocking
+    async def upsert(
         self,
         columns: Mapping[str, Operand] | None = None,
         /,
@@ -95,18 +112,16 @@ class Table:
 
         It needs values for `key` and for each column, in a dict, by keyword or both. Returns the
         table's new version, or None in a trace.
-        """
-        writing = self._upsert(columns, if_version=if_version, **by_keyword)
-        return self._session.caller.complete(writing)
 
-    async def _upsert(
-        self,
-        columns: Mapping[str, Operand] | None = None,
-        /,
-        *,
-        if_version: Versions = None,
-        **by_keyword: Operand,
-    ) -> int | None:
+        Floats are converted to a column's dtype, and so are integers that fit. Values that fit no
+        message count against the session's memory limit until the write is done. After
+        `Unavailable` or `DeadlineExceeded` the write may have been committed; `if_version` makes it
+        safe to repeat.
+        """
+        if isinstance(columns, Sequence):
+            raise TypeError(
+                "upsert takes columns, not a list of rows: write upsert(key=[...], COLUMN=[...])"
+            )
         given = {**({} if columns is None else columns)}
         if repeated := sorted(given.keys() & by_keyword.keys()):
             raise InvalidArgument(f"the column {repeated[0]!r} is given twice", "INVALID_ATTRIBUTE")
@@ -117,17 +132,16 @@ class Table:
             graph.add_node("table_upsert", {"table": self._table_name, "columns": values}, 0)
             return await self._commit(graph, if_version)
 
-    def delete(self, keys: Operand, *, if_version: Versions = None) -> int | None:
+    @_blocking
+    async def delete(self, keys: Operand, *, if_version: Versions = None) -> int | None:
         """Removes the rows with these keys, and ignores unknown ones. Returns as `upsert` does."""
-        return self._session.caller.complete(self._delete(keys, if_version=if_version))
-
-    async def _delete(self, keys: Operand, *, if_version: Versions = None) -> int | None:
         with self._graph(if_version) as graph:
             fields = {"table": self._table_name, "keys": self._as_values(graph, KEY, keys)}
             graph.add_node("table_delete", fields, 0)
             return await self._commit(graph, if_version)
 
-    def get(
+    @_blocking
+    async def get(
         self,
         keys: Operand,
         columns: str | Sequence[str] | None = None,
@@ -141,17 +155,6 @@ class Table:
         `skip_missing` it is left out instead, and there is one axis for the rows that were found.
         Outside a trace, a column of blocks comes as f32.
         """
-        reading = self._get(keys, columns, skip_missing=skip_missing, if_version=if_version)
-        return self._session.caller.complete(reading)
-
-    async def _get(
-        self,
-        keys: Operand,
-        columns: str | Sequence[str] | None = None,
-        *,
-        skip_missing: bool = False,
-        if_version: Versions = None,
-    ) -> dict[str, Any]:
         if columns is not None:
             names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
             await self._learn_columns(names)
@@ -189,14 +192,12 @@ class Table:
             ]
             return dict(zip(names, await self._results(graph, values, if_version), strict=True))
 
-    def count(self, where: Operand | None = None, *, if_version: Versions = None) -> Any:
+    @_blocking
+    async def count(self, where: Operand | None = None, *, if_version: Versions = None) -> Any:
         """How many rows there are, or pass `where`, which is as for `search`.
 
         Returns an int, or in a trace an i64 tensor.
         """
-        return self._session.caller.complete(self._count(where, if_version=if_version))
-
-    async def _count(self, where: Operand | None = None, *, if_version: Versions = None) -> Any:
         with self._graph(if_version) as graph:
             if where is None:
                 count = record_op(graph, "table_count", table=self._table_name)
@@ -208,7 +209,8 @@ class Table:
             [result] = await self._results(graph, [count], if_version)
             return result if graph.tracing else int(result)
 
-    def search(
+    @_blocking
+    async def search(
         self,
         column: str,
         queries: Operand,
@@ -226,22 +228,6 @@ class Table:
         version that it fits in `if_version`. With `exact=False` the search scans the column's
         index, and may miss a good row.
         """
-        searching = self._search(
-            column, queries, k, metric=metric, where=where, exact=exact, if_version=if_version
-        )
-        return self._session.caller.complete(searching)
-
-    async def _search(
-        self,
-        column: str,
-        queries: Operand,
-        k: Size = 10,
-        *,
-        metric: Literal["dot", "cosine", "l2"] = "dot",
-        where: Operand | None = None,
-        exact: bool = True,
-        if_version: Versions = None,
-    ) -> Hits:
         with self._graph(if_version) as graph:
             found = record_multi_output_op(
                 graph,
@@ -270,6 +256,11 @@ class Table:
         """A column's values, or with "key" the keys, oldest write first.
 
         The tensor follows the table: each call that uses it reads the rows that are there then.
+
+        So does what is computed from one table's columns row by row: elementwise ops whose other
+        operands have one element, `isin`, `column @ weights`, and reductions and subscripts on an
+        axis other than 0. These make no call, and fail only when their result is used. Any other op
+        runs at once.
         """
         if column not in self._types and not self._session.caller.channel.must_not_block():
             self._look_up()
@@ -357,6 +348,12 @@ class Table:
             raise named from None
 
     def _as_filter(self, graph: Graph[Tensor], where: object, if_version: Versions) -> Tensor:
+        if isinstance(where, str | Mapping):
+            raise InvalidArgument(
+                f"where is a {type(where).__name__}, but must be a condition on the table's "
+                'columns, such as table["team"] == 2',
+                "INVALID_DTYPE",
+            )
         passes = graph.as_value(where)
         source = graph.included.get(passes)
         is_own = source is not None and source.name == self.name
@@ -388,6 +385,7 @@ class Table:
 
 def create_table(session: SessionCore, request: pb.CreateTableRequest) -> Table:
     """Makes a table. Without a chosen name, it is released when dropped."""
+    session.check_can_bind(request.name)
     return Table(session, session.call("CreateTable", request).table, is_owned=not request.name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -12,8 +13,9 @@ from tenside._errors import InvalidArgument
 from tenside.v1 import table_pb2 as pb
 
 KEY = "key"
+_SHAPED_TYPE = re.compile(r"(?P<dtype>\w+)\[(?P<sizes> *\d+ *(, *\d+ *)*)\]")
 
-# A dtype, or a dtype and the shape of one row's value.
+# A dtype, or a dtype and the shape of one row's value, as a pair or as a text such as "f32[384]".
 ColumnLike: TypeAlias = "DtypeLike | tuple[DtypeLike, int | Sequence[int]]"
 Index: TypeAlias = Literal["bits"]
 
@@ -44,6 +46,8 @@ def encode_columns(
 
 def _encode_column(name: str, declared: Any, has_index: bool) -> pb.Column:
     try:
+        if isinstance(declared, str) and (found := _SHAPED_TYPE.fullmatch(declared)):
+            declared = (found["dtype"], [int(size) for size in found["sizes"].split(",")])
         dtype, shape = declared if isinstance(declared, tuple | list) else (declared, ())
         sizes = list(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         wire_dtype = to_wire(dtype)

@@ -17,7 +17,7 @@ from tenside._dtypes import Dtype, DtypeLike, from_wire, to_numpy
 from tenside._eager import computed, run_graph
 from tenside._errors import Error, InvalidArgument, TraceError, unsupported
 from tenside._graph import Graph, active_graph, is_tracing
-from tenside._placeholders import TracedDtype, TracedShape, TracedSize
+from tenside._placeholders import TRACED_TENSOR_TEXT, TracedDtype, TracedShape, TracedSize
 from tenside._repr import format_tensor
 from tenside._steps import record_multi_output_op
 from tenside._string_transfer import fetch_strings
@@ -248,6 +248,9 @@ class Tensor(Value):
 
         Strings come as an array of objects. Each is a `str` if it is UTF-8, and otherwise or with
         `as_bytes` it is `bytes`. They take no `checksum`, and `progress` counts strings.
+
+        A download resumes as an upload does, but with `checksum` from its first byte. Dtypes that
+        NumPy lacks come as those of `ml_dtypes`.
         """
 
         def prepare(handle: TensorHandle) -> Array | None:
@@ -371,7 +374,13 @@ class Tensor(Value):
         return (rows[index] for index in range(len(rows)))
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        try:
+            return bool(self.item())
+        except InvalidArgument as error:
+            if not isinstance(error, TraceError) and error.reason != "INVALID_SHAPE":
+                raise
+            advice = "to combine conditions, write &, | and ~ in place of and, or and not"
+            raise type(error)(f"{error}; {advice}", error.reason) from None
 
     def __int__(self) -> int:
         return int(self.item())
@@ -385,7 +394,7 @@ class Tensor(Value):
     def __repr__(self) -> str:
         """The values as NumPy prints them. Only those that are shown are fetched."""
         if self._graph is not None:
-            return "<tenside.Tensor, traced>"
+            return TRACED_TENSOR_TEXT
         if self._steps is None:
             return format_tensor(self._session.caller, self._name, self._cached_handle)
         try:

@@ -2,6 +2,9 @@
 //!
 //! A graph belongs to a sequence of modules, not to a plan. So it also serves a plan for other sizes,
 //! such as a decoder's next token, once the launches that differ have been updated.
+//!
+//! A program that replaces its own state, such as a cache of keys, takes turns between two sets of
+//! addresses. So a sequence whose arguments change gets a second graph, and then neither needs updates.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hasher};
@@ -9,6 +12,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
+use smallvec::SmallVec;
 use tenside_core::error::Result;
 
 use super::context::{Context, Handle, Stream};
@@ -68,9 +72,8 @@ impl Graph {
         Ok(graph)
     }
 
-    /// # Safety
-    /// As for [`Sequence::launch_each`]. The sequence has the graph's modules.
-    unsafe fn launch(&mut self, sequence: &Sequence, stream: Stream) -> Result<()> {
+    /// Gives it the arguments of a sequence that has its modules.
+    fn updated(mut self, sequence: &Sequence) -> Result<Self> {
         let executable = self.executable.0;
         for (nth, node) in self.nodes.iter().enumerate() {
             if self.sequence.copy_launch(nth, sequence) {
@@ -80,9 +83,7 @@ impl Graph {
                 }))?;
             }
         }
-        // SAFETY: the executable now has the sequence's arguments, which the caller guarantees.
-        self.context
-            .check(unsafe { sys::cuGraphLaunch(executable, stream.raw()) })
+        Ok(self)
     }
 }
 
@@ -107,6 +108,7 @@ impl Drop for Graph {
 /// The graphs of one stream. A *round* is the time from one wait for that stream to the next.
 #[derive(Default)]
 pub(super) struct Graphs {
+    /// In the order of their last use.
     graphs: Vec<Graph>,
     /// The hash of each sequence that had no graph lately, and the round in which it first came.
     seen: VecDeque<(u64, u64)>,
@@ -135,20 +137,28 @@ impl Graphs {
             return false;
         }
         let round = self.round;
-        let mut idle = self.graphs.iter();
-        let found = idle.position(|graph| {
+        let is_usable = |nth: &usize| {
+            let graph = &self.graphs[*nth];
             graph.last_round != round && graph.sequence.modules().eq(sequence.modules())
-        });
-        let graph = match found {
-            Some(nth) => Ok(self.graphs.swap_remove(nth)),
-            None if self.has_recurred(sequence) && self.make_room() => {
-                Graph::new(context, sequence)
-            }
-            None => return false,
+        };
+        // The one that was used longest ago comes first.
+        let usable: SmallVec<[usize; 2]> = (0..self.graphs.len()).filter(is_usable).collect();
+        let is_current = |nth: &usize| self.graphs[*nth].sequence.has_arguments_of(sequence);
+        let graph = match usable.iter().copied().find(is_current) {
+            Some(nth) => Ok(self.graphs.remove(nth)),
+            None => match usable[..] {
+                [] if self.has_recurred(sequence) && self.make_room() => {
+                    Graph::new(context, sequence)
+                }
+                [] => return false,
+                // Second graphs leave room for other sequences' first ones.
+                [_] if self.graphs.len() < MAX_GRAPHS / 2 => Graph::new(context, sequence),
+                [oldest, ..] => self.graphs.remove(oldest).updated(sequence),
+            },
         };
         let launched = graph.and_then(|mut graph| {
-            // SAFETY: the caller guarantees it, and the modules are the same.
-            unsafe { graph.launch(sequence, stream) }?;
+            // SAFETY: the executable has the sequence's arguments, which the caller guarantees.
+            context.check(unsafe { sys::cuGraphLaunch(graph.executable.0, stream.raw()) })?;
             graph.last_round = round;
             self.graphs.push(graph);
             Ok(())

@@ -50,8 +50,8 @@ impl Group {
             && self.members.iter().all(is_independent)
     }
 
-    pub(super) fn add(&mut self, launch: &Arc<PackedLaunch>, addresses: &Addresses) {
-        self.members.push((launch.clone(), addresses.clone()));
+    pub(super) fn add(&mut self, launch: &Arc<PackedLaunch>, addresses: &[CUdeviceptr]) {
+        (self.members).push((launch.clone(), Addresses::from_slice(addresses)));
     }
 
     pub(super) fn variants(&self) -> SmallVec<[&Variant; MAX_MEMBERS]> {

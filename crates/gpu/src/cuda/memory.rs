@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
@@ -237,6 +237,7 @@ impl QueueMemory {
             block,
             headroom,
             maker: Arc::downgrade(self),
+            is_ready: AtomicBool::new(false),
             memory: self.memory.clone(),
         };
         Buffer::on_device(Arc::new(allocation), bytes)
@@ -253,9 +254,12 @@ impl QueueMemory {
         }
         assert!(Arc::ptr_eq(&allocation.memory, &self.memory));
         // The memory does not exist until the maker's stream has reached the allocation.
-        if let Some(maker) = allocation.maker.upgrade() {
-            self.memory.context.bind()?;
-            self.memory.context.synchronize(maker.stream)?;
+        if !allocation.is_ready.load(Relaxed) {
+            if let Some(maker) = allocation.maker.upgrade() {
+                self.memory.context.bind()?;
+                self.memory.context.synchronize(maker.stream)?;
+            }
+            allocation.is_ready.store(true, Relaxed);
         }
         Ok(Some(allocation.clone()))
     }
@@ -281,6 +285,8 @@ pub(super) struct Allocation {
     block: Block,
     headroom: u64,
     maker: Weak<QueueMemory>,
+    /// Whether another queue has found that the maker's stream has reached the allocation.
+    is_ready: AtomicBool,
     memory: Arc<Memory>,
 }
 

@@ -1,4 +1,17 @@
-//! The CUDA backend. NVIDIA's libraries are loaded when a GPU is first asked for.
+//! The CUDA backend. NVIDIA's libraries are loaded when a GPU is first asked for, and `cuda:N` counts
+//! the GPUs that `CUDA_VISIBLE_DEVICES` leaves visible.
+//!
+//! `source` generates CUDA C++ for a launch from the files in `kernels`, with 64-bit positions.
+//! `blas` gives float products to cuBLASLt, and a template takes whatever that refuses.
+//!
+//! A run that is like an earlier one repeats little of the host's work:
+//!
+//! - `prepared` keeps a kernel's packed arguments and cuBLASLt's choice, by its dtypes and layouts.
+//!   A model's layers share them, as do plans for other lengths.
+//! - `memory` keeps freed blocks, and gives a tensor that grows from run to run a quarter to spare.
+//!   Each tensor is still an allocation of its own, so that a sanitizer sees its bounds.
+//! - In a long plan, `group` makes one launch of small ones that are independent. `graphs` replays a
+//!   sequence of launches from its second run on. A cuBLASLt product or an upload ends a sequence.
 
 #![allow(unsafe_code)]
 

@@ -57,6 +57,12 @@ impl Sequence {
         (self.entries.iter()).map(|entry| Arc::as_ptr(&entry.module).addr())
     }
 
+    /// Whether it would run the same as a sequence of the same modules.
+    pub(super) fn has_arguments_of(&self, other: &Self) -> bool {
+        let mut pairs = self.entries.iter().zip(&other.entries);
+        self.words == other.words && pairs.all(|(own, other)| own.blocks == other.blocks)
+    }
+
     /// Gives the `nth` launch the blocks and arguments that it has in a sequence of the same modules.
     /// Returns whether they differed.
     pub(super) fn copy_launch(&mut self, nth: usize, from: &Self) -> bool {

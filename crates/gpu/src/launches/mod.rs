@@ -1,6 +1,16 @@
-//! What the GPU backends share. Each kernel becomes launches of a few templates, which are GPU
-//! functions that each backend has the source of. A variant is a template that is compiled for
-//! certain dtypes, ranks and settings.
+//! What the GPU backends share, with no GPU API. Each kernel becomes launches of a few templates,
+//! which are GPU functions that each backend has the source of.
+//!
+//! A template is compiled into a *variant* when a launch first needs it. A launch of fewer than
+//! 65,536 elements takes dtypes and strides as arguments, so that few variants are compiled. A larger
+//! one is *specialised*: those are compiled in.
+//!
+//! Norms, float sums and attention check their own results within the launch. Threads repeat their
+//! part if their total overflowed or underflowed, or if a masked NaN or infinity reached their sums.
+//! So the common case needs no further launch.
+//!
+//! The product template gives each block a tile, with the sums in registers. A product of up to eight
+//! rows instead reads each weight once for all the rows. Both decode narrow weights as they read them.
 
 mod attention;
 mod extents;

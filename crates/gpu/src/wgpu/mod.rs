@@ -1,4 +1,16 @@
 //! The portable GPU backend, on Vulkan or Metal. A driver is loaded when a GPU is first asked for.
+//!
+//! `source` generates WGSL for a launch from the files in `kernels`, with 32-bit positions, and
+//! `--log-level debug` shows each variant that is compiled. The kernels handle `f16` and `f64` as
+//! bits, so an adapter needs neither; `limits` has what it does need. Elements of 8 and 16 bits are
+//! written with atomics, except by large elementwise ops.
+//!
+//! `recorder` submits a program whole, or in parts if it has more than about 2,000 launches or 4 MiB
+//! of inputs.
+//!
+//! Metal needs two precautions. wgpu reports a command buffer that has failed there as finished,
+//! which `receipt` detects. It also compiles with fast math, so the kernels hide infinities and the
+//! results of subtractions from the compiler.
 
 mod adapters;
 mod compiler;

@@ -73,11 +73,10 @@ impl Receipt {
         bytemuck::cast([self.expected[0], 0])
     }
 
-    /// Records the submission's first step, which reads [`Self::blank`] from a buffer.
+    /// Records the submission's first step, which reads [`Self::blank`] from a buffer. Only
+    /// [`Self::end_copies`] hands that to a pass, or the loss of the first copies would go unseen.
     pub(super) fn open(&self, encoder: &mut wgpu::CommandEncoder, from: &wgpu::Buffer, at: usize) {
-        for to in [&self.before_pass, &self.latest] {
-            encoder.copy_buffer_to_buffer(from, at as u64, to, 0, RECEIPT_BYTES as u64);
-        }
+        encoder.copy_buffer_to_buffer(from, at as u64, &self.latest, 0, RECEIPT_BYTES as u64);
     }
 
     /// Ends a run of copies that a pass follows.

@@ -152,7 +152,7 @@ impl Stacked {
         let graph = call.program.graph();
         rows::check(graph, call.device, call.arguments, &row_axes, resources)?;
         ensure!(
-            call.arguments.iter().all(|x| x.origin().is_some()),
+            call.arguments.iter().all(Argument::has_origin),
             NameNotFound,
             "a name is not bound"
         );
@@ -188,7 +188,7 @@ impl Stacked {
         let mut origins: Vec<_> = first
             .arguments
             .iter()
-            .filter_map(Argument::origin)
+            .filter_map(|x| x.clone().into_origin())
             .collect();
         for index in indices() {
             let parts: Vec<_> = members.iter().map(|call| own_bytes(call, index)).collect();

@@ -304,14 +304,14 @@ fn passes_reach_into_subgraphs_and_drop_what_is_passed_in_vain() {
     %1 = parameter "x"
     %6 = If(condition=%0, then=(graph=#0, captured=[%1]), otherwise=(graph=#1, captured=[%1]), result_count=1)
       #0:
-        %1 = parameter ""
+        %1 = parameter
         %3 = Create(dtype=f32, shape=[2], elements=0x0000803f00000040)
         %4 = Arithmetic(function=Add, a=%1, b=%3)
         %5 = Arithmetic(function=Add, a=%1, b=%3)  # equals %4
         %6 = Arithmetic(function=Add, a=%4, b=%5)
         result "y1" = %6
       #1:
-        %1 = parameter ""
+        %1 = parameter
         result "y1" = %1
     result "y0" = %6
     "#);

@@ -1,5 +1,10 @@
 //! Finds the device that each node's results belong to and the one that it runs on, and moves operands
 //! between the two.
+//!
+//! A value crosses at most once in a plan. A light step that is not a model's goes to the GPU after
+//! all if more of its operands' bytes lie there. A stage leaves a value on the side that later
+//! reads it, so what a loop captures crosses once. If both sides read it, it crosses in each stage
+//! that needs it.
 
 use smallvec::SmallVec;
 use tenside_core::error::{Result, ensure};

@@ -29,7 +29,7 @@ impl Operation for Create {
         ensure!(
             self.dtype.is_some() || self.like.is_some(),
             InvalidDtype,
-            "a dtype is needed, such as DTYPE_F32"
+            "a dtype is needed, such as DTYPE_F32 for floats or DTYPE_I64 for integers"
         );
         check_shape(&self.shape, self.like)?;
         ensure!(

@@ -48,7 +48,10 @@ impl Operation for ToDtype {
     fn check(&self) -> Result<()> {
         match (self.dtype, self.like) {
             (Some(_), Some(_)) => bail!(InvalidAttribute, "give `dtype` or `like`, not both"),
-            (None, None) => bail!(InvalidDtype, "a dtype is needed, such as DTYPE_F32"),
+            (None, None) => bail!(
+                InvalidDtype,
+                "a dtype is needed, such as DTYPE_F32 for floats or DTYPE_I64 for integers"
+            ),
             _ => Ok(()),
         }
     }

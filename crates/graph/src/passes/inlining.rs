@@ -9,6 +9,7 @@ use tenside_core::error::{Result, bail, ensure, error};
 use tenside_core::kernel::{CallSite, Provenance};
 use tenside_core::tensor::DType;
 
+use super::intermediates::{Found, Wanted, add_outputs, note, pass_out};
 use crate::graph::{Graph, InputKind, Node, Output};
 use crate::ops::{Call, Copy, Create, Elements, Op, TokenizerRef};
 use crate::value::Value;
@@ -22,18 +23,31 @@ pub fn inline_calls<'a>(
     graph: &'a Graph,
     find_callee: &mut dyn FnMut(&str) -> Result<&'a Graph>,
 ) -> Result<Graph> {
-    flatten(graph, find_callee, None)
+    inline_with_intermediates(graph, find_callee, &[])
+}
+
+/// As [`inline_calls`], with a further output for each of the `wanted` names.
+pub fn inline_with_intermediates<'a>(
+    graph: &'a Graph,
+    find_callee: &mut dyn FnMut(&str) -> Result<&'a Graph>,
+    wanted: &[String],
+) -> Result<Graph> {
+    let (mut flat, found) = flatten(graph, find_callee, &Wanted::new(wanted), None)?;
+    add_outputs(&mut flat, wanted, &found)?;
+    Ok(flat)
 }
 
 /// `site` is the call that a subgraph is copied for.
 fn flatten<'a>(
     graph: &'a Graph,
     find_callee: &mut dyn FnMut(&str) -> Result<&'a Graph>,
+    wanted: &Wanted<'_>,
     site: Option<&Arc<CallSite>>,
-) -> Result<Graph> {
+) -> Result<(Graph, Found)> {
     let mut inliner = Inliner {
         find_callee,
         flat: Graph::default(),
+        found: Found::new(),
         residents: HashMap::new(),
         sizes: HashSet::new(),
         stack: Vec::new(),
@@ -46,16 +60,18 @@ fn flatten<'a>(
             kind => inliner.flat.add_input(name, kind),
         };
     }
-    inliner.copy_nodes(graph, &mut values, site)?;
+    inliner.copy_nodes(graph, &mut values, wanted, site)?;
     let mut flat = inliner.flat;
     flat.outputs.clone_from(&graph.outputs);
     flat.replace_outputs(&values);
-    Ok(flat)
+    Ok((flat, inliner.found))
 }
 
 struct Inliner<'a, 'c> {
     find_callee: &'c mut dyn FnMut(&str) -> Result<&'a Graph>,
     flat: Graph,
+    /// The wanted intermediates, as values of the flat graph.
+    found: Found,
     /// The flat graph's resident inputs, by name.
     residents: HashMap<&'a str, Value>,
     /// The flat graph's values that are sizes.
@@ -75,15 +91,20 @@ impl<'a> Inliner<'a, '_> {
         &mut self,
         graph: &'a Graph,
         values: &mut [Value],
+        wanted: &Wanted<'_>,
         site: Option<&Arc<CallSite>>,
     ) -> Result<()> {
-        for node in &graph.nodes {
+        let mut in_callees = wanted.in_callees(graph);
+        for (index, node) in graph.nodes.iter().enumerate() {
             let provenance = Provenance {
                 call: site.cloned(),
                 ..node.provenance.clone()
             };
             let results = match &node.op {
-                Op::Call(call) => self.inline(call, values, provenance)?.into(),
+                Op::Call(call) => {
+                    let wanted = in_callees.remove(&index).unwrap_or_default();
+                    self.inline(call, values, &wanted, provenance)?.into()
+                }
                 // The flat graph is cut into stages afresh.
                 Op::ReadNumber(read) => smallvec![values[read.input.index()]],
                 op => {
@@ -93,12 +114,15 @@ impl<'a> Inliner<'a, '_> {
                         self.load(tokenizer)
                             .map_err(|error| provenance.locate(error))?;
                     }
+                    let mut found_inside = Vec::new();
                     for closure in op.closures_mut() {
-                        let copy = flatten(graph.subgraph(closure.graph), self.find_callee, site)?;
+                        let nested = graph.subgraph(closure.graph);
+                        let (copy, found) = flatten(nested, self.find_callee, wanted, site)?;
+                        found_inside.push(found);
                         closure.graph = self.flat.add_subgraph(copy)?;
                     }
                     let names = node.results.iter().map(|&value| graph.name_of(value));
-                    let copy = Node {
+                    let mut copy = Node {
                         op,
                         results: names.map(|name| self.flat.new_value(name)).collect(),
                         provenance,
@@ -108,6 +132,7 @@ impl<'a> Inliner<'a, '_> {
                     if copy.op.gives_sizes(|value| self.sizes.contains(&value)) {
                         self.sizes.extend(&results);
                     }
+                    pass_out(&mut self.flat, &mut copy, &found_inside, &mut self.found)?;
                     self.flat.nodes.push(copy);
                     results
                 }
@@ -115,6 +140,9 @@ impl<'a> Inliner<'a, '_> {
             for (own, flat) in node.results.iter().zip(results) {
                 values[own.index()] = flat;
             }
+        }
+        for (place, value) in wanted.find(graph) {
+            note(&mut self.found, place, value.map(|own| values[own.index()]));
         }
         Ok(())
     }
@@ -133,6 +161,7 @@ impl<'a> Inliner<'a, '_> {
         &mut self,
         call: &'a Call,
         callers_values: &[Value],
+        wanted: &Wanted<'_>,
         caller: Provenance,
     ) -> Result<Vec<Value>> {
         let mut prepare = || {
@@ -144,7 +173,7 @@ impl<'a> Inliner<'a, '_> {
         let program = call.program.clone();
         self.stack.push(&call.program);
         let site = Arc::new(CallSite { caller, program });
-        self.copy_nodes(callee, &mut values, Some(&site))?;
+        self.copy_nodes(callee, &mut values, wanted, Some(&site))?;
         self.stack.pop();
         Ok(results.iter().map(|value| values[value.index()]).collect())
     }
@@ -283,6 +312,24 @@ mod tests {
         let x = graph.add_input("x", InputKind::Resident);
         let scaled = graph.binary(BinaryFn::Multiply, v, x);
         graph.returning(&[scaled])
+    }
+
+    #[test]
+    fn a_name_inside_a_callee_is_passed_out_of_its_last_call_alone() {
+        let mut body = Graph::default();
+        let x = body.parameter("x");
+        let body = body.returning(&[x]);
+        let mut graph = caller_of("inner", "x");
+        for _ in 0..9 {
+            let last = graph.nodes.last().unwrap().results[0];
+            call(&mut graph, "inner", "x", last);
+        }
+        let names = ["inner::x".into(), "3::x".into(), "other::x".into()];
+        let mut calls = Vec::from_iter(Wanted::new(&names).in_callees(&graph));
+        calls.sort_by_key(|&(index, _)| index);
+        let places = |wanted: &Wanted<'_>| Vec::from_iter(wanted.find(&body).into_keys());
+        let calls = Vec::from_iter(calls.iter().map(|(index, wanted)| (*index, places(wanted))));
+        assert_eq!(calls, [(3, vec![1]), (9, vec![0])]);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use tenside_core::kernel::{Epilogue, Kernel, Map, Operand, Slot};
 use tenside_core::tensor::{DType, Device, Dims};
 
 use super::delivery::Payer;
-use super::ledger::{Held, Ledger, SlotUse};
+use super::ledger::{Held, KernelSlots, Ledger, SlotUse};
 use super::placement::Placement;
 use crate::allowance::Allowance;
 use crate::kernels::{KernelGraph, Origin};
@@ -27,8 +27,8 @@ const MAX_WORKSPACES_IN_LIMIT: u64 = 8;
 pub(crate) struct Executable {
     pub(super) devices: SmallVec<[DeviceUse; 1]>,
     pub(super) kernels: Vec<CompiledKernel>,
-    /// For each kernel, the input whose buffer its output takes over.
-    pub(super) donors: Vec<Option<Slot>>,
+    /// One for each kernel.
+    pub(super) kernel_slots: Vec<KernelSlots>,
     pub(super) slots: Vec<SlotUse>,
     pub(super) placement: Option<Placement>,
     pub(super) cost: f64,
@@ -39,6 +39,7 @@ pub(crate) struct Executable {
 
 /// What a run needs of one device.
 pub(super) struct DeviceUse {
+    device: Device,
     pub(super) backend: Arc<dyn Backend>,
     pub(super) peak: Held<u64>,
     /// The first kernel during which the most is held.
@@ -72,10 +73,14 @@ impl Executable {
         let mut cost = 0.0;
         let mut cost_per_string_byte = 0.0;
         let mut given_strings = Vec::new();
+        let mut kernel_slots = Vec::with_capacity(graph.kernels.len());
         for (index, (kernel, _)) in graph.kernels.iter().enumerate() {
             cost += KERNEL_COST + kernel.cost();
             cost_per_string_byte += kernel.cost_per_string_byte();
-            for operand in kernel.inputs().into_iter().chain(kernel.outputs()) {
+            let inputs = kernel.inputs();
+            let outputs = kernel.outputs();
+            kernel_slots.push(KernelSlots::new(&inputs, &outputs));
+            for operand in inputs.iter().chain(&outputs) {
                 if operand.dtype == DType::String
                     && matches!(
                         origins[operand.slot.0],
@@ -94,7 +99,7 @@ impl Executable {
         };
         let mut executable = Self {
             devices: SmallVec::new(),
-            donors: vec![None; graph.kernels.len()],
+            kernel_slots,
             kernels: graph.kernels.into_iter().map(not_yet_compiled).collect(),
             slots,
             placement: None,
@@ -119,12 +124,12 @@ impl Executable {
         if let [only] = &executable.devices[..] {
             let Self {
                 kernels,
-                donors,
+                kernel_slots,
                 slots,
                 ..
             } = &executable;
             let max_bytes = only.backend.budget().limit() / MAX_WORKSPACES_IN_LIMIT;
-            executable.placement = Placement::new(kernels, donors, slots, origins, max_bytes);
+            executable.placement = Placement::new(kernels, kernel_slots, slots, origins, max_bytes);
         }
         Ok(executable)
     }
@@ -141,32 +146,29 @@ impl Executable {
         let mut ledger = Ledger::new(origins, slots, device);
         let mut peak_kernel = None;
         for (index, each) in self.kernels.iter_mut().enumerate() {
-            let inputs = each.kernel.inputs();
-            let outputs = each.kernel.outputs();
-            inputs.iter().for_each(|input| ledger.allocate(input.slot));
+            let touched = &mut self.kernel_slots[index];
+            (touched.inputs().iter()).for_each(|&slot| ledger.allocate(slot));
             let mut scratch_bytes = 0;
             let is_transfer = matches!(each.kernel, Kernel::Transfer(_));
-            if slots[outputs[0].slot.0].device == device && !is_transfer {
+            if slots[touched.outputs()[0].0].device == device && !is_transfer {
                 let compiled = backend.compile(&each.kernel);
                 each.compiled = compiled.map_err(|error| each.provenance.locate(error))?;
                 pay_for(&each.compiled)?;
                 scratch_bytes = each.compiled.scratch_bytes;
-                self.donors[index] = ledger.donor(&each.kernel, index);
-                if let Some(donor) = self.donors[index] {
+                touched.donor = ledger.donor(&each.kernel, index);
+                if let Some(donor) = touched.donor {
                     ledger.free(donor);
                 }
             }
-            outputs
-                .iter()
-                .for_each(|output| ledger.allocate(output.slot));
+            (touched.outputs().iter()).for_each(|&slot| ledger.allocate(slot));
             let peak_before = ledger.peak().total;
             ledger.note_peak(scratch_bytes);
             if ledger.peak().total > peak_before {
                 peak_kernel = Some(index);
             }
-            for operand in inputs.iter().chain(&outputs) {
-                if slots[operand.slot.0].ends_at(index) {
-                    ledger.free(operand.slot);
+            for &slot in touched.all() {
+                if slots[slot.0].ends_at(index) {
+                    ledger.free(slot);
                 }
             }
         }
@@ -174,6 +176,7 @@ impl Executable {
         results.for_each(|index| ledger.allocate(Slot(index)));
         ledger.note_peak(0);
         Ok(DeviceUse {
+            device,
             backend,
             peak: ledger.peak(),
             peak_kernel,
@@ -192,8 +195,7 @@ impl Executable {
     }
 
     fn find_device(&self, device: Device) -> Option<usize> {
-        let mut devices = self.devices.iter();
-        devices.position(|each| each.backend.device() == device)
+        self.devices.iter().position(|each| each.device == device)
     }
 
     /// The index in `devices` of the one that holds a slot which the run uses.
@@ -237,7 +239,8 @@ impl Executable {
         size_of::<Self>()
             + self.kernels.capacity() * size_of::<CompiledKernel>()
             + self.kernels.iter().map(of_kernel).sum::<usize>()
-            + size_of_val(&*self.donors)
+            + size_of_val(&*self.kernel_slots)
+            + (self.kernel_slots.iter().map(KernelSlots::heap_bytes)).sum::<usize>()
             + size_of_val(&*self.slots)
             + size_of_val(&*self.given_strings)
             + self.placement.as_ref().map_or(0, Placement::heap_bytes)

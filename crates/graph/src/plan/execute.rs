@@ -155,31 +155,27 @@ impl Execution<'_> {
     fn run_kernel(&mut self, index: usize, cancel: &Cancel) -> Result<()> {
         let executable = self.executable;
         let compiled = &executable.kernels[index];
-        let donor = executable.donors[index];
-        let inputs = compiled.kernel.inputs();
-        let outputs = compiled.kernel.outputs();
+        let touched = &executable.kernel_slots[index];
+        let donor = touched.donor;
+        let first_output = touched.outputs()[0];
         let locate = |error| compiled.provenance.locate(error);
 
-        for input in &inputs {
-            self.allocate(input.slot).map_err(locate)?;
+        for &slot in touched.inputs() {
+            self.allocate(slot).map_err(locate)?;
         }
         if let Some(donor) = donor {
-            self.buffers.swap(donor.0, outputs[0].slot.0);
+            self.buffers.swap(donor.0, first_output.0);
         }
         let mut written: SmallVec<[(Slot, Buffer); 2]> = SmallVec::new();
-        for slot in outputs.iter().map(|output| output.slot) {
+        for &slot in touched.outputs() {
             self.allocate(slot).map_err(locate)?;
             written.extend(self.buffers[slot.0].take().map(|buffer| (slot, buffer)));
         }
-        let mut operands = inputs.iter().chain(&outputs);
-        let has_strings = operands.any(|operand| operand.dtype == DType::String);
-        let unplanned = has_strings.then(|| self.unplanned_memory(outputs[0].slot));
-        let read = inputs
-            .iter()
-            .filter_map(|input| match &self.origins[input.slot.0] {
-                Origin::Resident(storage) => Some((input.slot, storage.buffer())),
-                _ => Some((input.slot, self.buffers[input.slot.0].as_ref()?)),
-            });
+        let unplanned = (touched.has_strings).then(|| self.unplanned_memory(first_output));
+        let read = (touched.inputs().iter()).filter_map(|&slot| match &self.origins[slot.0] {
+            Origin::Resident(storage) => Some((slot, storage.buffer())),
+            _ => Some((slot, self.buffers[slot.0].as_ref()?)),
+        });
         let buffers = Buffers {
             inputs: read.collect(),
             outputs: written
@@ -194,7 +190,7 @@ impl Execution<'_> {
             Kernel::Transfer(moved) => {
                 transfer(executable, &mut self.queues, moved, buffers, cancel)?;
             }
-            _ => self.queues[executable.device_index(outputs[0].slot)]
+            _ => self.queues[executable.device_index(first_output)]
                 .run(compiled, buffers, cancel)
                 .map_err(locate)?,
         }
@@ -203,14 +199,19 @@ impl Execution<'_> {
             self.buffers[slot.0] = Some(buffer);
         }
         if let Some(strings) = unplanned.and_then(|memory| memory.strings.into_inner()) {
-            self.origins[outputs[0].slot.0] = Origin::Resident(Arc::new(strings));
+            self.origins[first_output.0] = Origin::Resident(Arc::new(strings));
         }
-        for operand in inputs.iter().chain(&outputs) {
-            let Slot(slot) = operand.slot;
-            if executable.slots[slot].ends_at(index) {
-                self.buffers[slot] = None;
-                if operand.dtype == DType::String {
-                    self.origins[slot] = Origin::Strings;
+        let has_ended = |slot: Slot| executable.slots[slot.0].ends_at(index);
+        for &slot in touched.all() {
+            if has_ended(slot) {
+                self.buffers[slot.0] = None;
+            }
+        }
+        if touched.has_strings {
+            let kernel = &compiled.kernel;
+            for operand in kernel.inputs().into_iter().chain(kernel.outputs()) {
+                if operand.dtype == DType::String && has_ended(operand.slot) {
+                    self.origins[operand.slot.0] = Origin::Strings;
                 }
             }
         }

@@ -1,7 +1,8 @@
 //! Follows what a run will hold on one device, without running it.
 
-use tenside_core::kernel::{Kernel, Slot};
-use tenside_core::tensor::Device;
+use smallvec::SmallVec;
+use tenside_core::kernel::{Kernel, Operand, Slot};
+use tenside_core::tensor::{DType, Device};
 
 use super::delivery::Payer;
 use crate::kernels::Origin;
@@ -19,6 +20,45 @@ pub(crate) struct SlotUse {
 impl SlotUse {
     pub(super) fn ends_at(self, kernel: usize) -> bool {
         self.payer.is_none() && self.last_kernel == Some(kernel)
+    }
+}
+
+/// The slots that a kernel touches. A run reads these in place of the kernel's operands, which take
+/// many cache lines.
+pub(super) struct KernelSlots {
+    /// The inputs come first.
+    all: SmallVec<[Slot; 5]>,
+    input_count: u32,
+    pub(super) has_strings: bool,
+    /// The input whose buffer the first output takes over.
+    pub(super) donor: Option<Slot>,
+}
+
+impl KernelSlots {
+    pub(super) fn new(inputs: &[&Operand], outputs: &[&Operand]) -> Self {
+        let operands = || inputs.iter().chain(outputs);
+        Self {
+            all: operands().map(|operand| operand.slot).collect(),
+            input_count: inputs.len() as u32,
+            has_strings: operands().any(|operand| operand.dtype == DType::String),
+            donor: None,
+        }
+    }
+
+    pub(super) fn all(&self) -> &[Slot] {
+        &self.all
+    }
+
+    pub(super) fn inputs(&self) -> &[Slot] {
+        &self.all[..self.input_count as usize]
+    }
+
+    pub(super) fn outputs(&self) -> &[Slot] {
+        &self.all[self.input_count as usize..]
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        usize::from(self.all.spilled()) * self.all.capacity() * size_of::<Slot>()
     }
 }
 

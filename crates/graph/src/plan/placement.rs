@@ -9,7 +9,7 @@ use tenside_core::memory::{Occupancy, PART_ALIGNMENT, Place};
 use tenside_core::tensor::Device;
 
 use super::delivery::Payer;
-use super::ledger::SlotUse;
+use super::ledger::{KernelSlots, SlotUse};
 use crate::kernels::Origin;
 
 /// A plan with fewer kernels has little to reuse.
@@ -35,7 +35,7 @@ impl Placement {
     /// `None` if a workspace would not pay, or would be larger than `max_bytes`.
     pub(super) fn new(
         kernels: &[CompiledKernel],
-        donors: &[Option<Slot>],
+        kernel_slots: &[KernelSlots],
         slots: &[SlotUse],
         origins: &[Origin],
         max_bytes: u64,
@@ -50,9 +50,9 @@ impl Placement {
         }
         // A result needs storage of its own, and so does any slot whose buffer it takes over.
         let mut is_kept: Vec<_> = slots.iter().map(|slot| slot.payer.is_some()).collect();
-        for (each, donor) in kernels.iter().zip(donors).rev() {
-            if let Some(donor) = donor {
-                is_kept[donor.0] = is_kept[each.kernel.outputs()[0].slot.0];
+        for touched in kernel_slots.iter().rev() {
+            if let Some(donor) = touched.donor {
+                is_kept[donor.0] = is_kept[touched.outputs()[0].0];
             }
         }
         let scratch = kernels
@@ -71,17 +71,13 @@ impl Placement {
             Some(Payer::Server) => 0,
             _ => origins[slot].own_bytes() as u64,
         };
-        for (index, (each, donor)) in kernels.iter().zip(donors).enumerate() {
-            let outputs = each.kernel.outputs();
-            let touched: Vec<_> = (each.kernel.inputs().iter().chain(&outputs))
-                .map(|x| x.slot.0)
-                .collect();
-            for &slot in &touched {
+        for (index, touched) in kernel_slots.iter().enumerate() {
+            for &Slot(slot) in touched.all() {
                 if std::mem::replace(&mut is_live[slot], true) {
                     continue;
                 }
                 let len = origins[slot].own_bytes();
-                if let Some(donor) = donor.filter(|_| slot == outputs[0].slot.0) {
+                if let Some(donor) = touched.donor.filter(|_| slot == touched.outputs()[0].0) {
                     offsets[slot] = offsets[donor.0];
                     is_live[donor.0] = false;
                     if offsets[slot].is_none() {
@@ -99,7 +95,7 @@ impl Placement {
                 }
             }
             outside_bytes = outside_bytes.max(outside);
-            for slot in touched {
+            for &Slot(slot) in touched.all() {
                 if slots[slot].ends_at(index) && std::mem::take(&mut is_live[slot]) {
                     match offsets[slot] {
                         Some(offset) => occupancy.free(offset as usize),

@@ -64,7 +64,7 @@ impl Call {
             self.scope.check_bindable([&request.name])?;
             self.scope.check_room([&request.name].into_iter(), &[])?;
         }
-        self.catch_up_for(&request.if_version).await?;
+        self.catch_up_if_unmet(&request.if_version).await?;
         self.scope.read(&request.if_version, |_| Ok(()))?;
 
         let budget = self.import_budget(&request);

@@ -103,7 +103,7 @@ impl Call {
             DType::from_optional_wire(request.fallback_dtype)?,
         )?;
         self.limits().check_name(&request.prefix)?;
-        self.catch_up_for(&request.if_version).await?;
+        self.catch_up_if_unmet(&request.if_version).await?;
         self.scope.read(&request.if_version, |_| Ok(()))?;
         let reader = Reader::new(self, origin.clone(), device)?;
 

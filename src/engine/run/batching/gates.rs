@@ -25,7 +25,7 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// Calls share a batch only if their keys are equal.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Key {
+pub(in super::super) struct Key {
     hash: u64,
     /// Its address. Members keep their program alive, so no two of them can have different ones there.
     program: usize,
@@ -40,7 +40,7 @@ impl Hash for Key {
 
 impl Key {
     /// Gives `None` for most runs that cannot batch.
-    pub(super) fn of(request: &Request, resolved: &Resolved) -> Option<Self> {
+    pub(in super::super) fn of(request: &Request, resolved: &Resolved) -> Option<Self> {
         let (stored, _) = resolved.stored.as_ref()?;
         if request.message.dry_run || request.mode() != Mode::Fast || request.runs_as_written() {
             return None;

@@ -16,16 +16,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tenside_core::error::{Reason, Result, error};
-use tenside_core::memory::Reservation;
 use tenside_graph::batching::{Method, Share};
 use tenside_graph::{Argument, Graph, Program};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 pub(in crate::engine) use self::gates::Gates;
-use self::gates::Key;
+pub(super) use self::gates::Key;
 use self::member::{Invocation, Member, Outcome};
 use self::queue::Run;
+use super::link::Linked;
 use super::request::Request;
 use super::resolve::{Resolved, Source};
 use super::stages::COST_PER_OPERAND;
@@ -43,37 +43,20 @@ pub(super) struct Turn {
     was_recalled: bool,
 }
 
-/// A call whose program has no calls left.
-struct Linked {
-    resolved: Resolved,
-    graph_memory: Option<Reservation>,
-}
-
 impl Call {
     /// For a run that changes no name that it reads. If it is recalled to join a batch, it gives its
     /// turn, with which it must come again as `recalled` once its names have been looked up anew.
     pub(super) async fn run_or_batch(
         &self,
         request: &Request,
-        resolved: Resolved,
+        linked: Linked,
+        key: Key,
         recalled: Option<Turn>,
     ) -> Result<ControlFlow<Answer<RunResponse>, Turn>> {
-        let (resolved, graph_memory) = self.link(resolved, request).await?;
-        let key = Key::of(request, &resolved);
-        let linked = Linked {
-            resolved,
-            graph_memory,
-        };
-        let (linked, turn) = match key {
-            Some(key) => Box::pin(self.pass_gate(request, linked, key, recalled)).await?,
-            None => {
-                drop(recalled);
-                (linked, None)
-            }
-        };
+        let (linked, turn) = self.pass_gate(request, linked, key, recalled).await?;
         let watched = turn.as_ref().map(|turn| turn.watch(self.clone()));
         let call = watched.as_ref().unwrap_or(self);
-        let run = call.run_linked(request, linked.resolved, linked.graph_memory);
+        let run = call.run_linked(request, linked);
         let Some(turn) = turn else {
             return run.await.map(ControlFlow::Break);
         };

@@ -6,6 +6,9 @@
 //! crowd is back, and its calls join their batch.
 //!
 //! A run does not hold up every call: see [`Standing::holds`].
+//!
+//! Identities take turns to fill a batch, by their weights, and so do the connections of each and
+//! their sessions. Calls that go past a run batch with each other.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

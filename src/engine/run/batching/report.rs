@@ -2,6 +2,7 @@
 
 use tenside_core::error::{Reason, Result, error};
 
+use super::super::link::Linked;
 use super::member::Invocation;
 use super::proof_cost;
 use crate::engine::Call;
@@ -33,7 +34,13 @@ impl Call {
     }
 
     async fn find_obstacle(&self, name: &str, stored: &StoredProgram) -> Result<Option<String>> {
-        let (request, resolved, graph_memory) = self.link_sample_run(name, stored).await?;
+        let (
+            request,
+            Linked {
+                resolved,
+                graph_memory,
+            },
+        ) = self.link_sample_run(name, stored).await?;
         let invocation = Invocation::new(&request, &resolved);
         let invocation = invocation.ok_or_else(|| error!(Internal, "no program was found"))?;
         let cost = proof_cost(&invocation.program);

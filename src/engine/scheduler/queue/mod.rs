@@ -1,4 +1,7 @@
 //! The jobs that wait and run, and what each has been charged. It has no threads and reads no clock.
+//!
+//! A job is charged for the time that it ran and the threads that it used, so a wrong estimate of
+//! its cost gains it nothing. The tests run the queue on a simulated machine.
 
 mod holds;
 mod places;

@@ -19,11 +19,11 @@ class Table(Wrapper[blocking.Table]):
         """The table's name on the server."""
         return self._blocking.name
 
-    upsert = on_loop(blocking.Table.upsert, blocking.Table._upsert)
-    delete = on_loop(blocking.Table.delete, blocking.Table._delete)
-    get = on_loop(blocking.Table.get, blocking.Table._get)
-    count = on_loop(blocking.Table.count, blocking.Table._count)
-    search = on_loop(blocking.Table.search, blocking.Table._search)
+    upsert = on_loop(blocking.Table.upsert)
+    delete = on_loop(blocking.Table.delete)
+    get = on_loop(blocking.Table.get)
+    count = on_loop(blocking.Table.count)
+    search = on_loop(blocking.Table.search)
     _copy = on_thread(blocking.Table.copy)
 
     async def copy(

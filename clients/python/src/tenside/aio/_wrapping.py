@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+import inspect
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar
 
 from tenside._bulk import is_bulky
@@ -55,13 +56,12 @@ def on_thread_giving(
     return awaitable
 
 
-def on_loop(
-    method: Callable[Concatenate[Any, P], R], coroutine: Callable[..., Awaitable[R]]
-) -> Callable[Concatenate[Any, P], Pending[R]]:
-    """A method that awaits `coroutine`, which the blocking `method` runs, and so takes no thread.
+def on_loop(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Pending[R]]:
+    """A method that awaits the coroutine that the blocking `method` wraps, and so takes no thread.
 
     Inside a traced function it is `method` itself, and is not awaited.
     """
+    coroutine = inspect.unwrap(method)
 
     @functools.wraps(method)
     def awaitable(self: Wrapper[Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:

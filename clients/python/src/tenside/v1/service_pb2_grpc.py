@@ -14,6 +14,9 @@ class TensorServiceStub(object):
     the names under `shared/`. Calls are atomic: one that fails changes no name. An error carries a
     stable reason, in a google.rpc.ErrorInfo and in the `tenside-reason` trailer. A call whose
     `tenside-min-revision` header is above the server's API revision is refused.
+
+    A call without a session can bind only names under `shared/`, which count against the server's
+    memory limit alone. Neither a version nor a generated name is ever used twice.
     """
 
     def __init__(self, channel):
@@ -196,6 +199,9 @@ class TensorServiceServicer(object):
     the names under `shared/`. Calls are atomic: one that fails changes no name. An error carries a
     stable reason, in a google.rpc.ErrorInfo and in the `tenside-reason` trailer. A call whose
     `tenside-min-revision` header is above the server's API revision is refused.
+
+    A call without a session can bind only names under `shared/`, which count against the server's
+    memory limit alone. Neither a version nor a generated name is ever used twice.
     """
 
     def GetServerInfo(self, request, context):
@@ -617,6 +623,9 @@ class TensorService(object):
     the names under `shared/`. Calls are atomic: one that fails changes no name. An error carries a
     stable reason, in a google.rpc.ErrorInfo and in the `tenside-reason` trailer. A call whose
     `tenside-min-revision` header is above the server's API revision is refused.
+
+    A call without a session can bind only names under `shared/`, which count against the server's
+    memory limit alone. Neither a version nor a generated name is ever used twice.
     """
 
     @staticmethod
