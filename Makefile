@@ -1,4 +1,5 @@
-# Checks and benchmarks. docs/development.md says what each one needs and covers.
+# Checks and benchmarks. docs/development.md says what each one covers, and
+# scripts/install-tools what each set of tools has.
 # ARGS goes to pytest or to the benchmark: make test ARGS='-k upload', make bench ARGS=matmul.
 
 PYTHON ?= python3
@@ -70,7 +71,7 @@ lint: dev-tools
 # javac lints as it compiles.
 lint-examples: $(PROGRAMS)/installed $(LANGUAGES)/installed
 	export $(call with,$(PROGRAMS) $(LANGUAGES)) && \
-		(cd examples/go && buf generate && go vet . && gofmt -d search.go) && \
+		(cd examples/go && buf generate && go vet . ./stream && gofmt -d search.go stream) && \
 		(cd examples/java && mvn --batch-mode --quiet compile) && \
 		(cd examples/node && npm ci && npm run lint)
 

@@ -146,6 +146,8 @@ def beside_rows(settings: Settings, subject: Subject) -> Iterator[list[str]]:
     for keys in np.array_split(random.choice(ROWS, ROWS // 10, replace=False), 50):
         docs.upsert(key=keys, vector=queries(len(keys)), team=keys % TEAMS)
     settle(subject, "shared/docs")
+    # What the peers left unsynced could reach the disk during the turns, and stall commits.
+    os.sync()
     # The pool gives back the buffers of those large messages.
     time.sleep(6)
 

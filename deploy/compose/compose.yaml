@@ -1,5 +1,5 @@
 # Tenside on one host. It needs a `tokens` file and a `models` folder beside this file: see
-# docs/deployment.md. Other services of the project reach it at tenside:50051.
+# docs/serving.md. Other services of the project reach it at tenside:50051.
 name: tenside
 
 services:

@@ -37,9 +37,11 @@ def follow(page, server, folder, variables=CHECKOUT, then=""):
     """Runs the `sh` and `python` blocks in order, and `then`, in one process. Gives its output.
 
     The `text` blocks must be in that output. `shell` blocks install or start things, and are left.
+    The server's address takes the place of the default one.
     """
     script = ["import subprocess"]
     for language, text in blocks(page, "sh", "python"):
+        text = text.replace("127.0.0.1:50051", server.address) if language == "sh" else text
         shell = f"subprocess.run(['bash', '-e', '-o', 'pipefail', '-c', {text!r}], check=True)"
         script.append(shell if language == "sh" else text)
     (folder / "page.py").write_text("\n".join([*script, then]))

@@ -1,24 +1,20 @@
-"""The page on development lists what the scripts take."""
+"""The lists that the page on development points to have what the scripts take."""
 
 import re
 
 from serving import ROOT
 
 
-def listed(heading):
-    """The first word of each row of the tables under a heading."""
-    page = (ROOT / "docs/development.md").read_text()
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    return set(re.findall(r"^\| `([\w-]+)", section, re.M))
+def test_the_installer_describes_every_set_of_tools():
+    script = (ROOT / "scripts/install-tools").read_text()
+    cases = re.findall(r"^([a-z][\w |-]*)\)$", script, re.M)
+    described = re.findall(r"^#   ([\w-]+)  +\S", script, re.M)
+    assert described and sorted(described) == sorted(" | ".join(cases).split(" | "))
 
 
-def test_it_has_every_set_of_tools():
-    cases = re.findall(r"^([a-z][\w |-]*)\)$", (ROOT / "scripts/install-tools").read_text(), re.M)
-    assert listed("Tools") == set(" | ".join(cases).split(" | "))
-
-
-def test_it_has_every_group_and_option_of_the_benchmark():
+def test_the_benchmarks_page_has_every_group_and_option():
     source = (ROOT / "bench/__main__.py").read_text()
     groups = " ".join(re.findall(r"^(?:GROUPS|ON_REQUEST) \+?= \[(.*?)\]", source, re.M | re.S))
     options = re.findall(r'"(--[\w-]+)"', source)
-    assert listed("The benchmark") == {*re.findall(r"\w+", groups), *options}
+    listed = re.findall(r"^\| `([\w-]+)", (ROOT / "bench/README.md").read_text(), re.M)
+    assert set(listed) == {*re.findall(r"\w+", groups), *options}

@@ -1,9 +1,9 @@
 """The guide's job runs as it is written, and ranks as PyTorch does."""
 
 import json
+import subprocess
 
 import pytest
-from commands import Commands
 from pages import blocks, follow, serve_flags
 
 pytestmark = pytest.mark.ci
@@ -12,23 +12,24 @@ PAGE = "docs/getting-started.md"
 
 # It runs after the guide, and sees its names.
 AGAINST_PYTORCH = """
-import torch, transformers
+import numpy as np, torch, transformers
 
 model = transformers.AutoModelForSequenceClassification.from_pretrained("marco").eval()
 tokenizer = transformers.AutoTokenizer.from_pretrained("marco")
 texts = {key: text for key, _, text in passages}
-texts[13] = "You now get your money back in a single day."
+texts[11] = "You now get your money back in a single day."
 
-def score(key):
+def score(text):
     with torch.no_grad():
-        return model(**tokenizer(question, texts[key], return_tensors="pt")).logits.item()
+        return model(**tokenizer(question, text, return_tensors="pt")).logits.item()
 
 question = "How long does a refund take?"
-with ts.connect() as client, client.session() as s:
-    for team, keys in {BILLING: [12, 13], SUPPORT: [20, 21], 3: []}.items():
-        got_keys, got_scores = s.get_program("shared/ask")(question, team).values()
-        assert sorted(got_keys) == keys
-        np.testing.assert_allclose(got_scores, [score(key) for key in got_keys], atol=1e-3)
+with ts.connect() as client:
+    for team, keys in {BILLING: [11, 12], SUPPORT: [20, 21], 3: []}.items():
+        got = client.get_program("shared/ask")(question, team)
+        wanted = sorted((texts[key] for key in keys), key=score, reverse=True)
+        assert got["texts"].tolist() == wanted
+        np.testing.assert_allclose(got["scores"], [score(text) for text in wanted], atol=1e-3)
 """
 
 
@@ -36,14 +37,17 @@ def test_the_job_runs_and_comes_back_after_a_restart(start, tmp_path):
     first = start(f"--store={tmp_path}/tenside-store").server
     output = follow(PAGE, first, tmp_path, then=AGAINST_PYTORCH)
     answer, _ = json.JSONDecoder().raw_decode(output, output.index('{\n  "outputs"'))
-    assert answer["outputs"]["keys"]["intValues"] == ["20", "21"]
+    assert answer["outputs"]["texts"]["stringValues"] == [
+        "Reset your password from the sign-in page.",
+        "To get your money back, open a ticket.",
+    ]
 
     first.process.kill()
     first.process.wait()
     listen, _, *flags = serve_flags(blocks(PAGE, "shell")[-1][1])
     assert listen == "--listen"
-    restarted = start(*flags, listen=[f"unix://{tmp_path}/s"], cwd=tmp_path)
-    [call] = [text for _, text in blocks(PAGE, "sh") if text.startswith("tenside run")]
-    request = "\n".join(call.splitlines()[1:-1])
-    again = Commands(restarted, restarted.server.address).text("run", "-", input=request)
+    restarted = start(*flags, listen=[f"unix://{tmp_path}/s"], cwd=tmp_path).server
+    [call] = [text for _, text in blocks(PAGE, "sh") if text.startswith("grpcurl")]
+    call = call.replace("127.0.0.1:50051", restarted.address)
+    again = subprocess.check_output(call, shell=True, text=True, timeout=60)
     assert json.loads(again)["outputs"] == answer["outputs"]

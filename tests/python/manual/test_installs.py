@@ -100,7 +100,8 @@ def clients(repository, tmp_path_factory):
 @pytest.mark.parametrize("client", ["wheel", "git"])
 def test_an_installed_pair_does_the_job(binary, clients, client, tmp_path, monkeypatch):
     monkeypatch.setattr(serving, "BINARY", binary)
-    path = os.pathsep.join([str(binary.parent), str(clients[client]), os.defpath])
+    folders = [binary.parent, clients[client], TOOLS / "programs/bin", os.defpath]
+    path = os.pathsep.join(map(str, folders))
     with serving.serve(cwd=tmp_path) as server:
         variables = {"PATH": path, "PYTHONPATH": ""}
         output = follow(

@@ -1,4 +1,4 @@
-"""The Go, Java and Node examples, run by the guide's commands, print NumPy's answers."""
+"""The Go, Java and Node examples, run by their own commands, print Python's and NumPy's answers."""
 
 import functools
 import json
@@ -8,14 +8,20 @@ import subprocess
 
 import numpy as np
 import pytest
-from pages import assert_is_readme_answer, download_readme_model
-from serving import BINARY, ROOT
+import tenside as ts
+from pages import assert_is_readme_answer, follow
+from serving import BINARY, ROOT, serve
 
 pytestmark = pytest.mark.ci
 
+GUIDE = "docs/getting-started.md"
 ROWS, WIDTH, QUERIES = 4096, 384, 300
-TEXTS = ["A cat sat on the mat.", "A kitten naps at the café. 🐈"]
 ARGUMENT = {"go": "{}", "java": "-Dexec.args={}", "node": "{}"}
+STREAMING = {
+    "go": "go/stream/stream.go",
+    "java": "java/src/main/java/Stream.java",
+    "node": "node/stream.js",
+}
 PATH = f"{ROOT}/.tools/languages/bin:{ROOT}/.tools/programs/bin:{os.environ['PATH']}"
 
 
@@ -36,19 +42,12 @@ def expected():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Where the README's model is."""
-    return tmp_path_factory.mktemp("readme")
-
-
-@pytest.fixture(scope="module")
-def flags(folder):
-    return download_readme_model(folder)
-
-
-@pytest.fixture
-def server(start, folder, flags):
-    return start(*flags, cwd=folder).server
+def server(tmp_path_factory):
+    """A server on both transports, as the guide leaves it. It has the README's model too."""
+    folder = tmp_path_factory.mktemp("guide")
+    with serve(listen=["127.0.0.1:0", f"unix://{folder}/s"]) as running:
+        follow(GUIDE, running, folder)
+        yield running
 
 
 def in_example(language, command):
@@ -62,23 +61,35 @@ def readme_request():
     )[1]
 
 
+def run_example(language, command, address):
+    command += " " + ARGUMENT[language].format(address)
+    return in_example(language, ["sh", "-c", command]).strip().splitlines()
+
+
+def guide_command(language):
+    return re.search(rf"\(\.\./examples/{language}\) \| `(.*?)`", (ROOT / GUIDE).read_text())[1]
+
+
 @pytest.mark.parametrize("transport", ["tcp", "unix"])
 @pytest.mark.parametrize("language", ARGUMENT)
-def test_an_example_embeds_uploads_searches_downloads_and_reads_a_reason(
-    start, folder, flags, tmp_path, language, transport
-):
-    listen = ["127.0.0.1:0" if transport == "tcp" else f"unix://{tmp_path}/s"]
-    caller = start(*flags, listen=listen, cwd=folder)
-    guide = (ROOT / "docs/getting-started.md").read_text()
-    command = re.search(rf"\(\.\./examples/{language}\) \| `(.*?)`", guide)[1]
-    command += " " + ARGUMENT[language].format(caller.server.address)
-    output = in_example(language, ["sh", "-c", command])
+def test_an_example_gets_the_guides_answer(server, language, transport):
+    address = server.addresses[transport == "unix"]
+    lines = run_example(language, guide_command(language), address)
+    with ts.connect(server.address) as client:
+        texts, scores = client.get_program("shared/ask")("I forgot my password", 2).values()
+    assert len(texts) == 2
+    assert lines[-2:] == [f"{score:.1f} {text}" for score, text in zip(scores, texts, strict=True)]
 
-    likeness, *answers, refusal = output.strip().splitlines()[-5:]
-    texts = {"texts": {"string_values": TEXTS}}
-    embedded = caller.call("Run", program="shared/embed", inputs=texts, as_values=True)
-    first, second = np.reshape(embedded.outputs["embeddings"].values, (2, -1))
-    assert likeness == f"the two texts have a cosine of {first @ second:.3f}"
+
+@pytest.mark.parametrize("transport", ["tcp", "unix"])
+@pytest.mark.parametrize("language", ARGUMENT)
+def test_an_example_uploads_searches_downloads_and_reads_a_reason(
+    start, tmp_path, language, transport
+):
+    caller = start(listen=["127.0.0.1:0" if transport == "tcp" else f"unix://{tmp_path}/s"])
+    source = (ROOT / "examples" / STREAMING[language]).read_text()
+    command = re.search(r"((?:buf|mvn|npm) .*?) \[", source)[1]
+    *answers, refusal = run_example(language, command, caller.server.address)[-4:]
     assert answers == expected()
     assert refusal.startswith("a narrow query: INVALID_SHAPE: ") and "f32[1,2]" in refusal
     assert caller.call("GetServerInfo").session_count == 0
@@ -87,7 +98,7 @@ def test_an_example_embeds_uploads_searches_downloads_and_reads_a_reason(
 def test_the_node_examples_client_takes_the_readmes_request(server):
     """Go and Java use generated types, in which a misspelt field does not compile."""
     source = (ROOT / "examples/node/search.js").read_text()
-    setup = source[: source.index("const headers")].replace("import.meta.dirname", "process.cwd()")
+    setup = source[: source.index("const request")].replace("import.meta.dirname", "process.cwd()")
     call = f"""
         const reply = await promisify(client.Run).call(client, {readme_request()});
         console.log(JSON.stringify(reply));

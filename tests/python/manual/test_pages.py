@@ -1,10 +1,12 @@
-"""The snippets of the pages on the command line and on files run as they are written."""
+"""The snippets of the pages on the command line, debugging and files run as they are written."""
 
 import json
+import os
+import subprocess
 
 import numpy as np
 from files.samples import sample
-from pages import blocks, follow, serve_flags
+from pages import CHECKOUT, blocks, follow, serve_flags
 from safetensors.numpy import save_file
 
 
@@ -20,6 +22,23 @@ def test_the_command_lines_tour(alone, tmp_path):
     assert answer["outputs"]["rows"]["intValues"] == ["0", "1", "2"]
     assert np.array_equal(np.load(tmp_path / "w.npy"), weight)
     assert output.endswith("released 1 name\n")
+
+
+def test_finding_a_nan_and_profiling(alone, tmp_path):
+    page = blocks("docs/monitoring.md", "python", "sh", "text")
+    program, stop, error, fetch, profile = (text for _, text in page)
+    (tmp_path / "model.py").write_text(program)
+    variables = os.environ | CHECKOUT | {"TENSIDE_SERVER": alone.server.address}
+
+    def shell(line):
+        options = dict(cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=60)
+        return subprocess.run(line, shell=True, **options)
+
+    assert shell("python model.py").returncode == 0
+    assert shell(stop).stderr == error
+    assert json.loads(shell(fetch).stdout)["outputs"]["t2"]["values"] == [-2]
+    assert "model.py:6" in shell(profile).stdout
+    assert json.loads((tmp_path / "score.json").read_text())["traceEvents"]
 
 
 def test_the_file_pages_volumes_and_preload(start, tmp_path):

@@ -32,8 +32,14 @@ class Checkout:
         for path in ("buf.yaml", "scripts/released-api", SERVER, CLIENT):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / path, folder / path)
+        self.git("init")
+        self.git("commit", "--allow-empty", "--no-gpg-sign", "--message=Release")
         assert self.complaint() is None
         self.released = int((folder / "proto/released.revision").read_text())
+
+    def git(self, *words):
+        command = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *words]
+        return subprocess.check_output(command, cwd=self.folder, text=True)
 
     def complaint(self, *flags):
         command = [self.folder / "scripts/released-api", *flags]
@@ -82,6 +88,8 @@ def test_each_release_is_the_next_ones_baseline(checkout):
     assert "has grown" in checkout.complaint()
     checkout.set_revision(checkout.released + 1)
     assert checkout.complaint() is None
+    recorded = (checkout.folder / "proto/released.commit").read_text()
+    assert recorded == checkout.git("rev-parse", "HEAD")
     checkout.add(*ADDITIONS["method"][:2])
     additions = checkout.complaint("--check").splitlines()[1:]
     assert additions == ["  method tenside.v1.TensorService.Novel"]

@@ -1,165 +1,40 @@
-import com.google.protobuf.ByteString;
-import dev.tenside.v1.CloseSessionRequest;
-import dev.tenside.v1.CreateSessionRequest;
-import dev.tenside.v1.DownloadRequest;
 import dev.tenside.v1.Dtype;
-import dev.tenside.v1.Matmul;
-import dev.tenside.v1.RegisterProgramRequest;
 import dev.tenside.v1.RunRequest;
-import dev.tenside.v1.Step;
 import dev.tenside.v1.TensorData;
-import dev.tenside.v1.TensorHandle;
 import dev.tenside.v1.TensorServiceGrpc;
-import dev.tenside.v1.TensorServiceGrpc.TensorServiceBlockingV2Stub;
-import dev.tenside.v1.TopK;
-import dev.tenside.v1.UploadHeader;
-import dev.tenside.v1.UploadRequest;
 import io.grpc.Grpc;
 import io.grpc.InsecureChannelCredentials;
-import io.grpc.Metadata;
 import io.grpc.StatusException;
-import io.grpc.stub.MetadataUtils;
-import java.nio.ByteBuffer;
-import java.nio.ByteOrder;
-import java.nio.FloatBuffer;
-import java.util.List;
 
 /**
- * Sends texts to a Tenside server's shared/embed. Then streams a table up, searches it with a stored
- * program, streams every score down, and reads an error's reason.
+ * Asks a question of shared/ask, the search that docs/getting-started.md builds.
  *
  * <pre>mvn -q compile exec:java [-Dexec.args=HOST:PORT | -Dexec.args=unix:///PATH]</pre>
  */
 public final class Search {
-  private static final int ROWS = 4096;
-  private static final int WIDTH = 384;
-  private static final int QUERIES = 300;
-  private static final int CHUNK_BYTES = 1 << 20;
-  private static final Metadata.Key<String> SESSION =
-      Metadata.Key.of("tenside-session", Metadata.ASCII_STRING_MARSHALLER);
-  private static final Metadata.Key<String> REASON =
-      Metadata.Key.of("tenside-reason", Metadata.ASCII_STRING_MARSHALLER);
+  private Search() {}
 
-  private final TensorServiceBlockingV2Stub session;
+  public static void main(String[] args) throws StatusException {
+    var question = TensorData.newBuilder().addStringValues("I forgot my password");
+    var team = TensorData.newBuilder().setDtype(Dtype.DTYPE_I64).addIntValues(2);
+    var request =
+        RunRequest.newBuilder()
+            .setProgram("shared/ask")
+            .putInputs("question", question.build())
+            .putInputs("team", team.build())
+            .setAsValues(true);
 
-  private Search(TensorServiceBlockingV2Stub client) throws StatusException {
-    var opened = client.createSession(CreateSessionRequest.getDefaultInstance());
-    var headers = new Metadata();
-    headers.put(SESSION, opened.getSession().getId());
-    session = client.withInterceptors(MetadataUtils.newAttachHeadersInterceptor(headers));
-  }
-
-  public static void main(String[] args) throws StatusException, InterruptedException {
     var address = args.length > 0 ? args[0] : "127.0.0.1:50051";
     var channel = Grpc.newChannelBuilder(address, InsecureChannelCredentials.create()).build();
     try {
-      new Search(TensorServiceGrpc.newBlockingV2Stub(channel)).run();
+      var answer = TensorServiceGrpc.newBlockingV2Stub(channel).run(request.build());
+      var scores = answer.getOutputsOrThrow("scores");
+      var texts = answer.getOutputsOrThrow("texts");
+      for (int at = 0; at < texts.getStringValuesCount(); at++) {
+        System.out.printf("%.1f %s%n", scores.getValues(at), texts.getStringValues(at));
+      }
     } finally {
       channel.shutdownNow();
     }
-  }
-
-  private void run() throws StatusException, InterruptedException {
-    try {
-      double likeness = compare("A cat sat on the mat.", "A kitten naps at the café. 🐈");
-      System.out.printf("the two texts have a cosine of %.3f%n", likeness);
-
-      var table = sample(ROWS * WIDTH);
-      System.out.printf("uploaded %d bytes%n", upload("docs", ROWS, WIDTH, table).getSizeBytes());
-
-      session.registerProgram(program());
-      // The queries are the table's first rows.
-      var best = search(QUERIES, WIDTH, table.substring(0, 4 * QUERIES * WIDTH));
-      System.out.printf("nearest to row 0: %d %d %d%n", best.get(0), best.get(1), best.get(2));
-
-      var scores = download("scores");
-      int count = scores.remaining();
-      System.out.printf("downloaded %d scores, the last %.0f%n", count, scores.get(count - 1));
-
-      try {
-        search(1, 2, table.substring(0, 8));
-      } catch (StatusException error) {
-        var reason = error.getTrailers().get(REASON);
-        System.out.printf("a narrow query: %s: %s%n", reason, error.getStatus().getDescription());
-      }
-    } finally {
-      session.closeSession(CloseSessionRequest.getDefaultInstance());
-    }
-  }
-
-  /** Embeds two texts in one call. Their vectors have length 1. */
-  private double compare(String a, String b) throws StatusException {
-    var texts = TensorData.newBuilder().addStringValues(a).addStringValues(b);
-    var request =
-        RunRequest.newBuilder()
-            .setProgram("shared/embed")
-            .putInputs("texts", texts.build())
-            .setAsValues(true);
-    var vectors = session.run(request.build()).getOutputsOrThrow("embeddings");
-    int half = vectors.getValuesCount() / 2;
-    double cosine = 0;
-    for (int at = 0; at < half; at++) {
-      cosine += vectors.getValues(at) * vectors.getValues(half + at);
-    }
-    return cosine;
-  }
-
-  /** Scores each query against the table, and picks the best three rows. */
-  private static RegisterProgramRequest program() {
-    var product = Matmul.newBuilder().setA("q").setB("docs").setTransposeB(true);
-    var topK = TopK.newBuilder().setInput("all").setK(3);
-    return RegisterProgramRequest.newBuilder()
-        .setName("search")
-        .addParameters("q")
-        .addSteps(Step.newBuilder().addOutputs("all").setMatmul(product))
-        .addSteps(Step.newBuilder().addOutputs("best").addOutputs("rows").setTopK(topK))
-        .addAllResults(List.of("all", "rows"))
-        .build();
-  }
-
-  /** Fetches the best rows, and leaves every score on the server under the name "scores". */
-  private List<Long> search(long rows, long width, ByteString data) throws StatusException {
-    var queries = TensorData.newBuilder().setDtype(Dtype.DTYPE_F32).addShape(rows).addShape(width);
-    var request =
-        RunRequest.newBuilder()
-            .setProgram("search")
-            .putInputs("q", queries.setData(data).build())
-            .addFetch("rows")
-            .putKeep("all", "scores")
-            .setAsValues(true);
-    return session.run(request.build()).getOutputsOrThrow("rows").getIntValuesList();
-  }
-
-  private TensorHandle upload(String name, long rows, long width, ByteString data)
-      throws StatusException, InterruptedException {
-    var header = UploadHeader.newBuilder().setName(name).setDtype(Dtype.DTYPE_F32);
-    header.addShape(rows).addShape(width);
-    var stream = session.upload();
-    stream.write(UploadRequest.newBuilder().setHeader(header).build());
-    for (int start = 0; start < data.size(); start += CHUNK_BYTES) {
-      var chunk = data.substring(start, Math.min(start + CHUNK_BYTES, data.size()));
-      stream.write(UploadRequest.newBuilder().setChunk(chunk).build());
-    }
-    stream.halfClose();
-    return stream.read().getTensor();
-  }
-
-  private FloatBuffer download(String name) throws StatusException, InterruptedException {
-    var stream = session.download(DownloadRequest.newBuilder().setName(name).build());
-    var bytes = ByteBuffer.allocate(Math.toIntExact(stream.read().getHeader().getLength()));
-    while (stream.hasNext()) {
-      stream.read().getChunk().copyTo(bytes);
-    }
-    return bytes.flip().order(ByteOrder.LITTLE_ENDIAN).asFloatBuffer();
-  }
-
-  /** Stands in for embeddings, with numbers from -8 to 7. */
-  private static ByteString sample(int count) {
-    var bytes = ByteBuffer.allocate(4 * count).order(ByteOrder.LITTLE_ENDIAN);
-    for (int state = 1; bytes.hasRemaining(); ) {
-      state = state * 1664525 + 1013904223;
-      bytes.putFloat(state >> 28);
-    }
-    return ByteString.copyFrom(bytes.flip());
   }
 }
