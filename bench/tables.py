@@ -222,7 +222,7 @@ def restart_rows(settings: Settings, store: Path) -> Iterator[list[str]]:
     }
     seconds = compare({name: best_of_three(turn) for name, turn in turns.items()}, settings.rounds)
     yield row(settings, "a restart", "reading its files from the cache", seconds.values(), 1 / 1.5)
-    cold = {name: from_the_disk(store, turn) for name, turn in turns.items()}
+    cold = {name: best_of_three(from_the_disk(store, turn)) for name, turn in turns.items()}
     seconds = compare(cold, settings.rounds)
     yield row(settings, "a cold restart", "reading them from the disk", seconds.values(), 1 / 1.5)
 

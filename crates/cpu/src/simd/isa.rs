@@ -155,6 +155,13 @@ pub(crate) trait Token: pulp::Simd {
         None
     }
 
+    /// The AVX-512 token, if this is it.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn avx512_token(self) -> Option<V4> {
+        None
+    }
+
     /// The NEON token, if this is it.
     #[cfg(target_arch = "aarch64")]
     #[inline(always)]
@@ -186,6 +193,11 @@ impl Token for V4 {
     #[inline(always)]
     fn avx2_token(self) -> Option<V3> {
         Some(*self)
+    }
+
+    #[inline(always)]
+    fn avx512_token(self) -> Option<V4> {
+        Some(self)
     }
 }
 

@@ -3,6 +3,8 @@
 //! A tile is some rows of a segment and some queries. The selections that take most of a tile's rows
 //! share one pass over them. Each narrower one goes over its own rows alone.
 
+use std::ops::RangeInclusive;
+
 use smallvec::SmallVec;
 use tenside_core::error::Result;
 use tenside_core::kernel::{Nearest, SearchedSegment};
@@ -19,8 +21,11 @@ const MAX_TILE_ROWS: usize = if cfg!(test) { 256 } else { 4096 };
 const MAX_TILE_QUERIES: usize = if cfg!(test) { 12 } else { 96 };
 /// A tile's queries have at most about this many elements, so that they stay in the L2 cache.
 const TILE_QUERY_LEN: usize = 48 << 10;
-/// A tile's rows have about this many elements.
-const TILE_ROW_LEN: usize = 512 << 10;
+/// A tile's rows have about this many elements. Long tiles are read faster, and short ones are
+/// shared more evenly between threads.
+const TILE_ROW_LEN: RangeInclusive<usize> = 512 << 10..=2 << 20;
+/// Tiles grow only while each thread still gets this many.
+const MIN_TILES_PER_THREAD: usize = 32;
 /// Reading a row takes about as long as scoring it against this many queries.
 const READ_COST: usize = 4;
 
@@ -33,9 +38,12 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn new(kernel: &Nearest) -> Self {
+    fn new(cpu: &Cpu, kernel: &Nearest) -> Self {
         let width = queries::width(kernel);
-        let rows = (TILE_ROW_LEN / width).clamp(1, MAX_TILE_ROWS);
+        let all_rows: usize = kernel.segments.iter().map(|each| each.row_count).sum();
+        let rows = (all_rows / (cpu.threads * MIN_TILES_PER_THREAD))
+            .clamp(TILE_ROW_LEN.start() / width, TILE_ROW_LEN.end() / width)
+            .clamp(1, MAX_TILE_ROWS);
         let max_queries = (TILE_QUERY_LEN / width).clamp(12, MAX_TILE_QUERIES);
         let query_tiles = queries::count(kernel).div_ceil(max_queries);
         Self {
@@ -51,7 +59,7 @@ impl Tiling {
 }
 
 pub(super) fn scratch(cpu: &Cpu, kernel: &Nearest) -> usize {
-    let tiling = Tiling::new(kernel);
+    let tiling = Tiling::new(cpu, kernel);
     let tiles = kernel.segments.iter().map(|each| tiling.tiles(each)).sum();
     let worker = score::scratch(kernel) + tiling.rows * size_of::<usize>();
     cpu.workers(tiles) * worker + kernel.segments.len() * size_of::<usize>()
@@ -64,7 +72,7 @@ pub(super) fn run(
     queries: &Queries<'_>,
     best: &Best<'_>,
 ) -> Result<()> {
-    let tiling = Tiling::new(kernel);
+    let tiling = Tiling::new(cx.cpu(), kernel);
     let mut first_tiles = Vec::with_capacity(parts.len());
     let mut tiles = 0;
     for part in parts {

@@ -3,6 +3,9 @@
 //! Each pair of a row and a query has one register, which goes along the width and is then added up
 //! in one fixed order. So a sum's bits do not depend on what it is computed beside.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::__m512;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::simd::isa::Token;
@@ -12,6 +15,8 @@ use crate::simd::prefetch::prefetch;
 pub(super) const GROUP: usize = 4;
 /// Narrower rows must be padded with zeros. No register holds more.
 pub(super) const MIN_WIDTH: usize = 16;
+/// Against this many queries or fewer, the hardware reads consecutive rows fastest by itself.
+pub(super) const MAX_STREAMED_QUERIES: usize = 2;
 
 /// What [`sums`] adds up.
 pub(super) mod terms {
@@ -25,7 +30,7 @@ pub(super) mod terms {
 static TAIL_MASKS: [[u32; MIN_WIDTH]; 2] = [[0; MIN_WIDTH], [u32::MAX; MIN_WIDTH]];
 
 /// Rows that will be scored later. For every [`MIN_WIDTH`] elements, [`sums`] prefetches from each
-/// and moves on by `step` bytes.
+/// and moves on by `step` bytes. A step of 0 asks for no prefetching.
 #[derive(Clone, Copy)]
 pub(super) struct Upcoming {
     pub(super) rows: [*const u8; GROUP],
@@ -116,26 +121,76 @@ pub(super) unsafe fn sums<S: Token, E, Narrow: Pod, const TERMS: u8, const Q: us
     let mut at = 0usize;
     let mut offset = upcoming.offset;
     for _ in 0..width / MIN_WIDTH {
-        for row in upcoming.rows {
-            prefetch(row.wrapping_add(offset));
+        // Even a prefetch of a cached line takes the place of a load that could be in flight.
+        if Q > MAX_STREAMED_QUERIES || upcoming.step != 0 {
+            for row in upcoming.rows {
+                prefetch(row.wrapping_add(offset));
+            }
+            offset = offset.wrapping_add(upcoming.step);
         }
-        offset = offset.wrapping_add(upcoming.step);
         for _ in 0..MIN_WIDTH / lanes {
             step!(at, |register| register);
             at = at.wrapping_add(lanes);
         }
     }
     let mut sums = Sums {
-        pairs: [[0.0; GROUP]; Q],
+        pairs: totals_of_queries(simd, pairs),
         squares: [0.0; GROUP],
     };
-    for query in 0..Q {
-        sums.pairs[query] = totals(simd, pairs[query]);
-    }
     if TERMS == terms::PRODUCTS_AND_SQUARES {
         sums.squares = totals(simd, squares);
     }
     sums
+}
+
+/// The [`totals`] of each query's registers, to the bit.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn totals_of_queries<S: Token, const Q: usize>(
+    simd: S,
+    registers: [[S::f32s; GROUP]; Q],
+) -> [[f32; GROUP]; Q] {
+    #[cfg(target_arch = "x86_64")]
+    if let (Some(simd), 4) = (simd.avx512_token(), Q) {
+        return bytemuck::cast(totals_of_four_queries(simd, bytemuck::cast(registers)));
+    }
+    let mut sums = [[0.0; GROUP]; Q];
+    for query in 0..Q {
+        sums[query] = totals(simd, registers[query]);
+    }
+    sums
+}
+
+/// The additions of [`totals`], with one query in each half of a register. It takes half the steps.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn totals_of_four_queries(simd: pulp::x86::V4, registers: [[__m512; GROUP]; 4]) -> __m512 {
+    const LOW_HALVES: i32 = 0b01_00_01_00;
+    const HIGH_HALVES: i32 = 0b11_10_11_10;
+    let avx = simd.avx512f;
+    let mut halves = [__m512::zeroed(); 2];
+    for pair in 0..2 {
+        let mut folded = [__m512::zeroed(); GROUP];
+        for row in 0..GROUP {
+            let (first, second) = (registers[2 * pair][row], registers[2 * pair + 1][row]);
+            folded[row] = avx._mm512_add_ps(
+                avx._mm512_shuffle_f32x4::<LOW_HALVES>(first, second),
+                avx._mm512_shuffle_f32x4::<HIGH_HALVES>(first, second),
+            );
+        }
+        let [a, b, c, d] = folded;
+        let ab = avx._mm512_add_ps(avx._mm512_unpacklo_ps(a, b), avx._mm512_unpackhi_ps(a, b));
+        let cd = avx._mm512_add_ps(avx._mm512_unpacklo_ps(c, d), avx._mm512_unpackhi_ps(c, d));
+        halves[pair] = avx._mm512_add_ps(
+            avx._mm512_shuffle_ps::<LOW_HALVES>(ab, cd),
+            avx._mm512_shuffle_ps::<HIGH_HALVES>(ab, cd),
+        );
+    }
+    avx._mm512_add_ps(
+        avx._mm512_shuffle_f32x4::<0b10_00_10_00>(halves[0], halves[1]),
+        avx._mm512_shuffle_f32x4::<0b11_01_11_01>(halves[0], halves[1]),
+    )
 }
 
 /// Adds up the lanes of each register, in the same order for each.

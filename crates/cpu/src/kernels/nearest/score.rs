@@ -11,7 +11,7 @@ use tenside_core::kernel::{Metric, Nearest, SearchedSegment, Selection};
 use tenside_core::tensor::DType;
 
 use super::best::Best;
-use super::micro::{self, GROUP, MIN_WIDTH, Upcoming, max_queries, terms};
+use super::micro::{self, GROUP, MAX_STREAMED_QUERIES, MIN_WIDTH, Upcoming, max_queries, terms};
 use super::queries::{self, Queries, norm};
 use crate::dtypes::cast;
 use crate::runtime::context::{Context, Scratch};
@@ -181,16 +181,14 @@ impl<'a> Job<'a, '_> {
         };
         let lookahead = batch_len.max(LOOKAHEAD_BYTES.div_ceil(GROUP * self.row_bytes));
         let stride = queries::stride(self.kernel);
-        // The hardware reads consecutive rows fastest by itself, unless there is much to compute.
         let span = self.rows[self.rows.len() - 1] - self.rows[0];
         let is_streamed = self.rows.len() > span - span / 16 && self.kernel.dtype == DType::F32;
-        let wants_prefetch = !is_streamed || self.viewers.len() > 2;
+        let wants_prefetch = !is_streamed || self.viewers.len() > MAX_STREAMED_QUERIES;
         // The passes share the prefetching, so that memory is kept evenly busy. They take each part's
         // bytes in order, so that the hardware's own prefetcher joins in.
         let share_bytes = self.row_bytes.div_ceil(passes);
         let step = share_bytes.div_ceil(self.width.max(MIN_WIDTH) / MIN_WIDTH);
         let step = if wants_prefetch { step } else { 0 };
-        let cached: *const u8 = self.queries.get(self.viewers[0].query).as_ptr().cast();
         let mut batch = [Group {
             index: 0,
             starts: [std::ptr::null::<E>(); GROUP],
@@ -203,7 +201,7 @@ impl<'a> Job<'a, '_> {
         }; MAX_BATCH_GROUPS];
         for first in (0..self.groups).step_by(batch_len) {
             let batch = &mut batch[..batch_len.min(self.groups - first)];
-            let mut upcoming = [[cached; GROUP]; MAX_BATCH_GROUPS];
+            let mut upcoming = [[std::ptr::null(); GROUP]; MAX_BATCH_GROUPS];
             for (nth, group) in batch.iter_mut().enumerate() {
                 group.index = first + nth;
                 for lane in 0..GROUP {
