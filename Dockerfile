@@ -16,11 +16,11 @@ COPY . .
 # link-time optimisation of the kernels, so it is set back to 3. Packed relocations need glibc 2.36
 # in the runtime base. Folding identical functions needs LLD, which Rust has on x86-64 only.
 RUN --mount=type=cache,id=tenside-build,target=/cache,sharing=locked \
-    export CARGO_HOME=/cache/home CARGO_TARGET_DIR=/cache/target CARGO_PROFILE_RELEASE_STRIP=symbols \
+    export CARGO_HOME=/cache/home CARGO_TARGET_DIR=/cache/target \
     && cargo clean --locked --release --workspace \
     && fold=$([ "$(uname -m)" != x86_64 ] || echo ,--icf=all) \
     && cargo rustc --locked --release --bin tenside --config 'profile.release.package.tenside.opt-level="s"' \
-        -- -C opt-level=3 -C lto=fat -C link-arg=-Wl,-z,pack-relative-relocs$fold \
+        -- -C opt-level=3 -C lto=fat -C strip=symbols -C link-arg=-Wl,-z,pack-relative-relocs$fold \
     && install -D /cache/target/release/tenside /out/bin/tenside \
     && install -D -m 644 -t /out/share/doc/tenside LICENSE-APACHE LICENSE-MIT \
     && install -d /state/tenside
