@@ -93,9 +93,17 @@ def test_a_run_of_many_tiny_stages_takes_turns(served):
 @pytest.mark.parametrize("heavy_calls", [1, 4])
 def test_a_run_behind_its_callers_queue_holds_up_no_other(with_model, heavy_calls):
     heavy, light, _ = with_model()
+    # These are small enough to share the short lane with the calls of the model.
     flood = [start_run(heavy, matmul(600)) for _ in range(240)]
+
+    def let_calls_arrive():
+        before = count_done(flood)
+        eventually(lambda: count_done(flood) > before + 2)
+
+    # Calls that are sent together may reach the scheduler in any order.
+    let_calls_arrive()
     theirs = [call_model(heavy) for _ in range(heavy_calls)]
-    eventually(lambda: count_done(flood))
+    let_calls_arrive()
     call_model(light).result()
     assert count_done(theirs) == 0
     for call in flood:
