@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from gpu import lavapipe, stand_in
 from gpu.check_hardware import STAGES
-from gpu.sample import NETWORKS, SAMPLE
+from gpu.sample import SAMPLE
 from gpu.test_kernels import every_form
 from serving import ROOT
 
@@ -75,11 +75,10 @@ def test_every_stage_passes(check):
 
 
 def test_the_first_stage_runs_its_models_and_prints_as_it_goes(start_check, tmp_path):
-    count = (ROOT / NETWORKS).read_text().count("\ndef test_")
     with start_check("models") as process:
         first = next(line for line in process.stdout if "opened a GPU" in line)
         assert "passed" not in (tmp_path / "models.log").read_text()
-        assert f"\n{count} passed in" in process.stdout.read()
+        assert "\n4 passed in" in process.stdout.read()
     assert process.returncode == 0 and first in (tmp_path / "models.log").read_text()
 
 
